@@ -1,0 +1,7 @@
+# `keys` holds every setting and option at its default; `trainperf run --help` lists them.
+defaults:
+  - keys
+  - _self_
+  - data: digits
+  - recipe: convnet
+  - preset: baseline

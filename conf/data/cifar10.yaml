@@ -1,0 +1,3 @@
+name: cifar10
+root: null  # downloaded unless given
+size: 32

@@ -1,0 +1,2 @@
+name: digits
+size: 16

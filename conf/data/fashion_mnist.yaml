@@ -1,0 +1,3 @@
+name: fashion_mnist
+root: null  # downloaded unless given
+size: 28

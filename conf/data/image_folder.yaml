@@ -1,0 +1,7 @@
+name: image_folder
+root: null
+size: 224
+val_fraction: 0.1  # when there is no validation folder
+min_area: 0.08  # the smallest training crop, as a share of the image
+flip: true
+skip_unreadable: false

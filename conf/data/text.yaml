@@ -1,0 +1,4 @@
+name: text
+root: null  # a file or folder; by default, the Python language reference
+size: 128  # bytes of context
+encoding: null  # detected unless given

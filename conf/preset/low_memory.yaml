@@ -1,0 +1,4 @@
+# @package _global_
+precision: auto
+checkpointing: full
+fused_optimizer: true

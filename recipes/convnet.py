@@ -1,0 +1,44 @@
+"""A small convolutional network that trains in seconds."""
+
+from typing import Any
+
+from torch import nn
+
+from trainperf.recipes.classifier import Classifier
+from trainperf.recipes.images import ImageData, image_data
+from trainperf.recipes.zoo import named_model
+
+
+class ConvBlock(nn.Sequential):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(
+            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(2, ceil_mode=True),
+        )
+
+
+class ConvNet(nn.Sequential):
+    def __init__(self, num_classes: int = 10, width: int = 32) -> None:
+        super().__init__(
+            ConvBlock(3, width),
+            ConvBlock(width, 2 * width),
+            ConvBlock(2 * width, 4 * width),
+            nn.AdaptiveAvgPool2d(2),
+            nn.Flatten(),
+            nn.Linear(16 * width, num_classes),
+        )
+
+
+def build(
+    data: dict[str, Any] | None = None,
+    model: str | None = None,
+    width: int = 32,
+    lr: float = 3e-3,
+    weight_decay: float = 0.05,
+) -> tuple[Classifier, ImageData]:
+    images = image_data(**data or {})
+    classes = images.num_classes
+    network = named_model(model, classes, images.transform.size) if model else ConvNet(classes, width)
+    return Classifier(network, lr, weight_decay, scored=not images.synthetic), images

@@ -1,0 +1,132 @@
+"""The image data sets."""
+
+import functools
+import gzip
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torchvision
+
+from trainperf.data.module import ImageDataModule, ImageFolderDataModule
+from trainperf.data.sources import Arrays
+from trainperf.data.transform import Transform
+from trainperf.errors import ConfigError
+from trainperf.files import cache_dir
+from trainperf.settings import Settings
+
+Pair = tuple[Arrays, Arrays]
+
+
+class ArrayData(ImageDataModule):
+    """Small images that are all in memory."""
+
+    def __init__(self, pair: Pair, transform: Transform, batch_size: int, epochs: int, classes: int = 10) -> None:
+        super().__init__(transform, Settings(batch_size=batch_size), drop_last=True)
+        self.pair, self.epochs_to_train, self.num_classes = pair, epochs, classes
+        self.synthetic = False
+
+    def sources(self) -> Pair:
+        return self.pair
+
+
+class FolderData(ImageFolderDataModule):
+    epochs_to_train = 3
+    synthetic = False
+
+
+ImageData = ArrayData | FolderData
+
+
+def image_data(name: str = "digits", **options: Any) -> ImageData:
+    makers: dict[str, Any] = {"digits": digits, "fashion_mnist": fashion_mnist, "cifar10": cifar10}
+    makers |= {"image_folder": image_folder, "synthetic": synthetic}
+    if name not in makers:
+        raise ConfigError(f"This recipe trains on images ({', '.join(makers)}), and not on data={name}.")
+    return makers[name](**options)
+
+
+def digits(size: int = 16) -> ArrayData:
+    """The UCI handwritten digits that scikit-learn bundles: 1,797 scans of 8 x 8. Every fifth is for validation."""
+    spec = importlib.util.find_spec("sklearn")  # importing it would add a second to every trial
+    if spec is None or spec.origin is None:
+        raise ConfigError("data=digits needs scikit-learn.")
+    table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", np.int64, delimiter=",")
+    images, labels = (table[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 8, 8), table[:, -1]
+    held = np.arange(len(labels)) % 5 == 0
+    pair = _grey(images[~held], labels[~held]), _grey(images[held], labels[held])
+    return ArrayData(pair, Transform(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size=64, epochs=10)
+
+
+def fashion_mnist(root: str | None = None, size: int = 28) -> ArrayData:
+    transform = Transform(size, 1, False, 1, (0.286,) * 3, (0.353,) * 3)
+    return ArrayData(_fashion_mnist(root), transform, batch_size=128, epochs=3)
+
+
+@functools.cache
+def _fashion_mnist(root: str | None) -> Pair:
+    base = Path(root).expanduser() if root else cache_dir("downloads")
+    folders = base, base / "FashionMNIST/raw", base / "raw"
+    if not any(any(folder.glob("t10k-labels*")) for folder in folders):
+        _torchvision_set("FashionMNIST", base, train=True, download=root is None)
+
+    def read(name: str, header: int) -> np.ndarray:
+        paths = [path for folder in folders for path in (folder / name, folder / f"{name}.gz") if path.is_file()]
+        if not paths:
+            raise ConfigError(f"data.root={base} lacks Fashion-MNIST's {name}.gz.")
+        raw = paths[0].read_bytes()
+        return np.frombuffer(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw, np.uint8, offset=header)
+
+    def part(prefix: str) -> Arrays:
+        images = read(f"{prefix}-images-idx3-ubyte", 16).reshape(-1, 28, 28)
+        return _grey(images, read(f"{prefix}-labels-idx1-ubyte", 8).astype(np.int64))
+
+    return part("train"), part("t10k")
+
+
+def cifar10(root: str | None = None, size: int = 32) -> ArrayData:
+    transform = Transform(size, 0.64, True, 1, (0.491, 0.482, 0.447), (0.247, 0.243, 0.262))
+    return ArrayData(_cifar10(root), transform, batch_size=128, epochs=10)
+
+
+@functools.cache
+def _cifar10(root: str | None) -> Pair:
+    base = Path(root).expanduser() if root else cache_dir("downloads")
+    base = base.parent if base.name == "cifar-10-batches-py" else base
+    # With the archive in place, torchvision unpacks it and fetches nothing.
+    download = root is None or (base / "cifar-10-python.tar.gz").exists()
+    train, test = (_torchvision_set("CIFAR10", base, train=train, download=download) for train in (True, False))
+    return Arrays(train.data, np.array(train.targets)), Arrays(test.data, np.array(test.targets))
+
+
+def image_folder(root: str, size: int = 224, **options: Any) -> FolderData:
+    return FolderData(root, size, drop_last=True, **options)
+
+
+def synthetic(size: int = 64, samples: int = 1024, classes: int = 10) -> ArrayData:
+    """Noise with random labels."""
+    rng = np.random.default_rng(0)
+    # Each sample starts one pixel further into the same noise, so any number of them fits in memory.
+    noise = rng.integers(0, 256, 3 * (size * size + samples), np.uint8)
+    images = np.lib.stride_tricks.as_strided(noise, (samples, size, size, 3), (3, 3 * size, 3, 1))
+    train = Arrays(images, rng.integers(0, classes, samples))
+    held = max(1, samples // 16)
+    data = ArrayData((train, Arrays(images[:held], train.labels[:held])), Transform(size, 1, False, 1), 32, 1, classes)
+    data.synthetic = True
+    return data
+
+
+def _grey(images: np.ndarray, labels: np.ndarray) -> Arrays:
+    """With three channels, so that every model takes them."""
+    return Arrays(np.repeat(images[..., None], 3, axis=3), labels)
+
+
+def _torchvision_set(name: str, base: Path, **options: Any) -> Any:
+    try:
+        return getattr(torchvision.datasets, name)(base, **options)
+    except (OSError, RuntimeError) as error:
+        problem = (
+            f"could not be downloaded ({str(error).splitlines()[0]})" if options["download"] else f"is not in {base}"
+        )
+        raise ConfigError(f"{name} {problem}. Point data.root at a folder that holds its files.") from None

@@ -1,0 +1,42 @@
+"""A Vision Transformer whose patches suit the image size."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainperf.recipes.classifier import Classifier
+from trainperf.recipes.images import ImageData, image_data
+from trainperf.recipes.transformer import Block
+from trainperf.recipes.zoo import named_model
+
+
+class ViT(nn.Module):
+    def __init__(
+        self, num_classes: int = 10, size: int = 224, width: int = 192, depth: int = 6, heads: int = 3
+    ) -> None:
+        super().__init__()
+        patch = min(size, 16, max(4, size // 8))
+        self.patches = nn.Conv2d(3, width, patch, stride=patch)
+        self.positions = nn.Parameter(0.02 * torch.randn(1, (size // patch) ** 2, width))
+        self.blocks = nn.Sequential(*(Block(width, heads, causal=False) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, num_classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        tokens = self.patches(images).flatten(2).transpose(1, 2).contiguous() + self.positions
+        return self.head(self.norm(self.blocks(tokens)).mean(1))
+
+
+def build(
+    data: dict[str, Any] | None = None,
+    model: str | None = None,
+    width: int = 192,
+    depth: int = 6,
+    heads: int = 3,
+    lr: float = 1e-3,
+    weight_decay: float = 0.05,
+) -> tuple[Classifier, ImageData]:
+    images = image_data(**data or {})
+    classes, size = images.num_classes, images.transform.size
+    network = named_model(model, classes, size) if model else ViT(classes, size, width, depth, heads)
+    return Classifier(network, lr, weight_decay, scored=not images.synthetic), images

@@ -1,0 +1,38 @@
+"""Make PyTorch training faster without making it worse."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainperf.api import run
+    from trainperf.errors import ConfigError, Unsupported
+    from trainperf.measure.meter import Meter
+    from trainperf.settings import Settings
+    from trainperf.techniques.order import optimize
+    from trainperf.training.checkpoints import export_weights
+    from trainperf.training.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = ["ConfigError", "Meter", "Settings", "Trainer", "Unsupported", "export_weights", "optimize", "run"]
+
+# Loaded on first use, so that the command line does not wait for torch.
+_HOMES = {
+    "ConfigError": "errors",
+    "Meter": "measure.meter",
+    "Settings": "settings",
+    "Trainer": "training.trainer",
+    "Unsupported": "errors",
+    "export_weights": "training.checkpoints",
+    "optimize": "techniques.order",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainperf' has no attribute {name!r}")
+    return getattr(import_module(f"trainperf.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

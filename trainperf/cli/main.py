@@ -1,0 +1,153 @@
+"""Read the command line, and turn errors into a message and an exit status."""
+
+import argparse
+import dataclasses
+import importlib
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trainperf import __version__
+from trainperf.errors import ConfigError, TrainperfError, did_you_mean
+from trainperf.running.secrets import hide
+from trainperf.settings import Settings
+from trainperf.trial import Options
+from trainperf.values import show
+
+# Each command: its job, and examples.
+_COMMANDS = {
+    "run": (
+        "Train and validate. With -m, sweep and compare.",
+        """trainperf run preset=fast
+  trainperf run -m precision=fp32,bf16 channels_last=false,true
+  trainperf run -m recipe=resnet data=image_folder data.root=photos loader=torch,dali
+  trainperf run recipe=custom recipe.target=train.py:build +recipe.args.width=64
+  trainperf run --config-name my_settings.yaml""",
+    ),
+    "ui": (
+        "Start the MLflow UI on loopback and print the link to the comparison.",
+        "trainperf ui\n  trainperf ui --port 8080 experiment=resnets",
+    ),
+}
+_COMPOSED = ("run",)
+_GROUPS = """groups:
+  recipe            convnet, resnet, vit, gpt, custom (see their keys with --cfg job)
+  data              digits, fashion_mnist, cifar10, image_folder, text, synthetic
+  preset            baseline, fast, low_memory"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _keys(title: str, cls: Any) -> str:
+    lines = [f"  {f.name:<17} {f.metadata['doc']} [{show(f.default)}]" for f in dataclasses.fields(cls)]
+    return "\n".join([f"{title}:", *lines])
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    job, examples = _COMMANDS[command]
+    sections = [f"examples:\n  {examples}"]
+    if command in _COMPOSED:
+        sections += [_GROUPS, _keys("settings", Settings), _keys("other keys", Options)]
+    parser = _Parser(
+        f"trainperf {command}",
+        description=job,
+        epilog="\n\n".join(sections),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    if command in _COMPOSED:
+        add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+        add("-m", "--multirun", action="store_true", help="sweep over the values between commas")
+        add("-c", "--cfg", choices=["job", "hydra", "all"], nargs="?", const="job", help="show the config and stop")
+        add("--resolve", action="store_true", help="with --cfg, fill in interpolations")
+        add("-p", "--package", help="with --cfg, show only this part")
+        add("-cd", "--config-dir", "-cp", "--config-path", metavar="DIR", help="a folder of your own configs")
+        add("-cn", "--config-name", metavar="FILE", help="a config or settings file of your own")
+    else:
+        add("overrides", nargs="*", metavar="KEY=VALUE", help="experiment=NAME, tracking_uri=URI")
+    if command == "ui":
+        add("--port", type=int, help="default: the first free one from 5000")
+    else:
+        add("--json", metavar="FILE", help="also write the results here")
+    return parser
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9} {job}" for name, (job, _) in _COMMANDS.items())
+    examples = "\n".join(
+        f"  {examples.splitlines()[name == 'run'].strip()}" for name, (_, examples) in _COMMANDS.items()
+    )
+    return (
+        "usage: trainperf COMMAND [KEY=VALUE ...]\n\nMake PyTorch training faster without making it worse.\n\n"
+        f"commands:\n{commands}\n\nexamples:\n{examples}\n\n`trainperf COMMAND --help` lists the settings."
+    )
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help", "--version"):
+        print(__version__ if "--version" in argv else _overview())
+        return 0 if argv else 2
+    command = argv[0]
+    if command not in _COMMANDS:
+        advice = (
+            " Did you mean `trainperf run ...`?"
+            if "=" in command or command == "-m"
+            else did_you_mean(command, _COMMANDS)
+        )
+        raise ConfigError(f"Unknown command {command}.{advice}")
+    arguments = _parser(command).parse_intermixed_args(argv[1:])
+    _check_output(getattr(arguments, "json", None))
+    if command not in _COMPOSED:
+        return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments)
+    from trainperf.cli.compose import Composer
+
+    composer = Composer(arguments.config_dir, arguments.config_name)
+    if arguments.cfg:
+        print(composer.as_yaml(arguments.overrides, arguments.cfg, arguments.package, arguments.resolve), end="")
+        return 0
+    points = composer.sweep(arguments.overrides, arguments.multirun or command == "bench")
+    return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments, composer, points)
+
+
+def _check_output(path: str | None) -> None:
+    """Now, and not after a night of training."""
+    if path is None:
+        return
+    nearest = next(place for place in (Path(path).absolute(), *Path(path).absolute().parents) if place.exists())
+    if (
+        Path(path).is_dir()
+        or not os.access(nearest, os.W_OK)
+        or (nearest != Path(path).absolute() and nearest.is_file())
+    ):
+        raise ConfigError(f"Cannot write the file {path}.")
+
+
+def _interrupt(*_: Any) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def main(argv: list[str] | None = None) -> int:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _interrupt)
+    warnings.showwarning = lambda message, *_, **__: print(f"Warning: {hide(str(message))}", file=sys.stderr)
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except TrainperfError as error:
+        print(f"Error: {hide(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as under `| head`
+        return 1
+    except OSError as error:
+        print(f"Error: {hide(str(error))}", file=sys.stderr)
+        return 1

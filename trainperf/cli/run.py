@@ -1,0 +1,92 @@
+"""`trainperf run`: one trial, or a sweep."""
+
+import argparse
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from trainperf import machine
+from trainperf.analysis.scaling import scaling_efficiency
+from trainperf.cli import schema
+from trainperf.cli.compose import Composer, Point, resolved
+from trainperf.errors import ConfigError
+from trainperf.files import write_json
+from trainperf.report.sweep import one_line, print_sweep
+from trainperf.report.terminal import Display, console
+from trainperf.running.secrets import hide
+from trainperf.running.session import Session
+from trainperf.trial import SCHEMA, Result, Trial, labels, overrides
+
+
+def label_of(point: Point) -> str:
+    return overrides(hide(point.varied)) or labels([point.trial.config()])[0]
+
+
+def is_first_node(trial: Trial) -> bool:
+    return trial.settings.num_nodes == 1 or machine.node_rank() == 0
+
+
+def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:
+    first = points[0].trial
+    if any(point.trial.options.tracking_uri != first.options.tracking_uri for point in points):
+        raise ConfigError("tracking_uri cannot be swept: a sweep is compared in one store.")
+    results: list[Result] = []
+    stopped = False
+    try:
+        if "BasicLauncher" in composer.launcher:
+            _run_here(points, results)
+        else:
+            results += _run_through_launcher(composer, points)
+    except KeyboardInterrupt:
+        stopped = True
+    finally:
+        if results:
+            print_sweep(console(), results, [hide(point.varied) for point in points])
+        if arguments.json and (results or stopped):
+            write_json(Path(arguments.json), {"schema": SCHEMA, "trials": [result.to_json() for result in results]})
+    if stopped:
+        done = sum(result.status != "interrupted" for result in results)
+        console().print(f"Stopped after {done} of {len(points)} trials. To carry on, add resume=true to the command.")
+    elif is_first_node(first):
+        console().print("See the runs in MLflow with `trainperf ui`.")
+    statuses = {result.status for result in results}
+    return int(stopped or "ok" not in statuses or bool(statuses & {"crashed", "timeout"}))
+
+
+def _run_here(points: list[Point], results: list[Result]) -> None:
+    first = points[0].trial
+    with Display(len(points)) as display, Session(first.options, display, is_first_node(first)) as session:
+        session.results = results
+        for point in points:
+            display.trial_done(one_line(session.run(point.trial, label_of(point))))
+        _add_scaling(session, results)
+
+
+def _add_scaling(session: Session, results: list[Result]) -> None:
+    for result in results:
+        if (efficiency := scaling_efficiency(result, results)) is not None:
+            session.add_metrics(result, {"speed/scaling_efficiency": efficiency})
+
+
+def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Result]:
+    """Each of the launcher's jobs supervises one trial, wherever it lands."""
+    job = functools.partial(_job, os.getcwd(), [label_of(point) for point in points])
+    with (
+        Display() as display,
+        Session(points[0].trial.options, display) as session,
+    ):  # the store exists before they race
+        display.say(f"Handing {len(points)} trials to {composer.launcher.rpartition('.')[2]}.")
+        returns = composer.hydra.multirun(composer.name, job, composer.arguments, with_log_configuration=False)
+        results = [Result.from_json(done.return_value) for batch in returns for done in batch]
+        _add_scaling(session, results)
+    return results
+
+
+def _job(folder: str, names: list[str], config: Any) -> dict[str, Any]:
+    from hydra.core.hydra_config import HydraConfig
+
+    os.chdir(folder)
+    trial = schema.to_trial(resolved(config, {}))
+    with Session(trial.options, first_node=is_first_node(trial)) as session:
+        return session.run(trial, names[HydraConfig.get().job.num]).to_json()

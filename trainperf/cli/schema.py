@@ -1,0 +1,113 @@
+"""Check a composed config, without loading torch, and turn it into a Trial."""
+
+import functools
+import importlib.util
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainperf import values
+from trainperf.errors import ConfigError, did_you_mean
+from trainperf.settings import Settings
+from trainperf.trial import Options, Recipe, Trial
+from trainperf.values import Parser, optional, parse_key, parsers, whole
+
+TOP_LEVEL = parsers(Settings) | parsers(Options)
+# The keys that every recipe has, and that are trainperf's and not arguments of its function.
+COMMON = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
+
+
+def _names(value: Any) -> list[str]:
+    return [values.text(name) for name in (value if isinstance(value, list) else [value])]
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("use keys below it, as in +recipe.args.width=64.")
+    return value
+
+
+def _fraction(value: Any) -> float:
+    if (number := values.number(value)) > 1:
+        raise ValueError("use a number from 0 to 1.")
+    return number
+
+
+@functools.cache
+def _model_names(package: str) -> frozenset[str]:
+    """Read from the source: importing either package takes several seconds."""
+    spec = importlib.util.find_spec(package)
+    files = Path(spec.origin).parent.glob("models/*.py") if spec and spec.origin else ()
+    pattern = re.compile(r"^@register_model\b.*\n(?:(?!def ).*\n)*?def (\w+)", re.MULTILINE)
+    return frozenset(name for file in files for name in pattern.findall(file.read_text(encoding="utf-8")))
+
+
+def _model(value: Any) -> str:
+    name = values.text(value)
+    if name in _model_names("torchvision") or name.removeprefix("timm/").partition(".")[0] in _model_names("timm"):
+        return name
+    advice = did_you_mean(name, _model_names("torchvision") | _model_names("timm"))
+    if not _model_names("timm"):
+        raise ValueError(f"torchvision has no such model, and timm is not installed (the `timm` extra).{advice}")
+    raise ValueError(f"neither torchvision nor timm has such a model.{advice}")
+
+
+GROUP_KEYS: dict[str, dict[str, Parser]] = {
+    "recipe": {
+        "name": values.text,
+        "target": optional(values.target),
+        "args": _mapping,
+        "trainer": _mapping,
+        "metric": optional(values.text),
+        "goal": optional(values.choice("max", "min")),
+        "blocks": optional(_names),
+        "model": optional(_model),
+        "size": values.choice("tiny", "small", "medium", "gpt2"),
+        "lr": optional(values.number),
+        "weight_decay": values.number,
+        **dict.fromkeys(("width", "depth", "heads"), whole(1)),
+    },
+    "data": {
+        "name": values.text,
+        "root": optional(values.existing_path),
+        "encoding": optional(values.text),
+        **dict.fromkeys(("size", "samples", "classes"), whole(1)),
+        **dict.fromkeys(("val_fraction", "min_area"), _fraction),
+        **dict.fromkeys(("flip", "skip_unreadable"), values.flag),
+    },
+}
+
+
+def to_trial(config: Mapping[str, Any]) -> Trial:
+    top = {key: parse_key(key, value, TOP_LEVEL) for key, value in config.items() if key not in GROUP_KEYS}
+    if top["checkpoint"]:
+        top["checkpoint"] = values.parsed("checkpoint", top["checkpoint"], values.existing_path)
+    settings = Settings(**{key: top[key] for key in parsers(Settings)})
+    return Trial(
+        recipe=_recipe(config), settings=settings, options=Options(**{key: top[key] for key in parsers(Options)})
+    )
+
+
+def _recipe(config: Mapping[str, Any]) -> Recipe:
+    built_in = str(config["recipe"].get("target")).startswith("trainperf.recipes.")
+    ours = (*COMMON, "name", "target", "args")
+    # A recipe from the user's own config folder may have keys of its own.
+    recipe = {
+        key: parse_key(key, value, GROUP_KEYS["recipe"], "recipe.") if built_in or key in ours else value
+        for key, value in config["recipe"].items()
+    }
+    own = {key: recipe.pop(key) for key in ours if key in recipe}
+    if not own.get("target"):
+        raise ConfigError("recipe=custom needs the function that builds your model: recipe.target=train.py:build.")
+    own.setdefault("name", "custom")
+    if own["name"] == "custom":
+        for key in recipe:
+            raise ConfigError(f"Unknown key recipe.{key}. Arguments of your function go in +recipe.args.{key}.")
+        return Recipe(**own)
+    data = dict(config["data"])
+    if built_in:
+        data = {key: parse_key(key, value, GROUP_KEYS["data"], "data.") for key, value in data.items()}
+        if data["name"] == "image_folder" and not data["root"]:
+            raise ConfigError("data=image_folder needs the folder: data.root=PATH.")
+    return Recipe(**own | {"args": recipe | own.get("args", {}) | {"data": data}})

@@ -1,0 +1,39 @@
+"""`trainperf ui`."""
+
+import argparse
+import contextlib
+
+from trainperf.errors import ConfigError, did_you_mean
+from trainperf.running.store import resolve_uri
+from trainperf.running.ui import serve
+
+_KEYS = ("experiment", "tracking_uri")
+
+
+def store_arguments(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The values of `experiment=` and `tracking_uri=`, and the other words."""
+    pairs = [word.partition("=") for word in words]
+    return {key: value for key, _, value in pairs if key in _KEYS and value}, [
+        "".join(p) for p in pairs if p[0] not in _KEYS or not p[2]
+    ]
+
+
+def ui(arguments: argparse.Namespace) -> int:
+    given, names = store_arguments(arguments.overrides)
+    for word in names:
+        if "=" in word or len(names) > 1:
+            raise ConfigError(
+                f"`trainperf ui` takes experiment= and tracking_uri=.{did_you_mean(word.partition('=')[0], _KEYS)}"
+            )
+
+    def announce(link: str, serving: bool) -> None:
+        print(f"Open {link}" + ("\nCtrl-C stops the server." if serving else ""), flush=True)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        serve(
+            resolve_uri(given.get("tracking_uri")),
+            given.get("experiment", next(iter(names), None)),
+            arguments.port,
+            announce,
+        )
+    return 0

@@ -1,0 +1,115 @@
+"""Decoded samples in one memory-mapped file, in RAM or on disk, shared by all workers and ranks of a machine."""
+
+import json
+import mmap
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from filelock import FileLock
+
+from trainperf import machine
+from trainperf.data.order import chunks
+from trainperf.errors import Unsupported
+from trainperf.files import cache_dir, digest, replacing, write_atomically
+
+# The file: the records, a table of (offset, form) for each, the forms as JSON, then this footer.
+_VERSION = 1
+_FOOTER = struct.Struct("<QQ16s")  # where the table and the forms begin; the content's key
+_ALIGN = 64
+_HEADROOM = 0.8
+
+# A sample's array, and a tag that says what to turn it back into.
+Record = tuple[np.ndarray, str]
+
+
+class Records:
+    def __init__(self, path: str, key: str, owner: IO[bytes] | None = None) -> None:
+        self.path, self.key, self._owner = path, key, owner
+        with open(path, "rb") as file:
+            # Copy-on-write: torch wants writable arrays, and nothing may alter the file.
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        table, forms, found = _FOOTER.unpack(self._map[-_FOOTER.size :])
+        if found != key.encode():
+            raise ValueError("another cache, or an incomplete one")
+        self._table = np.frombuffer(self._map, np.int64, (forms - table) // 8, table).reshape(-1, 2)
+        self._forms = json.loads(self._map[forms : -_FOOTER.size])
+
+    def __getitem__(self, i: int) -> Record:
+        offset, form = self._table[i].tolist()
+        shape, dtype, tag = self._forms[form]
+        return np.ndarray(shape, dtype, self._map, offset), tag
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Records, (self.path, self.key)
+
+
+def open_cache(mode: str, name: Any, content: Any, count: int, load: Callable[[int], Record], size: int) -> Records:
+    """The cache called `name`, filled by `load` unless it already holds `content`. `size` is its expected bytes."""
+    folder, key = cache_dir("samples"), digest([_VERSION, name, content])
+    path = folder / f"{digest(name)}.{mode}"
+    with FileLock(f"{path}.lock"):
+        try:
+            return Records(str(path) if mode == "disk" else _shared_file(path, key), key)
+        except (OSError, ValueError, struct.error):
+            pass
+        # Outdated, or left by a killed process. Whoever still maps it keeps it.
+        for stale in (path, *folder.glob(f".{path.name}.*.partial")):
+            stale.unlink(missing_ok=True)
+        _check_room(mode, size, folder)
+        if mode == "disk":
+            with replacing(path) as file:
+                _fill(file, key, count, load)
+                os.fsync(file.fileno())
+            return Records(str(path), key)
+        file, address = _memory_file(key)
+        _fill(file, key, count, load)
+        write_atomically(path, address)
+        return Records(address, key, file)
+
+
+def _memory_file(key: str) -> tuple[IO[bytes], str]:
+    """Not in /dev/shm: containers keep that small, and a killed process would leave the file behind."""
+    if not hasattr(os, "memfd_create"):
+        file = tempfile.NamedTemporaryFile(prefix=f"trainperf-{key}")  # noqa: SIM115
+        return file, file.name
+    fd = os.memfd_create(f"trainperf-{key}")
+    return os.fdopen(fd, "wb"), f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def _shared_file(pointer: Path, key: str) -> str:
+    """Where another rank holds the RAM cache."""
+    address = pointer.read_text()
+    if f"trainperf-{key}" not in os.path.realpath(address):
+        raise FileNotFoundError(address)
+    return address
+
+
+def _check_room(mode: str, size: int, folder: Path) -> None:
+    free = machine.free_memory() if mode == "ram" else shutil.disk_usage(folder).free
+    if size > _HEADROOM * free:
+        way_out = "Try cache=disk." if mode == "ram" else "Set TRAINPERF_CACHE to a larger disk, or use cache=none."
+        raise Unsupported(
+            f"cache={mode} needs {size / 1e9:.2f} GB and may take {_HEADROOM:.0%} of the {free / 1e9:.2f} GB "
+            f"that are free. {way_out}"
+        )
+
+
+def _fill(file: IO[bytes], key: str, count: int, load: Callable[[int], Record]) -> None:
+    forms: dict[tuple[Any, ...], int] = {}
+    table = np.empty((count, 2), np.int64)
+    offset = 0
+    with ThreadPoolExecutor(machine.cores()) as pool:  # decoders release the GIL
+        for chunk in chunks(range(count), 16 * machine.cores()):
+            for i, (array, tag) in zip(chunk, pool.map(load, chunk), strict=True):
+                table[i] = offset, forms.setdefault((array.shape, array.dtype.str, tag), len(forms))
+                offset += file.write(np.ascontiguousarray(array).data) + file.write(bytes(-array.nbytes % _ALIGN))
+    file.write(table.tobytes() + json.dumps(list(forms)).encode())
+    file.write(_FOOTER.pack(offset, offset + table.nbytes, key.encode()))
+    file.flush()

@@ -1,0 +1,89 @@
+"""Cache what a user's torchvision ImageFolder or DatasetFolder loads, ahead of their transform."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Dataset, Subset
+from torchvision.datasets import DatasetFolder
+
+from trainperf.data.cache import Record, Records, open_cache
+from trainperf.errors import Unsupported
+from trainperf.files import digest
+
+_SIZE_SAMPLE = 32
+
+
+@dataclass
+class _CachedLoader:
+    records: Records
+    positions: dict[str, int]
+    original: Callable[[str], Any]
+
+    def __call__(self, path: str) -> Any:
+        if path not in self.positions:
+            return self.original(path)
+        array, tag = self.records[self.positions[path]]
+        # Always a copy, since a transform may work in place.
+        if tag.startswith("image"):
+            return Image.frombytes(tag.split()[1], (array.shape[1], array.shape[0]), array.data)
+        return torch.from_numpy(array.copy()) if tag == "tensor" else array.copy()
+
+
+def with_cache(dataset: Dataset[Any], mode: str) -> Dataset[Any] | None:
+    """A copy of the data set that reads from a cache, or None if it is of another kind."""
+    rebuilt: Any = copy.copy(dataset)
+    if isinstance(dataset, DatasetFolder):
+        rebuilt.loader = _cached_loader(dataset, mode)
+        return rebuilt
+    if isinstance(dataset, Subset):
+        rebuilt.dataset = with_cache(dataset.dataset, mode)
+        return None if rebuilt.dataset is None else rebuilt
+    if isinstance(dataset, ConcatDataset):
+        rebuilt.datasets = [with_cache(part, mode) for part in dataset.datasets]
+        return None if any(part is None for part in rebuilt.datasets) else rebuilt
+    return None
+
+
+def _cached_loader(folder: DatasetFolder, mode: str) -> _CachedLoader:
+    paths = [path for path, _ in folder.samples]
+
+    def load(i: int) -> Record:
+        return _record(folder.loader(paths[i]))
+
+    sample = [load(i) for i in range(0, len(paths), -(-len(paths) // _SIZE_SAMPLE))]
+    size = int(np.mean([array.nbytes for array, _ in sample]) * len(paths))
+    if not np.array_equal(load(0)[0], sample[0][0], equal_nan=sample[0][0].dtype.kind == "f"):
+        raise Unsupported(f"cache={mode} would freeze the randomness in the data set's loader. Move it to transform.")
+    stats = digest([(path, (stat := os.stat(path)).st_size, stat.st_mtime_ns) for path in paths])
+    # The loader's settings can live anywhere, so what it returns is part of the key too.
+    output = digest([(array.shape, tag, array.ravel()[::97].tolist()) for array, tag in sample])
+    name = [os.path.realpath(folder.root), len(paths), _source(folder.loader)]
+    records = open_cache(mode, name, [stats, output], len(paths), load, size)
+    return _CachedLoader(records, {path: i for i, path in enumerate(paths)}, folder.loader)
+
+
+def _source(function: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):
+        return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def _record(sample: Any) -> Record:
+    if isinstance(sample, Image.Image) and sample.mode not in ("P", "PA", "1"):
+        return np.asarray(sample), f"image {sample.mode}"
+    if type(sample) is torch.Tensor and sample.dtype != torch.bfloat16:
+        return sample.numpy(), "tensor"
+    if isinstance(sample, np.ndarray) and sample.dtype.kind in "biufc":
+        return sample, "array"
+    raise Unsupported(
+        f"cache holds images, arrays and tensors, and the data set's loader returns {type(sample).__name__}. "
+        "Use cache=none, or return one of those."
+    )

@@ -1,0 +1,97 @@
+"""Where images come from: files, a cache of them, or an array. Each hands out the pixels inside a box."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from trainperf.data.cache import Record, Records, open_cache
+from trainperf.data.decode import decode
+from trainperf.data.index import Index
+from trainperf.data.transform import Transform, resize
+
+# A training crop is decoded at no less than this many times the output size, so that it stays as sharp.
+_OVERSAMPLING = 1.5
+
+
+@dataclass(frozen=True)
+class Files:
+    index: Index
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.index.labels
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.index.sizes
+
+    def crop(self, i: int, box: list[int], size: int | None) -> np.ndarray:
+        """With `size`, the pixels may be fewer, while still enough for an output of that size."""
+        shrink = _shrink(min(box[2:]) / (size * _OVERSAMPLING)) if size else 1
+        return _cut(decode(self.index.path(i), self.index.kinds[i], shrink), box, self.sizes[i])
+
+
+@dataclass(frozen=True)
+class Cached(Files):
+    """Whole images for training, so that crops stay random, and finished crops for validation."""
+
+    records: Records
+    finished: bool
+
+    def crop(self, i: int, box: list[int], size: int | None) -> np.ndarray:
+        pixels, _ = self.records[i]
+        return pixels if self.finished else _cut(pixels, box, self.sizes[i])
+
+
+@dataclass(frozen=True)
+class Arrays:
+    images: np.ndarray  # count x height x width x 3, uint8
+    labels: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.broadcast_to(self.images.shape[1:3], (len(self.labels), 2))
+
+    def crop(self, i: int | np.ndarray, box: list[int], size: int | None) -> np.ndarray:
+        top, left, height, width = box
+        return self.images[i, top : top + height, left : left + width]
+
+
+Source = Files | Arrays
+
+
+def cached(files: Files, mode: str, transform: Transform, training: bool) -> Cached:
+    index, size = files.index, transform.size
+    boxes = transform.centre_boxes(index.sizes)
+    shrinks = np.array([_shrink(transform.smallest_crop(*hw) / size) for hw in index.sizes.tolist()])
+
+    def whole(i: int) -> Record:
+        pixels = decode(index.path(i), index.kinds[i], int(shrinks[i]))
+        wanted = tuple(-(-index.sizes[i] // shrinks[i]))
+        return (pixels if len(pixels) <= wanted[0] + 1 else _reduced(pixels, wanted)), ""
+
+    def finished(i: int) -> Record:
+        return resize(files.crop(i, boxes[i].tolist(), None)[None], size)[0].permute(1, 2, 0).numpy(), ""
+
+    pixels = (index.sizes.prod(1, dtype=np.int64) // shrinks**2).sum() if training else len(index) * size**2
+    name = [index.root, training, size, transform.min_area if training else transform.val_crop]
+    records = open_cache(mode, name, index.fingerprint, len(index), whole if training else finished, 3 * int(pixels))
+    return Cached(index, records, finished=not training)
+
+
+def _reduced(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Only JPEG shrinks while it is decoded."""
+    return np.asarray(Image.fromarray(pixels).resize((int(shape[1]), int(shape[0])), Image.Resampling.BOX))
+
+
+def _shrink(allowed: float) -> int:
+    return next((factor for factor in (8, 4, 2) if factor <= allowed), 1)
+
+
+def _cut(pixels: np.ndarray, box: list[int], full: np.ndarray) -> np.ndarray:
+    """The part of `pixels` inside a box that was drawn on the full-sized image."""
+    scale = len(pixels) / int(full[0])
+    top, left, height, width = box if scale == 1 else [round(edge * scale) for edge in box]
+    top, left = min(top, pixels.shape[0] - 1), min(left, pixels.shape[1] - 1)
+    return pixels[top : top + max(1, height), left : left + max(1, width)]

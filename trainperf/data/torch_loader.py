@@ -1,0 +1,84 @@
+"""Carry out a plan with torch: uint8 until the batch is on its device."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from trainperf.data.plan import Job, Plan
+from trainperf.data.sources import Arrays, Source
+from trainperf.data.transform import resize
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass
+class _Renderer(Dataset[Batch]):
+    source: Source
+    size: int
+    training: bool
+    channels_last: bool
+
+    def __getitem__(self, job: Job) -> Batch:
+        source, size = self.source, self.size
+        images = self._empty(len(job.indices))
+        if isinstance(source, Arrays) and (job.boxes == job.boxes[0]).all():
+            images.copy_(resize(source.crop(job.indices, job.boxes[0].tolist(), size), size))
+            flipped = torch.from_numpy(job.flips)
+            images[flipped] = images[flipped].flip(3)
+        else:
+            for slot, (i, box, flip) in enumerate(zip(*(part.tolist() for part in job), strict=True)):
+                image = resize(source.crop(i, box, size if self.training else None)[None], size)
+                images[slot : slot + 1] = image.flip(3) if flip else image
+        return images, torch.from_numpy(source.labels[job.indices])
+
+    def _empty(self, count: int) -> torch.Tensor:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        shape = torch.empty(count, 3, self.size, self.size, dtype=torch.uint8, device="meta", memory_format=layout)
+        # A worker writes straight into shared memory, as torch's own collate does, to save a copy.
+        storage = torch.UntypedStorage._new_shared if get_worker_info() else torch.UntypedStorage
+        return torch.empty(0, dtype=torch.uint8).set_(storage(shape.numel()), 0, shape.shape, shape.stride())
+
+
+class TorchBatches:
+    def __init__(self, plan: Plan, device: torch.device, channels_last: bool, workers: int, prefetch: int) -> None:
+        self.transform, self.device = plan.transform, device
+        self.loader = DataLoader(
+            _Renderer(plan.source, plan.transform.size, plan.training, channels_last),
+            sampler=plan,
+            batch_size=None,
+            num_workers=workers,
+            prefetch_factor=prefetch if workers else None,
+            persistent_workers=workers > 0,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # or it would draw from the model's random numbers
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = _copied_ahead(self.loader, self.device) if self.device.type == "cuda" else self.loader
+        for images, labels in batches:
+            yield self.transform.normalise(images.to(self.device)), labels.to(self.device)
+
+
+def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copy each batch on a stream of its own while the one before it is in use."""
+    stream = torch.cuda.Stream(device)
+
+    def ready(batch: Batch, copied: torch.cuda.Event) -> Batch:
+        current = torch.cuda.current_stream(device)
+        current.wait_event(copied)
+        for tensor in batch:
+            tensor.record_stream(current)
+        return batch
+
+    waiting = None
+    for images, labels in batches:
+        with torch.cuda.stream(stream):
+            moved = images.to(device, non_blocking=True), labels.to(device, non_blocking=True)
+        arriving = moved, stream.record_event()
+        if waiting:
+            yield ready(*waiting)
+        waiting = arriving
+    if waiting:
+        yield ready(*waiting)

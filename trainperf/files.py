@@ -1,0 +1,69 @@
+"""Writing files so that a crash or a full disk leaves the old content whole."""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from trainperf.errors import TrainperfError
+
+
+def cache_dir(*parts: str) -> Path:
+    """A folder for what can be rebuilt: indexes, decoded images, downloads."""
+    home = os.environ.get("TRAINPERF_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainperf")
+    folder = Path(home, *parts).expanduser()
+    with writing(folder, "Set TRAINPERF_CACHE to a folder that can be written."):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextlib.contextmanager
+def writing(path: Path, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainperfError(f"Cannot write {path}: {error.strerror or error}. {advice}".strip()) from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is complete."""
+    with writing(path):
+        if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
+            with path.open("wb") as file:
+                yield file
+            return
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2, default=str) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """The file's content, or None if it is missing or a power cut left it incomplete."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,108 @@
+"""What this machine is, found without loading torch."""
+
+import contextlib
+import functools
+import math
+import os
+import platform
+import signal
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from trainperf import __version__
+
+_LIBRARIES = ("torch", "torchvision", "lightning", "nvidia-dali-cuda130", "nvidia-dali-cuda120")
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def cores() -> int:
+    """Cores that this process may use, within its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    return min(count, math.ceil(int(quota) / int(period))) if quota.isdigit() else count
+
+
+def free_memory() -> int:
+    """Bytes of host memory that can still be taken, within the container's limit."""
+    free = psutil.virtual_memory().available
+    limit = _read("/sys/fs/cgroup/memory.max").strip()
+    if not limit.isdigit():
+        return free
+    used = dict(line.split() for line in _read("/sys/fs/cgroup/memory.stat").splitlines())
+    return min(free, int(limit) - int(used.get("anon", 0)) - int(used.get("shmem", 0)))
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    pairs = (line.partition(":") for line in _read("/proc/cpuinfo").splitlines())
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def cpu_supports(precision: str) -> bool:
+    """Whether the CPU has matrix instructions for `bf16` or `fp16`."""
+    flags = set(_cpu_info().get("flags", _cpu_info().get("Features", "")).split())
+    needed = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16"}}
+    return bool(flags & needed[precision])
+
+
+@functools.cache
+def _nvidia() -> tuple[list[tuple[str, int]], str]:
+    with contextlib.suppress(Exception):  # no package, no driver or no device
+        import pynvml
+
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is not None:
+            names = [name for name in visible.split(",") if name.strip() not in ("", "-1")]
+            handles = [handles[int(name) if name.isdigit() else 0] for name in names]
+        found = [(pynvml.nvmlDeviceGetName(h), int(pynvml.nvmlDeviceGetMemoryInfo(h).total)) for h in handles]
+        return found, pynvml.nvmlSystemGetDriverVersion()
+    return [], ""
+
+
+def gpus() -> list[tuple[str, int]]:
+    """The name and bytes of memory of each visible NVIDIA GPU."""
+    return _nvidia()[0]
+
+
+def hardware() -> str:
+    cpu = f"{cores()} x {_cpu_info().get('model name') or platform.processor() or platform.machine()}"
+    return f"{len(gpus())} x {gpus()[0][0]}, {cpu}" if gpus() else cpu
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "trainperf": __version__}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found["dali" if "dali" in name else name] = metadata.version(name)
+    return found | ({"driver": _nvidia()[1]} if gpus() else {})
+
+
+def node_rank() -> int:
+    names = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
+    return int(next((os.environ[name] for name in names if name in os.environ), 0))
+
+
+def oom_kills() -> int:
+    """How often the kernel has killed a process for memory."""
+    counters = _read("/proc/vmstat") + _read("/sys/fs/cgroup/memory.events")
+    return sum(int(line.split()[1]) for line in counters.splitlines() if line.startswith("oom_kill "))
+
+
+def explain_exit(code: int, oom_kills_before: int) -> tuple[str, str]:
+    """The status and reason for a process that ended without a word."""
+    if code == -signal.SIGKILL and oom_kills() > oom_kills_before:
+        return "oom", "The kernel killed it for lack of memory. Try micro_batch_size=auto, or fewer workers."
+    if code < 0:
+        return "crashed", f"It was killed by {signal.Signals(-code).name}."
+    return "crashed", f"It exited with status {code} before it had a result."

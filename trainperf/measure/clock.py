@@ -1,0 +1,95 @@
+"""Add up step times in the steady state, without making a GPU wait."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+Mark = float | torch.cuda.Event
+
+
+@dataclass
+class Totals:
+    seconds: float = 0.0
+    waited: float = 0.0
+    samples: int = 0
+    steps: int = 0
+
+    def speed(self) -> dict[str, float]:
+        if not self.steps or not self.seconds:
+            return {}
+        found = {"speed/step_ms": 1000 * self.seconds / self.steps, "speed/data_wait": self.waited / self.seconds}
+        return found | ({"speed/samples_per_s": self.samples / self.seconds} if self.samples else {})
+
+
+@dataclass
+class StepClock:
+    """Each batch runs from the end of the one before, so loading is included. Time while paused is not.
+
+    On CUDA the marks are events on the device's own timeline, read once they have passed. A wait for data then
+    counts only if it left the device idle.
+    """
+
+    device: torch.device
+    steady: Totals = field(default_factory=Totals)
+    warmup: Totals = field(default_factory=Totals)
+    _last: Mark | None = None
+    _arrived: Mark | None = None
+    _open: deque[tuple[Mark, Mark, Mark, int, bool, bool]] = field(default_factory=deque)
+    _step: Totals = field(default_factory=Totals)
+
+    def resume(self) -> None:
+        self._last = self._mark()
+
+    def batch_arrived(self) -> None:
+        self._arrived = self._mark()
+
+    def batch_done(self, samples: int, ends_step: bool, steady: bool) -> None:
+        """`steady` is read from the batch that ends the step."""
+        now = self._mark()
+        arrived = self._arrived or now
+        self._open.append((self._last or arrived, arrived, now, samples, ends_step, steady))
+        self._last, self._arrived = now, None
+        self.settle(wait=False)
+
+    def settle(self, wait: bool = True) -> None:
+        while self._open:
+            start, arrived, end, samples, ends_step, steady = self._open[0]
+            if not isinstance(end, float):
+                if not wait and not end.query():
+                    return
+                end.synchronize()
+            self._open.popleft()
+            step = self._step
+            step.seconds += _between(start, end)
+            step.waited += _between(start, arrived)
+            step.samples += samples
+            if ends_step:
+                totals, self._step = self.steady if steady else self.warmup, Totals()
+                totals.seconds += step.seconds
+                totals.waited += step.waited
+                totals.samples += step.samples
+                totals.steps += 1
+
+    def _mark(self) -> Mark:
+        if self.device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(self.device))
+            return event
+        if self.device.type == "mps":  # its events cannot be polled
+            torch.mps.synchronize()
+        return time.perf_counter()
+
+
+def _between(start: Mark, end: Mark) -> float:
+    if isinstance(start, float) and isinstance(end, float):
+        return end - start
+    return start.elapsed_time(end) / 1000  # type: ignore[union-attr,arg-type]
+
+
+def compilations() -> int:
+    """A number that grows whenever torch.compile does work."""
+    from torch._dynamo.utils import counters
+
+    return counters["frames"]["total"] if "frames" in counters else 0

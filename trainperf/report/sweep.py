@@ -1,0 +1,102 @@
+"""The table that closes `trainperf run`."""
+
+import os
+from collections import defaultdict
+from typing import Any
+
+from rich.console import Console
+
+from trainperf.analysis.scaling import ranks_of
+from trainperf.report.terminal import figure, table
+from trainperf.settings import DEFAULTS
+from trainperf.trial import LOG_FILE, Result
+from trainperf.values import show
+
+_SPEED = "speed/samples_per_s"
+_ROOM_FOR_SETTINGS = 40
+
+
+def one_line(result: Result) -> str:
+    if result.status != "ok":
+        return f"{result.label}: {result.status}"
+    quality = f", {result.metric} {result.quality:.4g}" if result.quality is not None else ""
+    return f"{result.label}: {figure(result.metrics.get(_SPEED))} samples/s{quality}"
+
+
+def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]]) -> None:
+    """`varied` holds, for each result, the overrides that tell it from the others."""
+    keys = list(varied[0]) if varied else []
+    cells = [
+        [value + "*" * (key in r.no_effect) for key, value in v.items()] for r, v in zip(results, varied, strict=False)
+    ]
+    widths = [max(len(key), *(len(row[i]) for row in cells)) + 2 for i, key in enumerate(keys)]
+    if not keys or sum(widths) > _ROOM_FOR_SETTINGS:
+        keys, cells = ["settings"], [[result.label] for result in results]
+    metrics = {result.metric for result in results if result.metric}
+    quality = next(iter(metrics)).removeprefix("val/")[:14] if len(metrics) == 1 else "quality"
+    headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality, "status"]
+    rows = [[str(i + 1), *cells[i], *_figures(result, results[:i])] for i, result in enumerate(results)]
+    out.print()
+    out.print(table(headers, rows, text_columns=1 + len(keys)))
+    out.print()
+    for text, numbers in _remarks(results).items():
+        who = "" if len(numbers) == len(results) else f"#{', #'.join(map(str, numbers))}: "
+        out.print(who + text, soft_wrap="/" in text)
+    shown = set()
+    for i, result in enumerate(results):
+        if result.traceback and result.traceback not in shown:
+            shown.add(result.traceback)
+            out.print(f"\n#{i + 1}: {result.traceback.rstrip()}", soft_wrap=True)
+    if sum(result.status == "ok" for result in results) > 1:
+        out.print("Each row is one run, too few for an interval: identical runs can differ by 10%.")
+
+
+def _workload(result: Result) -> dict[str, Any]:
+    return {key: value for key, value in result.config.items() if key not in DEFAULTS and key != "seed"}
+
+
+def _ratio(result: Result, earlier: list[Result]) -> str:
+    peers = [run for run in earlier if run.status == "ok" and _workload(run) == _workload(result)]
+    if result.no_effect and any(show(run.applied) == show(result.applied) for run in peers):
+        return "no effect"
+    first = next((run for run in peers if _SPEED in run.metrics), result)
+    return f"{result.metrics[_SPEED] / first.metrics[_SPEED]:.2f}x" if _SPEED in result.metrics else "-"
+
+
+def _figures(result: Result, earlier: list[Result]) -> list[str]:
+    if result.status != "ok":
+        return [*["-"] * 6, result.status]
+    found = result.metrics
+    quality = figure(result.quality, percent=True) if result.metric == "val/accuracy" else _precise(result.quality)
+    wait = f"{found['speed/data_wait']:.0%}" if "speed/data_wait" in found else "-"
+    speed, memory = figure(found.get(_SPEED)), figure(found.get("memory/peak_mb"))
+    return [speed, _ratio(result, earlier), memory, wait, f"{found.get('speed/warmup_s', 0):.1f} s", quality, "ok"]
+
+
+def _precise(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def _remarks(results: list[Result]) -> dict[str, list[int]]:
+    remarks = defaultdict(list)
+    for number, result in enumerate(results, 1):
+        found = result.metrics
+        texts = [result.reason] if result.reason else []
+        if result.status == "crashed" and not result.traceback and os.path.exists(log := f"{result.folder}/{LOG_FILE}"):
+            texts.append(f"Its output is in {os.path.relpath(log)}")
+        texts += [f"* {key} has no effect: {why}." for key, why in result.no_effect.items()] + result.notes
+        if "speed/cache_fill_s" in found:
+            texts.append(f"The cache took {found['speed/cache_fill_s']:.1f} s to fill or open, apart from the warm-up.")
+        if "speed/tokens_per_s" in found and "val/perplexity" in found:
+            texts.append(f"{figure(found['speed/tokens_per_s'])} tokens/s, perplexity {found['val/perplexity']:.4g}.")
+        if "speed/comm_wait" in found:
+            efficiency = found.get("speed/scaling_efficiency")
+            scaling = f", scaling efficiency {efficiency:.0%}" if efficiency else ""
+            shared = " (the ranks share one CPU)" if efficiency and result.applied["accelerator"] == "cpu" else ""
+            texts.append(
+                f"{ranks_of(result)} ranks: {found['speed/comm_wait']:.0%} of a step waits on communication, "
+                f"rank {found['speed/slowest_rank']:.0f} is the slowest{scaling}{shared}."
+            )
+        for text in texts:
+            remarks[text].append(number)
+    return remarks

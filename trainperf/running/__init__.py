@@ -1,0 +1,1 @@
+"""Start and supervise trials. The only code that writes to MLflow."""

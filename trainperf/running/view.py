@@ -1,0 +1,37 @@
+"""The saved view that makes MLflow's page open on the comparison. Its format is MLflow's own, and undocumented."""
+
+import json
+from typing import Any
+
+VIEW_NAME = "trainperf"
+VIEW_TAG = f"mlflow.sharedViewState.{VIEW_NAME}"
+_SPEED, _MEMORY = "speed/samples_per_s", "memory/peak_mb"
+
+
+def link(base: str, experiment_id: str) -> str:
+    query = f"workflowType=machine_learning&viewStateShareKey={VIEW_NAME}"
+    return f"{base.rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
+
+
+def saved_view(quality: str = "val/accuracy") -> str:
+    def chart(name: str, kind: str, **fields: Any) -> dict[str, Any]:
+        return {"uuid": name, "type": kind, "metricSectionId": "trainperf", "isGenerated": False, **fields}
+
+    def axis(key: str) -> dict[str, str]:
+        return {"key": key, "type": "METRIC"}
+
+    metrics = [_SPEED, _MEMORY, quality, "speed/data_wait", "speed/warmup_s"]
+    return json.dumps(
+        {
+            "selectedColumns": [*(f"metrics.`{name}`" for name in metrics), "tags.`status`", "tags.`reason`"],
+            "orderByKey": f"metrics.`{_SPEED}`",
+            "orderByAsc": False,
+            "isAccordionReordered": True,
+            "compareRunSections": [{"uuid": "trainperf", "name": "Comparison", "display": True, "isReordered": True}],
+            "compareRunCharts": [
+                chart("tradeoff", "SCATTER", xaxis=axis(_SPEED), yaxis=axis(quality), runsCountToCompare=100),
+                chart("speed", "BAR", metricKey=_SPEED),
+                chart("memory", "BAR", metricKey=_MEMORY),
+            ],
+        }
+    )

@@ -1,0 +1,117 @@
+"""Every speed option, its default and its spellings."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainperf import machine
+from trainperf.errors import ConfigError
+from trainperf.files import write_atomically
+from trainperf.values import choice, flag, normalise, option, parse_key, parsers, whole
+from trainperf.yamlfile import read_yaml
+
+FILE_VERSION = 1
+
+_PRECISIONS = {"32": "fp32", "32-true": "fp32", "float32": "fp32", "16": "fp16", "16-mixed": "fp16"}
+_PRECISIONS |= {"float16": "fp16", "bf16-mixed": "bf16", "bfloat16": "bf16"}
+
+
+def _when_on(name: str) -> dict[str, str]:
+    return dict.fromkeys(("true", "yes", "on"), name)
+
+
+def _devices(value: Any) -> int | str | tuple[int, ...]:
+    if isinstance(value, list | tuple) and value:
+        return tuple(whole(0, 1024)(index) for index in value)
+    return "auto" if str(value) == "-1" else whole(1, 1024, words=("auto",))(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How to train, as opposed to what. `Settings()` changes nothing."""
+
+    precision: str = option(
+        "fp32",
+        choice("fp32", "tf32", "bf16", "fp16", "auto", "int8", aliases=_PRECISIONS),
+        "fp32, tf32, bf16, fp16 (with loss scaling), auto, int8 (inference)",
+    )
+    channels_last: bool = option(False, flag, "NHWC layout for convolution weights and inputs")
+    checkpointing: str = option(
+        "none",
+        choice("none", "selective", "full", aliases=_when_on("full")),
+        "recompute activations: none, selective (every other block), full",
+    )
+    batch_size: int | None = option(None, whole(1), "samples in one optimizer step, over all devices")
+    micro_batch_size: int | str | None = option(
+        None, whole(1, words=("auto",)), "samples in one forward pass on one device, or auto"
+    )
+    compile: str = option(
+        "none",
+        choice("none", "default", "reduce-overhead", "max-autotune", aliases=_when_on("default")),
+        "torch.compile: none, default, reduce-overhead, max-autotune",
+    )
+    fused_optimizer: bool = option(False, flag, "one kernel for the optimizer step")
+    cudnn_benchmark: bool = option(False, flag, "let cuDNN time its convolution algorithms")
+    attention: str = option(
+        "auto", choice("auto", "math", "flash", "efficient", "cudnn"), "kernel: auto, math, flash, efficient, cudnn"
+    )
+    allocator: str = option("default", choice("default", "pooled"), "default, pooled (keep freed memory for reuse)")
+    threads: int | None = option(None, whole(1, 4096), "compute threads for each rank")
+    accelerator: str = option("auto", choice("auto", "cpu", "gpu", "cuda", "mps"), "auto, cpu, gpu, cuda, mps")
+    devices: int | str | tuple[int, ...] | None = option(None, _devices, "devices on each node: a count, [0,2] or auto")
+    num_nodes: int = option(1, whole(1, 65536), "machines that train together")
+    strategy: str = option("ddp", choice("ddp", "fsdp", aliases={"fsdp2": "fsdp"}), "ddp or fsdp (FSDP2)")
+    tensor_parallel: int = option(1, whole(1, 1024), "ranks in a tensor-parallel group")
+    loader: str = option("torch", choice("torch", "dali"), "torch or dali")
+    workers: int | None = option(None, whole(0, 1024), "loader processes (torch) or threads (dali) for each rank")
+    prefetch: int | None = option(None, whole(1, 1024), "batches ahead, for each worker (torch) or in all (dali)")
+    cache: str = option("none", choice("none", "ram", "disk"), "keep decoded images: none, ram, disk")
+
+    def __post_init__(self) -> None:
+        normalise(self)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that are not at their defaults."""
+        return {key: value for key, value in self.as_dict().items() if value != DEFAULTS[key]}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Settings":
+        """Read a YAML file, as written by `save`, by `trainperf tune` or by hand."""
+        content, lines = read_yaml(Path(path))
+        values = {}
+        for key, value in without_header(content, Path(path)).items():
+            try:
+                values[key] = parse_key(key, value, parsers(cls))
+            except ConfigError as error:
+                raise ConfigError(f"{path}, line {lines.get(key, 1)}: {error}") from None
+        return cls(**values)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.changed()}, sort_keys=False))
+
+
+DEFAULTS: dict[str, Any] = Settings().as_dict()
+
+
+def without_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Check a settings file's version and hardware, and return its other keys."""
+    rest = dict(content)
+    version, tuned_for = rest.pop("version", FILE_VERSION), rest.pop("tuned_for", None)
+    if str(version) != str(FILE_VERSION):
+        raise ConfigError(f"{path} has version {version}, and this trainperf reads {FILE_VERSION}. Upgrade trainperf.")
+    if tuned_for is not None and tuned_for != machine.hardware():
+        warnings.warn(
+            f"{path} was tuned for {tuned_for}, and this machine has {machine.hardware()}. "
+            "Run `trainperf tune` here for settings that suit it.",
+            stacklevel=3,
+        )
+    return rest

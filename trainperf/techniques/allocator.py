@@ -1,0 +1,44 @@
+"""Keep freed memory for reuse."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from trainperf.errors import NoEffect
+from trainperf.techniques.undo import Undo
+
+# mallopt's parameters, from malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+
+
+def pooled_allocator(device: torch.device) -> Undo:
+    if device.type == "cuda":
+        return _expandable_segments()
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        raise NoEffect("pooling needs a CUDA device, or a CPU with glibc")
+    # glibc hands large freed blocks back to the kernel, and each step then faults them in again.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+
+    def undo() -> None:
+        # glibc's self-adjusting thresholds cannot be switched on again; these are where they settle.
+        libc.mallopt(_MMAP_MAX, 65536)
+        libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 * 2**20)
+        libc.malloc_trim(0)
+
+    return undo
+
+
+def _expandable_segments() -> Undo:
+    configured = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or ""
+    if "expandable_segments:True" in configured:
+        raise NoEffect("the environment already turns expandable segments on")
+    # Each call resets the options that it does not name, so the user's are repeated.
+    prefix = f"{configured}," if configured else ""
+    configure = torch._C._accelerator_setAllocatorSettings
+    configure(f"{prefix}expandable_segments:True")
+    return lambda: configure(f"{prefix}expandable_segments:False")

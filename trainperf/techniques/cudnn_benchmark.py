@@ -1,0 +1,17 @@
+"""Let cuDNN time its algorithms once for each input shape."""
+
+import torch
+from torch import nn
+
+from trainperf.errors import NoEffect
+from trainperf.techniques.undo import Undo
+
+
+def cudnn_benchmark(model: nn.Module, device: torch.device) -> Undo:
+    if device.type != "cuda":
+        raise NoEffect("cuDNN runs on CUDA devices only")
+    if not any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
+        raise NoEffect("the model has no convolutions")
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    return lambda: setattr(torch.backends.cudnn, "benchmark", before)

@@ -1,0 +1,41 @@
+"""Number formats: which one suits a device, TF32, and int8 for inference."""
+
+import torch
+from torch import nn
+
+from trainperf import machine
+from trainperf.errors import NoEffect, Unsupported
+from trainperf.techniques.undo import Undo
+
+
+def has_hardware(precision: str, device: torch.device) -> bool:
+    """Whether `bf16`, `fp16` or `tf32` runs on dedicated instructions, and is not emulated."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= ((7, 0) if precision == "fp16" else (8, 0))
+    return device.type == "cpu" and precision != "tf32" and machine.cpu_supports(precision)
+
+
+def best_precision(device: torch.device) -> str:
+    if has_hardware("bf16", device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" and has_hardware("fp16", device) else "fp32"
+
+
+def tf32(device: torch.device) -> Undo:
+    if not has_hardware("tf32", device):
+        raise NoEffect("TF32 needs an NVIDIA GPU, Ampere or later")
+    # Not the newer `fp32_precision`: it breaks the getter below, which Lightning calls.
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    return lambda: torch.set_float32_matmul_precision(before)
+
+
+def int8(model: nn.Module) -> None:
+    """Quantise the weights and activations of linear layers. There is no way back."""
+    try:
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+    except ImportError:
+        raise Unsupported("precision=int8 needs torchao. Install trainperf's `int8` extra.") from None
+    if not any(type(module) is nn.Linear for module in model.modules()):
+        raise NoEffect("torchao quantises linear layers, and the model has none")
+    quantize_(model, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))

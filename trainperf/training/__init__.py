@@ -1,0 +1,1 @@
+"""The Trainer, and the processes that run a trial with it."""

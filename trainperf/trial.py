@@ -1,0 +1,191 @@
+"""What passes between the supervisor and the workers: a Trial in, a Result out, as versioned JSON."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainperf import values
+from trainperf.errors import TrainperfError
+from trainperf.settings import DEFAULTS, Settings
+from trainperf.values import option
+
+SCHEMA = 1
+
+# The files in a trial's folder.
+RESULT_FILE = "result.json"
+OUTCOME_FILE = "outcome.json"
+EVENTS_FILE = "events.jsonl"
+LOG_FILE = "log.txt"
+STACKS_FILE = "stacks.txt"
+RESUME_FILE = "resume.ckpt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The config keys that are not speed settings."""
+
+    seed: int = option(0, values.whole(0, 2**32 - 1), "seeds the weights, the data order and the augmentation")
+    max_steps: int | None = option(None, values.whole(1), "optimizer steps to train for")
+    max_epochs: int | None = option(None, values.whole(1), "epochs to train for")
+    experiment: str = option("trainperf", values.text, "the MLflow experiment")
+    tracking_uri: str | None = option(None, values.text, "default: MLFLOW_TRACKING_URI, else SQLite in ./mlflow.db")
+    timeout: float | None = option(None, values.seconds, "seconds before a trial is ended")
+    memory_budget: int | None = option(None, values.size, "limit on memory/peak_mb, such as 16GB")
+    resume: bool = option(False, values.flag, "skip finished trials and continue unfinished ones")
+    save: str = option(
+        "weights", values.choice("none", "weights", "full", "sharded"), "final checkpoint: none, weights, full, sharded"
+    )
+    checkpoint: str | None = option(None, values.text, "a checkpoint to start from")
+
+    def __post_init__(self) -> None:
+        values.normalise(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What to train: a function, reached by its import path or file, and its arguments."""
+
+    name: str
+    target: str
+    args: dict[str, Any] = field(default_factory=dict)
+    metric: str | None = None
+    goal: str | None = None
+    blocks: list[str] | None = None
+    trainer: dict[str, Any] = field(default_factory=dict)
+    # A function from a script or notebook has no import path, so it travels pickled, in base 64.
+    pickled: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    recipe: Recipe
+    settings: Settings = field(default_factory=Settings)
+    options: Options = field(default_factory=Options)
+    task: str = "train"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Trial":
+        return cls(
+            recipe=Recipe(**content["recipe"]),
+            settings=Settings(**content["settings"]),
+            options=Options(**content["options"]),
+            task=content["task"],
+        )
+
+    def config(self) -> dict[str, Any]:
+        """The keys that shape the result, flat and named as in an override."""
+        recipe, args = self.recipe, dict(self.recipe.args)
+        flat: dict[str, Any] = {"recipe": recipe.name}
+        if recipe.name == "custom":
+            flat |= {"recipe.target": recipe.target} | _flatten("recipe.args", args)
+        else:
+            data = dict(args.pop("data", None) or {})
+            flat |= _flatten("recipe", args) | {"data": data.pop("name", None)} | _flatten("data", data)
+        flat |= _flatten("recipe.trainer", recipe.trainer)
+        named = {"recipe.metric": recipe.metric, "recipe.blocks": recipe.blocks, "checkpoint": self.options.checkpoint}
+        flat |= {key: value for key, value in named.items() if value}
+        flat |= {key: getattr(self.options, key) for key in ("seed", "max_steps", "max_epochs", "memory_budget")}
+        return flat | self.settings.as_dict()
+
+    def with_settings(self, **changes: Any) -> "Trial":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
+
+    def with_options(self, **changes: Any) -> "Trial":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+
+def _flatten(prefix: str, content: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in content.items():
+        flat |= _flatten(f"{prefix}.{key}", value) if isinstance(value, dict) else {f"{prefix}.{key}": value}
+    return flat
+
+
+@dataclass
+class Applied:
+    """What the settings really did."""
+
+    values: dict[str, Any]
+    no_effect: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def skip(self, key: str, reason: str) -> None:
+        self.values[key] = DEFAULTS[key]
+        self.no_effect[key] = reason
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+@dataclass(kw_only=True)
+class Result:
+    """How one trial ended. `status` is ok, oom, diverged, unsupported, timeout, crashed or interrupted."""
+
+    status: str
+    reason: str | None = None
+    run_id: str | None = None
+    label: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    applied: dict[str, Any] = field(default_factory=dict)
+    no_effect: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    # The key in `metrics` that stands for quality, and whether its goal is `max` or `min`.
+    metric: str | None = None
+    goal: str | None = None
+    # Samples seen, seconds of training and quality, at each validation.
+    curve: list[list[float]] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    hardware: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    traceback: str | None = None
+    folder: str | None = None
+    checkpoint: str | None = None
+
+    @property
+    def quality(self) -> float | None:
+        return self.metrics.get(self.metric or "")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Result":
+        if content["schema"] > SCHEMA:
+            raise TrainperfError(f"A stored result has schema {content['schema']}. Upgrade trainperf to read it.")
+        return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content})
+
+
+def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
+    """The keys that tell configs apart, less those that only follow from the choice of recipe or data."""
+    keys = list(dict.fromkeys(key for config in configs for key in config))
+
+    def varies(key: str, among: list[dict[str, Any]]) -> bool:
+        return len({values.show(config.get(key)) for config in among}) > 1
+
+    def matters(key: str) -> bool:
+        group = key.partition(".")[0]
+        if group == key:
+            return varies(key, configs)
+        return any(
+            varies(key, [c for c in configs if c.get(group) == name]) for name in {c.get(group) for c in configs}
+        )
+
+    return [key for key in keys if matters(key)]
+
+
+def labels(configs: list[dict[str, Any]]) -> list[str]:
+    """A name for each config, from what differs among them; alone, from what differs from the defaults."""
+    keys = differing_keys(configs)
+    if keys:
+        return [overrides({key: config[key] for key in keys if key in config}) for config in configs]
+    changed = {key: value for key, value in configs[0].items() if DEFAULTS.get(key, value) != value}
+    return [f"{configs[0]['recipe']} {overrides(changed) or 'baseline'}"] * len(configs)
+
+
+def overrides(config: dict[str, Any]) -> str:
+    return " ".join(f"{key}={values.show(value)}" for key, value in config.items())
