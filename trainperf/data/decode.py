@@ -1,14 +1,18 @@
 """Turn an image file of any usual kind into upright 8-bit RGB."""
 
+import contextlib
 import warnings
 from enum import IntEnum
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
-from torchvision.io import ImageReadMode, decode_jpeg
 
 from trainperf.errors import TrainperfError
+
+try:
+    import simplejpeg  # the same pixels as Pillow's, straight into an array
+except ImportError:
+    simplejpeg = None
 
 MAX_PIXELS = 120_000_000
 # Pillow would warn from 89 million on; the index has applied our own limit by then.
@@ -28,9 +32,11 @@ class Kind(IntEnum):
 def decode(path: str, kind: int, shrink: int = 1) -> np.ndarray:
     """Height x width x 3. A JPEG may come back smaller by up to `shrink`, which skips part of the work."""
     try:
-        if kind == Kind.JPEG and shrink == 1:
-            encoded = torch.from_numpy(np.fromfile(path, np.uint8))
-            return decode_jpeg(encoded, mode=ImageReadMode.RGB).permute(1, 2, 0).numpy()
+        if kind == Kind.JPEG and simplejpeg:
+            with open(path, "rb", buffering=0) as file, contextlib.suppress(ValueError):  # Pillow is more lenient
+                encoded = file.readall()
+                height, width = simplejpeg.decode_jpeg_header(encoded)[:2] if shrink > 1 else (0, 0)
+                return simplejpeg.decode_jpeg(encoded, min_height=-(-height // shrink), min_width=-(-width // shrink))
         with Image.open(path) as image:
             if shrink > 1:
                 image.draft("RGB", (max(1, image.width // shrink), max(1, image.height // shrink)))

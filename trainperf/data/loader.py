@@ -83,5 +83,7 @@ class ImageLoader:
         cores = max(1, machine.cores() // self.local_ranks)
         if self.device.type != "cpu":
             return min(4 if self.loader == "dali" else 12, max(1, cores - 1))
-        # On a CPU, workers take cores from the model. They pay only when there are files to decode.
-        return 0 if isinstance(self.plan.source, Arrays) or self.cache != "none" else min(cores, max(2, cores // 4))
+        if self.loader == "dali":
+            return 1 if isinstance(self.plan.source, Arrays) else min(cores, max(2, cores // 4))
+        # On a CPU, workers would fight the model for its cores. Taking turns on them is faster.
+        return 0

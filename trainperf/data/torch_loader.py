@@ -1,6 +1,10 @@
 """Carry out a plan with torch: uint8 until the batch is on its device."""
 
-from collections.abc import Iterable, Iterator
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -28,9 +32,15 @@ class _Renderer(Dataset[Batch]):
             flipped = torch.from_numpy(job.flips)
             images[flipped] = images[flipped].flip(3)
         else:
-            for slot, (i, box, flip) in enumerate(zip(*(part.tolist() for part in job), strict=True)):
-                image = resize(source.crop(i, box, size if self.training else None)[None], size)
-                images[slot : slot + 1] = image.flip(3) if flip else image
+            todo = enumerate(list(zip(*(part.tolist() for part in job), strict=True)))
+
+            def render() -> None:
+                for slot, (i, box, flip) in todo:
+                    image = resize(source.crop(i, box, size if self.training else None)[None], size)
+                    images[slot : slot + 1] = image.flip(3) if flip else image
+
+            # Arrays are small images, whose cost is all Python's.
+            _on_threads(render, 1 if isinstance(source, Arrays) else torch.get_num_threads())
         return images, torch.from_numpy(source.labels[job.indices])
 
     def _empty(self, count: int) -> torch.Tensor:
@@ -41,9 +51,36 @@ class _Renderer(Dataset[Batch]):
         return torch.empty(0, dtype=torch.uint8).set_(storage(shape.numel()), 0, shape.shape, shape.stride())
 
 
+def _on_threads(work: Callable[[], None], count: int) -> None:
+    """Without workers, the model's cores are idle while a batch loads, and decoding and resizing release the GIL."""
+    if count == 1:
+        work()
+        return
+    pool = _pool(count, os.getpid())
+    in_this_mode = torch.inference_mode(torch.is_inference_mode_enabled())(work)
+    for done in [pool.submit(in_this_mode) for _ in range(count)]:
+        done.result()
+
+
+@functools.lru_cache(1)
+def _pool(count: int, pid: int) -> ThreadPoolExecutor:
+    """Threads that each compute on one core. `pid` is in the key since they do not survive a fork."""
+    together = threading.Barrier(count)
+
+    def start(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call resets its count
+        torch.set_num_threads(1)
+        together.wait()
+
+    pool = ThreadPoolExecutor(count)
+    list(pool.map(start, range(count)))
+    torch.set_num_threads(count)  # the count for threads yet to start is shared
+    return pool
+
+
 class TorchBatches:
     def __init__(self, plan: Plan, device: torch.device, channels_last: bool, workers: int, prefetch: int) -> None:
-        self.transform, self.device = plan.transform, device
+        self.source, self.transform, self.device = plan.source, plan.transform, device
         self.loader = DataLoader(
             _Renderer(plan.source, plan.transform.size, plan.training, channels_last),
             sampler=plan,
@@ -58,7 +95,20 @@ class TorchBatches:
     def __iter__(self) -> Iterator[Batch]:
         batches = _copied_ahead(self.loader, self.device) if self.device.type == "cuda" else self.loader
         for images, labels in batches:
-            yield self.transform.normalise(images.to(self.device)), labels.to(self.device)
+            yield self._normalise(images.to(self.device)), labels.to(self.device)
+
+    def _normalise(self, images: torch.Tensor) -> torch.Tensor:
+        batch = torch.empty_like(images, dtype=torch.float32)
+        threads = torch.get_num_threads() if images.is_cpu and not isinstance(self.source, Arrays) else 1
+        todo = iter(list(zip(images.chunk(threads), batch.chunk(threads), strict=True)))
+
+        def normalise() -> None:
+            for part, out in todo:
+                self.transform.normalise(part, out)
+
+        # Not on torch's own threads: they would go on spinning afterwards, on the cores that decode the next batch.
+        _on_threads(normalise, threads)
+        return batch
 
 
 def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:

@@ -44,25 +44,24 @@ class Transform:
     def smallest_crop(self, height: int, width: int) -> float:
         return min(height, width, math.sqrt(self.min_area * height * width * _RATIOS[0]))
 
-    def normalise(self, images: torch.Tensor) -> torch.Tensor:
-        """A uint8 batch as floats, in the same layout."""
-        batch = images.float()
+    def normalise(self, images: torch.Tensor, batch: torch.Tensor) -> None:
+        """Write uint8 `images` into the float `batch`, which has the same layout."""
+        batch.copy_(images)
         packed = not batch.is_contiguous()
-        scale, shift = _factors(self.mean, self.std, self.size if packed else 0, batch.device)
-        # Rows of whole pixels: broadcasting over an inner dimension of 3 would not vectorise.
+        scale, shift = _factors(self.mean, self.std, self.size, packed, batch.device)
+        # The factors span whole rows: broadcasting along the innermost dimension would not vectorise.
         flat = batch.permute(0, 2, 3, 1).flatten(2) if packed else batch
         torch.addcmul(shift, flat, scale, out=flat)
-        return batch
 
 
 @functools.lru_cache(16)
 def _factors(
-    mean: tuple[float, ...], std: tuple[float, ...], row: int, device: torch.device
+    mean: tuple[float, ...], std: tuple[float, ...], row: int, packed: bool, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     scale, shift = 1 / (255 * torch.tensor(std)), -torch.tensor(mean) / torch.tensor(std)
-    if row:
+    if packed:
         return scale.repeat(row).to(device), shift.repeat(row).to(device)
-    return scale.view(3, 1, 1).to(device), shift.view(3, 1, 1).to(device)
+    return scale.view(3, 1, 1).repeat(1, 1, row).to(device), shift.view(3, 1, 1).repeat(1, 1, row).to(device)
 
 
 def _centred(sizes: np.ndarray, shapes: np.ndarray) -> np.ndarray:

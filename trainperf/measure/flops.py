@@ -1,33 +1,51 @@
 """Count a step's FLOPs, and measure what this device can do at best."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-aten = torch.ops.aten
-
-
-def _attention(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
-    """Two matrix products. A causal mask is not taken off, as in the usual definition of MFU."""
-    return 2 * query[:-1].numel() * key[-2] * (query[-1] + value[-1])
+_PRODUCTS = {"mm": 0, "bmm": 0, "_int_mm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
 
 
-def _attention_backward(
-    _grad: torch.Size, query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any
-) -> int:
-    return 2 * _attention(query, key, value)
+def flops_of(name: str, args: Any, output: Any) -> int:
+    """Two for each multiply-add of an operator's matrix products; 0 for operators that have none.
+
+    torch's FlopCounterMode omits CPU attention and recurrent layers, and counts what fused attention recomputes.
+    """
+    if name in _PRODUCTS:
+        left, right = args[_PRODUCTS[name] :][:2]
+        return 2 * left.numel() * right.shape[-1]
+    if name == "convolution":
+        return _convolution(args[0], args[1], output, transposed=args[6])
+    if name == "convolution_backward":  # once for the input's gradient and once for the weight's, if wanted
+        return _convolution(args[1], args[2], args[0], transposed=args[7]) * sum(args[-1][:2])
+    if name.startswith("_scaled_dot_product"):
+        backward = name.endswith("_backward")
+        query, key, value = args[backward:][:3]
+        # A causal mask is not taken off, as in the usual definition of MFU.
+        return (1 + backward) * 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    if name.startswith(("mkldnn_rnn_layer", "_cudnn_rnn")) and "flatten" not in name:
+        weights = args[1:3] if name.startswith("mkldnn") else [w for w in args[1] if w.dim() == 2]
+        return (1 + name.endswith("_backward")) * 2 * args[0].shape[:-1].numel() * sum(w.numel() for w in weights)
+    return 0
 
 
-def flop_counter() -> FlopCounterMode:
-    """torch's counter, which on its own omits CPU attention and counts what fused attention recomputes."""
-    formulas: dict[Any, Any] = {}
-    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"):
-        formulas[getattr(aten, f"_scaled_dot_product_{kernel}")] = _attention
-        formulas[getattr(aten, f"_scaled_dot_product_{kernel}_backward")] = _attention_backward
-    return FlopCounterMode(display=False, custom_mapping=formulas)
+def _convolution(inputs: torch.Tensor, weight: torch.Tensor, output: torch.Tensor, transposed: bool) -> int:
+    positions = inputs if transposed else output
+    return 2 * positions.shape[0] * math.prod(positions.shape[2:]) * weight.numel()
+
+
+class FlopCounter(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        self.total += flops_of(func.overloadpacket.__name__, args, output)
+        return output
 
 
 def best_seconds(work: Callable[[], object], device: torch.device, tries: int = 5) -> float:

@@ -34,7 +34,7 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
         keys, cells = ["settings"], [[result.label] for result in results]
     metrics = {result.metric for result in results if result.metric}
     quality = next(iter(metrics)).removeprefix("val/")[:14] if len(metrics) == 1 else "quality"
-    headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality, "status"]
+    headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality]
     rows = [[str(i + 1), *cells[i], *_figures(result, results[:i])] for i, result in enumerate(results)]
     out.print()
     out.print(table(headers, rows, text_columns=1 + len(keys)))
@@ -65,12 +65,12 @@ def _ratio(result: Result, earlier: list[Result]) -> str:
 
 def _figures(result: Result, earlier: list[Result]) -> list[str]:
     if result.status != "ok":
-        return [*["-"] * 6, result.status]
+        return [result.status, *[""] * 5]
     found = result.metrics
     quality = figure(result.quality, percent=True) if result.metric == "val/accuracy" else _precise(result.quality)
     wait = f"{found['speed/data_wait']:.0%}" if "speed/data_wait" in found else "-"
     speed, memory = figure(found.get(_SPEED)), figure(found.get("memory/peak_mb"))
-    return [speed, _ratio(result, earlier), memory, wait, f"{found.get('speed/warmup_s', 0):.1f} s", quality, "ok"]
+    return [speed, _ratio(result, earlier), memory, wait, f"{found.get('speed/warmup_s', 0):.1f} s", quality]
 
 
 def _precise(value: float | None) -> str:

@@ -24,13 +24,13 @@ def console(stderr: bool = False) -> Console:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
-    """The first `text_columns` and the last hold words, and may wrap. The others hold figures, and never do."""
+    """The first `text_columns` hold words, and may wrap. The others hold figures, and never do."""
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for i, header in enumerate(headers):
         if i < text_columns:
             made.add_column(header, overflow="fold")
         else:
-            made.add_column(header, justify="left" if i == len(headers) - 1 else "right", no_wrap=True)
+            made.add_column(header, justify="right", no_wrap=True)
     for row in rows:
         made.add_row(*row)
     return made

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import nn
 
-from trainperf.measure.flops import flop_counter
+from trainperf.measure.flops import FlopCounter
 from trainperf.settings import Settings
 from trainperf.training.checkpoints import gathered
 from trainperf.training.project import Project
@@ -57,7 +57,7 @@ class _Capture(Callback):
                 layer.training = False
         self.state = _random_state(module.device)
         if self.count_flops:
-            self.counter = self.stack.enter_context(flop_counter())
+            self.counter = self.stack.enter_context(FlopCounter())
 
     def on_before_optimizer_step(self, trainer: Any, module: LightningModule, optimizer: Any) -> None:
         stepped = {param for group in optimizer.param_groups for param in group["params"]}
@@ -68,7 +68,7 @@ class _Capture(Callback):
 
     def on_train_batch_end(self, trainer: Any, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
         self.stack.close()
-        self.flops = self.counter.get_total_flops() if self.count_flops else 0
+        self.flops = self.counter.total if self.count_flops else 0
         self.random = not torch.equal(self.state, _random_state(module.device))
 
     def on_exception(self, *_: Any) -> None:  # type: ignore[override]
@@ -102,9 +102,9 @@ def check_equivalence(run: Trainer, build: Callable[[], Project], placement: Cal
         side.rehearse(project.module, project.data, lambda: bool(capture.gradients))
         return capture, side._monitor.samples // max(1, side._monitor.steps)
 
-    reference, samples = step(plain, _Capture())
-    # Counting FLOPs changes which kernels run, so it has a step of its own.
-    check = Check(math.nan, step(plain, _Capture(count_flops=True))[0].flops / max(1, samples))
+    # FLOPs are counted here, where checkpointing cannot add to them and compiled code cannot hide them.
+    reference, samples = step(plain, _Capture(count_flops=True))
+    check = Check(math.nan, reference.flops / max(1, samples))
     check.error = relative_error(step(tried, _Capture())[0].gradients, reference.gradients)
     # On CUDA, torch's default already runs convolutions in TF32.
     precision = "tf32" if applied["precision"] == "fp32" and device.type == "cuda" else applied["precision"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from trainperf.techniques.channels_last import channels_last_batch
 from trainperf.techniques.undo import override
@@ -49,6 +50,15 @@ def hold_schedulers_on_skipped_steps(undo: ExitStack, trainer: Trainer) -> None:
     def update(original: Any, interval: str, update_plateau_schedulers: bool) -> None:
         if interval != "step" or not getattr(trainer.precision_plugin, "skipped_last", False):
             original(interval, update_plateau_schedulers)
+
+
+def keep_random_state_at_start(undo: ExitStack, trainer: Trainer) -> None:
+    """Lightning seeds again when it joins the ranks, which would shuffle the data unlike one device does."""
+
+    @wrap(undo, trainer.strategy, "setup_environment")
+    def join(original: Any) -> None:
+        with isolate_rng(include_cuda=False):
+            original()
 
 
 def convert_inputs(undo: ExitStack, trainer: Trainer) -> None:

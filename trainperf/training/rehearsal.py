@@ -64,7 +64,7 @@ class Rehearsal(Trainer):
         if size is None:
             return loader
         # The samples are read once, so that every rehearsal sees the same augmentation. The sampler is left alone.
-        wanted = self.settings.batch_size or size * self.world_size
+        wanted = self.settings.batch_size or size * (1 if self._monitor.loaders.owns_ranks else self.world_size)
         dataset: Any = loader.dataset
         if isinstance(dataset, IterableDataset):
             samples = list(itertools.islice(dataset, wanted))

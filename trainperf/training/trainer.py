@@ -108,6 +108,9 @@ class Trainer(lightning.Trainer):
             hooks.hold_schedulers_on_skipped_steps(undo, self)
             hooks.read_sharded_checkpoints(undo, self)
 
+            if loaders.owns_ranks:
+                hooks.keep_random_state_at_start(undo, self)
+
             @hooks.wrap(undo, self.strategy, "setup")
             def setup(original: Any, trainer: Trainer) -> None:
                 # configure_model has run and weights are restored; DDP and the optimizers are yet to come.

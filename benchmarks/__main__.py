@@ -1,0 +1,31 @@
+"""Run benchmarks by name, each in a process of its own. docs/benchmarks.md has the method and the figures."""
+
+import importlib
+import logging
+import subprocess
+import sys
+import warnings
+
+BENCHMARKS = {
+    "overhead": "training:overhead",
+    "fast": "training:fast",
+    "stopwatch": "training:stopwatch",
+    "startup": "training:startup",
+    "memory": "training:memory",
+    "meter": "training:meter",
+    "accuracy": "training:accuracy",
+    "loader": "loaders:alone",
+    "input": "loaders:training",
+    "index": "loaders:index",
+}
+
+names = sys.argv[1:] or list(BENCHMARKS)
+if unknown := set(names) - set(BENCHMARKS):
+    sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(BENCHMARKS)}.")
+if len(names) > 1:
+    sys.exit(max([subprocess.call([sys.executable, sys.argv[0], name]) for name in names]))
+module, _, function = BENCHMARKS[names[0]].partition(":")
+benchmark = getattr(importlib.import_module(module), function)
+warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
+benchmark()

@@ -1,0 +1,88 @@
+"""Time processes against each other by freezing and thawing them in turn.
+
+A shared machine's speed drifts from second to second. In short turns every side meets the same drift, and it cancels.
+A whole process group is frozen, so loader workers cannot work ahead during another side's turn.
+"""
+
+import bisect
+import itertools
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainperf.ticks import count_ticks, read_ticks
+
+_TURN_SECONDS = 0.1
+_LONG_TURN_SECONDS = 0.25
+_MIN_STEPS = 3
+
+
+@dataclass(eq=False)
+class Runner:
+    """A warmed-up, frozen process group that ticks in `folder`.
+
+    Disks, networks, sleeps and GPUs go on while a process is frozen. For a runner that waits on any of them,
+    `settle` is the number of steps at the start of each turn that may have gained from that, and are not timed.
+    """
+
+    folder: Path
+    signal: Callable[[int], None]
+    is_alive: Callable[[], bool]
+    settle: int = 0
+    stride: int = 1  # loader workers deliver in bursts of this many steps
+    turns: list[tuple[float, float]] = field(default_factory=list)
+    ticks_in_turns: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return sum(end - start for start, end in self.turns)
+
+    def take_turn(self, least: float) -> None:
+        before = count_ticks(self.folder)
+        wanted = self.settle + 1 + self.stride if self.settle else 0
+        start = time.monotonic()
+        self.signal(signal.SIGCONT)
+        time.sleep(least)
+        while count_ticks(self.folder) - before < wanted and self.is_alive():
+            time.sleep(0.01)
+        self.signal(signal.SIGSTOP)
+        self.turns.append((start, time.monotonic()))
+        self.ticks_in_turns += count_ticks(self.folder) - before
+
+    def steps(self) -> list[tuple[float, float]]:
+        """The seconds and samples of each timed step."""
+        ticks = read_ticks(self.folder)
+        if self.settle:
+            steps = []
+            for start, end in self.turns:
+                timed = _differences([tick for tick in ticks if start < tick[0] <= end][self.settle :])
+                steps += timed[: len(timed) - len(timed) % self.stride]
+            return steps
+        starts = [start for start, _ in self.turns]
+        earlier = [0.0, *itertools.accumulate(end - start for start, end in self.turns)]
+
+        def thawed(when: float) -> float:
+            turn = bisect.bisect(starts, when) - 1
+            return earlier[turn] + min(when, self.turns[turn][1]) - starts[turn]
+
+        return _differences([(thawed(when), samples) for when, samples in ticks if when > starts[0]])
+
+    def rate(self) -> float:
+        steps = self.steps()
+        return sum(samples for _, samples in steps) / sum(seconds for seconds, _ in steps)
+
+
+def _differences(ticks: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    return [(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(ticks)]
+
+
+def race(runners: list[Runner], seconds: float) -> None:
+    """Give each about `seconds`, and a few steps at least, in ABBA order. It ends early if one of them dies."""
+    least = _LONG_TURN_SECONDS if any(runner.settle for runner in runners) else _TURN_SECONDS
+    while any(r.seconds < seconds or r.ticks_in_turns <= _MIN_STEPS for r in runners):
+        for runner in (*runners, *reversed(runners)):
+            if not runner.is_alive():
+                return
+            runner.take_turn(least)
