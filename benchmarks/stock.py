@@ -62,4 +62,9 @@ class Stopwatch(lightning.Callback):
 
 def trainer_arguments(step):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return quiet | {"enable_model_summary": False, "limit_val_batches": 0, "max_epochs": 10_000, "callbacks": [Stopwatch(step)]}
+    return quiet | {
+        "enable_model_summary": False,
+        "limit_val_batches": 0,
+        "max_epochs": 10_000,
+        "callbacks": [Stopwatch(step)],
+    }

@@ -38,7 +38,9 @@ def command(*words, folder=None):
 
 
 def overhead():
-    batches = [(torch.empty(32, 3, 128, 128).normal_(), torch.zeros(32, dtype=torch.long))] * 1000
+    batches = torch.utils.data.DataLoader(
+        [(torch.empty(32, 3, 128, 128).normal_(), torch.zeros(32, dtype=torch.long))] * 1000, batch_size=None
+    )
 
     def bare(step):
         model = stock.network("resnet18")
@@ -94,7 +96,10 @@ def stopwatch():
             times.setdefault(line.split()[0], []).append(float(line.split()[1]))
         outside = [32 * (len(own) - 11) / (own[-1] - own[10]) for own in times.values()]
         print("\nReported throughput over an outside stopwatch's (steps 11 to 60), ResNet-18 at 64 px")
-        print(" ", ", ".join(f"{t['metrics']['speed/samples_per_s'] / o:.3f}" for t, o in zip(trials, outside, strict=True)))
+        print(
+            " ",
+            ", ".join(f"{t['metrics']['speed/samples_per_s'] / o:.3f}" for t, o in zip(trials, outside, strict=True)),
+        )
 
 
 def startup():
@@ -112,13 +117,17 @@ def memory():
         print(f"\n{recipe[0]}")
         for trial in trials:
             found = trial["metrics"]
-            print(f"  {trial['label']:<26} activations {found['memory/activations_mb']:6.1f} MB, peak {found['memory/peak_mb']:6.1f} MB")
+            print(
+                f"  {trial['label']:<26} activations {found['memory/activations_mb']:6.1f} MB, peak {found['memory/peak_mb']:6.1f} MB"
+            )
     print("\nrecipe=gpt recipe.size=medium batch_size=2 devices=2, each rank")
     sweep = "recipe=gpt", "data=synthetic", "data.samples=16", "recipe.size=medium", "batch_size=2", "devices=2"
     for trial in command("run", "-m", *sweep, "strategy=ddp,fsdp", "max_steps=4", "save=none")["trials"]:
         found = trial["metrics"]
         state = sum(found[f"memory/{part}_mb"] for part in ("weights", "gradients", "optimizer"))
-        print(f"  {trial['label']:<26} weights, gradients and optimizer {state:6.1f} MB, peak {found['memory/peak_mb']:6.1f} MB")
+        print(
+            f"  {trial['label']:<26} weights, gradients and optimizer {state:6.1f} MB, peak {found['memory/peak_mb']:6.1f} MB"
+        )
 
     def gpt(mode):
         def contender(step):

@@ -68,10 +68,11 @@ class Trial:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Trial":
+        budget = content["options"]["memory_budget"]
         return cls(
             recipe=Recipe(**content["recipe"]),
             settings=Settings(**content["settings"]),
-            options=Options(**content["options"]),
+            options=Options(**content["options"] | {"memory_budget": budget and values.Bytes(budget)}),
             task=content["task"],
         )
 

@@ -81,12 +81,18 @@ def _with_unit(value: Any, units: Mapping[str, int]) -> Decimal | None:
     return amount * units[match[2]]
 
 
-def size(value: Any) -> int:
+class Bytes(int):
+    """A size whose unit is settled."""
+
+
+def size(value: Any) -> Bytes:
     """Bytes. A bare number under a million is refused: `16` could mean MB or GB."""
+    if isinstance(value, Bytes):
+        return value
     amount = _with_unit(value, _BYTES | {p: _BYTES[p + "ib"] for p in "kmgt"} | {"": 1})
     if amount is None or (amount < 1e6 and _decimal(value) is not None):
         raise ValueError("use a size with a unit, such as 500MB, 8GB or 8GiB.")
-    return int(amount)
+    return Bytes(amount)
 
 
 def seconds(value: Any) -> float:

@@ -77,7 +77,7 @@ class Composer:
         for key, value in content.items():
             if key not in ("recipe", "data", "hydra") and "${" not in str(value):
                 try:
-                    content[key] = parse_key(key, value, schema.TOP_LEVEL)
+                    parse_key(key, value, schema.TOP_LEVEL)
                 except ConfigError as error:
                     raise ConfigError(f"{file}, line {lines.get(key, 1)}: {error}") from None
         files = [entry for entry in listed if isinstance(entry, str) and entry.lstrip("/") not in (_BASE, "_self_")]
@@ -130,7 +130,8 @@ class Composer:
         """Every trial, checked. Whatever can be refused without composing is refused first, which is quick."""
         overrides = self.parse(arguments)
         self._check(overrides)
-        head = self.compose([o.input_line or "" for o in overrides if not o.is_sweep_override()], RunMode.MULTIRUN)
+        first = BasicSweeper.split_arguments(overrides, None)[0][0]
+        head = self.compose(first, RunMode.MULTIRUN)
         if "BasicSweeper" not in head.hydra.sweeper._target_:
             raise ConfigError("Only Hydra's basic sweeper is supported. To search the settings, use `trainperf tune`.")
         if head.hydra.sweeper.params:
@@ -189,6 +190,8 @@ class Composer:
             return
         elif group not in schema.GROUP_KEYS:
             dotted = {f"{name}.{own}": str for name, keys in schema.GROUP_KEYS.items() for own in keys}
+            if nested := [name for name in dotted if name.endswith(f".{key}")]:
+                raise ConfigError(f"Unknown key {key}. Did you mean {' or '.join(nested)}?")
             parse_key(key, value, schema.TOP_LEVEL | dotted | dict.fromkeys(_GROUPS, str))
         elif inner in schema.GROUP_KEYS[group] and not self.own_groups:
             parse_key(inner, value, schema.GROUP_KEYS[group], f"{group}.")

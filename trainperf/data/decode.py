@@ -36,7 +36,8 @@ def decode(path: str, kind: int, shrink: int = 1) -> np.ndarray:
             with open(path, "rb", buffering=0) as file, contextlib.suppress(ValueError):  # Pillow is more lenient
                 encoded = file.readall()
                 height, width = simplejpeg.decode_jpeg_header(encoded)[:2] if shrink > 1 else (0, 0)
-                return simplejpeg.decode_jpeg(encoded, min_height=-(-height // shrink), min_width=-(-width // shrink))
+                wanted = -(-height // shrink), -(-width // shrink)
+                return simplejpeg.decode_jpeg(encoded, min_height=wanted[0], min_width=wanted[1])
         with Image.open(path) as image:
             if shrink > 1:
                 image.draft("RGB", (max(1, image.width // shrink), max(1, image.height // shrink)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainperf.data import order
-from trainperf.data.sources import Source
+from trainperf.data.sources import Arrays, Source, aligned
 from trainperf.data.transform import Transform
 from trainperf.rules import Split
 
@@ -47,6 +47,8 @@ class Plan:
             # Drawn for the global batch, so that ranks and micro-batches do not change what a step sees.
             indices = shuffled[step * self.split.batch :][:count]
             boxes = self.transform.random_boxes(sizes[indices], rng)
+            if not isinstance(self.source, Arrays):
+                boxes = aligned(boxes, self.transform.size)
             flips = (rng.random(count) < 0.5) & self.transform.flip
             for piece in order.micro_batches(count, self.split, self.rank):
                 yield Job(indices[piece], boxes[piece], flips[piece])

@@ -68,8 +68,8 @@ def cached(files: Files, mode: str, transform: Transform, training: bool) -> Cac
 
     def whole(i: int) -> Record:
         pixels = decode(index.path(i), index.kinds[i], int(shrinks[i]))
-        wanted = tuple(-(-index.sizes[i] // shrinks[i]))
-        return (pixels if len(pixels) <= wanted[0] + 1 else _reduced(pixels, wanted)), ""
+        left = int(shrinks[i]) // _factor(pixels, index.sizes[i])  # only JPEG shrinks while it is decoded
+        return (np.asarray(Image.fromarray(pixels).reduce(left)) if left > 1 else pixels), ""
 
     def finished(i: int) -> Record:
         return resize(files.crop(i, boxes[i].tolist(), None)[None], size)[0].permute(1, 2, 0).numpy(), ""
@@ -80,9 +80,15 @@ def cached(files: Files, mode: str, transform: Transform, training: bool) -> Cac
     return Cached(index, records, finished=not training)
 
 
-def _reduced(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Only JPEG shrinks while it is decoded."""
-    return np.asarray(Image.fromarray(pixels).resize((int(shape[1]), int(shape[0])), Image.Resampling.BOX))
+def aligned(boxes: np.ndarray, size: int) -> np.ndarray:
+    """Boxes on the grid of the smallest image they may be cut from, so that shrinking it does not move them."""
+    grid = np.array([[_shrink(side / size)] for side in boxes[:, 2:].min(1).tolist()], np.int32)
+    return boxes // grid * grid
+
+
+def _factor(pixels: np.ndarray, full: np.ndarray) -> int:
+    height, width = int(full[0]), int(full[1])
+    return next((k for k in (1, 2, 4, 8) if (-(-height // k), -(-width // k)) == pixels.shape[:2]), 1)
 
 
 def _shrink(allowed: float) -> int:
@@ -91,7 +97,6 @@ def _shrink(allowed: float) -> int:
 
 def _cut(pixels: np.ndarray, box: list[int], full: np.ndarray) -> np.ndarray:
     """The part of `pixels` inside a box that was drawn on the full-sized image."""
-    scale = len(pixels) / int(full[0])
-    top, left, height, width = box if scale == 1 else [round(edge * scale) for edge in box]
-    top, left = min(top, pixels.shape[0] - 1), min(left, pixels.shape[1] - 1)
+    factor = _factor(pixels, full)
+    top, left, height, width = (edge // factor for edge in box)
     return pixels[top : top + max(1, height), left : left + max(1, width)]

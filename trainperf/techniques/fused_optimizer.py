@@ -36,6 +36,8 @@ def _obstacle(optimizer: Optimizer) -> str | None:
         return f"torch has no fused kernel for {name}"
     if all(group.get("fused") for group in groups):
         return f"{name} is fused already"
+    if not isinstance(optimizer, Adam) and any(hasattr(p, "placements") for p in params):
+        return f"on sharded weights torch fuses Adam and AdamW, and not {name}"
     if isinstance(optimizer, Adagrad) and any(not p.is_cpu for p in params):
         return "torch fuses Adagrad on a CPU only"
     if any(group.get("differentiable") for group in groups) or not all(p.is_floating_point() for p in params):

@@ -35,12 +35,13 @@ _FOR_PLAIN_LOOPS = ("channels_last", "checkpointing", "compile", "fused_optimize
 class Changes:
     """The techniques in force: what each did, and the way back."""
 
+    asked: Settings
     applied: Applied
     undo: ExitStack = field(default_factory=ExitStack)
 
     def attempt(self, key: str, technique: Callable[..., Undo | None], *args: Any) -> None:
         """Apply a technique if its setting asks for it."""
-        if self.applied.values[key] == DEFAULTS[key]:
+        if getattr(self.asked, key) == DEFAULTS[key]:
             return
         try:
             if undo := technique(*args):
@@ -49,7 +50,8 @@ class Changes:
             self.applied.skip(key, str(reason))
 
 
-def apply_to_process(changes: Changes, settings: Settings, device: torch.device) -> None:
+def apply_to_process(changes: Changes, device: torch.device) -> None:
+    settings = changes.asked
     changes.attempt("threads", threads, settings.threads)
     changes.attempt("allocator", pooled_allocator, device)
     changes.attempt("attention", attention, settings.attention, device)
@@ -59,14 +61,13 @@ def apply_to_process(changes: Changes, settings: Settings, device: torch.device)
 
 def apply_to_model(
     changes: Changes,
-    settings: Settings,
     model: nn.Module,
     device: torch.device,
     block_names: Sequence[str] | None = None,
     mesh: DeviceMesh | None = None,
     keep_loss_visible: bool = False,
 ) -> None:
-    blocks = find_blocks(model, block_names)
+    settings, blocks = changes.asked, find_blocks(model, block_names)
     sharding = mesh is not None and mesh["data"].size() > 1
     # FSDP2 holds weights contiguously. Only the inputs change then, and the convolutions follow them.
     changes.attempt("channels_last", channels_last, model, not sharding)
@@ -85,7 +86,8 @@ def apply_to_model(
 def apply_to_optimizers(changes: Changes, model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
     if changes.applied.values["fused_optimizer"] and any(getattr(m, "sparse", False) is True for m in model.modules()):
         changes.applied.skip("fused_optimizer", "fused kernels cannot take the model's sparse gradients")
-    changes.attempt("fused_optimizer", fused_optimizer, optimizers)
+    else:
+        changes.attempt("fused_optimizer", fused_optimizer, optimizers)
 
 
 def optimize(
@@ -106,8 +108,8 @@ def optimize(
     chosen = Settings(**settings)
     if chosen.fused_optimizer and optimizer is None:
         raise ConfigError("fused_optimizer needs the optimizer: optimize(model, optimizer, fused_optimizer=True).")
-    changes = Changes(Applied(chosen.as_dict()))
-    apply_to_model(changes, chosen, model, next(model.parameters(), torch.empty(0)).device, blocks)
+    changes = Changes(chosen, Applied(chosen.as_dict()))
+    apply_to_model(changes, model, next(model.parameters(), torch.empty(0)).device, blocks)
     apply_to_optimizers(changes, model, [optimizer] if optimizer else [])
     for key, reason in changes.applied.no_effect.items():
         warnings.warn(f"{key} has no effect: {reason}.", stacklevel=2)

@@ -51,7 +51,7 @@ class Rehearsal(Trainer):
                 raise Done
 
         self._monitor.on_step.append(check)
-        with contextlib.suppress(Done), quiet(), isolate_rng():
+        with isolate_rng(), quiet(), contextlib.suppress(Done):
             self.fit(module, **data)
 
     def _source(self, loader: Any) -> Any:

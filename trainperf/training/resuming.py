@@ -36,9 +36,10 @@ class Resumable(Callback):
                 trainer.save_checkpoint(self.path, weights_only=False)
                 self._due = start + _TIME_SHARE * (time.monotonic() - start)
 
-        if self._saved is None or len(self._saved) != trainer.world_size:
+        if self._saved is None:
             return
-        _restore(self._saved[trainer.global_rank], trainer)
+        if trainer.global_rank < len(self._saved):  # the first rank's state decides the order of the data
+            _restore(self._saved[trainer.global_rank], trainer)
         # Lightning has already begun this epoch's loader, with the wrong random state. Let it begin again.
         loop.epoch_loop.batch_progress.reset_on_run()
         loop.restarting = loop._resuming_from_checkpoint = False

@@ -98,7 +98,7 @@ class Trainer(lightning.Trainer):
         if self.state.fn == TrainerFn.FITTING:
             check_rules(self.settings, self.world_size)
             applied.values, applied.no_effect, applied.notes = self.settings.as_dict(), {}, []
-        changes = Changes(applied)
+        changes = Changes(self.settings, applied)
         with changes.undo as undo:
             undo.callback(self._fused.clear)
             undo.callback(override(self, "accumulate_grad_batches", self.accumulate_grad_batches))
@@ -151,13 +151,13 @@ class Trainer(lightning.Trainer):
             from trainperf.training.autosize import largest_micro_batch
 
             applied.values["micro_batch_size"] = largest_micro_batch(self)
-        apply_to_process(changes, settings, device)
+        apply_to_process(changes, device)
         already_sharded = any(hasattr(param, "placements") for param in module.parameters())
         if not (already_sharded and isinstance(strategy, ShardedStrategy)):
             mesh = strategy.make_mesh() if isinstance(strategy, ShardedStrategy) else None
             # A compiled loss hides its count of valid tokens.
             counts_tokens = loaders.resizes and any(isinstance(m, nn.Embedding) for m in module.modules())
-            apply_to_model(changes, settings, module, device, self._blocks, mesh, keep_loss_visible=counts_tokens)
+            apply_to_model(changes, module, device, self._blocks, mesh, keep_loss_visible=counts_tokens)
         if applied.values["channels_last"]:
             hooks.convert_inputs(changes.undo, self)
         if loaders.owns_ranks and isinstance(strategy, DDPStrategy):
@@ -202,6 +202,9 @@ class Trainer(lightning.Trainer):
     def _explain(self, error: RuntimeError) -> Unsupported | None:
         if self._applied.values["channels_last"] and (explained := explain_broken_view(error)):
             return explained
+        if self._precision in ("bf16", "fp16") and "could not create a primitive" in str(error):
+            cause = str(error).partition(". ")[0]
+            return Unsupported(f"precision={self._precision}: this CPU has no kernel for the model ({cause}). Use fp32.")
         if self.settings.attention != "auto":
             return explain_missing_kernel(error, self.settings.attention)
         return None

@@ -14,15 +14,20 @@ import torch.distributed as dist
 from trainperf.measure.memory import local
 
 _MEAN, _SUM = 1, 2  # at::Reduction
+_PASS_THROUGH = ("_DDPSink", "ToCopy", "Clone")
 Number = float | torch.Tensor
 
 
 def denominator(loss: torch.Tensor, samples: int) -> Number | None:
     """What the loss is a mean over, read from its autograd graph; None if it is a sum."""
-    if getattr(loss.grad_fn, "_saved_reduction", None) == _SUM:
+    root: Any = loss.grad_fn
+    output = loss.output_nr
+    while root is not None and root.name().startswith(_PASS_THROUGH):
+        root, output = root.next_functions[output]
+    if getattr(root, "_saved_reduction", None) == _SUM:
         return None
     found, seen = [], set()
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    nodes: list[Any] = [root] if root else []
     while nodes:
         node = nodes.pop()
         if node.name().startswith("NllLoss"):

@@ -1,0 +1,58 @@
+import os
+import tempfile
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Two test processes share two cores, and threads that spin while they wait would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import pytest
+import torch
+
+from trainperf.running.launcher import Launcher
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_folders():
+    """A cache of the tests' own, and a temporary folder too, since that holds the lock on the device."""
+    with tempfile.TemporaryDirectory(prefix="tp") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"trainperf-tests-{os.getuid()}"))
+        patch.setenv("TRAINPERF_CACHE", os.path.join(folder, "cache"))
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def launcher(own_folders):
+    launcher = Launcher()
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def work(launcher, tmp_path):
+    """Run a trial in real processes, without MLflow, and return its Result."""
+
+    def run(trial):
+        job = launcher.start(trial, type(tmp_path)(tempfile.mkdtemp(dir=tmp_path)))
+        while not job.ended:
+            launcher.wait(1)
+        result = job.outcome()
+        result.folder = str(job.folder)
+        return result
+
+    return run

@@ -1,0 +1,97 @@
+"""On modules of many shapes, each setting keeps parity with plain Lightning or is refused with its cause."""
+
+import functools
+import re
+
+import projects
+import pytest
+import torch
+from helpers import distance, fit, trial, weights
+
+from trainperf import Unsupported
+
+NAMES = ["cnn", "convnext", "hugging_face", "recurrent", "gan", "stream", "late", "summed", "class_weights", "buckets"]
+SETTINGS = {
+    "default": ({}, 0),
+    "bf16": ({"precision": "bf16"}, 0.05),
+    "channels_last": ({"channels_last": True}, 1e-5),
+    "checkpointing": ({"checkpointing": "full"}, 1e-6),
+    "micro_batch_size": ({"micro_batch_size": 2}, 1e-5),
+    "fused_optimizer": ({"fused_optimizer": True, "attention": "math", "threads": 1, "allocator": "pooled"}, 1e-5),
+    "workers": ({"workers": 2, "prefetch": 3}, 0),
+    "dali": ({"loader": "dali"}, 0),
+    "cache": ({"cache": "ram"}, 0),
+}
+REFUSED = {
+    ("gan", "micro_batch_size"): "automatic optimization",
+    ("buckets", "micro_batch_size"): "made by its list",
+    ("stream", "workers"): "IterableDataset",
+    **{(name, "dali"): "ImageFolderDataModule" for name in NAMES},
+    **{(name, "cache"): "ImageFolder or DatasetFolder" for name in NAMES},
+}
+
+
+@functools.cache
+def plain(name):
+    return fit(getattr(projects, name))[0].state_dict()
+
+
+@pytest.mark.parametrize("case", SETTINGS)
+@pytest.mark.parametrize("name", NAMES)
+def test_parity_or_a_reason(name, case):
+    settings, tolerance = SETTINGS[case]
+    if reason := REFUSED.get((name, case)):
+        with pytest.raises(Unsupported, match=reason):
+            fit(getattr(projects, name), settings)
+        return
+    try:
+        module, trainer = fit(getattr(projects, name), settings)
+    except Unsupported as error:
+        assert (name, case) == ("recurrent", "bf16") and "LSTM" in str(error)  # on some CPUs
+        return
+    assert distance(module, dict(plain(name))) <= tolerance
+    trainer.save_checkpoint("saved.ckpt")
+    fresh = getattr(projects, name)()[0]
+    fresh.configure_model()
+    fresh.load_state_dict(torch.load("saved.ckpt", weights_only=True)["state_dict"], strict=True)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("name", NAMES)
+def test_two_ranks(name, strategy, work):
+    function = "summed_module" if name == "summed" else name
+    result = work(trial(function, {"devices": 2, "strategy": strategy}, max_epochs=2))
+    if reason := {"stream": "IterableDataset", "gan": "automatic optimization" * (strategy == "fsdp")}.get(name):
+        assert result.status == "unsupported" and reason in result.reason
+    else:
+        assert distance(weights(result), dict(plain(name))) <= 1e-5
+        assert result.metrics["check/gradient_error"] < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hugging_face", "recurrent", "gan", "late"])
+def test_compiled(name):
+    settings = {"compile": "default"} | ({} if name == "gan" else {"micro_batch_size": 4})
+    assert distance(fit(getattr(projects, name), settings)[0], dict(plain(name))) <= 1e-4
+
+
+@pytest.mark.slow
+def test_distilgpt2():
+    build = functools.partial(projects.hugging_face, pretrained=True)
+    settings = {"checkpointing": "full", "micro_batch_size": 2, "fused_optimizer": True}
+    module, trainer = fit(build, settings, max_epochs=1)
+    assert not trainer.no_effect
+    assert distance(module, fit(build, max_epochs=1)[0]) <= 1e-5
+
+
+def test_a_view_that_channels_last_breaks_is_pointed_at():
+    with pytest.raises(Unsupported, match="reshape") as caught:
+        fit(projects.viewing, {"channels_last": True})
+    path, line = re.search(r'"(.+)", line (\d+)', str(caught.value)).groups()
+    with open(path) as source:
+        assert "the line that channels-last breaks" in source.readlines()[int(line) - 1]
+
+
+def test_samples_are_counted_when_time_comes_first():
+    _, trainer = fit(projects.recurrent, {})
+    assert trainer._monitor.samples == 2 * 21
