@@ -42,7 +42,9 @@ def on(accelerator, layout, **more):
 def test_ranks_train_the_same_model(layout, clip, more, accelerator, work):
     adam = "fused_optimizer" in more
     # foreach is the default on CUDA only, and cannot mix plain and sharded tensors.
-    result = work(trial("tiny_gpt", on(accelerator, layout, **more), {"clip": clip, "foreach": True, "adam": adam}, max_steps=5))
+    result = work(
+        trial("tiny_gpt", on(accelerator, layout, **more), {"clip": clip, "foreach": True, "adam": adam}, max_steps=5)
+    )
     expected, loss = one_process(clip, accelerator=accelerator, adam=adam)
     assert not result.no_effect
     assert distance(weights(result), expected) <= 1e-5

@@ -33,6 +33,7 @@ class _Feed:
 
     def __init__(self, plan: Plan) -> None:
         self.source = plan.source
+        self.size = plan.transform.size if plan.training else None
         self.jobs: Iterator[Job] = iter(())
         self.under_way: deque[Job] = deque()
 
@@ -47,7 +48,7 @@ class _Feed:
             images = [self._encoded(self.source, i) for i in job.indices.tolist()]
             return images, flips, job.boxes[:, :2].copy(), job.boxes[:, 2:].copy()
         pairs = zip(job.indices.tolist(), job.boxes.tolist(), strict=True)
-        return [np.ascontiguousarray(self.source.crop(i, box, None)) for i, box in pairs], flips
+        return [np.ascontiguousarray(self.source.crop(i, box, self.size)) for i, box in pairs], flips
 
     @staticmethod
     def _encoded(files: Files, i: int) -> np.ndarray:

@@ -28,20 +28,24 @@ class Files:
 
     def crop(self, i: int, box: list[int], size: int | None) -> np.ndarray:
         """With `size`, the pixels may be fewer, while still enough for an output of that size."""
-        shrink = _shrink(min(box[2:]) / (size * _OVERSAMPLING)) if size else 1
+        shrink = _allowed(box, size) if size else 1
         return _cut(decode(self.index.path(i), self.index.kinds[i], shrink), box, self.sizes[i])
 
 
 @dataclass(frozen=True)
 class Cached(Files):
-    """Whole images for training, so that crops stay random, and finished crops for validation."""
+    """Finished crops for validation. For training whole images, so that crops stay random, each in two sizes."""
 
     records: Records
     finished: bool
 
     def crop(self, i: int, box: list[int], size: int | None) -> np.ndarray:
-        pixels, _ = self.records[i]
-        return pixels if self.finished else _cut(pixels, box, self.sizes[i])
+        if self.finished:
+            return self.records[i][0]
+        small, _ = self.records[2 * i + 1]
+        if size and _factor(small, self.sizes[i]) <= _allowed(box, size):
+            return _cut(small, box, self.sizes[i])
+        return _cut(self.records[2 * i][0], box, self.sizes[i])
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,23 @@ def cached(files: Files, mode: str, transform: Transform, training: bool) -> Cac
     boxes = transform.centre_boxes(index.sizes)
     shrinks = np.array([_shrink(transform.smallest_crop(*hw) / size) for hw in index.sizes.tolist()])
 
-    def whole(i: int) -> Record:
-        pixels = decode(index.path(i), index.kinds[i], int(shrinks[i]))
-        left = int(shrinks[i]) // _factor(pixels, index.sizes[i])  # only JPEG shrinks while it is decoded
+    def whole(record: int) -> Record:
+        i, halved = divmod(record, 2)
+        shrink = min(8, int(shrinks[i]) << halved)
+        pixels = decode(index.path(i), index.kinds[i], shrink)
+        left = shrink // _factor(pixels, index.sizes[i])  # only JPEG shrinks while it is decoded
         return (np.asarray(Image.fromarray(pixels).reduce(left)) if left > 1 else pixels), ""
 
-    def finished(i: int) -> Record:
-        return resize(files.crop(i, boxes[i].tolist(), None)[None], size)[0].permute(1, 2, 0).numpy(), ""
+    def finished(record: int) -> Record:
+        return resize(files.crop(record, boxes[record].tolist(), None)[None], size)[0].permute(1, 2, 0).numpy(), ""
 
-    pixels = (index.sizes.prod(1, dtype=np.int64) // shrinks**2).sum() if training else len(index) * size**2
+    if training:
+        count, load = 2 * len(index), whole
+        pixels = 1.25 * (index.sizes.prod(1, dtype=np.int64) // shrinks**2).sum()
+    else:
+        count, load, pixels = len(index), finished, len(index) * size**2
     name = [index.root, training, size, transform.min_area if training else transform.val_crop]
-    records = open_cache(mode, name, index.fingerprint, len(index), whole if training else finished, 3 * int(pixels))
+    records = open_cache(mode, name, index.fingerprint, count, load, int(3 * pixels))
     return Cached(index, records, finished=not training)
 
 
@@ -89,6 +99,10 @@ def aligned(boxes: np.ndarray, size: int) -> np.ndarray:
 def _factor(pixels: np.ndarray, full: np.ndarray) -> int:
     height, width = int(full[0]), int(full[1])
     return next((k for k in (1, 2, 4, 8) if (-(-height // k), -(-width // k)) == pixels.shape[:2]), 1)
+
+
+def _allowed(box: list[int], size: int) -> int:
+    return _shrink(min(box[2:]) / (size * _OVERSAMPLING))
 
 
 def _shrink(allowed: float) -> int:

@@ -11,10 +11,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from trainperf.data.plan import Job, Plan
-from trainperf.data.sources import Arrays, Source
+from trainperf.data.sources import Arrays, Files, Source
 from trainperf.data.transform import resize
 
 Batch = tuple[torch.Tensor, torch.Tensor]
+_SMALL = 96
 
 
 @dataclass
@@ -39,8 +40,7 @@ class _Renderer(Dataset[Batch]):
                     image = resize(source.crop(i, box, size if self.training else None)[None], size)
                     images[slot : slot + 1] = image.flip(3) if flip else image
 
-            # Arrays are small images, whose cost is all Python's.
-            _on_threads(render, 1 if isinstance(source, Arrays) else torch.get_num_threads())
+            _on_threads(render, _threads_for(source, size))
         return images, torch.from_numpy(source.labels[job.indices])
 
     def _empty(self, count: int) -> torch.Tensor:
@@ -49,6 +49,11 @@ class _Renderer(Dataset[Batch]):
         # A worker writes straight into shared memory, as torch's own collate does, to save a copy.
         storage = torch.UntypedStorage._new_shared if get_worker_info() else torch.UntypedStorage
         return torch.empty(0, dtype=torch.uint8).set_(storage(shape.numel()), 0, shape.shape, shape.stride())
+
+
+def _threads_for(source: Source, size: int) -> int:
+    """For small images that need no decoding the cost is mostly Python's, and threads would only queue for the GIL."""
+    return torch.get_num_threads() if type(source) is Files or size > _SMALL else 1
 
 
 def _on_threads(work: Callable[[], None], count: int) -> None:
@@ -99,7 +104,7 @@ class TorchBatches:
 
     def _normalise(self, images: torch.Tensor) -> torch.Tensor:
         batch = torch.empty_like(images, dtype=torch.float32)
-        threads = torch.get_num_threads() if images.is_cpu and not isinstance(self.source, Arrays) else 1
+        threads = _threads_for(self.source, self.transform.size) if images.is_cpu else 1
         todo = iter(list(zip(images.chunk(threads), batch.chunk(threads), strict=True)))
 
         def normalise() -> None:

@@ -204,7 +204,9 @@ class Trainer(lightning.Trainer):
             return explained
         if self._precision in ("bf16", "fp16") and "could not create a primitive" in str(error):
             cause = str(error).partition(". ")[0]
-            return Unsupported(f"precision={self._precision}: this CPU has no kernel for the model ({cause}). Use fp32.")
+            return Unsupported(
+                f"precision={self._precision}: this CPU has no kernel for the model ({cause}). Use fp32."
+            )
         if self.settings.attention != "auto":
             return explain_missing_kernel(error, self.settings.attention)
         return None
