@@ -17,6 +17,11 @@ BENCHMARKS = {
     "loader": "loaders:alone",
     "input": "loaders:training",
     "index": "loaders:index",
+    "itself": "trust:itself",
+    "slowdown": "trust:slowdown",
+    "diagnose": "trust:diagnoses",
+    "soak": "soak:kills",
+    "growth": "soak:growth",
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

@@ -70,7 +70,7 @@ def fast():
         module, data = resnet.build({"name": "image_folder", "root": root, "size": 128})
         trainperf.Trainer(FAST, **stock.trainer_arguments(step)).fit(module, data)
 
-    rates = side_by_side({"stock Lightning": theirs, "preset=fast": ours}, rounds=5, seconds=5, warmup=5)
+    rates = side_by_side({"stock Lightning": theirs, "preset=fast": ours}, rounds=6, seconds=5, warmup=5)
     report("ResNet-18, 128 px, batch 32, JPEG photographs", rates)
 
 

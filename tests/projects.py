@@ -342,3 +342,10 @@ class Slow(Dataset):
 
 def slow_data(seconds=0.002, workers=0):
     return mlp()[0], DataLoader(Slow(seconds), 8, num_workers=workers)
+
+
+def hungry(group):
+    """Moves itself into a small memory cgroup, and outgrows it."""
+    Path(group, "cgroup.procs").write_text(str(os.getpid()))
+    torch.ones(2**28)
+    return mlp()

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainperf.api import run
+    from trainperf.api import bench, compare, diagnose, run
     from trainperf.errors import ConfigError, Unsupported
+    from trainperf.measure.layout import describe_layout
     from trainperf.measure.meter import Meter
     from trainperf.settings import Settings
     from trainperf.techniques.order import optimize
@@ -13,7 +14,20 @@ if TYPE_CHECKING:
     from trainperf.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "Meter", "Settings", "Trainer", "Unsupported", "export_weights", "optimize", "run"]
+__all__ = [
+    "ConfigError",
+    "Meter",
+    "Settings",
+    "Trainer",
+    "Unsupported",
+    "bench",
+    "compare",
+    "describe_layout",
+    "diagnose",
+    "export_weights",
+    "optimize",
+    "run",
+]
 
 # Loaded on first use, so that the command line does not wait for torch.
 _HOMES = {
@@ -22,6 +36,10 @@ _HOMES = {
     "Settings": "settings",
     "Trainer": "training.trainer",
     "Unsupported": "errors",
+    "bench": "api",
+    "compare": "api",
+    "describe_layout": "measure.layout",
+    "diagnose": "api",
     "export_weights": "training.checkpoints",
     "optimize": "techniques.order",
     "run": "api",

@@ -1,22 +1,32 @@
-"""The commands, as functions."""
+"""The commands, as functions. The command line is a thin layer over them."""
 
-import base64
-import functools
-import inspect
-import json
-import sys
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from trainperf import values
-from trainperf.errors import ConfigError
+from trainperf.analysis.bench import bench_sides
+from trainperf.analysis.compare import compare_runs
+from trainperf.analysis.comparison import Comparison
+from trainperf.analysis.diagnose import Diagnosis, diagnose_trial
+from trainperf.errors import ConfigError, TrainperfError
+from trainperf.report.diagnosis import write_diagnosis
+from trainperf.report.html import REPORT_FILE, write_comparison
 from trainperf.report.terminal import Display
-from trainperf.running.session import Session
+from trainperf.running import history, store
+from trainperf.running.rounds import Side
+from trainperf.running.session import Session, deliver_abandoned
+from trainperf.running.shipping import recipe_for
+from trainperf.running.spool import RUNS_FOLDER, new_folder
+from trainperf.running.tracking import Tracker
 from trainperf.settings import Settings
-from trainperf.trial import Options, Recipe, Result, Trial, labels
+from trainperf.trial import Options, Result, Trial, labels
 
 Build = Callable[..., Any] | str
 _RECIPE_KEYS = ("args", "metric", "goal", "blocks", "trainer")
+_MAX_ATTACHMENTS = 20
 
 
 def run(build: Build, settings: Settings | None = None, **keys: Any) -> Result:
@@ -34,53 +44,84 @@ def run(build: Build, settings: Settings | None = None, **keys: Any) -> Result:
         return result
 
 
-def _trial(build: Build, settings: Settings | None, keys: dict[str, Any]) -> Trial:
+def bench(build: Build, *settings: Settings | Sequence[Settings], **keys: Any) -> Comparison:
+    """Time settings against the first of them; a single one, against the defaults. `keys` are as for `run`."""
+    listed = [one for given in settings for one in (given if isinstance(given, list | tuple) else [given])]
+    trials = [_trial(build, one, keys) for one in (listed if len(listed) > 1 else [Settings(), *listed])]
+    return bench_trials(trials, labels([trial.config() for trial in trials]))[0]
+
+
+def compare(
+    *sources: str | Result | Sequence[str | Result],
+    tracking_uri: str | None = None,
+    baseline: str | None = None,
+    target: float | None = None,
+    fail_if_slower: str | float | None = None,
+    fail_if_larger: str | float | None = None,
+    fail_if_worse: str | float | None = None,
+    report: str | None = None,
+) -> Comparison:
+    """Compare experiments, run ids, files from `run --json`, or Results. Gates that fail are listed in `failures`."""
+    listed = [one for given in sources for one in ([given] if isinstance(given, str | Result) else given)]
+    results = [one for one in listed if isinstance(one, Result)]
+    names = [one for one in listed if isinstance(one, str)] if listed else [Options().experiment]
+    gates = {"slower": fail_if_slower, "larger": fail_if_larger, "worse": fail_if_worse}
+    limits = {name: values.parsed(f"fail-if-{name}", x, values.share) for name, x in gates.items() if x is not None}
+    with store.mlflow_environment():
+        tracker = None
+        if not all(map(history.is_file, names)):
+            tracker = Tracker(store.resolve_uri(tracking_uri), create=False)
+            deliver_abandoned(tracker)
+        loaded = history.load_sources(names, tracker) + ([("", results)] if results else [])
+        by_id = not baseline and names and loaded[0][0] == "" and loaded[0][1][0].status == "ok"
+        comparison = compare_runs(loaded, loaded[0][1][0].run_id if by_id else baseline, target, limits)
+        try:
+            path = Path(report or new_folder(Path(RUNS_FOLDER), "compare-") / "comparison.html")
+            write_comparison(path, comparison)
+        except TrainperfError as error:
+            if report:
+                raise
+            comparison.notes.append(f"No report was written. {error}")
+        if tracker and comparison.report:
+            with contextlib.suppress(Exception):  # whoever may only read a store can still compare
+                tracker.attach(comparison.rows[0].run_ids[0], path)
+    return comparison
+
+
+def diagnose(build: Build, settings: Settings | None = None, **keys: Any) -> Diagnosis:
+    """Find what limits the training, and try the settings that should help. `keys` are as for `run`."""
+    return diagnose_one(_trial(build, settings, keys))
+
+
+def bench_trials(trials: list[Trial], names: list[str]) -> tuple[Comparison, bool]:
+    """Also returns whether it was stopped early."""
+    started = time.monotonic()
+    with Display() as display, Session(trials[0].options, display) as session:
+        comparison = bench_sides(session, list(map(Side, trials, names)), started)
+        publish(session, comparison, session.results)
+        return comparison, session.stopped
+
+
+def diagnose_one(trial: Trial) -> Diagnosis:
+    started = time.monotonic()
+    with Display() as display, Session(trial.options, display) as session:
+        diagnosis = diagnose_trial(session, trial, started)
+        write_diagnosis(path := Path(session.results[0].folder or "", REPORT_FILE), diagnosis)
+        for file in (path, Path(diagnosis.trace)):
+            session.attach(file, session.results)
+        return diagnosis
+
+
+def publish(session: Session, comparison: Comparison, results: list[Result]) -> None:
+    """Write the report, and attach it to the runs."""
+    write_comparison(path := Path(results[-1].folder or "", REPORT_FILE), comparison)
+    session.attach(path, results[:_MAX_ATTACHMENTS])
+
+
+def _trial(build: Build, settings: Any, keys: dict[str, Any]) -> Trial:
     if not isinstance(settings, Settings | None):
         raise ConfigError(f"The settings must be a trainperf.Settings, and not {type(settings).__name__}.")
-    own = {key: keys.pop(key) for key in _RECIPE_KEYS if keys.get(key) is not None}
-    known = values.parsers(Options) | dict.fromkeys(_RECIPE_KEYS, lambda value: value)
+    own = {key: keys[key] for key in _RECIPE_KEYS if keys.get(key) is not None}
+    known = values.parsers(Options) | dict.fromkeys(_RECIPE_KEYS, str)
     options = {key: values.parse_key(key, value, known) for key, value in keys.items() if key not in _RECIPE_KEYS}
-    return Trial(recipe=_recipe(build, own), settings=settings or Settings(), options=Options(**options))
-
-
-def _recipe(build: Build, own: dict[str, Any]) -> Recipe:
-    if isinstance(build, str):
-        return Recipe(name="custom", target=values.parsed("build", build, values.target), **own)
-    if not callable(build):
-        raise ConfigError(
-            f"build must be a function that returns the module and its data, and not {type(build).__name__}."
-        )
-    args = own.pop("args", {})
-    while isinstance(build, functools.partial) and not build.args:
-        build, args = build.func, build.keywords | args
-    module, name = getattr(build, "__module__", "functools"), getattr(build, "__qualname__", type(build).__name__)
-    importable = inspect.isfunction(build) and module != "__main__" and _is_plain(args)
-    if importable and getattr(sys.modules.get(module), name, None) is build and _can_import(module):
-        return Recipe(name="custom", target=f"{module}:{name}", args=args, **own)
-    import cloudpickle
-
-    # A module that was loaded from a path cannot be imported by name in another process.
-    unreachable = sys.modules.get(module) if module != "__main__" and not _can_import(module) else None
-    if unreachable:
-        cloudpickle.register_pickle_by_value(unreachable)
-    try:
-        pickled = base64.b64encode(cloudpickle.dumps(build if _is_plain(args) else functools.partial(build, **args)))
-    except Exception as error:
-        raise ConfigError(f"{name} cannot be sent to another process: {error}. Create that object inside it.") from None
-    finally:
-        if unreachable:
-            cloudpickle.unregister_pickle_by_value(unreachable)
-    plain = args if _is_plain(args) else {}
-    return Recipe(name="custom", target=f"{module}:{name}", args=plain, pickled=pickled.decode(), **own)
-
-
-def _can_import(module: str) -> bool:
-    top = module.partition(".")[0]
-    return any(getattr(finder, "find_spec", lambda *_: None)(top, None) for finder in sys.meta_path)
-
-
-def _is_plain(args: dict[str, Any]) -> bool:
-    try:
-        return json.loads(json.dumps(args)) == args
-    except (TypeError, ValueError):
-        return False
+    return Trial(recipe=recipe_for(build, own), settings=settings or Settings(), options=Options(**options))

@@ -18,6 +18,8 @@ EVENTS_FILE = "events.jsonl"
 LOG_FILE = "log.txt"
 STACKS_FILE = "stacks.txt"
 RESUME_FILE = "resume.ckpt"
+EVIDENCE_FILE = "evidence.json"
+TRACE_FILE = "trace.json.gz"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class Options:
         "weights", values.choice("none", "weights", "full", "sharded"), "final checkpoint: none, weights, full, sharded"
     )
     checkpoint: str | None = option(None, values.text, "a checkpoint to start from")
+    budget: float | None = option(None, values.seconds, "seconds for bench and diagnose")
+    mode: str = option("train", values.choice("train", "inference"), "what bench times: train or inference")
 
     def __post_init__(self) -> None:
         values.normalise(self)

@@ -147,6 +147,15 @@ def test_peak_memory_matches_a_count_by_hand():
     assert fit(build, {})[1].metrics["memory/peak_mb"] == pytest.approx(12, abs=0.3)
 
 
+def test_activations_match_a_count_by_hand():
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Tanh(), torch.nn.Linear(1024, 4))
+        return projects.Supervised(model), projects.loaders(1024, count=1024, batch=256)[0]
+
+    # Only Tanh's output is kept: 256 x 1024 floats.
+    assert fit(build, {})[1].metrics["memory/activations_mb"] == pytest.approx(1, abs=0.05)
+
+
 def test_the_largest_micro_batch_that_fits_is_found():
     build = functools.partial(projects.cnn, count=128, batch=64)
     whole = fit(build, {})[1].metrics["memory/peak_mb"] * 2**20
@@ -182,7 +191,7 @@ def test_a_script_on_two_ranks(launch, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     if launch == "slurm":
-        job = "SLURM_NTASKS=2 SLURM_NTASKS_PER_NODE=2 SLURM_JOB_NAME=train SLURM_NODEID=0".split()
+        job = ["SLURM_NTASKS=2", "SLURM_NTASKS_PER_NODE=2", "SLURM_JOB_NAME=train", "SLURM_NODEID=0"]
         commands = [
             ["env", *job, f"SLURM_PROCID={i}", f"SLURM_LOCALID={i}", sys.executable, "train.py"] for i in (0, 1)
         ]

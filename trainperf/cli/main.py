@@ -27,12 +27,27 @@ _COMMANDS = {
   trainperf run recipe=custom recipe.target=train.py:build +recipe.args.width=64
   trainperf run --config-name my_settings.yaml""",
     ),
+    "compare": (
+        "Compare stored runs over seeds, and recommend one configuration.",
+        """trainperf compare
+  trainperf compare resnets --format markdown
+  trainperf compare before.json after.json --fail-if-slower 5%""",
+    ),
+    "bench": (
+        "Measure speedups with intervals. Commas sweep; the first combination is the baseline.",
+        """trainperf bench recipe=resnet channels_last=false,true budget=120
+  trainperf bench mode=inference precision=fp32,int8 recipe=vit checkpoint=last.ckpt""",
+    ),
+    "diagnose": (
+        "Find where the time and memory go, and what to change.",
+        "trainperf diagnose recipe=custom recipe.target=train.py:build",
+    ),
     "ui": (
         "Start the MLflow UI on loopback and print the link to the comparison.",
         "trainperf ui\n  trainperf ui --port 8080 experiment=resnets",
     ),
 }
-_COMPOSED = ("run",)
+_COMPOSED = ("run", "bench", "diagnose")
 _GROUPS = """groups:
   recipe            convnet, resnet, vit, gpt, custom (see their keys with --cfg job)
   data              digits, fashion_mnist, cifar10, image_folder, text, synthetic
@@ -70,8 +85,19 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("-p", "--package", help="with --cfg, show only this part")
         add("-cd", "--config-dir", "-cp", "--config-path", metavar="DIR", help="a folder of your own configs")
         add("-cn", "--config-name", metavar="FILE", help="a config or settings file of your own")
+    elif command == "compare":
+        add("overrides", nargs="*", metavar="SOURCE", help="experiments, run ids or JSON files; and tracking_uri=URI")
+        add("--baseline", metavar="LABEL", help="a label or run id; default: the first source's plainest settings")
+        add("--target", type=float, help="the quality to time; default: within 1%% of the baseline's")
+        add("--report", metavar="FILE", help="where to write the HTML report")
+        add("--fail-if-slower", metavar="5%", help="exit with 1 if throughput fell by more")
+        add("--fail-if-larger", metavar="5%", help="the same, if peak memory grew by more")
+        add("--fail-if-worse", metavar="1%", help="the same, if quality fell by more")
     else:
         add("overrides", nargs="*", metavar="KEY=VALUE", help="experiment=NAME, tracking_uri=URI")
+    if command in ("compare", "bench"):
+        add("--format", choices=["table", "json", "csv", "markdown"], default="table")
+        add("--csv", metavar="FILE", help="also write the rows here")
     if command == "ui":
         add("--port", type=int, help="default: the first free one from 5000")
     else:
@@ -103,7 +129,8 @@ def _dispatch(argv: list[str]) -> int:
         )
         raise ConfigError(f"Unknown command {command}.{advice}")
     arguments = _parser(command).parse_intermixed_args(argv[1:])
-    _check_output(getattr(arguments, "json", None))
+    for output in ("json", "csv", "report"):
+        _check_output(getattr(arguments, output, None))
     if command not in _COMPOSED:
         return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments)
     from trainperf.cli.compose import Composer
@@ -112,7 +139,7 @@ def _dispatch(argv: list[str]) -> int:
     if arguments.cfg:
         print(composer.as_yaml(arguments.overrides, arguments.cfg, arguments.package, arguments.resolve), end="")
         return 0
-    points = composer.sweep(arguments.overrides, arguments.multirun or command == "bench")
+    points = composer.sweep(arguments.overrides, arguments.multirun or command != "run")
     return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments, composer, points)
 
 

@@ -3,15 +3,19 @@
 import argparse
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainperf import machine
+from trainperf.analysis.compare import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
+from trainperf.api import publish
 from trainperf.cli import schema
 from trainperf.cli.compose import Composer, Point, resolved
 from trainperf.errors import ConfigError
 from trainperf.files import write_json
+from trainperf.report.html import REPORT_FILE
 from trainperf.report.sweep import one_line, print_sweep
 from trainperf.report.terminal import Display, console
 from trainperf.running.secrets import hide
@@ -49,7 +53,9 @@ def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) 
         done = sum(result.status != "interrupted" for result in results)
         console().print(f"Stopped after {done} of {len(points)} trials. To carry on, add resume=true to the command.")
     elif is_first_node(first):
-        console().print("See the runs in MLflow with `trainperf ui`.")
+        if (report := Path(results[-1].folder or "", REPORT_FILE)).exists():
+            console().print(f"Report: {os.path.relpath(report)}", soft_wrap=True)
+        console().print("Next: `trainperf ui` shows the runs in MLflow, and `trainperf bench` gives intervals.")
     statuses = {result.status for result in results}
     return int(stopped or "ok" not in statuses or bool(statuses & {"crashed", "timeout"}))
 
@@ -60,13 +66,16 @@ def _run_here(points: list[Point], results: list[Result]) -> None:
         session.results = results
         for point in points:
             display.trial_done(one_line(session.run(point.trial, label_of(point))))
-        _add_scaling(session, results)
+        _conclude(session, results)
 
 
-def _add_scaling(session: Session, results: list[Result]) -> None:
+def _conclude(session: Session, results: list[Result]) -> None:
+    if len(results) < 2 or not session.first_node or all(result.status != "ok" for result in results):
+        return
     for result in results:
         if (efficiency := scaling_efficiency(result, results)) is not None:
             session.add_metrics(result, {"speed/scaling_efficiency": efficiency})
+    publish(session, replace(compare_runs([("", results)]), kind="sweep"), results)
 
 
 def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Result]:
@@ -79,7 +88,7 @@ def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Resul
         display.say(f"Handing {len(points)} trials to {composer.launcher.rpartition('.')[2]}.")
         returns = composer.hydra.multirun(composer.name, job, composer.arguments, with_log_configuration=False)
         results = [Result.from_json(done.return_value) for batch in returns for done in batch]
-        _add_scaling(session, results)
+        _conclude(session, results)
     return results
 
 

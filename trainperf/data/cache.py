@@ -1,10 +1,12 @@
 """Decoded samples in one memory-mapped file, in RAM or on disk, shared by all workers and ranks of a machine."""
 
+import contextlib
 import json
 import mmap
 import os
 import shutil
 import struct
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,7 @@ from trainperf.files import cache_dir, digest, replacing, write_atomically
 _VERSION = 1
 _FOOTER = struct.Struct("<QQ16s")  # where the table and the forms begin; the content's key
 _ALIGN = 64
+_POPULATE_READ = 22
 _HEADROOM = 0.8
 
 # A sample's array, and a tag that says what to turn it back into.
@@ -38,6 +41,9 @@ class Records:
         table, forms, found = _FOOTER.unpack(self._map[-_FOOTER.size :])
         if found != key.encode():
             raise ValueError("another cache, or an incomplete one")
+        if sys.platform == "linux" and len(self._map) < machine.free_memory() / 2:
+            with contextlib.suppress(OSError):  # before Linux 5.14, the first epoch faults the pages in instead
+                self._map.madvise(_POPULATE_READ)
         self._table = np.frombuffer(self._map, np.int64, (forms - table) // 8, table).reshape(-1, 2)
         self._forms = json.loads(self._map[forms : -_FOOTER.size])
 

@@ -2,15 +2,13 @@
 
 import os
 from collections import defaultdict
-from typing import Any
 
 from rich.console import Console
 
+from trainperf.analysis.comparison import can_differ, workload
 from trainperf.analysis.scaling import ranks_of
 from trainperf.report.terminal import figure, table
-from trainperf.settings import DEFAULTS
 from trainperf.trial import LOG_FILE, Result
-from trainperf.values import show
 
 _SPEED = "speed/samples_per_s"
 _ROOM_FOR_SETTINGS = 40
@@ -51,13 +49,9 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
         out.print("Each row is one run, too few for an interval: identical runs can differ by 10%.")
 
 
-def _workload(result: Result) -> dict[str, Any]:
-    return {key: value for key, value in result.config.items() if key not in DEFAULTS and key != "seed"}
-
-
 def _ratio(result: Result, earlier: list[Result]) -> str:
-    peers = [run for run in earlier if run.status == "ok" and _workload(run) == _workload(result)]
-    if result.no_effect and any(show(run.applied) == show(result.applied) for run in peers):
+    peers = [run for run in earlier if run.status == "ok" and workload(run) == workload(result)]
+    if result.no_effect and not all(can_differ(run, result) for run in peers):
         return "no effect"
     first = next((run for run in peers if _SPEED in run.metrics), result)
     return f"{result.metrics[_SPEED] / first.metrics[_SPEED]:.2f}x" if _SPEED in result.metrics else "-"

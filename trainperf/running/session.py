@@ -45,6 +45,8 @@ class Session(contextlib.ExitStack):
         self.results: list[Result] = []
         self.tracker: Tracker | None = None
         self._waiting: list[Spool] = []
+        self.stopped = False
+        self.waited = 0.0  # seconds spent waiting for other commands
         self._outage = False
         self._fingerprint = functools.cache(folder_digest)
         self._git_tags: dict[str, dict[str, str]] = {}
@@ -65,6 +67,8 @@ class Session(contextlib.ExitStack):
 
     def run(self, trial: Trial, label: str) -> Result:
         """Ctrl-C is passed on, after the trial has been ended and recorded."""
+        if trial.options.mode != "train":
+            raise ConfigError("mode=inference is for `trainperf bench`.")
         pointer = self._pointer(trial)
         earlier = self.root / pointer.read_text() if pointer and trial.options.resume and pointer.exists() else None
         if earlier and (result := stored_result(earlier)) and result.status in ("ok", "diverged", "unsupported"):
@@ -159,7 +163,9 @@ class Session(contextlib.ExitStack):
                     held.enter_context(lock.acquire(timeout=0))
                 except Timeout:
                     self.watcher.progress("waiting for another trainperf command's trial to end")
+                    start = time.monotonic()
                     held.enter_context(lock.acquire(poll_interval=0.02))
+                    self.waited += time.monotonic() - start
             yield
 
     def secrets(self, trial: Trial) -> list[str]:
@@ -250,6 +256,16 @@ def abandoned(store_name: str, folders: list[Path]) -> list[Spool]:
             spool.finish(_left_behind(spool, "interrupted", "The command that ran it was killed."), secrets_in({}))
         found.append(spool)
     return found
+
+
+def deliver_abandoned(tracker: Tracker) -> None:
+    """For commands that only read: they too must not show a dead run as running."""
+    for spool in abandoned(tracker.name, open_folders(Path(RUNS_FOLDER).resolve())):
+        delivered = False
+        with contextlib.suppress(Exception):  # it stays on disk for the next command
+            tracker.deliver(spool)
+            delivered = True
+        spool.release(delivered)
 
 
 def _left_behind(spool: Spool, status: str, reason: str) -> Result:

@@ -34,9 +34,9 @@ def mlflow_name(name: str) -> str:
 
 
 class Tracker:
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, create: bool = True) -> None:
         self.uri, self.name = uri, hide(uri)
-        self.client = store.connect(uri)
+        self.client = store.connect(uri, create)
         self._experiments: dict[str, str] = {}
 
     def experiment(self, name: str) -> str:

@@ -15,6 +15,8 @@ from urllib.parse import urlsplit
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 from trainperf.running import store
 from trainperf.running.secrets import hide
+from trainperf.running.session import deliver_abandoned
+from trainperf.running.tracking import Tracker
 from trainperf.running.view import VIEW_TAG, link
 
 _HOST, _PORTS = "127.0.0.1", range(5000, 5100)
@@ -74,7 +76,9 @@ def serve(uri: str, experiment: str | None, port: int | None, announce: Callable
 
 def _experiment(uri: str, name: str | None) -> str:
     """By default, the one with the latest run."""
-    client = store.connect(uri, create=False)
+    tracker = Tracker(uri, create=False)
+    deliver_abandoned(tracker)
+    client = tracker.client
     experiments = client.search_experiments()
     if name:
         if found := client.get_experiment_by_name(name):

@@ -40,6 +40,7 @@ class Monitor(Callback):
     total_steps: float = math.inf
     batch_samples: int = 0
     loss: Any = None
+    probes: bool = True
 
     def __post_init__(self) -> None:
         self.trainer, self.applied = self.loaders.trainer, self.loaders.applied
@@ -78,11 +79,16 @@ class Monitor(Callback):
         self.samples += self._pending
         self._tokens = self._tokens + count_tokens(batch)
         self._token_samples += self.batch_samples
-        if self.steps == self._probe_step and not self._window_open and StepTrace.available():
+        if self.steps == self._probe_step and not self._window_open and self.probes and StepTrace.available():
             self._probe = Probe(trainer, batch)
         self._window_open = True
         if self._probe:
             self._probe.mark("forward")
+
+    def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        # Lightning frees the last step's gradients between the two passes, which would hide as many activations.
+        if self._probe:
+            self._probe.mark("loss")
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if self._probe:
@@ -114,7 +120,8 @@ class Monitor(Callback):
             self.clock.resume()
         if self.steps % (trainer.log_every_n_steps or 1000) == 0:
             self._log(self._running())
-        if trainer.is_last_batch and (trainer.current_epoch + 1).bit_count() == 1:  # epochs 1, 2, 4, 8...: it is slow
+        # In epochs 1, 2, 4, 8 and so on, since it is slow.
+        if self.probes and trainer.is_last_batch and (trainer.current_epoch + 1).bit_count() == 1:
             self._note_host_memory()
         for listener in self.on_step:
             listener()
@@ -139,7 +146,7 @@ class Monitor(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._note_host_memory()
-        found = self._running() | self._worst_rank() | {"speed/warmup_s": self.clock.warmup.seconds}
+        found = self._running() | self.worst_rank() | {"speed/warmup_s": self.clock.warmup.seconds}
         if self.applied.values["cache"] != "none":
             found["speed/cache_fill_s"] = self.loaders.fill_seconds
         self._log(found)
@@ -188,7 +195,7 @@ class Monitor(Callback):
             found |= {"amp/loss_scale": plugin.scaler.get_scale(), "amp/skipped_steps": plugin.skipped_steps}
         return found
 
-    def _worst_rank(self) -> dict[str, float]:
+    def worst_rank(self) -> dict[str, float]:
         own = {key: value for key, value in self.metrics.items() if key.startswith("memory/") or "comm_wait" in key}
         device = self.trainer.strategy.root_device
         if device.type == "cuda":

@@ -1,6 +1,5 @@
 """The life of one rank: set the process up, run its task, and say why if that fails."""
 
-import importlib
 import json
 import logging
 import os
@@ -16,10 +15,18 @@ from lightning.pytorch.utilities import rank_zero_only
 from trainperf import machine
 from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
 from trainperf.files import write_json
+from trainperf.training import diagnose_task, timing_tasks, train_task
 from trainperf.training.worker import Worker
 from trainperf.trial import Result, Trial
 
-_TASKS = {"train": "train_task:train"}
+_TASKS = {
+    "train": train_task.train,
+    "pilot": timing_tasks.pilot,
+    "timed": timing_tasks.timed,
+    "inference_pilot": timing_tasks.inference_pilot,
+    "inference_timed": timing_tasks.inference_timed,
+    "diagnose": diagnose_task.diagnose,
+}
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "not enough memory", "std::bad_alloc")
 IMPORTS_FILE = "imports.json"
 
@@ -37,8 +44,7 @@ def run_rank(trial: Trial, folder: Path, server: int, launched: bool = False) ->
     on_node = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1
     torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.cores() // on_node)))
     try:
-        module, _, name = _TASKS[trial.task].partition(":")
-        getattr(importlib.import_module(f"trainperf.training.{module}"), name)(worker)
+        _TASKS[trial.task](worker)
     except BaseException as error:
         failed = time.time()
         traceback.print_exc()
@@ -52,7 +58,9 @@ def run_rank(trial: Trial, folder: Path, server: int, launched: bool = False) ->
 
 def is_worth_preloading(name: str) -> bool:
     """Slow to import, and safe to fork afterwards. DALI may touch CUDA, which is not."""
-    return name.partition(".")[0] in ("timm", "transformers") or (name == "nvidia.dali" and not machine.gpus())
+    return name.partition(".")[0] in ("timm", "transformers", "torchao") or (
+        name == "nvidia.dali" and not machine.gpus()
+    )
 
 
 def failure(worker: Worker, error: BaseException) -> Result:

@@ -35,7 +35,7 @@ def serve(scratch: str) -> None:
     os.dup2(2, 1)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     _prctl(_SET_CHILD_SUBREAPER, 1)  # a dead rank's loader workers become ours to collect
-    from trainperf.training import launch, rank, train_task  # noqa: F401
+    from trainperf.training import launch, rank  # noqa: F401
 
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]

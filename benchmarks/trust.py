@@ -1,0 +1,100 @@
+"""Whether `bench` and `diagnose` can be believed: known answers are planted, and then asked for."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import planted
+
+from trainperf.analysis.bench import bench_sides
+from trainperf.analysis.diagnose import diagnose_trial
+from trainperf.cli.compose import Composer
+from trainperf.running.rounds import Side
+from trainperf.running.session import Session
+from trainperf.trial import Options
+
+# Starting torch and MLflow takes a command about this long. Here they start once, so each try is charged for it.
+START_SECONDS = 10
+
+
+def trial(function, *overrides):
+    words = ["recipe=custom", f"recipe.target={planted.__file__}:{function}", *overrides]
+    return Composer(None, None).sweep(words, False)[0].trial
+
+
+@contextlib.contextmanager
+def session():
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), Session(Options()) as opened:
+        yield opened
+
+
+@contextlib.contextmanager
+def busy_process():
+    process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+def bench(opened, first, second, budget):
+    sides = [Side(one.with_options(budget=budget), name) for one, name in ((first, "a"), (second, "b"))]
+    return bench_sides(opened, sides, time.monotonic()).rows[1]
+
+
+def describe(row):
+    interval = f"{row.speedup_low:.3f} to {row.speedup_high:.3f}" if row.speedup_low else "no interval"
+    return f"{row.speedup:.3f} ({interval}), {row.runs} rounds, {row.verdict}"
+
+
+def itself():
+    print("\nA configuration against itself, 14 s each")
+    same = trial("slowed")
+    with session() as opened:
+        for name, neighbour in (("alone", contextlib.nullcontext), ("beside a busy process", busy_process)):
+            with neighbour():
+                rows = [bench(opened, same, same, 14) for _ in range(20)]
+            verdicts = {
+                verdict: sum(row.verdict == verdict for row in rows) for verdict in {row.verdict for row in rows}
+            }
+            print(
+                f"  {name}: {verdicts}; rounds {min(r.runs for r in rows)} to {max(r.runs for r in rows)}", flush=True
+            )
+
+
+def slowdown():
+    print("\nSteps that take 10% longer (true speedup 0.909), budget=45")
+    found = covered = 0
+    with session() as opened:
+        for _ in range(tries := 10):
+            start = time.monotonic()
+            row = bench(opened, trial("slowed"), trial("slowed", "+recipe.args.by=0.1"), 45 - START_SECONDS)
+            found += row.verdict == "slower"
+            covered += row.speedup_low <= 1 / 1.1 <= row.speedup_high
+            print(f"  {describe(row)}, {time.monotonic() - start + START_SECONDS:.0f} s", flush=True)
+    print(f"  found {found} of {tries}; the interval held the true value in {covered}")
+
+
+def diagnoses():
+    print("\nPlanted faults: the bottleneck, whether the cause was named, and the top finding against `bench`")
+    with session() as opened:
+        for name, (overrides, bottleneck, words) in planted.CASES.items():
+            start = time.monotonic()
+            found = diagnose_trial(opened, trial(name, *overrides), start - START_SECONDS)
+            seconds = time.monotonic() - start + START_SECONDS
+            named = bottleneck in (None, found.bottleneck) and (
+                not words or any(words in f.message for f in found.findings)
+            )
+            text = f"  {name:<16} {found.bottleneck:<14} {'named' if named else 'MISSED'} in {seconds:.0f} s; "
+            if top := next((finding for finding in found.findings if finding.overrides), None):
+                row = bench(opened, trial(name, *overrides), trial(name, *overrides, *top.overrides), 15)
+                text += f"{' '.join(top.overrides)}: predicted {top.gain:.2f}, measured {row.speedup:.2f}; "
+            print(
+                text + f"findings: {[(f.overrides or f.module, round(f.gain, 2)) for f in found.findings]}", flush=True
+            )
+            if os.environ.get("VERBOSE"):
+                print("   ", {name: round(ms, 2) for name, ms in found.phases.items()}, found.not_helping)

@@ -1,0 +1,117 @@
+"""These check what is measured and said. How precisely is for the benchmarks."""
+
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import alive, command, custom, start, stored_runs, trial, until
+
+from trainperf.analysis.bench import bench_sides
+from trainperf.running.race import Runner
+from trainperf.running.rounds import Side, run_round, why_not_together
+from trainperf.running.session import Session
+from trainperf.ticks import _TICK, TICKS_FILE
+from trainperf.trial import Options, Result
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("bench"))
+        with Session(Options()) as opened:
+            yield opened
+
+
+def runner(ticks, turns, **options):
+    Path(TICKS_FILE).write_bytes(b"".join(_TICK.pack(when, 8 * i) for i, when in enumerate(ticks)))
+    return Runner(Path(), print, bool, turns=turns, **options)
+
+
+def test_frozen_time_is_not_counted():
+    # Steps of 0.4 s of thawed time. The first tick is from the warm-up.
+    assert runner([5, 10.3, 10.7, 20.1, 20.5], [(10, 11), (20, 21)]).rate() == pytest.approx(8 / 0.4)
+
+
+def test_steps_that_may_have_gained_from_a_freeze_are_not_timed():
+    ticks = [10.01, 10.02, 10.3, 10.6, 10.9, 20.01, 20.02, 20.3, 20.6]
+    assert runner(ticks, [(10, 11), (20, 21)], settle=2).rate() == pytest.approx(8 / 0.3)
+
+
+def test_a_prefetching_loader_gains_nothing_from_the_other_sides_turn(session):
+    # Each worker sleeps 0.2 s for a batch of 8, so two cannot deliver more than 80 samples a second.
+    sides = [Side(trial("slow_data", args={"seconds": 0.025, "workers": 2}), name) for name in "ab"]
+    assert run_round(session, sides, 1.5, together=True)
+    assert all(0 < side.rates[0] <= 80 * 1.05 for side in sides)
+
+
+def test_sides_that_do_not_fit_together_take_turns_whole(session):
+    huge = Result(status="ok", metrics={"memory/host_mb": 10**7})
+    assert "do not fit" in why_not_together([huge, huge])
+    assert "several GPUs" in why_not_together([Result(status="ok", applied={"accelerator": "cuda", "devices": 2})])
+    sides = [Side(trial("mlp"), "one"), Side(trial("mlp", {"devices": 2}), "two")]
+    assert run_round(session, sides, 0.2, together=False) and [len(side.rates) for side in sides] == [1, 1]
+
+
+def test_a_side_that_dies_later_is_reported_and_one_round_gives_no_interval(session):
+    dying = trial("faulty", args={"fault": "raise", "pause": 0.3}, budget=1)
+    found = bench_sides(
+        session, [Side(trial("mlp", budget=1), "a"), Side(dying, "b"), Side(trial("mlp"), "c")], time.monotonic()
+    )
+    assert [(row.status, row.verdict) for row in found.rows] == [
+        ("ok", "baseline"),
+        ("crashed", "inconclusive"),
+        ("ok", "inconclusive"),
+    ]
+    assert found.rows[2].speedup_low is None and "the user's own mistake" in found.rows[1].notes[0]
+    assert "Round 1 was run again, since b failed" in found.notes[0]
+
+
+def test_inference_from_a_checkpoint_with_int8(session):
+    target, args = "trainperf.recipes.vit:build", {"width": 48, "depth": 1}
+    trained = session.run(trial(target, args=args, max_epochs=3), "train")
+    options = {"mode": "inference", "checkpoint": trained.checkpoint, "budget": 1}
+    sides = [
+        Side(trial(target, {"precision": precision}, args, **options), precision) for precision in ("fp32", "int8")
+    ]
+    plain, quantised = bench_sides(session, sides, time.monotonic()).rows
+    assert plain.quality == trained.quality == pytest.approx(quantised.quality, abs=0.03), quantised.notes
+    for row in (plain, quantised):
+        assert 0 < row.latency_p50_ms <= row.latency_p95_ms <= row.latency_p99_ms and row.peak_mb > 0
+    assert sides[1].result.metrics["memory/weights_mb"] < 0.5 * sides[0].result.metrics["memory/weights_mb"]
+
+
+def test_the_command():
+    status, text, content = command("bench", *custom("slow_data"), "workers=0,4", "precision=fp32,int8", "budget=40")
+    assert status == 0, text
+    first, refused, workers, _ = content["rows"]
+    assert (first["verdict"], refused["status"], refused["speedup"]) == ("baseline", "unsupported", None)
+    assert workers["speedup_low"] < workers["speedup"] < workers["speedup_high"] and workers["runs"] == len(
+        workers["rates"]
+    )
+    client, runs = stored_runs()
+    assert runs[2].data.metrics["bench/speedup"] == pytest.approx(workers["speedup"], rel=1e-4)
+    assert "report.html" in {artifact.path for artifact in client.list_artifacts(runs[0].info.run_id)}
+
+
+@pytest.mark.parametrize(
+    "how", ["SIGKILL", pytest.param("SIGINT", marks=pytest.mark.slow), pytest.param("both", marks=pytest.mark.slow)]
+)
+def test_no_frozen_process_is_left(how):
+    process = start("bench", *custom("mlp"), "workers=1,2", "budget=600")
+    supervisor = psutil.Process(process.pid)
+
+    def frozen():
+        try:
+            family = supervisor.children(recursive=True)
+            return len(family) >= 5 and any(child.status() == psutil.STATUS_STOPPED for child in family) and family
+        except psutil.NoSuchProcess:
+            return False
+
+    family = until(frozen)
+    if how == "both":
+        family[0].kill()
+    process.send_signal(getattr(signal, how, signal.SIGKILL))
+    assert "Traceback" not in process.communicate(timeout=60)[0]
+    until(lambda: not alive(family), 20)

@@ -1,0 +1,154 @@
+import csv
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import browser, stored_runs
+
+import trainperf
+from trainperf import Settings
+from trainperf.cli.main import main
+from trainperf.running.spool import Spool
+from trainperf.running.store import resolve_uri
+from trainperf.running.tracking import Tracker
+from trainperf.trial import Result
+
+NASTY = "=cmd|'/c' \"x\" <img src=x onerror=document.title='run'> $\\frac$ [red]"
+
+
+def result(speed, accuracy=0.9, seed=0, memory=100, torch="2", status="ok", config=None, **settings):
+    chosen = Settings(**settings).as_dict()
+    return Result(
+        status=status,
+        label="a run",
+        config={"recipe": "convnet", "seed": seed} | (config or {}) | chosen,
+        applied=chosen,
+        metrics={"speed/samples_per_s": speed, "memory/peak_mb": memory, "val/accuracy": accuracy},
+        metric="val/accuracy",
+        goal="max",
+        curve=[[100, 100 / speed, 0.5], [200, 200 / speed, accuracy]],
+        hardware="a machine",
+        versions={"torch": torch},
+    )
+
+
+def seeds(speed, accuracy=0.9, **more):
+    return [
+        result(speed * (1 + 0.01 * seed), accuracy + 0.01 * seed + seed % 2 / 1e4, seed, **more) for seed in range(3)
+    ]
+
+
+def store(results, experiment="trainperf"):
+    """Through the same code as real trials."""
+    tracker = Tracker(resolve_uri(None))
+    for run in results:
+        tags = {"trainperf.task": "train", "hardware": run.hardware, "version.torch": run.versions["torch"]}
+        asked = {"label": run.label, "config": run.config}
+        spool = Spool.create(
+            Path("trainperf-runs").resolve(), store=tracker.name, experiment=experiment, asked=asked, tags=tags
+        )
+        spool.finish(run, [])
+        tracker.deliver(spool)
+        spool.release(delivered=True)
+
+
+def test_runs_are_grouped_over_seeds_and_one_is_recommended():
+    runs = (
+        seeds(300, 0.7, precision="fp16")
+        + seeds(100)
+        + seeds(150, channels_last=True)
+        + seeds(90, memory=120, threads=1)
+    )
+    store([*runs, result(1, status="crashed", threads=1)])
+    found = trainperf.compare()
+    assert [(row.label, row.verdict, row.runs, row.pareto) for row in found.rows] == [
+        ("defaults", "baseline", 3, False),
+        ("precision=fp16", "faster", 3, True),
+        ("channels_last=true", "faster", 3, True),
+        ("threads=1", "slower", 3, False),
+    ]
+    assert found.overrides == ["channels_last=true"] and "kept to within 1%" in found.recommendation
+    fp16, layout, threads = found.rows[1:]
+    assert layout.speedup_low < 1.5 == pytest.approx(layout.speedup) and layout.speedup_high > 1.5
+    # Pairing by seed takes the seeds' own spread out of the interval.
+    assert (fp16.quality_low, fp16.quality_high) == pytest.approx((-0.2, -0.2))
+    assert "1 of 4 runs left out as crashed" in threads.notes[0]
+    assert trainperf.compare(target=0.8).rows[2].time_to_target_s == pytest.approx(200 / 151.5, rel=0.01)
+    assert fp16.time_to_target_s is None
+    client, _ = stored_runs()
+    assert "comparison.html" in {artifact.path for artifact in client.list_artifacts(found.rows[0].run_ids[0])}
+    by_id = trainperf.compare(layout.run_ids[0], threads.run_ids[0])
+    assert by_id.rows[0].run_ids == layout.run_ids[:1]
+    assert (by_id.rows[1].verdict, by_id.rows[1].speedup_low) == ("inconclusive", None)
+    assert by_id.recommendation.startswith("Keep the baseline")
+
+
+def test_what_is_not_comparable_is_said_and_never_recommended():
+    found = trainperf.compare(
+        seeds(100), seeds(200, torch="3", workers=1), seeds(300, config={"data.size": 8}, workers=2)
+    )
+    assert "torch 3 against 2" in found.rows[1].notes[0] and "data.size 8 against unset" in found.rows[2].notes[0]
+    assert not found.overrides
+
+
+def test_a_setting_without_effect_cannot_win():
+    lucky = seeds(150, precision="tf32")
+    for run in lucky:
+        run.applied, run.no_effect = Settings().as_dict(), {"precision": "no GPU"}
+    found = trainperf.compare(seeds(100), lucky)
+    assert found.rows[1].verdict == "inconclusive" and not found.overrides
+
+
+@pytest.mark.parametrize(
+    ("after", "failed"),
+    [
+        ({"speed": 97}, None),
+        ({"speed": 90}, "10.0% slower"),
+        ({"memory": 110}, "10.0% larger"),
+        ({"accuracy": 0.8}, "worse"),
+    ],
+)
+def test_the_gate(after, failed, capsys):
+    # Each configuration is set against its own earlier self.
+    before = seeds(100) + seeds(50, checkpointing="full")
+    later = seeds(**{"speed": 100} | after, torch="3") + seeds(50, checkpointing="full", torch="3")
+    for name, runs in (("before", before), ("after", later)):
+        Path(f"{name}.json").write_text(json.dumps({"schema": 1, "trials": [run.to_json() for run in runs]}))
+    words = "compare before.json after.json --fail-if-slower 5% --fail-if-larger 5% --fail-if-worse 2% --json out.json"
+    assert main(words.split()) == bool(failed)
+    failures = json.loads(Path("out.json").read_text())["failures"]
+    assert len(failures) == bool(failed) and all(failed in failure for failure in failures)
+    assert max(len(line) for line in capsys.readouterr().out.splitlines() if "Report" not in line) <= 100
+
+
+def test_a_gate_with_nothing_to_judge_does_not_pass():
+    with pytest.raises(trainperf.ConfigError, match="A gate needs"):
+        trainperf.compare(seeds(100), fail_if_slower="5%")
+
+
+def test_names_stay_text(capsys):
+    from playwright.sync_api import sync_playwright
+
+    runs = seeds(100, config={"recipe.args.name": "plain"}) + seeds(200, config={"recipe.args.name": NASTY})
+    store(runs, experiment=NASTY)
+    lone = seeds(100)
+    for run in lone:
+        run.label = NASTY
+    store(lone, experiment="lone")
+
+    assert main(["compare", "lone", "--format", "csv"]) == 0
+    assert next(csv.DictReader(io.StringIO(capsys.readouterr().out)))["label"] == f"'{NASTY}"
+    assert main(["compare", NASTY, "--format", "markdown", "--report", "r.html"]) == 0
+    lines = capsys.readouterr().out.splitlines()[:4]
+    assert len({len(re.findall(r"(?<!\\)\|", line)) for line in lines}) == 1 and "\\<img" in lines[3]
+    assert main(["compare", "lone"]) == 0 and "[red]" in capsys.readouterr().out
+    with sync_playwright() as playwright:
+        page = browser(playwright).new_page()
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(Path("r.html").resolve().as_uri())
+        assert NASTY in page.inner_text("table") and page.locator("img").count() == 0
+        assert page.locator("svg").count() == 3 and len(requests) == 1
+        assert page.inner_text("h1").startswith("Keep the baseline")

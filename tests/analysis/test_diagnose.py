@@ -1,0 +1,89 @@
+import gzip
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import command, trial
+
+import trainperf
+from trainperf.analysis.diagnose import bottleneck_of, split_step
+from trainperf.analysis.findings import faults_in_code
+from trainperf.trial import EVIDENCE_FILE
+
+PLANTED = Path(__file__).parents[2] / "benchmarks/planted.py"
+CASES = runpy.run_path(str(PLANTED))["CASES"]
+
+
+@pytest.fixture
+def examine(work):
+    def run(name, **settings):
+        result = work(trial(f"{PLANTED}:{name}", {"threads": 1} | settings, task="diagnose"))
+        assert result.status == "ok", result.traceback
+        evidence = json.loads(Path(result.folder, EVIDENCE_FILE).read_text())
+        phases = split_step(evidence, result.metrics.get("speed/comm_wait", 0))
+        assert sum(phases.values()) == pytest.approx(sum(evidence["phases"].values()))
+        shares = {name: ms / sum(phases.values()) for name, ms in phases.items()}
+        return bottleneck_of(phases, evidence, 1), faults_in_code(evidence, shares, result), evidence
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["slow_data", "heavy_model", "heavy_optimizer", "tiny_step", "slow_sync"])
+def test_the_bottleneck_is_named(name, examine):
+    bottleneck, _, evidence = examine(name, **({"devices": 2} if name == "slow_sync" else {}))
+    assert bottleneck == CASES[name][1], evidence["phases"]
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_the_layer_that_drops_channels_last_is_named(channels_last, examine):
+    _, faults, _ = examine("lost_layout", channels_last=channels_last)
+    assert [fault.module for fault in faults if "drops channels-last" in fault.message] == ["model.4"]
+
+
+def test_a_hidden_copy_is_traced_to_its_line(examine):
+    _, (fault,), evidence = examine("hidden_copy", allocator="pooled", fused_optimizer=True)
+    path, _, line = fault.line.rpartition(":")
+    assert fault.module == "model.1" and "# the hidden copy" in Path(path).read_text().splitlines()[int(line) - 1]
+    assert evidence["copies"][0]["mb"] in (16, 32)  # 16 x 512 x 512 floats, and perhaps again in the backward pass
+
+
+def test_a_leak_is_found_with_its_size(examine):
+    _, (fault,), evidence = examine("leak")
+    assert fault.module == "history" and evidence["tensor_growth"] == pytest.approx(256 * 512 * 4, rel=0.01)
+
+
+def test_a_healthy_run_has_no_faults_and_its_flops_ignore_checkpointing(examine):
+    for checkpointing in ("none", "full"):
+        _, faults, evidence = examine("healthy", checkpointing=checkpointing, fused_optimizer=True)
+        # Two layers, three products each, but the first needs no gradient for its input.
+        assert not faults and evidence["flops_per_sample"] == 5 * 2 * 1024 * 1024
+    bound = {row["name"]: row["bound"] for row in evidence["operators"]}
+    assert bound["mm"] == "compute" and bound["threshold_backward"] == "bandwidth"
+
+
+def test_the_command():
+    status, text, content = command("diagnose", "recipe=custom", f"recipe.target={PLANTED}:slow_data", "budget=30")
+    assert (status, content["schema"], content["bottleneck"]) == (0, 1, "input"), text
+    top = content["findings"][0]
+    assert top["overrides"][0].startswith("workers=") and top["gain"] > 1 and top["measured"]
+    assert "ImageFolder" in content["not_helping"]["cache=disk"]
+    assert len(text.splitlines()) <= 30 and "Bottleneck: input" in text
+    assert "The bottleneck is input" in Path(content["report"]).read_text()
+    assert any(
+        event.get("name") == "module: model.0" for event in json.load(gzip.open(content["trace"]))["traceEvents"]
+    )
+
+
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+def test_describe_layout(make):
+    image = make((2, 5, 7, 3))
+    turned = trainperf.describe_layout(image.swapaxes(1, 3).swapaxes(2, 3))
+    assert (turned.shape, turned.strides, turned.order) == ((2, 3, 5, 7), (105, 1, 21, 3), (0, 2, 3, 1))
+    assert (turned.layout, turned.contiguous, turned.is_view) == ("NHWC", False, True)
+    plain = trainperf.describe_layout(image)
+    assert (plain.layout, plain.contiguous, plain.is_view) == ("NCHW", True, False)
+    assert trainperf.describe_layout(image[:, ::2]).layout == "neither"
+    assert trainperf.describe_layout(make((2, 1, 5, 5))).layout == "both"

@@ -1,0 +1,73 @@
+"""Seeded simulations: the intervals must hold the truth as often as they claim."""
+
+import numpy as np
+import pytest
+
+from trainperf.analysis import stats
+
+TRIES = 2000
+
+
+def holds(estimate, truth):
+    return estimate.low <= truth <= estimate.high
+
+
+def noise(rng, kind, count):
+    heavy = rng.standard_t(3, count) / 3**0.5
+    return {"normal": rng.normal(size=count), "heavy": heavy}[kind]
+
+
+@pytest.mark.parametrize("kind", ["normal", "heavy"])
+@pytest.mark.parametrize("spread", [0.005, 0.015, 0.025, 0.1])
+def test_stopping_when_tight_keeps_the_error_rate(spread, kind):
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(TRIES // 2):
+        rates = (0.9 * np.exp(spread * noise(rng, kind, 25))).tolist()
+        for rounds in range(stats.MIN_ROUNDS, 26):
+            if stats.is_tight(estimate := stats.paired_ratio(rates[:rounds], [1] * rounds), rounds):
+                break
+        covered += holds(estimate, 0.9)
+    assert covered / (TRIES // 2) >= 0.945
+
+
+def test_many_comparisons_share_the_error_rate():
+    rng, wrong = np.random.default_rng(1), 0
+    for _ in range(500):
+        baseline, *others = np.exp(0.1 * rng.normal(size=(11, 6))).tolist()
+        wrong += any(stats.verdict(stats.paired_ratio(rates, baseline, 10)) in ("faster", "slower") for rates in others)
+    assert wrong / 500 <= 0.05
+
+
+@pytest.mark.parametrize(("counts", "spreads"), [((2, 2), (0.1, 0.1)), ((2, 8), (0.2, 0.02)), ((3, 5), (0.05, 0.1))])
+def test_separate_runs(counts, spreads):
+    rng, covered = np.random.default_rng(2), 0
+    for _ in range(TRIES):
+        rates, baseline = (
+            np.exp(spread * rng.normal(size=count)) for count, spread in zip(counts, spreads, strict=True)
+        )
+        covered += holds(stats.ratio_of((1.3 * rates).tolist(), baseline.tolist()), 1.3)
+    assert 0.94 <= covered / TRIES < 0.999
+
+
+def test_paired_differences():
+    rng = np.random.default_rng(3)
+    assert 0.935 < np.mean([holds(stats.mean_of(rng.normal(2, 1, 3).tolist()), 2) for _ in range(TRIES)]) < 0.965
+
+
+def test_one_run_a_side_has_no_interval():
+    for estimate in (stats.ratio_of([200], [100]), stats.ratio_of([200], [99, 101]), stats.paired_ratio([200], [100])):
+        assert estimate == (pytest.approx(2, rel=0.01), None, None) and stats.verdict(estimate) == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [
+        (0.98, 1.02, "same"),
+        (1.001, 1.02, "same"),
+        (1.01, 1.2, "faster"),
+        (0.8, 0.99, "slower"),
+        (0.9, 1.01, "inconclusive"),
+    ],
+)
+def test_verdicts(low, high, verdict):
+    assert stats.verdict(stats.Estimate((low + high) / 2, low, high)) == verdict

@@ -1,0 +1,114 @@
+"""Speedups with intervals, from rounds of fresh processes that are timed against each other."""
+
+import statistics
+import time
+from dataclasses import replace
+
+from trainperf.analysis import stats
+from trainperf.analysis.comparison import Comparison, Row, can_differ, differences, overrides_from, remarks
+from trainperf.running.rounds import Side, pilot, run_round, why_not_together
+from trainperf.running.secrets import hide
+from trainperf.running.session import Session
+from trainperf.trial import Result
+
+_SECONDS_PER_COMPARISON = 60
+# Each side's timed seconds in a round. Many short rounds beat a few long ones: each process has a bias of its own.
+_SHORTEST, _LONGEST, _ROUNDS_WANTED = 0.8, 3.0, 12
+
+
+def bench_sides(session: Session, sides: list[Side], started: float) -> Comparison:
+    """The first side is the baseline. `started` is when the budget began, on the monotonic clock."""
+    budget = sides[0].trial.options.budget or _SECONDS_PER_COMPARISON * max(1, len(sides) - 1)
+    notes: list[str] = []
+    with session.device():
+        spools = [session.open(replace(side.trial, task="bench"), side.label) for side in sides]
+        waiting = list(sides)
+        try:
+            for side, spool in zip(sides, spools, strict=True):
+                pilot(session, side, spool.folder)
+                waiting.remove(side)
+            measure(session, sides, started + session.waited + budget, notes)
+        except KeyboardInterrupt:
+            notes.append("Stopped early. The round that was under way is not counted.")
+            session.stopped = True
+            for side in (side for side in sides if side in waiting or (side.ok and not side.rates)):
+                side.fail(Result(status="interrupted", reason="The command was stopped."))
+    comparisons = max(1, sum(side.ok for side in sides) - 1)
+    for side, spool in zip(sides, spools, strict=True):
+        side.result.metrics |= _metrics(side, sides[0], comparisons)
+        side.result = session.close_trial(spool, side.trial, side.result)
+    rows = [_row(side, sides[0], comparisons) for side in sides]
+    return Comparison.against(sides[0].result, kind="bench", rows=rows, notes=notes)
+
+
+def measure(session: Session, sides: list[Side], deadline: float, notes: list[str], most: int | None = None) -> None:
+    """Run rounds until every interval is tight, the next would pass the deadline, or there have been `most`."""
+    baseline = sides[0]
+    if obstacle := why_not_together([side.result for side in sides if side.ok]):
+        notes.append(f"The sides ran one after another, which is noisier, since {obstacle}.")
+    began, cost = time.monotonic(), 0.0
+    seconds = min(_LONGEST, max(_SHORTEST, (deadline - began) / len(sides) / _ROUNDS_WANTED - _SHORTEST))
+    while baseline.ok and len(baseline.rates) != most:
+        if baseline.rates and time.monotonic() + cost > deadline:
+            notes.append("The budget ran out before every interval was tight. A larger one would narrow them.")
+            return
+        rounds, running, start = len(baseline.rates), [side for side in sides if side.ok], time.monotonic()
+        session.watcher.progress(f"round {rounds + 1}", start - began, deadline - began)
+        # Who starts first, and so lies frozen longest, takes turns too.
+        if not run_round(session, running[:: -1 if rounds % 2 else 1], seconds, together=not obstacle):
+            failed = ", ".join(side.label for side in running if not side.ok)
+            notes.append(f"Round {rounds + 1} was run again, since {failed} failed in it.")
+        cost = time.monotonic() - start
+        others = [side for side in sides[1:] if side.ok]
+        if baseline.rates and all(stats.is_tight(_speedup(s, baseline, len(others)), len(s.rates)) for s in others):
+            if others or len(baseline.rates) >= stats.MIN_ROUNDS:
+                return
+
+
+def _speedup(side: Side, baseline: Side, comparisons: int) -> stats.Estimate:
+    return stats.paired_ratio(side.rates, baseline.rates, comparisons)
+
+
+def _metrics(side: Side, baseline: Side, comparisons: int) -> dict[str, float]:
+    if not side.ok or not side.rates:
+        return {}
+    found = {"speed/samples_per_s": statistics.geometric_mean(side.rates), "bench/rounds": len(side.rates)}
+    if side is not baseline and baseline.ok:
+        names = "bench/speedup", "bench/speedup_low", "bench/speedup_high"
+        found |= {
+            name: value for name, value in zip(names, _speedup(side, baseline, comparisons), strict=True) if value
+        }
+    if side.step_seconds:
+        found |= {f"latency/p{p}_ms": 1000 * stats.percentile(side.step_seconds, p / 100) for p in (50, 95, 99)}
+    return {key: float(f"{value:.5g}") for key, value in found.items()}
+
+
+def _row(side: Side, baseline: Side, comparisons: int) -> Row:
+    result, found = side.result, side.result.metrics
+    apart = differences(baseline.result, result)
+    row = Row(
+        label=hide(side.label),
+        runs=len(side.rates),
+        status=result.status,
+        samples_per_s=found.get("speed/samples_per_s"),
+        peak_mb=found.get("memory/peak_mb"),
+        quality=result.quality,
+        latency_p50_ms=found.get("latency/p50_ms"),
+        latency_p95_ms=found.get("latency/p95_ms"),
+        latency_p99_ms=found.get("latency/p99_ms"),
+        comparable=not apart,
+        overrides=overrides_from(baseline.result, result),
+        notes=[*filter(None, [result.reason, result.traceback]), *apart, *remarks(result)],
+        run_ids=[result.run_id] if result.run_id else [],
+        rates=side.rates,
+    )
+    if 0 < len(side.step_seconds) < 100:
+        row.notes.append(f"Only {len(side.step_seconds)} batches were timed, so p99 is the slowest of them.")
+    if side is baseline:
+        row.verdict = "baseline"
+        row.speedup = row.speedup_low = row.speedup_high = 1.0 if side.ok else None
+    elif side.ok and baseline.ok and side.rates:
+        row.judge(_speedup(side, baseline, comparisons), can_differ(baseline.result, result))
+        if row.quality is not None and baseline.result.quality is not None:
+            row.quality_diff = row.quality - baseline.result.quality
+    return row

@@ -1,0 +1,76 @@
+"""Intervals for ratios and differences, and the verdicts that follow from them."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+ALPHA = 0.05
+# A speedup within this share of 1, either way, is no difference.
+MARGIN = 0.03
+MIN_ROUNDS = 5
+TIGHT = 0.015
+# Stopping once an interval is tight favours rounds that happened to agree. Spending only this share of the error
+# rate makes up for it at every level of noise; the tests simulate that.
+_SEQUENTIAL_SHARE = 0.5
+
+
+class Estimate(NamedTuple):
+    """`low` and `high` are None where there are too few samples for an interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def exp(self) -> "Estimate":
+        return Estimate(*(None if part is None else math.exp(min(part, 700)) for part in self))  # type: ignore[arg-type]
+
+
+def _interval(value: float, error: float, freedom: float, alpha: float) -> Estimate:
+    from scipy.special import stdtrit
+
+    half = float(stdtrit(freedom, 1 - alpha / 2)) * error
+    return Estimate(value, value - half, value + half)
+
+
+def mean_of(samples: Sequence[float], alpha: float = ALPHA) -> Estimate:
+    mean = statistics.fmean(samples)
+    if len(samples) < 2:
+        return Estimate(mean)
+    return _interval(mean, statistics.stdev(samples) / math.sqrt(len(samples)), len(samples) - 1, alpha)
+
+
+def paired_ratio(rates: Sequence[float], baseline: Sequence[float], comparisons: int = 1) -> Estimate:
+    """From rounds in which both were measured, where the rounds went on until `is_tight`."""
+    logs = [math.log(rate / reference) for rate, reference in zip(rates, baseline, strict=False)]
+    return mean_of(logs, _SEQUENTIAL_SHARE * ALPHA / comparisons).exp()
+
+
+def is_tight(ratio: Estimate, rounds: int) -> bool:
+    """Reads the width only, never which side is ahead: stopping on a lead would make leads out of noise."""
+    return rounds >= MIN_ROUNDS and ratio.high is not None and ratio.high / ratio.value <= 1 + TIGHT
+
+
+def ratio_of(values: Sequence[float], baseline: Sequence[float], comparisons: int = 1) -> Estimate:
+    """From separate runs: Welch's interval on their logarithms."""
+    sides = [[math.log(value) for value in side] for side in (values, baseline)]
+    difference = statistics.fmean(sides[0]) - statistics.fmean(sides[1])
+    if min(map(len, sides)) < 2:
+        return Estimate(difference).exp()
+    variances = [statistics.variance(side) / len(side) for side in sides]
+    spread = sum(variance**2 / (len(side) - 1) for variance, side in zip(variances, sides, strict=True))
+    # With two runs on a side, Welch's count of the degrees of freedom is too generous.
+    freedom = sum(variances) ** 2 / spread if spread and min(map(len, sides)) > 2 else 1
+    return _interval(difference, math.sqrt(sum(variances)), freedom, ALPHA / comparisons).exp()
+
+
+def verdict(speedup: Estimate) -> str:
+    if speedup.low is None or speedup.high is None:
+        return "inconclusive"
+    if speedup.low >= 1 - MARGIN and speedup.high <= 1 + MARGIN:
+        return "same"
+    return "faster" if speedup.low > 1 else "slower" if speedup.high < 1 else "inconclusive"
+
+
+def percentile(samples: Sequence[float], share: float) -> float:
+    return sorted(samples)[max(0, math.ceil(share * len(samples)) - 1)]

@@ -1,0 +1,24 @@
+"""`trainperf bench`."""
+
+import argparse
+from dataclasses import replace
+
+from trainperf.api import bench_trials
+from trainperf.cli.compare import show_comparison
+from trainperf.cli.compose import Composer, Point
+from trainperf.cli.run import label_of
+from trainperf.settings import Settings
+
+# What a lone configuration's baseline keeps: these say what is trained and where, and not how.
+_KEPT = ("batch_size", "accelerator", "devices")
+
+
+def bench(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:
+    trials, names = [point.trial for point in points], [label_of(point) for point in points]
+    plain = Settings(**{key: getattr(trials[0].settings, key) for key in _KEPT})
+    if len(trials) == 1 and plain != trials[0].settings:
+        trials, names = [replace(trials[0], settings=plain), *trials], ["defaults", *names]
+    comparison, stopped = bench_trials(trials, names)
+    show_comparison(comparison, arguments)
+    statuses = [row.status for row in comparison.rows]
+    return int(stopped or statuses[0] != "ok" or bool({"crashed", "timeout"} & set(statuses)))

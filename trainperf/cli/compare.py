@@ -1,0 +1,34 @@
+"""`trainperf compare`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from trainperf import api
+from trainperf.analysis.comparison import Comparison
+from trainperf.cli.ui import store_arguments
+from trainperf.files import write_atomically, write_json
+from trainperf.report.comparison import as_csv, as_markdown, print_comparison
+from trainperf.report.terminal import console
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    given, names = store_arguments(arguments.overrides)
+    names = [given["experiment"], *names] if "experiment" in given else names
+    keys = ("baseline", "target", "fail_if_slower", "fail_if_larger", "fail_if_worse", "report")
+    comparison = api.compare(*names, tracking_uri=given.get("tracking_uri"), **{k: getattr(arguments, k) for k in keys})
+    show_comparison(comparison, arguments)
+    return int(bool(comparison.failures))
+
+
+def show_comparison(comparison: Comparison, arguments: argparse.Namespace) -> None:
+    if arguments.format == "table":
+        print_comparison(console(), comparison)
+    elif arguments.format == "json":
+        print(json.dumps(comparison.to_json(), indent=2))
+    else:
+        print({"csv": as_csv, "markdown": as_markdown}[arguments.format](comparison), end="")
+    if arguments.json:
+        write_json(Path(arguments.json), comparison.to_json())
+    if arguments.csv:
+        write_atomically(Path(arguments.csv), as_csv(comparison))

@@ -1,0 +1,21 @@
+"""`trainperf diagnose`."""
+
+import argparse
+from pathlib import Path
+
+from trainperf.api import diagnose_one
+from trainperf.cli.compose import Composer, Point
+from trainperf.errors import ConfigError
+from trainperf.files import write_json
+from trainperf.report.diagnosis import print_diagnosis
+from trainperf.report.terminal import console
+
+
+def diagnose(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:
+    if len(points) > 1:
+        raise ConfigError("diagnose takes one configuration. To compare several, use `trainperf bench`.")
+    diagnosis = diagnose_one(points[0].trial)
+    print_diagnosis(console(), diagnosis)
+    if arguments.json:
+        write_json(Path(arguments.json), diagnosis.to_json())
+    return 0

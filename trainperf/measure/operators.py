@@ -1,0 +1,73 @@
+"""Turn the profiler's events into time for each operator and module, and set it against the machine's limits."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from trainperf.measure.audit import MODULE_SCOPE, Audit
+
+_TOP = 12
+# Below this a call is all dispatch, and no arithmetic to speak of.
+_TINY_MS = 0.03
+_BACKENDS = {"mkldnn": "oneDNN", "cudnn": "cuDNN", "slow_conv": "torch's fallback convolution", "nnpack": "NNPACK"}
+
+
+@dataclass
+class Roof:
+    flops: float
+    bandwidth: float
+
+    def describe(self, name: str, ms: float, calls: int, flops: float, moved: float) -> dict[str, Any]:
+        computing, moving = flops / self.flops, moved / self.bandwidth
+        bound = "overhead" if ms < _TINY_MS * calls else "compute" if computing > moving else "bandwidth"
+        return {"name": name, "ms": ms, "calls": calls, "bound": bound, "gflops": flops / 1e9, "mb": moved / 2**20}
+
+
+def summarise(events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> dict[str, Any]:
+    """`events` are those of one step. A backward operator is charged to the module whose forward pass caused it."""
+    operators: dict[str, list[float]] = defaultdict(list)
+    modules: dict[str, list[float]] = defaultdict(list)
+    copies: dict[str, Counter[str]] = defaultdict(Counter)
+    origins: dict[int, str] = {}
+
+    def visit(event: Any, module: str | None, counted: bool) -> None:
+        name, ms = (
+            event.name.removeprefix("aten::"),
+            (event.device_time_total if on_gpu else event.cpu_time_total) / 1e3,
+        )
+        if name.startswith(MODULE_SCOPE):
+            module = name.removeprefix(MODULE_SCOPE)
+        elif name.startswith("autograd::engine::evaluate_function"):
+            module = origins.get(event.sequence_nr)
+        elif event.name.startswith("aten::") and event.sequence_nr >= 0 and module:
+            origins[event.sequence_nr] = module
+        if name == "clone" and module and event.input_shapes:
+            copies[module].update({"us": round(1000 * ms), "bytes": 4 * math.prod(event.input_shapes[0])})
+        if name in audit.operators and not counted:
+            operators[name].append(ms)
+            modules[module or "(optimizer and gradient accumulation)"].append(ms)
+            counted = True
+        for child in event.cpu_children:
+            visit(child, module, counted)
+
+    for event in sorted((e for e in events if e.cpu_parent is None), key=lambda e: e.time_range.start):
+        if event.device_type.name == "CPU":
+            visit(event, None, False)
+
+    def costliest(times: dict[str, list[float]], work: dict[str, list[int]]) -> list[dict[str, Any]]:
+        ranked = sorted(times.items(), key=lambda item: -sum(item[1]))[:_TOP]
+        return [roof.describe(name, sum(ms), len(ms), *work.get(name, (0, 1))) for name, ms in ranked]
+
+    names = {event.name for event in events}
+    return {
+        "operators": costliest(operators, audit.operators),
+        "modules": costliest(modules, audit.modules),
+        "copies": [
+            {"module": module, "line": audit.copy_lines.get(module), "ms": n["us"] / 1000, "mb": n["bytes"] / 2**20}
+            for module, n in sorted(copies.items(), key=lambda item: -item[1]["us"])[:_TOP]
+        ],
+        "operator_ms": sum(map(sum, operators.values())),
+        "kernel_ms": sum(ms for times in operators.values() for ms in times if on_gpu or ms >= _TINY_MS),
+        "backends": [backend for word, backend in _BACKENDS.items() if any(word in name for name in names)],
+    }

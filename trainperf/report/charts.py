@@ -1,0 +1,114 @@
+"""A comparison's charts, as inline SVG."""
+
+import io
+import textwrap
+import warnings
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from trainperf.analysis.comparison import Comparison, Row
+
+_MAX_ROWS, _MAX_CURVES = 20, 8
+_GREY, _INK = "#7b8494", "#1c2330"
+_VERDICTS = {"faster": "#17803d", "slower": "#c2372b", "baseline": _INK}
+_LINES = (_INK, "#2563c9", "#d9770a", "#17803d", "#9333b8", "#c2372b", "#0b8f9c", "#8a6d1d")
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "font.sans-serif": ["Helvetica Neue", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c9ced8",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eceef2",
+    "xtick.color": "#4a5364",
+    "ytick.color": "#4a5364",
+}
+Numbered = list[tuple[int, Row]]
+
+
+def charts(comparison: Comparison) -> dict[str, str]:
+    """Titles and pictures. Of many rows, the baseline and the fastest are drawn."""
+    timed = [(number, row) for number, row in enumerate(comparison.rows, 1) if row.speedup]
+    rows = sorted(
+        sorted(timed, key=lambda pair: (pair[0] > 1, -(pair[1].speedup or 0)))[:_MAX_ROWS], key=lambda p: p[0]
+    )
+    if not rows:
+        return {}
+    some = f", the {_MAX_ROWS - 1} fastest" if len(timed) > _MAX_ROWS else ""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
+        made = {f"Speedup over the baseline{some}": _speedups(rows, comparison.margin)}
+        made["What the speed costs"] = _trade_offs(rows, comparison.metric)
+        if learners := [(number, row) for number, row in rows if row.curves][:_MAX_CURVES]:
+            made["Learning curves"] = _curves(learners, comparison)
+        return {title: _svg(figure) for title, figure in made.items()}
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _name(number: int, row: Row, width: int) -> str:
+    return "\n".join(textwrap.wrap(f"#{number} {row.label}", width, max_lines=2, placeholder=" …"))
+
+
+def _speedups(rows: Numbered, margin: float) -> Figure:
+    figure = Figure((9.4, 0.9 + 0.42 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    axes.axvspan(1 - margin, 1 + margin, color="#e6e9ef", linewidth=0)
+    speedups = [row.speedup or 1 for _, row in rows]
+    for y, ((_, row), speedup) in enumerate(zip(rows, speedups, strict=True)):
+        colour, known = _VERDICTS.get(row.verdict, _GREY), row.speedup_low is not None
+        axes.plot([row.speedup_low or speedup, row.speedup_high or speedup], [y, y], color=colour, linewidth=2.5)
+        axes.plot(speedup, y, "o", color=colour, markerfacecolor=colour if known else "white", markersize=7)
+        axes.annotate(f"{speedup:.2f}x", (speedup, y), (0, 7), textcoords="offset points", ha="center", color=colour)
+    # One wild interval must not squeeze the others into a dot.
+    left, right = axes.get_xlim()
+    axes.set_xlim(max(left, 0.5 * min(speedups)), min(right, 1.5 * max(speedups)))
+    axes.set_yticks(range(len(rows)), [_name(number, row, 48) for number, row in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.8)
+    axes.grid(False, axis="y")
+    axes.set_xlabel("times the baseline's speed (bar: 95% interval; hollow: too few runs for one; band: no difference)")
+    return figure
+
+
+def _trade_offs(rows: Numbered, metric: str | None) -> Figure:
+    figure = Figure((9.4, 3.2), layout="constrained")
+    measures = {"peak memory, MB": "peak_mb"} | ({metric: "quality"} if metric else {})
+    for axes, (title, name) in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures.items(), strict=True):
+        for number, row in rows:
+            if getattr(row, name) is not None:
+                point: Any = row.samples_per_s, getattr(row, name)
+                axes.plot(*point, "D" if row.pareto else "o", color=_VERDICTS.get(row.verdict, _GREY), markersize=6)
+                axes.annotate(f"#{number}", point, (5, 5), textcoords="offset points")
+        axes.margins(0.15)
+        axes.set(xlabel="samples a second (diamond: on the Pareto front)", ylabel=title)
+        if name == "peak_mb":
+            axes.set_ylim(0, 1.2 * max(row.peak_mb or 1 for _, row in rows))
+    return figure
+
+
+def _curves(rows: Numbered, comparison: Comparison) -> Figure:
+    figure = Figure((9.4, 3.2 + 0.17 * len(rows)), layout="constrained")
+    by_time, by_samples = figure.subplots(1, 2, sharey=True)
+    for (number, row), colour in zip(rows, _LINES, strict=False):
+        for seed, curve in enumerate(row.curves[:5]):
+            samples, seconds, values = zip(*curve, strict=True)
+            style: Any = {"color": colour, "marker": "." if len(curve) < 15 else "", "alpha": 0.35 if seed else 1}
+            by_time.plot(seconds, values, **style, label=None if seed else _name(number, row, 60))
+            by_samples.plot(samples, values, **style)
+    for axes in (by_time, by_samples) if comparison.target is not None else ():
+        axes.axhline(comparison.target, color=_GREY, linestyle=":")
+    by_time.set(xlabel="seconds of training (dotted: the target)", ylabel=comparison.metric)
+    by_samples.set(xlabel="samples seen (faint: further seeds)")
+    by_samples.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure

@@ -1,0 +1,113 @@
+"""A comparison as a terminal table, Markdown or CSV."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+from rich.console import Console
+
+from trainperf.analysis.comparison import Comparison, Row
+from trainperf.report.terminal import figure, table
+
+_NOT_IN_CSV = ("rates", "curves")
+
+
+def _speedup(row: Row) -> str:
+    if row.speedup is None:
+        return "-"
+    if row.speedup_low is None or row.speedup_high is None or row.verdict == "baseline":
+        return f"{row.speedup:.2f}x"
+    return f"{row.speedup:.2f}x ({row.speedup_low:.2f}-{min(row.speedup_high, 99):.2f})"
+
+
+def _quality(row: Row, percent: bool) -> str:
+    if row.quality is None:
+        return "-"
+    text = f"{row.quality:.1%}" if percent else f"{row.quality:.4g}"
+    if row.quality_diff is None:
+        return text
+    scale, digits = (100, ".1f") if percent else (1, ".2g")
+    spread = "" if row.quality_high is None else f"±{scale * (row.quality_high - row.quality_diff):{digits}}"
+    return f"{text} {scale * row.quality_diff:+{digits}}{spread}"
+
+
+def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+    """The headers and rows, without the columns that are empty."""
+    percent = comparison.metric == "val/accuracy"
+    columns: dict[str, Callable[[Row], str]] = {
+        "settings": lambda row: row.label + " †" * (row.pareto and len(comparison.rows) > 1),
+        "n": lambda row: str(row.runs),
+        "samples/s": lambda row: figure(row.samples_per_s),
+        "speedup": _speedup,
+        "verdict": lambda row: row.verdict if row.status == "ok" else row.status,
+        "p50/95/99 ms": lambda row: "/".join(map(figure, (row.latency_p50_ms, row.latency_p95_ms, row.latency_p99_ms))),
+        "peak MB": lambda row: figure(row.peak_mb),
+        (comparison.metric or "quality").removeprefix("val/")[:14] + " ": lambda row: _quality(row, percent),
+        "target": lambda row: "-" if row.time_to_target_s is None else f"{figure(row.time_to_target_s)} s",
+    }
+    shown = {name: [cell(row) for row in comparison.rows] for name, cell in columns.items()}
+    shown = {name.strip(): texts for name, texts in shown.items() if any(text.strip("-/") for text in texts)}
+    return ["#", *shown], [[str(i), *row] for i, row in enumerate(zip(*shown.values(), strict=True), 1)]
+
+
+def footnotes(comparison: Comparison) -> list[str]:
+    numbers = defaultdict(list)
+    for number, row in enumerate(comparison.rows, 1):
+        for note in row.notes:
+            numbers[note].append(f"#{number}")
+    everyone = len(comparison.rows)
+    notes = [text if len(who) == everyone else f"{', '.join(who)}: {text}" for text, who in numbers.items()]
+    return notes + comparison.notes
+
+
+def legend(comparison: Comparison) -> str:
+    unit = "rounds of fresh processes" if comparison.kind == "bench" else "runs"
+    text = f"n: {unit}. Intervals are 95% for all rows together; `same` is within {comparison.margin:.0%}."
+    text += " †: no other row is as good on all of speed, memory and quality." * (len(comparison.rows) > 1)
+    if any(row.time_to_target_s for row in comparison.rows):
+        text += f" target: training time until {comparison.metric} reaches {comparison.target:.4g}."
+    return text
+
+
+def print_comparison(out: Console, comparison: Comparison) -> None:
+    out.print()
+    out.print(table(*cells(comparison), text_columns=2))
+    out.print()
+    for text in (*footnotes(comparison), legend(comparison)):
+        out.print(text, soft_wrap="\n" in text)
+    if comparison.report:
+        out.print(f"Report: {comparison.report}", soft_wrap=True)
+    out.print()
+    for failure in comparison.failures:
+        out.print(f"Gate failed: {failure}", style="bold red")
+    out.print(comparison.recommendation, style="bold")
+
+
+def as_markdown(comparison: Comparison) -> str:
+    def plain(text: str) -> str:
+        return re.sub(r"([\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+
+    headers, rows = cells(comparison)
+    lines = [f"| {' | '.join(map(plain, row))} |" for row in (headers, *rows)]
+    lines.insert(1, "|--|:--|" + "--:|" * (len(headers) - 2))
+    notes = [
+        *(f"Gate failed: {failure}" for failure in comparison.failures),
+        *footnotes(comparison),
+        legend(comparison),
+    ]
+    return "\n".join([*lines, "", *(f"- {plain(note)}" for note in notes), "", plain(comparison.recommendation), ""])
+
+
+def as_csv(comparison: Comparison) -> str:
+    def cell(value: object) -> object:
+        value = " ".join(value) if isinstance(value, list) else value
+        # A spreadsheet would run it as a formula.
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
+
+    names = [field.name for field in dataclasses.fields(Row) if field.name not in _NOT_IN_CSV]
+    text = io.StringIO()
+    csv.writer(text).writerows([names, *([cell(getattr(row, name)) for name in names] for row in comparison.rows)])
+    return text.getvalue()

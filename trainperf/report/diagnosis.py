@@ -1,0 +1,53 @@
+"""A diagnosis on one screen, and in full as HTML."""
+
+import os
+from pathlib import Path
+
+from rich.console import Console
+from rich.padding import Padding
+
+from trainperf.analysis.diagnose import Diagnosis
+from trainperf.report.html import write_page
+from trainperf.report.terminal import figure
+
+_ON_SCREEN = 4
+_MEANING = {
+    "input": "the model waits for data",
+    "compute": "the model's own arithmetic",
+    "optimizer": "updating the weights",
+    "communication": "exchanging gradients and weights between ranks",
+    "overhead": "Python and the framework, around kernels too small to matter",
+}
+_MEMORY = ("weights", "gradients", "optimizer", "activations")
+
+
+def write_diagnosis(path: Path, diagnosis: Diagnosis) -> None:
+    write_page(path, "diagnosis.html", about=diagnosis, meaning=_MEANING[diagnosis.bottleneck], memory=_MEMORY)
+    diagnosis.report = str(path)
+
+
+def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
+    found, step_ms = diagnosis.metrics, diagnosis.step_ms
+    out.print(f"\nBottleneck: {diagnosis.bottleneck} ({_MEANING[diagnosis.bottleneck]})", style="bold")
+    out.print(
+        f"Step {figure(step_ms)} ms, {figure(found['speed/samples_per_s'])} samples/s, MFU {found['speed/mfu']:.0%}"
+    )
+    out.print("Time: " + ", ".join(f"{name} {ms / step_ms:.0%}" for name, ms in diagnosis.phases.items() if ms))
+    parts = ", ".join(f"{part} {figure(found.get(f'memory/{part}_mb'))}" for part in _MEMORY)
+    out.print(f"Memory: peak {figure(found.get('memory/peak_mb'))} MB; {parts}")
+    total = diagnosis.evidence["operator_ms"] or 1
+    top = ", ".join(f"{m['name']} {m['ms'] / total:.0%} ({m['bound']})" for m in diagnosis.evidence["modules"][:3])
+    out.print(f"Costliest: {top}\n")
+    if not diagnosis.findings:
+        out.print("Nothing was found that would make this run faster here.", style="bold")
+    for number, finding in enumerate(diagnosis.findings[:_ON_SCREEN], 1):
+        gain = f"{finding.gain:.2f}x" if finding.measured else f"up to {finding.gain:.2f}x" * (finding.gain > 1.005)
+        what = " ".join(finding.overrides) or f"In the code: {finding.module or finding.line or 'see below'}"
+        out.print(f"{number}. {what}  {gain}", style="bold")
+        out.print(Padding(finding.message, (0, 0, 0, 3), expand=False))
+    out.print()
+    for what, why in list(diagnosis.not_helping.items())[:_ON_SCREEN]:
+        out.print(f"{what}: {why}")
+    for note in diagnosis.notes:
+        out.print(note)
+    out.print(f"The rest: {os.path.relpath(diagnosis.report or '.')}", soft_wrap=True)
