@@ -20,6 +20,9 @@ BENCHMARKS = {
     "itself": "trust:itself",
     "slowdown": "trust:slowdown",
     "diagnose": "trust:diagnoses",
+    "many-runs": "trust:many_runs",
+    "peer-intervals": "peers:intervals",
+    "peer-diagnoses": "peers:diagnoses",
     "soak": "soak:kills",
     "growth": "soak:growth",
 }

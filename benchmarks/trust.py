@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import random
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import planted
 
@@ -98,3 +101,19 @@ def diagnoses():
             )
             if os.environ.get("VERBOSE"):
                 print("   ", {name: round(ms, 2) for name, ms in found.phases.items()}, found.not_helping)
+
+
+def many_runs():
+    """Copies of one real trial's result go through the code that stores trials."""
+    with session() as opened:
+        real = opened.run(first := trial("tiny_step", "max_steps=20"), "real")
+        events = Path(real.folder, "events.jsonl").read_bytes()
+        for i in range(999):
+            one = first.with_options(seed=i // 50).with_settings(workers=i % 50)
+            spool = opened.open(one, str(i))
+            (spool.folder / "events.jsonl").write_bytes(events)
+            speed = real.metrics["speed/samples_per_s"] * random.uniform(0.9, 1.1)
+            opened.close_trial(spool, one, replace(real, metrics=real.metrics | {"speed/samples_per_s": speed}))
+        start = time.monotonic()
+        subprocess.run([sys.executable, "-m", "trainperf", "compare"], check=True, capture_output=True)
+        print(f"\n`trainperf compare` on 1,000 stored runs: {time.monotonic() - start:.1f} s")

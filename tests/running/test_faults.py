@@ -77,7 +77,7 @@ def test_a_trial_is_the_same_only_with_the_same_config_code_and_data():
 
     def key(**options):
         return trial_key(
-            trial(f"{Path.cwd()}/code/train.py:build", args={"file": "data.csv"}, **options), "", folder_digest
+            trial(f"{Path.cwd()}/code/train.py:build", args={"data_file": "data.csv"}, **options), "", folder_digest
         )
 
     keys = [key(), key(seed=1)]

@@ -60,9 +60,9 @@ def measure(session: Session, sides: list[Side], deadline: float, notes: list[st
             notes.append(f"Round {rounds + 1} was run again, since {failed} failed in it.")
         cost = time.monotonic() - start
         others = [side for side in sides[1:] if side.ok]
-        if baseline.rates and all(stats.is_tight(_speedup(s, baseline, len(others)), len(s.rates)) for s in others):
-            if others or len(baseline.rates) >= stats.MIN_ROUNDS:
-                return
+        enough = len(baseline.rates) >= stats.MIN_ROUNDS
+        if enough and all(stats.is_tight(_speedup(s, baseline, len(others)), len(s.rates)) for s in others):
+            return
 
 
 def _speedup(side: Side, baseline: Side, comparisons: int) -> stats.Estimate:

@@ -10,7 +10,7 @@ from trainperf.trial import Result
 # A phase or a copy that takes less of a step than this is not worth a finding.
 _SHARE = 0.05
 _MANY_FAULTS = 500
-_TENSOR_LEAK, _HOST_LEAK, _HOST_LEAK_TOTAL = 1024, 2**16, 20 * 2**20
+_TENSOR_LEAK, _HOST_LEAK, _HOST_LEAK_TOTAL = 1024, 2**16, 4 * 2**20
 
 
 @dataclass(kw_only=True)
@@ -143,8 +143,10 @@ def faults_in_code(evidence: dict[str, Any], shares: dict[str, float], result: R
                 message=text, module=name, gain=1 / (1 - share_of(name)), line=_short(copies.get(name, {}).get("line"))
             )
         )
-    for name, copy in copies.items():
-        if name not in lost and share_of(name) > _SHARE:
+    costly = {name: copy for name, copy in copies.items() if name not in lost and share_of(name) > _SHARE}
+    for name, copy in costly.items():
+        # A copy inside a kernel is often only the echo, in the backward pass, of a transpose that has its own line.
+        if copy["line"] or not any(other["line"] for other in costly.values()):
             line = _short(copy["line"])
             text = f"{name} makes a hidden copy of a transposed or sliced tensor{f' at {line}' if line else ''}: "
             text += f"{copy['mb']:.3g} MB and {copy['ms']:.3g} ms a step, backward pass included."

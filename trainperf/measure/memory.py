@@ -1,6 +1,7 @@
 """Memory held by tensors on the training device, and by processes on the host."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,6 +42,19 @@ def state_bytes(model: nn.Module, optimizers: list[torch.optim.Optimizer], devic
         "gradients": tensor_bytes((p.grad for p in model.parameters()), device),
         "optimizer": tensor_bytes(states, device),
     }
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")]
+
+
+def heap_bytes() -> int:
+    """Bytes allocated and not freed. Resident memory would also grow from fragmentation, and as a cache is read."""
+    if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+        return psutil.Process().memory_info().rss
+    libc.mallinfo2.restype = _MallocInfo
+    info = libc.mallinfo2()
+    return info.mapped + info.in_use
 
 
 def host_bytes(also: Iterable[int] = (), skip: Iterable[int] = ()) -> int:

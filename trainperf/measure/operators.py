@@ -10,6 +10,7 @@ from trainperf.measure.audit import MODULE_SCOPE, Audit
 _TOP = 12
 # Below this a call is all dispatch, and no arithmetic to speak of.
 _TINY_MS = 0.03
+_WIDTHS = {"c10::Half": 2, "c10::BFloat16": 2, "double": 8, "long int": 8, "unsigned char": 1, "bool": 1}
 _BACKENDS = {"mkldnn": "oneDNN", "cudnn": "cuDNN", "slow_conv": "torch's fallback convolution", "nnpack": "NNPACK"}
 
 
@@ -22,6 +23,11 @@ class Roof:
         computing, moving = flops / self.flops, moved / self.bandwidth
         bound = "overhead" if ms < _TINY_MS * calls else "compute" if computing > moving else "bandwidth"
         return {"name": name, "ms": ms, "calls": calls, "bound": bound, "gflops": flops / 1e9, "mb": moved / 2**20}
+
+
+def _width(event: Any) -> int:
+    name = next(iter(getattr(event, "input_dtypes", None) or ()), "")
+    return _WIDTHS.get(name, 4)
 
 
 def summarise(events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> dict[str, Any]:
@@ -43,7 +49,7 @@ def summarise(events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> dict
         elif event.name.startswith("aten::") and event.sequence_nr >= 0 and module:
             origins[event.sequence_nr] = module
         if name == "clone" and module and event.input_shapes:
-            copies[module].update({"us": round(1000 * ms), "bytes": 4 * math.prod(event.input_shapes[0])})
+            copies[module].update({"us": round(1000 * ms), "bytes": _width(event) * math.prod(event.input_shapes[0])})
         if name in audit.operators and not counted:
             operators[name].append(ms)
             modules[module or "(optimizer and gradient accumulation)"].append(ms)

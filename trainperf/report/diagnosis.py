@@ -1,10 +1,10 @@
 """A diagnosis on one screen, and in full as HTML."""
 
 import os
+import textwrap
 from pathlib import Path
 
 from rich.console import Console
-from rich.padding import Padding
 
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.report.html import write_page
@@ -42,9 +42,9 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
         out.print("Nothing was found that would make this run faster here.", style="bold")
     for number, finding in enumerate(diagnosis.findings[:_ON_SCREEN], 1):
         gain = f"{finding.gain:.2f}x" if finding.measured else f"up to {finding.gain:.2f}x" * (finding.gain > 1.005)
-        what = " ".join(finding.overrides) or f"In the code: {finding.module or finding.line or 'see below'}"
+        what = " ".join(finding.overrides) or f"In the code: {finding.module or finding.line or ''}".strip(": ")
         out.print(f"{number}. {what}  {gain}", style="bold")
-        out.print(Padding(finding.message, (0, 0, 0, 3), expand=False))
+        out.print(textwrap.indent(textwrap.fill(finding.message, out.width - 3, break_long_words=False), "   "))
     out.print()
     for what, why in list(diagnosis.not_helping.items())[:_ON_SCREEN]:
         out.print(f"{what}: {why}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
@@ -13,6 +14,8 @@ from trainperf.files import digest
 from trainperf.trial import Recipe, Trial
 
 _MAX_CODE_FILES = 5000
+# Other arguments that are paths may be outputs, which change with every run.
+_DATA_KEY = re.compile(r"^data\.root$|^checkpoint$|^recipe\.args\..*(data|root|corpus|image|input|train|val)", re.I)
 _NOT_CODE = ("node_modules", "site-packages", "trainperf-runs", "mlartifacts", "__pycache__")
 
 
@@ -20,7 +23,7 @@ def trial_key(trial: Trial, store: str, fingerprint: Callable[[Path, bool], str]
     """`fingerprint` is `folder_digest`, cached for as long as a command runs."""
     config = trial.config()
     code = [fingerprint(folder, True) for folder in (*_own_folders(), *_code_folders(trial.recipe))]
-    named = [value for key, value in config.items() if key.startswith(("data.root", "recipe.args.", "checkpoint"))]
+    named = [value for key, value in config.items() if _DATA_KEY.search(key)]
     paths = [Path(value) for value in named if isinstance(value, str) and value and os.path.exists(value)]
     # A folder that the run writes to, or that holds the results, is not its data.
     data = [fingerprint(path.resolve(), False) for path in paths if not Path.cwd().is_relative_to(path.resolve())]

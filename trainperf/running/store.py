@@ -113,6 +113,7 @@ def _create_sqlite(path: Path) -> None:
 
     with writing(path, "Run from a folder that can be written, or set tracking_uri."):
         path.parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{path}.lock").touch()  # filelock would try for ever in a folder that takes no files
         with FileLock(f"{path}.lock"):
             if path.exists():
                 return

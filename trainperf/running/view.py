@@ -20,14 +20,18 @@ def saved_view(quality: str = "val/accuracy") -> str:
     def axis(key: str) -> dict[str, str]:
         return {"key": key, "type": "METRIC"}
 
-    metrics = [_SPEED, _MEMORY, quality, "speed/data_wait", "speed/warmup_s"]
+    columns = [f"metrics.`{name}`" for name in (_SPEED, _MEMORY, quality)]
     return json.dumps(
         {
-            "selectedColumns": [*(f"metrics.`{name}`" for name in metrics), "tags.`status`", "tags.`reason`"],
+            "selectedColumns": [*columns, "tags.`status`", "tags.`reason`"],
+            "columnWidths": dict.fromkeys(columns, 175),
+            "runsHiddenMode": "SHOW_ALL",
             "orderByKey": f"metrics.`{_SPEED}`",
             "orderByAsc": False,
             "isAccordionReordered": True,
-            "compareRunSections": [{"uuid": "trainperf", "name": "Comparison", "display": True, "isReordered": True}],
+            "compareRunSections": [
+                {"uuid": "trainperf", "name": "Comparison", "display": True, "isReordered": True, "columns": 1}
+            ],
             "compareRunCharts": [
                 chart("tradeoff", "SCATTER", xaxis=axis(_SPEED), yaxis=axis(quality), runsCountToCompare=100),
                 chart("speed", "BAR", metricKey=_SPEED),

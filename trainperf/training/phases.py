@@ -15,6 +15,7 @@ import torch
 from trainperf.errors import Unsupported
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
+from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.training.hooks import wrap
 from trainperf.training.rehearsal import Done
@@ -106,10 +107,10 @@ class Experiments:
         per_block = -(-count // _BLOCKS)
 
         compiled, faults, samples = compilations(), _faults(), monitor.samples
-        blocks, resident = [], [_resident()]
+        blocks, resident = [], [heap_bytes()]
         for _ in range(_BLOCKS):
             blocks.append((yield from self._steps(per_block)))
-            resident.append(_resident())
+            resident.append(heap_bytes())
         steps = _BLOCKS * per_block
         found["phases"] = {name: sum(block.get(name, 0) for block in blocks) / _BLOCKS for name in PHASES}
         found["samples_per_step"] = (monitor.samples - samples) / steps
@@ -186,12 +187,6 @@ class _Endless:
 
 def _faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-
-def _resident() -> int:
-    """Without mapped files, which a cache fills as it is read."""
-    memory = psutil.Process().memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
 
 
 def _container_sizes(model: torch.nn.Module) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The tasks behind `trainperf bench`: a short pilot that measures memory, and endless runs that are timed from outside."""
+"""The tasks behind `trainperf bench`: a short pilot for memory, and endless runs that are timed from outside."""
 
 import contextlib
 import time
