@@ -227,6 +227,27 @@ def buckets():
     return module, DataLoader(train.dataset, batch_sampler=[[0, 5, 7], [1, 2, 3, 4, 6], [8, 9]])
 
 
+class Patient(Supervised):
+    """Everything about it depends on validation, or on a short run."""
+
+    def __init__(self):
+        super().__init__(mlp()[0].model)
+        self.save_hyperparameters({"folder": Path("somewhere")})
+
+    def configure_callbacks(self):
+        return L.pytorch.callbacks.EarlyStopping("val_loss", patience=100)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        plateau = {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "val_loss"}
+        cycle = {"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9), "interval": "step"}
+        return [optimizer], [plateau, cycle]
+
+
+def patient():
+    return Patient(), *loaders(6)
+
+
 class Contrastive(Supervised):
     def training_step(self, batch, batch_idx):
         z = self(batch[0])

@@ -68,12 +68,6 @@ def test_bad_files_name_the_line(text, message):
         Settings.load("s.yaml")
 
 
-def test_settings_tuned_elsewhere_warn():
-    Path("s.yaml").write_text("version: 1\ntuned_for: 8 x Abacus\nworkers: 3\n")
-    with pytest.warns(UserWarning, match="Abacus"):
-        assert Settings.load("s.yaml").workers == 3
-
-
 @quick
 @given(st.integers(1, 4096), st.sampled_from(["", " "]), st.sampled_from([str.upper, str.lower, str]))
 def test_sizes(amount, gap, case):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 import yaml
 
-from trainperf import machine
 from trainperf.errors import ConfigError
 from trainperf.files import write_atomically
 from trainperf.values import choice, flag, normalise, option, parse_key, parsers, whole
@@ -85,7 +83,7 @@ class Settings:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
-        """Read a YAML file, as written by `save`, by `trainperf tune` or by hand."""
+        """Read a YAML file, as written by `save` or by hand."""
         content, lines = read_yaml(Path(path))
         values = {}
         for key, value in without_header(content, Path(path)).items():
@@ -103,15 +101,9 @@ DEFAULTS: dict[str, Any] = Settings().as_dict()
 
 
 def without_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Check a settings file's version and hardware, and return its other keys."""
+    """Check a settings file's version, and return its other keys."""
     rest = dict(content)
-    version, tuned_for = rest.pop("version", FILE_VERSION), rest.pop("tuned_for", None)
+    version = rest.pop("version", FILE_VERSION)
     if str(version) != str(FILE_VERSION):
         raise ConfigError(f"{path} has version {version}, and this trainperf reads {FILE_VERSION}. Upgrade trainperf.")
-    if tuned_for is not None and tuned_for != machine.hardware():
-        warnings.warn(
-            f"{path} was tuned for {tuned_for}, and this machine has {machine.hardware()}. "
-            "Run `trainperf tune` here for settings that suit it.",
-            stacklevel=3,
-        )
     return rest

@@ -18,7 +18,7 @@ def noise(rng, kind, count):
 
 
 @pytest.mark.parametrize("kind", ["normal", "heavy"])
-@pytest.mark.parametrize("spread", [0.005, 0.015, 0.025, 0.1])
+@pytest.mark.parametrize("spread", [0.004, 0.01, 0.015, 0.02, 0.1])
 def test_stopping_when_tight_keeps_the_error_rate(spread, kind):
     rng, covered = np.random.default_rng(0), 0
     for _ in range(TRIES // 2):

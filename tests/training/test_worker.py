@@ -4,6 +4,7 @@ from pathlib import Path
 
 import projects
 import pytest
+import torch
 from helpers import distance, fit, trial, weights
 
 from trainperf.training.quality import goal_of, plain_names
@@ -107,6 +108,12 @@ def test_a_resumed_trial_ends_with_the_same_weights(settings, work, launcher, tm
     assert distance(weights(resumed), weights(unbroken)) == 0
     assert resumed.metrics["train/samples"] == 63 and len(resumed.curve) == 3
     assert '"step": 0, "total": 6' in (folder / "events.jsonl").read_text()
+
+
+def test_the_checkpoint_to_resume_from_loads_with_weights_only(work):
+    result = work(trial("patient", max_epochs=3))
+    assert result.status == "ok" and "check/gradient_error" in result.metrics
+    assert "optimizer_states" in torch.load(Path(result.folder, RESUME_FILE), weights_only=True)
 
 
 def test_the_worker_side_needs_no_hydra_mlflow_or_dali():

@@ -134,19 +134,18 @@ def faults_in_code(evidence: dict[str, Any], shares: dict[str, float], result: R
         return min(0.9, busy * copies[module]["ms"] / evidence["operator_ms"]) if module in copies else 0
 
     lost = {row["module"]: row for row in _lost(evidence["layouts"] + evidence["layouts_if_channels_last"])}
+    costly = {name: copy for name, copy in copies.items() if name not in lost and share_of(name) > _SHARE}
+    # A copy inside a kernel is often only the echo, in the backward pass, of a fault that has a name or a line.
+    explained = bool(lost) or any(copy["line"] for copy in costly.values())
+    echoes = sum(share_of(name) for name, copy in costly.items() if not copy["line"])
     for name, row in lost.items():
+        gain = 1 / (1 - min(0.9, share_of(name) + echoes / len(lost)))
         when = "" if result.applied["channels_last"] else "With channels_last=true, "
         text = f"{when}{name} ({row['type']}) drops channels-last: it takes NHWC and returns {row['out']}, "
         text += f"so {row['bytes'] / 2**20:.3g} MB are reordered there and again at the next convolution. Replace it."
-        found.append(
-            Finding(
-                message=text, module=name, gain=1 / (1 - share_of(name)), line=_short(copies.get(name, {}).get("line"))
-            )
-        )
-    costly = {name: copy for name, copy in copies.items() if name not in lost and share_of(name) > _SHARE}
+        found.append(Finding(message=text, module=name, gain=gain, line=_short(copies.get(name, {}).get("line"))))
     for name, copy in costly.items():
-        # A copy inside a kernel is often only the echo, in the backward pass, of a transpose that has its own line.
-        if copy["line"] or not any(other["line"] for other in costly.values()):
+        if copy["line"] or not explained:
             line = _short(copy["line"])
             text = f"{name} makes a hidden copy of a transposed or sliced tensor{f' at {line}' if line else ''}: "
             text += f"{copy['mb']:.3g} MB and {copy['ms']:.3g} ms a step, backward pass included."

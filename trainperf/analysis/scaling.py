@@ -19,7 +19,9 @@ def scaling_efficiency(result: Result, others: list[Result]) -> float | None:
     def timed(run: Result) -> bool:
         return run.status == "ok" and _SPEED in run.metrics
 
+    if not timed(result) or ranks_of(result) == 1:
+        return None
     singles = [run.metrics[_SPEED] for run in others if timed(run) and ranks_of(run) == 1 and rest(run) == rest(result)]
-    if not singles or not timed(result) or ranks_of(result) == 1:
+    if not singles:
         return None
     return round(result.metrics[_SPEED] / (ranks_of(result) * sum(singles) / len(singles)), 4)

@@ -9,10 +9,10 @@ ALPHA = 0.05
 # A speedup within this share of 1, either way, is no difference.
 MARGIN = 0.03
 MIN_ROUNDS = 5
-TIGHT = 0.015
+TIGHT = 0.01
 # Stopping once an interval is tight favours rounds that happened to agree. Spending only this share of the error
 # rate makes up for it at every level of noise; the tests simulate that.
-_SEQUENTIAL_SHARE = 0.5
+_SEQUENTIAL_SHARE = 0.6
 
 
 class Estimate(NamedTuple):

@@ -43,8 +43,6 @@ class Point:
 
     trial: Trial
     varied: dict[str, str]
-    # The settings that the user chose, as opposed to those left at their defaults.
-    given: set[str]
 
 
 class Composer:
@@ -64,7 +62,6 @@ class Composer:
         self.hydra = Hydra.create_main_hydra2("trainperf", search_path)
         self.parser = OverridesParser.create(self.hydra.config_loader)
         self.name, self.own_groups = _BASE, bool(config_dir)
-        self.from_file: set[str] = set()
         if config_name and (file := _find_file(config_dir, config_name)):
             self._layer(file)
 
@@ -84,7 +81,7 @@ class Composer:
         choices = [item for entry in listed if isinstance(entry, dict) for item in entry.items()]
         overrides = [{f"override {group.removeprefix('override ')}": choice} for group, choice in choices]
         ConfigStore.instance().store(_USERS, {"defaults": [_BASE, *files, "_self_", *overrides], **content})
-        self.name, self.from_file = _USERS, set(content)
+        self.name = _USERS
 
     def parse(self, arguments: list[str]) -> list[Override]:
         return [self._parse(argument) for argument in arguments]
@@ -133,7 +130,7 @@ class Composer:
         first = BasicSweeper.split_arguments(overrides, None)[0][0]
         head = self.compose(first, RunMode.MULTIRUN)
         if "BasicSweeper" not in head.hydra.sweeper._target_:
-            raise ConfigError("Only Hydra's basic sweeper is supported. To search the settings, use `trainperf tune`.")
+            raise ConfigError("Only Hydra's basic sweeper is supported: every trial is checked before the first runs.")
         if head.hydra.sweeper.params:
             overrides = self.parse([f"{k}={v}" for k, v in head.hydra.sweeper.params.items()]) + overrides
             self._check(overrides)
@@ -156,9 +153,7 @@ class Composer:
             pairs = [text.partition("=")[::2] for text in texts]
             trial = schema.to_trial(resolved(composed[rest], dict(filter(None, map(plain.get, texts)))))
             varied = {key.lstrip("+"): _as_typed(value) for key, value in pairs if key in swept}
-            points.append(
-                Point(trial, varied, {key for key, _ in pairs} | self.from_file | set(trial.settings.changed()))
-            )
+            points.append(Point(trial, varied))
         return points
 
     def _plain_value(self, text: str) -> tuple[str, Any] | None:
@@ -180,8 +175,8 @@ class Composer:
 
     def _check_value(self, key: str, value: Any) -> None:
         group, _, inner = key.partition(".")
-        if key in _GROUPS:
-            options = self.hydra.config_loader.get_group_options(key)
+        is_group = key in _GROUPS or (self.own_groups and key not in schema.TOP_LEVEL and "." not in key)
+        if is_group and (options := self.hydra.config_loader.get_group_options(key)):
             if value not in options:
                 raise ConfigError(
                     f"{key}={value} is not valid: use one of {', '.join(options)}.{did_you_mean(value, options)}"

@@ -80,6 +80,8 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
 
 
 def to_trial(config: Mapping[str, Any]) -> Trial:
+    if missing := [key for key in (*TOP_LEVEL, *GROUP_KEYS) if key not in config]:
+        raise ConfigError(f"{missing[0]} cannot be deleted from the config. Leave it at its default instead.")
     top = {key: parse_key(key, value, TOP_LEVEL) for key, value in config.items() if key not in GROUP_KEYS}
     if top["checkpoint"]:
         top["checkpoint"] = values.parsed("checkpoint", top["checkpoint"], values.existing_path)

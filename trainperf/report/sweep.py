@@ -33,7 +33,11 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
     metrics = {result.metric for result in results if result.metric}
     quality = next(iter(metrics)).removeprefix("val/")[:14] if len(metrics) == 1 else "quality"
     headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality]
-    rows = [[str(i + 1), *cells[i], *_figures(result, results[:i])] for i, result in enumerate(results)]
+    rows, alike = [], defaultdict(list)
+    for i, result in enumerate(results):
+        peers = alike[frozenset(workload(result).items())]
+        rows.append([str(i + 1), *cells[i], *_figures(result, peers)])
+        peers += [result] * (result.status == "ok")
     out.print()
     out.print(table(headers, rows, text_columns=1 + len(keys)))
     out.print()
@@ -49,22 +53,22 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
         out.print("Each row is one run, too few for an interval: identical runs can differ by 10%.")
 
 
-def _ratio(result: Result, earlier: list[Result]) -> str:
-    peers = [run for run in earlier if run.status == "ok" and workload(run) == workload(result)]
+def _ratio(result: Result, peers: list[Result]) -> str:
+    """`peers` are the earlier runs of the same workload."""
     if result.no_effect and not all(can_differ(run, result) for run in peers):
         return "no effect"
     first = next((run for run in peers if _SPEED in run.metrics), result)
     return f"{result.metrics[_SPEED] / first.metrics[_SPEED]:.2f}x" if _SPEED in result.metrics else "-"
 
 
-def _figures(result: Result, earlier: list[Result]) -> list[str]:
+def _figures(result: Result, peers: list[Result]) -> list[str]:
     if result.status != "ok":
         return [result.status, *[""] * 5]
     found = result.metrics
     quality = figure(result.quality, percent=True) if result.metric == "val/accuracy" else _precise(result.quality)
     wait = f"{found['speed/data_wait']:.0%}" if "speed/data_wait" in found else "-"
     speed, memory = figure(found.get(_SPEED)), figure(found.get("memory/peak_mb"))
-    return [speed, _ratio(result, earlier), memory, wait, f"{found.get('speed/warmup_s', 0):.1f} s", quality]
+    return [speed, _ratio(result, peers), memory, wait, f"{found.get('speed/warmup_s', 0):.1f} s", quality]
 
 
 def _precise(value: float | None) -> str:

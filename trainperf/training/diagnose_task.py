@@ -22,7 +22,6 @@ from trainperf.training.hooks import wrap
 from trainperf.training.phases import Experiments
 from trainperf.training.recorder import rounded
 from trainperf.training.rehearsal import Done, Rehearsal
-from trainperf.training.timing_tasks import FOREVER
 from trainperf.training.train_task import peak_rate
 from trainperf.training.trainer import Trainer
 from trainperf.training.worker import Worker
@@ -31,13 +30,12 @@ from trainperf.trial import EVIDENCE_FILE, TRACE_FILE
 
 def diagnose(worker: Worker) -> None:
     project = worker.build()
-    trainer = worker.make_trainer([], max_steps=FOREVER, max_epochs=FOREVER, limit_val_batches=0)
+    trainer = worker.make_timing_trainer()
     experiments = Experiments(trainer)
     worker.log.write(phase="timing the step")
     with contextlib.ExitStack() as undo, contextlib.suppress(Done):
         experiments.install(undo)
-        if worker.trial.options.checkpoint:
-            worker.start_from_weights(undo)
+        worker.start_from_weights(undo)
         trainer.fit(project.module, **project.data)
     if "loader_ms" not in experiments.found:
         raise Unsupported("The module stopped the training before it could be measured.")

@@ -77,7 +77,8 @@ def weight_losses(undo: ExitStack, trainer: Trainer, monitor: Monitor) -> None:
         output = original(*args, **kwargs)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if torch.is_tensor(loss):
-            samples = monitor.batch_samples
+            # Lightning's learning-rate finder runs without the callbacks, and so without the count.
+            samples = monitor.batch_samples if monitor in trainer.callbacks else 1  # type: ignore[attr-defined]
             scales[:] = [window.scale(denominator(loss, samples), samples > 0, monitor.loaders.ranks)]
         elif not trainer.fit_loop._should_accumulate():
             window.close(trainer.lightning_module.parameters())

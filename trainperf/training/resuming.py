@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 
+from trainperf.files import writing
+from trainperf.techniques.undo import override
 from trainperf.training.hooks import wrap
 
 # Saving may take one part in this many of the run.
@@ -33,7 +35,11 @@ class Resumable(Callback):
             original()  # only now have all schedulers stepped and all counters moved on
             if not loop.done and trainer.strategy.broadcast(time.monotonic() >= self._due):
                 start = time.monotonic()
-                trainer.save_checkpoint(self.path, weights_only=False)
+                with writing(self.path), ExitStack() as undo:
+                    # They are not needed, and may hold credentials or objects that `weights_only` refuses.
+                    for owner in (pl_module, *[trainer.datamodule] * (trainer.datamodule is not None)):
+                        undo.callback(override(owner, "_hparams", {}))
+                    trainer.save_checkpoint(self.path, weights_only=False)
                 self._due = start + _TIME_SHARE * (time.monotonic() - start)
 
         if self._saved is None:

@@ -1,6 +1,7 @@
 """The tasks behind `trainperf bench`: a short pilot for memory, and endless runs that are timed from outside."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,9 +24,8 @@ from trainperf.training.probe import device_peak
 from trainperf.training.recorder import rounded
 from trainperf.training.train_task import add_quality
 from trainperf.training.trainer import Trainer
-from trainperf.training.worker import Worker
+from trainperf.training.worker import FOREVER, Worker
 
-FOREVER = 10**6
 _PILOT_STEPS = 4
 _WARMUP_SECONDS, _DRAIN_SECONDS = 0.2, 1.0
 # The most that a run may gain, as a share of a short turn, from waits that go on while it is frozen.
@@ -68,11 +68,10 @@ class _Steps:
 
 def _fit(worker: Worker, steps: int, prepare: Callable[[Trainer], None] = lambda _: None) -> Trainer:
     project = worker.build()
-    trainer = worker.make_trainer([], max_steps=steps, max_epochs=FOREVER, limit_val_batches=0)
+    trainer = worker.make_timing_trainer(steps)
     prepare(trainer)
     with contextlib.ExitStack() as undo:
-        if worker.trial.options.checkpoint:
-            worker.start_from_weights(undo)
+        worker.start_from_weights(undo)
         trainer.fit(project.module, **project.data)
     return trainer
 
@@ -99,7 +98,8 @@ def timed(worker: Worker) -> None:
 
         trainer.callbacks.append(LambdaCallback(on_train_start=start))  # type: ignore[attr-defined]
 
-    _fit(worker, 1000 * FOREVER, prepare)
+    _fit(worker, FOREVER, prepare)
+    raise Unsupported("The module ended its training after a few steps, so it cannot be timed.")
 
 
 class _Replay(Callback):
@@ -153,8 +153,7 @@ def _validate(worker: Worker, then: Callable[[_Replay], None], **arguments: Any)
     data = {"dataloaders": project.data["val_dataloaders"]} if "val_dataloaders" in project.data else project.data
     has_data = data.get("dataloaders", True) is not None
     with contextlib.ExitStack() as undo:
-        if worker.trial.options.checkpoint:
-            worker.start_from_weights(undo)
+        worker.start_from_weights(undo)
         if has_data:
             trainer.validate(project.module, **data, verbose=False)
     if not replay.calls or not replay.samples:
@@ -194,7 +193,7 @@ def inference_pilot(worker: Worker) -> None:
 def inference_timed(worker: Worker) -> None:
     def repeat(replay: _Replay) -> None:
         steps = _Steps(worker, replay.trainer.strategy.root_device)
-        for step in range(1000 * FOREVER):
+        for step in itertools.count():
             replay()
             steps.done(step * replay.samples)
 

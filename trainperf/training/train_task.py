@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from trainperf.errors import Diverged, Unsupported
+from trainperf.files import writing
 from trainperf.measure.flops import matmul_rate
 from trainperf.measure.memory import local
 from trainperf.techniques.precision import has_hardware, tf32
@@ -28,7 +29,7 @@ _FEW_STEPS = 10
 def planned_epochs(worker: Worker, project: Project) -> int:
     options = worker.trial.options
     if options.max_epochs or options.max_steps:
-        return options.max_epochs or 1_000_000_000
+        return options.max_epochs or -1
     return worker.trial.recipe.trainer.get("max_epochs") or getattr(
         project.data.get("datamodule"), "epochs_to_train", 1
     )
@@ -36,15 +37,14 @@ def planned_epochs(worker: Worker, project: Project) -> int:
 
 def train(worker: Worker) -> None:
     options, resume = worker.trial.options, worker.folder / RESUME_FILE
-    project = worker.build()
+    project, was_resumable = worker.build(), resume.exists()
     trainer = worker.make_trainer(
         [Resumable(resume)],
         max_steps=options.max_steps or -1,
         max_epochs=planned_epochs(worker, project),
         sharded_checkpoints=options.save == "sharded",
     )
-    # Only the first node holds the file, so a trial on several starts afresh.
-    start = resume if resume.exists() and trainer.num_nodes == 1 else None
+    start = resume if was_resumable and _has_optimizer(resume) else None
     with ExitStack() as undo:
         if options.checkpoint and not start:
             if _has_optimizer(options.checkpoint):
@@ -57,9 +57,12 @@ def train(worker: Worker) -> None:
     result = worker.result("ok")
     add_quality(result, worker)
     _describe(result, trainer, project)
+    if was_resumable and start != resume:
+        result.notes.append("Its checkpoint does not load with weights_only, so it started afresh.")
     if options.save != "none":
         result.checkpoint = str(worker.folder / "last.ckpt")
-        trainer.save_checkpoint(result.checkpoint, weights_only=options.save == "weights")
+        with writing(worker.folder, "Free some room, or set save=none."):
+            trainer.save_checkpoint(result.checkpoint, weights_only=options.save == "weights")
     worker.report(result)  # whatever becomes of the check, the result stands
 
     worker.log.write(phase="checking")
@@ -74,7 +77,7 @@ def train(worker: Worker) -> None:
     worker.report(result)
 
 
-def _has_optimizer(path: str) -> bool:
+def _has_optimizer(path: str | Path) -> bool:
     try:
         return "optimizer_states" in load_checkpoint(path)
     except Exception:  # loading its weights will say what is wrong

@@ -99,6 +99,7 @@ class Trainer(lightning.Trainer):
             check_rules(self.settings, self.world_size)
             applied.values, applied.no_effect, applied.notes = self.settings.as_dict(), {}, []
         changes = Changes(self.settings, applied)
+        started: list[bool] = []
         with changes.undo as undo:
             undo.callback(self._fused.clear)
             undo.callback(override(self, "accumulate_grad_batches", self.accumulate_grad_batches))
@@ -126,7 +127,9 @@ class Trainer(lightning.Trainer):
 
             @hooks.wrap(undo, self.fit_loop, "on_run_start")
             def start(original: Any) -> None:
-                self._prepare_steps(changes)
+                if not started:  # Lightning's tuners run the loop more than once
+                    started.append(True)
+                    self._prepare_steps(changes)
                 original()
 
             try:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 
 from trainperf import machine
@@ -15,6 +16,8 @@ from trainperf.training.project import Project, build_project
 from trainperf.training.recorder import EventLog, Recorder, rounded
 from trainperf.training.trainer import Trainer
 from trainperf.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
+
+FOREVER = 10**6
 
 
 @dataclass
@@ -64,10 +67,21 @@ class Worker:
         self.recorder.attach(monitor)
         return self.trainer
 
+    def make_timing_trainer(self, steps: int = FOREVER) -> Trainer:
+        """For steps that are only timed: no validation, and nothing that needs it or that ends a short run."""
+
+        def start(trainer: Any, module: Any) -> None:
+            trainer.callbacks[:] = [c for c in trainer.callbacks if not isinstance(c, EarlyStopping | Checkpoint)]
+            vars(trainer.fit_loop.epoch_loop)["_update_learning_rates"] = lambda **_: None
+
+        callbacks = [LambdaCallback(on_train_epoch_start=start)]
+        return self.make_trainer(callbacks, max_steps=steps, max_epochs=FOREVER, limit_val_batches=0)
+
     def start_from_weights(self, undo: Any) -> None:
-        """Load `checkpoint` into the module once it is built, which may be as late as `configure_model`."""
+        """Load `checkpoint`, if given, into the module once it is built: as late as `configure_model`."""
         trainer, path = self.trainer, self.trial.options.checkpoint
-        assert trainer is not None and path is not None
+        if trainer is None or path is None:
+            return
 
         @wrap(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks")
         def restore(original: Any, *args: Any) -> None:
