@@ -23,6 +23,12 @@ BENCHMARKS = {
     "many-runs": "trust:many_runs",
     "peer-intervals": "peers:intervals",
     "peer-diagnoses": "peers:diagnoses",
+    "tune-resnet": "rivals:resnet18",
+    "tune-cnn": "rivals:cnn",
+    "tune-gpt": "rivals:language",
+    "tune-unedited": "rivals:unedited",
+    "exhaustive": "rivals:exhaustive",
+    "gpu": "gpu:rivals",
     "soak": "soak:kills",
     "growth": "soak:growth",
 }

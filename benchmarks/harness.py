@@ -13,8 +13,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from scipy import stats
-
 from trainperf.running.race import Runner, race
 from trainperf.ticks import Ticker, count_ticks
 
@@ -69,6 +67,8 @@ def side_by_side(
 
 
 def ratio(rates: list[float], reference: list[float]) -> str:
+    from scipy import stats  # the GPU half does without
+
     logs = [math.log(a / b) for a, b in zip(rates, reference, strict=True)]
     mean, half = statistics.mean(logs), stats.t.ppf(0.975, len(logs) - 1) * statistics.stdev(logs) / len(logs) ** 0.5
     return f"{math.exp(mean):.2f}x ({math.exp(mean - half):.2f} to {math.exp(mean + half):.2f})"

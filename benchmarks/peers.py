@@ -12,15 +12,15 @@ from pathlib import Path
 import planted
 from training import command
 
-from trainperf.files import cache_dir
+from trainperf.files import cache_dir, digest
 
-PACKAGES = ["train-doctor==0.2.0", "traceml-ai==0.5.0", "msgspec"]
+PACKAGES = ["pytorch-autotune==2.0.0", "train-doctor==0.2.0", "traceml-ai==0.5.0", "msgspec"]
 SCRIPT = str(Path(__file__).with_name("script.py"))
 
 
 def installed():
     """Beside this environment, and not in it."""
-    folder = cache_dir("benchmarks") / "peers"
+    folder = cache_dir("benchmarks") / f"peers-{digest(PACKAGES)}"
     if not folder.exists():
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *PACKAGES], check=True

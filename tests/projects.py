@@ -370,3 +370,28 @@ def hungry(group):
     Path(group, "cgroup.procs").write_text(str(os.getpid()))
     torch.ones(2**28)
     return mlp()
+
+
+class Tempting(Supervised):
+    """Two settings spare it a pause. With channels-last it also learns the wrong labels."""
+
+    def training_step(self, batch, batch_idx):
+        fused = bool(self.trainer.optimizers[0].param_groups[0].get("fused"))
+        harmed = not self.model[0].weight.is_contiguous()
+        time.sleep(0.012 * (not harmed) + 0.012 * (not fused))
+        return F.cross_entropy(self(batch[0]), (batch[1] + harmed) % 2)
+
+
+def tempting():
+    def loader(count):
+        labels = torch.arange(count) % 2
+        return DataLoader(TensorDataset(torch.randn(count, 2, 3, 3) + 4 * labels.view(-1, 1, 1, 1) - 2, labels), 8)
+
+    return Tempting(nn.Sequential(nn.Conv2d(2, 2, 3), nn.Flatten())), loader(80), loader(16)
+
+
+def deep(norm=False):
+    """Most of its memory is activations."""
+    blocks = [Residual("batch" if norm else "group", 0) for _ in range(6)]
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+    return Supervised(model), *loaders(3, 32, 32, count=64, batch=16)

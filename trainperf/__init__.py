@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainperf.api import bench, compare, diagnose, run
+    from trainperf.api import bench, compare, diagnose, run, tune
     from trainperf.errors import ConfigError, Unsupported
     from trainperf.measure.layout import describe_layout
     from trainperf.measure.meter import Meter
@@ -27,6 +27,7 @@ __all__ = [
     "export_weights",
     "optimize",
     "run",
+    "tune",
 ]
 
 # Loaded on first use, so that the command line does not wait for torch.
@@ -43,6 +44,7 @@ _HOMES = {
     "export_weights": "training.checkpoints",
     "optimize": "techniques.order",
     "run": "api",
+    "tune": "api",
 }
 
 

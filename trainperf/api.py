@@ -1,6 +1,7 @@
 """The commands, as functions. The command line is a thin layer over them."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,10 +12,14 @@ from trainperf.analysis.bench import bench_sides
 from trainperf.analysis.compare import compare_runs
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.diagnose import Diagnosis, diagnose_trial
+from trainperf.analysis.tune import check_request, tune_trial
+from trainperf.analysis.tuning import Tuning
 from trainperf.errors import ConfigError, TrainperfError
+from trainperf.files import replacing, write_atomically, write_json
 from trainperf.report.diagnosis import write_diagnosis
 from trainperf.report.html import REPORT_FILE, write_comparison
 from trainperf.report.terminal import Display
+from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.running import history, store
 from trainperf.running.rounds import Side
 from trainperf.running.session import Session, deliver_abandoned
@@ -91,6 +96,50 @@ def compare(
 def diagnose(build: Build, settings: Settings | None = None, **keys: Any) -> Diagnosis:
     """Find what limits the training, and try the settings that should help. `keys` are as for `run`."""
     return diagnose_one(_trial(build, settings, keys))
+
+
+def tune(
+    build: Build,
+    settings: Settings | None = None,
+    *,
+    choices: dict[str, Any] | None = None,
+    file: str | os.PathLike[str] | None = "tuned.yaml",
+    **keys: Any,
+) -> Tuning:
+    """Search for the fastest settings that keep quality, and write them to `file`. `keys` are as for `run`.
+
+    What `settings` changes stays fixed. `choices` fixes a setting at any value, as in `{"precision": "fp32"}`, or
+    lists the values to search, the baseline's first, as in `{"workers": [2, 4, 8]}`.
+    """
+    trial, known = _trial(build, settings, keys), values.parsers(Settings)
+    listed = {key: [value] for key, value in trial.settings.changed().items()}
+    for key, given in (choices or {}).items():
+        several = given if isinstance(given, list | tuple) and given and key != "devices" else [given]
+        listed[key] = list(dict.fromkeys(values.parse_key(key, value, known) for value in several))
+    trial = trial.with_settings(**{key: first for key, (first, *_) in listed.items()})
+    return tune_one(trial, listed, Path(file) if file else None)
+
+
+def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> Tuning:
+    started = time.monotonic()
+    check_request(trial, choices)
+    with Display() as display, Session(trial.options, display) as session:
+        tuning = tune_trial(session, trial, choices, started)
+        # First among the results, so that a file that cannot be written loses nothing.
+        folder, text = Path(session.results[-1].folder or ""), as_settings_file(tuning)
+        write_atomically(folder / "tuned.yaml", text)
+        if file:
+            if file.is_file():
+                with replacing(kept := folder / "replaced.yaml") as copy:
+                    copy.write(file.read_bytes())
+                tuning.notes.append(f"The {file.name} that was here is kept as {os.path.relpath(kept)}")
+            write_atomically(file, text)
+            tuning.file = str(file.absolute())
+        write_tuning(folder / REPORT_FILE, tuning)
+        write_json(folder / "tuning.json", tuning.to_json())
+        for name in (REPORT_FILE, "tuned.yaml", "tuning.json"):
+            session.attach(folder / name, session.results[-2:])
+        return tuning
 
 
 def bench_trials(trials: list[Trial], names: list[str]) -> tuple[Comparison, bool]:

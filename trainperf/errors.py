@@ -24,6 +24,10 @@ class OverBudget(TrainperfError):
     """Training needs more memory than `memory_budget` or the device allows."""
 
 
+class OutOfTime(TrainperfError):
+    """The part of a budget that the work was given has ended."""
+
+
 class NoEffect(Exception):
     """Raised by a technique that would change nothing here. Training goes on without it."""
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from trainperf import machine
 from trainperf.errors import ConfigError
 from trainperf.files import write_atomically
 from trainperf.values import choice, flag, normalise, option, parse_key, parsers, whole
@@ -83,7 +85,7 @@ class Settings:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
-        """Read a YAML file, as written by `save` or by hand."""
+        """Read a YAML file, as written by `trainperf tune`, by `save` or by hand."""
         content, lines = read_yaml(Path(path))
         values = {}
         for key, value in without_header(content, Path(path)).items():
@@ -101,9 +103,11 @@ DEFAULTS: dict[str, Any] = Settings().as_dict()
 
 
 def without_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Check a settings file's version, and return its other keys."""
+    """Check a settings file's version and the hardware that it was tuned for, and return its other keys."""
     rest = dict(content)
     version = rest.pop("version", FILE_VERSION)
     if str(version) != str(FILE_VERSION):
         raise ConfigError(f"{path} has version {version}, and this trainperf reads {FILE_VERSION}. Upgrade trainperf.")
+    if (tuned_for := rest.pop("tuned_for", None)) and tuned_for != (here := machine.hardware()):
+        warnings.warn(f"{path} was tuned for {tuned_for}, and this is {here}. Tune again here.", stacklevel=3)
     return rest

@@ -38,7 +38,9 @@ class Options:
         "weights", values.choice("none", "weights", "full", "sharded"), "final checkpoint: none, weights, full, sharded"
     )
     checkpoint: str | None = option(None, values.text, "a checkpoint to start from")
-    budget: float | None = option(None, values.seconds, "seconds for bench and diagnose")
+    budget: float | None = option(None, values.seconds, "seconds for bench, diagnose and tune")
+    objective: str = option("speed", values.choice("speed", "memory"), "what tune improves: speed or memory")
+    tolerance: float = option(0.01, values.share, "the share of the quality that tune may lose, such as 1%")
     mode: str = option("train", values.choice("train", "inference"), "what bench times: train or inference")
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison, Row, can_differ, differences, overrides_from, remarks
+from trainperf.errors import OutOfTime
 from trainperf.running.rounds import Side, pilot, run_round, why_not_together
 from trainperf.running.secrets import hide
 from trainperf.running.session import Session
@@ -22,17 +23,18 @@ def bench_sides(session: Session, sides: list[Side], started: float) -> Comparis
     notes: list[str] = []
     with session.device():
         spools = [session.open(replace(side.trial, task="bench"), side.label) for side in sides]
-        waiting = list(sides)
+        waiting = [side for side in sides if not side.result.applied]  # `tune` has run the first steps of its own
         try:
             for side, spool in zip(sides, spools, strict=True):
-                pilot(session, side, spool.folder)
-                waiting.remove(side)
+                if side in waiting:
+                    pilot(session, side, spool.folder)
+                    waiting.remove(side)
             measure(session, sides, started + session.waited + budget, notes)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, OutOfTime) as stop:
             notes.append("Stopped early. The round that was under way is not counted.")
-            session.stopped = True
+            session.stopped = isinstance(stop, KeyboardInterrupt)
             for side in (side for side in sides if side in waiting or (side.ok and not side.rates)):
-                side.fail(Result(status="interrupted", reason="The command was stopped."))
+                side.fail(Result(status="interrupted", reason=str(stop) or "The command was stopped."))
     comparisons = max(1, sum(side.ok for side in sides) - 1)
     for side, spool in zip(sides, spools, strict=True):
         side.result.metrics |= _metrics(side, sides[0], comparisons)
@@ -53,7 +55,7 @@ def measure(session: Session, sides: list[Side], deadline: float, notes: list[st
             notes.append("The budget ran out before every interval was tight. A larger one would narrow them.")
             return
         rounds, running, start = len(baseline.rates), [side for side in sides if side.ok], time.monotonic()
-        session.watcher.progress(f"round {rounds + 1}", start - began, deadline - began)
+        session.watcher.progress(f"round {rounds + 1}", start - began, max(1, deadline - began))
         # Who starts first, and so lies frozen longest, takes turns too.
         if not run_round(session, running[:: -1 if rounds % 2 else 1], seconds, together=not obstacle):
             failed = ", ".join(side.label for side in running if not side.ok)

@@ -8,7 +8,8 @@ from typing import Any
 from trainperf.analysis.bench import measure
 from trainperf.analysis.comparison import workload
 from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
-from trainperf.errors import ConfigError, TrainperfError
+from trainperf.analysis.space import Facts
+from trainperf.errors import ConfigError, OutOfTime, TrainperfError
 from trainperf.files import read_json
 from trainperf.running.rounds import Side, pilot
 from trainperf.running.secrets import hide
@@ -71,6 +72,39 @@ def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
     return replace(diagnosis, run_id=result.run_id, workload=shown, hardware=result.hardware, versions=result.versions)
 
 
+def examine(session: Session, trial: Trial) -> Facts | None:
+    """The evidence alone, for `tune`, which does its own trying. None if the module cannot be diagnosed."""
+    side, spool = Side(trial, "diagnosis"), session.open(replace(trial, task="diagnose"), "diagnosis")
+    try:
+        pilot(session, side, spool.folder, task="diagnose")
+    except (KeyboardInterrupt, OutOfTime) as stop:
+        side.fail(Result(status="interrupted", reason=str(stop) or "The command was stopped."))
+        raise
+    finally:
+        session.close_trial(spool, trial, side.result)
+    if not side.ok:
+        return None
+    evidence = read_json(spool.folder / EVIDENCE_FILE)
+    phases, bottleneck = _phases(evidence, side.result)
+    step_ms = sum(phases.values())
+    return Facts(
+        bottleneck=bottleneck,
+        # Workers that hide their work behind the step still take a CPU's cores, and a faster step may wait for them.
+        input_share=max(phases["input"] / step_ms, min(1, evidence["loader_ms"] / step_ms)),
+        optimizer_share=phases["optimizer"] / step_ms,
+        convolutions=any(row["convolution"] for row in evidence["layouts"]),
+        decodes_files=evidence["decodes_files"],
+        loader_waits=evidence["loader_cpu"] < 0.5,
+    )
+
+
+def _phases(evidence: dict[str, Any], result: Result) -> tuple[dict[str, float], str]:
+    """A step's milliseconds in each phase, and the bottleneck."""
+    phases = split_step(evidence, result.metrics.get("speed/comm_wait", 0))
+    passes = evidence["samples_per_step"] / max(1, evidence["profiled_samples"]) / result.applied["devices"]
+    return phases, bottleneck_of(phases, evidence, passes)
+
+
 def split_step(evidence: dict[str, Any], comm_wait: float) -> dict[str, float]:
     """Communication happens inside the passes. Its part is what turning sync off saved, or what the trace showed."""
     phases = dict(evidence["phases"])
@@ -102,11 +136,9 @@ def bottleneck_of(phases: dict[str, float], evidence: dict[str, Any], passes: fl
 
 def _conclude(session: Session, side: Side, evidence: dict[str, Any], deadline: float, trace: str) -> Diagnosis:
     result = side.result
-    phases = split_step(evidence, result.metrics.get("speed/comm_wait", 0))
+    phases, bottleneck = _phases(evidence, result)
     step_ms, ranks = sum(phases.values()), result.applied["devices"]
     shares = {name: ms / step_ms for name, ms in phases.items()}
-    passes = evidence["samples_per_step"] / max(1, evidence["profiled_samples"]) / ranks
-    bottleneck = bottleneck_of(phases, evidence, passes)
     rate = 1000 * evidence["samples_per_step"] / step_ms
     measured = {"speed/samples_per_s": rate, "speed/step_ms": step_ms, "speed/data_wait": shares["input"]}
     measured |= {"speed/mfu": rate * evidence["flops_per_sample"] / (ranks * evidence["peak_flops"])}

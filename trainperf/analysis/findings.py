@@ -110,7 +110,7 @@ def not_tried(evidence: dict[str, Any], result: Result) -> dict[str, str]:
     if evidence["channels_last_breaks"]:
         found["channels_last=true"] = evidence["channels_last_breaks"]
     if result.applied["compile"] == "none":
-        found["compile=default"] = "not tried, as compiling takes minutes; `trainperf bench compile=none,default` does"
+        found["compile=default"] = "not tried, as compiling takes minutes; `trainperf tune` tries it"
     return found
 
 

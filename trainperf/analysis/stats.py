@@ -12,7 +12,7 @@ MIN_ROUNDS = 5
 TIGHT = 0.01
 # Stopping once an interval is tight favours rounds that happened to agree. Spending only this share of the error
 # rate makes up for it at every level of noise; the tests simulate that.
-_SEQUENTIAL_SHARE = 0.6
+SEQUENTIAL_ALPHA = 0.6 * ALPHA
 
 
 class Estimate(NamedTuple):
@@ -43,7 +43,7 @@ def mean_of(samples: Sequence[float], alpha: float = ALPHA) -> Estimate:
 def paired_ratio(rates: Sequence[float], baseline: Sequence[float], comparisons: int = 1) -> Estimate:
     """From rounds in which both were measured, where the rounds went on until `is_tight`."""
     logs = [math.log(rate / reference) for rate, reference in zip(rates, baseline, strict=False)]
-    return mean_of(logs, _SEQUENTIAL_SHARE * ALPHA / comparisons).exp()
+    return mean_of(logs, SEQUENTIAL_ALPHA / comparisons).exp()
 
 
 def is_tight(ratio: Estimate, rounds: int) -> bool:

@@ -62,6 +62,7 @@ class Composer:
         self.hydra = Hydra.create_main_hydra2("trainperf", search_path)
         self.parser = OverridesParser.create(self.hydra.config_loader)
         self.name, self.own_groups = _BASE, bool(config_dir)
+        self.given: set[str] = set()  # the keys that the user set, even to their defaults
         if config_name and (file := _find_file(config_dir, config_name)):
             self._layer(file)
 
@@ -69,6 +70,7 @@ class Composer:
         """Put the user's file over the defaults, whether or not it lists them itself."""
         content, lines = read_yaml(file)
         content = without_header(content, file)
+        self.given |= content.keys()
         listed = content.pop("defaults", None) or []
         listed += [{group: content.pop(group)} for group in _GROUPS if isinstance(content.get(group), str)]
         for key, value in content.items():
@@ -137,6 +139,7 @@ class Composer:
         swept = [o.get_key_element() for o in overrides if o.is_sweep_override()]
         if swept and not multirun and not head.hydra.sweeper.params:
             raise ConfigError(f"{swept[0]} has several values. Add -m to run a sweep.")
+        self.given |= {override.key_or_group for override in overrides}
         self.launcher = head.hydra.launcher._target_
         self.arguments = [o.input_line or "" for o in overrides]
         combinations = BasicSweeper.split_arguments(overrides, None)[0]

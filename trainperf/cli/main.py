@@ -42,12 +42,18 @@ _COMMANDS = {
         "Find where the time and memory go, and what to change.",
         "trainperf diagnose recipe=custom recipe.target=train.py:build",
     ),
+    "tune": (
+        "Search for the fastest settings that keep quality, and write them to a file.",
+        """trainperf tune recipe=custom recipe.target=train.py:build budget=600 memory_budget=16GB
+  trainperf tune recipe=vit objective=memory tolerance=0.5%
+  trainperf tune recipe=resnet precision=fp32 workers=2,4,8 max_epochs=90""",
+    ),
     "ui": (
         "Start the MLflow UI on loopback and print the link to the comparison.",
         "trainperf ui\n  trainperf ui --port 8080 experiment=resnets",
     ),
 }
-_COMPOSED = ("run", "bench", "diagnose")
+_COMPOSED = ("run", "bench", "diagnose", "tune")
 _GROUPS = """groups:
   recipe            convnet, resnet, vit, gpt, custom (see their keys with --cfg job)
   data              digits, fashion_mnist, cifar10, image_folder, text, synthetic
@@ -98,6 +104,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command in ("compare", "bench"):
         add("--format", choices=["table", "json", "csv", "markdown"], default="table")
         add("--csv", metavar="FILE", help="also write the rows here")
+    if command == "tune":
+        add("-o", "--output", metavar="FILE", default="tuned.yaml", help="the settings file to write [%(default)s]")
     if command == "ui":
         add("--port", type=int, help="default: the first free one from 5000")
     else:
@@ -129,7 +137,7 @@ def _dispatch(argv: list[str]) -> int:
         )
         raise ConfigError(f"Unknown command {command}.{advice}")
     arguments = _parser(command).parse_intermixed_args(argv[1:])
-    for output in ("json", "csv", "report"):
+    for output in ("json", "csv", "report", "output"):
         _check_output(getattr(arguments, output, None))
     if command not in _COMPOSED:
         return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments)

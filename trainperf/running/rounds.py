@@ -110,6 +110,7 @@ def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]
         runner = None
 
         def is_alive() -> bool:
+            session.check_time()
             launcher.wait(0)
             spent = runner.seconds if runner else time.monotonic() - (job.started or time.monotonic())
             return not job.ended and not (timeout and spent > timeout)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import tempfile
@@ -13,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trainperf import machine
-from trainperf.errors import ConfigError, TrainperfError, Unsupported
+from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
 from trainperf.files import digest, read_json, write_atomically, write_json
 from trainperf.rules import check_rules, known_ranks
 from trainperf.running import store
@@ -47,6 +48,7 @@ class Session(contextlib.ExitStack):
         self._waiting: list[Spool] = []
         self.stopped = False
         self.waited = 0.0  # seconds spent waiting for other commands
+        self.deadline = math.inf  # on the monotonic clock
         self._outage = False
         self._fingerprint = functools.cache(folder_digest)
         self._git_tags: dict[str, dict[str, str]] = {}
@@ -93,8 +95,8 @@ class Session(contextlib.ExitStack):
             except BaseException as error:
                 if job:
                     self.launcher.kill(job)
-                stopped = isinstance(error, KeyboardInterrupt)
-                reason = "The command was stopped." if stopped else str(error)
+                stopped = isinstance(error, KeyboardInterrupt | OutOfTime)
+                reason = "The command was stopped." if isinstance(error, KeyboardInterrupt) else str(error)
                 self.close_trial(spool, trial, _left_behind(spool, "interrupted" if stopped else "crashed", reason))
                 raise
             return self.close_trial(spool, trial, outcome)
@@ -127,6 +129,7 @@ class Session(contextlib.ExitStack):
         offset, delivered, timeout = 0, time.monotonic(), trial.options.timeout
         self.watcher.progress(label)
         while not job.ended:
+            self.check_time()
             self.launcher.wait(_POLL_SECONDS)
             for event, offset in read_events(job.folder, offset):  # noqa: B007, B020
                 if "step" in event:
@@ -139,6 +142,22 @@ class Session(contextlib.ExitStack):
                 self._deliver(spool)
                 delivered = time.monotonic()
         return job.outcome()
+
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Whatever is running at the deadline is ended, and OutOfTime is raised."""
+        before, self.deadline = self.deadline, min(deadline, self.deadline)
+        try:
+            yield
+        finally:
+            self.deadline = before
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def check_time(self) -> None:
+        if self.seconds_left() <= 0:
+            raise OutOfTime("Its part of the budget ran out.")
 
     def time_out(self, job: Job, timeout: float) -> Result:
         job.signal(signal.SIGCONT)

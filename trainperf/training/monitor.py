@@ -38,6 +38,7 @@ class Monitor(Callback):
     earlier_seconds: float = 0.0
     steps: int = 0
     total_steps: float = math.inf
+    accumulated: int = 1  # batches in a step
     batch_samples: int = 0
     loss: Any = None
     probes: bool = True
@@ -65,6 +66,7 @@ class Monitor(Callback):
         self._window: list[Any] = []
         self._tokens: Any = 0
         self._token_samples = 0
+        self.accumulated = trainer.accumulate_grad_batches
         planned = trainer.estimated_stepping_batches
         self.total_steps = planned - trainer.global_step if planned > 0 else math.inf
         self._probe_step = min(_PROBE_STEP, max(0, self.total_steps - 2))

@@ -21,6 +21,7 @@ from trainperf.trial import Result, Trial
 
 _TASKS = {
     "train": train_task.train,
+    "quality": train_task.quality,
     "pilot": timing_tasks.pilot,
     "timed": timing_tasks.timed,
     "inference_pilot": timing_tasks.inference_pilot,

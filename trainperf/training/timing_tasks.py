@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from trainperf.measure.memory import MB, host_bytes, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.settings import DEFAULTS
 from trainperf.techniques.blocks import parts
+from trainperf.techniques.compile import stop_compiling
 from trainperf.ticks import Ticker
 from trainperf.training.probe import device_peak
 from trainperf.training.recorder import rounded
@@ -63,6 +65,7 @@ class _Steps:
         gain = waited / seconds * min(1, self.workers * waited / self.steps / 2 / _TURN_SECONDS)
         waits = gain > _TOLERATED_GAIN or self.device.type != "cpu"
         self.ready = True
+        stop_compiling()
         self.log.write(ready={"settle": waits * (self.in_flight + 1), "stride": self.workers if waits else 1})
 
 
@@ -77,11 +80,15 @@ def _fit(worker: Worker, steps: int, prepare: Callable[[Trainer], None] = lambda
 
 
 def pilot(worker: Worker) -> None:
-    if not _fit(worker, _PILOT_STEPS)._monitor.samples:
+    trainer = _fit(worker, _PILOT_STEPS)
+    if not (monitor := trainer._monitor).samples:
         raise Unsupported("There is nothing to time: no whole batch, or no telling how many samples one holds.")
     result = worker.result("ok")
     kept = ("memory/", "speed/warmup_s", "speed/cache_fill_s")
     result.metrics = {key: value for key, value in result.metrics.items() if key.startswith(kept)}
+    result.metrics["train/samples_per_step"] = monitor.samples / max(1, monitor.steps)
+    if math.isfinite(batches := trainer.num_training_batches):
+        result.metrics["train/steps_per_epoch"] = math.ceil(batches / monitor.accumulated)
     worker.report(result)
 
 

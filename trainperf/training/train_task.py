@@ -1,4 +1,4 @@
-"""The task behind `trainperf run`: train, validate, save, then check the settings against plain fp32."""
+"""The tasks that train and validate. That behind `trainperf run` also saves, and checks the settings against fp32."""
 
 import gc
 import math
@@ -11,6 +11,7 @@ from trainperf.errors import Diverged, Unsupported
 from trainperf.files import writing
 from trainperf.measure.flops import matmul_rate
 from trainperf.measure.memory import local
+from trainperf.techniques.compile import stop_compiling
 from trainperf.techniques.precision import has_hardware, tf32
 from trainperf.techniques.threads import threads
 from trainperf.training.checkpoints import load_checkpoint
@@ -74,6 +75,23 @@ def train(worker: Worker) -> None:
         _check(result, worker, trainer)
     except Exception as error:
         result.notes.append(f"The equivalence check could not run: {type(error).__name__}: {str(error)[:200]}")
+    worker.report(result)
+
+
+def quality(worker: Worker) -> None:
+    """For `tune`, which only wants to know what is learned."""
+    project = worker.build()
+    steps = worker.trial.options.max_steps or -1
+    trainer = worker.make_trainer([], max_steps=steps, max_epochs=planned_epochs(worker, project))
+    monitor = trainer._monitor
+    monitor.on_step.append(lambda: stop_compiling() if monitor.warmed_up else None)
+    with ExitStack() as undo:
+        worker.start_from_weights(undo)
+        trainer.fit(project.module, **project.data)
+    _check_outcome(worker, trainer)
+    result = worker.result("ok")
+    add_quality(result, worker)
+    _describe(result, trainer, project)
     worker.report(result)
 
 

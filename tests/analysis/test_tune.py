@@ -1,0 +1,224 @@
+"""These check what is chosen and said, on gains that are planted as pauses. Real gains are for the benchmarks."""
+
+import dataclasses
+import json
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from helpers import command, custom, start, stored_runs, trial, until
+
+import trainperf
+from trainperf import machine
+from trainperf.analysis import fitting, gate, space
+from trainperf.analysis.search import Added, Search
+from trainperf.analysis.tune import tune_trial
+from trainperf.analysis.tuning import Tuning
+from trainperf.cli.compose import Composer
+from trainperf.report.tuning import as_settings_file, write_tuning
+from trainperf.running.session import Session
+from trainperf.settings import DEFAULTS
+from trainperf.trial import Options
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("tune"))
+        with Session(Options()) as opened:
+            yield opened
+
+
+def only(*keys):
+    """Choices that fix every other setting."""
+    return {key: [DEFAULTS[key]] for key in space.SEARCHED if key not in keys}
+
+
+def as_words(choices):
+    return [f"{key}={json.dumps(value).strip(chr(34))}" for key, (value,) in choices.items()]
+
+
+def state(facts=None, **applied):
+    return space.State(DEFAULTS | {"accelerator": "cpu", "devices": 1, "threads": 1} | applied, facts or space.Facts())
+
+
+def test_every_setting_is_searched_or_left_out_on_purpose():
+    assert sorted([*space.SEARCHED, *space.LEFT_OUT]) == sorted(DEFAULTS)
+    assert sorted(space.order(space.Facts())) == sorted(space.SEARCHED)
+    leave_the_arithmetic_alone = {"allocator", "threads", "workers", "prefetch"}
+    assert set(space.SEARCHED) - set(gate.ARITHMETIC) == leave_the_arithmetic_alone
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "cuda"])
+def test_every_move_is_a_valid_setting_and_keeps_the_batch(accelerator):
+    busy = {"attention": "math", "checkpointing": "full", "workers": 3, "prefetch": 2, "devices": 2}
+    now = state(accelerator=accelerator, batch_size=48, micro_batch_size=6, **busy)
+    found = {key: space.moves(key, now, {}) for key in space.SEARCHED}
+    moves = [move for listed in found.values() if not isinstance(listed, str) for move in listed]
+    assert all(trainperf.Settings(**move).as_dict().items() >= move.items() for move in moves)
+    assert {move["micro_batch_size"] for move in found["micro_batch_size"]} <= {3, 8, 24}
+    assert found["strategy"] == [{"strategy": "fsdp"}]
+    assert (found["cudnn_benchmark"] == [{"cudnn_benchmark": True}]) == (accelerator == "cuda")
+
+
+def test_the_diagnosis_orders_the_search_and_rules_settings_out():
+    assert space.order(space.Facts("input"))[0] == "cache"
+    assert space.order(space.Facts("optimizer"))[0] == "fused_optimizer"
+    cheap = state(space.Facts("compute", input_share=0.01, convolutions=False))
+    assert "under 2%" in space.moves("cache", cheap, {}) and "no convolutions" in space.moves(
+        "channels_last", cheap, {}
+    )
+    # Once the rest is four times as fast, loading matters.
+    assert space.moves("cache", dataclasses.replace(cheap, speedup=4), {}) == [{"cache": "disk"}]
+
+
+def test_the_users_values_fix_or_narrow_a_setting():
+    assert space.moves("workers", state(), {"workers": [None]}) == "you set it"
+    assert space.moves("workers", state(workers=2), {"workers": [2, 7]}) == [{"workers": 7}]
+    busy = state(space.Facts(loader_waits=False), threads=99)
+    assert all("threads" not in move for move in space.moves("workers", busy, {"threads": [99]}))
+
+
+@pytest.mark.parametrize(
+    ("loss", "noise", "wrong"), [(0.0101, 0.002, "kept"), (0.0101, 0.02, "kept"), (0, 0.02, "worse")]
+)
+@pytest.mark.parametrize("goal", ["max", "min"])
+def test_the_gate_is_seldom_wrong_although_it_looks_after_every_seed(loss, noise, wrong, goal):
+    rng, errors = random.Random(0), 0
+    for _ in range(500):
+        values = [1 + (loss if goal == "min" else -loss) + rng.gauss(0, noise) for _ in range(8)]
+        verdicts = (gate.judge(values[:n], [1] * n, goal, 0.01) for n in range(1, 9))
+        errors += next((verdict for verdict in verdicts if verdict != "inconclusive"), None) == wrong
+    assert errors <= 0.06 * 500
+
+
+def test_the_gate_needs_seeds_to_say_kept_and_few_to_see_a_collapse():
+    assert gate.judge([0.9, 0.9], [0.9, 0.9], "max", 0.01) == "inconclusive"
+    assert gate.judge([0.9] * 3, [0.9] * 3, "max", 0.01) == "kept"
+    assert gate.judge([0.5, 0.1], [0.9, 0.9], "max", 0.01) == "worse"
+    assert gate.judge([0.5, 0.1], [0.9, 0.9], "min", 0.01) == "inconclusive"
+
+
+def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
+    Path("tuned.yaml").write_text("# mine\n")
+    fixed = as_words(only("channels_last", "fused_optimizer") | {"threads": [1]})
+    status, text, found = command("tune", *custom("tempting"), *fixed, "budget=150", "max_epochs=3")
+    assert status == 0, text
+    assert found["overrides"] == ["fused_optimizer=true"] and found["quality"] == "kept", text
+    assert [check["verdict"] for check in found["checks"]] == ["worse", "kept"]
+    assert found["speedup_low"] <= found["speedup"] <= found["speedup_high"] and found["speedup"] > 1
+    assert found["schema"] == 1 and found["run_steps"] == 30 and "was rejected" in text and "Plan for 150 s" in text
+    assert [step["settings"] for step in found["added"]] == [{"fused_optimizer": True}]
+    assert trainperf.Settings.load(found["file"]) == trainperf.Settings(fused_optimizer=True, threads=1)
+    assert trainperf.Settings(**found["settings"]) == trainperf.Settings.load("tuned.yaml")
+    assert Path(found["report"]).with_name("replaced.yaml").read_text() == "# mine\n"
+
+    client, runs = stored_runs()
+    assert {one["run_id"] for one in found["trials"]} <= {run.info.run_id for run in runs}
+    assert {run.data.tags["trainperf.task"] for run in runs} >= {"tune", "quality", "bench"}
+    assert all(run.info.status != "RUNNING" for run in runs)
+    assert runs[-1].data.metrics["bench/speedup"] == pytest.approx(found["speedup"], rel=1e-3)
+    assert {"report.html", "tuned.yaml"} <= {file.path for file in client.list_artifacts(runs[-1].info.run_id)}
+
+
+def test_settings_are_found_that_fit_and_a_real_run_stays_inside(session):
+    peak = session.run(trial("deep"), "plain").metrics["memory/peak_mb"]
+    asked = trial("deep", memory_budget=f"{0.3 * peak}MiB", budget=25, max_steps=10)
+    found = tune_trial(session, asked, only("checkpointing", "micro_batch_size"), time.monotonic())
+    real = session.run(dataclasses.replace(asked, settings=found.settings), "tuned")
+    assert found.overrides and found.baseline_peak_mb == pytest.approx(peak, rel=0.02)
+    assert real.status == "ok" and real.metrics["memory/peak_mb"] <= 0.3 * peak
+
+
+def test_batch_norm_is_split_only_if_nothing_else_fits(session):
+    search = Search(session, trial("deep", args={"norm": True}), only("checkpointing", "micro_batch_size"))
+    search.best = search.baseline = baseline = search.candidate({})
+    search.limit_mb = 0.85 * baseline.peak_mb
+    assert [list(way.changes) for way in fitting.ways_to_fit(search, baseline)] == [["checkpointing"]]
+    search.limit_mb = 0.3 * baseline.peak_mb
+    assert all(way.splits_batch_norm and search.fits(way) for way in fitting.ways_to_fit(search, baseline))
+    search.limit_mb = 0.001
+    assert not fitting.ways_to_fit(search, baseline)
+    fitting.shrink(search)
+    assert search.best.peak_mb < 0.3 * baseline.peak_mb and search.best.changes["checkpointing"] == "full"
+    search.record()
+
+
+def test_set_up_counts_against_the_length_of_the_run(session):
+    def choose(samples):
+        search = Search(session, trial("tempting"), {}, run_samples=samples)
+        search.best = search.baseline = search.candidate({})
+        search._one_off["fused_optimizer", True] = 60
+        search.improve([{"fused_optimizer": True}])
+        return search.record()[-1].outcome
+
+    assert choose(800) == "the run is too short to repay its set-up" and choose(10**7) == "adopted"
+
+
+def test_with_nothing_to_gain_it_says_keep_your_baseline():
+    from projects import mlp
+
+    found = trainperf.tune(mlp, choices={key: value for key, (value,) in only("channels_last").items()}, budget=60)
+    assert (found.settings, found.speedup, found.quality, found.overrides) == (trainperf.Settings(), 1, "kept", [])
+    assert (
+        "Keep your baseline" in Path(found.file).read_text() and trainperf.Settings.load(found.file) == found.settings
+    )
+
+
+@pytest.mark.slow
+def test_ctrl_c_returns_the_best_so_far():
+    process = start("tune", *custom("tempting"), "channels_last=false", "--json", "out.json")
+    until(lambda: "fused_optimizer=true" in (line := process.stdout.readline()) and "adopted" in line)
+    process.send_signal(signal.SIGINT)
+    text = process.communicate(timeout=60)[0]
+    found = json.loads(Path("out.json").read_text())
+    assert process.returncode == 1 and "best settings so far" in text and "Traceback" not in text
+    assert found["stopped"] and found["quality"] == "unchecked" and found["speedup"] is None
+    assert trainperf.Settings.load("tuned.yaml").fused_optimizer
+    assert all(run.info.status != "RUNNING" for run in stored_runs()[1])
+
+
+def test_the_deadline_ends_a_trial_that_hangs(session):
+    hanging = trial("faulty", args={"fault": "hang"}, budget=20)  # from its fifth step on
+    found = tune_trial(session, hanging, only("allocator"), time.monotonic())
+    assert not found.overrides and session.deadline == float("inf") and not session.launcher._jobs
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["batch_size=8,16"], "changes the maths"),
+        (["seed=0,1"], "one value for seed"),
+        (["objective=sped"], "Did you mean speed?"),
+        (["tolerance=5"], "a percentage such as 5%"),
+        (["--output", "."], "Cannot write"),
+    ],
+)
+def test_a_wrong_request_is_refused_before_any_training(words, message):
+    status, text, _ = command("tune", *words)
+    assert status == 2 and message in text and not Path("mlflow.db").exists()
+
+
+def test_the_file_and_the_report_keep_users_text_as_text_and_other_hardware_warns():
+    settings = trainperf.Settings(precision="bf16", devices=(0, 2), compile="max-autotune")
+    odd = {"recipe.args.name": "<b>a</b>\nthreads: 3\x07\u2028workers: 1"}
+    found = Tuning(
+        settings=settings,
+        overrides=["precision=bf16"],
+        added=[Added(settings={"precision": "bf16"}, gain=2)],
+        quality="kept",
+        quality_reason="a\nb: c",
+        tolerance=0.01,
+        objective="speed",
+        workload=odd,
+        hardware="8 x Other: #1",
+    )
+    Path("tuned.yaml").write_text(as_settings_file(found))
+    with pytest.warns(UserWarning, match="was tuned for 8 x Other: #1"):
+        assert trainperf.Settings.load("tuned.yaml") == settings
+    Path("tuned.yaml").write_text(as_settings_file(dataclasses.replace(found, hardware=machine.hardware())))
+    assert Composer(None, "tuned.yaml").sweep([], False)[0].trial.settings == settings
+    write_tuning(Path("report.html"), found)
+    assert "&lt;b&gt;a" in Path("report.html").read_text()

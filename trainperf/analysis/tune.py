@@ -1,0 +1,288 @@
+"""The course of `trainperf tune`: diagnose, search, check the quality, and measure the winner again."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from trainperf.analysis import fitting, space, stats
+from trainperf.analysis.bench import bench_sides
+from trainperf.analysis.comparison import Comparison
+from trainperf.analysis.diagnose import examine
+from trainperf.analysis.gate import ARITHMETIC, Check, Gate
+from trainperf.analysis.search import Candidate, Search
+from trainperf.analysis.tuning import Tuning, conclude
+from trainperf.errors import ConfigError, OutOfTime, TrainperfError
+from trainperf.running.rounds import Side
+from trainperf.running.session import Session
+from trainperf.trial import Trial, overrides
+
+BUDGET = 600
+_MB = 2**20
+# Of `memory_budget`. The rest is for batches that are larger than those tried.
+_USABLE = 0.95
+_REPORT_SECONDS, _COMPILE_SECONDS, _CONFIRM_SECONDS = 3, 45, 60
+
+
+def check_request(trial: Trial, choices: dict[str, list[Any]]) -> None:
+    if trial.options.mode != "train":
+        raise ConfigError("mode=inference is for `trainperf bench`.")
+    for key in (key for key, values in choices.items() if len(values) > 1 and key not in space.SEARCHED):
+        raise ConfigError(f"tune takes one value for {key}, since {space.LEFT_OUT[key]}. `trainperf bench` sweeps it.")
+
+
+def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], started: float) -> Tuning:
+    """`choices` holds the values that the user gave for each setting. `started` is when the budget began."""
+    budget = trial.options.memory_budget
+    # Peaks are judged here, so that a baseline that is over the budget can still be timed.
+    unlimited = trial if trial.settings.micro_batch_size == "auto" else trial.with_options(memory_budget=None)
+    search = Search(session, unlimited, choices, limit_mb=budget / _MB if budget else math.inf)
+    with session.device():
+        tuner = _Tuner(search, Gate(session, trial.options.tolerance), trial, started + session.waited)
+        try:
+            tuner.run()
+        except KeyboardInterrupt:
+            if not tuner.has_answer:
+                raise
+            session.stopped = True
+            tuner.notes.append("Stopped early: these are the best settings so far.")
+        finally:
+            search.record()
+    seconds = time.monotonic() - tuner.started
+    return conclude(search, trial, tuner.quality, tuner.gate, tuner.bench, tuner.notes, seconds)
+
+
+@dataclass
+class _Tuner:
+    search: Search
+    gate: Gate
+    asked: Trial
+    started: float
+    has_answer: bool = False
+    quality: Check = field(default_factory=lambda: Check(verdict="unchecked", reason="it was stopped before the check"))
+    bench: Comparison | None = None
+    notes: list[str] = field(default_factory=list)
+    run_steps: float | None = None
+
+    def __post_init__(self) -> None:
+        self.session, self.budget = self.search.session, self.asked.options.budget or BUDGET
+        self.end = self.started + self.budget - _REPORT_SECONDS
+
+    def run(self) -> None:
+        search = self.search
+        try:
+            with self.session.until(self.end):
+                self._start()
+        except OutOfTime:
+            raise TrainperfError(f"budget={self.budget:g} ended before any settings had worked. Raise it.") from None
+        self._diagnose()
+        with self._within(0.15):
+            self.gate.prepare(search.baseline)
+        if self.gate.first and self.gate.first.status == "unsupported":
+            raise ConfigError(self.gate.first.reason)
+        if self.asked.options.objective == "memory":
+            with self._within(0.4):
+                fitting.shrink(search)
+            search.limit_mb = min(search.limit_mb, 1.02 * search.best.peak_mb)
+            self._tell()
+        self._search()
+        self._check_quality()
+        self._confirm()
+
+    def _within(self, share: float) -> contextlib.ExitStack:
+        """A share of the time that is left. What is under way when it ends is given up."""
+        stack = contextlib.ExitStack()
+        stack.enter_context(contextlib.suppress(OutOfTime))
+        stack.enter_context(self.session.until(time.monotonic() + share * (self.end - time.monotonic())))
+        return stack
+
+    def _say(self, text: str) -> None:
+        self.session.watcher.say(f"[{time.monotonic() - self.started:3.0f} s] {text}")
+
+    def _tell(self, before: Candidate | None = None) -> None:
+        for one in self.search.record():
+            changes = {k: v for k, v in one.changes.items() if not before or before.changes.get(k) != v}
+            figure = f"{one.gain:.2f}x, " if one.gain else f"{one.peak_mb:,.1f} MB, " * (not before and one.side.ok)
+            if one is not self.search.baseline:
+                outcome = figure + one.outcome if one.side.ok else f"{one.result.status}. {one.result.reason}"
+                self._say(f"{overrides(changes) or one.side.label}: {outcome}")
+
+    def _start(self) -> None:
+        search, options = self.search, self.asked.options
+        search.best = search.baseline = baseline = search.candidate({})
+        result, baseline.outcome = baseline.result, "baseline"
+        if result.status not in ("ok", "oom") or not result.applied:
+            kind = ConfigError if result.status == "unsupported" else TrainperfError
+            raise kind(f"The baseline is {result.status}: {result.reason}\n{result.traceback or ''}".strip())
+        fitted = search.fits(baseline)
+        search.limit_mb = max(_USABLE * search.limit_mb, baseline.peak_mb if fitted else 0)
+        if not fitted:
+            self._fit()
+        self.has_answer, found = True, search.baseline.result.metrics
+        epochs = options.max_epochs or (not options.max_steps and self.asked.recipe.trainer.get("max_epochs"))
+        lengths = [options.max_steps, epochs and epochs * found.get("train/steps_per_epoch", 0)]
+        self.run_steps = min((steps for steps in lengths if steps and steps > 0), default=None)
+        search.run_samples = self.run_steps and self.run_steps * found["train/samples_per_step"]
+
+    def _fit(self) -> None:
+        search, baseline = self.search, self.search.baseline
+        needs = f"needs {baseline.peak_mb:,.1f} MB, which is too much" if baseline.side.ok else "runs out of memory"
+        self._say(f"The baseline {needs}. Looking for settings that fit.")
+        if not (ways := fitting.ways_to_fit(search, baseline)):
+            least = min(search.tried, key=lambda one: one.peak_mb)
+            smallest = f" The smallest, {least.side.label}, needs {least.peak_mb:,.1f} MiB." * least.side.ok
+            raise TrainperfError(f"No settings fit the memory.{smallest} Try more devices, or a smaller model.")
+        winner = ways[0]
+        with self._within(0.3):
+            winner = search.race(ways)
+        search.adopt(winner)
+        baseline.outcome = "too much memory"
+        if not baseline.side.ok:
+            search.baseline = winner
+            self.notes.append(f"Your settings run out of memory, so the baseline here is {winner.side.label}.")
+        self._tell()
+
+    def _diagnose(self) -> None:
+        search = self.search
+        # With little time, trials are worth more than knowing where to start.
+        if 5 + 3 * search.baseline.seconds < 0.2 * (self.end - time.monotonic()):
+            with self._within(0.25):
+                search.facts = examine(self.session, search.baseline.side.trial) or search.facts
+        planned = [key for key in space.order(search.facts) if search.moves(key)]
+        bottleneck = f"The bottleneck is {search.facts.bottleneck}. " * bool(search.facts.bottleneck)
+        self._say(f"{bottleneck}Plan for {self.budget:g} s: try {', '.join(planned) or 'nothing'}.")
+        self._say("Then check the quality, and measure the winner again.")
+
+    def _search(self) -> None:
+        search = self.search
+        *keys, last = space.order(search.facts)
+        # What is not spent here is for the quality check, where there can be one.
+        with self._within(0.8 if self.gate.obstacle else 0.6):
+            end, seen = self.session.deadline, dict.fromkeys(keys, search.tried[0])
+            for key in keys:
+                self._improve(key)
+                seen[key] = search.best
+            # One gain can uncover another, but that must not take the time that compiling needs.
+            spare = 0.25 if search.moves(last) and end - time.monotonic() > 2 * _COMPILE_SECONDS else 1
+            with (
+                contextlib.suppress(OutOfTime),
+                self.session.until(time.monotonic() + spare * (end - time.monotonic())),
+            ):
+                for key in keys:
+                    if search.best.speedup > 1.15 * seen[key].speedup or key in search.choices:
+                        self._improve(key)
+            if search.moves(last) and not self._why_not_compile():
+                for move in search.moves(last):
+                    self._improve(last, [move])
+        untried = [key for key in (*keys, last) if not any(key in one.changes for one in search.tried)]
+        for key in filter(search.moves, untried):
+            search.skipped[key] = (key == last and self._why_not_compile()) or "the budget left no time for it"
+
+    def _why_not_compile(self) -> str | None:
+        best = self.search.best
+        if self.search.run_samples and best.rate and self.search.run_samples / best.rate < 2 * _COMPILE_SECONDS:
+            return "the run is too short to repay it"
+        enough = "compile" in self.search.choices or self.session.seconds_left() > _COMPILE_SECONDS
+        return None if enough else "the budget left no time for it"
+
+    def _improve(self, key: str, moves: list[space.Changes] | None = None) -> None:
+        search, before = self.search, self.search.best
+        # A cache that takes long to fill must not cost the settings after it their turn.
+        seconds = self.session.seconds_left() / (2 if key == "cache" else 1)
+        try:
+            with contextlib.suppress(OutOfTime), self.session.until(time.monotonic() + seconds):
+                search.improve(moves or search.moves(key))
+        finally:
+            self._tell(before)
+        self.session.check_time()
+
+    def _check_quality(self) -> None:
+        search, gate = self.search, self.gate
+        winner, baseline = search.best, search.baseline
+        suspects = [key for key in ARITHMETIC if winner.changes.get(key) != baseline.changes.get(key)]
+        if not suspects or gate.obstacle:
+            self.quality = self._unchecked(winner)
+            return
+        rounds = stats.MIN_ROUNDS * (winner.seconds + baseline.seconds + 2)
+        deadline = self.end - min(rounds, 0.4 * (self.end - time.monotonic()))
+        gate.plan((baseline, winner), deadline - time.monotonic(), self.run_steps)
+        with contextlib.suppress(OutOfTime), self.session.until(deadline):
+            if self._passes(winner):
+                return
+        if self.asked.options.objective == "memory":
+            search.limit_mb = _USABLE * (self.asked.options.memory_budget or math.inf) / _MB
+        # Until something has passed, the answer is what is known to be safe.
+        if search.fits(baseline):
+            search.best, self.quality = baseline, self._unchecked(baseline)
+        with contextlib.suppress(OutOfTime), self.session.until((deadline + self.end) / 2):
+            safe = self._without(winner, suspects)
+            if safe:
+                search.best, self.quality = safe, self._unchecked(safe)
+        with contextlib.suppress(OutOfTime), self.session.until(deadline):
+            for key in suspects * (len(suspects) > 1):
+                # With other settings, compiling would start afresh.
+                if (other := self._without(winner, [key, "compile"])) and other is not safe:
+                    before = search.best, self.quality
+                    if self._passes(other) and self.quality.verdict != "unchecked":
+                        return
+                    search.best, self.quality = before
+
+    def _unchecked(self, candidate: Candidate) -> Check:
+        baseline = self.search.baseline
+        if candidate is baseline:
+            return Check(verdict="kept", reason="these are the baseline's own settings")
+        same = all(candidate.changes.get(key) == baseline.changes.get(key) for key in ARITHMETIC)
+        return Check(
+            verdict="unchecked",
+            reason="these settings leave the arithmetic alone" if same else self.gate.obstacle or "",
+        )
+
+    def _passes(self, candidate: Candidate) -> bool:
+        self._say(f"Checking the quality of {candidate.side.label}")
+        self.search.best, self.quality = candidate, self.gate.check(self.search.baseline, candidate)
+        self._say(f"Quality {self.quality.verdict}: {self.quality.reason}")
+        if self.quality.verdict == "worse":
+            candidate.outcome = "worse quality"
+            self.notes.append(f"{candidate.side.label} was rejected: {self.quality.reason}.")
+        return self.quality.verdict != "worse"
+
+    def _without(self, winner: Candidate, keys: list[str]) -> Candidate | None:
+        search = self.search
+        kept = search.baseline.changes | {key: value for key, value in winner.changes.items() if key not in keys}
+        found = search.candidate(kept)
+        if not search.fits(found) and found.result.status in ("ok", "oom"):
+            found = next(iter(fitting.ways_to_fit(search, found, keys)), found)
+        if found is not search.baseline:
+            found.added = [step for step in winner.added if step.settings.items() <= found.changes.items()]
+        return found if search.fits(found) else None
+
+    def _confirm(self) -> None:
+        """The figure that won the search is the luckiest of many, so it is not the one to report."""
+        search = self.search
+        winner, baseline = search.best, search.baseline
+        if winner is baseline:
+            return
+        self._say("Measuring the winner again on fresh processes")
+        now = time.monotonic()
+        seconds = min(self.end - now, max(_CONFIRM_SECONDS, 8 * (winner.seconds + baseline.seconds + 4)))
+        sides = [
+            Side(
+                one.side.trial.with_options(budget=max(1, seconds)),
+                name,
+                replace(one.result, metrics={**one.result.metrics}),
+            )
+            for one, name in ((baseline, "baseline"), (winner, winner.side.label))
+        ]
+        # A first round that is under way at the deadline may take a little longer: without it there is no figure.
+        with self.session.until(self.end + 0.05 * self.budget):
+            self.bench = bench_sides(self.session, sides, now - self.session.waited)
+        row = self.bench.rows[1]
+        if self.session.stopped:
+            raise KeyboardInterrupt
+        wanted_speed = self.asked.options.objective == "speed" and search.fits(baseline)
+        no_gain = row.speedup is not None and row.verdict != "faster" and row.speedup < 1 + stats.MARGIN
+        if wanted_speed and (no_gain or row.status not in ("ok", "interrupted")):
+            why = f"measured again it is {row.speedup:.2f}x" if no_gain else f"it is {row.status}: {row.notes[0]}"
+            self.notes.append(f"{winner.side.label} won the search, but {why}.")
+            search.best, self.quality = baseline, self._unchecked(baseline)

@@ -1,0 +1,101 @@
+"""What `tune` found: on the terminal, as a settings file, and as HTML."""
+
+import os
+from pathlib import Path
+
+import yaml
+from rich.console import Console
+
+from trainperf.analysis.search import Added
+from trainperf.analysis.tuning import Tuning
+from trainperf.report.html import write_page
+from trainperf.report.terminal import duration, figure, table
+from trainperf.settings import FILE_VERSION
+from trainperf.trial import overrides
+
+
+def headline(tuning: Tuning) -> str:
+    if not tuning.overrides:
+        return "Keep your baseline: nothing was found that is better."
+    if tuning.speedup is None:
+        speed = "Its speed was not measured again, so there is no figure for it."
+    elif tuning.speedup_low is None:
+        speed = f"{tuning.speedup:.2f}x the baseline's speed (one round, so no interval)."
+    else:
+        speed = f"{tuning.speedup:.2f}x the baseline's speed ({tuning.speedup_low:.2f} to {tuning.speedup_high:.2f})."
+    if tuning.objective == "memory" and tuning.peak_mb and tuning.baseline_peak_mb:
+        return f"{tuning.peak_mb / tuning.baseline_peak_mb:.0%} of the baseline's memory. {speed}"
+    return speed
+
+
+def facts(tuning: Tuning) -> list[str]:
+    found = [f"Quality {tuning.quality}: {tuning.quality_reason}."]
+    if tuning.quality == "inconclusive":
+        found[0] += f" A loss of over {100 * tuning.tolerance:g}% is neither shown nor ruled out; raise budget to tell."
+    if tuning.overrides:
+        speed = f"{figure(tuning.samples_per_s)} samples/s against {figure(tuning.baseline_samples_per_s)}. "
+        memory = f"Peak memory {figure(tuning.peak_mb)} MB against {figure(tuning.baseline_peak_mb)}."
+        found.append(speed * bool(tuning.samples_per_s) + memory)
+    if tuning.setup_s:
+        chosen = {word.partition("=")[0] for word in tuning.overrides}
+        work = [name for key, name in (("compile", "compiling"), ("cache", "filling the cache")) if key in chosen]
+        text = f"Set-up ({' and '.join(work)}) takes about {figure(tuning.setup_s)} s"
+        if steps := tuning.break_even_steps:
+            text += f", and breaks even after {steps:,} step{'s' * (steps > 1)}"
+            text += f" of your {tuning.run_steps:,}" if tuning.run_steps else ""
+        found.append(f"{text}.")
+    return found
+
+
+def _factor(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
+def _effect(step: Added) -> str:
+    return ", ".join(f"{name} {_factor(x)}" for name, x in (("speed", step.gain), ("memory", step.memory)) if x)
+
+
+def print_tuning(out: Console, tuning: Tuning) -> None:
+    out.print(f"\n{headline(tuning)}", style="bold")
+    for text in facts(tuning):
+        out.print(text)
+    if tuning.added:
+        rows = [(overrides(step.settings), _factor(step.gain), _factor(step.memory)) for step in tuning.added]
+        out.print()
+        out.print(table(["what each added, in the search", "speed", "memory"], rows))
+    out.print()
+    for note in tuning.notes:
+        out.print(note)
+    if late := [key for key, why in tuning.skipped.items() if "budget" in why]:
+        out.print(f"The budget left no time to try {', '.join(late)}.")
+    out.print(f"{len(tuning.trials)} configurations in {duration(tuning.seconds)}.", end=" ")
+    out.print(f"Report: {os.path.relpath(tuning.report or '.')}", soft_wrap=True)
+
+
+def as_settings_file(tuning: Tuning) -> str:
+    def comment(text: str) -> str:
+        # A line break in a user's text must not end the comment, and YAML refuses control characters.
+        return "# " + " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+    about = [f"Written by `trainperf tune` for {overrides(tuning.workload)}", headline(tuning), *facts(tuning)]
+    lines = [*map(comment, about), "# Use it with trainperf.Settings.load, or `trainperf run --config-name`."]
+    lines += yaml.safe_dump({"version": FILE_VERSION, "tuned_for": tuning.hardware}, sort_keys=False).splitlines()
+    effects = {next(iter(step.settings)): _effect(step) for step in tuning.added}
+    chosen = {word.partition("=")[0] for word in tuning.overrides}
+    for key, value in tuning.settings.changed().items():
+        line = yaml.safe_dump({key: value}, default_flow_style=None if isinstance(value, tuple) else False).strip()
+        remark = effects.get(key) if key in chosen else "as you set it"
+        lines.append(f"{line:<26} {comment(remark)}" if remark else line)
+    return "\n".join([*lines, ""])
+
+
+def write_tuning(path: Path, tuning: Tuning) -> None:
+    total, bars = 1.0, []
+    for step in tuning.added:
+        before, total = total, total * (step.gain or 1)
+        bars.append((overrides(step.settings), _factor(step.gain), _factor(step.memory), before, total))
+    scale = max([1, *(bar[-1] for bar in bars)])
+    write_page(
+        path, "tuning.html", about=tuning, headline=headline(tuning), facts=facts(tuning), bars=bars, scale=scale
+    )
+    tuning.report = str(path)
