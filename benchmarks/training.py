@@ -32,6 +32,8 @@ def command(*words, folder=None):
             capture_output=True,
             text=True,
         )
+        if os.environ.get("VERBOSE"):
+            print(done.stderr, done.stdout, flush=True)
         if not (path := Path(folder or scratch, "out.json")).exists():
             raise SystemExit(done.stdout + done.stderr)
         return json.loads(path.read_text())

@@ -31,7 +31,7 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
         raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    if content is None:
+    if content is None or root is None:
         return {}, {}
     if not isinstance(content, dict):
         raise ConfigError(f"{path}, line {root.start_mark.line + 1}: expected lines such as `precision: bf16`.")
@@ -69,7 +69,8 @@ def _check_limits(text: str, path: Path) -> None:
         elif isinstance(event, yaml.NodeEvent):
             values += anchors.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(open_nodes) > MAX_DEPTH or values > MAX_VALUES:
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise ConfigError(
-                f"{path}, line {event.start_mark.line + 1}: over the limit for a config "
+                f"{path}, line {line}: over the limit for a config "
                 f"({MAX_DEPTH} levels of nesting, {MAX_VALUES:,} values)."
             )

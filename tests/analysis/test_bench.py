@@ -91,7 +91,9 @@ def test_the_command():
         workers["rates"]
     )
     client, runs = stored_runs()
-    assert runs[2].data.metrics["bench/speedup"] == pytest.approx(workers["speedup"], rel=1e-4)
+    assert client.get_run(workers["run_ids"][0]).data.metrics["bench/speedup"] == pytest.approx(
+        workers["speedup"], rel=1e-4
+    )
     assert "report.html" in {artifact.path for artifact in client.list_artifacts(runs[0].info.run_id)}
 
 

@@ -119,8 +119,9 @@ def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
     assert {one["run_id"] for one in found["trials"]} <= {run.info.run_id for run in runs}
     assert {run.data.tags["trainperf.task"] for run in runs} >= {"tune", "quality", "bench"}
     assert all(run.info.status != "RUNNING" for run in runs)
-    assert runs[-1].data.metrics["bench/speedup"] == pytest.approx(found["speedup"], rel=1e-3)
-    assert {"report.html", "tuned.yaml"} <= {file.path for file in client.list_artifacts(runs[-1].info.run_id)}
+    (winner,) = (run for run in runs if "bench/speedup" in run.data.metrics)
+    assert winner.data.metrics["bench/speedup"] == pytest.approx(found["speedup"], rel=1e-3)
+    assert {"report.html", "tuned.yaml"} <= {file.path for file in client.list_artifacts(winner.info.run_id)}
 
 
 def test_settings_are_found_that_fit_and_a_real_run_stays_inside(session):

@@ -76,8 +76,8 @@ class Comparison:
     @classmethod
     def against(cls, baseline: Result, **fields: Any) -> "Comparison":
         shown = {key: value for key, value in workload(baseline).items() if value != "null"}
-        about = {"workload": shown, "hardware": baseline.hardware, "versions": baseline.versions}
-        comparison = cls(metric=baseline.metric, goal=baseline.goal, **about, **fields)
+        fields |= {"workload": shown, "hardware": baseline.hardware, "versions": baseline.versions}
+        comparison = cls(metric=baseline.metric, goal=baseline.goal, **fields)
         comparison._mark_pareto()
         comparison._recommend()
         return comparison

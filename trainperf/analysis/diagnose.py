@@ -123,7 +123,9 @@ def split_step(evidence: dict[str, Any], comm_wait: float) -> dict[str, float]:
 def bottleneck_of(phases: dict[str, float], evidence: dict[str, Any], passes: float) -> str:
     """`passes` is the number of profiled micro-batches that make one rank's step."""
     # Workers can also slow a step without ever making it wait, by taking its cores. Replaying a batch shows both.
-    loading = max(phases["input"] + phases["copy"], sum(phases.values()) - evidence["replayed_ms"])
+    # A difference far beyond the loader's own time is the machine's noise.
+    saved = min(sum(phases.values()) - evidence["replayed_ms"], 2 * evidence["loader_ms"])
+    loading = max(phases["input"] + phases["copy"], saved)
     working = {"compute": phases["forward"] + phases["backward"], "optimizer": phases["optimizer"]}
     busy = sum(working.values()) + phases["overhead"]
     scale = min(1, evidence["replayed_ms"] / (busy + phases["communication"]))

@@ -15,7 +15,7 @@ def _ladders(search: Search, start: Candidate, banned: Collection[str]) -> dict[
     """For each setting that saves memory, its values from the mildest to the strongest."""
     applied = start.result.applied
     has_bf16 = applied["accelerator"] == "cuda" or machine.cpu_supports("bf16")
-    ladders = {
+    ladders: dict[str, list[Any]] = {
         "fused_optimizer": [True],
         "precision": ["bf16"] * has_bf16,
         "strategy": ["fsdp"] * (applied["devices"] > 1),

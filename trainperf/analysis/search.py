@@ -15,8 +15,8 @@ from trainperf.running.spool import Spool
 from trainperf.trial import Result, Trial, overrides
 
 # How far one round's ratio strays, and the gain that a change must show to be worth having.
-_NOISE, _LEAST_GAIN = 0.035, 1.02
-_ROUND_SECONDS, _MOST_ROUNDS = 0.8, 4
+_NOISE, _LEAST_GAIN = 0.045, 1.02
+_MOST_ROUNDS = 4
 # The length that is assumed for a run when none is given.
 LONG_RUN_SECONDS = 3600
 # A real run compiles again for validation and for a short last batch, which a trial's first steps do not reach.
@@ -68,6 +68,7 @@ class Search:
     facts: Facts = field(default_factory=Facts)
     limit_mb: float = math.inf
     run_samples: float | None = None  # in the user's real run, if its length was given
+    round_seconds: float = 0.8
     tried: list[Candidate] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     baseline: Candidate = field(init=False)
@@ -149,7 +150,7 @@ class Search:
             for rounds in range(1, _MOST_ROUNDS + 1):
                 running = [sides[one] for one in dict.fromkeys([yardstick, *alive])]
                 self.session.watcher.progress(f"timing {running[-1].label}")
-                run_round(self.session, running[:: 1 if rounds % 2 else -1], _ROUND_SECONDS, together)
+                run_round(self.session, running[:: 1 if rounds % 2 else -1], self.round_seconds, together)
                 alive = [one for one in alive if sides[one].ok]
                 if not sides[yardstick].ok or not alive:
                     break
@@ -166,11 +167,17 @@ class Search:
         alive = [one for one in alive if one in scores] or [one for one in sides if self.fits(one)] or [best]
         winner = max(alive, key=lambda one: scores.get(one, 0))
         for one in (one for one in rivals if one is not winner):
-            one.outcome = "slower" if (one.gain or 1) < 1 / _LEAST_GAIN else "no clear gain"
-            if (one.gain or 1) > 1 + 2 * _NOISE and self.setup_seconds(one) > self.setup_seconds(winner):
-                one.outcome = "the run is too short to repay its set-up"
+            one.outcome = self._why_beaten(one, winner)
         self._beaten |= {*sides} - {winner}
         return winner
+
+    def _why_beaten(self, one: Candidate, winner: Candidate) -> str:
+        gain, to_beat = one.gain or 1, 1 if winner is self.best else winner.gain or 1
+        if gain > to_beat * (1 + _NOISE) and self.setup_seconds(one) > self.setup_seconds(winner):
+            return "the run is too short to repay its set-up"
+        if winner is not self.best and gain > _LEAST_GAIN:
+            return "another gained more"
+        return "slower" if gain < 1 - _NOISE else "no clear gain"
 
     def _score(self, one: Candidate, side: Side, yardstick: Candidate, against: Side) -> float:
         """The logarithm of how much shorter the user's run would be."""

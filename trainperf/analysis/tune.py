@@ -68,6 +68,7 @@ class _Tuner:
     def __post_init__(self) -> None:
         self.session, self.budget = self.search.session, self.asked.options.budget or BUDGET
         self.end = self.started + self.budget - _REPORT_SECONDS
+        self.search.round_seconds = min(3, max(self.search.round_seconds, self.budget / 400))
 
     def run(self) -> None:
         search = self.search

@@ -63,8 +63,8 @@ class Composer:
         self.parser = OverridesParser.create(self.hydra.config_loader)
         self.name, self.own_groups = _BASE, bool(config_dir)
         self.given: set[str] = set()  # the keys that the user set, even to their defaults
-        if config_name and (file := _find_file(config_dir, config_name)):
-            self._layer(file)
+        if config_name and (found := _find_file(config_dir, config_name)):
+            self._layer(found)
 
     def _layer(self, file: Path) -> None:
         """Put the user's file over the defaults, whether or not it lists them itself."""

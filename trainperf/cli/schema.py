@@ -15,7 +15,7 @@ from trainperf.values import Parser, optional, parse_key, parsers, whole
 
 TOP_LEVEL = parsers(Settings) | parsers(Options)
 # The keys that every recipe has, and that are trainperf's and not arguments of its function.
-COMMON = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
+COMMON: dict[str, Any] = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
 
 
 def _names(value: Any) -> list[str]:

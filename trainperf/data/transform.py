@@ -28,7 +28,8 @@ class Transform:
         if self.min_area >= 1:
             return _centred(sizes, sizes)
         area = sizes.prod(1, dtype=np.float64)[:, None] * rng.uniform(self.min_area, 1, (len(sizes), _TRIES))
-        ratio = np.exp(rng.uniform(*np.log(_RATIOS), area.shape))
+        low, high = np.log(_RATIOS)
+        ratio = np.exp(rng.uniform(low, high, area.shape))
         tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2)))
         fits = ((tries >= 1) & (tries <= sizes[:, None])).all(2)
         fallback = np.minimum(sizes, np.rint(sizes[:, ::-1] * _RATIOS[1]))

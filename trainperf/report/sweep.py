@@ -33,7 +33,8 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
     metrics = {result.metric for result in results if result.metric}
     quality = next(iter(metrics)).removeprefix("val/")[:14] if len(metrics) == 1 else "quality"
     headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality]
-    rows, alike = [], defaultdict(list)
+    rows = []
+    alike: dict[object, list[Result]] = defaultdict(list)
     for i, result in enumerate(results):
         peers = alike[frozenset(workload(result).items())]
         rows.append([str(i + 1), *cells[i], *_figures(result, peers)])

@@ -22,7 +22,8 @@ def recipe_for(build: Callable[..., Any] | str, own: dict[str, Any]) -> Recipe:
         )
     args = own.pop("args", {})
     while isinstance(build, functools.partial) and not build.args:
-        build, args = build.func, build.keywords | args
+        args = build.keywords | args
+        build = build.func
     module, name = getattr(build, "__module__", "functools"), getattr(build, "__qualname__", type(build).__name__)
     importable = inspect.isfunction(build) and module != "__main__" and _is_plain(args)
     if importable and getattr(sys.modules.get(module), name, None) is build and _can_import(module):

@@ -64,9 +64,9 @@ def _inspect(worker: Worker, run: Trainer, roof: Roof) -> dict[str, Any]:
     """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
     applied, device = run.applied, run.strategy.root_device
     kept = {key: applied[key] for key in ("precision", "channels_last", "fused_optimizer", "allocator", "threads")}
-    where = {"accelerator": device.type, "devices": (device.index,) if device.type == "cuda" else 1}
+    kept |= {"accelerator": device.type, "devices": (device.index,) if device.type == "cuda" else 1}
     micro = applied["micro_batch_size"] if run._monitor.loaders.split else None
-    settings = Settings(**kept, **where, attention=run.settings.attention, batch_size=micro)
+    settings = Settings(**kept, attention=run.settings.attention, batch_size=micro)
     audit, profile, samples, model = _watch(worker, settings, profiled=True)
     profile.export_chrome_trace(str(worker.folder / TRACE_FILE))
     found = summarise(list(profile.events()), audit, roof, device.type == "cuda")

@@ -49,7 +49,7 @@ class _Capture(Callback):
             if not nn.parameter.is_lazy(param) and param.is_floating_point():
                 param.data.mul_(1 + self.jitter * torch.randn(param.shape, generator=generator).to(param.device))
 
-    def on_train_batch_start(self, trainer: Any, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Any, module: LightningModule, *_: Any) -> None:
         for layer in module.modules() if self.steady else ():
             if isinstance(layer, nn.RNNBase):
                 layer.dropout = 0  # cuDNN has no backward pass in evaluation mode
@@ -66,12 +66,12 @@ class _Capture(Callback):
         if all(grad.isfinite().all() for grad in grads.values()):
             self.gradients = grads | self.gradients
 
-    def on_train_batch_end(self, trainer: Any, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Any, module: LightningModule, *_: Any) -> None:
         self.stack.close()
         self.flops = self.counter.total if self.count_flops else 0
         self.random = not torch.equal(self.state, _random_state(module.device))
 
-    def on_exception(self, *_: Any) -> None:  # type: ignore[override]
+    def on_exception(self, *_: Any) -> None:
         self.stack.close()
 
 
@@ -80,7 +80,8 @@ def _random_state(device: torch.device) -> torch.Tensor:
 
 
 def relative_error(found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> float:
-    difference = sum(float((found.get(k, 0) - expected.get(k, 0)).norm()) ** 2 for k in found | expected)  # type: ignore[union-attr]
+    zero = torch.zeros(())
+    difference = sum(float((found.get(k, zero) - expected.get(k, zero)).norm()) ** 2 for k in found | expected)
     return math.sqrt(difference / (sum(float(grad.norm()) ** 2 for grad in expected.values()) or 1))
 
 

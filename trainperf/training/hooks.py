@@ -70,7 +70,7 @@ def convert_inputs(undo: ExitStack, trainer: Trainer) -> None:
 def weight_losses(undo: ExitStack, trainer: Trainer, monitor: Monitor) -> None:
     strategy = trainer.strategy
     window = Window(trainer.accumulate_grad_batches, trainer.world_size, strategy.root_device)
-    scales = []
+    scales: list[Any] = []
 
     @wrap(undo, strategy, "training_step")
     def step(original: Any, *args: Any, **kwargs: Any) -> Any:

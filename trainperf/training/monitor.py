@@ -98,7 +98,7 @@ class Monitor(Callback):
             if "memory/host_mb" not in self.metrics:
                 self._note_host_memory()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
         if torch.is_tensor(loss) and loss.numel() == 1 and self.batch_samples:
             self._window.append(loss.detach().reshape(()))
@@ -120,7 +120,7 @@ class Monitor(Callback):
         if self._probe:
             self._finish_probe(self._probe)
             self.clock.resume()
-        if self.steps % (trainer.log_every_n_steps or 1000) == 0:
+        if self.steps % (trainer.log_every_n_steps or 1000) == 0:  # type: ignore[attr-defined]
             self._log(self._running())
         # In epochs 1, 2, 4, 8 and so on, since it is slow.
         if self.probes and trainer.is_last_batch and (trainer.current_epoch + 1).bit_count() == 1:

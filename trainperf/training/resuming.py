@@ -64,7 +64,7 @@ class Resumable(Callback):
 def _generators(trainer: Any) -> list[torch.Generator]:
     loaders = trainer.fit_loop._combined_loader.flattened
     owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
-    return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+    return [held for owner in owners if isinstance(held := getattr(owner, "generator", None), torch.Generator)]
 
 
 def _capture(trainer: Any) -> dict[str, Any]:

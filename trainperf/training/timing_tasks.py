@@ -103,7 +103,7 @@ def timed(worker: Worker) -> None:
             steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
             monitor.on_step[:] = [lambda: steps.done(monitor.samples)] if worker.rank == 0 else []
 
-        trainer.callbacks.append(LambdaCallback(on_train_start=start))  # type: ignore[attr-defined]
+        trainer.callbacks.append(LambdaCallback(on_train_start=start))
 
     _fit(worker, FOREVER, prepare)
     raise Unsupported("The module ended its training after a few steps, so it cannot be timed.")
@@ -137,7 +137,7 @@ class _Replay(Callback):
     def _leave(self, *_: Any) -> None:
         self.depth -= 1
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         while self.hooks:
             self.hooks.pop().remove()
 

@@ -38,6 +38,8 @@ class Trainer(lightning.Trainer):
         sharded_checkpoints: Save folders to which each rank writes its own shards, in place of single files.
     """
 
+    callbacks: list[lightning.Callback]
+
     def __init__(
         self,
         settings: Settings | None = None,

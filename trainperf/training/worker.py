@@ -45,7 +45,7 @@ class Worker:
 
     def make_trainer(self, callbacks: list[Any], **arguments: Any) -> Trainer:
         trial = self.trial
-        defaults = {"enable_checkpointing": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+        quiet: dict[str, Any] = {"enable_checkpointing": False, "enable_model_summary": False}
         try:
             self.trainer = Trainer(
                 replace(trial.settings, devices=trial.settings.devices or 1),
@@ -56,7 +56,7 @@ class Worker:
                 default_root_dir=self.folder,
                 enable_progress_bar=False,
                 **self.placement(),
-                **defaults | trial.recipe.trainer | arguments,
+                **quiet | {"num_sanity_val_steps": 0} | trial.recipe.trainer | arguments,
             )
         except TypeError as error:
             raise ConfigError(f"recipe.trainer: {error}.") from None
