@@ -14,9 +14,10 @@ from trainperf.running.session import Session
 from trainperf.running.spool import Spool
 from trainperf.trial import Result, Trial, overrides
 
-# How far one round's ratio strays, and the gain that a change must show to be worth having.
-_NOISE, _LEAST_GAIN = 0.045, 1.02
-_MOST_ROUNDS = 4
+# After each round, how far behind the leader is too far. One round alone can stray by 15%.
+_TOO_FAR = (0.2, 0.07, 0.05, 0)
+# The gain that a change must show to be worth having, and the difference that is worth naming.
+_LEAST_GAIN, _NOISE = 1.02, 0.04
 # The length that is assumed for a run when none is given.
 LONG_RUN_SECONDS = 3600
 # A real run compiles again for validation and for a short last batch, which a trial's first steps do not reach.
@@ -108,10 +109,6 @@ class Search:
         """What it costs before it gains: compiling, and filling a cache."""
         return sum(self._one_off.get(item, 0) for item in candidate.changes.items())
 
-    def run_seconds(self, candidate: Candidate, rate: float) -> float:
-        samples = self.run_samples or LONG_RUN_SECONDS * (self.baseline.rate or rate)
-        return samples / rate + self.setup_seconds(candidate)
-
     def moves(self, key: str) -> list[Changes]:
         state = space.State(self.best.result.applied, self.facts, self.best.speedup)
         if isinstance(found := space.moves(key, state, self.choices), str):
@@ -147,17 +144,17 @@ class Search:
         together = not why_not_together([one.result for one in sides])
         yardstick = next(iter(sides))
         try:
-            for rounds in range(1, _MOST_ROUNDS + 1):
+            for rounds in range(len(_TOO_FAR)):
                 running = [sides[one] for one in dict.fromkeys([yardstick, *alive])]
                 self.session.watcher.progress(f"timing {running[-1].label}")
-                run_round(self.session, running[:: 1 if rounds % 2 else -1], self.round_seconds, together)
+                run_round(self.session, running[:: -1 if rounds % 2 else 1], self.round_seconds, together)
                 alive = [one for one in alive if sides[one].ok]
                 if not sides[yardstick].ok or not alive:
                     break
                 if sides[yardstick].rates:
                     scores = {one: self._score(one, sides[one], yardstick, sides[yardstick]) for one in alive}
-                    lead, reach = max(scores.values()), 2 * _NOISE / math.sqrt(len(sides[yardstick].rates))
-                    if len(alive := [one for one in alive if scores[one] > lead - reach]) == 1:
+                    lead, reach = max(scores.values()), _TOO_FAR[len(sides[yardstick].rates) - 1]
+                    if len(alive := [one for one in alive if scores[one] >= lead - reach]) == 1:
                         break
         except OutOfTime:
             if not scores:
@@ -187,7 +184,8 @@ class Search:
             return math.log(_LEAST_GAIN) if one is self.best else 0
         gain = statistics.geometric_mean([own / theirs for own, theirs in zip(side.rates, against.rates, strict=False)])
         one.rate, one.gain = statistics.geometric_mean(side.rates), gain if yardstick is self.best else None
-        return math.log(self.run_seconds(yardstick, rate) / self.run_seconds(one, gain * rate))
+        seconds = (self.run_samples or LONG_RUN_SECONDS * (self.baseline.rate or rate)) / rate
+        return math.log((seconds + self.setup_seconds(yardstick)) / (seconds / gain + self.setup_seconds(one)))
 
     def adopt(self, winner: Candidate) -> None:
         best = self.best
