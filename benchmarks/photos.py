@@ -1,5 +1,6 @@
 """500 x 375 JPEG photographs to benchmark on: crops of the MATE desktop's wallpapers (Debian: mate-backgrounds)."""
 
+import multiprocessing
 import os
 import random
 from pathlib import Path
@@ -15,11 +16,21 @@ COUNTS = {"train": 200, "val": 20}
 def photos() -> Path:
     """Each wallpaper is a class."""
     root = cache_dir("benchmarks") / "photos"
-    if (root / ".complete").exists():
-        return root
+    if not (root / ".complete").exists():
+        # Freeing large pictures raises malloc's thresholds, and every contender forked from here would gain by that.
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(_make, (root, _originals()))
+    return root
+
+
+def _originals() -> list[Path]:
     originals = sorted(SOURCE.glob("*.jpg"))
     if not originals:
         raise SystemExit(f"No photographs in {SOURCE}. Install mate-backgrounds, or set TRAINPERF_PHOTOS to a folder.")
+    return originals
+
+
+def _make(root: Path, originals: list[Path]) -> None:
     rng = random.Random(0)
     for original in originals:
         image = Image.open(original).convert("RGB")
@@ -32,4 +43,3 @@ def photos() -> Path:
                 crop = image.resize((500, 375), box=(left, top, left + width, top + height), reducing_gap=2)
                 crop.save(folder / f"{i}.jpg", quality=90)
     (root / ".complete").touch()
-    return root
