@@ -85,7 +85,7 @@ def compare(name):
     }
     if name in ("resnet", "cnn"):  # their baseline has trainperf's loader
         contenders["baseline"] = partial(fit, trainperf.Trainer, ours)
-    rates = side_by_side(contenders, rounds=4, seconds=4, warmup=8)
+    rates = side_by_side(contenders, rounds=4, seconds=4, warmup=4 if name == "resnet" else 8)
     report(name, rates)
     for rival in ("expert's loop", "pytorch-autotune"):
         print(f"  tuned over {rival}: {ratio(rates['tuned'], rates[rival])}")

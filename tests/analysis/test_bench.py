@@ -39,6 +39,13 @@ def test_steps_that_may_have_gained_from_a_freeze_are_not_timed():
     assert runner(ticks, [(10, 11), (20, 21)], settle=2).rate() == pytest.approx(8 / 0.3)
 
 
+def test_a_side_that_needs_long_turns_is_not_run_over_and_over_for_the_others_short_ones(session):
+    waits = trial("slow_data", args={"seconds": 0.05, "workers": 0})  # 0.4 s a step, and three steps a turn
+    sides = [Side(waits, "waits"), Side(trial("mlp"), "computes")]
+    assert run_round(session, sides, 2, together=True)
+    assert round(sides[0].timed_seconds * sides[0].rates[0] / 8) <= 8
+
+
 def test_a_prefetching_loader_gains_nothing_from_the_other_sides_turn(session):
     # Each worker sleeps 0.2 s for a batch of 8, so two cannot deliver more than 80 samples a second.
     sides = [Side(trial("slow_data", args={"seconds": 0.025, "workers": 2}), name) for name in "ab"]

@@ -139,7 +139,7 @@ class Search:
     def race(self, rivals: list[Candidate]) -> Candidate:
         """Round by round, drop whoever is too far behind. The best so far runs in each, as the yardstick."""
         best = self.best
-        sides = {one: replace(one.side, rates=[]) for one in (best, *rivals) if one.side.ok}
+        sides = {one: replace(one.side, rates=[], timed_seconds=0) for one in (best, *rivals) if one.side.ok}
         alive, scores = [one for one in sides if self.fits(one)], {}
         together = not why_not_together([one.result for one in sides])
         yardstick = next(iter(sides))
@@ -153,7 +153,7 @@ class Search:
                     break
                 if sides[yardstick].rates:
                     scores = {one: self._score(one, sides[one], yardstick, sides[yardstick]) for one in alive}
-                    lead, reach = max(scores.values()), _TOO_FAR[len(sides[yardstick].rates) - 1]
+                    lead, reach = max(scores.values()), self._too_far(sides[yardstick])
                     if len(alive := [one for one in alive if scores[one] >= lead - reach]) == 1:
                         break
         except OutOfTime:
@@ -167,6 +167,11 @@ class Search:
             one.outcome = self._why_beaten(one, winner)
         self._beaten |= {*sides} - {winner}
         return winner
+
+    def _too_far(self, side: Side) -> float:
+        """Slow steps make a round longer than was asked, and it then counts twice."""
+        rounds = len(side.rates) * (2 if side.timed_seconds > 2 * self.round_seconds * len(side.rates) else 1)
+        return _TOO_FAR[min(rounds, len(_TOO_FAR)) - 1]
 
     def _why_beaten(self, one: Candidate, winner: Candidate) -> str:
         gain, to_beat = one.gain or 1, 1 if winner is self.best else winner.gain or 1

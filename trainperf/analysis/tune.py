@@ -160,25 +160,29 @@ class _Tuner:
         *keys, last = space.order(search.facts)
         # What is not spent here is for the quality check, where there can be one.
         with self._within(0.8 if self.gate.obstacle else 0.6):
-            end, seen = self.session.deadline, dict.fromkeys(keys, search.tried[0])
-            for key in keys:
-                self._improve(key)
-                seen[key] = search.best
-            # One gain can uncover another, but that must not take the time that compiling needs.
-            spare = 0.25 if search.moves(last) and end - time.monotonic() > 2 * _COMPILE_SECONDS else 1
-            with (
-                contextlib.suppress(OutOfTime),
-                self.session.until(time.monotonic() + spare * (end - time.monotonic())),
-            ):
-                for key in keys:
-                    if search.best.speedup > 1.15 * seen[key].speedup or key in search.choices:
-                        self._improve(key)
+            seen: dict[str, Candidate] = {}
+            # Minor settings must not take the time that compiling needs. Where the input limits, they are not minor.
+            left = self.session.seconds_left()
+            compiles = search.moves(last) and not self._why_not_compile() and left > 3 * _COMPILE_SECONDS
+            end = time.monotonic() + 0.4 * left if compiles else math.inf
+            self._go_through(keys, seen, math.inf if search.facts.bottleneck == "input" else end)
+            self._go_through(keys, seen, end)
             if search.moves(last) and not self._why_not_compile():
                 for move in search.moves(last):
                     self._improve(last, [move])
+            self._go_through(keys, seen, math.inf)
         untried = [key for key in (*keys, last) if not any(key in one.changes for one in search.tried)]
         for key in filter(search.moves, untried):
             search.skipped[key] = (key == last and self._why_not_compile()) or "the budget left no time for it"
+
+    def _go_through(self, keys: list[str], seen: dict[str, Candidate], end: float) -> None:
+        """No key is begun after `end`. One gain can uncover another, so a key can come up again."""
+        search = self.search
+        for key in keys:
+            gain = search.best.speedup / seen[key].speedup if key in seen else math.inf
+            if time.monotonic() < end and gain > (1 if key in search.choices else 1.15):
+                self._improve(key)
+                seen[key] = search.best
 
     def _why_not_compile(self) -> str | None:
         best = self.search.best
@@ -266,7 +270,8 @@ class _Tuner:
             return
         self._say("Measuring the winner again on fresh processes")
         now = time.monotonic()
-        seconds = min(self.end - now, max(_CONFIRM_SECONDS, 8 * (winner.seconds + baseline.seconds + 4)))
+        wanted = max(_CONFIRM_SECONDS, self.budget / 5, 8 * (winner.seconds + baseline.seconds + 4))
+        seconds = min(self.end - now, wanted)
         sides = [
             Side(
                 one.side.trial.with_options(budget=max(1, seconds)),

@@ -15,6 +15,7 @@ from trainperf.data.sources import Arrays, Files, Source
 from trainperf.data.transform import resize
 
 Batch = tuple[torch.Tensor, torch.Tensor]
+THREAD_NAME = "trainperf-loader"
 _SMALL = 96
 
 
@@ -77,7 +78,7 @@ def _pool(count: int, pid: int) -> ThreadPoolExecutor:
         torch.set_num_threads(1)
         together.wait()
 
-    pool = ThreadPoolExecutor(count)
+    pool = ThreadPoolExecutor(count, THREAD_NAME)
     list(pool.map(start, range(count)))
     torch.set_num_threads(count)  # the count for threads yet to start is shared
     return pool

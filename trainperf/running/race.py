@@ -39,7 +39,7 @@ class Runner:
     def seconds(self) -> float:
         return sum(end - start for start, end in self.turns)
 
-    def take_turn(self, least: float) -> None:
+    def take_turn(self, least: float) -> float:
         before = count_ticks(self.folder)
         wanted = self.settle + 1 + self.stride if self.settle else 0
         start = time.monotonic()
@@ -50,6 +50,7 @@ class Runner:
         self.signal(signal.SIGSTOP)
         self.turns.append((start, time.monotonic()))
         self.ticks_in_turns += count_ticks(self.folder) - before
+        return self.turns[-1][1] - start
 
     def steps(self) -> list[tuple[float, float]]:
         """The seconds and samples of each timed step."""
@@ -81,8 +82,13 @@ def _differences(ticks: list[tuple[float, float]]) -> list[tuple[float, float]]:
 def race(runners: list[Runner], seconds: float) -> None:
     """Give each about `seconds`, and a few steps at least, in ABBA order. It ends early if one of them dies."""
     least = _LONG_TURN_SECONDS if any(runner.settle for runner in runners) else _TURN_SECONDS
+    # A turn that must hold whole steps can be far longer. The other runners match it, or it would be taken many times.
+    longest = least
     while any(r.seconds < seconds or r.ticks_in_turns <= _MIN_STEPS for r in runners):
         for runner in (*runners, *reversed(runners)):
             if not runner.is_alive():
                 return
-            runner.take_turn(least)
+            if runner.settle:
+                longest = runner.take_turn(least)
+            else:
+                runner.take_turn(longest)

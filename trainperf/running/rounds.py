@@ -28,6 +28,7 @@ class Side:
     result: Result = field(default_factory=lambda: Result(status="ok"))
     rates: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
+    timed_seconds: float = 0.0
 
     @property
     def ok(self) -> bool:
@@ -92,6 +93,7 @@ def run_round(session: Session, sides: list[Side], seconds: float, together: boo
             measured += [(side, runner.rate(), runner.steps()) for side, (_, runner) in started.items() if side.ok]
     for side, rate, steps in measured:
         side.rates.append(rate)
+        side.timed_seconds += sum(seconds for seconds, _ in steps)
         side.step_seconds += [seconds for seconds, _ in steps] if side.infers else []
     return True
 

@@ -15,6 +15,8 @@ from trainperf.files import writing
 from trainperf.training.amp import Mixed
 from trainperf.training.monitor import Monitor
 
+# The steps of a run that is ended from outside.
+FOREVER = 10**6
 _PROGRESS_SECONDS = 0.5
 # From 65536, this many halvings leave a loss scale far below 1: the gradients themselves are not finite.
 _MAX_SKIPS_IN_A_ROW = 30
@@ -68,7 +70,7 @@ class Recorder(Callback):
 
     def _report(self) -> None:
         total = self.monitor.total_steps
-        self.log_file.write(step=self.monitor.steps, total=total if math.isfinite(total) else None)
+        self.log_file.write(step=self.monitor.steps, total=total if math.isfinite(total) and total != FOREVER else None)
         self._reported = time.monotonic()
 
     def _after_step(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 
+from trainperf.data.torch_loader import THREAD_NAME
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples, tensors_in
 from trainperf.measure.clock import compilations
@@ -23,10 +25,10 @@ from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile import stop_compiling
 from trainperf.ticks import Ticker
 from trainperf.training.probe import device_peak
-from trainperf.training.recorder import rounded
+from trainperf.training.recorder import FOREVER, rounded
 from trainperf.training.train_task import add_quality
 from trainperf.training.trainer import Trainer
-from trainperf.training.worker import FOREVER, Worker
+from trainperf.training.worker import Worker
 
 _PILOT_STEPS = 4
 _WARMUP_SECONDS, _DRAIN_SECONDS = 0.2, 1.0
@@ -35,9 +37,14 @@ _TOLERATED_GAIN, _TURN_SECONDS = 0.005, 0.1
 
 
 def _busy_seconds() -> float:
-    """This thread's time on a core or in the queue for one. The rest of its time, it waits for something else."""
+    """Time on a core or in the queue for one: this thread's, and that of a loader thread that it waits for."""
+
+    def scheduled(thread: threading.Thread) -> list[float]:
+        return [int(ns) / 1e9 for ns in Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[:2]]
+
     with contextlib.suppress(OSError):
-        return time.thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        loading = [sum(scheduled(thread)) for thread in threading.enumerate() if thread.name.startswith(THREAD_NAME)]
+        return time.thread_time() + scheduled(threading.current_thread())[1] + max(loading, default=0)
     return time.thread_time()
 
 

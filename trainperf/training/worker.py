@@ -13,11 +13,9 @@ from trainperf.files import write_json
 from trainperf.training.checkpoints import load_checkpoint, weights_in
 from trainperf.training.hooks import wrap
 from trainperf.training.project import Project, build_project
-from trainperf.training.recorder import EventLog, Recorder, rounded
+from trainperf.training.recorder import FOREVER, EventLog, Recorder, rounded
 from trainperf.training.trainer import Trainer
 from trainperf.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
-
-FOREVER = 10**6
 
 
 @dataclass
