@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 TICKS_FILE = "ticks.bin"
+# The shortest turn in a race for a process whose first steps in each turn are not timed.
+LONG_TURN_SECONDS = 0.25
 # The system-wide monotonic clock, and the samples so far.
 _TICK = struct.Struct("dd")
 

@@ -15,7 +15,6 @@ from trainperf.data.sources import Arrays, Files, Source
 from trainperf.data.transform import resize
 
 Batch = tuple[torch.Tensor, torch.Tensor]
-THREAD_NAME = "trainperf-loader"
 _SMALL = 96
 
 
@@ -78,7 +77,7 @@ def _pool(count: int, pid: int) -> ThreadPoolExecutor:
         torch.set_num_threads(1)
         together.wait()
 
-    pool = ThreadPoolExecutor(count, THREAD_NAME)
+    pool = ThreadPoolExecutor(count)
     list(pool.map(start, range(count)))
     torch.set_num_threads(count)  # the count for threads yet to start is shared
     return pool

@@ -12,10 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainperf.ticks import count_ticks, read_ticks
+from trainperf.ticks import LONG_TURN_SECONDS, count_ticks, read_ticks
 
 _TURN_SECONDS = 0.1
-_LONG_TURN_SECONDS = 0.25
 _MIN_STEPS = 3
 
 
@@ -23,8 +22,9 @@ _MIN_STEPS = 3
 class Runner:
     """A warmed-up, frozen process group that ticks in `folder`.
 
-    Disks, networks, sleeps and GPUs go on while a process is frozen. For a runner that waits on any of them,
-    `settle` is the number of steps at the start of each turn that may have gained from that, and are not timed.
+    Disks, networks, sleeps and GPUs go on while a process is frozen. A runner that waits on them a little asks for a
+    `turn` so long that it gains next to nothing. For one that waits more, `settle` is the number of steps at the start
+    of each turn that may have gained, and are not timed.
     """
 
     folder: Path
@@ -32,6 +32,7 @@ class Runner:
     is_alive: Callable[[], bool]
     settle: int = 0
     stride: int = 1  # loader workers deliver in bursts of this many steps
+    turn: float = 0.0
     turns: list[tuple[float, float]] = field(default_factory=list)
     ticks_in_turns: int = 0
 
@@ -81,7 +82,7 @@ def _differences(ticks: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 def race(runners: list[Runner], seconds: float) -> None:
     """Give each about `seconds`, and a few steps at least, in ABBA order. It ends early if one of them dies."""
-    least = _LONG_TURN_SECONDS if any(runner.settle for runner in runners) else _TURN_SECONDS
+    least = max([_TURN_SECONDS, *(LONG_TURN_SECONDS if runner.settle else runner.turn for runner in runners)])
     # A turn that must hold whole steps can be far longer. The other runners match it, or it would be taken many times.
     longest = least
     while any(r.seconds < seconds or r.ticks_in_turns <= _MIN_STEPS for r in runners):

@@ -127,8 +127,9 @@ def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]
                 yield None
                 return
             job.signal(signal.SIGSTOP)
+            runner = Runner(job.folder, job.signal, is_alive, **ready)
             # A latency is a step within one turn, never one that was frozen half-way.
-            runner = Runner(job.folder, job.signal, is_alive, max(ready["settle"], side.infers), ready["stride"])
+            runner.settle = max(runner.settle, side.infers)
             yield job, runner
         finally:
             launcher.kill(job)

@@ -3,27 +3,25 @@
 import contextlib
 import itertools
 import math
-import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf.data.torch_loader import THREAD_NAME
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples, tensors_in
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import MB, host_bytes, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
+from trainperf.measure.waiting import Waiting
 from trainperf.settings import DEFAULTS
 from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile import stop_compiling
-from trainperf.ticks import Ticker
+from trainperf.ticks import LONG_TURN_SECONDS, Ticker
 from trainperf.training.probe import device_peak
 from trainperf.training.recorder import FOREVER, rounded
 from trainperf.training.train_task import add_quality
@@ -32,20 +30,8 @@ from trainperf.training.worker import Worker
 
 _PILOT_STEPS = 4
 _WARMUP_SECONDS, _DRAIN_SECONDS = 0.2, 1.0
-# The most that a run may gain, as a share of a short turn, from waits that go on while it is frozen.
-_TOLERATED_GAIN, _TURN_SECONDS = 0.005, 0.1
-
-
-def _busy_seconds() -> float:
-    """Time on a core or in the queue for one: this thread's, and that of a loader thread that it waits for."""
-
-    def scheduled(thread: threading.Thread) -> list[float]:
-        return [int(ns) / 1e9 for ns in Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[:2]]
-
-    with contextlib.suppress(OSError):
-        loading = [sum(scheduled(thread)) for thread in threading.enumerate() if thread.name.startswith(THREAD_NAME)]
-        return time.thread_time() + scheduled(threading.current_thread())[1] + max(loading, default=0)
-    return time.thread_time()
+# The most that a run may gain, as a share of a turn, from waits that go on while it is frozen.
+_TOLERATED_GAIN = 0.005
 
 
 class _Steps:
@@ -55,25 +41,30 @@ class _Steps:
         self.log, self.ticker = worker.log, Ticker(worker.folder)
         self.device, self.in_flight, self.workers = device, in_flight, max(1, workers)
         self.ready, self.compilations, self.steps = False, -1, 0
+        self.waiting: Waiting | None = None
 
     def done(self, samples: int) -> None:
         self.ticker.tick(samples)
         if self.ready:
             return
-        if compilations() != self.compilations:  # the first step, or one that compiled
-            self.compilations, self.steps = compilations(), 0
-            self.start, self.busy = time.monotonic(), _busy_seconds()
+        if not self.waiting or compilations() != self.compilations:  # the first step, or one that compiled
+            if self.waiting:
+                self.waiting.stop(1)
+            self.compilations, self.steps, self.waiting = compilations(), 0, Waiting()
             return
         self.steps += 1
-        seconds = time.monotonic() - self.start
+        seconds = time.monotonic() - self.waiting.start
         if seconds < _WARMUP_SECONDS or (self.steps <= self.in_flight + 1 and seconds < _DRAIN_SECONDS):
             return
-        waited = max(0, seconds - (_busy_seconds() - self.busy))
-        gain = waited / seconds * min(1, self.workers * waited / self.steps / 2 / _TURN_SECONDS)
-        waits = gain > _TOLERATED_GAIN or self.device.type != "cpu"
+        share, length = self.waiting.stop(self.steps)
+        # A freeze that falls in a wait saves half of it on average. A turn this long makes that too little to matter.
+        turn = share * (self.workers * length / 2) / _TOLERATED_GAIN
+        settle = self.in_flight + 1
+        settling = max(LONG_TURN_SECONDS, (settle + 1 + self.workers) * seconds / self.steps)
+        settles = turn > settling or self.device.type != "cpu"
         self.ready = True
         stop_compiling()
-        self.log.write(ready={"settle": waits * (self.in_flight + 1), "stride": self.workers if waits else 1})
+        self.log.write(ready={"settle": settle, "stride": self.workers} if settles else {"turn": turn})
 
 
 def _fit(worker: Worker, steps: int, prepare: Callable[[Trainer], None] = lambda _: None) -> Trainer:
