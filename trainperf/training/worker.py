@@ -43,7 +43,8 @@ class Worker:
 
     def make_trainer(self, callbacks: list[Any], **arguments: Any) -> Trainer:
         trial = self.trial
-        quiet: dict[str, Any] = {"enable_checkpointing": False, "enable_model_summary": False}
+        quiet = {"enable_checkpointing": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+        given: dict[str, Any] = {**quiet, **trial.recipe.trainer, **arguments}
         try:
             self.trainer = Trainer(
                 replace(trial.settings, devices=trial.settings.devices or 1),
@@ -54,7 +55,7 @@ class Worker:
                 default_root_dir=self.folder,
                 enable_progress_bar=False,
                 **self.placement(),
-                **quiet | {"num_sanity_val_steps": 0} | trial.recipe.trainer | arguments,
+                **given,
             )
         except TypeError as error:
             raise ConfigError(f"recipe.trainer: {error}.") from None
