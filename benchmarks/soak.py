@@ -38,6 +38,7 @@ def working_in(folder):
 
 def kills():
     """A third of the kills fall while the command starts. The rest fall up to 2.5 s after it has begun a trial."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on that it ignores it
     rng, shared = random.Random(0), set(os.listdir("/dev/shm"))
     arguments = 20, "max_epochs=4", "+recipe.trainer.limit_train_batches=100", "workers=1"
     with tempfile.TemporaryDirectory() as folder:

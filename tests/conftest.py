@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -6,10 +7,16 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Two test processes share two cores, and threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import helpers
 import pytest
 import torch
 
 from trainperf.running.launcher import Launcher
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the commands that the tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
@@ -34,6 +41,14 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_command_outlives_its_test():
+    """One that a failed test left behind would hold the device, and every later test would wait for it."""
+    yield
+    while helpers.STARTED:
+        helpers.STARTED.pop().kill()
 
 
 @pytest.fixture(scope="session")

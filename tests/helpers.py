@@ -74,9 +74,13 @@ def photo_folder(root, train=23, val=11, **size):
     return str(root)
 
 
+STARTED = []
+
+
 def start(*words, **options):
     command = [sys.executable, "-m", "trainperf", *map(str, words)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    STARTED.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options))
+    return STARTED[-1]
 
 
 def command(*words, **options):

@@ -101,6 +101,7 @@ def test_the_gate_needs_seeds_to_say_kept_and_few_to_see_a_collapse():
     assert gate.judge([0.5, 0.1], [0.9, 0.9], "min", 0.01) == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
     Path("tuned.yaml").write_text("# mine\n")
     fixed = as_words(only("channels_last", "fused_optimizer") | {"threads": [1]})

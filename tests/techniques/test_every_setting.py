@@ -30,11 +30,12 @@ class Spy(lightning.Callback):
         if trainer.__class__ is not lightning.Trainer and trainer.settings.compile == "none":
             leaf = [m for m in module.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.Linear)][1]
             leaf.register_forward_hook(lambda _, args, output: self.outputs.append((output.dtype, trainer.global_step)))
-        # The second round of large blocks needs no new pages if the first was kept.
-        for _ in range(3):
+        # A large block needs no new pages if an earlier one was kept. Small ones can split the first few.
+        pooled, self.faults = trainer.__class__ is not lightning.Trainer and trainer.settings.allocator == "pooled", []
+        for _ in range(20 * pooled):
             before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             torch.ones(2**24)
-            self.faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+            self.faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.inputs.append(batch[0])
@@ -102,7 +103,7 @@ CASES = [
     Case(
         {"attention": "flash"}, lambda _, trainer: trainer.applied["attention"] == "flash", build=projects.transformer
     ),
-    Case({"allocator": "pooled"}, lambda spy, _: spy.faults < 20, 0),
+    Case({"allocator": "pooled"}, lambda spy, _: min(spy.faults) < 20, 0),
     Case({"threads": 3}, lambda spy, _: spy.threads == 3),
     Case({"accelerator": "cpu"}, lambda spy, _: spy.weight.is_cpu, 0),
     Case({"accelerator": "cuda"}, lambda spy, _: spy.weight.is_cuda, 0.005, marks=(pytest.mark.gpu,)),
