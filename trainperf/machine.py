@@ -76,6 +76,8 @@ def gpus() -> list[tuple[str, int]]:
 
 def hardware() -> str:
     cpu = f"{cores()} x {_cpu_info().get('model name') or platform.processor() or platform.machine()}"
+    # Virtual machines give one name to processors of several generations.
+    cpu += " with bf16" * cpu_supports("bf16")
     return f"{len(gpus())} x {gpus()[0][0]}, {cpu}" if gpus() else cpu
 
 

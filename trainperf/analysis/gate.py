@@ -122,10 +122,10 @@ class Gate:
         check.difference, low, high = stats.mean_of(differences, stats.SEQUENTIAL_ALPHA)
         check.difference_low, check.difference_high = low, high
         own, theirs = statistics.fmean(check.values), statistics.fmean(check.baseline)
-        interval = "" if low is None else f", difference {low:+.2g} to {high:+.2g}"
         length = "the whole run" if self._whole_run else f"{self._steps:,} steps"
         check.reason = f"{run.metric} {own:.4g} against {theirs:.4g} after {length} on {seeds} seed{'s' * (seeds > 1)}"
-        check.reason += interval
+        if low is not None:
+            check.reason += f", difference {low:+.2g} to {high:+.2g}" if any(differences) else ", equal on each"
         untrained = (self.first and self.first.quality) or 0
         learned = (untrained - theirs if run.goal == "min" else theirs - untrained) > self.tolerance * abs(theirs)
         if verdict == "kept" and not learned and not self._whole_run:
