@@ -80,7 +80,7 @@ def as_settings_file(tuning: Tuning) -> str:
     about = [f"Written by `trainperf tune` for {overrides(tuning.workload)}", headline(tuning), *facts(tuning)]
     lines = [*map(comment, about), "# Use it with trainperf.Settings.load, or `trainperf run --config-name`."]
     lines += yaml.safe_dump({"version": FILE_VERSION, "tuned_for": tuning.hardware}, sort_keys=False).splitlines()
-    effects = {}
+    effects: dict[str, str] = {}
     for step in tuning.added:
         first, *others = step.settings
         effects |= {first: _effect(step)} | dict.fromkeys(others, f"together with {first}")
