@@ -1,6 +1,7 @@
 """`trainperf compare`."""
 
 import argparse
+import gc
 import json
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from trainperf.report.terminal import console
 
 
 def compare(arguments: argparse.Namespace) -> int:
+    # The command is soon over, and collecting among MLflow's rows would take a quarter of its time.
+    gc.disable()
     given, names = store_arguments(arguments.overrides)
     names = [given["experiment"], *names] if "experiment" in given else names
     keys = ("baseline", "target", "fail_if_slower", "fail_if_larger", "fail_if_worse", "report")
