@@ -87,3 +87,10 @@ def test_describe_layout(make):
     assert (plain.layout, plain.contiguous, plain.is_view) == ("NCHW", True, False)
     assert trainperf.describe_layout(image[:, ::2]).layout == "neither"
     assert trainperf.describe_layout(make((2, 1, 5, 5))).layout == "both"
+
+
+@pytest.mark.parametrize(("waiting", "expected"), [(5, "compute"), (15, "communication")])
+def test_communication_is_named_from_a_third_of_the_step(waiting, expected):
+    phases = {"input": 0, "copy": 0, "forward": 5, "backward": 15, "optimizer": 0, "overhead": 0}
+    evidence = {"replayed_ms": 20 + waiting, "loader_ms": 0, "kernel_ms": 20}
+    assert bottleneck_of(phases | {"communication": waiting}, evidence, 1) == expected

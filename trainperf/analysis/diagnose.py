@@ -21,6 +21,8 @@ _BUDGET, _ROUNDS = 45, 3
 _LEAST_GAIN, _LEAST_IN_EVERY_ROUND = 1.08, 1.02
 # A step whose kernels take less than this share of it is waiting on Python.
 _KERNEL_SHARE = 0.35
+# Every step must compute, but none need spend this share on communication. From there on, that is what to mend.
+_COMMUNICATION_SHARE = 1 / 3
 
 
 @dataclass(kw_only=True)
@@ -132,6 +134,8 @@ def bottleneck_of(phases: dict[str, float], evidence: dict[str, Any], passes: fl
     if passes * evidence["kernel_ms"] < _KERNEL_SHARE * scale * busy:
         working = {"overhead": busy}
     costs = {name: scale * ms for name, ms in ({"overhead": phases["overhead"]} | working).items()}
+    if phases["communication"] >= _COMMUNICATION_SHARE * sum(phases.values()):
+        costs = {}
     costs |= {"input": loading, "communication": phases["communication"]}
     return max(costs, key=lambda name: costs[name])
 
