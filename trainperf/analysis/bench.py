@@ -10,7 +10,6 @@ from trainperf.errors import OutOfTime
 from trainperf.running.rounds import Side, pilot, run_round, why_not_together
 from trainperf.running.secrets import hide
 from trainperf.running.session import Session
-from trainperf.trial import Result
 
 _SECONDS_PER_COMPARISON = 60
 # Each side's timed seconds in a round. Many short rounds beat a few long ones: each process has a bias of its own.
@@ -34,7 +33,7 @@ def bench_sides(session: Session, sides: list[Side], started: float) -> Comparis
             notes.append("Stopped early. The round that was under way is not counted.")
             session.stopped = isinstance(stop, KeyboardInterrupt)
             for side in (side for side in sides if side in waiting or (side.ok and not side.rates)):
-                side.fail(Result(status="interrupted", reason=str(stop) or "The command was stopped."))
+                side.interrupt(stop)
     comparisons = max(1, sum(side.ok for side in sides) - 1)
     for side, spool in zip(sides, spools, strict=True):
         side.result.metrics |= _metrics(side, sides[0], comparisons)

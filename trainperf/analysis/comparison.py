@@ -75,8 +75,7 @@ class Comparison:
 
     @classmethod
     def against(cls, baseline: Result, **fields: Any) -> "Comparison":
-        shown = {key: value for key, value in workload(baseline).items() if value != "null"}
-        fields |= {"workload": shown, "hardware": baseline.hardware, "versions": baseline.versions}
+        fields |= {"workload": shown_workload(baseline), "hardware": baseline.hardware, "versions": baseline.versions}
         comparison = cls(metric=baseline.metric, goal=baseline.goal, **fields)
         comparison._mark_pareto()
         comparison._recommend()
@@ -136,6 +135,10 @@ class Comparison:
         if worst <= QUALITY_TOLERANCE * abs(reference):
             return f"Its {self.metric} is kept to within {QUALITY_TOLERANCE:.0%}."
         return f"Its {self.metric} looks kept, but more seeds are needed to be sure."
+
+
+def shown_workload(result: Result) -> dict[str, str]:
+    return {key: value for key, value in workload(result).items() if value != "null"}
 
 
 def workload(result: Result) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainperf.analysis.bench import measure
-from trainperf.analysis.comparison import workload
+from trainperf.analysis.comparison import shown_workload
 from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
 from trainperf.analysis.space import Facts
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError
@@ -63,14 +63,14 @@ def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
                 evidence = hide(read_json(spool.folder / EVIDENCE_FILE), session.secrets(trial))
                 deadline = started + session.waited + (trial.options.budget or _BUDGET)
                 diagnosis = _conclude(session, side, evidence, deadline, str(spool.folder / TRACE_FILE))
-        except KeyboardInterrupt:
-            side.fail(Result(status="interrupted", reason="The command was stopped."))
+        except KeyboardInterrupt as stop:
+            side.interrupt(stop)
             raise
         finally:
             result = session.close_trial(spool, trial, side.result)
     if result.status != "ok":
         raise TrainperfError(f"The trial is {result.status}: {result.reason}\n{result.traceback or ''}".strip())
-    shown = {key: value for key, value in workload(result).items() if value != "null"}
+    shown = shown_workload(result)
     return replace(diagnosis, run_id=result.run_id, workload=shown, hardware=result.hardware, versions=result.versions)
 
 
@@ -80,7 +80,7 @@ def examine(session: Session, trial: Trial) -> Facts | None:
     try:
         pilot(session, side, spool.folder, task="diagnose")
     except (KeyboardInterrupt, OutOfTime) as stop:
-        side.fail(Result(status="interrupted", reason=str(stop) or "The command was stopped."))
+        side.interrupt(stop)
         raise
     finally:
         session.close_trial(spool, trial, side.result)

@@ -91,7 +91,7 @@ class Search:
         try:
             pilot(self.session, made.side, spool.folder)
         except (OutOfTime, KeyboardInterrupt) as stop:
-            made.side.fail(Result(status="interrupted", reason=str(stop) or "The command was stopped."))
+            made.side.interrupt(stop)
             raise
         made.seconds, found = time.monotonic() - start, made.result.metrics
         if made.side.ok and changes:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainperf.analysis.comparison import Comparison, workload
+from trainperf.analysis.comparison import Comparison, shown_workload
 from trainperf.analysis.gate import Check, Gate
 from trainperf.analysis.search import LONG_RUN_SECONDS, Added, Candidate, Search
 from trainperf.settings import Settings
@@ -88,7 +88,7 @@ def conclude(
         notes=notes + best.result.notes,
         seconds=round(seconds, 1),
         stopped=search.session.stopped,
-        workload={key: value for key, value in workload(baseline.result).items() if value != "null"},
+        workload=shown_workload(baseline.result),
         hardware=baseline.result.hardware,
         versions=baseline.result.versions,
     )

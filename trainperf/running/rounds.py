@@ -41,6 +41,9 @@ class Side:
     def fail(self, outcome: Result) -> None:
         self.result = replace(self.result, status=outcome.status, reason=outcome.reason, traceback=outcome.traceback)
 
+    def interrupt(self, stop: BaseException) -> None:
+        self.fail(Result(status="interrupted", reason=str(stop) or "The command was stopped."))
+
 
 def pilot(session: Session, side: Side, folder: Path, task: str | None = None) -> None:
     """A few untimed steps, which find out whether it runs, what is applied, and how much memory it takes."""
