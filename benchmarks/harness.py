@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trainperf.running.race import Runner, race
+from trainperf.supervisor.race import Runner, race
 from trainperf.ticks import Ticker, count_ticks
 
 # Runs for ever, and calls its argument with the number of samples in each step.

@@ -16,7 +16,7 @@ from pathlib import Path
 import planted
 import psutil
 
-from trainperf.running.store import connect, mlflow_environment
+from trainperf.tracking.store import connect, mlflow_environment
 
 
 def sweep(folder, trials, *more):

@@ -15,8 +15,8 @@ import planted
 from trainperf.analysis.bench import bench_sides
 from trainperf.analysis.diagnose import diagnose_trial
 from trainperf.cli.compose import Composer
-from trainperf.running.rounds import Side
-from trainperf.running.session import Session
+from trainperf.supervisor.rounds import Side
+from trainperf.supervisor.session import Session
 from trainperf.trial import Options
 
 # Starting torch and MLflow takes a command about this long. Here they start once, so each try is charged for it.

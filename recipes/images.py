@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torchvision
 
-from trainperf.data.module import ImageDataModule, ImageFolderDataModule
-from trainperf.data.sources import Arrays
-from trainperf.data.transform import Transform
+from trainperf.data.images.module import ImageDataModule, ImageFolderDataModule
+from trainperf.data.images.sources import Arrays
+from trainperf.data.transforms.crops import Transform
 from trainperf.errors import ConfigError
 from trainperf.files import cache_dir
 from trainperf.settings import Settings

@@ -11,7 +11,7 @@ import helpers
 import pytest
 import torch
 
-from trainperf.running.launcher import Launcher
+from trainperf.supervisor.launcher import Launcher
 
 
 def pytest_configure():

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from trainperf.measure.meter import Meter
     from trainperf.settings import Settings
     from trainperf.techniques.order import optimize
-    from trainperf.training.checkpoints import export_weights
-    from trainperf.training.trainer import Trainer
+    from trainperf.trainer.checkpoints import export_weights
+    from trainperf.trainer.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,13 +35,13 @@ _HOMES = {
     "ConfigError": "errors",
     "Meter": "measure.meter",
     "Settings": "settings",
-    "Trainer": "training.trainer",
+    "Trainer": "trainer.trainer",
     "Unsupported": "errors",
     "bench": "api",
     "compare": "api",
     "describe_layout": "measure.layout",
     "diagnose": "api",
-    "export_weights": "training.checkpoints",
+    "export_weights": "trainer.checkpoints",
     "optimize": "techniques.order",
     "run": "api",
     "tune": "api",

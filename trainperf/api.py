@@ -20,13 +20,13 @@ from trainperf.report.diagnosis import write_diagnosis
 from trainperf.report.html import REPORT_FILE, write_comparison
 from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
-from trainperf.running import history, store
-from trainperf.running.rounds import Side
-from trainperf.running.session import Session, deliver_abandoned
-from trainperf.running.shipping import recipe_for
-from trainperf.running.spool import RUNS_FOLDER, new_folder
-from trainperf.running.tracking import Tracker
 from trainperf.settings import Settings
+from trainperf.supervisor.rounds import Side
+from trainperf.supervisor.session import Session, deliver_abandoned
+from trainperf.supervisor.shipping import recipe_for
+from trainperf.tracking import history, store
+from trainperf.tracking.spool import RUNS_FOLDER, new_folder
+from trainperf.tracking.tracker import Tracker
 from trainperf.trial import Options, Result, Trial, labels
 
 Build = Callable[..., Any] | str

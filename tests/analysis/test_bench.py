@@ -9,9 +9,9 @@ import pytest
 from helpers import alive, command, custom, start, stored_runs, trial, until
 
 from trainperf.analysis.bench import bench_sides
-from trainperf.running.race import Runner
-from trainperf.running.rounds import Side, run_round, why_not_together
-from trainperf.running.session import Session
+from trainperf.supervisor.race import Runner
+from trainperf.supervisor.rounds import Side, run_round, why_not_together
+from trainperf.supervisor.session import Session
 from trainperf.ticks import _TICK, TICKS_FILE
 from trainperf.trial import Options, Result
 

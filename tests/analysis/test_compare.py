@@ -10,9 +10,9 @@ from helpers import browser, stored_runs
 import trainperf
 from trainperf import Settings
 from trainperf.cli.main import main
-from trainperf.running.spool import Spool
-from trainperf.running.store import resolve_uri
-from trainperf.running.tracking import Tracker
+from trainperf.tracking.spool import Spool
+from trainperf.tracking.store import resolve_uri
+from trainperf.tracking.tracker import Tracker
 from trainperf.trial import Result
 
 NASTY = "=cmd|'/c' \"x\" <img src=x onerror=document.title='run'> $\\frac$ [red]"

@@ -18,8 +18,8 @@ from trainperf.analysis.tune import tune_trial
 from trainperf.analysis.tuning import Tuning
 from trainperf.cli.compose import Composer
 from trainperf.report.tuning import as_settings_file, write_tuning
-from trainperf.running.session import Session
 from trainperf.settings import DEFAULTS
+from trainperf.supervisor.session import Session
 from trainperf.trial import Options
 
 

@@ -15,8 +15,9 @@ from helpers import distance, fit, photo, photo_folder
 from PIL import Image
 
 from trainperf import ConfigError, Unsupported
-from trainperf.data import ImageFolderDataModule, index
+from trainperf.data import ImageFolderDataModule
 from trainperf.data.cache import open_cache
+from trainperf.data.images import index
 from trainperf.errors import TrainperfError
 from trainperf.files import cache_dir
 

@@ -13,9 +13,9 @@ from helpers import QUIET, photo_folder, trial
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainperf.data import ImageFolderDataModule, order
-from trainperf.data.dali_loader import _Feed, define_pipeline
-from trainperf.data.transform import Transform
+from trainperf.data import ImageFolderDataModule, shares
+from trainperf.data.images.with_dali import _Feed, define_pipeline
+from trainperf.data.transforms.crops import Transform
 from trainperf.rules import Split
 
 needs_dali = pytest.mark.skipif(not importlib.util.find_spec("nvidia.dali"), reason="needs DALI")
@@ -136,7 +136,7 @@ def test_batches_arrive_on_the_gpu(root, loader):
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(1, 6), st.integers(0, 200), st.integers(1, 9))
 def test_validation_batches_cover_each_sample_once(ranks, more, batch):
-    shares = [order.validation_batches(ranks + more, batch, rank, ranks) for rank in range(ranks)]
+    shares = [shares.validation_batches(ranks + more, batch, rank, ranks) for rank in range(ranks)]
     pieces = [piece for share in shares for piece in share]
     assert sorted(np.concatenate(pieces)) == list(range(ranks + more))
     assert len({len(share) for share in shares}) == 1 and all(0 < len(piece) <= batch + 1 for piece in pieces)
@@ -147,7 +147,7 @@ def test_validation_batches_cover_each_sample_once(ranks, more, batch):
 def test_micro_batches_cover_each_sample_once(ranks, micro, accumulate, data):
     split = Split(ranks * micro * accumulate, micro, ranks)
     count = data.draw(st.integers(1, split.batch))
-    shares = [order.micro_batches(count, split, rank) for rank in range(ranks)]
+    shares = [shares.micro_batches(count, split, rank) for rank in range(ranks)]
     assert sorted(np.concatenate([piece for share in shares for piece in share])) == list(range(count))
     assert len({len(share) for share in shares}) == 1 and all(len(p) <= micro for share in shares for p in share)
 

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 
 from trainperf import Settings
 from trainperf.data import ImageFolderDataModule
-from trainperf.data.dali_loader import DaliBatches
+from trainperf.data.images.with_dali import DaliBatches
 
 
 class Spy(lightning.Callback):
@@ -115,10 +115,10 @@ CASES = [
 ]
 # These need several processes. The named tests check the same two things.
 ELSEWHERE = {
-    "devices": "training/test_ranks.py::test_ranks_train_the_same_model",
-    "strategy": "training/test_ranks.py::test_ranks_train_the_same_model",
-    "tensor_parallel": "training/test_ranks.py::test_ranks_train_the_same_model",
-    "num_nodes": "running/test_nodes.py::test_two_nodes_make_one_run",
+    "devices": "trainer/test_ranks.py::test_ranks_train_the_same_model",
+    "strategy": "trainer/test_ranks.py::test_ranks_train_the_same_model",
+    "tensor_parallel": "trainer/test_ranks.py::test_ranks_train_the_same_model",
+    "num_nodes": "supervisor/test_nodes.py::test_two_nodes_make_one_run",
 }
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison, Row, can_differ, differences, overrides_from, remarks
 from trainperf.errors import OutOfTime
-from trainperf.running.rounds import Side, pilot, run_round, why_not_together
-from trainperf.running.secrets import hide
-from trainperf.running.session import Session
+from trainperf.supervisor.rounds import Side, pilot, run_round, why_not_together
+from trainperf.supervisor.session import Session
+from trainperf.tracking.secrets import hide
 
 _SECONDS_PER_COMPARISON = 60
 # Each side's timed seconds in a round. Many short rounds beat a few long ones: each process has a bias of its own.

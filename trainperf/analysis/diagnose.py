@@ -11,9 +11,9 @@ from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, no
 from trainperf.analysis.space import Facts
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError
 from trainperf.files import read_json
-from trainperf.running.rounds import Side, pilot
-from trainperf.running.secrets import hide
-from trainperf.running.session import Session
+from trainperf.supervisor.rounds import Side, pilot
+from trainperf.supervisor.session import Session
+from trainperf.tracking.secrets import hide
 from trainperf.trial import EVIDENCE_FILE, SCHEMA, TRACE_FILE, Result, Trial, labels, overrides
 
 _BUDGET, _ROUNDS = 45, 3

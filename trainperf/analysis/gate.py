@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from trainperf.analysis import stats
 from trainperf.analysis.search import Candidate
 from trainperf.errors import OutOfTime
-from trainperf.running.session import Session
+from trainperf.supervisor.session import Session
 from trainperf.trial import Result, Trial
 
 # The settings that can change the numbers that a step computes, the likeliest to do harm first.

@@ -9,9 +9,9 @@ from typing import Any
 from trainperf.analysis import space
 from trainperf.analysis.space import Changes, Facts
 from trainperf.errors import OutOfTime
-from trainperf.running.rounds import Side, pilot, run_round, why_not_together
-from trainperf.running.session import Session
-from trainperf.running.spool import Spool
+from trainperf.supervisor.rounds import Side, pilot, run_round, why_not_together
+from trainperf.supervisor.session import Session
+from trainperf.tracking.spool import Spool
 from trainperf.trial import Result, Trial, overrides
 
 # After each round, how far behind the leader is too far. One round alone can stray by 15%.

@@ -14,8 +14,8 @@ from trainperf.analysis.gate import ARITHMETIC, Check, Gate
 from trainperf.analysis.search import Candidate, Search
 from trainperf.analysis.tuning import Tuning, conclude
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError
-from trainperf.running.rounds import Side
-from trainperf.running.session import Session
+from trainperf.supervisor.rounds import Side
+from trainperf.supervisor.session import Session
 from trainperf.trial import Trial, overrides
 
 BUDGET = 600

@@ -25,8 +25,8 @@ from omegaconf.errors import OmegaConfBaseException
 from trainperf import conf
 from trainperf.cli import schema
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.running.secrets import hide
 from trainperf.settings import DEFAULTS, without_header
+from trainperf.tracking.secrets import hide
 from trainperf.trial import Options, Trial
 from trainperf.values import parse_key
 from trainperf.yamlfile import read_yaml

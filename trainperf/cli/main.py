@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 from trainperf import __version__
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
-from trainperf.running.secrets import hide
 from trainperf.settings import Settings
+from trainperf.tracking.secrets import hide
 from trainperf.trial import Options
 from trainperf.values import show
 

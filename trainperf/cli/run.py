@@ -18,8 +18,8 @@ from trainperf.files import write_json
 from trainperf.report.html import REPORT_FILE
 from trainperf.report.sweep import one_line, print_sweep
 from trainperf.report.terminal import Display, console
-from trainperf.running.secrets import hide
-from trainperf.running.session import Session
+from trainperf.supervisor.session import Session
+from trainperf.tracking.secrets import hide
 from trainperf.trial import SCHEMA, Result, Trial, labels, overrides
 
 

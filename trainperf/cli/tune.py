@@ -10,8 +10,8 @@ from trainperf.errors import ConfigError
 from trainperf.files import write_json
 from trainperf.report.terminal import console
 from trainperf.report.tuning import print_tuning
-from trainperf.running.secrets import hide, secrets_in
 from trainperf.settings import DEFAULTS
+from trainperf.tracking.secrets import hide, secrets_in
 
 _ONLY_FOR_TUNE = (*DEFAULTS, "budget", "objective", "tolerance")
 

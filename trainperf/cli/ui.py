@@ -4,8 +4,8 @@ import argparse
 import contextlib
 
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.running.store import resolve_uri
-from trainperf.running.ui import serve
+from trainperf.tracking.store import resolve_uri
+from trainperf.tracking.ui import serve
 
 _KEYS = ("experiment", "tracking_uri")
 

@@ -1,5 +1,5 @@
 """The file index, the two loaders and the caches."""
 
-from trainperf.data.module import ImageFolderDataModule
+from trainperf.data.images.module import ImageFolderDataModule
 
 __all__ = ["ImageFolderDataModule"]

@@ -17,7 +17,7 @@ import numpy as np
 from filelock import FileLock
 
 from trainperf import machine
-from trainperf.data.order import chunks
+from trainperf.data.shares import chunks
 from trainperf.errors import Unsupported
 from trainperf.files import cache_dir, digest, replacing, write_atomically
 

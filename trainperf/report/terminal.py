@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 
-from trainperf.running.session import Watcher
+from trainperf.supervisor.session import Watcher
 
 WIDTH = 100
 _LOG_SECONDS = 30

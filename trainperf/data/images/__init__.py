@@ -1,0 +1,1 @@
+"""Image folders and arrays, and the two back ends that load them."""

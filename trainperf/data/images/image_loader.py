@@ -1,0 +1,89 @@
+"""Batches of images, from either loader, with or without a cache."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from trainperf import machine
+from trainperf.data.images.plan import Plan
+from trainperf.data.images.sources import Arrays, Files, cached
+from trainperf.data.images.with_dali import DaliBatches, require_dali
+from trainperf.data.images.with_torch import Batch, TorchBatches
+from trainperf.errors import Unsupported
+
+
+@dataclass(eq=False)
+class ImageLoader:
+    """Yields normalised `(images, labels)` on `device`. Each pass is a new epoch, unless `set_epoch` names one."""
+
+    plan: Plan
+    device: torch.device
+    loader: str = "torch"
+    workers: int | None = None
+    prefetch: int | None = None
+    cache: str = "none"
+    channels_last: bool = False
+    local_ranks: int = 1
+    fill_seconds: float = field(default=0.0, init=False)
+    _batches: Iterable[Batch] | None = field(default=None, init=False, repr=False)
+    _epoch: int = field(default=0, init=False)
+
+    @property
+    def batch_size(self) -> int:
+        return self.plan.split.micro
+
+    @property
+    def sampler(self) -> "ImageLoader":
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    batch_sampler = None  # Lightning reads it wherever there is a `sampler`
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, since Lightning calls iter() before it sets the epoch.
+        batches = self.prepare()
+        self.plan.epoch = self._epoch
+        self._epoch += 1
+        yield from batches
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_batches": None}
+
+    def prepare(self) -> Iterable[Batch]:
+        """Fill the cache, choose what was left open and build the pipeline, once."""
+        if self._batches is not None:
+            return self._batches
+        plan = self.plan
+        if len(plan.source.labels) < plan.split.ranks:
+            raise Unsupported(f"{len(plan.source.labels)} images do not split over {plan.split.ranks} devices.")
+        if self.loader == "dali":
+            require_dali()
+        if self.cache != "none" and type(plan.source) is Files:
+            start = time.perf_counter()
+            self.plan = plan = replace(plan, source=cached(plan.source, self.cache, plan.transform, plan.training))
+            self.fill_seconds = time.perf_counter() - start
+        self.workers = self._default_workers() if self.workers is None else self.workers
+        self.workers = max(1, self.workers) if self.loader == "dali" else self.workers
+        self.prefetch = self.prefetch or 2
+        kind = DaliBatches if self.loader == "dali" else TorchBatches
+        # `prefetch` counts whole batches, however they are split.
+        ahead = self.prefetch * plan.split.accumulate
+        self._batches = kind(plan, self.device, self.channels_last, self.workers, ahead)
+        return self._batches
+
+    def _default_workers(self) -> int:
+        cores = max(1, machine.cores() // self.local_ranks)
+        if self.device.type != "cpu":
+            return min(4 if self.loader == "dali" else 12, max(1, cores - 1))
+        if self.loader == "dali":
+            return 1 if isinstance(self.plan.source, Arrays) else min(cores, max(2, cores // 4))
+        # On a CPU, workers would fight the model for its cores. Taking turns on them is faster.
+        return 0

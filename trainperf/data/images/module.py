@@ -1,0 +1,149 @@
+"""Lightning data modules over the image loaders."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning import LightningDataModule
+
+from trainperf.data.images.image_loader import ImageLoader
+from trainperf.data.images.index import Index, index_folder, readable, subfolders
+from trainperf.data.images.plan import Plan
+from trainperf.data.images.sources import Files, Source
+from trainperf.data.transforms.crops import Transform
+from trainperf.errors import ConfigError
+from trainperf.rules import Split
+from trainperf.settings import Settings
+from trainperf.values import parsed, whole
+
+_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+
+
+class ImageDataModule(LightningDataModule):
+    """Normalised `(images, labels)` from two sources. As with any DataLoader, `batch_size` is for each device."""
+
+    def __init__(
+        self, transform: Transform, settings: Settings, seed: int | None = None, drop_last: bool = False
+    ) -> None:
+        super().__init__()
+        self.transform, self.settings, self.drop_last = transform, settings, drop_last
+        self.batch_size = settings.batch_size or 32
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+
+    def sources(self) -> tuple[Source, Source | None]:
+        raise NotImplementedError
+
+    def setup(self, stage: str | None = None) -> None:
+        self.sources()
+
+    def train_dataloader(self) -> ImageLoader:
+        return self._loader(self.sources()[0], training=True)
+
+    def val_dataloader(self) -> ImageLoader | list[ImageLoader]:
+        source = self.sources()[1]
+        return self._loader(source, training=False) if source else []
+
+    def _loader(self, source: Source, training: bool) -> ImageLoader:
+        trainer, chosen = self.trainer, self.settings
+        if trainer:
+            rank, ranks = trainer.global_rank, trainer.world_size
+        else:
+            rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        split = Split(self.batch_size * ranks, self.batch_size, ranks)
+        return ImageLoader(
+            Plan(source, self.transform, training, split, rank, self.seed, self.drop_last),
+            trainer.strategy.root_device if trainer else torch.device("cpu"),
+            chosen.loader,
+            chosen.workers,
+            chosen.prefetch,
+            chosen.cache,
+            chosen.channels_last,
+            local_ranks=trainer.num_devices if trainer else 1,
+        )
+
+
+class ImageFolderDataModule(ImageDataModule):
+    """Images in class folders, the same under either loader and any cache. See docs/data.md.
+
+    `root` holds `train/` and `val/` (or `valid`, `validation`, `test`), or plain class folders, of which
+    `val_fraction` is set aside by `seed`. An unset `seed` is the one given to `seed_everything`, or 0.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        size: int = 224,
+        batch_size: int = 32,
+        *,
+        loader: str = "torch",
+        workers: int | None = None,
+        prefetch: int | None = None,
+        cache: str = "none",
+        channels_last: bool = False,
+        seed: int | None = None,
+        val_fraction: float = 0.1,
+        min_area: float = 0.08,
+        flip: bool = True,
+        drop_last: bool = False,
+        skip_unreadable: bool = False,
+    ) -> None:
+        if not 0 <= val_fraction < 1:
+            raise ConfigError(f"val_fraction={val_fraction} is not valid: use a number from 0 to below 1.")
+        if not 0 < min_area <= 1:
+            raise ConfigError(f"min_area={min_area} is not valid: use a number above 0, up to 1.")
+        pipeline = Settings(loader=loader, workers=workers, prefetch=prefetch, cache=cache)
+        settings = replace(pipeline, batch_size=batch_size, channels_last=channels_last)
+        super().__init__(Transform(parsed("size", size, whole(1, 8192)), min_area, flip), settings, seed, drop_last)
+        self.root = Path(root).expanduser()
+        self.val_fraction, self.skip_unreadable = val_fraction, skip_unreadable
+        self.skipped = 0
+        self._sources: tuple[Files, Files | None] | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return self.sources()[0].index.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    def sources(self) -> tuple[Files, Files | None]:
+        if self._sources is None:
+            folders = {folder.name.lower(): folder for folder in subfolders(self.root)}
+            # Vehicles may well include a class called `train`; a split holds folders, and not only images.
+            is_split = "train" in folders and bool(subfolders(folders["train"]))
+            held_out = [folders[name] for name in _VALIDATION_NAMES if is_split and name in folders]
+            held_out = [folder for folder in held_out if folder.name.lower() != "test" or subfolders(folder)]
+            self.skipped = 0
+            train = self._index(folders["train"] if is_split else self.root)
+            if held_out:
+                val = _relabelled(self._index(held_out[0]), train.classes)
+            else:
+                train, val = _split(train, self.val_fraction, self.seed)
+            self._sources = Files(train), Files(val) if len(val) else None
+        return self._sources
+
+    def _index(self, folder: Path) -> Index:
+        index, skipped = readable(index_folder(folder), self.skip_unreadable)
+        self.skipped += skipped
+        return index
+
+
+def _relabelled(val: Index, classes: list[str]) -> Index:
+    numbers = {name: i for i, name in enumerate(classes)}
+    if unknown := [name for name in val.classes if name not in numbers]:
+        raise ConfigError(f"{os.fsdecode(val.root)} has classes that training lacks: {', '.join(unknown[:5])}.")
+    return replace(val, classes=classes, labels=np.array([numbers[name] for name in val.classes])[val.labels])
+
+
+def _split(index: Index, fraction: float, seed: int) -> tuple[Index, Index]:
+    """Set aside the same share of each class: at least one image, but never its last."""
+    rng = np.random.default_rng(seed)
+    held = np.zeros(len(index), bool)
+    for members in np.split(np.arange(len(index)), np.flatnonzero(np.diff(index.labels)) + 1):
+        count = min(len(members) - 1, max(1, round(fraction * len(members)))) if fraction else 0
+        held[rng.permutation(members)[:count]] = True
+    return index.select(np.flatnonzero(~held)), index.select(np.flatnonzero(held))

@@ -1,0 +1,1 @@
+"""Changes to users' own DataLoaders."""

@@ -1,1 +1,0 @@
-"""Start and supervise trials. The only code that writes to MLflow."""

@@ -1,0 +1,1 @@
+"""Start, watch and race the processes of trials."""

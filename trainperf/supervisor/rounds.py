@@ -1,0 +1,138 @@
+"""One round of a benchmark: a fresh process for each side, warmed up alone, then raced."""
+
+import contextlib
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from trainperf import machine
+from trainperf.errors import Unsupported
+from trainperf.rules import check_rules, known_ranks
+from trainperf.supervisor.launcher import Job
+from trainperf.supervisor.race import Runner, race
+from trainperf.supervisor.session import Session
+from trainperf.tracking.spool import read_events
+from trainperf.trial import Result, Trial
+
+_MB = 2**20
+_HEADROOM = 0.8
+
+
+@dataclass(eq=False)
+class Side:
+    trial: Trial
+    label: str
+    result: Result = field(default_factory=lambda: Result(status="ok"))
+    rates: list[float] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    timed_seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.result.status == "ok"
+
+    @property
+    def infers(self) -> bool:
+        return self.trial.options.mode == "inference"
+
+    def fail(self, outcome: Result) -> None:
+        self.result = replace(self.result, status=outcome.status, reason=outcome.reason, traceback=outcome.traceback)
+
+    def interrupt(self, stop: BaseException) -> None:
+        self.fail(Result(status="interrupted", reason=str(stop) or "The command was stopped."))
+
+
+def pilot(session: Session, side: Side, folder: Path, task: str | None = None) -> None:
+    """A few untimed steps, which find out whether it runs, what is applied, and how much memory it takes."""
+    trial = replace(side.trial, task=task or ("inference_pilot" if side.infers else "pilot"))
+    try:
+        check_rules(trial.settings, known_ranks(trial.settings), training=not side.infers)
+        if trial.settings.num_nodes > 1:
+            raise Unsupported("Only `trainperf run` spans several nodes. Use num_nodes=1.")
+    except Unsupported as refusal:
+        side.result = Result(status="unsupported", reason=str(refusal))
+        return
+    job = session.launcher.start(trial, folder)
+    try:
+        side.result = session.watch(job, trial, f"{side.label}: first steps")
+    finally:
+        session.launcher.kill(job)
+    if side.ok and trial.settings.micro_batch_size == "auto" and not side.infers:
+        side.trial = side.trial.with_settings(micro_batch_size=side.result.applied["micro_batch_size"])
+
+
+def why_not_together(results: list[Result]) -> str | None:
+    """Why these cannot all be alive at once, if they cannot."""
+
+    def total(name: str) -> float:
+        return _MB * sum(result.metrics.get(name, 0) for result in results)
+
+    on_gpus = [result for result in results if result.applied.get("accelerator") == "cuda"]
+    if any(result.applied.get("devices", 1) > 1 for result in on_gpus):
+        return "they span several GPUs"
+    if total("memory/host_mb") > _HEADROOM * machine.free_memory():
+        return "they do not fit in memory together"
+    device = max(total("memory/device_mb"), total("memory/peak_mb"))
+    if on_gpus and device > _HEADROOM * min((size for _, size in machine.gpus()), default=0):
+        return "they do not fit on the GPU together"
+    return None
+
+
+def run_round(session: Session, sides: list[Side], seconds: float, together: bool) -> bool:
+    """Add one rate to every side that is still running. False if one failed mid-race, which voids the round."""
+    measured = []
+    for group in [sides] if together else [[side] for side in sides]:
+        with contextlib.ExitStack() as stack:
+            started = {side: entry for side in group if (entry := stack.enter_context(_frozen(session, side)))}
+            race([runner for _, runner in started.values()], seconds)
+            for side, (job, runner) in started.items():
+                if not runner.is_alive():
+                    side.fail(_outcome(session, side, job))
+            if together and not all(side.ok for side in started):
+                return False
+            measured += [(side, runner.rate(), runner.steps()) for side, (_, runner) in started.items() if side.ok]
+    for side, rate, steps in measured:
+        side.rates.append(rate)
+        side.timed_seconds += sum(seconds for seconds, _ in steps)
+        side.step_seconds += [seconds for seconds, _ in steps] if side.infers else []
+    return True
+
+
+def _outcome(session: Session, side: Side, job: Job) -> Result:
+    if job.ended:
+        return job.outcome()
+    return Result(status="timeout", reason=f"A round was still running after timeout={side.trial.options.timeout:g} s.")
+
+
+@contextlib.contextmanager
+def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]:
+    launcher, timeout = session.launcher, side.trial.options.timeout
+    with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch:
+        job = launcher.start(replace(side.trial, task="inference_timed" if side.infers else "timed"), Path(scratch))
+        runner = None
+
+        def is_alive() -> bool:
+            session.check_time()
+            launcher.wait(0)
+            spent = runner.seconds if runner else time.monotonic() - (job.started or time.monotonic())
+            return not job.ended and not (timeout and spent > timeout)
+
+        try:
+            ready = None
+            while ready is None and is_alive():
+                launcher.wait(0.01)
+                ready = next((event["ready"] for event, _ in read_events(job.folder, 0) if "ready" in event), None)
+            if ready is None:
+                side.fail(_outcome(session, side, job))
+                yield None
+                return
+            job.signal(signal.SIGSTOP)
+            runner = Runner(job.folder, job.signal, is_alive, **ready)
+            # A latency is a step within one turn, never one that was frozen half-way.
+            runner.settle = max(runner.settle, side.infers)
+            yield job, runner
+        finally:
+            launcher.kill(job)

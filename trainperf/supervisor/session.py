@@ -1,0 +1,293 @@
+"""One command's trials: each started, watched and recorded, whatever becomes of it."""
+
+import contextlib
+import functools
+import math
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainperf import machine
+from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
+from trainperf.files import digest, read_json, write_atomically, write_json
+from trainperf.rules import check_rules, known_ranks
+from trainperf.supervisor.identity import folder_digest, git_tags, trial_key
+from trainperf.supervisor.launcher import Job, Launcher
+from trainperf.tracking import store
+from trainperf.tracking.secrets import hide, secrets_in
+from trainperf.tracking.spool import RUNS_FOLDER, Spool, open_folders, read_events, stored_result
+from trainperf.tracking.tracker import Tracker
+from trainperf.trial import OUTCOME_FILE, RESULT_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
+
+_POLL_SECONDS = 0.5
+# Logging takes CPU time from the trial that is being timed, so it is rare.
+_DELIVERY_SECONDS = 30
+
+
+class Watcher:
+    """Told what is going on. This one keeps quiet."""
+
+    def say(self, text: str) -> None: ...
+
+    def progress(self, text: str, done: float = 0, total: float | None = None) -> None: ...
+
+
+class Session(contextlib.ExitStack):
+    def __init__(self, options: Options, watcher: Watcher | None = None, first_node: bool = True) -> None:
+        super().__init__()
+        self.options, self.watcher, self.first_node = options, watcher or Watcher(), first_node
+        self.root = Path(RUNS_FOLDER).resolve()
+        self.results: list[Result] = []
+        self.tracker: Tracker | None = None
+        self._waiting: list[Spool] = []
+        self.stopped = False
+        self.waited = 0.0  # seconds spent waiting for other commands
+        self.deadline = math.inf  # on the monotonic clock
+        self._outage = False
+        self._fingerprint = functools.cache(folder_digest)
+        self._git_tags: dict[str, dict[str, str]] = {}
+
+    def __enter__(self) -> "Session":
+        with contextlib.ExitStack() as on_error:
+            on_error.push(self)
+            self.watcher.progress("starting")
+            self.launcher = Launcher()  # first, so that torch loads while MLflow does
+            self.callback(self.launcher.close)
+            if self.first_node:
+                self.enter_context(store.mlflow_environment())
+                self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri))
+                self.callback(self._last_delivery)
+                self._recover(self.tracker)
+            on_error.pop_all()
+        return self
+
+    def run(self, trial: Trial, label: str) -> Result:
+        """Ctrl-C is passed on, after the trial has been ended and recorded."""
+        if trial.options.mode != "train":
+            raise ConfigError("mode=inference is for `trainperf bench`.")
+        pointer = self._pointer(trial)
+        earlier = self.root / pointer.read_text() if pointer and trial.options.resume and pointer.exists() else None
+        if earlier and (result := stored_result(earlier)) and result.status in ("ok", "diverged", "unsupported"):
+            self.watcher.say(f"{label}: finished earlier, skipped.")
+            self.results.append(result)
+            return result
+        with self.device():
+            spool = self.open(trial, label)
+            job = None
+            try:
+                if earlier and (earlier / RESUME_FILE).exists():
+                    self.watcher.say(f"{label}: continuing from its last checkpoint.")
+                    (earlier / RESUME_FILE).rename(spool.folder / RESUME_FILE)
+                if pointer:
+                    write_atomically(pointer, spool.folder.name)
+                self._deliver(spool)
+                check_rules(trial.settings, known_ranks(trial.settings))
+                job = self.launcher.start(trial, spool.folder)
+                outcome = self.watch(job, trial, label, spool)
+            except Unsupported as refusal:
+                outcome = Result(status="unsupported", reason=str(refusal))
+            except BaseException as error:
+                if job:
+                    self.launcher.kill(job)
+                stopped = isinstance(error, KeyboardInterrupt | OutOfTime)
+                reason = "The command was stopped." if isinstance(error, KeyboardInterrupt) else str(error)
+                self.close_trial(spool, trial, _left_behind(spool, "interrupted" if stopped else "crashed", reason))
+                raise
+            return self.close_trial(spool, trial, outcome)
+
+    def open(self, trial: Trial, label: str, **tags: str) -> Spool:
+        secrets, target = self.secrets(trial), trial.recipe.target
+        if target not in self._git_tags:
+            self._git_tags[target] = git_tags(trial.recipe)
+        tags |= {"hardware": machine.hardware()} | {f"version.{name}": v for name, v in machine.versions().items()}
+        asked = {"label": label, "settings": trial.settings.as_dict(), "config": trial.config()}
+        spool = Spool.create(
+            self.root,
+            store=self.tracker.name if self.tracker else "",
+            experiment=trial.options.experiment,
+            asked=hide(asked, secrets) | {"hardware": machine.hardware(), "versions": machine.versions()},
+            tags={"trainperf.task": trial.task} | tags | self._git_tags[target],
+        )
+        self._waiting.append(spool)
+        return spool
+
+    def close_trial(self, spool: Spool, trial: Trial, outcome: Result) -> Result:
+        result = spool.finish(outcome, self.secrets(trial))
+        self.results.append(result)
+        self._deliver_finished()
+        result.run_id = spool.run_id
+        return result
+
+    def watch(self, job: Job, trial: Trial, label: str, spool: Spool | None = None) -> Result:
+        """Wait for a job to end, and end it at its timeout."""
+        offset, delivered, timeout = 0, time.monotonic(), trial.options.timeout
+        self.watcher.progress(label)
+        while not job.ended:
+            self.check_time()
+            self.launcher.wait(_POLL_SECONDS)
+            for event, offset in read_events(job.folder, offset):  # noqa: B007, B020
+                if "step" in event:
+                    self.watcher.progress(label, event["step"], event["total"])
+                elif "phase" in event:
+                    self.watcher.progress(f"{label}: {event['phase']}")
+            if timeout and job.started and time.monotonic() - job.started > timeout and not job.ended:
+                return self.time_out(job, timeout)
+            if spool and time.monotonic() - delivered > _DELIVERY_SECONDS and not job.ended:
+                self._deliver(spool)
+                delivered = time.monotonic()
+        return job.outcome()
+
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Whatever is running at the deadline is ended, and OutOfTime is raised."""
+        before, self.deadline = self.deadline, min(deadline, self.deadline)
+        try:
+            yield
+        finally:
+            self.deadline = before
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def check_time(self) -> None:
+        if self.seconds_left() <= 0:
+            raise OutOfTime("Its part of the budget ran out.")
+
+    def time_out(self, job: Job, timeout: float) -> Result:
+        job.signal(signal.SIGCONT)
+        job.signal(signal.SIGUSR1)  # each process writes its stacks
+        self.launcher.wait(0.5)
+        self.launcher.kill(job)
+        if (job.folder / OUTCOME_FILE).exists():  # only the check after the training was left
+            return job.outcome()
+        reason = f"Still running after timeout={timeout:g} s. Its stack traces are in {job.folder / STACKS_FILE}."
+        return Result(status="timeout", reason=reason)
+
+    @contextlib.contextmanager
+    def device(self) -> Iterator[None]:
+        """Wait for other commands' timed trials on the same devices: sharing would spoil the figures of both."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "") if machine.gpus() else ""
+        names = visible.split(",") if visible else [str(i) for i in range(len(machine.gpus()))] or ["cpu"]
+        with contextlib.ExitStack() as held:
+            for name in sorted(names) if self.first_node else ():
+                path = Path(tempfile.gettempdir(), f"trainperf-{os.getuid()}-{digest(name.strip())}.lock")
+                lock = FileLock(path, is_singleton=True)
+                try:
+                    held.enter_context(lock.acquire(timeout=0))
+                except Timeout:
+                    self.watcher.progress("waiting for another trainperf command's trial to end")
+                    start = time.monotonic()
+                    held.enter_context(lock.acquire(poll_interval=0.02))
+                    self.waited += time.monotonic() - start
+            yield
+
+    def secrets(self, trial: Trial) -> list[str]:
+        return secrets_in(trial.config() | {"tracking_uri": trial.options.tracking_uri})
+
+    def add_metrics(self, result: Result, metrics: dict[str, float]) -> None:
+        """For figures that are known only once other trials have run."""
+        result.metrics |= metrics
+        write_json(Path(result.folder or "", RESULT_FILE), result.to_json())
+        if result.run_id:
+            self._track(lambda tracker: tracker.add_metrics(result, metrics))
+
+    def attach(self, path: Path, results: list[Result]) -> None:
+        for run_id in filter(None, (result.run_id for result in results)):
+            self._track(functools.partial(Tracker.attach, run_id=run_id, path=path))
+
+    def _pointer(self, trial: Trial) -> Path | None:
+        """The file that names the latest folder of this very trial."""
+        # Nodes must all run the same trials, and only the first would know which to skip.
+        if not self.tracker or trial.settings.num_nodes > 1:
+            return None
+        return self.root / ".index" / trial_key(trial, self.tracker.name, self._fingerprint)
+
+    def _track(self, action: Callable[[Tracker], Any]) -> bool:
+        """An outage must not stop the training."""
+        if not self.tracker:
+            return True
+        try:
+            action(self.tracker)
+        except TrainperfError:
+            raise
+        except Exception as error:
+            if not self._outage:
+                problem = store.describe(error, self.tracker.uri)
+                self.watcher.say(
+                    f"Cannot log to {self.tracker.name}: {problem}. Training goes on; results wait on disk."
+                )
+            self._outage = True
+            return False
+        self._outage = False
+        return True
+
+    def _deliver(self, spool: Spool) -> bool:
+        return self._track(lambda tracker: tracker.deliver(spool))
+
+    def _deliver_finished(self) -> None:
+        # The newest first: one that the store refuses must not hold up those after it.
+        for spool in reversed([spool for spool in self._waiting if (spool.folder / RESULT_FILE).exists()]):
+            if not self._deliver(spool):
+                return
+            spool.release(delivered=True)
+            self._waiting.remove(spool)
+            for result in (result for result in self.results if result.folder == str(spool.folder)):
+                result.run_id = spool.run_id
+
+    def _last_delivery(self) -> None:
+        try:
+            self._deliver_finished()
+        finally:
+            for spool in self._waiting:
+                spool.release(delivered=False)
+        if self._waiting:
+            self.watcher.say(
+                f"Results not yet in MLflow: {len(self._waiting)}. The next command run here delivers them."
+            )
+
+    def _recover(self, tracker: Tracker) -> None:
+        try:
+            elsewhere = tracker.running_here(self.options.experiment)
+        except TrainperfError:
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"Cannot use the tracking store {tracker.name}: {store.describe(error, tracker.uri)}"
+            ) from None
+        self._waiting += abandoned(tracker.name, [*open_folders(self.root), *elsewhere])
+        self._deliver_finished()
+
+
+def abandoned(store_name: str, folders: list[Path]) -> list[Spool]:
+    """The trials that dead commands left undelivered to this store, each given a result if it had none."""
+    found = []
+    for spool in filter(None, map(Spool.adopt, dict.fromkeys(folders))):
+        if spool.store != store_name:
+            spool.release(delivered=False)
+            continue
+        if spool.result() is None:
+            spool.finish(_left_behind(spool, "interrupted", "The command that ran it was killed."), secrets_in({}))
+        found.append(spool)
+    return found
+
+
+def deliver_abandoned(tracker: Tracker) -> None:
+    """For commands that only read: they too must not show a dead run as running."""
+    for spool in abandoned(tracker.name, open_folders(Path(RUNS_FOLDER).resolve())):
+        delivered = False
+        with contextlib.suppress(Exception):  # it stays on disk for the next command
+            tracker.deliver(spool)
+            delivered = True
+        spool.release(delivered)
+
+
+def _left_behind(spool: Spool, status: str, reason: str) -> Result:
+    """A trial may have finished just before its supervisor stopped."""
+    content = read_json(spool.folder / OUTCOME_FILE)
+    return Result.from_json(content) if content and content["status"] == "ok" else Result(status=status, reason=reason)

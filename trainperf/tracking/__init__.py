@@ -1,0 +1,1 @@
+"""A trial's folder, and the only code that talks to MLflow."""

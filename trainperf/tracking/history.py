@@ -1,0 +1,92 @@
+"""Read stored runs back, from MLflow or from the JSON that `trainperf run` writes."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from trainperf.errors import ConfigError, did_you_mean
+from trainperf.files import read_json
+from trainperf.tracking.tracker import FORMAT_TAG, SUMMARY_TAG, Tracker, mlflow_name
+from trainperf.trial import SCHEMA, Result
+
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
+_PAGE = 1000
+
+
+def is_file(name: str) -> bool:
+    return name.endswith(".json") and Path(name).is_file()
+
+
+def load_sources(names: list[str], tracker: Tracker | None) -> list[tuple[str, list[Result]]]:
+    """The runs behind each experiment, file or run id. Run ids together form one source, so that seeds can group."""
+    sources: dict[str, list[Result]] = {}
+    for name in names:
+        if is_file(name):
+            sources[name] = _from_file(Path(name))
+        elif tracker and _RUN_ID.fullmatch(name):
+            sources.setdefault("", []).append(_one_run(tracker, name))
+        elif tracker:
+            sources[name] = _experiment(tracker, name)
+    if list(sources) == [""]:
+        first, *rest = sources[""]
+        alike = all(run.config | {"seed": 0} == first.config | {"seed": 0} for run in rest)
+        if rest and alike:  # a run and its repeats can only be meant as before and after
+            return [(str(first.run_id)[:8], [first]), (str(rest[0].run_id)[:8], rest)]
+    return list(sources.items())
+
+
+def _from_file(path: Path) -> list[Result]:
+    content = read_json(path)
+    if not isinstance(content, dict) or "trials" not in content:
+        raise ConfigError(f"{path} was not written by `trainperf run --json`.")
+    return [Result.from_json(trial) for trial in content["trials"]]
+
+
+def _one_run(tracker: Tracker, run_id: str) -> Result:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        run = tracker.client.get_run(run_id)
+    except MlflowException:
+        raise ConfigError(f"There is no run {run_id} in {tracker.name}.") from None
+    if FORMAT_TAG not in run.data.tags:
+        raise ConfigError(f"The run {run_id} was not made by trainperf.")
+    return _result(run)
+
+
+def _experiment(tracker: Tracker, name: str) -> list[Result]:
+    client = tracker.client
+    if (experiment := client.get_experiment_by_name(name)) is None:
+        known = [other.name for other in client.search_experiments()]
+        raise ConfigError(f"There is no experiment, run or file {name}.{did_you_mean(name, known)}")
+    runs, token = [], None
+    while True:
+        page = client.search_runs([experiment.experiment_id], max_results=_PAGE, page_token=token)
+        runs += [run for run in page if run.data.tags.get("trainperf.task") == "train"]
+        if not (token := page.token):
+            return [_result(run) for run in sorted(runs, key=lambda run: run.info.start_time)]
+
+
+def _result(run: Any) -> Result:
+    """Params come back as the text of an override."""
+    tags, params = run.data.tags, run.data.params
+    if int(tags[FORMAT_TAG]) > SCHEMA:
+        raise ConfigError(f"The run {run.info.run_id} has format {tags[FORMAT_TAG]}. Upgrade trainperf to read it.")
+    summary = json.loads(tags.get(SUMMARY_TAG, "{}"))
+    return Result(
+        status=tags["status"],
+        reason=tags.get("reason"),
+        run_id=run.info.run_id,
+        label=run.info.run_name,
+        applied={key.removeprefix("applied."): value for key, value in params.items() if key.startswith("applied.")},
+        no_effect=summary.get("no_effect", {}),
+        notes=[tags["notes"]] if "notes" in tags else [],
+        metrics=run.data.metrics,
+        metric=summary.get("metric") and mlflow_name(summary["metric"]),
+        goal=summary.get("goal"),
+        curve=summary.get("curve", []),
+        config={key: value for key, value in params.items() if not key.startswith("applied.")},
+        hardware=tags.get("hardware", ""),
+        versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
+    )

@@ -1,0 +1,144 @@
+"""A trial's folder. Everything is written here first, so that neither an outage nor a kill can lose it."""
+
+import dataclasses
+import fcntl
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from trainperf.files import read_json, write_atomically, write_json, writing
+from trainperf.tracking.secrets import hide
+from trainperf.trial import EVENTS_FILE, LOG_FILE, OUTCOME_FILE, RESULT_FILE, RESUME_FILE, SCHEMA, STACKS_FILE, Result
+
+RUNS_FOLDER = "trainperf-runs"
+_STATE_FILE = "run.json"
+# One file for each trial that MLflow does not have in full. Its supervisor holds a lock on it for as long as it lives.
+_OPEN = ".open"
+
+
+@dataclass
+class Spool:
+    folder: Path
+    store: str  # the tracking URI, without credentials
+    experiment: str
+    asked: dict[str, Any]  # the fields of the Result that are known before the trial starts
+    tags: dict[str, str]
+    started: float = field(default_factory=time.time)
+    run_id: str | None = None
+    creating: bool = False  # MLflow may have made the run although its answer never came
+    sent: int = 0  # bytes of the events file that MLflow has
+    _lock: IO[bytes] | None = None
+
+    @classmethod
+    def create(cls, root: Path, **fields: Any) -> "Spool":
+        folder = new_folder(root)
+        spool = cls(folder, **fields)
+        with writing(root, "Run from a folder that can be written, on a disk with room."):
+            (root / _OPEN).mkdir(exist_ok=True)
+            spool._lock = _lock(root / _OPEN / folder.name, wait=True)
+        spool.save()
+        return spool
+
+    @classmethod
+    def adopt(cls, folder: Path) -> "Spool | None":
+        """Take over a trial that is not fully delivered, unless its supervisor is alive."""
+        marker = folder.parent / _OPEN / folder.name
+        if not marker.exists() or not (lock := _lock(marker, wait=False)):
+            return None
+        state = read_json(folder / _STATE_FILE)
+        if not marker.exists() or not state or state.pop("schema") > SCHEMA:
+            lock.close()
+            return None
+        return cls(folder, **state, _lock=lock)
+
+    def save(self) -> None:
+        state = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in ("folder", "_lock")}
+        write_json(self.folder / _STATE_FILE, {"schema": SCHEMA, **state})
+
+    def result(self) -> Result | None:
+        return stored_result(self.folder)
+
+    def finish(self, outcome: Result, secrets: list[str]) -> Result:
+        """Join what the worker reported to what was asked of it, and keep that as the trial's result."""
+        known = {"folder": str(self.folder), "run_id": self.run_id}
+        result = Result.from_json(hide(outcome.to_json(), secrets) | self.asked | known)
+        write_json(self.folder / RESULT_FILE, result.to_json())
+        for path in (self.folder / LOG_FILE, self.folder / STACKS_FILE):
+            text = path.read_text(errors="replace") if path.exists() else ""
+            if not text:
+                path.unlink(missing_ok=True)
+            elif (clean := hide(text, secrets)) != text:
+                write_atomically(path, clean)
+        for path in (self.folder / OUTCOME_FILE, *self.folder.glob("failure-*.json")):
+            path.unlink(missing_ok=True)
+        if result.status == "ok":
+            remove(self.folder / RESUME_FILE)
+        return result
+
+    def release(self, delivered: bool) -> None:
+        if delivered:
+            (self.folder.parent / _OPEN / self.folder.name).unlink(missing_ok=True)
+        if self._lock:
+            self._lock.close()
+
+
+def new_folder(root: Path, kind: str = "") -> Path:
+    folder = root / f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}{uuid.uuid4().hex[:8]}"
+    with writing(root, "Run from a folder that can be written, on a disk with room."):
+        folder.mkdir(parents=True)
+    return folder
+
+
+def remove(path: Path) -> None:
+    """A checkpoint, which is a file or a flat folder of shards."""
+    for file in path.iterdir() if path.is_dir() else ():
+        file.unlink()
+    path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def open_folders(root: Path) -> list[Path]:
+    return [root / marker.name for marker in sorted((root / _OPEN).glob("*"))]
+
+
+def stored_result(folder: Path) -> Result | None:
+    content = read_json(folder / RESULT_FILE)
+    return Result.from_json(content) if content else None
+
+
+def read_events(folder: Path, offset: int, name: str = EVENTS_FILE) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole event after `offset`, with the offset that follows it."""
+    try:
+        file = (folder / name).open("rb")
+    except FileNotFoundError:
+        return
+    with file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            offset += len(line)
+            try:
+                yield json.loads(line), offset
+            except ValueError:  # cut short by a full disk
+                continue
+
+
+def _lock(path: Path, wait: bool) -> IO[bytes] | None:
+    """The kernel drops the lock when its holder dies, so it cannot go stale or mistake a reused process id."""
+    try:
+        file = os.fdopen(os.open(path, os.O_RDWR | (os.O_CREAT if wait else 0), 0o666), "r+b")
+    except (FileNotFoundError, PermissionError):
+        if wait:
+            raise
+        return None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        file.close()
+        return None
+    return file

@@ -1,0 +1,149 @@
+"""Open an MLflow store, safely beside other commands, and quickly when it is down."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from filelock import FileLock
+
+from trainperf.errors import ConfigError, TrainperfError
+from trainperf.files import writing
+from trainperf.tracking.secrets import hide, secrets_in
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_SQLITE = "sqlite:///"
+_PING_SECONDS = 4
+# MLflow's own defaults retry for four minutes, and report usage over the network.
+QUIET_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+}
+
+
+def resolve_uri(given: str | None) -> str:
+    uri = given or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+    if uri.endswith((".db", ".sqlite")) and "://" not in uri:
+        uri = _SQLITE + uri
+    path = sqlite_path(uri)
+    return _SQLITE + str(path).replace("%", "%25").replace("?", "%3F") if path else uri
+
+
+def sqlite_path(uri: str) -> Path | None:
+    return Path(unquote(uri.removeprefix(_SQLITE))).expanduser().resolve() if uri.startswith(_SQLITE) else None
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
+
+
+@contextlib.contextmanager
+def mlflow_environment() -> Iterator[None]:
+    """For the length of a command only: the caller may be a program with MLflow habits of its own."""
+    added = [name for name in QUIET_ENVIRONMENT if name not in os.environ]
+    os.environ.update({name: QUIET_ENVIRONMENT[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def describe(error: BaseException, uri: str) -> str:
+    text = " ".join(str(getattr(error, "orig", None) or error).split())
+    if "Max retries exceeded" in text or "timeout" in text.lower():
+        text = "it does not answer"
+    return hide(text, secrets_in({"uri": uri}))[:300]
+
+
+def connect(uri: str, create: bool = True) -> "MlflowClient":
+    path = sqlite_path(uri)
+    if path and not create and not path.exists():
+        raise ConfigError(
+            f"There are no runs yet: {path} does not exist. Run `trainperf run` here, or give tracking_uri."
+        )
+    if is_server(uri):
+        _ping(uri)
+    import mlflow
+
+    for name in ("mlflow", "alembic"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        if path and not path.exists():
+            _create_sqlite(path)
+        # The first client of a new store adds MLflow's default experiment.
+        with FileLock(f"{path}.lock") if path and create else contextlib.nullcontext():
+            client = mlflow.MlflowClient(uri)
+            client.search_experiments(max_results=1)
+    except TrainperfError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"Cannot use the tracking store {hide(uri)}: {describe(error, uri)}") from None
+    return client
+
+
+def _ping(uri: str) -> None:
+    """Ahead of MLflow's slow import. Any answer will do: MLflow then deals with certificates and logins."""
+    import requests
+
+    try:
+        requests.get(f"{uri.rstrip('/')}/health", timeout=(_PING_SECONDS / 2, _PING_SECONDS), allow_redirects=False)
+    except requests.exceptions.SSLError:
+        pass
+    except requests.RequestException:
+        raise ConfigError(
+            f"The tracking server {hide(uri)} does not answer. Start it, or unset tracking_uri and "
+            "MLFLOW_TRACKING_URI to log to ./mlflow.db."
+        ) from None
+
+
+def _create_sqlite(path: Path) -> None:
+    """Two commands that migrate one file both fail, and so does the next after a kill. So it is built aside."""
+    import sqlalchemy
+    from mlflow.store.db.utils import _initialize_tables
+
+    with writing(path, "Run from a folder that can be written, or set tracking_uri."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{path}.lock").touch()  # filelock would try for ever in a folder that takes no files
+        with FileLock(f"{path}.lock"):
+            if path.exists():
+                return
+            partial = path.with_name(f"{path.name}.partial")
+            for stale in path.parent.glob(f"{partial.name}*"):
+                stale.unlink()
+            engine = sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=str(partial)))
+            sqlalchemy.event.listen(
+                engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=OFF")
+            )
+            _initialize_tables(engine)
+            engine.dispose()
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+
+
+def experiment_id(client: "MlflowClient", name: str, uri: str) -> str:
+    found: Any = client.get_experiment_by_name(name)
+    if found is None:
+        path = sqlite_path(uri)
+        # Beside the database, and not wherever the first command happened to run.
+        location = (path.parent / "mlartifacts").as_uri() if path else None
+        try:
+            return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+        except Exception:  # another command may have made it meanwhile
+            if (found := client.get_experiment_by_name(name)) is None:
+                raise
+    if found.lifecycle_stage != "active":
+        raise ConfigError(
+            f"The experiment {name} was deleted in MLflow. Restore it, or set experiment to another name."
+        )
+    return found.experiment_id

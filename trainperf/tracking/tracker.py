@@ -1,0 +1,155 @@
+"""Pass a trial's folder on to MLflow. Delivery can be cut off and repeated at any point, and arrives once."""
+
+import json
+import re
+import socket
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainperf.files import write_json
+from trainperf.tracking import store
+from trainperf.tracking.secrets import hide
+from trainperf.tracking.spool import Spool, read_events
+from trainperf.tracking.view import VIEW_TAG, saved_view
+from trainperf.trial import LOG_FILE, RESULT_FILE, SCHEMA, STACKS_FILE, Result
+from trainperf.values import show
+
+FORMAT_TAG = "trainperf.format"
+SUMMARY_TAG = "trainperf.summary"
+_FOLDER_TAG, _NAME_TAG, _HOST_TAG = "trainperf.folder", "trainperf.trial", "trainperf.host"
+_STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
+# MLflow's limits.
+_MAX_METRICS, _MAX_PARAM, _MAX_TAG = 1000, 6000, 8000
+_CURVE_POINTS = 50
+
+
+def mlflow_name(name: str) -> str:
+    """A name that MLflow accepts and that no other name turns into: `acc@1` must not become `acc1`."""
+    name = re.sub(r"[^\w./: -]|(?<![^/])\.|^/|/$|(?<=/)/", lambda m: f"_x{ord(m[0]):02x}_", name.replace("@", "_at_"))
+    return name[:250]
+
+
+class Tracker:
+    def __init__(self, uri: str, create: bool = True) -> None:
+        self.uri, self.name = uri, hide(uri)
+        self.client = store.connect(uri, create)
+        self._experiments: dict[str, str] = {}
+
+    def experiment(self, name: str) -> str:
+        if name not in self._experiments:
+            self._experiments[name] = store.experiment_id(self.client, name, self.uri)
+        return self._experiments[name]
+
+    def running_here(self, experiment: str) -> list[Path]:
+        """The folders of this machine's runs that MLflow shows as running."""
+        runs = self.client.search_runs([self.experiment(experiment)], "attributes.status = 'RUNNING'")
+        tags = [run.data.tags for run in runs]
+        return [Path(tag[_FOLDER_TAG]) for tag in tags if tag.get(_HOST_TAG) == socket.gethostname()]
+
+    def deliver(self, spool: Spool) -> None:
+        """Send what is new. Once the folder has a result, that closes the run."""
+        if spool.run_id is None:
+            self._create(spool)
+        assert spool.run_id
+        points: list[tuple[str, float, float, int]] = []
+        end = spool.sent
+        for event, end in read_events(spool.folder, spool.sent):  # noqa: B007
+            points += [(key, value, event["time"], event["samples"]) for key, value in event.get("metrics", {}).items()]
+        # MLflow ignores a point that it already has, so sending one twice does no harm.
+        self._log_metrics(spool.run_id, points)
+        if end != spool.sent:
+            spool.sent = end
+            spool.save()
+        if result := spool.result():
+            self._close(spool, result)
+
+    def add_metrics(self, result: Result, metrics: dict[str, float]) -> None:
+        step = int(result.metrics.get("train/samples", 0))
+        self._log_metrics(result.run_id or "", [(key, value, time.time(), step) for key, value in metrics.items()])
+
+    def attach(self, run_id: str, path: Path) -> None:
+        self.client.log_artifact(run_id, str(path))
+
+    def _create(self, spool: Spool) -> None:
+        from mlflow.entities import Param
+
+        experiment, name = self.experiment(spool.experiment), spool.folder.name
+        found = self.client.search_runs([experiment], f"tags.`{_NAME_TAG}` = '{name}'") if spool.creating else []
+        spool.creating = True
+        spool.save()
+        tags = spool.tags | {FORMAT_TAG: str(SCHEMA), "status": "running"}
+        tags |= {_NAME_TAG: name, _FOLDER_TAG: str(spool.folder), _HOST_TAG: socket.gethostname()}
+        label = spool.asked["label"][:250]
+        run = found[0] if found else self.client.create_run(experiment, int(1000 * spool.started), tags, label)
+        params = [Param(mlflow_name(key), show(value)[:_MAX_PARAM]) for key, value in spool.asked["config"].items()]
+        self.client.log_batch(run.info.run_id, params=params)
+        spool.run_id = run.info.run_id
+        spool.save()
+
+    def _close(self, spool: Spool, result: Result) -> None:
+        from mlflow.entities import Param, RunTag
+
+        run_id, result_file = spool.run_id or "", spool.folder / RESULT_FILE
+        events = [event for event, _ in read_events(spool.folder, 0) if "metrics" in event]
+        last = {key: value for event in events for key, value in event["metrics"].items()}
+        step, ended = (events[-1]["samples"], events[-1]["time"]) if events else (0, spool.started)
+        # At the last step and later than its other points, so that these are what MLflow's table shows.
+        final = [(key, value, ended + 0.002, step) for key, value in result.metrics.items() if last.get(key) != value]
+        self._log_metrics(run_id, final)
+        tags = {"status": result.status, "reason": result.reason, "notes": " ".join(result.notes)}
+        tags |= {"no_effect": "; ".join(f"{key}: {why}" for key, why in result.no_effect.items())}
+        tags |= {SUMMARY_TAG: _summary(result)}
+        self.client.log_batch(
+            run_id,
+            params=[Param(f"applied.{key}", show(value)) for key, value in result.applied.items()],
+            tags=[RunTag(key, value[:_MAX_TAG]) for key, value in tags.items() if value],
+        )
+        if result.run_id != run_id:
+            result.run_id = run_id
+            write_json(result_file, result.to_json())
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.yaml").write_text(yaml.safe_dump(_nested(result.config), sort_keys=False))
+            for name in (RESULT_FILE, LOG_FILE, STACKS_FILE):
+                if (spool.folder / name).exists():
+                    Path(folder, name).write_bytes((spool.folder / name).read_bytes())
+            self.client.log_artifacts(run_id, folder)
+        self._save_view(spool.experiment, result)
+        self.client.set_terminated(
+            run_id, _STATES.get(result.status, "FAILED"), int(1000 * result_file.stat().st_mtime)
+        )
+
+    def _save_view(self, experiment: str, result: Result) -> None:
+        experiment_id = self.experiment(experiment)
+        if result.metric or VIEW_TAG not in self.client.get_experiment(experiment_id).tags:
+            self.client.set_experiment_tag(
+                experiment_id, VIEW_TAG, saved_view(mlflow_name(result.metric or "val/accuracy"))
+            )
+
+    def _log_metrics(self, run_id: str, points: list[tuple[str, float, float, int]]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [Metric(mlflow_name(key), value, int(1000 * when), step) for key, value, when, step in points]
+        for start in range(0, len(metrics), _MAX_METRICS):
+            self.client.log_batch(run_id, metrics=metrics[start : start + _MAX_METRICS])
+
+
+def _summary(result: Result) -> str:
+    """What `compare` needs beyond params and metrics, so that it does not fetch an artifact for every run."""
+    every = max(1, -(-len(result.curve) // _CURVE_POINTS))
+    summary = {"metric": result.metric, "goal": result.goal, "curve": result.curve[::-every][::-1]}
+    return json.dumps(summary | {"no_effect": result.no_effect})
+
+
+def _nested(config: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in config.items():
+        *groups, last = f"{key}.name".split(".") if key in ("recipe", "data") else key.split(".")
+        branch = tree
+        for group in groups:
+            branch = branch.setdefault(group, {})
+        branch[last] = value
+    return tree

@@ -1,0 +1,1 @@
+"""Apply settings to a Lightning Trainer, and measure its fit."""

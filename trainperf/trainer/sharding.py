@@ -1,0 +1,153 @@
+"""A Lightning strategy for FSDP2 and tensor parallelism on an unedited module."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.optim import Optimizer
+
+from trainperf.errors import Unsupported
+from trainperf.measure.memory import local
+from trainperf.trainer.checkpoints import gathered, placed_like
+
+
+class ShardedStrategy(DDPStrategy):
+    """The techniques do the sharding; this keeps clipping, optimizers and checkpoints working on the result.
+
+    Lightning's ModelParallelStrategy would need `configure_model`, and refuses fp16.
+    """
+
+    def __init__(self, tensor_parallel: int) -> None:
+        super().__init__()
+        self.tensor_parallel = tensor_parallel
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        size = self.tensor_parallel
+        return {"num_replicas": self.num_nodes * self.num_processes // size, "rank": self.global_rank // size}
+
+    def make_mesh(self) -> DeviceMesh:
+        """Called before the model is sharded. Each rank keeps a slice of its own copy, so they are made equal."""
+        module = self.lightning_module
+        assert module is not None
+        if not module.automatic_optimization:
+            raise Unsupported("Sharding needs automatic optimization, and this module steps by hand. Use strategy=ddp.")
+        self._share(t for t in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(t))
+        shape = self.world_size // self.tensor_parallel, self.tensor_parallel
+        return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("data", "tensor"))
+
+    def _share(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            moved = tensor.data.to(self.root_device).contiguous()
+            dist.broadcast(moved, 0)
+            tensor.data.copy_(moved)
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None and self.model is not None
+        self.accelerator.setup(trainer)
+        if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
+            raise Unsupported("sync_batchnorm replaces layers, which cannot be done once they are sharded. Use ddp.")
+        self.model_to_device()
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+            for optimizer in self.optimizers:
+                _step_by_mesh(optimizer)
+        self.setup_precision_plugin()
+        vars(self.precision_plugin).update(clip_grad_by_norm=clip_by_norm, clip_grad_by_value=clip_by_value)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        require = getattr(self.model, "set_requires_gradient_sync", lambda _: None)
+        require(False)
+        try:
+            yield
+        finally:
+            require(True)
+
+    def on_validation_start(self) -> None:
+        # As DDP does, so that all ranks validate with the BatchNorm statistics that will be saved.
+        assert self.model is not None
+        self._share(self.model.buffers())
+
+    def on_validation_end(self) -> None:
+        # With no backward pass, nothing else would put the root's weights back.
+        getattr(self.model, "reshard", lambda: None)()
+
+    on_test_end = on_predict_end = on_validation_end
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(gathered(checkpoint, keep=self.is_global_zero), filepath, storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        own = self.lightning_module.state_dict()
+        weights = {key: placed_like(value, own.get(key)) for key, value in checkpoint["state_dict"].items()}
+        self.lightning_module.load_state_dict(weights, strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            params = [p for group in optimizer.param_groups for p in group["params"]]
+            state = {
+                i: {key: placed_like(value, params[i]) for key, value in values.items()}
+                for i, values in saved["state"].items()
+            }
+            optimizer.load_state_dict(saved | {"state": state})
+
+
+def _by_mesh(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[getattr(tensor, "device_mesh", None)].append(tensor)
+    return list(groups.values())
+
+
+def _step_by_mesh(optimizer: Optimizer) -> None:
+    """`foreach` and fused kernels cannot mix meshes. The groups are split only during a step: schedulers count them."""
+    whole: list[list[dict[str, Any]]] = []
+
+    def split(*_: Any) -> None:
+        whole.append(optimizer.param_groups)
+        optimizer.param_groups = [g | {"params": part} for g in whole[-1] for part in _by_mesh(g["params"])]
+
+    def join(*_: Any) -> None:
+        optimizer.param_groups = whole.pop()
+
+    if any(len(_by_mesh(group["params"])) > 1 for group in optimizer.param_groups):
+        optimizer.register_step_pre_hook(split)
+        optimizer.register_step_post_hook(join)
+
+
+def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+@torch.no_grad()
+def clip_by_norm(optimizer: Optimizer, limit: float) -> None:
+    grads = _gradients(optimizer)
+    squares = []
+    for grad_group in _by_mesh(grads):
+        alike = defaultdict(list)
+        for grad in grad_group:
+            alike[getattr(grad, "placements", ())].append(grad)
+        for placements, members in alike.items():
+            square = torch.stack(torch._foreach_norm([local(grad) for grad in members])).square().sum()
+            for dim, placement in enumerate(placements):
+                if not placement.is_replicate():
+                    dist.all_reduce(square, group=members[0].device_mesh.get_group(dim))  # type: ignore[attr-defined]
+            squares.append(square)
+    if squares:
+        factor = (limit / (torch.stack(squares).sum().sqrt() + 1e-6)).clamp(max=1)
+        torch._foreach_mul_([local(grad) for grad in grads], factor)
+
+
+@torch.no_grad()
+def clip_by_value(optimizer: Optimizer, limit: float) -> None:
+    for grad in _gradients(optimizer):
+        local(grad).clamp_(-limit, limit)

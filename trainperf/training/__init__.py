@@ -1,1 +1,0 @@
-"""The Trainer, and the processes that run a trial with it."""

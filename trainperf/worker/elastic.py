@@ -1,0 +1,198 @@
+"""Start a trial's ranks with torch's elastic launcher, and find the cause when one fails."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch.distributed import DistError, TCPStore
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from trainperf import machine
+from trainperf.errors import ConfigError, Unsupported
+from trainperf.files import digest, read_json, write_json
+from trainperf.rules import check_rules
+from trainperf.trainer.arguments import device_count, device_type
+from trainperf.trial import OUTCOME_FILE, Result, Trial
+from trainperf.worker.rank import run_rank
+
+_JOIN_SECONDS = 600
+_LOOPBACK = ("127.0.0.1", "localhost")
+# What the other ranks see when one is gone.
+_ECHOES = ("Connection reset", "Connection closed", "Broken pipe", "SIGTERM", "NCCL error", "remote process exited")
+_told_to_end = threading.Event()
+
+
+def run_trial(trial: Trial, folder: Path, server: int, number: int) -> None:
+    """Leaves `outcome.json` in the folder, unless this process is itself killed. `number` counts a command's trials."""
+    settings = trial.settings
+    causes: list[dict[str, Any]] = []
+    try:
+        on_node = device_count(settings.devices or 1, device_type(settings.accelerator))
+        check_rules(settings, on_node * settings.num_nodes, training=False)
+        if on_node * settings.num_nodes == 1:
+            with contextlib.suppress(SystemExit):
+                run_rank(trial, folder, server)
+            causes = _reported(folder)
+        else:
+            causes = _run_ranks(trial, folder, server, on_node, number)
+    except ConfigError as error:
+        causes = [_cause("unsupported", str(error))]
+    if causes and not (folder / OUTCOME_FILE).exists():
+        write_json(folder / OUTCOME_FILE, min(causes, key=lambda cause: (_is_echo(cause), cause["time"])))
+
+
+def _cause(status: str, reason: str) -> dict[str, Any]:
+    return Result(status=status, reason=reason).to_json() | {"time": 0}
+
+
+def _is_echo(cause: dict[str, Any]) -> bool:
+    return any(echo in cause["reason"] for echo in _ECHOES)
+
+
+def _reported(folder: Path) -> list[dict[str, Any]]:
+    return [read_json(path) for path in folder.glob("failure-*.json")]
+
+
+def _run_ranks(trial: Trial, folder: Path, server: int, on_node: int, number: int) -> list[dict[str, Any]]:
+    nodes = trial.settings.num_nodes
+    node = machine.node_rank() if nodes > 1 else 0
+    host, port = _meeting_point(nodes)
+    if host in _LOOPBACK:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
+    agreed = trial.settings.as_dict(), trial.options.seed, trial.options.max_steps, trial.options.max_epochs
+    store = _join(host, port, number, digest(agreed)) if node else _host(host, port, number, digest(agreed))
+    _await_nodes(store, nodes)
+    config = LaunchConfig(
+        min_nodes=nodes,
+        max_nodes=nodes,
+        nproc_per_node=on_node,
+        run_id="trainperf",
+        rdzv_backend="static",
+        rdzv_endpoint=f"{host}:{store.port}",
+        rdzv_configs={"rank": node, "timeout": _JOIN_SECONDS},
+        local_addr=host if host in _LOOPBACK else None,
+        max_restarts=0,
+        start_method="fork",
+        monitor_interval=0.05,
+        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
+    )
+    if nodes > 1:
+        threading.Thread(target=_end_with_the_others, args=(host, store.port), daemon=True).start()
+    oom_kills = machine.oom_kills()
+    try:
+        elastic_launch(config, _rank)(trial, folder, server)
+        return []
+    except ChildFailedError as error:
+        causes = _reported(folder)
+        for rank, ended in error.failures.items():
+            if not (folder / f"failure-{rank}.json").exists() and not _told_to_end.is_set():
+                status, reason = machine.explain_exit(ended.exitcode, oom_kills)
+                causes.append(_cause(status, f"Rank {rank}: {reason}"))
+    except DistError as error:
+        causes = [_cause("crashed", f"The nodes did not all meet at {host}:{store.port}: {error}")]
+    return _exchange(store, node, nodes, causes) or [_cause("crashed", "Another node failed or went away.")]
+
+
+def _rank(trial: Trial, folder: Path, server: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the launcher's handler was inherited
+    try:
+        run_rank(trial, folder, server, launched=True)
+    except SystemExit:
+        os._exit(1)
+
+
+def _meeting_point(nodes: int) -> tuple[str, int]:
+    if nodes == 1:
+        return _LOOPBACK[0], 0
+    if "SLURM_NODEID" in os.environ:
+        slurm = SLURMEnvironment(auto_requeue=False)
+        return slurm.main_address, slurm.main_port
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise Unsupported(f"num_nodes={nodes} needs {' and '.join(missing)}, and NODE_RANK, set on each node.")
+    # Under torchrun, its own store holds the port.
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ)
+
+
+def _host(host: str, port: int, number: int, config: str) -> TCPStore:
+    """The launcher then shares this store. Left to itself, it would listen on every interface."""
+    try:
+        listener = socket.create_server((_LOOPBACK[0] if host in _LOOPBACK else "", port), backlog=1024)
+    except OSError as error:
+        raise Unsupported(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Change MASTER_PORT."
+        ) from None
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        host, port, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    store.set("trial", json.dumps([number, config]))
+    return store
+
+
+def _join(host: str, port: int, number: int, config: str) -> TCPStore:
+    """In a sweep, the first node may still be ending the trial before, or may have gone on without us."""
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(DistError, OSError):
+            socket.create_connection((host, port), 5).close()
+            store = TCPStore(host, port, timeout=timedelta(seconds=10))
+            theirs, their_config = json.loads(store.get("trial"))
+            if theirs == number:
+                if their_config != config:
+                    store.set("mismatch", "1")
+                store.add("joined", 1)
+                return store
+            if theirs > number:
+                raise Unsupported("The first node went on to the next trial; its table has the reason.")
+        time.sleep(0.2)
+    raise Unsupported(f"The first node did not answer at {host}:{port} within {_JOIN_SECONDS} s.")
+
+
+def _await_nodes(store: TCPStore, nodes: int) -> None:
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while (joined := 1 + store.add("joined", 0)) < nodes:
+        if time.monotonic() > deadline:
+            raise Unsupported(f"Only {joined} of {nodes} nodes joined within {_JOIN_SECONDS} s.")
+        time.sleep(0.1)
+    if store.check(["mismatch"]):
+        time.sleep(1)  # so that all can read it before the store goes
+        raise Unsupported("The nodes were given different settings. Run the same command on each.")
+
+
+def _end_with_the_others(host: str, port: int) -> None:
+    """NCCL does not notice a dead peer for many minutes."""
+    with contextlib.suppress(DistError):
+        store = TCPStore(host, port)
+        while not store.check(["failed"]):
+            time.sleep(0.5)
+    _told_to_end.set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+
+
+def _exchange(store: TCPStore, node: int, nodes: int, causes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Tell the other nodes why this one failed, and hear from them."""
+    keys = [f"cause/{other}" for other in range(nodes)]
+    with contextlib.suppress(DistError):
+        store.set(keys[node], json.dumps(causes))
+        store.set("failed", "1")
+        deadline = time.monotonic() + 5
+        while not store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        causes = [cause for key in keys if store.check([key]) for cause in json.loads(store.get(key))]
+        time.sleep(0.5 if node == 0 and nodes > 1 else 0)  # the store goes with this process
+    return causes

@@ -1,0 +1,108 @@
+"""Append a trial's progress and metrics to a file, for the supervisor to pass on."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loggers.logger import DummyLogger
+
+from trainperf.errors import Diverged
+from trainperf.files import writing
+from trainperf.trainer.amp import Mixed
+from trainperf.trainer.monitor import Monitor
+
+# The steps of a run that is ended from outside.
+FOREVER = 10**6
+_PROGRESS_SECONDS = 0.5
+# From 65536, this many halvings leave a loss scale far below 1: the gradients themselves are not finite.
+_MAX_SKIPS_IN_A_ROW = 30
+
+
+def rounded(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Finite numbers, to the digits that mean something: MLflow shows them all."""
+    return {
+        key: value
+        if isinstance(value, int)
+        else float(f"{value:.{5 if key.startswith(('speed/', 'memory/')) else 7}g}")
+        for key, value in metrics.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+class EventLog(DummyLogger):
+    """The trial's logger. Calls meant for TensorBoard or W&B are accepted and dropped."""
+
+    def __init__(self, path: Path | None) -> None:
+        super().__init__()
+        self.path = path
+        self.samples = lambda: 0
+
+    def write(self, **event: Any) -> None:
+        if self.path:
+            with writing(self.path), self.path.open("a") as file:
+                file.write(json.dumps({"time": time.time(), **event}) + "\n")
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self.write(samples=self.samples(), metrics=rounded(metrics))
+
+
+class Recorder(Callback):
+    """Reports progress, stops a run that has diverged, and keeps the validation results."""
+
+    def __init__(self, log: EventLog) -> None:
+        self.log_file = log
+        self.validations: list[dict[str, float]] = []
+        self._reported = 0.0
+        self._skips = 0
+
+    def attach(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.log_file.samples = lambda: monitor.samples
+        monitor.on_step.append(self._after_step)
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        trainer.log_every_n_steps = int(min(50, max(5, self.monitor.total_steps / 100)))
+        self._report()
+
+    def _report(self) -> None:
+        total = self.monitor.total_steps
+        self.log_file.write(step=self.monitor.steps, total=total if math.isfinite(total) and total != FOREVER else None)
+        self._reported = time.monotonic()
+
+    def _after_step(self) -> None:
+        trainer = self.monitor.trainer
+        plugin = trainer.precision_plugin
+        self._skips = self._skips + 1 if isinstance(plugin, Mixed) and plugin.skipped_last else 0
+        if self._skips >= _MAX_SKIPS_IN_A_ROW:
+            raise Diverged(f"fp16 overflowed in {self._skips} steps in a row. Try bf16, or a lower learning rate.")
+        self.check_loss()
+        if time.monotonic() - self._reported > _PROGRESS_SECONDS:
+            self._report()
+        if 0 < trainer.max_steps <= trainer.global_step:
+            trainer.should_stop = True  # so that Lightning validates, even within an epoch
+
+    def check_loss(self) -> None:
+        if self.monitor.loss is not None and not math.isfinite(self.monitor.loss):
+            raise Diverged(f"The loss was {self.monitor.loss} by step {self.monitor.steps}. Try a lower learning rate.")
+
+    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        logged = {**trainer._results.metrics(on_step=False)["callback"]}
+        own = {key: float(value) for key, value in logged.items() if value.numel() == 1}
+        # A metric logged without sync_dist covers one rank's samples only.
+        ranks = self.monitor.from_all_ranks((own, self.monitor._validated))
+        total = sum(weight for _, weight in ranks)
+        if len(ranks) > 1 and total:
+            own = {key: sum(found.get(key, own[key]) * weight for found, weight in ranks) / total for key in own}
+        self.validations.append(own | {"_samples": self.monitor.samples, "_seconds": self.monitor.seconds})
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["trainperf"]["validations"] = self.validations
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.validations = checkpoint.get("trainperf", {}).get("validations", [])

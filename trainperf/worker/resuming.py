@@ -1,0 +1,90 @@
+"""Checkpoints at the ends of epochs, from which a trial goes on exactly as if it had never stopped."""
+
+import random
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule
+
+from trainperf.files import writing
+from trainperf.techniques.undo import override
+from trainperf.trainer.hooks import wrap
+
+# Saving may take one part in this many of the run.
+_TIME_SHARE = 20
+
+
+class Resumable(Callback):
+    """Lightning restores the weights, optimizer and loops. This adds the random state, and chooses when to save."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._due = 0.0
+        self._saved: list[dict[str, Any]] | None = None
+        self._undo = ExitStack()
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        loop = trainer.fit_loop
+
+        @wrap(self._undo, loop, "on_advance_end")
+        def end_epoch(original: Any) -> None:
+            original()  # only now have all schedulers stepped and all counters moved on
+            if not loop.done and trainer.strategy.broadcast(time.monotonic() >= self._due):
+                start = time.monotonic()
+                with writing(self.path), ExitStack() as undo:
+                    # They are not needed, and may hold credentials or objects that `weights_only` refuses.
+                    for owner in (pl_module, *[trainer.datamodule] * (trainer.datamodule is not None)):
+                        undo.callback(override(owner, "_hparams", {}))
+                    trainer.save_checkpoint(self.path, weights_only=False)
+                self._due = start + _TIME_SHARE * (time.monotonic() - start)
+
+        if self._saved is None:
+            return
+        if trainer.global_rank < len(self._saved):  # the first rank's state decides the order of the data
+            _restore(self._saved[trainer.global_rank], trainer)
+        # Lightning has already begun this epoch's loader, with the wrong random state. Let it begin again.
+        loop.epoch_loop.batch_progress.reset_on_run()
+        loop.restarting = loop._resuming_from_checkpoint = False
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        own = _capture(trainer)
+        checkpoint["trainperf"]["random"] = trainer._monitor.from_all_ranks(own)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._saved = checkpoint.get("trainperf", {}).get("random")
+
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        self._undo.close()
+
+
+def _generators(trainer: Any) -> list[torch.Generator]:
+    loaders = trainer.fit_loop._combined_loader.flattened
+    owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
+    return [held for owner in owners if isinstance(held := getattr(owner, "generator", None), torch.Generator)]
+
+
+def _capture(trainer: Any) -> dict[str, Any]:
+    """In types that load with `weights_only`."""
+    device = trainer.strategy.root_device
+    name, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "loaders": [generator.get_state() for generator in _generators(trainer)],
+    }
+
+
+def _restore(state: dict[str, Any], trainer: Any) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and trainer.strategy.root_device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], trainer.strategy.root_device)
+    for generator, saved in zip(_generators(trainer), state["loaders"], strict=False):
+        generator.set_state(saved)

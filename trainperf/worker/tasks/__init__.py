@@ -1,0 +1,1 @@
+"""What a rank can do with a workload."""

@@ -1,0 +1,108 @@
+"""The task behind `trainperf diagnose`: gather the evidence. The supervisor draws the conclusions."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch._dynamo.utils import counters
+
+from trainperf.data.images.image_loader import ImageLoader
+from trainperf.data.images.sources import Arrays
+from trainperf.errors import Unsupported
+from trainperf.files import write_json
+from trainperf.measure.audit import MODULE_SCOPE, Audit, misaligned, module_scopes, scope
+from trainperf.measure.flops import bandwidth
+from trainperf.measure.memory import MB
+from trainperf.measure.operators import Roof, summarise
+from trainperf.settings import Settings
+from trainperf.techniques.precision import best_precision
+from trainperf.trainer.hooks import wrap
+from trainperf.trainer.rehearsal import Done, Rehearsal
+from trainperf.trainer.trainer import Trainer
+from trainperf.trial import EVIDENCE_FILE, TRACE_FILE
+from trainperf.worker.context import Worker
+from trainperf.worker.recorder import rounded
+from trainperf.worker.tasks.phases import Experiments
+from trainperf.worker.tasks.train import peak_rate
+
+
+def diagnose(worker: Worker) -> None:
+    project = worker.build()
+    trainer = worker.make_timing_trainer()
+    experiments = Experiments(trainer)
+    worker.log.write(phase="timing the step")
+    with contextlib.ExitStack() as undo, contextlib.suppress(Done):
+        experiments.install(undo)
+        worker.start_from_weights(undo)
+        trainer.fit(project.module, **project.data)
+    if "loader_ms" not in experiments.found:
+        raise Unsupported("The module stopped the training before it could be measured.")
+    worst = trainer._monitor.worst_rank()
+    if worker.rank:
+        return
+    worker.log.write(phase="profiling")
+    device, loader = trainer.strategy.root_device, trainer._monitor.loaders.train
+    roof = Roof(peak_rate(trainer), bandwidth(device))
+    evidence = experiments.found | _inspect(worker, trainer, roof)
+    evidence |= {
+        "peak_flops": roof.flops,
+        "bandwidth": roof.bandwidth,
+        "best_precision": best_precision(device),
+        "graph_breaks": [reason.strip().splitlines()[0] for reason in counters["graph_break"]],
+        "decodes_files": isinstance(loader, ImageLoader) and not isinstance(loader.plan.source, Arrays),
+        "allocated_mb": torch.cuda.max_memory_allocated(device) / MB if device.type == "cuda" else None,
+    }
+    write_json(worker.folder / EVIDENCE_FILE, evidence)
+    result = worker.result("ok")
+    result.metrics = rounded(worst)
+    worker.report(result)
+
+
+def _inspect(worker: Worker, run: Trainer, roof: Roof) -> dict[str, Any]:
+    """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
+    applied, device = run.applied, run.strategy.root_device
+    kept = {key: applied[key] for key in ("precision", "channels_last", "fused_optimizer", "allocator", "threads")}
+    kept |= {"accelerator": device.type, "devices": (device.index,) if device.type == "cuda" else 1}
+    micro = applied["micro_batch_size"] if run._monitor.loaders.split else None
+    settings = Settings(**kept, attention=run.settings.attention, batch_size=micro)
+    audit, profile, samples, model = _watch(worker, settings, profiled=True)
+    profile.export_chrome_trace(str(worker.folder / TRACE_FILE))
+    found = summarise(list(profile.events()), audit, roof, device.type == "cuda")
+    found |= {"layouts": audit.layouts, "syncs": dict(audit.syncs), "misaligned": misaligned(model)}
+    found |= {"flops_per_sample": sum(flops for flops, _ in audit.operators.values()) / max(1, samples)}
+    found |= {"profiled_samples": samples, "layouts_if_channels_last": [], "channels_last_breaks": None}
+    if not applied["channels_last"] and any(row["convolution"] for row in audit.layouts):
+        try:
+            found["layouts_if_channels_last"] = _watch(worker, replace(settings, channels_last=True))[0].layouts
+        except Unsupported as refusal:
+            found["channels_last_breaks"] = str(refusal)
+    return found
+
+
+def _watch(worker: Worker, settings: Settings, profiled: bool = False) -> tuple[Audit, Any, int, torch.nn.Module]:
+    """One step under the audit, or a step to warm up, one under the audit and one under the profiler."""
+    project, watching = worker.build(), contextlib.ExitStack()
+    audits: list[Audit] = []
+    profile = torch.profiler.profile(record_shapes=True)
+
+    def start(trainer: Any, module: torch.nn.Module, *_: Any) -> None:
+        if side._monitor.steps == profiled:
+            audits.append(Audit(module))
+            watching.enter_context(audits[0].watching())
+        elif audits:
+            watching.enter_context(profile)
+            watching.enter_context(module_scopes(module))
+
+            @wrap(watching, trainer.strategy, "training_step")
+            def step(original: Any, *args: Any, **kwargs: Any) -> Any:
+                with scope(MODULE_SCOPE + audits[0].root):
+                    return original(*args, **kwargs)
+
+    callback = LambdaCallback(on_train_batch_start=start, on_train_batch_end=lambda *_: watching.close())
+    side = Rehearsal(settings, callbacks=[callback])
+    side._monitor.probes = False
+    with watching:
+        side.rehearse(project.module, project.data, lambda: side._monitor.steps == 1 + 2 * profiled)
+    return audits[0], profile, side._monitor.batch_samples, project.module

@@ -1,0 +1,198 @@
+"""Split a step's time into phases, and run the experiments that confirm which one limits it."""
+
+import contextlib
+import itertools
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+
+from trainperf.errors import Unsupported
+from trainperf.measure.clock import compilations
+from trainperf.measure.flops import synchronize
+from trainperf.measure.memory import heap_bytes
+from trainperf.measure.trace import StepTrace
+from trainperf.trainer.hooks import wrap
+from trainperf.trainer.rehearsal import Done
+from trainperf.trainer.trainer import Trainer
+
+PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
+_SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400
+_BLOCKS = 3
+_GROWTH_STEPS = 4
+
+
+class Phases:
+    """A stopwatch for nested phases. Each moment belongs to the innermost one, so they add up to the wall time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stack = device, ["overhead"]
+        self.totals: dict[str, float] = defaultdict(float)
+        self.last = time.perf_counter()
+
+    def flush(self) -> None:
+        synchronize(self.device)  # a GPU's work must be charged to the phase that queued it
+        now = time.perf_counter()
+        self.totals[self.stack[-1]] += now - self.last
+        self.last = now
+
+    def take(self) -> dict[str, float]:
+        self.flush()
+        totals, self.totals = self.totals, defaultdict(float)
+        return totals
+
+    def within(self, name: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.flush()
+        self.stack.append(name)
+        try:
+            with torch.cuda.nvtx.range(name) if self.device.type == "cuda" else contextlib.nullcontext():
+                return work(*args, **kwargs)
+        finally:
+            self.flush()
+            self.stack.pop()
+
+
+@dataclass
+class Experiments:
+    """Drives one endless fit through its stages, a step at a time. What it measured ends up in `found`."""
+
+    trainer: Trainer
+    found: dict[str, Any] = field(default_factory=dict)
+    replaying: bool = False
+    syncing: bool = True
+    batches: Iterator[Any] = field(default_factory=lambda: iter(()))
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        trainer, strategy = self.trainer, self.trainer.strategy
+        self.phases, self.monitor = Phases(strategy.root_device), trainer._monitor
+        within, script = self.phases.within, self._script()
+        for method, phase in (("batch_to_device", "copy"), ("training_step", "forward"), ("backward", "backward")):
+            wrap(undo, strategy, method)(lambda original, *a, phase=phase, **k: within(phase, original, *a, **k))
+
+        @wrap(undo, strategy, "optimizer_step")
+        def step(original: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
+            # With sync off the ranks drift apart, which does no harm: these weights are thrown away.
+            with contextlib.nullcontext() if self.syncing else strategy.block_backward_sync():  # type: ignore[attr-defined]
+                return within("optimizer", original, optimizer, lambda: within("overhead", closure), *args, **kwargs)
+
+        @wrap(undo, self.monitor.loaders, "prepare")
+        def prepare(original: Any, *args: Any) -> Iterable[Any]:
+            return _Endless(self, original(*args))
+
+        def advance() -> None:
+            if next(script, Done) is Done:
+                raise Done
+
+        self.monitor.on_step.append(advance)
+
+    def _steps(self, count: int) -> Generator[None, None, dict[str, float]]:
+        """Milliseconds a step in each phase, over the next `count` steps."""
+        self.phases.take()
+        yield from itertools.repeat(None, count)
+        return {name: 1000 * seconds / count for name, seconds in self.phases.take().items()}
+
+    def _script(self) -> Iterator[None]:
+        monitor, found, device = self.monitor, self.found, self.trainer.strategy.root_device
+        yield from self._steps(2)  # to the end of the monitor's probe
+        step_ms = sum((yield from self._steps(1)).values())
+        step_ms = max(monitor.from_all_ranks(step_ms))
+        drain = monitor.loaders.in_flight if step_ms < 200 else 0
+        step_ms = max(monitor.from_all_ranks(sum((yield from self._steps(drain + 1)).values())))
+        count = min(_MAX_STEPS, max(_MIN_STEPS, round(1000 * _SECONDS / step_ms)))
+        per_block = -(-count // _BLOCKS)
+
+        compiled, faults, samples = compilations(), _faults(), monitor.samples
+        blocks, resident = [], [heap_bytes()]
+        for _ in range(_BLOCKS):
+            blocks.append((yield from self._steps(per_block)))
+            resident.append(heap_bytes())
+        steps = _BLOCKS * per_block
+        found["phases"] = {name: sum(block.get(name, 0) for block in blocks) / _BLOCKS for name in PHASES}
+        found["samples_per_step"] = (monitor.samples - samples) / steps
+        found["page_faults"] = (_faults() - faults) / steps
+        found["recompiles"] = compilations() - compiled
+        found["host_growth"] = min(b - a for a, b in itertools.pairwise(resident)) / per_block
+        found["steps"] = steps
+
+        self.replaying = True
+        yield from self._steps(2)  # Lightning has fetched one batch ahead, and the workers are filling their queues
+        found["replayed_ms"] = sum((yield from self._steps(max(2, count // 2))).values())
+        if self.trainer.world_size > 1:
+            self.syncing = False
+            yield from self._steps(1)
+            found["unsynced_ms"] = sum((yield from self._steps(max(2, count // 2))).values())
+            self.syncing = True
+            yield from self._steps(1)
+        yield from self._growth(device)
+        found["loader_ms"], found["loader_cpu"] = self._loader_alone(max(2, count // 2))
+
+    def _growth(self, device: torch.device) -> Iterator[None]:
+        module = self.trainer.lightning_module
+        trace, held, before = StepTrace(device), [], _container_sizes(module)
+        for _ in range(_GROWTH_STEPS):
+            yield
+            trace.mark("step")
+            held.append(torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
+        trace.stop()
+        held = [size for _, size in trace.allocations()[1]] if device.type == "cpu" else held
+        self.found["tensor_growth"] = min(b - a for a, b in itertools.pairwise(held))
+        after = _container_sizes(module)
+        self.found["growing"] = [name for name, size in after.items() if size >= before.get(name, 0) + _GROWTH_STEPS]
+
+    def _loader_alone(self, count: int) -> tuple[float, float]:
+        """Milliseconds for one step's batches, and the share of that in which a loading process was computing."""
+        own, pieces = psutil.Process(), self.trainer.accumulate_grad_batches
+
+        def cpu_seconds() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in (own, *own.children()))
+
+        batches = self.batches
+        for _ in range(self.monitor.loaders.in_flight * pieces):
+            next(batches)
+        start, used = time.perf_counter(), cpu_seconds()
+        for _ in range(count * pieces):
+            next(batches)
+        seconds = time.perf_counter() - start
+        return 1000 * seconds / count, (cpu_seconds() - used) / seconds / max(1, self.trainer.applied["workers"] or 0)
+
+
+class _Endless:
+    """The training loader, epoch after epoch; or its latest batch, again and again."""
+
+    def __init__(self, experiments: Experiments, loader: Iterable[Any]) -> None:
+        self.experiments, self.loader = experiments, loader
+
+    def _epochs(self) -> Iterator[Any]:
+        while True:
+            empty = True
+            for batch in self.loader:
+                empty = False
+                yield batch
+            if empty:
+                raise Unsupported("The training loader gives no batch, or cannot be read a second time.")
+
+    def __iter__(self) -> Iterator[Any]:
+        experiments, batch = self.experiments, None
+        experiments.batches = batches = self._epochs()
+        while True:
+            if not experiments.replaying:
+                batch = experiments.phases.within("input", next, batches)
+            yield batch
+
+
+def _faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def _container_sizes(model: torch.nn.Module) -> dict[str, int]:
+    return {
+        f"{path}.{name}".lstrip("."): len(value)
+        for path, layer in model.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, list | dict | set)
+    }

@@ -1,0 +1,205 @@
+"""The tasks behind `trainperf bench`: a short pilot for memory, and endless runs that are timed from outside."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import LambdaCallback
+
+from trainperf.errors import Unsupported
+from trainperf.measure.batches import count_samples, tensors_in
+from trainperf.measure.clock import compilations
+from trainperf.measure.flops import synchronize
+from trainperf.measure.memory import MB, host_bytes, state_bytes, tensor_bytes
+from trainperf.measure.trace import StepTrace
+from trainperf.measure.waiting import Waiting
+from trainperf.settings import DEFAULTS
+from trainperf.techniques.blocks import parts
+from trainperf.techniques.compile import stop_compiling
+from trainperf.ticks import LONG_TURN_SECONDS, Ticker
+from trainperf.trainer.probe import device_peak
+from trainperf.trainer.trainer import Trainer
+from trainperf.worker.context import Worker
+from trainperf.worker.recorder import FOREVER, rounded
+from trainperf.worker.tasks.train import add_quality
+
+_PILOT_STEPS = 4
+_WARMUP_SECONDS, _DRAIN_SECONDS = 0.2, 1.0
+# The most that a run may gain, as a share of a turn, from waits that go on while it is frozen.
+_TOLERATED_GAIN = 0.005
+
+
+class _Steps:
+    """Ticks for each step, and tells the supervisor once the warm-up is over."""
+
+    def __init__(self, worker: Worker, device: torch.device, in_flight: int = 0, workers: int = 0) -> None:
+        self.log, self.ticker = worker.log, Ticker(worker.folder)
+        self.device, self.in_flight, self.workers = device, in_flight, max(1, workers)
+        self.ready, self.compilations, self.steps = False, -1, 0
+        self.waiting: Waiting | None = None
+
+    def done(self, samples: int) -> None:
+        self.ticker.tick(samples)
+        if self.ready:
+            return
+        if not self.waiting or compilations() != self.compilations:  # the first step, or one that compiled
+            if self.waiting:
+                self.waiting.stop(1)
+            self.compilations, self.steps, self.waiting = compilations(), 0, Waiting()
+            return
+        self.steps += 1
+        seconds = time.monotonic() - self.waiting.start
+        if seconds < _WARMUP_SECONDS or (self.steps <= self.in_flight + 1 and seconds < _DRAIN_SECONDS):
+            return
+        share, length = self.waiting.stop(self.steps)
+        # A freeze that falls in a wait saves half of it on average. A turn this long makes that too little to matter.
+        turn = share * (self.workers * length / 2) / _TOLERATED_GAIN
+        settle = self.in_flight + 1
+        settling = max(LONG_TURN_SECONDS, (settle + 1 + self.workers) * seconds / self.steps)
+        settles = turn > settling or self.device.type != "cpu"
+        self.ready = True
+        stop_compiling()
+        self.log.write(ready={"settle": settle, "stride": self.workers} if settles else {"turn": turn})
+
+
+def _fit(worker: Worker, steps: int, prepare: Callable[[Trainer], None] = lambda _: None) -> Trainer:
+    project = worker.build()
+    trainer = worker.make_timing_trainer(steps)
+    prepare(trainer)
+    with contextlib.ExitStack() as undo:
+        worker.start_from_weights(undo)
+        trainer.fit(project.module, **project.data)
+    return trainer
+
+
+def pilot(worker: Worker) -> None:
+    trainer = _fit(worker, _PILOT_STEPS)
+    if not (monitor := trainer._monitor).samples:
+        raise Unsupported("There is nothing to time: no whole batch, or no telling how many samples one holds.")
+    result = worker.result("ok")
+    kept = ("memory/", "speed/warmup_s", "speed/cache_fill_s")
+    result.metrics = {key: value for key, value in result.metrics.items() if key.startswith(kept)}
+    result.metrics["train/samples_per_step"] = monitor.samples / max(1, monitor.steps)
+    if math.isfinite(batches := trainer.num_training_batches):
+        result.metrics["train/steps_per_epoch"] = math.ceil(batches / monitor.accumulated)
+    worker.report(result)
+
+
+def timed(worker: Worker) -> None:
+    def prepare(trainer: Trainer) -> None:
+        monitor = trainer._monitor
+        monitor.probes = False
+
+        def start(*_: Any) -> None:
+            # DALI's threads work on one batch together; torch's workers each make their own.
+            workers = (trainer.applied["workers"] or 0) * (trainer.applied["loader"] == "torch")
+            steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
+            monitor.on_step[:] = [lambda: steps.done(monitor.samples)] if worker.rank == 0 else []
+
+        trainer.callbacks.append(LambdaCallback(on_train_start=start))
+
+    _fit(worker, FOREVER, prepare)
+    raise Unsupported("The module ended its training after a few steps, so it cannot be timed.")
+
+
+class _Replay(Callback):
+    """Notes the model's calls in the first validation step, to repeat them without loading data or scoring."""
+
+    def __init__(self, then: Callable[["_Replay"], None]) -> None:
+        self.then = then
+        self.calls: list[tuple[torch.nn.Module, Any, Any]] = []
+        self.hooks: list[Any] = []
+        self.samples = self.depth = 0
+
+    def on_validation_batch_start(self, trainer: Any, module: LightningModule, batch: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        if self.samples:
+            return
+        self.trainer, self.samples = trainer, count_samples(batch, trainer.val_dataloaders)
+        for part in (module, *parts(module)):
+            self.hooks += [
+                part.register_forward_pre_hook(self._enter, with_kwargs=True),
+                part.register_forward_hook(self._leave),
+            ]
+
+    @torch.compiler.disable
+    def _enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        self.calls += [] if self.depth else [(module, args, kwargs)]
+        self.depth += 1
+
+    @torch.compiler.disable
+    def _leave(self, *_: Any) -> None:
+        self.depth -= 1
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
+    def on_validation_end(self, trainer: Any, module: LightningModule) -> None:
+        if self.calls and self.samples:
+            self.then(self)
+
+    def __call__(self) -> None:
+        with self.trainer.precision_plugin.val_step_context():
+            for module, args, kwargs in self.calls:
+                module(*args, **kwargs)
+        synchronize(self.trainer.strategy.root_device)
+
+
+def _validate(worker: Worker, then: Callable[[_Replay], None], **arguments: Any) -> None:
+    if worker.ranks > 1:
+        raise Unsupported("mode=inference times one device. Use devices=1.")
+    project, replay = worker.build(), _Replay(then)
+    trainer = worker.make_trainer([replay], **arguments)
+    data = {"dataloaders": project.data["val_dataloaders"]} if "val_dataloaders" in project.data else project.data
+    has_data = data.get("dataloaders", True) is not None
+    with contextlib.ExitStack() as undo:
+        worker.start_from_weights(undo)
+        if has_data:
+            trainer.validate(project.module, **data, verbose=False)
+    if not replay.calls or not replay.samples:
+        raise Unsupported("mode=inference needs validation data, and a validation_step that calls the model.")
+
+
+def inference_pilot(worker: Worker) -> None:
+    found = {}
+
+    def measure(replay: _Replay) -> None:
+        device = replay.trainer.strategy.root_device
+        replay()
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        weights = state_bytes(replay.trainer.lightning_module, [], device)["weights"]
+        inputs = tensor_bytes(tensors_in([call[1:] for call in replay.calls]), device)
+        trace = StepTrace(device)
+        replay()
+        trace.stop()
+        peak = device_peak(device) or weights + inputs + trace.allocations()[0]
+        sizes = {"peak": peak, "weights": weights, "host": host_bytes(also=[worker.server])}
+        found.update({f"memory/{name}_mb": size / MB for name, size in sizes.items()})
+        replay.trainer._applied.values["batch_size"] = replay.samples
+
+    _validate(worker, measure)
+    result = worker.result("ok", metrics=rounded(found))
+    for key in ("checkpointing", "fused_optimizer"):
+        if key in worker.trial.settings.changed():
+            result.no_effect[key], result.applied[key] = "inference has no backward pass", DEFAULTS[key]
+    if not worker.trial.options.checkpoint:
+        result.notes.append("No checkpoint was given, so the quality is that of the weights as they were built.")
+    add_quality(result, worker)
+    result.curve = []
+    worker.report(result)
+
+
+def inference_timed(worker: Worker) -> None:
+    def repeat(replay: _Replay) -> None:
+        steps = _Steps(worker, replay.trainer.strategy.root_device)
+        for step in itertools.count():
+            replay()
+            steps.done(step * replay.samples)
+
+    _validate(worker, repeat, limit_val_batches=1)
