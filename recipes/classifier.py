@@ -7,6 +7,7 @@ from lightning import LightningModule
 from torch import nn
 from torch.nn import functional
 
+from trainperf import metrics
 from trainperf.recipes.optimization import adamw_with_schedule
 
 
@@ -30,7 +31,7 @@ class Classifier(LightningModule):
         logits = self(images).float()
         if self.scored:
             accuracy = (logits.argmax(1) == labels).float().mean()
-            scores = {"val/loss": functional.cross_entropy(logits, labels), "val/accuracy": accuracy}
+            scores = {metrics.VAL_LOSS: functional.cross_entropy(logits, labels), metrics.VAL_ACCURACY: accuracy}
             self.log_dict(scores, batch_size=len(labels), sync_dist=True)
 
     def configure_optimizers(self) -> Any:

@@ -8,6 +8,7 @@ from lightning import LightningModule
 from torch import nn
 from torch.nn import functional
 
+from trainperf import metrics
 from trainperf.errors import ConfigError, Unsupported, did_you_mean
 from trainperf.recipes.optimization import adamw_with_schedule
 from trainperf.recipes.text import IGNORED, VOCABULARY, TextData, text_data
@@ -52,12 +53,12 @@ class LanguageModel(LightningModule):
         logits, labels = self.model(batch["input_ids"])[valid].float(), batch["labels"][valid]
         if self.scored:
             accuracy = (logits.argmax(1) == labels).float().mean()
-            scores = {"val/loss": functional.cross_entropy(logits, labels), "val/accuracy": accuracy}
+            scores = {metrics.VAL_LOSS: functional.cross_entropy(logits, labels), metrics.VAL_ACCURACY: accuracy}
             self.log_dict(scores, batch_size=len(labels), sync_dist=True)
 
     def on_validation_epoch_end(self) -> None:
         if self.scored:
-            self.log("val/perplexity", self.trainer.callback_metrics["val/loss"].exp(), sync_dist=True)
+            self.log(metrics.VAL_PERPLEXITY, self.trainer.callback_metrics[metrics.VAL_LOSS].exp(), sync_dist=True)
 
     def configure_optimizers(self) -> Any:
         return adamw_with_schedule(self, self.lr, self.weight_decay, beta2=0.95)

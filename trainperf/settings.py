@@ -4,7 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,10 @@ def _devices(value: Any) -> int | str | tuple[int, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How to train, as opposed to what. `Settings()` changes nothing."""
+    """How to train, as opposed to what. `Settings()` changes nothing.
+
+    A key that is given overrides the project's own choice, even with its default value. An absent key leaves it.
+    """
 
     precision: str = option(
         "fp32",
@@ -72,9 +75,33 @@ class Settings:
     workers: int | None = option(None, whole(0, 1024), "loader processes (torch) or threads (dali) for each rank")
     prefetch: int | None = option(None, whole(1, 1024), "batches ahead, for each worker (torch) or in all (dali)")
     cache: str = option("none", choice("none", "ram", "disk"), "keep decoded images: none, ram, disk")
+    # `dataclasses.replace` passes every field. It passes this too, which tells what the original was given.
+    _origin: InitVar[Any] = None
 
-    def __post_init__(self) -> None:
+    def __new__(cls, **passed: Any) -> "Settings":
+        settings = super().__new__(cls)
+        vars(settings)["_given"] = frozenset(passed)
+        return settings
+
+    def __post_init__(self, _origin: tuple[dict[str, Any], frozenset[str]] | None) -> None:
         normalise(self)
+        own, given = self.as_dict(), vars(self)["_given"]
+        if _origin:
+            before, given = _origin
+            given |= {key for key in own if own[key] != before[key]}
+        given = frozenset(key for key in given if own[key] is not None)
+        vars(self).update(_given=given, _origin=(own, given))
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were given, with their values. `None` is never given: it stands for the project's own."""
+        return {key: value for key, value in self.as_dict().items() if key in vars(self)["_given"]}
+
+    def with_changes(self, **changes: Any) -> "Settings":
+        return Settings(**self.given() | changes)
+
+    def without(self, *keys: str) -> "Settings":
+        """With these keys left to the project."""
+        return Settings(**{key: value for key, value in self.given().items() if key not in keys})
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -82,6 +109,15 @@ class Settings:
     def changed(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""
         return {key: value for key, value in self.as_dict().items() if value != DEFAULTS[key]}
+
+    @classmethod
+    def of(cls, settings: "Settings | str | os.PathLike[str] | None") -> "Settings":
+        """What the functions that take settings accept: Settings, the path of a file, or nothing."""
+        if isinstance(settings, str | os.PathLike):
+            return cls.load(settings)
+        if not isinstance(settings, Settings | None):
+            raise ConfigError(f"The settings must be a trainperf.Settings or a path, not {type(settings).__name__}.")
+        return settings or Settings()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
@@ -96,7 +132,7 @@ class Settings:
         return cls(**values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.changed()}, sort_keys=False))
+        write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.given()}, sort_keys=False))
 
 
 DEFAULTS: dict[str, Any] = Settings().as_dict()

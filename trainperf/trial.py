@@ -1,11 +1,14 @@
 """What passes between the supervisor and the workers: a Trial in, a Result out, as versioned JSON."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf import values
+from trainperf.applied import Applied
 from trainperf.errors import TrainperfError
+from trainperf.notes import Note, NoteKind, kind_of
 from trainperf.settings import DEFAULTS, Settings
 from trainperf.values import option
 
@@ -60,6 +63,8 @@ class Recipe:
     trainer: dict[str, Any] = field(default_factory=dict)
     # A function from a script or notebook has no import path, so it travels pickled, in base 64.
     pickled: str | None = None
+    # In place of a function: the words of a command, whose first `Trainer.fit` is the workload.
+    command: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +75,7 @@ class Trial:
     task: str = "train"
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+        return {"schema": SCHEMA, **dataclasses.asdict(self), "settings": self.settings.given()}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Trial":
@@ -98,7 +103,7 @@ class Trial:
         return flat | self.settings.as_dict()
 
     def with_settings(self, **changes: Any) -> "Trial":
-        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
+        return dataclasses.replace(self, settings=self.settings.with_changes(**changes))
 
     def with_options(self, **changes: Any) -> "Trial":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
@@ -109,23 +114,6 @@ def _flatten(prefix: str, content: dict[str, Any]) -> dict[str, Any]:
     for key, value in content.items():
         flat |= _flatten(f"{prefix}.{key}", value) if isinstance(value, dict) else {f"{prefix}.{key}": value}
     return flat
-
-
-@dataclass
-class Applied:
-    """What the settings really did."""
-
-    values: dict[str, Any]
-    no_effect: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    def skip(self, key: str, reason: str) -> None:
-        self.values[key] = DEFAULTS[key]
-        self.no_effect[key] = reason
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
 
 
 @dataclass(kw_only=True)
@@ -152,19 +140,31 @@ class Result:
     traceback: str | None = None
     folder: str | None = None
     checkpoint: str | None = None
+    # A digest of what the seed decides. Runs whose seeds differ and whose digests do not are one seed, run twice.
+    seed_digest: str | None = None
+
+    @property
+    def ran(self) -> Applied:
+        """`applied`, typed."""
+        return Applied.of(self.applied)
 
     @property
     def quality(self) -> float | None:
         return self.metrics.get(self.metric or "")
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+        notes = {"notes": list(map(str, self.notes)), "note_kinds": [kind_of(note).value for note in self.notes]}
+        return {"schema": SCHEMA, **dataclasses.asdict(self), **notes}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Result":
         if content["schema"] > SCHEMA:
             raise TrainperfError(f"A stored result has schema {content['schema']}. Upgrade trainperf to read it.")
-        return cls(**{f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content})
+        result = cls(**{f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content})
+        kinds = {kind.value: kind for kind in NoteKind}
+        stored = itertools.zip_longest(result.notes, content.get("note_kinds", [])[: len(result.notes)])
+        result.notes = [Note(text, kinds.get(kind, NoteKind.OTHER)) for text, kind in stored]
+        return result
 
 
 def differing_keys(configs: list[dict[str, Any]]) -> list[str]:

@@ -4,6 +4,7 @@ import statistics
 import time
 from dataclasses import replace
 
+from trainperf import metrics
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison, Row, can_differ, differences, overrides_from, remarks
 from trainperf.errors import OutOfTime
@@ -73,9 +74,9 @@ def _speedup(side: Side, baseline: Side, comparisons: int) -> stats.Estimate:
 def _metrics(side: Side, baseline: Side, comparisons: int) -> dict[str, float]:
     if not side.ok or not side.rates:
         return {}
-    found = {"speed/samples_per_s": statistics.geometric_mean(side.rates), "bench/rounds": len(side.rates)}
+    found = {metrics.SAMPLES_PER_S: statistics.geometric_mean(side.rates), metrics.ROUNDS: len(side.rates)}
     if side is not baseline and baseline.ok:
-        names = "bench/speedup", "bench/speedup_low", "bench/speedup_high"
+        names = metrics.SPEEDUP, metrics.SPEEDUP_LOW, metrics.SPEEDUP_HIGH
         found |= {
             name: value for name, value in zip(names, _speedup(side, baseline, comparisons), strict=True) if value
         }
@@ -91,8 +92,8 @@ def _row(side: Side, baseline: Side, comparisons: int) -> Row:
         label=hide(side.label),
         runs=len(side.rates),
         status=result.status,
-        samples_per_s=found.get("speed/samples_per_s"),
-        peak_mb=found.get("memory/peak_mb"),
+        samples_per_s=found.get(metrics.SAMPLES_PER_S),
+        peak_mb=found.get(metrics.PEAK_MB),
         quality=result.quality,
         latency_p50_ms=found.get("latency/p50_ms"),
         latency_p95_ms=found.get("latency/p95_ms"),

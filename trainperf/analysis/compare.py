@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainperf import metrics
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import (
     QUALITY_TOLERANCE,
@@ -22,7 +23,7 @@ from trainperf.settings import DEFAULTS
 from trainperf.trial import Result, labels
 from trainperf.values import show
 
-_SPEED, _MEMORY = "speed/samples_per_s", "memory/peak_mb"
+_SPEED, _MEMORY = metrics.SAMPLES_PER_S, metrics.PEAK_MB
 
 
 @dataclass(eq=False)

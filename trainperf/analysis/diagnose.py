@@ -5,6 +5,7 @@ import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainperf import metrics
 from trainperf.analysis.bench import measure
 from trainperf.analysis.comparison import shown_workload
 from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
@@ -102,7 +103,7 @@ def examine(session: Session, trial: Trial) -> Facts | None:
 
 def _phases(evidence: dict[str, Any], result: Result) -> tuple[dict[str, float], str]:
     """A step's milliseconds in each phase, and the bottleneck."""
-    phases = split_step(evidence, result.metrics.get("speed/comm_wait", 0))
+    phases = split_step(evidence, result.metrics.get(metrics.COMM_WAIT, 0))
     passes = evidence["samples_per_step"] / max(1, evidence["profiled_samples"]) / result.applied["devices"]
     return phases, bottleneck_of(phases, evidence, passes)
 
@@ -146,8 +147,8 @@ def _conclude(session: Session, side: Side, evidence: dict[str, Any], deadline: 
     step_ms, ranks = sum(phases.values()), result.applied["devices"]
     shares = {name: ms / step_ms for name, ms in phases.items()}
     rate = 1000 * evidence["samples_per_step"] / step_ms
-    measured = {"speed/samples_per_s": rate, "speed/step_ms": step_ms, "speed/data_wait": shares["input"]}
-    measured |= {"speed/mfu": rate * evidence["flops_per_sample"] / (ranks * evidence["peak_flops"])}
+    measured = {metrics.SAMPLES_PER_S: rate, metrics.STEP_MS: step_ms, metrics.DATA_WAIT: shares["input"]}
+    measured |= {metrics.MFU: rate * evidence["flops_per_sample"] / (ranks * evidence["peak_flops"])}
     measured |= {f"step/{name}_ms": ms for name, ms in phases.items()}
     result.metrics |= {key: float(f"{value:.5g}") for key, value in measured.items()}
 

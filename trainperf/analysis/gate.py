@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from trainperf import metrics
 from trainperf.analysis import stats
 from trainperf.analysis.search import Candidate
 from trainperf.errors import OutOfTime
@@ -83,7 +84,7 @@ class Gate:
     def plan(self, pair: tuple[Candidate, Candidate], seconds: float, run_steps: float | None) -> None:
         """As many steps as leave time for the fewest seeds that can tell, and for a second choice."""
         found = pair[0].result.metrics
-        batch, epoch = found["train/samples_per_step"], found.get("train/steps_per_epoch", _MOST_STEPS)
+        batch, epoch = found[metrics.SAMPLES_PER_STEP], found.get(metrics.STEPS_PER_EPOCH, _MOST_STEPS)
         fixed = sum(one.seconds / 2 + self._validation_seconds for one in pair)
         step = sum(batch / one.rate if one.rate else one.seconds / 4 for one in pair)
         affordable = (seconds / (_LEAST_SEEDS + 1) - fixed) / (step + 2 * self._validation_seconds / epoch)

@@ -1,9 +1,10 @@
 """How well a run on several ranks uses them."""
 
+from trainperf import metrics
 from trainperf.trial import Result
 
 _PARALLELISM = ("devices", "num_nodes", "strategy", "tensor_parallel")
-_SPEED = "speed/samples_per_s"
+_SPEED = metrics.SAMPLES_PER_S
 
 
 def ranks_of(result: Result) -> int:

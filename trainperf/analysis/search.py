@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainperf import metrics
 from trainperf.analysis import space
 from trainperf.analysis.space import Changes, Facts
 from trainperf.errors import OutOfTime
@@ -50,7 +51,7 @@ class Candidate:
 
     @property
     def peak_mb(self) -> float:
-        return self.result.metrics.get("memory/peak_mb", math.inf)
+        return self.result.metrics.get(metrics.PEAK_MB, math.inf)
 
     @property
     def speedup(self) -> float:
@@ -95,8 +96,8 @@ class Search:
             raise
         made.seconds, found = time.monotonic() - start, made.result.metrics
         if made.side.ok and changes:
-            warming = found.get("speed/warmup_s", 0) - self.tried[0].result.metrics.get("speed/warmup_s", 0)
-            for key, cost in (("cache", found.get("speed/cache_fill_s", 0)), ("compile", _COMPILES * warming)):
+            warming = found.get(metrics.WARMUP_S, 0) - self.tried[0].result.metrics.get(metrics.WARMUP_S, 0)
+            for key, cost in (("cache", found.get(metrics.CACHE_FILL_S, 0)), ("compile", _COMPILES * warming)):
                 self._one_off[key, changes.get(key)] = max(cost, self._one_off.get((key, changes.get(key)), 0))
         return made
 
@@ -212,7 +213,7 @@ class Search:
         """Close the MLflow runs of the candidates that are new, and return them."""
         new = [one for one in self.tried if one.spool]
         for one in new:
-            found = {"speed/samples_per_s": one.rate, "tune/gain": one.gain}
+            found = {metrics.SAMPLES_PER_S: one.rate, metrics.TUNE_GAIN: one.gain}
             one.result.metrics |= {key: float(f"{value:.5g}") for key, value in found.items() if value}
             spool, one.spool = one.spool, None
             assert spool

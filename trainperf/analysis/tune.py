@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainperf import metrics
 from trainperf.analysis import fitting, space, stats
 from trainperf.analysis.bench import bench_sides
 from trainperf.analysis.comparison import Comparison
@@ -122,9 +123,9 @@ class _Tuner:
             self._fit()
         self.has_answer, found = True, search.baseline.result.metrics
         epochs = options.max_epochs or (not options.max_steps and self.asked.recipe.trainer.get("max_epochs"))
-        lengths = [options.max_steps, epochs and epochs * found.get("train/steps_per_epoch", 0)]
+        lengths = [options.max_steps, epochs and epochs * found.get(metrics.STEPS_PER_EPOCH, 0)]
         self.run_steps = min((steps for steps in lengths if steps and steps > 0), default=None)
-        search.run_samples = self.run_steps and self.run_steps * found["train/samples_per_step"]
+        search.run_samples = self.run_steps and self.run_steps * found[metrics.SAMPLES_PER_STEP]
 
     def _fit(self) -> None:
         search, baseline = self.search, self.search.baseline

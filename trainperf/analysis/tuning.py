@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainperf import metrics
 from trainperf.analysis.comparison import Comparison, shown_workload
 from trainperf.analysis.gate import Check, Gate
 from trainperf.analysis.search import LONG_RUN_SECONDS, Added, Candidate, Search
@@ -108,11 +109,11 @@ def conclude(
 
 
 def _batch(search: Search) -> float:
-    return search.baseline.result.metrics["train/samples_per_step"]
+    return search.baseline.result.metrics[metrics.SAMPLES_PER_STEP]
 
 
 def _peak(candidate: Candidate) -> float | None:
-    return candidate.result.metrics.get("memory/peak_mb")
+    return candidate.result.metrics.get(metrics.PEAK_MB)
 
 
 def _tried(one: Candidate, best: Candidate) -> Tried:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainperf import machine
+from trainperf import machine, metrics
 from trainperf.analysis.compare import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
 from trainperf.api import publish
@@ -74,7 +74,7 @@ def _conclude(session: Session, results: list[Result]) -> None:
         return
     for result in results:
         if (efficiency := scaling_efficiency(result, results)) is not None:
-            session.add_metrics(result, {"speed/scaling_efficiency": efficiency})
+            session.add_metrics(result, {metrics.SCALING_EFFICIENCY: efficiency})
     publish(session, replace(compare_runs([("", results)]), kind="sweep"), results)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from trainperf import metrics
+
 Mark = float | torch.cuda.Event
 
 
@@ -19,8 +21,8 @@ class Totals:
     def speed(self) -> dict[str, float]:
         if not self.steps or not self.seconds:
             return {}
-        found = {"speed/step_ms": 1000 * self.seconds / self.steps, "speed/data_wait": self.waited / self.seconds}
-        return found | ({"speed/samples_per_s": self.samples / self.seconds} if self.samples else {})
+        found = {metrics.STEP_MS: 1000 * self.seconds / self.steps, metrics.DATA_WAIT: self.waited / self.seconds}
+        return found | ({metrics.SAMPLES_PER_S: self.samples / self.seconds} if self.samples else {})
 
 
 @dataclass

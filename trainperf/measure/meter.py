@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from trainperf import metrics
 from trainperf.measure.batches import count_samples
 from trainperf.measure.clock import StepClock, compilations
 from trainperf.measure.memory import MB, host_bytes
@@ -45,9 +46,9 @@ class Meter:
         """The figures so far, under the usual names. Those of the steady state appear once there is one."""
         clock = self._clock
         clock.settle()
-        found = clock.steady.speed() | {"speed/warmup_s": clock.warmup.seconds, "memory/host_mb": host_bytes() / MB}
+        found = clock.steady.speed() | {metrics.WARMUP_S: clock.warmup.seconds, metrics.HOST_MB: host_bytes() / MB}
         if clock.device.type == "cuda":
-            found["memory/peak_mb"] = torch.cuda.max_memory_allocated(clock.device) / MB
+            found[metrics.PEAK_MB] = torch.cuda.max_memory_allocated(clock.device) / MB
         return found
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from rich.console import Console
 
+from trainperf import metrics
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.report.terminal import figure, table
 
@@ -36,7 +37,7 @@ def _quality(row: Row, percent: bool) -> str:
 
 def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     """The headers and rows, without the columns that are empty."""
-    percent = comparison.metric == "val/accuracy"
+    percent = comparison.metric == metrics.VAL_ACCURACY
     columns: dict[str, Callable[[Row], str]] = {
         "settings": lambda row: row.label + " †" * (row.pareto and len(comparison.rows) > 1),
         "n": lambda row: str(row.runs),

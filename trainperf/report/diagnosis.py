@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from trainperf import metrics
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.report.html import write_page
 from trainperf.report.terminal import figure
@@ -30,11 +31,11 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     found, step_ms = diagnosis.metrics, diagnosis.step_ms
     out.print(f"\nBottleneck: {diagnosis.bottleneck} ({_MEANING[diagnosis.bottleneck]})", style="bold")
     out.print(
-        f"Step {figure(step_ms)} ms, {figure(found['speed/samples_per_s'])} samples/s, MFU {found['speed/mfu']:.0%}"
+        f"Step {figure(step_ms)} ms, {figure(found[metrics.SAMPLES_PER_S])} samples/s, MFU {found[metrics.MFU]:.0%}"
     )
     out.print("Time: " + ", ".join(f"{name} {ms / step_ms:.0%}" for name, ms in diagnosis.phases.items() if ms))
     parts = ", ".join(f"{part} {figure(found.get(f'memory/{part}_mb'))}" for part in _MEMORY)
-    out.print(f"Memory: peak {figure(found.get('memory/peak_mb'))} MB; {parts}")
+    out.print(f"Memory: peak {figure(found.get(metrics.PEAK_MB))} MB; {parts}")
     total = diagnosis.evidence["operator_ms"] or 1
     top = ", ".join(f"{m['name']} {m['ms'] / total:.0%} ({m['bound']})" for m in diagnosis.evidence["modules"][:3])
     out.print(f"Costliest: {top}\n")

@@ -5,12 +5,13 @@ from collections import defaultdict
 
 from rich.console import Console
 
+from trainperf import metrics
 from trainperf.analysis.comparison import can_differ, workload
 from trainperf.analysis.scaling import ranks_of
 from trainperf.report.terminal import figure, table
 from trainperf.trial import LOG_FILE, Result
 
-_SPEED = "speed/samples_per_s"
+_SPEED = metrics.SAMPLES_PER_S
 _ROOM_FOR_SETTINGS = 40
 
 
@@ -30,8 +31,8 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
     widths = [max(len(key), *(len(row[i]) for row in cells)) + 2 for i, key in enumerate(keys)]
     if not keys or sum(widths) > _ROOM_FOR_SETTINGS:
         keys, cells = ["settings"], [[result.label] for result in results]
-    metrics = {result.metric for result in results if result.metric}
-    quality = next(iter(metrics)).removeprefix("val/")[:14] if len(metrics) == 1 else "quality"
+    named = {result.metric for result in results if result.metric}
+    quality = next(iter(named)).removeprefix("val/")[:14] if len(named) == 1 else "quality"
     headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality]
     rows = []
     alike: dict[object, list[Result]] = defaultdict(list)
@@ -66,10 +67,12 @@ def _figures(result: Result, peers: list[Result]) -> list[str]:
     if result.status != "ok":
         return [result.status, *[""] * 5]
     found = result.metrics
-    quality = figure(result.quality, percent=True) if result.metric == "val/accuracy" else _precise(result.quality)
-    wait = f"{found['speed/data_wait']:.0%}" if "speed/data_wait" in found else "-"
-    speed, memory = figure(found.get(_SPEED)), figure(found.get("memory/peak_mb"))
-    return [speed, _ratio(result, peers), memory, wait, f"{found.get('speed/warmup_s', 0):.1f} s", quality]
+    quality = (
+        figure(result.quality, percent=True) if result.metric == metrics.VAL_ACCURACY else _precise(result.quality)
+    )
+    wait = f"{found[metrics.DATA_WAIT]:.0%}" if metrics.DATA_WAIT in found else "-"
+    speed, memory = figure(found.get(_SPEED)), figure(found.get(metrics.PEAK_MB))
+    return [speed, _ratio(result, peers), memory, wait, f"{found.get(metrics.WARMUP_S, 0):.1f} s", quality]
 
 
 def _precise(value: float | None) -> str:
@@ -84,17 +87,19 @@ def _remarks(results: list[Result]) -> dict[str, list[int]]:
         if result.status == "crashed" and not result.traceback and os.path.exists(log := f"{result.folder}/{LOG_FILE}"):
             texts.append(f"Its output is in {os.path.relpath(log)}")
         texts += [f"* {key} has no effect: {why}." for key, why in result.no_effect.items()] + result.notes
-        if "speed/cache_fill_s" in found:
-            texts.append(f"The cache took {found['speed/cache_fill_s']:.1f} s to fill or open, apart from the warm-up.")
-        if "speed/tokens_per_s" in found and "val/perplexity" in found:
-            texts.append(f"{figure(found['speed/tokens_per_s'])} tokens/s, perplexity {found['val/perplexity']:.4g}.")
-        if "speed/comm_wait" in found:
-            efficiency = found.get("speed/scaling_efficiency")
+        if metrics.CACHE_FILL_S in found:
+            texts.append(f"The cache took {found[metrics.CACHE_FILL_S]:.1f} s to fill or open, apart from the warm-up.")
+        if metrics.TOKENS_PER_S in found and metrics.VAL_PERPLEXITY in found:
+            texts.append(
+                f"{figure(found[metrics.TOKENS_PER_S])} tokens/s, perplexity {found[metrics.VAL_PERPLEXITY]:.4g}."
+            )
+        if metrics.COMM_WAIT in found:
+            efficiency = found.get(metrics.SCALING_EFFICIENCY)
             scaling = f", scaling efficiency {efficiency:.0%}" if efficiency else ""
             shared = " (the ranks share one CPU)" if efficiency and result.applied["accelerator"] == "cpu" else ""
             texts.append(
-                f"{ranks_of(result)} ranks: {found['speed/comm_wait']:.0%} of a step waits on communication, "
-                f"rank {found['speed/slowest_rank']:.0f} is the slowest{scaling}{shared}."
+                f"{ranks_of(result)} ranks: {found[metrics.COMM_WAIT]:.0%} of a step waits on communication, "
+                f"rank {found[metrics.SLOWEST_RANK]:.0f} is the slowest{scaling}{shared}."
             )
         for text in texts:
             remarks[text].append(number)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainperf import machine
+from trainperf import machine, metrics
 from trainperf.errors import Unsupported
 from trainperf.rules import check_rules, known_ranks
 from trainperf.supervisor.launcher import Job
@@ -73,9 +73,9 @@ def why_not_together(results: list[Result]) -> str | None:
     on_gpus = [result for result in results if result.applied.get("accelerator") == "cuda"]
     if any(result.applied.get("devices", 1) > 1 for result in on_gpus):
         return "they span several GPUs"
-    if total("memory/host_mb") > _HEADROOM * machine.free_memory():
+    if total(metrics.HOST_MB) > _HEADROOM * machine.free_memory():
         return "they do not fit in memory together"
-    device = max(total("memory/device_mb"), total("memory/peak_mb"))
+    device = max(total(metrics.DEVICE_MB), total(metrics.PEAK_MB))
     if on_gpus and device > _HEADROOM * min((size for _, size in machine.gpus()), default=0):
         return "they do not fit on the GPU together"
     return None

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from trainperf import metrics
 from trainperf.files import write_json
 from trainperf.tracking import store
 from trainperf.tracking.secrets import hide
@@ -68,7 +69,7 @@ class Tracker:
             self._close(spool, result)
 
     def add_metrics(self, result: Result, metrics: dict[str, float]) -> None:
-        step = int(result.metrics.get("train/samples", 0))
+        step = int(result.metrics.get(metrics.TRAIN_SAMPLES, 0))
         self._log_metrics(result.run_id or "", [(key, value, time.time(), step) for key, value in metrics.items()])
 
     def attach(self, run_id: str, path: Path) -> None:
@@ -126,7 +127,7 @@ class Tracker:
         experiment_id = self.experiment(experiment)
         if result.metric or VIEW_TAG not in self.client.get_experiment(experiment_id).tags:
             self.client.set_experiment_tag(
-                experiment_id, VIEW_TAG, saved_view(mlflow_name(result.metric or "val/accuracy"))
+                experiment_id, VIEW_TAG, saved_view(mlflow_name(result.metric or metrics.VAL_ACCURACY))
             )
 
     def _log_metrics(self, run_id: str, points: list[tuple[str, float, float, int]]) -> None:

@@ -3,9 +3,11 @@
 import json
 from typing import Any
 
+from trainperf import metrics
+
 VIEW_NAME = "trainperf"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_NAME}"
-_SPEED, _MEMORY = "speed/samples_per_s", "memory/peak_mb"
+_SPEED, _MEMORY = metrics.SAMPLES_PER_S, metrics.PEAK_MB
 
 
 def link(base: str, experiment_id: str) -> str:
@@ -13,7 +15,7 @@ def link(base: str, experiment_id: str) -> str:
     return f"{base.rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
 
 
-def saved_view(quality: str = "val/accuracy") -> str:
+def saved_view(quality: str = metrics.VAL_ACCURACY) -> str:
     def chart(name: str, kind: str, **fields: Any) -> dict[str, Any]:
         return {"uuid": name, "type": kind, "metricSectionId": "trainperf", "isGenerated": False, **fields}
 

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader
 
-from trainperf import machine
+from trainperf import machine, metrics
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.loaders.rebuild import batch_size_of
 from trainperf.errors import OverBudget, Unsupported
@@ -56,8 +56,8 @@ def largest_micro_batch(trainer: Trainer) -> int:
         if trainer.datamodule is not None:  # type: ignore[attr-defined]
             data = {"datamodule": copy.copy(trainer.datamodule)}  # type: ignore[attr-defined]
         try:
-            side.rehearse(copy.deepcopy(trainer.lightning_module), data, lambda: "memory/peak_mb" in side.metrics)
-            found = side.metrics["memory/peak_mb"]
+            side.rehearse(copy.deepcopy(trainer.lightning_module), data, lambda: metrics.PEAK_MB in side.metrics)
+            found = side.metrics[metrics.PEAK_MB]
         except torch.OutOfMemoryError:
             found = math.inf
         side.strategy._lightning_module = side.strategy.model = None

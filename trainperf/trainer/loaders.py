@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainperf.applied import Ledger
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.images.sources import Arrays
 from trainperf.data.loaders import rebuild
@@ -18,7 +19,6 @@ from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples
 from trainperf.rules import Split, split_batch
 from trainperf.settings import Settings
-from trainperf.trial import Applied
 
 _PIPELINE = ("loader", "workers", "prefetch", "cache")
 
@@ -27,7 +27,7 @@ _PIPELINE = ("loader", "workers", "prefetch", "cache")
 class Loaders:
     trainer: Trainer
     settings: Settings
-    applied: Applied
+    applied: Ledger
     split: Split | None = None  # set once the training batch is ours to divide
     train: Any = None
     in_flight: int = 0
@@ -83,7 +83,7 @@ class Loaders:
     def _divide(self, own_batch: int) -> Split:
         settings, trainer = self.settings, self.trainer
         batch = settings.batch_size or own_batch * (1 if self.owns_ranks else self.ranks)
-        micro = self.applied.values["micro_batch_size"] if settings.micro_batch_size else None
+        micro = self.applied.applied.micro_batch_size if settings.micro_batch_size else None
         split = split_batch(batch, micro if isinstance(micro, int) else None, self.ranks)
         if split.accumulate > 1:
             if not trainer.lightning_module.automatic_optimization:
@@ -91,7 +91,7 @@ class Loaders:
             trainer.accumulate_grad_batches = split.accumulate
         elif settings.micro_batch_size:
             self.applied.no_effect["micro_batch_size"] = "it is the whole batch of a device"
-        self.applied.values |= {"batch_size": batch, "micro_batch_size": split.micro}
+        self.applied.record(batch_size=batch, micro_batch_size=split.micro)
         self.split = split if self.resizes else None
         return split
 
@@ -108,7 +108,7 @@ class Loaders:
             loader,
             plan=replace(loader.plan, split=split, rank=self.rank),
             device=self.trainer.strategy.root_device,
-            channels_last=loader.channels_last or self.applied.values["channels_last"],
+            channels_last=loader.channels_last or self.applied.applied.channels_last,
             **changes,
         )
         loader.prepare()
@@ -121,7 +121,7 @@ class Loaders:
 
     def _smaller(self, batch: int) -> int:
         """Validation must fit where training does."""
-        micro = self.applied.values["micro_batch_size"] if self.settings.micro_batch_size else None
+        micro = self.applied.applied.micro_batch_size if self.settings.micro_batch_size else None
         return min(batch, micro) if isinstance(micro, int) else batch
 
     def _data_loader(self, loader: DataLoader[Any], training: bool) -> DataLoader[Any]:
@@ -167,8 +167,8 @@ class Loaders:
         return loader if dataset is None else rebuild.changed(loader, dataset=dataset)
 
     def _record(self, loader: str, workers: int, prefetch: int | None, cache: str) -> None:
-        self.applied.values |= {"loader": loader, "workers": workers, "cache": cache}
-        self.applied.values["prefetch"] = prefetch if workers else None
+        self.applied.record(loader=loader, workers=workers, cache=cache)
+        self.applied.record(prefetch=prefetch if workers else None)
         if self.settings.prefetch and not workers:
             self.applied.skip("prefetch", "without workers nothing loads ahead")
         self.in_flight = (prefetch or 0) * (1 if loader == "dali" else workers)

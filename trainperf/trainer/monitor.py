@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
+from trainperf import metrics
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.loaders.rebuild import shards_itself
 from trainperf.errors import OverBudget
@@ -95,7 +96,7 @@ class Monitor(Callback):
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if self._probe:
             self._probe.mark("loss")
-            if "memory/host_mb" not in self.metrics:
+            if metrics.HOST_MB not in self.metrics:
                 self._note_host_memory()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
@@ -144,15 +145,15 @@ class Monitor(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._log({"val/samples": round(sum(self.from_all_ranks(self._validated)))})
+            self._log({metrics.VAL_SAMPLES: round(sum(self.from_all_ranks(self._validated)))})
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._note_host_memory()
-        found = self._running() | self.worst_rank() | {"speed/warmup_s": self.clock.warmup.seconds}
-        if self.applied.values["cache"] != "none":
-            found["speed/cache_fill_s"] = self.loaders.fill_seconds
+        found = self._running() | self.worst_rank() | {metrics.WARMUP_S: self.clock.warmup.seconds}
+        if self.applied.applied.cache != "none":
+            found[metrics.CACHE_FILL_S] = self.loaders.fill_seconds
         self._log(found)
-        self._check_budget(found.get("memory/peak_mb", 0))
+        self._check_budget(found.get(metrics.PEAK_MB, 0))
         if trainer.is_global_zero:
             for key, reason in self.applied.no_effect.items():
                 rank_zero_warn(f"{key} had no effect: {reason}.")
@@ -184,49 +185,51 @@ class Monitor(Callback):
     def _running(self) -> dict[str, float]:
         self.clock.settle()
         found = self.clock.steady.speed()
-        if "speed/samples_per_s" in found and self._token_samples and float(self._tokens):
-            found["speed/tokens_per_s"] = found["speed/samples_per_s"] * float(self._tokens) / self._token_samples
+        if metrics.SAMPLES_PER_S in found and self._token_samples and float(self._tokens):
+            found[metrics.TOKENS_PER_S] = found[metrics.SAMPLES_PER_S] * float(self._tokens) / self._token_samples
         # Lightning has divided each loss by the length of a window.
         own = float(torch.stack(self._losses).float().mean()) if self._losses else None
         losses = [loss for loss in self.from_all_ranks(own) if loss is not None]
         self._losses = []
         if losses:
-            self.loss = found["train/loss"] = self.trainer.accumulate_grad_batches * sum(losses) / len(losses)
+            self.loss = found[metrics.TRAIN_LOSS] = self.trainer.accumulate_grad_batches * sum(losses) / len(losses)
         plugin = self.trainer.precision_plugin
         if isinstance(plugin, Mixed) and plugin.scaler is not None:
-            found |= {"amp/loss_scale": plugin.scaler.get_scale(), "amp/skipped_steps": plugin.skipped_steps}
+            found |= {metrics.LOSS_SCALE: plugin.scaler.get_scale(), metrics.SKIPPED_STEPS: plugin.skipped_steps}
         return found
 
     def worst_rank(self) -> dict[str, float]:
-        own = {key: value for key, value in self.metrics.items() if key.startswith("memory/") or "comm_wait" in key}
+        own = {
+            key: value for key, value in self.metrics.items() if key.startswith(metrics.MEMORY) or "comm_wait" in key
+        }
         device = self.trainer.strategy.root_device
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
-            own["memory/peak_mb"] = device_peak(device) / MB
-            own["memory/reserved_mb"] = torch.cuda.max_memory_reserved(device) / MB
-            own["memory/device_mb"] = (total - free) / MB  # DALI's pool and the CUDA context are outside torch's count
+            own[metrics.PEAK_MB] = device_peak(device) / MB
+            own[metrics.RESERVED_MB] = torch.cuda.max_memory_reserved(device) / MB
+            own[metrics.DEVICE_MB] = (total - free) / MB  # DALI's pool and the CUDA context are outside torch's count
         ranks = self.from_all_ranks(own)
         found = {key: max(rank.get(key, 0) for rank in ranks) for key in own}
-        found["memory/host_mb"] = sum(rank["memory/host_mb"] for rank in ranks)
-        if "speed/comm_wait" in own:
-            waits = [rank["speed/comm_wait"] for rank in ranks]
+        found[metrics.HOST_MB] = sum(rank[metrics.HOST_MB] for rank in ranks)
+        if metrics.COMM_WAIT in own:
+            waits = [rank[metrics.COMM_WAIT] for rank in ranks]
             # The others wait for the slowest rank, so it waits least.
-            found |= {"speed/comm_wait": sum(waits) / len(waits), "speed/slowest_rank": waits.index(min(waits))}
+            found |= {metrics.COMM_WAIT: sum(waits) / len(waits), metrics.SLOWEST_RANK: waits.index(min(waits))}
         return found
 
     def _finish_probe(self, probe: Probe) -> None:
         self._probe = None
         self.metrics |= probe.finish()
         applied, kernels = self.applied, probe.trace.attention_kernels()
-        if applied.values["compile"] != "none" and not probe.trace.ran_compiled_code():
+        if applied.applied.compile != "none" and not probe.trace.ran_compiled_code():
             applied.skip("compile", "the step calls neither the module's forward nor that of a child")
-        hidden = applied.values["compile"] != "none" and applied.values["attention"] == "math"
+        hidden = applied.applied.compile != "none" and applied.applied.attention == "math"
         if len(kernels) == 1:
-            applied.values["attention"] = kernels.pop()
-        elif not kernels and applied.values["attention"] != "auto" and not hidden:
+            applied.record(attention=kernels.pop())
+        elif not kernels and applied.applied.attention != "auto" and not hidden:
             applied.skip("attention", "the model does not call scaled_dot_product_attention")
         if self.memory_budget:
-            self._check_budget(max(self.from_all_ranks(self.metrics["memory/peak_mb"])))
+            self._check_budget(max(self.from_all_ranks(self.metrics[metrics.PEAK_MB])))
 
     def _check_budget(self, peak_mb: float) -> None:
         if self.memory_budget and peak_mb * MB > self.memory_budget:
@@ -239,7 +242,7 @@ class Monitor(Callback):
         # Lightning starts the other ranks as children of the first, and they count themselves.
         ranks = [process.pid for process in getattr(self.trainer.strategy.launcher, "procs", [])]
         used = host_bytes(also=self.helpers, skip=ranks) / MB
-        self.metrics["memory/host_mb"] = max(used, self.metrics.get("memory/host_mb", 0))
+        self.metrics[metrics.HOST_MB] = max(used, self.metrics.get(metrics.HOST_MB, 0))
 
     def _log(self, found: dict[str, float]) -> None:
         self.metrics |= found

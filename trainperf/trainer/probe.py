@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
+from trainperf import metrics
 from trainperf.measure.batches import tensors_in
 from trainperf.measure.memory import MB, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
@@ -42,12 +43,12 @@ class Probe:
         else:
             peak = device_peak(self.device) or max(held for _, held in self.marks)
         state = state_bytes(self.trainer.lightning_module, self.trainer.optimizers, self.device)
-        found = {f"memory/{name}_mb": size / MB for name, size in state.items()} | {"memory/peak_mb": peak / MB}
+        found = {f"memory/{name}_mb": size / MB for name, size in state.items()} | {metrics.PEAK_MB: peak / MB}
         first = dict(reversed(self.marks))
         if "forward" in first and "loss" in first:
-            found["memory/activations_mb"] = max(0, first["loss"] - first["forward"]) / MB
+            found[metrics.ACTIVATIONS_MB] = max(0, first["loss"] - first["forward"]) / MB
         if self.trainer.world_size > 1:
-            found["speed/comm_wait"] = self.trace.communication_share()
+            found[metrics.COMM_WAIT] = self.trace.communication_share()
         return found
 
 

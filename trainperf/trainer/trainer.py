@@ -11,12 +11,14 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from torch import nn
 
 from trainperf import values
+from trainperf.applied import Ledger
 from trainperf.errors import ConfigError, Unsupported
+from trainperf.notes import NoteKind
 from trainperf.rules import check_rules
 from trainperf.settings import Settings
 from trainperf.techniques.attention import explain_missing_kernel
 from trainperf.techniques.channels_last import explain_broken_view
-from trainperf.techniques.order import Changes, apply_to_model, apply_to_optimizers, apply_to_process
+from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers, apply_to_process
 from trainperf.techniques.precision import has_hardware
 from trainperf.techniques.undo import override
 from trainperf.trainer import hooks
@@ -25,7 +27,6 @@ from trainperf.trainer.checkpoints import save_sharded
 from trainperf.trainer.loaders import Loaders
 from trainperf.trainer.monitor import Monitor
 from trainperf.trainer.sharding import ShardedStrategy
-from trainperf.trial import Applied
 
 
 class Trainer(lightning.Trainer):
@@ -56,7 +57,7 @@ class Trainer(lightning.Trainer):
         arguments, self._precision = lightning_arguments(self.settings, arguments)
         super().__init__(**arguments)
         check_rules(self.settings, self.world_size, training=False)
-        self._applied = Applied(self.settings.as_dict())
+        self._applied = Ledger(self.settings)
         budget = values.parsed("memory_budget", memory_budget, values.optional(values.size))
         self._monitor = Monitor(Loaders(self, self.settings, self._applied), budget)
         self.callbacks.insert(0, self._monitor)
@@ -70,7 +71,7 @@ class Trainer(lightning.Trainer):
     @property
     def applied(self) -> dict[str, Any]:
         """The value that each setting really had."""
-        return dict(self._applied.values)
+        return self._applied.applied.as_dict()
 
     @property
     def no_effect(self) -> dict[str, str]:
@@ -99,8 +100,9 @@ class Trainer(lightning.Trainer):
         applied, loaders = self._applied, self._monitor.loaders
         if self.state.fn == TrainerFn.FITTING:
             check_rules(self.settings, self.world_size)
-            applied.values, applied.no_effect, applied.notes = self.settings.as_dict(), {}, []
-        changes = Changes(self.settings, applied)
+            applied.record(**self.settings.as_dict())
+            applied.no_effect, applied.notes = {}, []
+        changes = Techniques(applied)
         started: list[bool] = []
         with changes.undo as undo:
             undo.callback(self._fused.clear)
@@ -144,18 +146,20 @@ class Trainer(lightning.Trainer):
     def _source(self, loader: Any) -> Any:
         return loader
 
-    def _prepare_model(self, changes: Changes) -> None:
+    def _prepare_model(self, changes: Techniques) -> None:
         settings, applied, strategy = self.settings, self._applied, self.strategy
         module, device, loaders = self.lightning_module, strategy.root_device, self._monitor.loaders
-        applied.values["precision"] = self._precision
+        applied.record(precision=self._precision)
         if self._precision in ("bf16", "fp16") and not has_hardware(self._precision, device):
-            applied.note(f"{self._precision} is emulated: this device has no {self._precision} instructions.")
+            applied.note(
+                NoteKind.EMULATED, f"{self._precision} is emulated: this device has no {self._precision} instructions."
+            )
         if settings.strategy == "fsdp" and loaders.ranks == 1:
             applied.skip("strategy", "there is one data-parallel rank, so nothing to shard over")
         if settings.micro_batch_size == "auto" and self.state.fn == TrainerFn.FITTING:
             from trainperf.trainer.autosize import largest_micro_batch
 
-            applied.values["micro_batch_size"] = largest_micro_batch(self)
+            applied.record(micro_batch_size=largest_micro_batch(self))
         apply_to_process(changes, device)
         already_sharded = any(hasattr(param, "placements") for param in module.parameters())
         if not (already_sharded and isinstance(strategy, ShardedStrategy)):
@@ -163,7 +167,7 @@ class Trainer(lightning.Trainer):
             # A compiled loss hides its count of valid tokens.
             counts_tokens = loaders.resizes and any(isinstance(m, nn.Embedding) for m in module.modules())
             apply_to_model(changes, module, device, self._blocks, mesh, keep_loss_visible=counts_tokens)
-        if applied.values["channels_last"]:
+        if applied.applied.channels_last:
             hooks.convert_inputs(changes.undo, self)
         if loaders.owns_ranks and isinstance(strategy, DDPStrategy):
             # What trains on one device must train on several, spare heads and GANs included.
@@ -171,8 +175,8 @@ class Trainer(lightning.Trainer):
                 "find_unused_parameters": True,
                 "gradient_as_bucket_view": True,
             } | strategy._ddp_kwargs
-        applied.values |= {"threads": torch.get_num_threads(), "accelerator": device.type}
-        applied.values |= {"devices": self.num_devices, "num_nodes": self.num_nodes}
+        applied.record(threads=torch.get_num_threads(), accelerator=device.type)
+        applied.record(devices=self.num_devices, num_nodes=self.num_nodes)
 
     def _count_whole_batches(self, pieces: int) -> None:
         """Limits given in batches go on meaning the user's batches, now that each is `pieces` micro-batches."""
@@ -180,7 +184,7 @@ class Trainer(lightning.Trainer):
             if isinstance(getattr(self, name), int):
                 setattr(self, name, getattr(self, name) * pieces)
 
-    def _prepare_steps(self, changes: Changes) -> None:
+    def _prepare_steps(self, changes: Techniques) -> None:
         module, loaders = self.lightning_module, self._monitor.loaders
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups if not group.get("fused")]
         apply_to_optimizers(changes, module, self.optimizers)
@@ -197,7 +201,9 @@ class Trainer(lightning.Trainer):
         if split.accumulate * split.ranks == 1:
             return
         if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in module.modules()):
-            self._applied.note("BatchNorm sees only part of each batch, so this is not quite the same training.")
+            self._applied.note(
+                NoteKind.BATCH_NORM, "BatchNorm sees only part of each batch, so this is not quite the same training."
+            )
         if module.automatic_optimization:
             hooks.weight_losses(changes.undo, self, self._monitor)
         if loaders.rank:
@@ -205,7 +211,7 @@ class Trainer(lightning.Trainer):
             torch.manual_seed((torch.initial_seed() + 1_000_003 * loaders.rank) % 2**63)
 
     def _explain(self, error: RuntimeError) -> Unsupported | None:
-        if self._applied.values["channels_last"] and (explained := explain_broken_view(error)):
+        if self._applied.applied.channels_last and (explained := explain_broken_view(error)):
             return explained
         if self._precision in ("bf16", "fp16") and "could not create a primitive" in str(error):
             cause = str(error).partition(". ")[0]

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection
 
+from trainperf import metrics
 from trainperf.errors import ConfigError, did_you_mean
 
 _PREFIXES = r"(?:(?:val|valid|validation|eval|dev)[/_ .-]?)?"
 _SUFFIXES = r"(?:[/_](?:val|valid|validation|epoch))?(?:/dataloader_idx_0)?"
-_PLAIN = {"val/accuracy": r"(?:acc|accuracy)(?:[@_]?(?:top)?1)?|top1", "val/loss": r"loss"}
+_PLAIN = {metrics.VAL_ACCURACY: r"(?:acc|accuracy)(?:[@_]?(?:top)?1)?|top1", metrics.VAL_LOSS: r"loss"}
 _LOWER_IS_BETTER = {
     "loss",
     "error",

@@ -22,13 +22,13 @@ _PROGRESS_SECONDS = 0.5
 _MAX_SKIPS_IN_A_ROW = 30
 
 
-def rounded(metrics: Mapping[str, Any]) -> dict[str, float]:
+def rounded(figures: Mapping[str, Any]) -> dict[str, float]:
     """Finite numbers, to the digits that mean something: MLflow shows them all."""
     return {
         key: value
         if isinstance(value, int)
-        else float(f"{value:.{5 if key.startswith(('speed/', 'memory/')) else 7}g}")
-        for key, value in metrics.items()
+        else float(f"{value:.{5 if key.startswith((metrics.SPEED, metrics.MEMORY)) else 7}g}")
+        for key, value in figures.items()
         if isinstance(value, int | float) and math.isfinite(value)
     }
 

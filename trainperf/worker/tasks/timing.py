@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 
+from trainperf import metrics
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples, tensors_in
 from trainperf.measure.clock import compilations
@@ -82,11 +83,11 @@ def pilot(worker: Worker) -> None:
     if not (monitor := trainer._monitor).samples:
         raise Unsupported("There is nothing to time: no whole batch, or no telling how many samples one holds.")
     result = worker.result("ok")
-    kept = ("memory/", "speed/warmup_s", "speed/cache_fill_s")
+    kept = (metrics.MEMORY, metrics.WARMUP_S, metrics.CACHE_FILL_S)
     result.metrics = {key: value for key, value in result.metrics.items() if key.startswith(kept)}
-    result.metrics["train/samples_per_step"] = monitor.samples / max(1, monitor.steps)
+    result.metrics[metrics.SAMPLES_PER_STEP] = monitor.samples / max(1, monitor.steps)
     if math.isfinite(batches := trainer.num_training_batches):
-        result.metrics["train/steps_per_epoch"] = math.ceil(batches / monitor.accumulated)
+        result.metrics[metrics.STEPS_PER_EPOCH] = math.ceil(batches / monitor.accumulated)
     worker.report(result)
 
 
@@ -181,7 +182,7 @@ def inference_pilot(worker: Worker) -> None:
         peak = device_peak(device) or weights + inputs + trace.allocations()[0]
         sizes = {"peak": peak, "weights": weights, "host": host_bytes(also=[worker.server])}
         found.update({f"memory/{name}_mb": size / MB for name, size in sizes.items()})
-        replay.trainer._applied.values["batch_size"] = replay.samples
+        replay.trainer._applied.record(batch_size=replay.samples)
 
     _validate(worker, measure)
     result = worker.result("ok", metrics=rounded(found))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from trainperf import metrics
 from trainperf.errors import Diverged, Unsupported
 from trainperf.files import writing
 from trainperf.measure.flops import matmul_rate
@@ -120,11 +121,11 @@ def add_quality(result: Result, worker: Worker) -> None:
     for found in history:
         for usual, name in plain_names(found).items():
             found[usual] = found[name]
-    if any(found.get("val/accuracy", 0) > 1 for found in history):  # the module logs a percentage
-        history = [found | {"val/accuracy": found["val/accuracy"] / 100} for found in history]
+    if any(found.get(metrics.VAL_ACCURACY, 0) > 1 for found in history):  # the module logs a percentage
+        history = [found | {metrics.VAL_ACCURACY: found[metrics.VAL_ACCURACY] / 100} for found in history]
     last = {key: value for key, value in history[-1].items() if not key.startswith("_")}
-    if not math.isfinite(last.get("val/loss", 0)):
-        raise Diverged(f"The validation loss is {last['val/loss']}. Try a lower learning rate, or fp32.")
+    if not math.isfinite(last.get(metrics.VAL_LOSS, 0)):
+        raise Diverged(f"The validation loss is {last[metrics.VAL_LOSS]}. Try a lower learning rate, or fp32.")
     result.metrics |= rounded(last)
     result.metric = choose_metric(last, recipe.metric)
     if result.metric:
@@ -137,13 +138,13 @@ def add_quality(result: Result, worker: Worker) -> None:
 
 def _describe(result: Result, trainer: Trainer, project: Project) -> None:
     monitor, data = trainer._monitor, project.data.get("datamodule")
-    result.metrics |= rounded({"train/samples": monitor.samples, "train/seconds": monitor.seconds})
+    result.metrics |= rounded({metrics.TRAIN_SAMPLES: monitor.samples, metrics.TRAIN_SECONDS: monitor.seconds})
     if (timed := monitor.clock.steady.steps) < _FEW_STEPS:
         result.notes.append(f"Steps timed after the warm-up: {timed}. Train for longer before trusting the speed.")
-    if result.metrics.get("amp/skipped_steps", 0) >= monitor.steps:
+    if result.metrics.get(metrics.SKIPPED_STEPS, 0) >= monitor.steps:
         result.notes.append("fp16 skipped every step while it looked for a loss scale, so nothing was learned.")
     if getattr(data, "skip_unreadable", False) is True:
-        skipped = result.metrics["data/skipped_files"] = getattr(data, "skipped", 0)
+        skipped = result.metrics[metrics.SKIPPED_FILES] = getattr(data, "skipped", 0)
         result.notes += [f"Unreadable files left out: {skipped}."] if skipped else []
     if getattr(data, "synthetic", False) is True:
         result.notes.append("Synthetic data: there is no accuracy, and no cost of reading or decoding files.")
@@ -151,11 +152,11 @@ def _describe(result: Result, trainer: Trainer, project: Project) -> None:
 
 def _check(result: Result, worker: Worker, trainer: Trainer) -> None:
     check = check_equivalence(trainer, worker.build, worker.placement)
-    found = {"check/gradient_error": check.error}
+    found = {metrics.GRADIENT_ERROR: check.error}
     result.notes += [check.warning] if check.warning else []
-    if check.flops_per_sample and "speed/samples_per_s" in result.metrics:
+    if check.flops_per_sample and metrics.SAMPLES_PER_S in result.metrics:
         rate = peak_rate(trainer) * trainer.world_size
-        found["speed/mfu"] = check.flops_per_sample * result.metrics["speed/samples_per_s"] / rate
+        found[metrics.MFU] = check.flops_per_sample * result.metrics[metrics.SAMPLES_PER_S] / rate
     result.metrics |= rounded(found)
 
 

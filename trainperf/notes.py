@@ -1,0 +1,37 @@
+"""Remarks on a result. People read a note's text; code looks only at its kind."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+
+class NoteKind(StrEnum):
+    """The values are stored with results, so they never change."""
+
+    OTHER = "other"  # also every note that was stored without a kind
+    OVERRIDE = "override"  # a setting took the place of the project's own choice
+    BATCH_NORM = "batch_norm"  # BatchNorm sees part of each batch
+    DIFFERENT_TRAINING = "different_training"  # the maths or the data changed in another way
+    EMULATED = "emulated"  # the device has no instructions for the precision
+    NOT_MEASURED = "not_measured"  # a figure or a check is missing
+    UNCERTAIN = "uncertain"  # a figure rests on little evidence
+    SAME_SEED = "same_seed"  # the seed changed nothing
+    DATA = "data"  # what the data is, or lacks
+
+
+class Note(str):
+    """A `str`, because results have always held their notes as text."""
+
+    kind: NoteKind
+
+    def __new__(cls, text: str, kind: NoteKind = NoteKind.OTHER) -> "Note":
+        note = super().__new__(cls, text)
+        note.kind = kind
+        return note
+
+
+def kind_of(note: str) -> NoteKind:
+    return note.kind if isinstance(note, Note) else NoteKind.OTHER
+
+
+def has_note(notes: Iterable[str], kind: NoteKind) -> bool:
+    return any(kind_of(note) == kind for note in notes)
