@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers.logger import DummyLogger
 
+from trainperf import metrics
 from trainperf.errors import Diverged
 from trainperf.files import writing
 from trainperf.trainer.amp import Mixed
