@@ -14,27 +14,28 @@ from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.diagnose import Diagnosis, diagnose_trial
 from trainperf.analysis.tune import check_request, tune_trial
 from trainperf.analysis.tuning import Tuning
-from trainperf.errors import ConfigError, TrainperfError
+from trainperf.errors import TrainperfError
 from trainperf.files import replacing, write_atomically, write_json
 from trainperf.report.diagnosis import write_diagnosis
 from trainperf.report.html import REPORT_FILE, write_comparison
 from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
-from trainperf.settings import Settings
+from trainperf.settings import PARSERS, Settings
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session, deliver_abandoned
 from trainperf.supervisor.shipping import recipe_for
 from trainperf.tracking import history, store
 from trainperf.tracking.spool import RUNS_FOLDER, new_folder
 from trainperf.tracking.tracker import Tracker
-from trainperf.trial import Options, Result, Trial, labels
+from trainperf.trial import Options, Result, Trial, labels, trial_labels
 
 Build = Callable[..., Any] | str
+SettingsOrPath = Settings | str | os.PathLike[str]
 _RECIPE_KEYS = ("args", "metric", "goal", "blocks", "trainer")
 _MAX_ATTACHMENTS = 20
 
 
-def run(build: Build, settings: Settings | None = None, **keys: Any) -> Result:
+def run(build: Build, settings: SettingsOrPath | None = None, **keys: Any) -> Result:
     """Train and validate in a process of its own, log to MLflow, and return how it went.
 
     `build` is a function, or `"train.py:build"`. It returns `(module, datamodule)` or
@@ -49,11 +50,11 @@ def run(build: Build, settings: Settings | None = None, **keys: Any) -> Result:
         return result
 
 
-def bench(build: Build, *settings: Settings | Sequence[Settings], **keys: Any) -> Comparison:
+def bench(build: Build, *settings: SettingsOrPath | Sequence[SettingsOrPath], **keys: Any) -> Comparison:
     """Time settings against the first of them; a single one, against the defaults. `keys` are as for `run`."""
     listed = [one for given in settings for one in (given if isinstance(given, list | tuple) else [given])]
     trials = [_trial(build, one, keys) for one in (listed if len(listed) > 1 else [Settings(), *listed])]
-    return bench_trials(trials, labels([trial.config() for trial in trials]))[0]
+    return bench_trials(trials, trial_labels(trials))[0]
 
 
 def compare(
@@ -93,14 +94,14 @@ def compare(
     return comparison
 
 
-def diagnose(build: Build, settings: Settings | None = None, **keys: Any) -> Diagnosis:
+def diagnose(build: Build, settings: SettingsOrPath | None = None, **keys: Any) -> Diagnosis:
     """Find what limits the training, and try the settings that should help. `keys` are as for `run`."""
     return diagnose_one(_trial(build, settings, keys))
 
 
 def tune(
     build: Build,
-    settings: Settings | None = None,
+    settings: SettingsOrPath | None = None,
     *,
     choices: dict[str, Any] | None = None,
     file: str | os.PathLike[str] | None = "tuned.yaml",
@@ -108,14 +109,14 @@ def tune(
 ) -> Tuning:
     """Search for the fastest settings that keep quality, and write them to `file`. `keys` are as for `run`.
 
-    What `settings` changes stays fixed. `choices` fixes a setting at any value, as in `{"precision": "fp32"}`, or
+    What `settings` gives stays fixed. `choices` fixes a setting at any value, as in `{"precision": "fp32"}`, or
     lists the values to search, the baseline's first, as in `{"workers": [2, 4, 8]}`.
     """
-    trial, known = _trial(build, settings, keys), values.parsers(Settings)
-    listed = {key: [value] for key, value in trial.settings.changed().items()}
+    trial = _trial(build, settings, keys)
+    listed = {key: [value] for key, value in trial.settings.given().items()}
     for key, given in (choices or {}).items():
         several = given if isinstance(given, list | tuple) and given and key != "devices" else [given]
-        listed[key] = list(dict.fromkeys(values.parse_key(key, value, known) for value in several))
+        listed[key] = list(dict.fromkeys(values.parse_key(key, value, PARSERS) for value in several))
     trial = trial.with_settings(**{key: first for key, (first, *_) in listed.items()})
     return tune_one(trial, listed, Path(file) if file else None)
 
@@ -168,9 +169,7 @@ def publish(session: Session, comparison: Comparison, results: list[Result]) -> 
 
 
 def _trial(build: Build, settings: Any, keys: dict[str, Any]) -> Trial:
-    if not isinstance(settings, Settings | None):
-        raise ConfigError(f"The settings must be a trainperf.Settings, and not {type(settings).__name__}.")
     own = {key: keys[key] for key in _RECIPE_KEYS if keys.get(key) is not None}
     known = values.parsers(Options) | dict.fromkeys(_RECIPE_KEYS, str)
     options = {key: values.parse_key(key, value, known) for key, value in keys.items() if key not in _RECIPE_KEYS}
-    return Trial(recipe=recipe_for(build, own), settings=settings or Settings(), options=Options(**options))
+    return Trial(recipe=recipe_for(build, own), settings=Settings.of(settings), options=Options(**options))

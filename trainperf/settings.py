@@ -13,7 +13,7 @@ import yaml
 from trainperf import machine
 from trainperf.errors import ConfigError
 from trainperf.files import write_atomically
-from trainperf.values import choice, flag, normalise, option, parse_key, parsers, whole
+from trainperf.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsers, whole
 from trainperf.yamlfile import read_yaml
 
 FILE_VERSION = 1
@@ -36,7 +36,8 @@ def _devices(value: Any) -> int | str | tuple[int, ...]:
 class Settings:
     """How to train, as opposed to what. `Settings()` changes nothing.
 
-    A key that is given overrides the project's own choice, even with its default value. An absent key leaves it.
+    A key that is given overrides the project's own choice, even with its default value. An absent key, or None,
+    leaves it.
     """
 
     precision: str = option(
@@ -84,13 +85,15 @@ class Settings:
         return settings
 
     def __post_init__(self, _origin: tuple[dict[str, Any], frozenset[str]] | None) -> None:
+        absent = [field for field in dataclasses.fields(self) if getattr(self, field.name) is None]
+        vars(self).update({field.name: field.default for field in absent})
         normalise(self)
-        own, given = self.as_dict(), vars(self)["_given"]
+        current, given = self.as_dict(), vars(self)["_given"]
         if _origin:
             before, given = _origin
-            given |= {key for key in own if own[key] != before[key]}
-        given = frozenset(key for key in given if own[key] is not None)
-        vars(self).update(_given=given, _origin=(own, given))
+            given |= {key for key in current if current[key] != before[key]}
+        given = frozenset(key for key in given if current[key] is not None) - {field.name for field in absent}
+        vars(self).update(_given=given, _origin=(current, given))
 
     def given(self) -> dict[str, Any]:
         """The keys that were given, with their values. `None` is never given: it stands for the project's own."""
@@ -126,7 +129,7 @@ class Settings:
         values = {}
         for key, value in without_header(content, Path(path)).items():
             try:
-                values[key] = parse_key(key, value, parsers(cls))
+                values[key] = parse_key(key, value, PARSERS)
             except ConfigError as error:
                 raise ConfigError(f"{path}, line {lines.get(key, 1)}: {error}") from None
         return cls(**values)
@@ -136,6 +139,8 @@ class Settings:
 
 
 DEFAULTS: dict[str, Any] = Settings().as_dict()
+# In a file or an override, `null` leaves any setting to the project.
+PARSERS: dict[str, Parser] = {key: nullable(parse) for key, parse in parsers(Settings).items()}
 
 
 def without_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:

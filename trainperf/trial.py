@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import os
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +68,20 @@ class Recipe:
     # In place of a function: the words of a command, whose first `Trainer.fit` is the workload.
     command: list[str] | None = None
 
+    @classmethod
+    def for_command(cls, words: list[str], **fields: Any) -> "Recipe":
+        return cls(name="command", target=shlex.join(words), command=words, **fields)
+
+
+def program_of(command: list[str]) -> str:
+    """The script, module or console script that a command runs."""
+    for before, word in itertools.pairwise(["", *command]):
+        if word.endswith(".py") or (before == "-m" and not word.startswith("-") and "=" not in word):
+            return word
+        if before and not word.startswith("-") and "=" in word:  # the program's own arguments have begun
+            break
+    return command[0]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
@@ -88,10 +104,17 @@ class Trial:
         )
 
     def config(self) -> dict[str, Any]:
-        """The keys that shape the result, flat and named as in an override."""
+        """The keys that shape the result, flat and named as in an override.
+
+        A setting that was not given is at its default, or None for a command, which has choices of its own.
+        """
         recipe, args = self.recipe, dict(self.recipe.args)
         flat: dict[str, Any] = {"recipe": recipe.name}
-        if recipe.name == "custom":
+        settings = self.settings.as_dict()
+        if recipe.command:
+            flat["command"] = shlex.join(recipe.command)
+            settings = dict.fromkeys(settings) | self.settings.given()
+        elif recipe.name == "custom":
             flat |= {"recipe.target": recipe.target} | _flatten("recipe.args", args)
         else:
             data = dict(args.pop("data", None) or {})
@@ -100,7 +123,7 @@ class Trial:
         named = {"recipe.metric": recipe.metric, "recipe.blocks": recipe.blocks, "checkpoint": self.options.checkpoint}
         flat |= {key: value for key, value in named.items() if value}
         flat |= {key: getattr(self.options, key) for key in ("seed", "max_steps", "max_epochs", "memory_budget")}
-        return flat | self.settings.as_dict()
+        return flat | settings
 
     def with_settings(self, **changes: Any) -> "Trial":
         return dataclasses.replace(self, settings=self.settings.with_changes(**changes))
@@ -125,6 +148,8 @@ class Result:
     run_id: str | None = None
     label: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
+    # The keys in `settings` that were given. None in a result from before that was recorded.
+    given: list[str] | None = None
     applied: dict[str, Any] = field(default_factory=dict)
     no_effect: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -147,6 +172,14 @@ class Result:
     def ran(self) -> Applied:
         """`applied`, typed."""
         return Applied.of(self.applied)
+
+    @property
+    def asked(self) -> dict[str, str]:
+        """The settings that were given, as they are typed in an override."""
+        typed = {key: values.show(self.config[key]) for key in DEFAULTS if key in self.config}
+        if self.given is not None:
+            return {key: value for key, value in typed.items() if key in self.given}
+        return {key: value for key, value in typed.items() if value not in ("null", values.show(DEFAULTS[key]))}
 
     @property
     def quality(self) -> float | None:
@@ -187,11 +220,24 @@ def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
 
 def labels(configs: list[dict[str, Any]]) -> list[str]:
     """A name for each config, from what differs among them; alone, from what differs from the defaults."""
-    keys = differing_keys(configs)
-    if keys:
+    if keys := differing_keys(configs):
         return [overrides({key: config[key] for key in keys if key in config}) for config in configs]
-    changed = {key: value for key, value in configs[0].items() if DEFAULTS.get(key, value) != value}
-    return [f"{configs[0]['recipe']} {overrides(changed) or 'baseline'}"] * len(configs)
+    config = configs[0]
+    if command := config.get("command"):
+        name = os.path.basename(program_of(shlex.split(command)))
+        changed = {key: config[key] for key in DEFAULTS if config.get(key) is not None}
+    else:
+        name = config["recipe"]
+        changed = {key: value for key, value in config.items() if DEFAULTS.get(key, value) != value}
+    return [f"{name} {overrides(changed) or 'baseline'}"] * len(configs)
+
+
+def trial_labels(trials: list[Trial]) -> list[str]:
+    """As `labels`, and a default that one trial was given tells it from another that leaves the key alone."""
+    given = [trial.settings.given() for trial in trials]
+    restated = {key for settings in given for key, value in settings.items() if value == DEFAULTS[key]}
+    absent = [dict.fromkeys(restated - settings.keys()) for settings in given]
+    return labels([trial.config() | keys for trial, keys in zip(trials, absent, strict=True)])
 
 
 def overrides(config: dict[str, Any]) -> str:

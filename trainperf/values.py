@@ -136,6 +136,11 @@ def optional(parse: Parser) -> Parser:
     return lambda value: None if _word(value) in ("none", "null") else parse(value)
 
 
+def nullable(parse: Parser) -> Parser:
+    """Unlike `optional`, it leaves the word `none` to `parse`: `compile=none` is a choice."""
+    return lambda value: None if value is None or _word(value) == "null" else parse(value)
+
+
 def parsed(key: str, value: Any, parse: Parser) -> Any:
     try:
         return parse(value)

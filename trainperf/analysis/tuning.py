@@ -71,7 +71,7 @@ def conclude(
 ) -> Tuning:
     best, baseline = search.best, search.baseline
     tuning = Tuning(
-        settings=dataclasses.replace(asked.settings, **best.changes),
+        settings=asked.settings.with_changes(**best.changes),
         overrides=overrides(best.changes).split(),
         peak_mb=_peak(best),
         baseline_peak_mb=_peak(baseline),

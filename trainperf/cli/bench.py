@@ -15,9 +15,11 @@ _KEPT = ("batch_size", "accelerator", "devices")
 
 def bench(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:
     trials, names = [point.trial for point in points], [label_of(point) for point in points]
-    plain = Settings(**{key: getattr(trials[0].settings, key) for key in _KEPT})
-    if len(trials) == 1 and plain != trials[0].settings:
-        trials, names = [replace(trials[0], settings=plain), *trials], ["defaults", *names]
+    given = trials[0].settings.given()
+    if len(trials) == 1 and given.keys() - _KEPT:
+        plain = Settings(**{key: value for key, value in given.items() if key in _KEPT})
+        trials = [replace(trials[0], settings=plain), *trials]
+        names = ["as it is" if composer.command else "defaults", *names]
     comparison, stopped = bench_trials(trials, names)
     show_comparison(comparison, arguments)
     statuses = [row.status for row in comparison.rows]

@@ -19,7 +19,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainperf import conf
@@ -46,8 +46,10 @@ class Point:
 
 
 class Composer:
-    def __init__(self, config_dir: str | None, config_name: str | None) -> None:
-        keys = DEFAULTS | vars(Options()) | {"recipe": schema.COMMON}
+    def __init__(self, config_dir: str | None, config_name: str | None, command: list[str] | None = None) -> None:
+        self.command = command
+        # Settings start as None, so that a composed config shows which of them an override, a file or a preset gave.
+        keys = dict.fromkeys(DEFAULTS) | vars(Options()) | {"recipe": schema.COMMON}
         ConfigStore.instance().store("keys", keys)
         search_path = create_config_search_path(f"file://{Path(conf.__file__).parent}")
         if config_dir:
@@ -62,7 +64,7 @@ class Composer:
         self.hydra = Hydra.create_main_hydra2("trainperf", search_path)
         self.parser = OverridesParser.create(self.hydra.config_loader)
         self.name, self.own_groups = _BASE, bool(config_dir)
-        self.given: set[str] = set()  # the keys that the user set, even to their defaults
+        self.named: set[str] = set()  # the keys in the user's file and overrides, even those set to null
         if config_name and (found := _find_file(config_dir, config_name)):
             self._layer(found)
 
@@ -70,9 +72,12 @@ class Composer:
         """Put the user's file over the defaults, whether or not it lists them itself."""
         content, lines = read_yaml(file)
         content = without_header(content, file)
-        self.given |= content.keys()
+        self.named |= content.keys()
         listed = content.pop("defaults", None) or []
         listed += [{group: content.pop(group)} for group in _GROUPS if isinstance(content.get(group), str)]
+        for group in schema.GROUP_KEYS:
+            for key in content.get(group) or ():
+                self._refuse_with_command(f"{group}.{key}")
         for key, value in content.items():
             if key not in ("recipe", "data", "hydra") and "${" not in str(value):
                 try:
@@ -81,9 +86,19 @@ class Composer:
                     raise ConfigError(f"{file}, line {lines.get(key, 1)}: {error}") from None
         files = [entry for entry in listed if isinstance(entry, str) and entry.lstrip("/") not in (_BASE, "_self_")]
         choices = [item for entry in listed if isinstance(entry, dict) for item in entry.items()]
+        for group, _ in choices:
+            self._refuse_with_command(group.removeprefix("override ").lstrip("/"))
         overrides = [{f"override {group.removeprefix('override ')}": choice} for group, choice in choices]
         ConfigStore.instance().store(_USERS, {"defaults": [_BASE, *files, "_self_", *overrides], **content})
         self.name = _USERS
+
+    def _refuse_with_command(self, key: str) -> None:
+        group, _, inner = key.partition(".")
+        if self.command and group in schema.GROUP_KEYS and not (group == "recipe" and inner in schema.FOR_COMMANDS):
+            raise ConfigError(
+                f"{key} cannot go with a command, which brings its own model and data. "
+                "Put the command's own arguments after the --."
+            )
 
     def parse(self, arguments: list[str]) -> list[Override]:
         return [self._parse(argument) for argument in arguments]
@@ -115,6 +130,11 @@ class Composer:
         overrides = self.parse(arguments)
         self._check(overrides)
         config = self.compose([o.input_line or "" for o in overrides if not o.is_sweep_override()])
+        config.update({key: DEFAULTS[key] for key in _absent(OmegaConf.to_container(config))})
+        if self.command:
+            with open_dict(config):
+                del config["data"]
+                config.recipe = {key: config.recipe.get(key) for key in schema.FOR_COMMANDS}
         HydraConfig.instance().set_config(config)
         shown = {"job": task_config(config), "hydra": OmegaConf.masked_copy(config, ["hydra"]), "all": config}[part]
         try:
@@ -139,7 +159,7 @@ class Composer:
         swept = [o.get_key_element() for o in overrides if o.is_sweep_override()]
         if swept and not multirun and not head.hydra.sweeper.params:
             raise ConfigError(f"{swept[0]} has several values. Add -m to run a sweep.")
-        self.given |= {override.key_or_group for override in overrides}
+        self.named |= {override.key_or_group for override in overrides}
         self.launcher = head.hydra.launcher._target_
         self.arguments = [o.input_line or "" for o in overrides]
         combinations = BasicSweeper.split_arguments(overrides, None)[0]
@@ -149,12 +169,12 @@ class Composer:
         for texts in combinations:
             if (rest := tuple(text for text in texts if plain[text] is None)) not in composed:
                 composed[rest] = task_config(self.compose(list(rest)))
-                schema.to_trial(resolved(composed[rest], {}))
+                schema.to_trial(resolved(composed[rest], {}), self.command)
         points = []
         for texts in combinations:
             rest = tuple(text for text in texts if plain[text] is None)
             pairs = [text.partition("=")[::2] for text in texts]
-            trial = schema.to_trial(resolved(composed[rest], dict(filter(None, map(plain.get, texts)))))
+            trial = schema.to_trial(resolved(composed[rest], dict(filter(None, map(plain.get, texts)))), self.command)
             varied = {key.lstrip("+"): _as_typed(value) for key, value in pairs if key in swept}
             points.append(Point(trial, varied))
         return points
@@ -167,6 +187,7 @@ class Composer:
         trials = 1
         for override in overrides:
             key = override.key_or_group
+            self._refuse_with_command(key)
             if override.is_sweep_override() and not override.is_discrete_sweep():
                 raise ConfigError(f"{key} must sweep over a list or a range of values.")
             choices = list(itertools.islice(_values(override), MAX_TRIALS + 1))
@@ -233,11 +254,19 @@ def task_config(config: DictConfig) -> DictConfig:
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
+def _absent(content: Any) -> list[str]:
+    return [key for key in DEFAULTS if key in content and content[key] is None]
+
+
 def resolved(config: DictConfig, changes: dict[str, Any]) -> dict[str, Any]:
     try:
         content: Any = OmegaConf.to_container(config, throw_on_missing=True)
         if "${" not in str(content):
             return content | changes
-        return OmegaConf.to_container(OmegaConf.create(content | changes), resolve=True)  # type: ignore[return-value]
+        # `${precision}` reads the default of a setting that was not given.
+        absent = _absent(content | changes)
+        filled = OmegaConf.create(content | changes | {key: DEFAULTS[key] for key in absent})
+        content = OmegaConf.to_container(filled, resolve=True)
+        return content | dict.fromkeys(absent)
     except OmegaConfBaseException as error:
         raise ConfigError(" ".join(str(error).split())[:300]) from None

@@ -21,8 +21,9 @@ from trainperf.values import show
 _COMMANDS = {
     "run": (
         "Train and validate. With -m, sweep and compare.",
-        """trainperf run preset=fast
-  trainperf run -m precision=fp32,bf16 channels_last=false,true
+        """trainperf run -m precision=fp32,bf16 channels_last=false,true
+  trainperf run -m precision=fp32,bf16 max_steps=200 -- python train.py --lr 0.01
+  trainperf run preset=fast
   trainperf run -m recipe=resnet data=image_folder data.root=photos loader=torch,dali
   trainperf run recipe=custom recipe.target=train.py:build +recipe.args.width=64
   trainperf run --config-name my_settings.yaml""",
@@ -40,13 +41,18 @@ _COMMANDS = {
     ),
     "diagnose": (
         "Find where the time and memory go, and what to change.",
-        "trainperf diagnose recipe=custom recipe.target=train.py:build",
+        "trainperf diagnose -- python train.py\n  trainperf diagnose recipe=custom recipe.target=train.py:build",
     ),
     "tune": (
         "Search for the fastest settings that keep quality, and write them to a file.",
-        """trainperf tune recipe=custom recipe.target=train.py:build budget=600 memory_budget=16GB
+        """trainperf tune budget=300 -- python train.py experiment=big
+  trainperf tune recipe=custom recipe.target=train.py:build budget=600 memory_budget=16GB
   trainperf tune recipe=vit objective=memory tolerance=0.5%
   trainperf tune recipe=resnet precision=fp32 workers=2,4,8 max_epochs=90""",
+    ),
+    "exec": (
+        "Run your own command, with settings applied and nothing else changed.",
+        "trainperf exec tuned.yaml -- python train.py experiment=big",
     ),
     "ui": (
         "Start the MLflow UI on loopback and print the link to the comparison.",
@@ -54,6 +60,9 @@ _COMMANDS = {
     ),
 }
 _COMPOSED = ("run", "bench", "diagnose", "tune")
+_YOUR_COMMAND = """your own command:
+  After --, the command that you train with. Its first Trainer.fit is the workload, in place of a recipe.
+  A setting that you give overrides the command's own choice; one that you leave out, or set to null, does not."""
 _GROUPS = """groups:
   recipe            convnet, resnet, vit, gpt, custom (see their keys with --cfg job)
   data              digits, fashion_mnist, cifar10, image_folder, text, synthetic
@@ -74,9 +83,10 @@ def _parser(command: str) -> argparse.ArgumentParser:
     job, examples = _COMMANDS[command]
     sections = [f"examples:\n  {examples}"]
     if command in _COMPOSED:
-        sections += [_GROUPS, _keys("settings", Settings), _keys("other keys", Options)]
+        sections += [_YOUR_COMMAND, _GROUPS, _keys("settings", Settings), _keys("other keys", Options)]
     parser = _Parser(
         f"trainperf {command}",
+        usage="%(prog)s [KEY=VALUE ...] [OPTIONS] [-- COMMAND ...]" if command in _COMPOSED else None,
         description=job,
         epilog="\n\n".join(sections),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -115,11 +125,10 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 def _overview() -> str:
     commands = "\n".join(f"  {name:<9} {job}" for name, (job, _) in _COMMANDS.items())
-    examples = "\n".join(
-        f"  {examples.splitlines()[name == 'run'].strip()}" for name, (_, examples) in _COMMANDS.items()
-    )
+    examples = "\n".join(f"  {examples.splitlines()[0]}" for _, examples in _COMMANDS.values())
     return (
-        "usage: trainperf COMMAND [KEY=VALUE ...]\n\nMake PyTorch training faster without making it worse.\n\n"
+        "usage: trainperf COMMAND [KEY=VALUE ...] [-- python train.py ...]\n\n"
+        "Make PyTorch training faster without making it worse.\n\n"
         f"commands:\n{commands}\n\nexamples:\n{examples}\n\n`trainperf COMMAND --help` lists the settings."
     )
 
@@ -136,19 +145,39 @@ def _dispatch(argv: list[str]) -> int:
             else did_you_mean(command, _COMMANDS)
         )
         raise ConfigError(f"Unknown command {command}.{advice}")
-    arguments = _parser(command).parse_intermixed_args(argv[1:])
+    if command == "exec":
+        # Before any handler of ours: the user's program must find signals and warnings as it would without us.
+        return importlib.import_module("trainperf.cli.exec").exec_command(argv[1:])
+    _handle_signals_and_warnings()
+    words, users_command = _split(command, argv[1:])
+    arguments = _parser(command).parse_intermixed_args(words)
     for output in ("json", "csv", "report", "output"):
         _check_output(getattr(arguments, output, None))
     if command not in _COMPOSED:
         return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments)
     from trainperf.cli.compose import Composer
 
-    composer = Composer(arguments.config_dir, arguments.config_name)
+    composer = Composer(arguments.config_dir, arguments.config_name, users_command)
     if arguments.cfg:
         print(composer.as_yaml(arguments.overrides, arguments.cfg, arguments.package, arguments.resolve), end="")
         return 0
     points = composer.sweep(arguments.overrides, arguments.multirun or command != "run")
     return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments, composer, points)
+
+
+def _split(command: str, words: list[str]) -> tuple[list[str], list[str] | None]:
+    """Our own words, and the user's command after the first `--`."""
+    if command not in _COMPOSED or "--" not in words:
+        return words, None
+    position = words.index("--")
+    before, after = words[:position], words[position + 1 :]
+    if not after:
+        raise ConfigError(f"Nothing follows the --. Put your command there: trainperf {command} -- python train.py")
+    if all(
+        "=" in word and " " not in word.partition("=")[0] for word in after
+    ):  # no program: overrides, as in argparse
+        return before + after, None
+    return before, after
 
 
 def _check_output(path: str | None) -> None:
@@ -168,11 +197,14 @@ def _interrupt(*_: Any) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def main(argv: list[str] | None = None) -> int:
+def _handle_signals_and_warnings() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {hide(str(message))}", file=sys.stderr)
+
+
+def main(argv: list[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except TrainperfError as error:

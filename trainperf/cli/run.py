@@ -80,7 +80,7 @@ def _conclude(session: Session, results: list[Result]) -> None:
 
 def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Result]:
     """Each of the launcher's jobs supervises one trial, wherever it lands."""
-    job = functools.partial(_job, os.getcwd(), [label_of(point) for point in points])
+    job = functools.partial(_job, os.getcwd(), composer.command, [label_of(point) for point in points])
     with (
         Display() as display,
         Session(points[0].trial.options, display) as session,
@@ -92,10 +92,10 @@ def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Resul
     return results
 
 
-def _job(folder: str, names: list[str], config: Any) -> dict[str, Any]:
+def _job(folder: str, command: list[str] | None, names: list[str], config: Any) -> dict[str, Any]:
     from hydra.core.hydra_config import HydraConfig
 
     os.chdir(folder)
-    trial = schema.to_trial(resolved(config, {}))
+    trial = schema.to_trial(resolved(config, {}), command)
     with Session(trial.options, first_node=is_first_node(trial)) as session:
         return session.run(trial, names[HydraConfig.get().job.num]).to_json()

@@ -9,13 +9,14 @@ from typing import Any
 
 from trainperf import values
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.settings import Settings
+from trainperf.settings import PARSERS, Settings
 from trainperf.trial import Options, Recipe, Trial
 from trainperf.values import Parser, optional, parse_key, parsers, whole
 
-TOP_LEVEL = parsers(Settings) | parsers(Options)
+TOP_LEVEL = PARSERS | parsers(Options)
 # The keys that every recipe has, and that are trainperf's and not arguments of its function.
 COMMON: dict[str, Any] = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
+FOR_COMMANDS = ("metric", "goal", "blocks")
 
 
 def _names(value: Any) -> list[str]:
@@ -79,16 +80,23 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
 }
 
 
-def to_trial(config: Mapping[str, Any]) -> Trial:
+def to_trial(config: Mapping[str, Any], command: list[str] | None = None) -> Trial:
+    """A setting that is None in `config` was not given."""
     if missing := [key for key in (*TOP_LEVEL, *GROUP_KEYS) if key not in config]:
         raise ConfigError(f"{missing[0]} cannot be deleted from the config. Leave it at its default instead.")
     top = {key: parse_key(key, value, TOP_LEVEL) for key, value in config.items() if key not in GROUP_KEYS}
     if top["checkpoint"]:
         top["checkpoint"] = values.parsed("checkpoint", top["checkpoint"], values.existing_path)
-    settings = Settings(**{key: top[key] for key in parsers(Settings)})
     return Trial(
-        recipe=_recipe(config), settings=settings, options=Options(**{key: top[key] for key in parsers(Options)})
+        recipe=_command_recipe(config, command) if command else _recipe(config),
+        settings=Settings(**{key: top[key] for key in PARSERS}),
+        options=Options(**{key: top[key] for key in parsers(Options)}),
     )
+
+
+def _command_recipe(config: Mapping[str, Any], command: list[str]) -> Recipe:
+    fields = {key: parse_key(key, config["recipe"].get(key), GROUP_KEYS["recipe"], "recipe.") for key in FOR_COMMANDS}
+    return Recipe.for_command(command, **fields)
 
 
 def _recipe(config: Mapping[str, Any]) -> Recipe:

@@ -20,8 +20,8 @@ def tune(arguments: argparse.Namespace, composer: Composer, points: list[Point])
     trial = points[0].trial
     for key in points[0].varied.keys() - DEFAULTS.keys():
         raise ConfigError(f"tune takes one value for {key}. Commas list the values to search for a speed setting.")
-    given = [key for key in DEFAULTS if key in composer.given or key in trial.settings.changed()]
-    choices = {key: list(dict.fromkeys(getattr(point.trial.settings, key) for point in points)) for key in given}
+    given = [key for key in DEFAULTS if key in composer.named or key in trial.settings.given()]
+    choices = {key: list(dict.fromkeys(point.trial.settings.given().get(key) for point in points)) for key in given}
     tuning = tune_one(trial, choices, Path(arguments.output))
     out = console()
     print_tuning(out, tuning)

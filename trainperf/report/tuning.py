@@ -85,7 +85,7 @@ def as_settings_file(tuning: Tuning) -> str:
         first, *others = step.settings
         effects |= {first: _effect(step)} | dict.fromkeys(others, f"together with {first}")
     chosen = {word.partition("=")[0] for word in tuning.overrides}
-    for key, value in tuning.settings.changed().items():
+    for key, value in tuning.settings.given().items():
         line = yaml.safe_dump({key: value}, default_flow_style=None if isinstance(value, tuple) else False).strip()
         remark = effects.get(key) if key in chosen else "as you set it"
         lines.append(f"{line:<26} {comment(remark)}" if remark else line)

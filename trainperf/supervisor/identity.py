@@ -1,6 +1,7 @@
 """What makes two trials the same: their config, code, data and machine."""
 
 import hashlib
+import itertools
 import os
 import re
 import subprocess
@@ -11,11 +12,12 @@ from pathlib import Path
 
 from trainperf import machine
 from trainperf.files import digest
-from trainperf.trial import Recipe, Trial
+from trainperf.trial import Recipe, Trial, program_of
 
 _MAX_CODE_FILES = 5000
 # Other arguments that are paths may be outputs, which change with every run.
 _DATA_KEY = re.compile(r"^data\.root$|^checkpoint$|^recipe\.args\..*(data|root|corpus|image|input|train|val)", re.I)
+_DATA_ARGUMENT = re.compile(r"^-c$|^(?!.*(out|log|save|cache|default_root)).*(data|corpus|image|input|config)", re.I)
 _NOT_CODE = ("node_modules", "site-packages", "trainperf-runs", "mlartifacts", "__pycache__")
 
 
@@ -24,11 +26,19 @@ def trial_key(trial: Trial, store: str, fingerprint: Callable[[Path, bool], str]
     config = trial.config()
     code = [fingerprint(folder, True) for folder in (*_own_folders(), *_code_folders(trial.recipe))]
     named = [value for key, value in config.items() if _DATA_KEY.search(key)]
+    named += _data_arguments(trial.recipe.command or [])
     paths = [Path(value) for value in named if isinstance(value, str) and value and os.path.exists(value)]
     # A folder that the run writes to, or that holds the results, is not its data.
     data = [fingerprint(path.resolve(), False) for path in paths if not Path.cwd().is_relative_to(path.resolve())]
     where = [store, trial.options.experiment, machine.hardware(), machine.versions()]
-    return digest([config, trial.task, trial.recipe.pickled, trial.options.save, code, data, where])
+    given = sorted(trial.settings.given())
+    return digest([config, given, trial.task, trial.recipe.pickled, trial.options.save, code, data, where])
+
+
+def _data_arguments(command: list[str]) -> list[str]:
+    """The values of a command's arguments that may name its data or its config."""
+    pairs = [*itertools.pairwise(command), *(word.partition("=")[::2] for word in command)]
+    return [value for key, value in pairs if not key.endswith(".py") and _DATA_ARGUMENT.search(key)]
 
 
 def folder_digest(root: Path, code: bool) -> str:
@@ -67,6 +77,9 @@ def _own_folders() -> list[Path]:
 
 
 def _code_folders(recipe: Recipe) -> list[Path]:
+    if recipe.command:
+        script = Path(program_of(recipe.command))
+        return [script.resolve().parent if script.suffix == ".py" and script.is_file() else Path.cwd()]
     place = recipe.target.rpartition(":")[0]
     if place.endswith(".py"):
         return [Path(place).parent]

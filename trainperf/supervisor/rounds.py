@@ -13,7 +13,7 @@ from trainperf.errors import Unsupported
 from trainperf.rules import check_rules, known_ranks
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.race import Runner, race
-from trainperf.supervisor.session import Session
+from trainperf.supervisor.session import Session, seconds_running
 from trainperf.tracking.spool import read_events
 from trainperf.trial import Result, Trial
 
@@ -112,12 +112,12 @@ def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]
     launcher, timeout = session.launcher, side.trial.options.timeout
     with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch:
         job = launcher.start(replace(side.trial, task="inference_timed" if side.infers else "timed"), Path(scratch))
-        runner = None
+        runner, requested = None, time.monotonic()
 
         def is_alive() -> bool:
             session.check_time()
             launcher.wait(0)
-            spent = runner.seconds if runner else time.monotonic() - (job.started or time.monotonic())
+            spent = runner.seconds if runner else seconds_running(job, side.trial, requested)
             return not job.ended and not (timeout and spent > timeout)
 
         try:

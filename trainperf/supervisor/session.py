@@ -107,6 +107,7 @@ class Session(contextlib.ExitStack):
             self._git_tags[target] = git_tags(trial.recipe)
         tags |= {"hardware": machine.hardware()} | {f"version.{name}": v for name, v in machine.versions().items()}
         asked = {"label": label, "settings": trial.settings.as_dict(), "config": trial.config()}
+        asked["given"] = list(trial.settings.given())
         spool = Spool.create(
             self.root,
             store=self.tracker.name if self.tracker else "",
@@ -126,7 +127,8 @@ class Session(contextlib.ExitStack):
 
     def watch(self, job: Job, trial: Trial, label: str, spool: Spool | None = None) -> Result:
         """Wait for a job to end, and end it at its timeout."""
-        offset, delivered, timeout = 0, time.monotonic(), trial.options.timeout
+        offset, timeout = 0, trial.options.timeout
+        requested = delivered = time.monotonic()
         self.watcher.progress(label)
         while not job.ended:
             self.check_time()
@@ -136,7 +138,7 @@ class Session(contextlib.ExitStack):
                     self.watcher.progress(label, event["step"], event["total"])
                 elif "phase" in event:
                     self.watcher.progress(f"{label}: {event['phase']}")
-            if timeout and job.started and time.monotonic() - job.started > timeout and not job.ended:
+            if timeout and seconds_running(job, trial, requested) > timeout and not job.ended:
                 return self.time_out(job, timeout)
             if spool and time.monotonic() - delivered > _DELIVERY_SECONDS and not job.ended:
                 self._deliver(spool)
@@ -160,6 +162,11 @@ class Session(contextlib.ExitStack):
             raise OutOfTime("Its part of the budget ran out.")
 
     def time_out(self, job: Job, timeout: float) -> Result:
+        if job.pid is None:
+            self.launcher.kill(job)
+            return Result(
+                status="timeout", reason=f"The command had not called Trainer.fit after timeout={timeout:g} s."
+            )
         job.signal(signal.SIGCONT)
         job.signal(signal.SIGUSR1)  # each process writes its stacks
         self.launcher.wait(0.5)
@@ -262,6 +269,12 @@ class Session(contextlib.ExitStack):
             ) from None
         self._waiting += abandoned(tracker.name, [*open_folders(self.root), *elsewhere])
         self._deliver_finished()
+
+
+def seconds_running(job: Job, trial: Trial, requested: float) -> float:
+    """What counts towards `timeout`: not our own start, but all of a command's, which can hang before `fit`."""
+    started = requested if trial.recipe.command else job.started
+    return time.monotonic() - started if started else 0.0
 
 
 def abandoned(store_name: str, folders: list[Path]) -> list[Spool]:
