@@ -1,0 +1,146 @@
+import functools
+import os
+import pickle
+import random
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+
+from trainperf.data.loaders.randomness import fresh_randomness, generators_in
+
+MODULE_LEVEL = np.random.default_rng(0)
+
+
+def from_module_level():
+    return MODULE_LEVEL.random()
+
+
+def from_argument(generator):
+    return torch.rand((), generator=generator, dtype=torch.float64).item()
+
+
+def in_closure():
+    generator = random.Random(0)
+    return lambda: generator.random()
+
+
+class InSlot:
+    __slots__ = ("generator",)
+
+    def __init__(self):
+        self.generator = np.random.RandomState(0)
+
+    def __call__(self):
+        return self.generator.normal()
+
+
+class InClass:
+    generator = np.random.Generator(np.random.SFC64(0))
+
+    def __call__(self):
+        return self.generator.random()
+
+
+class Draws(Dataset):
+    def __init__(self, *sources):
+        self.sources = sources
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return [source() for source in self.sources]
+
+
+class Collate:
+    def __init__(self):
+        self.generator = random.Random(1)
+
+    def __call__(self, rows):
+        return [[*row, self.generator.random()] for row in rows]
+
+
+def picklable_sources():
+    partial = functools.partial(from_argument, torch.Generator())
+    return [from_module_level, partial, InSlot(), InClass(), np.random.default_rng(1).random, np.random.rand]
+
+
+def epochs(loader, count=2, seed=0):
+    torch.manual_seed(seed)
+    return np.array([row for _ in range(count) for batch in loader for row in batch])
+
+
+def distinct(table):
+    return [len(set(column)) for column in table.T]
+
+
+def test_every_generator_is_fresh_in_each_worker_and_epoch_and_follows_the_seed():
+    data = ConcatDataset([Subset(Draws(*picklable_sources(), in_closure()), range(4))])
+    loader = DataLoader(data, 2, num_workers=2, collate_fn=Collate())
+    undo = fresh_randomness(loader)
+    table = epochs(loader)
+    assert distinct(table) == [8] * 8
+    assert (epochs(loader) == table).all() and (epochs(loader, seed=1) != table).all()
+    undo()
+    assert distinct(epochs(loader)) == [2, 2, 2, 2, 2, 8, 2, 2]
+
+
+@pytest.mark.slow
+def test_spawned_workers(monkeypatch, tmp_path):
+    (tmp_path / "spawned_draws.py").write_text(open(__file__).read().replace("import lightning as L", ""))
+    monkeypatch.syspath_prepend(tmp_path)
+    import spawned_draws as module
+
+    data = module.Draws(*module.picklable_sources())
+    loader = DataLoader(data, 2, num_workers=1, collate_fn=module.Collate(), multiprocessing_context="spawn")
+    fresh_randomness(loader)
+    assert distinct(epochs(loader)) == [8] * 7
+
+
+def test_generators_in_step_stay_so_and_one_seeded_for_each_index_is_unchanged():
+    generator = random.Random()
+
+    def seeded():
+        generator.seed(5)
+        return generator.random()
+
+    data = Draws(np.random.default_rng(3).random, np.random.default_rng(3).random, seeded)
+    loader = DataLoader(data, 2, num_workers=2, collate_fn=list)
+    fresh_randomness(loader)
+    table = epochs(loader)
+    assert (table[:, 0] == table[:, 1]).all() and distinct(table) == [8, 8, 1] and table[0, 2] == seeded()
+
+
+def test_the_users_init_runs_and_its_fixed_seed_does_not_repeat_epochs():
+    def init(worker_id):
+        os.environ["WORKER"] = str(worker_id)
+        np.random.seed(worker_id)
+
+    data = Draws(lambda: int(os.environ["WORKER"]), np.random.rand)
+    loader = DataLoader(data, 2, num_workers=2, collate_fn=list, worker_init_fn=init)
+    undo = fresh_randomness(loader)
+    fresh_randomness(loader)()
+    assert distinct(epochs(loader)) == [2, 8]
+    undo()
+    assert loader.worker_init_fn is init
+
+
+def test_lightnings_seeding_of_workers_is_kept():
+    L.seed_everything(0, workers=True, verbose=False)
+    options = {"dataset": Draws(np.random.rand, random.random), "num_workers": 1, "collate_fn": list}
+    loader = DataLoader(**options)
+    fresh_randomness(loader)
+    pickle.dumps(loader.worker_init_fn)
+    assert (epochs(loader, 1) == epochs(DataLoader(**options, worker_init_fn=pl_worker_init_function), 1)).all()
+
+
+def test_samples_are_not_searched_but_many_data_sets_are():
+    samples = [{"label": i} for i in range(1000)]
+    samples[500]["generator"] = random.Random()
+    assert generators_in([samples]) == []
+    assert len(generators_in([[{"generator": random.Random(i)} for i in range(200)]])) == 200
+    assert len(generators_in([ConcatDataset([Draws()] * 200 + [Draws(random.Random(0).random)])])) == 1

@@ -1,0 +1,173 @@
+"""Give each worker of a DataLoader, in each epoch, random numbers of its own.
+
+A worker starts with a copy of the data set. torch seeds the global generators in it, but a generator that the data
+set holds is copied as it is, and so every worker in every epoch would draw the same augmentations.
+"""
+
+import functools
+import gc
+import importlib
+import itertools
+import os
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+_DATA = (bool, int, float, str, bytes, type(None), np.generic, np.ndarray, torch.Tensor, types.FrameType)
+# The code of these packages uses no generator of its own. Their objects are still searched.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "torchaudio", "numpy", "scipy", "pandas", "pyarrow", "sklearn", "PIL", "cv2"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "transformers", "datasets", "pydantic", "trainperf"),
+}
+# A longer collection is taken to hold samples, of which only the first few are searched.
+_LONG_LIST, _LONG_DICT, _FIRST_FEW = 100, 1000, 8
+
+
+def fresh_randomness(loader: DataLoader[Any]) -> Callable[[], object]:
+    """Make the loader's workers seed every generator that they can reach. Returns the way back."""
+    before = loader.worker_init_fn
+    if isinstance(before, _SeedWorker):
+        return lambda: None
+    vars(loader)["worker_init_fn"] = _SeedWorker(before, None if before else _lightnings_init(), loader.collate_fn)
+    return lambda: vars(loader).update(worker_init_fn=before)
+
+
+def _lightnings_init() -> Callable[[int], None] | None:
+    """What `seed_everything(workers=True)` adds to a loader, but only to one that has no `worker_init_fn`."""
+    if not int(os.environ.get("PL_SEED_WORKERS", 0)):
+        return None
+    package = "lightning_fabric" if "lightning_fabric" in sys.modules else "lightning.fabric"
+    init = importlib.import_module(f"{package}.utilities.seed").pl_worker_init_function
+    return functools.partial(init, rank=dist.get_rank() if dist.is_initialized() else 0)
+
+
+@dataclass
+class _SeedWorker:
+    users_init: Callable[[int], None] | None
+    lightnings_init: Callable[[int], None] | None
+    # A spawned worker gets this object and its collate function in one pickle, so this is the one that it calls.
+    collate: Any
+
+    def __call__(self, worker_id: int) -> None:
+        if init := self.users_init or self.lightnings_init:
+            init(worker_id)
+        worker = get_worker_info()
+        assert worker is not None
+        # The functions of `random` and `np.random` are methods of their global generators.
+        shared = [torch.default_generator, random.seed.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+        held = generators_in([worker.dataset, self.collate], skip=shared)
+        # The user's function may have given the global generators the same seed in every epoch.
+        for generator in held + shared if self.users_init else held:
+            _reseed(generator, worker.seed)
+
+
+def _reseed(generator: Any, worker_seed: int) -> None:
+    """The generator's own state goes into its new seed. Two that were in step, for an image and its mask, stay so."""
+
+    def mixed(draw: Any) -> int:
+        return int(np.random.SeedSequence([worker_seed, int(draw)]).generate_state(1, np.uint64)[0])
+
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(mixed(torch.randint(2**62, (), generator=generator, device="cpu")))
+    elif isinstance(generator, random.Random):
+        generator.seed(mixed(generator.getrandbits(62)))
+    elif isinstance(generator, np.random.RandomState):
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        state = kind(mixed(generator.randint(2**62, dtype=np.int64))).state
+        generator.set_state(state | {"has_gauss": 0, "gauss": 0.0})
+    else:
+        generator.state = type(generator)(mixed(generator.random_raw())).state
+
+
+def generators_in(roots: Iterable[Any], skip: Iterable[Any] = ()) -> list[Any]:
+    """The generators that the objects hold, or that their code names. No property or `__getattr__` is run."""
+    seen = {id(value): value for value in skip}
+
+    def search(starts: Iterable[Any]) -> list[Any]:
+        generators, waiting = [], deque(starts)
+        while waiting:
+            value = waiting.popleft()
+            kind = type(value)
+            if issubclass(kind, _DATA) or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if issubclass(kind, np.random.Generator):
+                waiting.append(value.bit_generator)
+            elif issubclass(kind, _GENERATORS):
+                generators += [value] if _can_be_seeded(value) else []
+            elif (members := _members_if_long(value)) is None:
+                waiting.extend(_referents(value))
+            else:
+                first = list(itertools.islice(members, _FIRST_FEW))
+                generators += search(first[:-1])
+                # If even the last of them brings a new generator, then each member has its own.
+                brought = search(first[-1:])
+                generators += brought
+                if brought or any(callable(member) or issubclass(type(member), Dataset) for member in first):
+                    waiting.extend(members)
+        return generators
+
+    return search(roots)
+
+
+def _can_be_seeded(generator: Any) -> bool:
+    if isinstance(generator, torch.Generator):
+        return generator.device.type == "cpu"  # a forked worker cannot touch an accelerator
+    return not isinstance(generator, random.SystemRandom)
+
+
+def _members_if_long(value: Any) -> Iterator[Any] | None:
+    if issubclass(type(value), dict):
+        return iter(dict.values(value)) if dict.__len__(value) > _LONG_DICT else None
+    for kind in (list, tuple, set, frozenset, deque):
+        if issubclass(type(value), kind):
+            return kind.__iter__(value) if kind.__len__(value) > _LONG_LIST else None  # type: ignore[attr-defined]
+    return None
+
+
+def _referents(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return []
+    if issubclass(kind, type):
+        return [member for base in value.__mro__ if not _is_library(base.__module__) for member in vars(base).values()]
+    if kind is types.FunctionType:
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *_globals_used(value)]
+    # This covers attributes, slots, containers, partials, bound methods and closures' cells.
+    return [kind, *gc.get_referents(value)]
+
+
+def _globals_used(function: types.FunctionType) -> list[Any]:
+    """The global values that a function names, also as `module.name` or after an import of its own."""
+    if _is_library(function.__globals__.get("__name__")):
+        return []
+    names = list(dict.fromkeys(_names_in(function.__code__)))
+    tables, used = [function.__globals__, sys.modules], []
+    for table in tables:
+        for value in (table[name] for name in names if name in table):
+            if not issubclass(type(value), types.ModuleType):
+                used.append(value)
+            elif not _is_library(vars(value).get("__name__")) and not any(vars(value) is known for known in tables):
+                tables.append(vars(value))
+    return used
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _is_library(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
