@@ -136,10 +136,10 @@ def test_batches_arrive_on_the_gpu(root, loader):
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(1, 6), st.integers(0, 200), st.integers(1, 9))
 def test_validation_batches_cover_each_sample_once(ranks, more, batch):
-    shares = [shares.validation_batches(ranks + more, batch, rank, ranks) for rank in range(ranks)]
-    pieces = [piece for share in shares for piece in share]
+    of_ranks = [shares.validation_batches(ranks + more, batch, rank, ranks) for rank in range(ranks)]
+    pieces = [piece for share in of_ranks for piece in share]
     assert sorted(np.concatenate(pieces)) == list(range(ranks + more))
-    assert len({len(share) for share in shares}) == 1 and all(0 < len(piece) <= batch + 1 for piece in pieces)
+    assert len({len(share) for share in of_ranks}) == 1 and all(0 < len(piece) <= batch + 1 for piece in pieces)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -147,9 +147,9 @@ def test_validation_batches_cover_each_sample_once(ranks, more, batch):
 def test_micro_batches_cover_each_sample_once(ranks, micro, accumulate, data):
     split = Split(ranks * micro * accumulate, micro, ranks)
     count = data.draw(st.integers(1, split.batch))
-    shares = [shares.micro_batches(count, split, rank) for rank in range(ranks)]
-    assert sorted(np.concatenate([piece for share in shares for piece in share])) == list(range(count))
-    assert len({len(share) for share in shares}) == 1 and all(len(p) <= micro for share in shares for p in share)
+    of_ranks = [shares.micro_batches(count, split, rank) for rank in range(ranks)]
+    assert sorted(np.concatenate([piece for share in of_ranks for piece in share])) == list(range(count))
+    assert len({len(share) for share in of_ranks}) == 1 and all(len(p) <= micro for share in of_ranks for p in share)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
