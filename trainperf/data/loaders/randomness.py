@@ -9,12 +9,14 @@ import gc
 import importlib
 import itertools
 import os
+import pickle
 import random
 import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -22,13 +24,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from trainperf.source import globals_used, is_library
+
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 _DATA = (bool, int, float, str, bytes, type(None), np.generic, np.ndarray, torch.Tensor, types.FrameType)
-# The code of these packages uses no generator of its own. Their objects are still searched.
-_LIBRARIES = sys.stdlib_module_names | {
-    *("torch", "torchvision", "torchaudio", "numpy", "scipy", "pandas", "pyarrow", "sklearn", "PIL", "cv2"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "transformers", "datasets", "pydantic", "trainperf"),
-}
 # A longer collection is taken to hold samples, of which only the first few are searched.
 _LONG_LIST, _LONG_DICT, _FIRST_FEW = 100, 1000, 8
 
@@ -38,6 +37,8 @@ def fresh_randomness(loader: DataLoader[Any]) -> Callable[[], object]:
     before = loader.worker_init_fn
     if isinstance(before, _SeedWorker):
         return lambda: None
+    # torch sends a generator's state to a spawned worker through shared memory that it has already freed.
+    ForkingPickler.register(torch.Generator, lambda generator: (pickle.loads, (pickle.dumps(generator),)))
     vars(loader)["worker_init_fn"] = _SeedWorker(before, None if before else _lightnings_init(), loader.collate_fn)
     return lambda: vars(loader).update(worker_init_fn=before)
 
@@ -140,34 +141,9 @@ def _referents(value: Any) -> list[Any]:
     if issubclass(kind, types.ModuleType):
         return []
     if issubclass(kind, type):
-        return [member for base in value.__mro__ if not _is_library(base.__module__) for member in vars(base).values()]
+        return [member for base in value.__mro__ if not is_library(base.__module__) for member in vars(base).values()]
     if kind is types.FunctionType:
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *_globals_used(value)]
+        named = [table[name] for table, name in globals_used(value)]
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
     # This covers attributes, slots, containers, partials, bound methods and closures' cells.
     return [kind, *gc.get_referents(value)]
-
-
-def _globals_used(function: types.FunctionType) -> list[Any]:
-    """The global values that a function names, also as `module.name` or after an import of its own."""
-    if _is_library(function.__globals__.get("__name__")):
-        return []
-    names = list(dict.fromkeys(_names_in(function.__code__)))
-    tables, used = [function.__globals__, sys.modules], []
-    for table in tables:
-        for value in (table[name] for name in names if name in table):
-            if not issubclass(type(value), types.ModuleType):
-                used.append(value)
-            elif not _is_library(vars(value).get("__name__")) and not any(vars(value) is known for known in tables):
-                tables.append(vars(value))
-    return used
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-def _is_library(module_name: Any) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES

@@ -1,0 +1,42 @@
+"""Which module-level values a user's code refers to."""
+
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# The code of these packages keeps no state of a training, such as a generator, in its modules.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "torchaudio", "numpy", "scipy", "pandas", "pyarrow", "sklearn", "PIL", "cv2"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "transformers", "timm", "datasets"),
+    *("einops", "pydantic", "trainperf"),
+}
+
+
+def is_library(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str]]:
+    """The table and name of each global that a function uses, also as `module.name` or after an import of its own."""
+    if is_library(function.__globals__.get("__name__")):
+        return []
+    names = list(dict.fromkeys(_names_in(function.__code__)))
+    tables: list[dict[str, Any]] = [function.__globals__, sys.modules]
+    used = []
+    for table in tables:
+        for name in filter(table.__contains__, names):
+            if not issubclass(type(table[name]), types.ModuleType):
+                used.append((table, name))
+                continue
+            inner = vars(table[name])
+            if not is_library(inner.get("__name__")) and not any(inner is known for known in tables):
+                tables.append(inner)
+    return used
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
