@@ -331,10 +331,12 @@ class Seen(L.LightningModule):
         if self.trainer.max_steps != 1000 and not self.trainer.sanity_checking:
             with open(self.log_file, "a") as file:
                 print(stage, self.current_epoch, self.global_rank, *batch[1].tolist(), file=file)
-        return self.layer(batch[0].mean((2, 3))).square().mean()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.note("train", batch)
 
     def training_step(self, batch, batch_idx):
-        return self.note("train", batch)
+        return self.layer(batch[0].mean((2, 3))).square().mean()
 
     def validation_step(self, batch, batch_idx):
         self.note("val", batch)

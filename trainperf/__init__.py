@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from trainperf.measure.meter import Meter
     from trainperf.settings import Settings
     from trainperf.techniques.order import optimize
+    from trainperf.trainer.attach import attach
     from trainperf.trainer.checkpoints import export_weights
     from trainperf.trainer.trainer import Trainer
 
@@ -20,6 +21,7 @@ __all__ = [
     "Settings",
     "Trainer",
     "Unsupported",
+    "attach",
     "bench",
     "compare",
     "describe_layout",
@@ -37,6 +39,7 @@ _HOMES = {
     "Settings": "settings",
     "Trainer": "trainer.trainer",
     "Unsupported": "errors",
+    "attach": "trainer.attach",
     "bench": "api",
     "compare": "api",
     "describe_layout": "measure.layout",

@@ -60,6 +60,12 @@ class Ledger:
         self.record(**{key: DEFAULTS[key]})
         self.no_effect[key] = reason
 
+    def note_override(self, key: str, own: Any) -> None:
+        """Say so if the key was given, and what runs is not the project's own choice."""
+        if key in self.asked.given() and getattr(self.applied, key) != own:
+            asked = values.show(getattr(self.asked, key))
+            self.note(NoteKind.OVERRIDE, f"{key}={asked} overrides the project's own {values.show(own)}.")
+
     def note(self, kind: NoteKind, text: str) -> None:
         if text in self.notes:
             return

@@ -1,7 +1,8 @@
 """Every private name of torch that trainperf uses. tests/test_torch_internals.py fails by name when one is gone."""
 
+import math
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -70,6 +71,90 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 def shared_storage(size: int) -> torch.UntypedStorage:
     """Bytes in shared memory, without the copy that `share_memory_` makes."""
     return torch.UntypedStorage._new_shared(size)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: Any) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+# Nodes of the autograd graph
+
+_MEAN, _SUM = 1, 2  # at::Reduction
+
+
+def input_size(node: Any, slot: int) -> int:
+    """The number of elements in one of the tensors that a node's operator was given."""
+    source, output = node.next_functions[slot]
+    return math.prod(source._input_metadata[output].shape)
+
+
+def is_mean(node: Any) -> bool:
+    return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN
+
+
+def reduction_divisor(node: Any) -> float | torch.Tensor | None:
+    """What a sum, a mean or a loss function divides its total by. None for any other node."""
+    if node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", None) == _SUM:
+        return 1.0
+    if not is_mean(node):
+        return None
+    if node.name().startswith("NllLoss"):  # it allows for ignored labels and class weights
+        return node._saved_total_weight.float()
+    return float(input_size(node, next(i for i, (source, _) in enumerate(node.next_functions) if source)))
+
+
+# Loss scaling
+
+
+class WatchedScaler(torch.amp.GradScaler):
+    """Says when it skips a step, and makes ranks that hold different shards skip together."""
+
+    skipped = False
+
+    def _maybe_opt_step(self, optimizer: Any, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self.skipped = any(overflow.item() for overflow in optimizer_state["found_inf_per_device"].values())
+        return None if self.skipped else optimizer.step(*args, **kwargs)
+
+    def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not any(map(is_sharded, grads)):
+            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        with torch.no_grad():
+            torch._amp_foreach_non_finite_check_and_unscale_([local(grad) for grad in grads], found_inf, inv_scale)
+        torch.distributed.all_reduce(found_inf, torch.distributed.ReduceOp.MAX)
+        return {found_inf.device: found_inf}
+
+
+def unscale_before_step(optimizer: Any) -> None:
+    """Tell GradScaler and Lightning not to leave the unscaling to a fused optimizer's kernel."""
+    optimizer._step_supports_amp_scaling = False
+
+
+# Attributes of a DataLoader
+
+NO_LOADER_ITERATOR = {"_iterator": None}  # the one that persistent workers keep
+NO_WORKER_CONTEXT = {"_DataLoader__multiprocessing_context": None}
+MAP_STYLE_LOADER = {"_dataset_kind": torch.utils.data._DatasetKind.Map}
+
+
+def new_loader_iterator(loader: Any) -> Any:
+    return type(loader)._get_iterator(loader)
+
+
+def replace_loader_iterator(loader: Any, make: Callable[[], Any]) -> Callable[[], None]:
+    """`DataLoader.__iter__` then calls `make`. Returns the way back."""
+    attributes = vars(loader)
+    attributes.update(_get_iterator=make, **NO_LOADER_ITERATOR)
+
+    def undo() -> None:
+        del attributes["_get_iterator"]
+        attributes.update(NO_LOADER_ITERATOR)
+
+    return undo
 
 
 # The compiler and the profiler

@@ -30,6 +30,7 @@ class Spy(lightning.Callback):
         if trainer.__class__ is not lightning.Trainer and trainer.settings.compile == "none":
             leaf = [m for m in module.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.Linear)][1]
             leaf.register_forward_hook(lambda _, args, output: self.outputs.append((output.dtype, trainer.global_step)))
+            leaf.register_forward_hook(lambda _, args, output: setattr(self, "forwarded", len(output)))
         # A large block needs no new pages if an earlier one was kept. Small ones can split the first few.
         pooled, self.faults = trainer.__class__ is not lightning.Trainer and trainer.settings.allocator == "pooled", []
         for _ in range(20 * pooled):
@@ -42,6 +43,8 @@ class Spy(lightning.Callback):
 
     def on_after_backward(self, trainer, module):
         self.calls = self.calls or len(self.outputs)
+        if not trainer.global_step:
+            self.last_forward = getattr(self, "forwarded", None)
 
 
 def folder():
@@ -76,7 +79,7 @@ CASES = [
     Case({"batch_size": 6}, lambda spy, _: len(spy.inputs[0]) == 6, 0, plain=lambda: projects.cnn("batch", batch=6)),
     Case(
         {"micro_batch_size": 2},
-        lambda spy, trainer: len(spy.inputs[0]) == 2 and trainer.global_step == 6,
+        lambda spy, trainer: spy.last_forward == 2 and len(spy.inputs[0]) == 8 and trainer.global_step == 6,
         build=projects.cnn,
     ),
     Case(

@@ -9,8 +9,9 @@ import torch
 import torchmetrics
 from torch import nn
 
+from trainperf.generators import global_random_state
 from trainperf.techniques import places
-from trainperf.techniques.state import Snapshot, global_random_state
+from trainperf.techniques.state import Snapshot
 
 
 @dataclass

@@ -134,7 +134,7 @@ def test_speed_leaves_out_warm_up_and_validation():
     start = time.perf_counter()
     callback = LambdaCallback(on_validation_start=pause, on_train_batch_start=slow_start)
     _, trainer = fit(projects.mlp, {}, callbacks=[callback], max_epochs=4, num_sanity_val_steps=0)
-    clock, unpaused = trainer._monitor.clock, time.perf_counter() - start - spans["paused"]
+    clock, unpaused = trainer.trainperf.monitor.clock, time.perf_counter() - start - spans["paused"]
     assert trainer.metrics["speed/warmup_s"] >= 0.3
     assert (clock.steady.steps, clock.steady.samples) == (9, 63) and clock.steady.seconds < unpaused
 

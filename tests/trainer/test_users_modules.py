@@ -94,4 +94,4 @@ def test_a_view_that_channels_last_breaks_is_pointed_at():
 
 def test_samples_are_counted_when_time_comes_first():
     _, trainer = fit(projects.recurrent, {})
-    assert trainer._monitor.samples == 2 * 21
+    assert trainer.trainperf.monitor.samples == 2 * 21

@@ -2,13 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from trainperf.rules import Split
 
 Item = TypeVar("Item")
+# The start and the end of a run of samples in a batch.
+Span = tuple[int, int]
+
+
+class Share(NamedTuple):
+    """The real samples of one batch that this rank has, and that all ranks have together."""
+
+    samples: int
+    total: int
+
+
+def even_spans(samples: int, pieces: int) -> list[Span]:
+    return list(pairwise(-(-samples * piece // pieces) for piece in range(pieces + 1)))
 
 
 def micro_batches(count: int, split: Split, rank: int) -> list[np.ndarray]:

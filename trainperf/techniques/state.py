@@ -16,7 +16,6 @@ from torch import nn
 
 from trainperf import torch_internals
 from trainperf.techniques import places
-from trainperf.techniques.undo import Undo
 
 # What Lightning keeps on a LightningModule. A test compares this with the installed version.
 LIGHTNING_ATTRIBUTES = frozenset(
@@ -142,22 +141,6 @@ class Snapshot:
         if issubclass(kind, places.GENERATORS) and not issubclass(kind, random.SystemRandom):
             return places.GeneratorState(name, value)
         return places.Contents(name, value) if issubclass(kind, places.CONTAINERS) else None
-
-
-def global_random_state(device: torch.device) -> Undo:
-    """Record the global generators of torch (the CPU's and the device's), NumPy and `random`. Returns the way back."""
-    cpu, numpy, python = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
-    backend = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
-    on_device = backend.get_rng_state(device) if backend else None
-
-    def restore() -> None:
-        torch.set_rng_state(cpu)
-        np.random.set_state(numpy)
-        random.setstate(python)
-        if backend:
-            backend.set_rng_state(on_device, device)
-
-    return restore
 
 
 def _is_users(attribute: str) -> bool:

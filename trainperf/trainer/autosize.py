@@ -4,69 +4,73 @@ import copy
 import gc
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils.data import DataLoader
 
 from trainperf import machine, metrics
-from trainperf.data.images.image_loader import ImageLoader
-from trainperf.data.loaders.rebuild import batch_size_of
 from trainperf.errors import OverBudget, Unsupported
-from trainperf.measure.memory import MB
+from trainperf.measure.batches import tensors_in
+from trainperf.measure.memory import MB, tensor_bytes
 from trainperf.rules import divisors, split_batch
-from trainperf.trainer.rehearsal import Rehearsal
-from trainperf.trainer.trainer import Trainer
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.loaders import Loaders
+from trainperf.trainer.rehearsal import rehearse, side_trainer, without_input_settings
 
 # The rest is for fragmentation, and for batches that are larger than the one rehearsed.
 _USABLE = 0.9
 _GROWTH = 4
 
 
-def largest_micro_batch(trainer: Trainer) -> int:
-    monitor, device = trainer._monitor, trainer.strategy.root_device
-    loaders, source = monitor.loaders, trainer.fit_loop._data_source
+def largest_micro_batch(attach: Callable[..., Any], trainer: Any, loaders: Loaders) -> int:
+    """`attach` is `attach_in`, which a rehearsal needs and which itself needs this."""
+    world, device, module = loaders.world, trainer.strategy.root_device, trainer.lightning_module
     with isolate_rng():
-        loader = source.dataloader()
-    own = (
-        loader.batch_size
-        if isinstance(loader, ImageLoader)
-        else isinstance(loader, DataLoader) and batch_size_of(loader)
-    )
-    if not own or not trainer.lightning_module.automatic_optimization:
+        loader = internals.new_training_loader(trainer)
+    batch = loaders.whole_batch(loader) if loaders.size_of(loader) else None
+    if not batch or not module.automatic_optimization:
         raise Unsupported("micro_batch_size=auto needs automatic optimization and one loader with a batch_size.")
-    batch = trainer.settings.batch_size or own * (1 if loaders.owns_ranks else loaders.ranks)
-    whole = split_batch(batch, None, loaders.ranks).micro
+    whole = split_batch(batch, None, world.ranks).micro
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory() // trainer.num_devices
-    limit = _USABLE * min(monitor.from_all_ranks(min(free, monitor.memory_budget or free))) / MB
+    limit = _USABLE * min(world.gather(min(free, trainer.trainperf.monitor.memory_budget or free))) / MB
 
     def peak(micro: int) -> float:
-        step = min(2 * micro, whole) * loaders.ranks
-        settings = replace(trainer.settings, batch_size=step, micro_batch_size=micro, compile="none")
-        given = {
-            key: trainer._given[key]
-            for key in ("accelerator", "devices", "num_nodes", "precision")
-            if key in trainer._given
-        }
-        environment = [trainer.strategy.cluster_environment] if trainer.world_size > 1 else []  # type: ignore[attr-defined]
-        side = Rehearsal(settings, blocks=trainer._blocks, plugins=environment, **given)
+        # Two pieces show what accumulating costs.
+        share = min(2 * micro, whole)
+        settings = without_input_settings(loaders.asked).without("compile")
+        settings = settings.with_changes(batch_size=share * world.ranks, micro_batch_size=micro)
+        side = _like(trainer)
+        monitor = attach(None, side, settings, trainer.trainperf.blocks).monitor
         data: dict[str, Any] = {"train_dataloaders": loader}
-        if trainer.datamodule is not None:  # type: ignore[attr-defined]
-            data = {"datamodule": copy.copy(trainer.datamodule)}  # type: ignore[attr-defined]
+        if trainer.datamodule is not None:
+            data = {"datamodule": copy.copy(trainer.datamodule)}
         try:
-            side.rehearse(copy.deepcopy(trainer.lightning_module), data, lambda: metrics.PEAK_MB in side.metrics)
-            found = side.metrics[metrics.PEAK_MB]
+            rehearse(side, copy.deepcopy(module), data, lambda: metrics.PEAK_MB in monitor.metrics)
+            # The rest of the real batch is on the device too.
+            inputs = tensor_bytes(tensors_in(monitor.loaders.arrival.batch), torch.device("cpu")) / MB
+            needed = monitor.metrics.get(metrics.PEAK_MB, math.nan) + inputs * (whole / share - 1)
         except torch.OutOfMemoryError:
-            found = math.inf
-        side.strategy._lightning_module = side.strategy.model = None
-        side.strategy.optimizers = []
+            needed = math.inf
+        internals.release_module(side)
         gc.collect()
         torch.cuda.empty_cache()
-        return max(monitor.from_all_ranks(found))
+        if any(map(math.isnan, peaks := world.gather(needed))):
+            raise Unsupported("micro_batch_size=auto cannot measure this module's memory. Give a number.")
+        return max(peaks)
 
     return search(divisors(whole), peak, limit)
+
+
+def _like(trainer: Any) -> Any:
+    """A side trainer on the same ranks, with the project's own precision."""
+    kind = trainer.strategy.root_device.type
+    placement = {"accelerator": kind, "devices": trainer.device_ids if kind == "cuda" else trainer.num_devices}
+    if trainer.world_size > 1:
+        placement |= {"num_nodes": trainer.num_nodes, "plugins": [trainer.strategy.cluster_environment]}
+        placement["strategy"] = "ddp_find_unused_parameters_true"
+    is_given = "precision" in trainer.trainperf.settings.given()
+    return side_trainer(trainer, **placement, precision=None if is_given else trainer.precision)
 
 
 def search(sizes: list[int], peak: Callable[[int], float], limit: float) -> int:

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ from lightning_utilities import apply_to_collection
 
 from trainperf.errors import ConfigError
 from trainperf.files import replacing
-from trainperf.measure.memory import local
+from trainperf.torch_internals import local
+from trainperf.trainer.lightning_internals import wrap
 
-_VERSION = 1
+# trainperf's own entry in a checkpoint. In version 1, Lightning's loops had counted micro-batches as batches.
+ENTRY, VERSION = "trainperf", 2
+_FOLDER_VERSION = 1
 _META = "trainperf.pt"
 _SHARD = "trainperf-shard:"
 
@@ -26,7 +30,8 @@ def gathered(content: Any, keep: bool = True) -> Any:
     def whole(tensor: Any) -> torch.Tensor | None:
         if local(tensor) is tensor:
             return tensor
-        full = tensor.full_tensor()
+        # After a fit the shards are back on the host, where NCCL cannot gather them.
+        full = tensor.to(tensor.device_mesh.device_type).full_tensor()
         return full.cpu() if keep else None
 
     return apply_to_collection(content, torch.Tensor, whole, allow_frozen=True)
@@ -70,7 +75,7 @@ def save_sharded(checkpoint: dict[str, Any], path: str | os.PathLike[str], strat
         dcp.save(shards, checkpoint_id=partial)
     if strategy.is_global_zero:
         forms = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in shards.items()}
-        torch.save({"version": _VERSION, "shards": forms, "checkpoint": rest}, partial / _META)
+        torch.save({"version": _FOLDER_VERSION, "shards": forms, "checkpoint": rest}, partial / _META)
         shutil.rmtree(old, ignore_errors=True)
         if folder.exists():
             folder.rename(old)
@@ -85,7 +90,7 @@ def load_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = Tr
     import torch.distributed.checkpoint as dcp
 
     meta = torch.load(Path(path, _META), "cpu", weights_only=weights_only)
-    if meta["version"] > _VERSION:
+    if meta["version"] > _FOLDER_VERSION:
         raise ConfigError(f"{path} has format version {meta['version']}. Upgrade trainperf to read it.")
     shards = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in meta["shards"].items()}
     if shards:
@@ -93,6 +98,40 @@ def load_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = Tr
         with warnings.catch_warnings(action="ignore"):  # that it assumes one process
             dcp.load(shards, checkpoint_id=path, no_dist=True)
     return apply_to_collection(meta["checkpoint"], str, lambda name: shards.get(name, name), allow_frozen=True)
+
+
+def read_every_form(undo: ExitStack, trainer: Any) -> None:
+    """Let the trainer resume from a folder of shards, and from a checkpoint of version 1."""
+
+    @wrap(undo, trainer.strategy, "load_checkpoint")
+    def load(original: Any, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if is_sharded_checkpoint(path):
+            checkpoint = load_checkpoint(path, *args, **kwargs)
+        else:
+            checkpoint = original(path, *args, **kwargs)
+        version = checkpoint.get(ENTRY, {}).get("version", VERSION)
+        if version > VERSION:
+            raise ConfigError(f"{path} has format version {version}. Upgrade trainperf to read it.")
+        if version == 1 and "loops" in checkpoint and not _accumulates(trainer):
+            _count_whole_batches(checkpoint["loops"]["fit_loop"])
+        return checkpoint
+
+
+def _accumulates(trainer: Any) -> bool:
+    """Version 1 allowed no micro-batches together with the project's own accumulation."""
+    schedulers = [callback for callback in trainer.callbacks if hasattr(callback, "get_accumulate_grad_batches")]
+    return trainer.accumulate_grad_batches > 1 or bool(schedulers)
+
+
+def _count_whole_batches(loop: dict[str, Any]) -> None:
+    """Each optimizer step took one of the user's batches."""
+    batches = loop["epoch_loop.batch_progress"]
+    steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
+    if not steps["total"]["completed"]:  # manual optimization, which had no micro-batches
+        return
+    for span in ("total", "current"):
+        pieces_too_many = max(0, batches[span]["processed"] - steps[span]["completed"])
+        batches[span] = {stage: max(0, count - pieces_too_many) for stage, count in batches[span].items()}
 
 
 def _check_metadata(path: Path) -> None:

@@ -1,174 +1,279 @@
-"""Apply the batch and input settings to each loader as Lightning asks for it."""
+"""Apply the batch and input settings to each loader as Lightning asks for it.
 
+Hooks that hold a user's loader must still reach what trains. So a plain DataLoader is copied, and the copy follows what
+is later set on the original. A subclass may keep any state, and is changed in place for the length of the run.
+"""
+
+import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import RunningStage
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trainperf.applied import Ledger
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.images.sources import Arrays
 from trainperf.data.loaders import rebuild
-from trainperf.data.loaders.folder_cache import with_cache
-from trainperf.data.loaders.samplers import SplitBatches
+from trainperf.data.loaders.folder_cache import use_cache
+from trainperf.data.loaders.randomness import fresh_randomness
+from trainperf.data.loaders.tap import Arrival, Tap
+from trainperf.data.shares import Share
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples
+from trainperf.notes import NoteKind
 from trainperf.rules import Split, split_batch
-from trainperf.settings import Settings
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.lightning_internals import wrap
+from trainperf.trainer.splitting.pieces import spans_to_collate
+from trainperf.trainer.world import World
 
 _PIPELINE = ("loader", "workers", "prefetch", "cache")
 
 
-@dataclass
+@dataclass(eq=False)
 class Loaders:
-    trainer: Trainer
-    settings: Settings
-    applied: Ledger
-    split: Split | None = None  # set once the training batch is ours to divide
+    world: World
+    ledger: Ledger
+    undo: ExitStack
+    micro: int | None = field(init=False)  # the most samples in one forward pass, if that is limited
     train: Any = None
+    arrival: Arrival = field(default_factory=lambda: Arrival(None))  # the training batch that is in use
     in_flight: int = 0
     fill_seconds: float = 0.0
+    _split: Split | None = None
+    _tap: Tap | None = None
+    _has_tapped: bool = False
+    _loans: rebuild.Loans = field(default_factory=rebuild.Loans)
+    _own_sizes: dict[int, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.trainer, self.asked = self.world.trainer, self.ledger.asked
+        self.micro = self.asked.micro_batch_size if isinstance(self.asked.micro_batch_size, int) else None
+        self.undo.callback(self._loans.close)
 
     @property
-    def ranks(self) -> int:
-        """Ranks that see different data."""
-        return self.trainer.world_size // self.settings.tensor_parallel
+    def may_split(self) -> bool:
+        return bool(self.asked.micro_batch_size or self.world.is_ours)
 
     @property
-    def rank(self) -> int:
-        return self.trainer.global_rank // self.settings.tensor_parallel
+    def splits_steps(self) -> bool:
+        return bool(self.micro and self._split and self.micro < self._split.micro)
 
     @property
-    def owns_ranks(self) -> bool:
-        """Whether the ranks come from the settings. From Lightning's arguments, each takes a batch of its own."""
-        asked = self.settings.devices is not None or self.settings.num_nodes > 1 or self.settings.tensor_parallel > 1
-        return asked and self.trainer.world_size > 1
+    def collates_itself(self) -> bool:
+        """Whether the training loader has a collate function of its own, which may pad each batch differently."""
+        return getattr(self.train, "collate_fn", default_collate) is not default_collate
 
     @property
     def resizes(self) -> bool:
-        return bool(self.settings.batch_size or self.settings.micro_batch_size or self.owns_ranks)
+        return bool(self.asked.batch_size or self.may_split)
 
-    def prepare(self, loader: Any, stage: RunningStage, lightning: Callable[[Any], Any]) -> Any:
+    @property
+    def is_asked(self) -> bool:
+        """Whether any setting concerns the loaders."""
+        return bool(self._asked()) or self.world.is_ours
+
+    def prepare(self, loader: Any, stage: Any, lightning: Callable[[Any], Any]) -> Any:
         """`lightning` is what Lightning would do to the loader, which is to give it a distributed sampler."""
-        training = stage == RunningStage.TRAINING
+        training = stage == "train"
         if isinstance(loader, ImageLoader):
             loader = self._images(loader, training)
         elif isinstance(loader, DataLoader):
-            # Otherwise validation runs whole on every rank: exact, however the module logs its metrics.
-            ours = self.resizes if training else self.owns_ranks and stage != RunningStage.PREDICTING
-            loader = self._data_loader(loader if ours else lightning(loader), training)
+            # On our ranks, validation runs whole on each: exact, however the module logs its metrics.
+            loader = self._data_loader(
+                loader, training, None if self.world.is_ours and stage != "predict" else lightning
+            )
         elif training and (asked := self._asked()):
             raise Unsupported(f"{asked[0]} needs a DataLoader to rebuild, and the data is a {type(loader).__name__}.")
         if training:
             self.train = loader
         return loader
 
-    def count(self, batch: Any, position: int) -> tuple[int, int]:
-        """The real samples in this rank's training batch, and in those of all ranks."""
-        pieces = getattr(self.train, "batch_sampler", None)
-        if isinstance(pieces, SplitBatches) and pieces.counts:
-            own, total = pieces.counts.popleft()
-            return own, total * self.ranks // pieces.split.ranks
-        own = count_samples(batch, self.train, position)
-        return own, own * self.ranks
+    def share_of(self, batch: Any, position: int) -> Share:
+        """The real samples in the training batch that is in use."""
+        share = self.arrival.share or Share(*[count_samples(batch, self.train, position)] * 2)
+        is_shared_out = self.arrival.share and self.world.is_ours and not rebuild.shards_itself(self.train)
+        return share if is_shared_out else Share(share.samples, share.samples * self.world.ranks)
+
+    def whole_batch(self, loader: Any) -> int | None:
+        """The samples that all ranks together take from the loader for one batch, under the settings."""
+        if self.asked.batch_size:
+            accumulate = self.trainer.accumulate_grad_batches
+            if self.asked.batch_size % accumulate:
+                raise Unsupported(
+                    f"batch_size={self.asked.batch_size} does not split over the project's own "
+                    f"accumulate_grad_batches={accumulate}. Try a multiple of it."
+                )
+            return self.asked.batch_size // accumulate
+        size = self._own_size(loader)
+        return size and size * self.world.own_ranks
+
+    def _own_size(self, loader: Any) -> int | None:
+        """The batch on each of the project's own ranks. It may have divided the batch by ours."""
+        size = self.size_of(loader)
+        if size and size not in self._own_sizes:
+            try:
+                self._own_sizes[size] = self.size_of(self.world.own_loader()) or size
+            except Exception as error:
+                self._own_sizes[size] = size
+                self.ledger.note(
+                    NoteKind.UNCERTAIN,
+                    f"The project reads the number of devices, and making its loader again failed ({error!r}). "
+                    f"Its batch is taken to be {size}; if it has divided that already, give batch_size.",
+                )
+        return size and self._own_sizes[size]
 
     def _asked(self) -> list[str]:
-        keys = (*_PIPELINE, "batch_size", "micro_batch_size", *(["devices", "num_nodes"] if self.owns_ranks else []))
-        return [f"{key}={value}" for key, value in self.settings.changed().items() if key in keys]
+        keys = [*_PIPELINE, "batch_size", "micro_batch_size"]
+        if self.world.is_ours:
+            keys += ["devices", "num_nodes", "tensor_parallel"]
+        changed = self.asked.changed()
+        return [f"{key}={changed[key]}" for key in keys if key in changed]
 
-    def _divide(self, own_batch: int) -> Split:
-        settings, trainer = self.settings, self.trainer
-        batch = settings.batch_size or own_batch * (1 if self.owns_ranks else self.ranks)
-        micro = self.applied.applied.micro_batch_size if settings.micro_batch_size else None
-        split = split_batch(batch, micro if isinstance(micro, int) else None, self.ranks)
-        if split.accumulate > 1:
-            if not trainer.lightning_module.automatic_optimization:
-                raise Unsupported("micro_batch_size needs automatic optimization, and this module steps by hand.")
-            trainer.accumulate_grad_batches = split.accumulate
-        elif settings.micro_batch_size:
-            self.applied.no_effect["micro_batch_size"] = "it is the whole batch of a device"
-        self.applied.record(batch_size=batch, micro_batch_size=split.micro)
-        self.split = split if self.resizes else None
-        return split
+    def _divide(self, loader: Any) -> Split:
+        """The training batch over the ranks. Micro-batches are cut later, inside the step."""
+        batch, ranks, accumulate = self.whole_batch(loader), self.world.ranks, self.trainer.accumulate_grad_batches
+        assert batch
+        self._split = split_batch(batch, None, ranks)
+        self.ledger.record(batch_size=batch * accumulate)
+        self.limit_micro_batches(self.micro)
+        if self.asked.batch_size and (own := self._own_size(loader)):
+            self.ledger.note_override("batch_size", own * self.world.own_ranks * accumulate)
+        return self._split
+
+    def limit_micro_batches(self, micro: int | None) -> None:
+        self.micro, split = micro, self._split
+        if split is None:  # the loader is yet to come
+            return
+        if micro:
+            split_batch(split.batch * self.trainer.accumulate_grad_batches, micro, split.ranks)
+        if self.splits_steps and not self.trainer.lightning_module.automatic_optimization:
+            raise Unsupported("micro_batch_size needs automatic optimization, and this module steps by hand.")
+        if micro and not self.splits_steps:
+            self.ledger.no_effect["micro_batch_size"] = "it is the whole batch of a device"
+        self.ledger.record(micro_batch_size=min(micro or split.micro, split.micro))
 
     def _images(self, loader: ImageLoader, training: bool) -> ImageLoader:
+        ranks, own = self.world.ranks, loader
         if training:
-            split = self._divide(loader.batch_size)
+            split = self._divide(loader)
         else:
-            own = self.settings.batch_size or loader.batch_size
-            shared = self.settings.batch_size or self.owns_ranks
-            micro = self._smaller(max(1, own // self.ranks) if shared else own)
-            split = Split(micro * self.ranks, micro, self.ranks)
-        changes = {key: value for key, value in self.settings.changed().items() if key in _PIPELINE}
-        loader = replace(
-            loader,
-            plan=replace(loader.plan, split=split, rank=self.rank),
-            device=self.trainer.strategy.root_device,
-            channels_last=loader.channels_last or self.applied.applied.channels_last,
-            **changes,
-        )
+            size = max(1, (self.asked.batch_size or loader.batch_size * self.world.own_ranks) // ranks)
+            if self.micro:  # a batch that was raised to be split would not fit
+                size = min(size, max(self.micro, loader.batch_size))
+            split = Split(size * ranks, size, ranks)
+        given = {key: value for key, value in self.asked.given().items() if key in (*_PIPELINE, "channels_last")}
+        plan = replace(loader.plan, split=split, rank=self.world.rank)
+        loader = replace(loader, plan=plan, device=self.trainer.strategy.root_device, **given)
         loader.prepare()
         self.fill_seconds += loader.fill_seconds
         if training:
             self._record(loader.loader, loader.workers or 0, loader.prefetch, loader.cache)
             if isinstance(loader.plan.source, Arrays) and loader.cache != "none":
-                self.applied.skip("cache", "this data set is in memory already")
+                self.ledger.skip("cache", "this data set is in memory already")
+            for key in _PIPELINE:
+                if getattr(own, key) not in (None, "torch", "none"):
+                    self.ledger.note_override(key, getattr(own, key))
         return loader
 
-    def _smaller(self, batch: int) -> int:
-        """Validation must fit where training does."""
-        micro = self.applied.applied.micro_batch_size if self.settings.micro_batch_size else None
-        return min(batch, micro) if isinstance(micro, int) else batch
-
-    def _data_loader(self, loader: DataLoader[Any], training: bool) -> DataLoader[Any]:
-        settings, own = self.settings, rebuild.batch_size_of(loader)
-        if settings.loader == "dali":
+    def _data_loader(self, loader: DataLoader[Any], training: bool, lightning: Any) -> DataLoader[Any]:
+        asked = self.asked
+        if asked.loader == "dali":
             raise Unsupported(
                 "loader=dali cannot run a Python data set. Use trainperf.data.ImageFolderDataModule, or loader=torch."
             )
-        accumulate, iterable = 1, isinstance(loader.dataset, IterableDataset)
-        if training and (own or self.resizes):
-            split = self._divide(own) if own else self._custom_batches(loader)
-            accumulate = split.accumulate
-            loader = rebuild.with_split(loader, split, self.rank, self.trainer.world_size) if self.resizes else loader
-        elif own and self._smaller(own) < own and not loader.drop_last:
-            loader = rebuild.with_batch_size(loader, self._smaller(own))
-        tuned = settings.workers is not None or settings.prefetch or accumulate > 1
-        if tuned and (training or not iterable):
-            loader = rebuild.with_workers(loader, settings.workers, settings.prefetch, accumulate)
-        if settings.cache != "none":
-            loader = self._cached(loader, training)
+        loader = self._loans.as_it_was(loader, training, self.trainer.current_epoch)
+        loader = lightning(loader) if lightning else loader
+        original, undo, own_workers = loader, ExitStack(), loader.num_workers
+        if self.is_asked and type(loader) is DataLoader:
+            loader = rebuild.changed(loader)
+        elif self.is_asked:
+            undo = self._loans.borrow(loader, training, self.trainer.current_epoch)
         if training:
-            prefetch = (loader.prefetch_factor or 0) // accumulate
-            self._record("torch", loader.num_workers, prefetch, settings.cache)
+            self._batch(undo, loader)
+        if (asked.workers is not None or asked.prefetch) and (
+            training or not isinstance(loader.dataset, IterableDataset)
+        ):
+            rebuild.change(undo, loader, rebuild.with_workers(loader, asked.workers, asked.prefetch))
+            if loader.num_workers not in (0, own_workers):
+                undo.callback(fresh_randomness(loader))
+        if asked.cache != "none":
+            self._cache(loader, training)
+        if training:
+            self._record("torch", loader.num_workers, loader.prefetch_factor, asked.cache)
+            if own_workers:
+                self.ledger.note_override("workers", own_workers)
+            if self.is_asked:
+                self._listen(undo, loader, original, starts_late=loader.num_workers > 0 and not own_workers)
         return loader
 
-    def _custom_batches(self, loader: DataLoader[Any]) -> Split:
-        if self.settings.batch_size or self.settings.micro_batch_size or loader.batch_sampler is None:
+    def _batch(self, undo: ExitStack, loader: DataLoader[Any]) -> None:
+        world, has_size = self.world, rebuild.batch_size_of(loader) is not None
+        if not has_size and self.resizes and (self.asked.batch_size or self.micro or loader.batch_sampler is None):
             maker = f"its {type(loader.batch_sampler).__name__}" if loader.batch_sampler else "the data set itself"
-            asked = next(text for text in self._asked() if not text.startswith(_PIPELINE))
+            asked = next((text for text in self._asked() if not text.startswith(_PIPELINE)), "devices")
             raise Unsupported(f"{asked} cannot resize this loader's batches, which are made by {maker}.")
-        self.split = Split(self.ranks, 1, self.ranks)
-        return self.split
+        is_sharded = rebuild.shards_itself(loader)
+        if is_sharded and world.tensor_parallel > 1:
+            raise Unsupported("tensor_parallel needs the same data on each rank of a group. Remove DistributedSampler.")
+        shares_out = world.is_ours and not is_sharded
+        if not has_size and world.is_ours and (is_sharded or world.own_ranks > 1):
+            self.ledger.note(
+                NoteKind.DIFFERENT_TRAINING,
+                f"{type(loader.batch_sampler).__name__} makes the batches, so the global batch follows the devices.",
+            )
+        if has_size:
+            split = self._divide(loader)
+            if shares_out and world.own_ranks > 1 and internals.adds_distributed_sampler(self.trainer):
+                rebuild.change(undo, loader, rebuild.in_distributed_order(loader))
+            rebuild.change(undo, loader, rebuild.resized(loader, split.batch if shares_out else split.micro))
+        if shares_out and self.trainer.world_size > 1:
+            rebuild.change(undo, loader, rebuild.shared_out(loader, world.rank, world.ranks))
 
-    def _cached(self, loader: DataLoader[Any], training: bool) -> DataLoader[Any]:
-        start = time.perf_counter()
-        dataset = with_cache(loader.dataset, self.settings.cache)
-        self.fill_seconds += time.perf_counter() - start
-        if dataset is None and training:
+    def _listen(self, undo: ExitStack, loader: DataLoader[Any], original: DataLoader[Any], starts_late: bool) -> None:
+        wanted = functools.partial(spans_to_collate, self.micro) if self.may_split else None
+        is_first, self._tap = self._tap is None, Tap(undo, loader, original, wanted, starts_late)
+        if not is_first:
+            return
+
+        @wrap(self.undo, self.trainer.precision_plugin, "convert_input")
+        def receive(original: Any, batch: Any) -> Any:
+            if self.trainer.training and self._tap and len(internals.training_loaders(self.trainer)) == 1:
+                self._receive(self._tap, batch)
+            return original(batch)
+
+    def _receive(self, tap: Tap, batch: Any) -> None:
+        arrival = tap.take(batch)
+        if arrival is None and not self._has_tapped:
             raise Unsupported(
-                f"cache={self.settings.cache} cannot split loading from transforms in {type(loader.dataset).__name__}. "
+                f"{next(iter(self._asked()), 'devices')} cannot reach {type(tap.loader).__name__}, which keeps an "
+                "iterator from before the fit or makes its batches itself. Start the iterator in __iter__."
+            )
+        self._has_tapped, self.arrival = True, arrival or Arrival(batch)
+
+    def _cache(self, loader: DataLoader[Any], training: bool) -> None:
+        start = time.perf_counter()
+        uncache = use_cache(loader.dataset, self.asked.cache)
+        self.fill_seconds += time.perf_counter() - start
+        if uncache:
+            self.undo.callback(uncache)
+        elif training:
+            raise Unsupported(
+                f"cache={self.asked.cache} cannot split loading from transforms in {type(loader.dataset).__name__}. "
                 "Use torchvision's ImageFolder or DatasetFolder, or trainperf.data.ImageFolderDataModule."
             )
-        return loader if dataset is None else rebuild.changed(loader, dataset=dataset)
 
     def _record(self, loader: str, workers: int, prefetch: int | None, cache: str) -> None:
-        self.applied.record(loader=loader, workers=workers, cache=cache)
-        self.applied.record(prefetch=prefetch if workers else None)
-        if self.settings.prefetch and not workers:
-            self.applied.skip("prefetch", "without workers nothing loads ahead")
+        self.ledger.record(loader=loader, workers=workers, cache=cache, prefetch=prefetch if workers else None)
+        if self.asked.prefetch and not workers:
+            self.ledger.skip("prefetch", "without workers nothing loads ahead")
         self.in_flight = (prefetch or 0) * (1 if loader == "dali" else workers)
+
+    @staticmethod
+    def size_of(loader: Any) -> int | None:
+        if isinstance(loader, ImageLoader):
+            return loader.batch_size
+        return rebuild.batch_size_of(loader) if isinstance(loader, DataLoader) else None

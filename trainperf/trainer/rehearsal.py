@@ -1,6 +1,7 @@
 """Short side runs on a copy of a module: one fixed batch, no logs, no files, and no hooks for the end of training."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import warnings
@@ -9,72 +10,79 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningModule
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, _DatasetKind
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
+from trainperf import torch_internals
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.loaders import rebuild
 from trainperf.settings import Settings
-from trainperf.trainer.trainer import Trainer
+from trainperf.trainer import lightning_internals as internals
 
 _STEPS = 4
+# Long enough for any schedule that is derived from it.
+REHEARSAL_LENGTH = 1000
 
 
 class Done(BaseException):
     """Ends a rehearsal before the module can save or report anything."""
 
 
-class Rehearsal(Trainer):
-    def __init__(self, settings: Settings, **arguments: Any) -> None:
-        plain = replace(settings, loader="torch", workers=None, prefetch=None, cache="none")
-        with quiet():
-            super().__init__(
-                plain,
-                logger=DummyLogger(),
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
-                limit_val_batches=0,
-                # Long enough for any schedule that is derived from it.
-                max_steps=1000,
-                max_epochs=1000,
-                **arguments,
-            )
+def side_trainer(like: Any, **arguments: Any) -> Any:
+    """A quiet Trainer on one device, from the same copy of Lightning as the trainer or module `like`."""
+    environment = internals.part_of(like, "plugins.environments").LightningEnvironment()
+    defaults = {"devices": 1, "plugins": [environment], "limit_val_batches": 0}
+    with quiet():
+        return internals.package_of(like).Trainer(
+            logger=internals.part_of(like, "loggers.logger").DummyLogger(),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            max_steps=REHEARSAL_LENGTH,
+            max_epochs=REHEARSAL_LENGTH,
+            **defaults | arguments,
+        )
 
-    def rehearse(self, module: LightningModule, data: dict[str, Any], done: Callable[[], bool]) -> None:
-        """Train until `done` says so after a step, or for a few steps at most."""
 
-        def check() -> None:
-            if done() or self._monitor.steps >= _STEPS:
-                raise Done
+def without_input_settings(settings: Settings) -> Settings:
+    return settings.without("loader", "workers", "prefetch", "cache")
 
-        self._monitor.on_step.append(check)
-        with isolate_rng(), quiet(), contextlib.suppress(Done):
-            self.fit(module, **data)
 
-    def _source(self, loader: Any) -> Any:
-        if isinstance(loader, ImageLoader):
-            return replace(loader, loader="torch", workers=0, cache="none")
-        if not isinstance(loader, DataLoader):
-            return loader
-        loader = rebuild.changed(loader, num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0)
-        size = rebuild.batch_size_of(loader)
-        if size is None:
-            return loader
-        # The samples are read once, so that every rehearsal sees the same augmentation. The sampler is left alone.
-        wanted = self.settings.batch_size or size * (1 if self._monitor.loaders.owns_ranks else self.world_size)
-        dataset: Any = loader.dataset
-        if isinstance(dataset, IterableDataset):
-            samples = list(itertools.islice(dataset, wanted))
-        else:
-            samples = [dataset[i] for i in np.linspace(0, len(dataset) - 1, wanted, dtype=int).tolist()]
-        samples *= _STEPS
-        sampler = SequentialSampler(samples)
-        batches = BatchSampler(sampler, size, False)
-        frozen = {"dataset": samples, "sampler": sampler, "batch_sampler": batches, "generator": None}
-        return rebuild.changed(loader, **frozen, drop_last=False, _dataset_kind=_DatasetKind.Map)
+def rehearse(side: Any, module: Any, data: dict[str, Any], done: Callable[[], bool]) -> None:
+    """Train with an attached side trainer until `done` says so after a step, or for a few steps at most."""
+    monitor = side.trainperf.monitor
+
+    def check() -> None:
+        if done() or monitor.steps >= _STEPS:
+            raise Done
+
+    monitor.on_step.append(check)
+    side.trainperf.replace_loader = functools.partial(_one_batch, monitor)
+    with isolate_rng(), quiet(), contextlib.suppress(Done):
+        side.fit(module, **data)
+
+
+def _one_batch(monitor: Any, loader: Any) -> Any:
+    """A loader that gives the same batch again and again, in this process."""
+    if isinstance(loader, ImageLoader):
+        return replace(loader, loader="torch", workers=0, cache="none")
+    if not isinstance(loader, DataLoader):
+        return loader
+    loader = rebuild.changed(loader, **rebuild.NO_WORKERS)
+    size = rebuild.batch_size_of(loader)
+    if size is None:
+        return loader
+    # The samples are read once, so that every rehearsal sees the same augmentation. The sampler is left alone.
+    wanted = monitor.loaders.whole_batch(loader)
+    dataset: Any = loader.dataset
+    if isinstance(dataset, IterableDataset):
+        samples = list(itertools.islice(dataset, wanted))
+    else:
+        samples = [dataset[i] for i in np.linspace(0, len(dataset) - 1, wanted, dtype=int).tolist()]
+    samples *= _STEPS
+    sampler = SequentialSampler(samples)
+    frozen = {"dataset": samples, "sampler": sampler, "batch_sampler": BatchSampler(sampler, size, False)}
+    return rebuild.changed(loader, **frozen, generator=None, drop_last=False, **torch_internals.MAP_STYLE_LOADER)
 
 
 @contextlib.contextmanager

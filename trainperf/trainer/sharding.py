@@ -3,22 +3,28 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.states import TrainerFn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
 from trainperf.errors import Unsupported
-from trainperf.measure.memory import local
+from trainperf.torch_internals import is_sharded, local
+from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.checkpoints import gathered, placed_like
 
+_AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
+_Base = DDPStrategy if TYPE_CHECKING else object
 
-class ShardedStrategy(DDPStrategy):
+
+def sharded_strategy(trainer: Any, tensor_parallel: int) -> Any:
+    return internals.mixed_into(Sharded, internals.part_of(trainer, "strategies").DDPStrategy)(tensor_parallel)
+
+
+class Sharded(_Base):  # type: ignore[valid-type,misc]
     """The techniques do the sharding; this keeps clipping, optimizers and checkpoints working on the result.
 
     Lightning's ModelParallelStrategy would need `configure_model`, and refuses fp16.
@@ -27,6 +33,7 @@ class ShardedStrategy(DDPStrategy):
     def __init__(self, tensor_parallel: int) -> None:
         super().__init__()
         self.tensor_parallel = tensor_parallel
+        self._syncs = True
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -39,6 +46,12 @@ class ShardedStrategy(DDPStrategy):
         assert module is not None
         if not module.automatic_optimization:
             raise Unsupported("Sharding needs automatic optimization, and this module steps by hand. Use strategy=ddp.")
+        for callback in module.trainer.callbacks:
+            if any(kind.__name__ in _AVERAGERS for kind in type(callback).__mro__):
+                raise Unsupported(
+                    f"{type(callback).__name__} averages a whole copy of the weights, and they are sharded. "
+                    "Use strategy=ddp."
+                )
         self._share(t for t in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(t))
         shape = self.world_size // self.tensor_parallel, self.tensor_parallel
         return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("data", "tensor"))
@@ -49,13 +62,13 @@ class ShardedStrategy(DDPStrategy):
             dist.broadcast(moved, 0)
             tensor.data.copy_(moved)
 
-    def setup(self, trainer: Trainer) -> None:
+    def setup(self, trainer: Any) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
-        if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
+        if trainer.state.fn == "fit" and internals.syncs_batch_norm(self):
             raise Unsupported("sync_batchnorm replaces layers, which cannot be done once they are sharded. Use ddp.")
         self.model_to_device()
-        if trainer.state.fn == TrainerFn.FITTING:
+        if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
                 _step_by_mesh(optimizer)
@@ -65,11 +78,13 @@ class ShardedStrategy(DDPStrategy):
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         require = getattr(self.model, "set_requires_gradient_sync", lambda _: None)
+        before, self._syncs = self._syncs, False  # micro-batches may lie within the project's own accumulation
         require(False)
         try:
             yield
         finally:
-            require(True)
+            self._syncs = before
+            require(before)
 
     def on_validation_start(self) -> None:
         # As DDP does, so that all ranks validate with the BatchNorm statistics that will be saved.
@@ -128,23 +143,14 @@ def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
     return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
 
-@torch.no_grad()
 def clip_by_norm(optimizer: Optimizer, limit: float) -> None:
-    grads = _gradients(optimizer)
-    squares = []
-    for grad_group in _by_mesh(grads):
-        alike = defaultdict(list)
-        for grad in grad_group:
-            alike[getattr(grad, "placements", ())].append(grad)
-        for placements, members in alike.items():
-            square = torch.stack(torch._foreach_norm([local(grad) for grad in members])).square().sum()
-            for dim, placement in enumerate(placements):
-                if not placement.is_replicate():
-                    dist.all_reduce(square, group=members[0].device_mesh.get_group(dim))  # type: ignore[attr-defined]
-            squares.append(square)
-    if squares:
-        factor = (limit / (torch.stack(squares).sum().sqrt() + 1e-6)).clamp(max=1)
-        torch._foreach_mul_([local(grad) for grad in grads], factor)
+    """torch's own clipping cannot mix meshes, so each mesh's norm is taken apart."""
+    groups = _by_mesh(p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+    norms: list[Any] = [torch.nn.utils.get_total_norm([p.grad for p in params]) for params in groups]  # type: ignore[misc]
+    if norms:
+        total = torch.stack([norm.full_tensor() if is_sharded(norm) else norm for norm in norms]).norm()
+        for params in groups:
+            torch.nn.utils.clip_grads_with_norm_(params, limit, total)
 
 
 @torch.no_grad()

@@ -1,223 +1,171 @@
-"""A lightning.Trainer that applies Settings to any LightningModule and its loaders."""
+"""A lightning.Trainer that is attached from the start."""
 
-from contextlib import ExitStack
+import copy
+import dataclasses
+import functools
+import os
 from typing import Any
 
 import lightning
-import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.states import RunningStage, TrainerFn
-from torch import nn
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
-from trainperf import values
-from trainperf.applied import Ledger
-from trainperf.errors import ConfigError, Unsupported
-from trainperf.notes import NoteKind
-from trainperf.rules import check_rules
+from trainperf.errors import ConfigError
 from trainperf.settings import Settings
-from trainperf.techniques.attention import explain_missing_kernel
-from trainperf.techniques.channels_last import explain_broken_view
-from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers, apply_to_process
-from trainperf.techniques.precision import has_hardware
-from trainperf.techniques.undo import override
-from trainperf.trainer import hooks
-from trainperf.trainer.arguments import lightning_arguments
-from trainperf.trainer.checkpoints import save_sharded
-from trainperf.trainer.loaders import Loaders
-from trainperf.trainer.monitor import Monitor
-from trainperf.trainer.sharding import ShardedStrategy
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.attach import attach
+from trainperf.trainer.attachment import Attachment
+
+# For each setting, the arguments of Lightning's that decide the same thing, with their defaults.
+_SAME_THING: dict[str, dict[str, Any]] = {
+    "precision": {"precision": None},
+    "batch_size": {"accumulate_grad_batches": 1},
+    "micro_batch_size": {"accumulate_grad_batches": 1},
+    "cudnn_benchmark": {"benchmark": None, "deterministic": False},
+    "accelerator": {"accelerator": "auto"},
+    "devices": {"devices": "auto"},
+    "num_nodes": {"num_nodes": 1},
+    "strategy": {"strategy": "auto"},
+    "tensor_parallel": {"strategy": "auto"},
+}
 
 
 class Trainer(lightning.Trainer):
-    """Takes Lightning's own arguments too, with Lightning's meaning.
+    """Takes Lightning's own arguments too, with Lightning's meaning, and modules of either import.
 
     Args:
-        settings: How to train. The default changes nothing.
+        settings: Settings, or the path of a settings file. The default changes nothing.
         blocks: Class names or paths (`layers.*`) of the modules to checkpoint and shard. Default: the repeated ones.
         memory_budget: A limit on `memory/peak_mb`, such as "16GB". `micro_batch_size="auto"` keeps within it.
         sharded_checkpoints: Save folders to which each rank writes its own shards, in place of single files.
     """
 
+    trainperf: Attachment
     callbacks: list[lightning.Callback]
 
     def __init__(
         self,
-        settings: Settings | None = None,
+        settings: str | os.PathLike[str] | Settings | None = None,
         *,
         blocks: list[str] | None = None,
         memory_budget: str | int | None = None,
         sharded_checkpoints: bool = False,
         **arguments: Any,
     ) -> None:
-        if not isinstance(settings, Settings | None):
-            raise ConfigError(f"Trainer takes Settings first, not {type(settings).__name__}: Trainer(Settings(...)).")
-        self.settings = settings or Settings()
-        self._blocks, self._sharded_checkpoints, self._given = blocks, sharded_checkpoints, arguments
-        arguments, self._precision = lightning_arguments(self.settings, arguments)
-        super().__init__(**arguments)
-        check_rules(self.settings, self.world_size, training=False)
-        self._applied = Ledger(self.settings)
-        budget = values.parsed("memory_budget", memory_budget, values.optional(values.size))
-        self._monitor = Monitor(Loaders(self, self.settings, self._applied), budget)
-        self.callbacks.insert(0, self._monitor)
-        self._fused: list[Any] = []
+        self.settings = Settings.of(settings)
+        _check_conflicts(self.settings, arguments)
+        self._options = {"blocks": blocks, "memory_budget": memory_budget, "sharded_checkpoints": sharded_checkpoints}
+        self._arguments = {key: copy.copy(value) if type(value) is list else value for key, value in arguments.items()}
+        if "pytorch_lightning" in _packages_in(arguments):
+            self.__class__ = _for_pytorch_lightning(type(self))
+        super().__init__(**_on_own_devices(self.settings, arguments))
+        attach(self, self.settings, **self._options)  # type: ignore[arg-type]
+        if self.settings.changed().keys() & {"devices", "num_nodes", "tensor_parallel"}:
+            # The ranks come from the settings alone, so they split the one batch.
+            self.trainperf.own_placement = dataclasses.replace(self.trainperf.own_placement, devices=1, num_nodes=1)
+        self._as_made = vars(self) | {"callbacks": list(self.callbacks)}
 
     @property
     def metrics(self) -> dict[str, float]:
         """Speed, memory and loss scaling in the latest fit, under the usual names."""
-        return dict(self._monitor.metrics)
+        return self.trainperf.metrics
 
     @property
     def applied(self) -> dict[str, Any]:
         """The value that each setting really had."""
-        return self._applied.applied.as_dict()
+        return self.trainperf.applied
 
     @property
     def no_effect(self) -> dict[str, str]:
         """The settings that changed nothing here, each with the reason."""
-        return dict(self._applied.no_effect)
+        return self.trainperf.no_effect
 
     @property
     def notes(self) -> list[str]:
         """Where the settings changed the maths, or are likely to disappoint."""
-        return list(self._applied.notes)
+        return self.trainperf.notes
 
-    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
-        with ExitStack() as undo:
-            # A run that resumes from this file decides for itself whether to fuse.
-            for group in self._fused:
-                undo.callback(group.update, fused=group["fused"])
-                group["fused"] = None
-            if self._sharded_checkpoints:
-                save_sharded(self._checkpoint_connector.dump_checkpoint(weights_only), filepath, self.strategy)
-                self.strategy.barrier()
-            else:
-                super().save_checkpoint(filepath, weights_only, storage_options)
+    def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        self._match(model)
+        super().fit(model, *args, **kwargs)
 
-    def _run(self, model: lightning.LightningModule, *args: Any, **kwargs: Any) -> Any:
-        """Lightning calls this for fit, validate, test and predict, in every rank, however they were started."""
-        applied, loaders = self._applied, self._monitor.loaders
-        if self.state.fn == TrainerFn.FITTING:
-            check_rules(self.settings, self.world_size)
-            applied.record(**self.settings.as_dict())
-            applied.no_effect, applied.notes = {}, []
-        changes = Techniques(applied)
-        started: list[bool] = []
-        with changes.undo as undo:
-            undo.callback(self._fused.clear)
-            undo.callback(override(self, "accumulate_grad_batches", self.accumulate_grad_batches))
-            undo.callback(override(self, "limit_train_batches", self.limit_train_batches))
-            undo.callback(override(self, "val_check_interval", self.val_check_interval))
-            hooks.time_steps(undo, self, self._monitor)
-            hooks.hold_schedulers_on_skipped_steps(undo, self)
-            hooks.read_sharded_checkpoints(undo, self)
+    def validate(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._match(model)
+        return super().validate(model, *args, **kwargs)
 
-            if loaders.owns_ranks:
-                hooks.keep_random_state_at_start(undo, self)
+    def test(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._match(model)
+        return super().test(model, *args, **kwargs)
 
-            @hooks.wrap(undo, self.strategy, "setup")
-            def setup(original: Any, trainer: Trainer) -> None:
-                # configure_model has run and weights are restored; DDP and the optimizers are yet to come.
-                self._prepare_model(changes)
-                original(trainer)
+    def predict(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._match(model)
+        return super().predict(model, *args, **kwargs)
 
-            @hooks.wrap(undo, self._data_connector, "_prepare_dataloader")
-            def prepare(original: Any, loader: Any, shuffle: bool, mode: RunningStage) -> Any:
-                before = self.accumulate_grad_batches
-                loader = loaders.prepare(self._source(loader), mode, lambda own: original(own, shuffle, mode))
-                self._count_whole_batches(self.accumulate_grad_batches // before)
-                return loader
-
-            @hooks.wrap(undo, self.fit_loop, "on_run_start")
-            def start(original: Any) -> None:
-                if not started:  # Lightning's tuners run the loop more than once
-                    started.append(True)
-                    self._prepare_steps(changes)
-                original()
-
-            try:
-                return super()._run(model, *args, **kwargs)
-            except RuntimeError as error:
-                if explained := self._explain(error):
-                    raise explained from error
-                raise
-
-    def _source(self, loader: Any) -> Any:
-        return loader
-
-    def _prepare_model(self, changes: Techniques) -> None:
-        settings, applied, strategy = self.settings, self._applied, self.strategy
-        module, device, loaders = self.lightning_module, strategy.root_device, self._monitor.loaders
-        applied.record(precision=self._precision)
-        if self._precision in ("bf16", "fp16") and not has_hardware(self._precision, device):
-            applied.note(
-                NoteKind.EMULATED, f"{self._precision} is emulated: this device has no {self._precision} instructions."
-            )
-        if settings.strategy == "fsdp" and loaders.ranks == 1:
-            applied.skip("strategy", "there is one data-parallel rank, so nothing to shard over")
-        if settings.micro_batch_size == "auto" and self.state.fn == TrainerFn.FITTING:
-            from trainperf.trainer.autosize import largest_micro_batch
-
-            applied.record(micro_batch_size=largest_micro_batch(self))
-        apply_to_process(changes, device)
-        already_sharded = any(hasattr(param, "placements") for param in module.parameters())
-        if not (already_sharded and isinstance(strategy, ShardedStrategy)):
-            mesh = strategy.make_mesh() if isinstance(strategy, ShardedStrategy) else None
-            # A compiled loss hides its count of valid tokens.
-            counts_tokens = loaders.resizes and any(isinstance(m, nn.Embedding) for m in module.modules())
-            apply_to_model(changes, module, device, self._blocks, mesh, keep_loss_visible=counts_tokens)
-        if applied.applied.channels_last:
-            hooks.convert_inputs(changes.undo, self)
-        if loaders.owns_ranks and isinstance(strategy, DDPStrategy):
-            # What trains on one device must train on several, spare heads and GANs included.
-            strategy._ddp_kwargs = {
-                "find_unused_parameters": True,
-                "gradient_as_bucket_view": True,
-            } | strategy._ddp_kwargs
-        applied.record(threads=torch.get_num_threads(), accelerator=device.type)
-        applied.record(devices=self.num_devices, num_nodes=self.num_nodes)
-
-    def _count_whole_batches(self, pieces: int) -> None:
-        """Limits given in batches go on meaning the user's batches, now that each is `pieces` micro-batches."""
-        for name in ("limit_train_batches", "val_check_interval"):
-            if isinstance(getattr(self, name), int):
-                setattr(self, name, getattr(self, name) * pieces)
-
-    def _prepare_steps(self, changes: Techniques) -> None:
-        module, loaders = self.lightning_module, self._monitor.loaders
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups if not group.get("fused")]
-        apply_to_optimizers(changes, module, self.optimizers)
-        self._fused += [group for group in groups if group.get("fused")]
-        split, combined = loaders.split, self.fit_loop._combined_loader
-        if split is None or combined is None:
+    def _match(self, model: Any) -> None:
+        """Each copy of Lightning refuses the other's modules, so this is made again as the one that `model` needs."""
+        wanted = internals.package_name(getattr(model, "_orig_mod", model))
+        if wanted in (None, internals.package_name(self)):
             return
-        if len(combined.flattened) > 1:
-            raise Unsupported(
-                "batch_size, micro_batch_size and devices need one training loader, and there are several."
+        if _packages_in(self._arguments) or self.lightning_module is not None:
+            raise ConfigError(
+                f"The module comes from {wanted}, and the Trainer's callbacks, logger, plugins or earlier module from "
+                f"{internals.package_name(self)}. Import them all from one."
             )
-        if split.accumulate > 1 and any(isinstance(c, GradientAccumulationScheduler) for c in self.callbacks):
-            raise ConfigError("micro_batch_size and GradientAccumulationScheduler decide the same thing. Keep one.")
-        if split.accumulate * split.ranks == 1:
-            return
-        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in module.modules()):
-            self._applied.note(
-                NoteKind.BATCH_NORM, "BatchNorm sees only part of each batch, so this is not quite the same training."
-            )
-        if module.automatic_optimization:
-            hooks.weight_losses(changes.undo, self, self._monitor)
-        if loaders.rank:
-            # With one seed, every rank would draw the same dropout masks and noise.
-            torch.manual_seed((torch.initial_seed() + 1_000_003 * loaders.rank) % 2**63)
+        made, options, arguments = vars(self).pop("_as_made"), self._options, self._arguments
+        added = [callback for callback in self.callbacks if callback not in made["callbacks"]]
+        changed = {key: value for key, value in vars(self).items() if key not in made or made[key] is not value}
+        limits = {name: getattr(self.fit_loop, name) for name in ("min_epochs", "max_epochs")}
+        settings, max_steps = self.trainperf.settings, self.max_steps
+        vars(self).clear()
+        self.__class__ = _for_pytorch_lightning(type(self))
+        Trainer.__init__(self, settings, **options, **arguments | limits | {"max_steps": max_steps})  # type: ignore[arg-type]
+        vars(self).update(changed | {"callbacks": self.callbacks + added})
 
-    def _explain(self, error: RuntimeError) -> Unsupported | None:
-        if self._applied.applied.channels_last and (explained := explain_broken_view(error)):
-            return explained
-        if self._precision in ("bf16", "fp16") and "could not create a primitive" in str(error):
-            cause = str(error).partition(". ")[0]
-            return Unsupported(
-                f"precision={self._precision}: this CPU has no kernel for the model ({cause}). Use fp32."
+
+@functools.cache
+def _for_pytorch_lightning(cls: type) -> Any:
+    """`cls`, with the methods of `pytorch_lightning`'s Trainer ahead of `lightning`'s."""
+    import pytorch_lightning
+
+    if issubclass(cls, pytorch_lightning.Trainer):
+        return cls
+
+    class Uninitialised(lightning.Trainer):
+        def __init__(self) -> None:
+            """`pytorch_lightning`'s constructor calls this, and does all the work itself."""
+
+    return type(cls.__name__, (cls, type("Older", (pytorch_lightning.Trainer, Uninitialised), {})), {})
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _packages_in(arguments: dict[str, Any]) -> set[str]:
+    names = (internals.package_name(item) for value in arguments.values() for item in _listed(value))
+    return {name for name in names if name}
+
+
+def _on_own_devices(settings: Settings, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's arguments, such that it can be constructed under torchrun and under the settings' accelerator."""
+    if settings.accelerator == "cpu":
+        arguments = arguments | {"accelerator": "cpu"}
+    if TorchElasticEnvironment.detect() and arguments.get("devices", "auto") == "auto":
+        on_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        return {"num_nodes": int(os.environ["WORLD_SIZE"]) // on_node} | arguments | {"devices": on_node}
+    return arguments
+
+
+def _check_conflicts(settings: Settings, arguments: dict[str, Any]) -> None:
+    for key, value in settings.changed().items():
+        for name, default in _SAME_THING.get(key, {}).items():
+            if arguments.get(name) not in (None, default):
+                raise ConfigError(
+                    f"Settings({key}={value!r}) and Trainer({name}={arguments[name]!r}) decide the same thing. "
+                    "Keep one."
+                )
+    for plugin in _listed(arguments.get("plugins")):
+        if "precision" in settings.changed() and isinstance(plugin, internals.part_of(plugin, "plugins").Precision):
+            raise ConfigError(
+                f"Settings(precision={settings.precision!r}) and Trainer(plugins={type(plugin).__name__}) "
+                "decide the same thing. Keep one."
             )
-        if self.settings.attention != "auto":
-            return explain_missing_kernel(error, self.settings.attention)
-        return None

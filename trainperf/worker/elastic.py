@@ -23,7 +23,7 @@ from trainperf import machine
 from trainperf.errors import ConfigError, Unsupported
 from trainperf.files import digest, read_json, write_json
 from trainperf.rules import check_rules
-from trainperf.trainer.arguments import device_count, device_type
+from trainperf.trainer.placement import device_count, device_type
 from trainperf.trial import OUTCOME_FILE, Result, Trial
 from trainperf.worker.rank import run_rank
 

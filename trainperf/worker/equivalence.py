@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from torch import nn
 
 from trainperf.measure.flops import FlopCounter
 from trainperf.settings import Settings
+from trainperf.trainer.attach import attach_in
 from trainperf.trainer.checkpoints import gathered
-from trainperf.trainer.rehearsal import Rehearsal
-from trainperf.trainer.trainer import Trainer
-from trainperf.worker.targets.function import Project
+from trainperf.trainer.rehearsal import rehearse, side_trainer, without_input_settings
+from trainperf.worker.targets.workload import Workload
 
 # Each format's unit round-off, and the gradient error that it explains on any model.
 _ROUNDING = {"fp32": 2**-24, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
@@ -85,23 +85,24 @@ def relative_error(found: dict[str, torch.Tensor], expected: dict[str, torch.Ten
     return math.sqrt(difference / (sum(float(grad.norm()) ** 2 for grad in expected.values()) or 1))
 
 
-def check_equivalence(run: Trainer, build: Callable[[], Project], placement: Callable[[], dict[str, Any]]) -> Check:
+def check_equivalence(run: Any, build: Callable[[], Workload], environment: Callable[[Any], Any]) -> Check:
     """`run` has finished its fit. `build` gives the same fresh project each time, so the run itself is not touched."""
-    applied, device, split = run.applied, run.strategy.root_device, run._monitor.loaders.split
-    tried = run.settings
+    applied, device, ran = run.trainperf.applied, run.strategy.root_device, run.trainperf.ledger.applied
+    tried = without_input_settings(run.trainperf.settings)
     plain = Settings(accelerator=device.type, devices=(device.index,) if device.type == "cuda" else 1)
-    if split and (tried.batch_size or tried.micro_batch_size):
+    if ran.batch_size and ran.micro_batch_size and (tried.batch_size or tried.micro_batch_size):
         # Two micro-batches show what accumulation does, and the plain step has a chance to fit.
-        batch = min(2, split.accumulate) * split.micro * split.ranks
-        tried = replace(tried, batch_size=batch, micro_batch_size=split.micro)
-        plain = replace(plain, batch_size=batch)
+        batch = min(ran.batch_size, 2 * ran.micro_batch_size * run.trainperf.monitor.loaders.world.ranks)
+        tried = tried.with_changes(batch_size=batch, micro_batch_size=ran.micro_batch_size)
+        plain = plain.with_changes(batch_size=batch)
 
     def step(settings: Settings, capture: _Capture) -> tuple[_Capture, int]:
-        project = build()
-        arguments = placement() if settings is tried else {}
-        side = Rehearsal(settings, blocks=run._blocks, callbacks=[capture], **arguments)
-        side.rehearse(project.module, project.data, lambda: bool(capture.gradients))
-        return capture, side._monitor.samples // max(1, side._monitor.steps)
+        workload = build()
+        side = side_trainer(workload.module)
+        side.callbacks.append(capture)
+        attach_in(environment(side) if settings is tried else None, side, settings, run.trainperf.blocks)
+        rehearse(side, workload.module, workload.data, lambda: bool(capture.gradients))
+        return capture, side.trainperf.monitor.samples // max(1, side.trainperf.monitor.steps)
 
     # FLOPs are counted here, where checkpointing cannot add to them and compiled code cannot hide them.
     reference, samples = step(plain, _Capture(count_flops=True))
@@ -111,11 +112,11 @@ def check_equivalence(run: Trainer, build: Callable[[], Project], placement: Cal
     precision = "tf32" if applied["precision"] == "fp32" and device.type == "cuda" else applied["precision"]
 
     def is_above(limit: float) -> bool:
-        return any(run._monitor.from_all_ranks(check.error > limit))
+        return any(run.trainperf.monitor.from_all_ranks(check.error > limit))
 
     if not is_above(_ALWAYS_EXPLAINED[precision]):
         return check
-    steady = any(run._monitor.from_all_ranks(reference.random))
+    steady = any(run.trainperf.monitor.from_all_ranks(reference.random))
     if steady:  # another layout or split draws other dropout masks, which is no error
         reference = step(plain, _Capture(steady))[0]
         check.error = relative_error(step(tried, _Capture(steady))[0].gradients, reference.gradients)

@@ -13,7 +13,8 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from trainperf import metrics
 from trainperf.errors import Diverged
 from trainperf.files import writing
-from trainperf.trainer.amp import Mixed
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.amp import skipped_last_step
 from trainperf.trainer.monitor import Monitor
 
 # The steps of a run that is ended from outside.
@@ -76,8 +77,7 @@ class Recorder(Callback):
 
     def _after_step(self) -> None:
         trainer = self.monitor.trainer
-        plugin = trainer.precision_plugin
-        self._skips = self._skips + 1 if isinstance(plugin, Mixed) and plugin.skipped_last else 0
+        self._skips = self._skips + 1 if skipped_last_step(trainer) else 0
         if self._skips >= _MAX_SKIPS_IN_A_ROW:
             raise Diverged(f"fp16 overflowed in {self._skips} steps in a row. Try bf16, or a lower learning rate.")
         self.check_loss()
@@ -93,10 +93,10 @@ class Recorder(Callback):
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        logged = {**trainer._results.metrics(on_step=False)["callback"]}
+        logged = internals.validation_results(trainer)
         own = {key: float(value) for key, value in logged.items() if value.numel() == 1}
         # A metric logged without sync_dist covers one rank's samples only.
-        ranks = self.monitor.from_all_ranks((own, self.monitor._validated))
+        ranks = self.monitor.from_all_ranks((own, self.monitor.validated))
         total = sum(weight for _, weight in ranks)
         if len(ranks) > 1 and total:
             own = {key: sum(found.get(key, own[key]) * weight for found, weight in ranks) / total for key in own}

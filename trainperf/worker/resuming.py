@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 
 from trainperf.files import writing
-from trainperf.techniques.undo import override
-from trainperf.trainer.hooks import wrap
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.lightning_internals import wrap
 
 # Saving may take one part in this many of the run.
 _TIME_SHARE = 20
@@ -38,7 +38,7 @@ class Resumable(Callback):
                 with writing(self.path), ExitStack() as undo:
                     # They are not needed, and may hold credentials or objects that `weights_only` refuses.
                     for owner in (pl_module, *[trainer.datamodule] * (trainer.datamodule is not None)):
-                        undo.callback(override(owner, "_hparams", {}))
+                        undo.callback(internals.without_hyperparameters(owner))
                     trainer.save_checkpoint(self.path, weights_only=False)
                 self._due = start + _TIME_SHARE * (time.monotonic() - start)
 
@@ -47,12 +47,11 @@ class Resumable(Callback):
         if trainer.global_rank < len(self._saved):  # the first rank's state decides the order of the data
             _restore(self._saved[trainer.global_rank], trainer)
         # Lightning has already begun this epoch's loader, with the wrong random state. Let it begin again.
-        loop.epoch_loop.batch_progress.reset_on_run()
-        loop.restarting = loop._resuming_from_checkpoint = False
+        internals.begin_epoch_again(trainer)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         own = _capture(trainer)
-        checkpoint["trainperf"]["random"] = trainer._monitor.from_all_ranks(own)
+        checkpoint["trainperf"]["random"] = trainer.trainperf.monitor.from_all_ranks(own)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get("trainperf", {}).get("random")
@@ -62,7 +61,7 @@ class Resumable(Callback):
 
 
 def _generators(trainer: Any) -> list[torch.Generator]:
-    loaders = trainer.fit_loop._combined_loader.flattened
+    loaders = internals.training_loaders(trainer)
     owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
     return [held for owner in owners if isinstance(held := getattr(owner, "generator", None), torch.Generator)]
 

@@ -1,20 +1,76 @@
-"""Rebuild a user's DataLoader with other options, keeping its data set, order, collate function and class."""
+"""Change the options of a user's DataLoader, keeping its data set, order, collate function and class."""
 
 import copy
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
-from trainperf.data.loaders.samplers import SplitBatches
+from trainperf import torch_internals
+from trainperf.data.loaders.samplers import RankShares
 from trainperf.errors import Unsupported
-from trainperf.rules import Split
+
+# Attributes of a DataLoader, with their new values. A subclass has a constructor of its own, so none is called.
+LoaderChanges = dict[str, Any]
+NO_WORKERS: LoaderChanges = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}
+NO_WORKERS |= torch_internals.NO_WORKER_CONTEXT
 
 
 def changed(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """A copy with other attributes. Subclasses have constructors of their own, so none is called."""
+    """A copy with other attributes."""
     rebuilt = copy.copy(loader)
-    vars(rebuilt).update(changes, _iterator=None)
+    vars(rebuilt).update(changes | torch_internals.NO_LOADER_ITERATOR)
     return rebuilt
+
+
+def change(undo: ExitStack, loader: DataLoader[Any], changes: LoaderChanges) -> None:
+    """Change the loader itself until `undo` closes. Persistent workers start anew, both times."""
+    if changes:
+        attributes = vars(loader)
+        undo.callback(
+            attributes.update, {name: attributes[name] for name in changes} | torch_internals.NO_LOADER_ITERATOR
+        )
+        attributes.update(changes | torch_internals.NO_LOADER_ITERATOR)
+
+
+@dataclass(eq=False)
+class _Loan:
+    loader: DataLoader[Any]
+    training: bool
+    epoch: int
+    original: DataLoader[Any]
+    undo: ExitStack = field(default_factory=ExitStack)
+
+
+class Loans:
+    """The user's loaders that are changed in place, each with the way back."""
+
+    def __init__(self) -> None:
+        self._loans: list[_Loan] = []
+
+    def as_it_was(self, loader: DataLoader[Any], training: bool, epoch: int) -> DataLoader[Any]:
+        """The loader without our changes: itself, or a copy if they are still in use. Reloaded ones are given back."""
+        for loan in [loan for loan in self._loans if loan.training == training and loan.epoch != epoch]:
+            self._loans.remove(loan)
+            loan.undo.close()
+        return next((changed(loan.original) for loan in self._loans if loan.loader is loader), loader)
+
+    def borrow(self, loader: DataLoader[Any], training: bool, epoch: int) -> ExitStack:
+        self._loans.append(_Loan(loader, training, epoch, changed(loader)))
+        return self._loans[-1].undo
+
+    def close(self) -> None:
+        while self._loans:
+            self._loans.pop().undo.close()
 
 
 def batch_size_of(loader: DataLoader[Any]) -> int | None:
@@ -27,39 +83,34 @@ def shards_itself(loader: DataLoader[Any]) -> bool:
     return any(isinstance(s, DistributedSampler) or getattr(s, "num_replicas", 1) > 1 for s in samplers)
 
 
-def with_batch_size(loader: DataLoader[Any], size: int) -> DataLoader[Any]:
+def resized(loader: DataLoader[Any], size: int) -> LoaderChanges:
     batches: Any = loader.batch_sampler
-    return changed(loader, batch_size=size, batch_sampler=BatchSampler(batches.sampler, size, batches.drop_last))
+    if size == batches.batch_size:
+        return {}
+    return {"batch_size": size, "batch_sampler": BatchSampler(batches.sampler, size, batches.drop_last)}
 
 
-def with_split(loader: DataLoader[Any], split: Split, rank: int, world_size: int) -> DataLoader[Any]:
-    """A loader of one rank's micro-batches, such that each step sees the samples that one device would."""
+def in_distributed_order(loader: DataLoader[Any]) -> LoaderChanges:
+    """The order in which Lightning's own distributed sampler would deal the samples out."""
+    if batch_size_of(loader) is None or not isinstance(loader.sampler, RandomSampler | SequentialSampler):
+        return {}
+    sampler: Any = DistributedSampler(loader.dataset, 1, 0, seed=int(os.environ.get("PL_GLOBAL_SEED", 0)))
+    return {"sampler": sampler, "batch_sampler": BatchSampler(sampler, loader.batch_size or 1, loader.drop_last)}
+
+
+def shared_out(loader: DataLoader[Any], rank: int, ranks: int) -> LoaderChanges:
+    """One rank's share of each of the loader's batches."""
     if isinstance(loader.dataset, IterableDataset):
-        if world_size > 1:
-            raise Unsupported(
-                "An IterableDataset cannot be split over devices from outside. Use devices=1; or, if it shards "
-                "itself, give Lightning's own devices= argument to trainperf.Trainer."
-            )
-        if split.accumulate > 1 and (loader.num_workers > 1 or loader.drop_last):
-            cause = "drop_last" if loader.drop_last else f"{loader.num_workers} workers"
-            raise Unsupported(f"micro_batch_size would regroup the samples of an IterableDataset with {cause}.")
-        return with_batch_size(loader, split.micro)
-    own_shard = shards_itself(loader)
-    if own_shard and world_size != split.ranks:
-        raise Unsupported("tensor_parallel needs the same data on each rank of a group. Remove DistributedSampler.")
-    if own_shard:
-        split, rank = Split(split.batch // split.ranks, split.micro), 0
-    whole = with_batch_size(loader, split.batch) if batch_size_of(loader) else loader
-    if split.accumulate == 1 and (own_shard or world_size == 1):
-        return whole
-    assert whole.batch_sampler is not None
-    pieces = SplitBatches(whole.batch_sampler, split, rank, shared=world_size > 1 and not own_shard)
-    return changed(whole, batch_size=whole.batch_size and split.micro, batch_sampler=pieces)
+        raise Unsupported(
+            "An IterableDataset cannot be split over devices from outside. Use devices=1; or, if it shards "
+            "itself, give Lightning's own devices= argument to the Trainer."
+        )
+    assert loader.batch_sampler is not None
+    size = loader.batch_size and loader.batch_size // ranks
+    return {"batch_size": size, "batch_sampler": RankShares(loader.batch_sampler, rank, ranks)}
 
 
-def with_workers(
-    loader: DataLoader[Any], workers: int | None, prefetch: int | None, accumulate: int
-) -> DataLoader[Any]:
+def with_workers(loader: DataLoader[Any], workers: int | None, prefetch: int | None) -> LoaderChanges:
     count = loader.num_workers if workers is None else workers
     if isinstance(loader.dataset, IterableDataset) and max(count, 1) != max(loader.num_workers, 1):
         raise Unsupported(
@@ -67,7 +118,6 @@ def with_workers(
             "a copy of it. Leave workers unset."
         )
     if not count:
-        idle = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
-        return changed(loader, num_workers=0, _DataLoader__multiprocessing_context=None, **idle)
+        return NO_WORKERS
     # persistent_workers stays as it is: it changes how many random numbers an epoch draws, and so the order.
-    return changed(loader, num_workers=count, prefetch_factor=(prefetch or loader.prefetch_factor or 2) * accumulate)
+    return {"num_workers": count, "prefetch_factor": prefetch or loader.prefetch_factor or 2}

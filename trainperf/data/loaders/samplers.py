@@ -1,27 +1,21 @@
-"""Split a user's batches over ranks and micro-batches, in the user's own order."""
+"""Share a user's batches out over ranks, in the user's own order."""
 
 import itertools
-import math
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import BatchSampler
 
-from trainperf.data.shares import micro_batches
-from trainperf.rules import Split
+from trainperf.data.shares import Share
 
 _BATCHES_PER_BROADCAST = 256
 
 
-class SplitBatches:
-    """A batch sampler that takes whole batches from `batches` and yields one rank's pieces of them."""
+class RankShares:
+    """A batch sampler that takes whole batches from `batches` and yields one rank's share of each."""
 
-    def __init__(self, batches: Iterable[list[Any]], split: Split, rank: int, shared: bool) -> None:
-        self.batches, self.split, self.rank, self.shared = batches, split, rank, shared
-        # For each piece handed out: its real samples, and those of all ranks. The trainer takes them in turn.
-        self.counts: deque[tuple[int, int]] = deque()
+    def __init__(self, batches: Iterable[list[Any]], rank: int, ranks: int) -> None:
+        self.batches, self.rank, self.ranks = batches, rank, ranks
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in (self.batches, getattr(self.batches, "sampler", None)):
@@ -29,33 +23,27 @@ class SplitBatches:
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
 
     @property
-    def sampler(self) -> "SplitBatches":
+    def sampler(self) -> "RankShares":
         """Where Lightning looks for `set_epoch`."""
         return self
 
     def __len__(self) -> int:
-        batches: Any = self.batches
-        if type(batches) is not BatchSampler or batches.drop_last:
-            return len(batches) * self.split.accumulate
-        return math.ceil(len(batches.sampler) / (self.split.micro * self.split.ranks))  # type: ignore[arg-type]
+        return len(self.batches)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[list[Any]]:
-        self.counts.clear()
-        for batch in self._from_first_rank() if self.shared else self.batches:
-            batch = list(batch)
-            # A custom batch sampler's batches vary in size, and each stays one step.
-            split = self.split if type(self.batches) is BatchSampler else Split(0, len(batch), self.split.ranks)
-            pieces = [micro_batches(len(batch), split, rank) for rank in range(split.ranks)]
-            for step, piece in enumerate(pieces[self.rank]):
-                self.counts.append((len(piece), sum(len(of_rank[step]) for of_rank in pieces)))
-                # A rank with nothing left must still join the step. Its stand-in gets no weight.
-                yield [batch[i] for i in piece] or batch[:1]
+        return (indices for indices, _ in self.with_shares())
+
+    def with_shares(self) -> Iterator[tuple[list[Any], Share]]:
+        for batch in map(list, self._from_first_rank()):
+            indices = batch[self.rank :: self.ranks]
+            # A rank with nothing left must still join the step. Its stand-in sample gets no weight.
+            yield indices or batch[:1], Share(len(indices), len(batch))
 
     def _from_first_rank(self) -> Iterator[list[Any]]:
         """Ranks would each shuffle differently, and then overlap."""
-        own = iter(self.batches)
+        batches = iter(self.batches)
         while True:
-            chunk = [list(itertools.islice(own, _BATCHES_PER_BROADCAST))]
+            chunk = [list(itertools.islice(batches, _BATCHES_PER_BROADCAST))]
             dist.broadcast_object_list(chunk, src=0)
             yield from chunk[0]
             if len(chunk[0]) < _BATCHES_PER_BROADCAST:

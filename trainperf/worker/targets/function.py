@@ -2,31 +2,43 @@
 
 import base64
 import importlib
-import importlib.abc
 import importlib.util
 import inspect
 import pickle
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import lightning
 
 from trainperf.errors import ConfigError, did_you_mean
+from trainperf.trainer import lightning_internals as internals
 from trainperf.trial import Recipe
+from trainperf.worker.targets.workload import Workload
 
 _SHAPES = "(module, datamodule) or (module, train_loader, val_loader)"
 
 
-@dataclass
-class Project:
-    module: lightning.LightningModule
-    data: dict[str, Any]  # as arguments for `fit`
+def build_workload(recipe: Recipe, seed: int) -> Workload:
+    """The Trainer is that of `recipe.trainer`, on one device and for one epoch unless that says otherwise."""
+    module, data = _call(recipe, seed)
+    epochs = getattr(data.get("datamodule"), "epochs_to_train", 1)
+    arguments = {"enable_checkpointing": False, "enable_model_summary": False, "num_sanity_val_steps": 0, "devices": 1}
+    arguments |= {} if "max_steps" in recipe.trainer else {"max_epochs": epochs}
+    environment = internals.part_of(module, "plugins.environments").LightningEnvironment()
+    arguments |= {"logger": False, "enable_progress_bar": False, "plugins": [environment]}
+    try:
+        return Workload(internals.package_of(module).Trainer(**arguments | recipe.trainer), module, data)
+    except TypeError as error:
+        raise ConfigError(f"recipe.trainer: {error}.") from None
 
 
-def build_project(recipe: Recipe, seed: int) -> Project:
+def _is_a(thing: Any, name: str) -> bool:
+    return isinstance(thing, getattr(internals.package_of(thing), name))
+
+
+def _call(recipe: Recipe, seed: int) -> tuple[Any, dict[str, Any]]:
     function = _function(recipe)
     try:
         inspect.signature(function).bind(**recipe.args)
@@ -38,20 +50,19 @@ def build_project(recipe: Recipe, seed: int) -> Project:
         ) from None
     lightning.seed_everything(seed, workers=True, verbose=False)
     built = function(**recipe.args)
-    if isinstance(built, lightning.LightningModule):  # it has its own train_dataloader
-        return Project(built, {})
+    if _is_a(built, "LightningModule"):  # it has its own train_dataloader
+        return built, {}
     if not isinstance(built, tuple | list) or len(built) not in (2, 3):
         raise ConfigError(f"{recipe.target} must return {_SHAPES}, and it returned {type(built).__name__}.")
     module, first, second = (*built, None)[:3]
-    if not isinstance(module, lightning.LightningModule):
+    if not _is_a(module, "LightningModule"):
         raise ConfigError(f"{recipe.target} must return a LightningModule first, and not {type(module).__name__}.")
-    if isinstance(first, lightning.LightningDataModule):
-        return Project(module, {"datamodule": first})
-    return Project(module, {"train_dataloaders": first, "val_dataloaders": second})
+    if _is_a(first, "LightningDataModule"):
+        return module, {"datamodule": first}
+    return module, {"train_dataloaders": first, "val_dataloaders": second}
 
 
 def _function(recipe: Recipe) -> Callable[..., Any]:
-    _alias_pytorch_lightning()
     if recipe.pickled:
         return pickle.loads(base64.b64decode(recipe.pickled))
     place, _, name = recipe.target.rpartition(":")
@@ -86,19 +97,3 @@ def _import_file(path: Path) -> Any:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
-
-
-class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """`pytorch_lightning` is a second copy of `lightning.pytorch`, and a Trainer refuses the other's modules."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        return importlib.util.spec_from_loader(name, self) if name.split(".")[0] == "pytorch_lightning" else None
-
-    def exec_module(self, module: Any) -> None:
-        real = module.__name__.replace("pytorch_lightning", "lightning.pytorch", 1)
-        sys.modules[module.__name__] = importlib.import_module(real)
-
-
-def _alias_pytorch_lightning() -> None:
-    if "pytorch_lightning" not in sys.modules and not any(isinstance(finder, _Alias) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Alias())

@@ -18,9 +18,9 @@ from trainperf.measure.memory import MB
 from trainperf.measure.operators import Roof, summarise
 from trainperf.settings import Settings
 from trainperf.techniques.precision import best_precision
-from trainperf.trainer.hooks import wrap
-from trainperf.trainer.rehearsal import Done, Rehearsal
-from trainperf.trainer.trainer import Trainer
+from trainperf.trainer.attach import attach
+from trainperf.trainer.lightning_internals import wrap
+from trainperf.trainer.rehearsal import Done, rehearse, side_trainer
 from trainperf.trial import EVIDENCE_FILE, TRACE_FILE
 from trainperf.worker.context import Worker
 from trainperf.worker.recorder import rounded
@@ -29,21 +29,21 @@ from trainperf.worker.tasks.train import peak_rate
 
 
 def diagnose(worker: Worker) -> None:
-    project = worker.build()
-    trainer = worker.make_timing_trainer()
+    workload = worker.build()
+    trainer = worker.attach_for_timing(workload)
     experiments = Experiments(trainer)
     worker.log.write(phase="timing the step")
     with contextlib.ExitStack() as undo, contextlib.suppress(Done):
         experiments.install(undo)
         worker.start_from_weights(undo)
-        trainer.fit(project.module, **project.data)
+        trainer.fit(workload.module, **workload.data)
     if "loader_ms" not in experiments.found:
         raise Unsupported("The module stopped the training before it could be measured.")
-    worst = trainer._monitor.worst_rank()
+    worst = trainer.trainperf.monitor.worst_rank()
     if worker.rank:
         return
     worker.log.write(phase="profiling")
-    device, loader = trainer.strategy.root_device, trainer._monitor.loaders.train
+    device, loader = trainer.strategy.root_device, trainer.trainperf.monitor.loaders.train
     roof = Roof(peak_rate(trainer), bandwidth(device))
     evidence = experiments.found | _inspect(worker, trainer, roof)
     evidence |= {
@@ -60,13 +60,14 @@ def diagnose(worker: Worker) -> None:
     worker.report(result)
 
 
-def _inspect(worker: Worker, run: Trainer, roof: Roof) -> dict[str, Any]:
+def _inspect(worker: Worker, run: Any, roof: Roof) -> dict[str, Any]:
     """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
-    applied, device = run.applied, run.strategy.root_device
-    kept = {key: applied[key] for key in ("precision", "channels_last", "fused_optimizer", "allocator", "threads")}
+    applied, device = run.trainperf.applied, run.strategy.root_device
+    kept = {key: applied[key] for key in ("channels_last", "fused_optimizer", "allocator", "threads")}
+    kept |= {"precision": applied["precision"]} if applied["precision"] in ("tf32", "bf16", "fp16") else {}
     kept |= {"accelerator": device.type, "devices": (device.index,) if device.type == "cuda" else 1}
-    micro = applied["micro_batch_size"] if run._monitor.loaders.split else None
-    settings = Settings(**kept, attention=run.settings.attention, batch_size=micro)
+    micro = applied["micro_batch_size"] if run.trainperf.monitor.loaders.resizes else None
+    settings = Settings(**kept, attention=run.trainperf.settings.attention, batch_size=micro)
     audit, profile, samples, model = _watch(worker, settings, profiled=True)
     profile.export_chrome_trace(str(worker.folder / TRACE_FILE))
     found = summarise(list(profile.events()), audit, roof, device.type == "cuda")
@@ -83,12 +84,12 @@ def _inspect(worker: Worker, run: Trainer, roof: Roof) -> dict[str, Any]:
 
 def _watch(worker: Worker, settings: Settings, profiled: bool = False) -> tuple[Audit, Any, int, torch.nn.Module]:
     """One step under the audit, or a step to warm up, one under the audit and one under the profiler."""
-    project, watching = worker.build(), contextlib.ExitStack()
+    workload, watching = worker.build(), contextlib.ExitStack()
     audits: list[Audit] = []
     profile = torch.profiler.profile(record_shapes=True)
 
     def start(trainer: Any, module: torch.nn.Module, *_: Any) -> None:
-        if side._monitor.steps == profiled:
+        if side.trainperf.monitor.steps == profiled:
             audits.append(Audit(module))
             watching.enter_context(audits[0].watching())
         elif audits:
@@ -101,8 +102,9 @@ def _watch(worker: Worker, settings: Settings, profiled: bool = False) -> tuple[
                     return original(*args, **kwargs)
 
     callback = LambdaCallback(on_train_batch_start=start, on_train_batch_end=lambda *_: watching.close())
-    side = Rehearsal(settings, callbacks=[callback])
-    side._monitor.probes = False
+    side = attach(side_trainer(workload.module), settings)
+    side.callbacks.append(callback)
+    side.trainperf.monitor.probes = False
     with watching:
-        side.rehearse(project.module, project.data, lambda: side._monitor.steps == 1 + 2 * profiled)
-    return audits[0], profile, side._monitor.batch_samples, project.module
+        rehearse(side, workload.module, workload.data, lambda: side.trainperf.monitor.steps == 1 + 2 * profiled)
+    return audits[0], profile, side.trainperf.monitor.share.samples, workload.module

@@ -17,9 +17,8 @@ from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
-from trainperf.trainer.hooks import wrap
+from trainperf.trainer.lightning_internals import wrap
 from trainperf.trainer.rehearsal import Done
-from trainperf.trainer.trainer import Trainer
 
 PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
 _SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400
@@ -61,7 +60,7 @@ class Phases:
 class Experiments:
     """Drives one endless fit through its stages, a step at a time. What it measured ends up in `found`."""
 
-    trainer: Trainer
+    trainer: Any
     found: dict[str, Any] = field(default_factory=dict)
     replaying: bool = False
     syncing: bool = True
@@ -69,7 +68,7 @@ class Experiments:
 
     def install(self, undo: contextlib.ExitStack) -> None:
         trainer, strategy = self.trainer, self.trainer.strategy
-        self.phases, self.monitor = Phases(strategy.root_device), trainer._monitor
+        self.phases, self.monitor = Phases(strategy.root_device), trainer.trainperf.monitor
         within, script = self.phases.within, self._script()
         for method, phase in (("batch_to_device", "copy"), ("training_step", "forward"), ("backward", "backward")):
             wrap(undo, strategy, method)(lambda original, *a, phase=phase, **k: within(phase, original, *a, **k))
@@ -158,7 +157,9 @@ class Experiments:
         for _ in range(count * pieces):
             next(batches)
         seconds = time.perf_counter() - start
-        return 1000 * seconds / count, (cpu_seconds() - used) / seconds / max(1, self.trainer.applied["workers"] or 0)
+        return 1000 * seconds / count, (cpu_seconds() - used) / seconds / max(
+            1, self.trainer.trainperf.ledger.applied.workers or 0
+        )
 
 
 class _Endless:

@@ -24,7 +24,6 @@ from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile import stop_compiling
 from trainperf.ticks import LONG_TURN_SECONDS, Ticker
 from trainperf.trainer.probe import device_peak
-from trainperf.trainer.trainer import Trainer
 from trainperf.worker.context import Worker
 from trainperf.worker.recorder import FOREVER, rounded
 from trainperf.worker.tasks.train import add_quality
@@ -68,37 +67,39 @@ class _Steps:
         self.log.write(ready={"settle": settle, "stride": self.workers} if settles else {"turn": turn})
 
 
-def _fit(worker: Worker, steps: int, prepare: Callable[[Trainer], None] = lambda _: None) -> Trainer:
-    project = worker.build()
-    trainer = worker.make_timing_trainer(steps)
+def _fit(worker: Worker, steps: int, prepare: Callable[[Any], None] = lambda _: None) -> Any:
+    workload = worker.build()
+    trainer = worker.attach_for_timing(workload, steps)
     prepare(trainer)
     with contextlib.ExitStack() as undo:
         worker.start_from_weights(undo)
-        trainer.fit(project.module, **project.data)
+        trainer.fit(workload.module, **workload.data)
     return trainer
 
 
 def pilot(worker: Worker) -> None:
     trainer = _fit(worker, _PILOT_STEPS)
-    if not (monitor := trainer._monitor).samples:
+    if not (monitor := trainer.trainperf.monitor).samples:
         raise Unsupported("There is nothing to time: no whole batch, or no telling how many samples one holds.")
     result = worker.result("ok")
     kept = (metrics.MEMORY, metrics.WARMUP_S, metrics.CACHE_FILL_S)
     result.metrics = {key: value for key, value in result.metrics.items() if key.startswith(kept)}
     result.metrics[metrics.SAMPLES_PER_STEP] = monitor.samples / max(1, monitor.steps)
     if math.isfinite(batches := trainer.num_training_batches):
-        result.metrics[metrics.STEPS_PER_EPOCH] = math.ceil(batches / monitor.accumulated)
+        result.metrics[metrics.STEPS_PER_EPOCH] = math.ceil(batches / trainer.accumulate_grad_batches)
     worker.report(result)
 
 
 def timed(worker: Worker) -> None:
-    def prepare(trainer: Trainer) -> None:
-        monitor = trainer._monitor
+    def prepare(trainer: Any) -> None:
+        monitor = trainer.trainperf.monitor
         monitor.probes = False
 
         def start(*_: Any) -> None:
             # DALI's threads work on one batch together; torch's workers each make their own.
-            workers = (trainer.applied["workers"] or 0) * (trainer.applied["loader"] == "torch")
+            workers = (trainer.trainperf.ledger.applied.workers or 0) * (
+                trainer.trainperf.ledger.applied.loader == "torch"
+            )
             steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
             monitor.on_step[:] = [lambda: steps.done(monitor.samples)] if worker.rank == 0 else []
 
@@ -151,17 +152,18 @@ class _Replay(Callback):
         synchronize(self.trainer.strategy.root_device)
 
 
-def _validate(worker: Worker, then: Callable[[_Replay], None], **arguments: Any) -> None:
+def _validate(worker: Worker, then: Callable[[_Replay], None], batches: int | None = None) -> None:
     if worker.ranks > 1:
         raise Unsupported("mode=inference times one device. Use devices=1.")
-    project, replay = worker.build(), _Replay(then)
-    trainer = worker.make_trainer([replay], **arguments)
-    data = {"dataloaders": project.data["val_dataloaders"]} if "val_dataloaders" in project.data else project.data
+    workload, replay = worker.build(), _Replay(then)
+    trainer = worker.attach(workload, [replay])
+    trainer.limit_val_batches = batches or trainer.limit_val_batches
+    data = {"dataloaders": workload.data["val_dataloaders"]} if "val_dataloaders" in workload.data else workload.data
     has_data = data.get("dataloaders", True) is not None
     with contextlib.ExitStack() as undo:
         worker.start_from_weights(undo)
         if has_data:
-            trainer.validate(project.module, **data, verbose=False)
+            trainer.validate(workload.module, **data, verbose=False)
     if not replay.calls or not replay.samples:
         raise Unsupported("mode=inference needs validation data, and a validation_step that calls the model.")
 
@@ -182,7 +184,7 @@ def inference_pilot(worker: Worker) -> None:
         peak = device_peak(device) or weights + inputs + trace.allocations()[0]
         sizes = {"peak": peak, "weights": weights, "host": host_bytes(also=[worker.server])}
         found.update({f"memory/{name}_mb": size / MB for name, size in sizes.items()})
-        replay.trainer._applied.record(batch_size=replay.samples)
+        replay.trainer.trainperf.ledger.record(batch_size=replay.samples)
 
     _validate(worker, measure)
     result = worker.result("ok", metrics=rounded(found))
@@ -203,4 +205,4 @@ def inference_timed(worker: Worker) -> None:
             replay()
             steps.done(step * replay.samples)
 
-    _validate(worker, repeat, limit_val_batches=1)
+    _validate(worker, repeat, batches=1)

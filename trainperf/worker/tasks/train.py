@@ -4,6 +4,7 @@ import gc
 import math
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,36 +17,22 @@ from trainperf.techniques.compile import stop_compiling
 from trainperf.techniques.precision import has_hardware, tf32
 from trainperf.techniques.threads import threads
 from trainperf.trainer.checkpoints import load_checkpoint
-from trainperf.trainer.trainer import Trainer
 from trainperf.trial import RESUME_FILE, Result
-from trainperf.worker.context import Worker
+from trainperf.worker.context import Worker, set_length
 from trainperf.worker.equivalence import check_equivalence
 from trainperf.worker.quality import choose_metric, goal_of, plain_names
 from trainperf.worker.recorder import rounded
 from trainperf.worker.resuming import Resumable
-from trainperf.worker.targets.function import Project
+from trainperf.worker.targets.workload import Workload
 
 _FEW_STEPS = 10
 
 
-def planned_epochs(worker: Worker, project: Project) -> int:
-    options = worker.trial.options
-    if options.max_epochs or options.max_steps:
-        return options.max_epochs or -1
-    return worker.trial.recipe.trainer.get("max_epochs") or getattr(
-        project.data.get("datamodule"), "epochs_to_train", 1
-    )
-
-
 def train(worker: Worker) -> None:
     options, resume = worker.trial.options, worker.folder / RESUME_FILE
-    project, was_resumable = worker.build(), resume.exists()
-    trainer = worker.make_trainer(
-        [Resumable(resume)],
-        max_steps=options.max_steps or -1,
-        max_epochs=planned_epochs(worker, project),
-        sharded_checkpoints=options.save == "sharded",
-    )
+    workload, was_resumable = worker.build(), resume.exists()
+    set_length(workload.trainer, options.max_steps, options.max_epochs)
+    trainer = worker.attach(workload, [Resumable(resume)])
     start = resume if was_resumable and _has_optimizer(resume) else None
     with ExitStack() as undo:
         if options.checkpoint and not start:
@@ -53,12 +40,12 @@ def train(worker: Worker) -> None:
                 start = Path(options.checkpoint)
             else:
                 worker.start_from_weights(undo)
-        trainer.fit(project.module, **project.data, ckpt_path=start, weights_only=True)
+        trainer.fit(workload.module, **workload.data, ckpt_path=start, weights_only=True)
     _check_outcome(worker, trainer)
 
     result = worker.result("ok")
     add_quality(result, worker)
-    _describe(result, trainer, project)
+    _describe(result, trainer, workload)
     if was_resumable and start != resume:
         result.notes.append("Its checkpoint does not load with weights_only, so it started afresh.")
     if options.save != "none":
@@ -68,7 +55,7 @@ def train(worker: Worker) -> None:
     worker.report(result)  # whatever becomes of the check, the result stands
 
     worker.log.write(phase="checking")
-    project.module.zero_grad()
+    workload.module.zero_grad()
     for optimizer in trainer.optimizers:
         optimizer.state.clear()
     gc.collect()
@@ -81,18 +68,18 @@ def train(worker: Worker) -> None:
 
 def quality(worker: Worker) -> None:
     """For `tune`, which only wants to know what is learned."""
-    project = worker.build()
-    steps = worker.trial.options.max_steps or -1
-    trainer = worker.make_trainer([], max_steps=steps, max_epochs=planned_epochs(worker, project))
-    monitor = trainer._monitor
+    workload = worker.build()
+    set_length(workload.trainer, worker.trial.options.max_steps, worker.trial.options.max_epochs)
+    trainer = worker.attach(workload, [])
+    monitor = trainer.trainperf.monitor
     monitor.on_step.append(lambda: stop_compiling() if monitor.warmed_up else None)
     with ExitStack() as undo:
         worker.start_from_weights(undo)
-        trainer.fit(project.module, **project.data)
+        trainer.fit(workload.module, **workload.data)
     _check_outcome(worker, trainer)
     result = worker.result("ok")
     add_quality(result, worker)
-    _describe(result, trainer, project)
+    _describe(result, trainer, workload)
     worker.report(result)
 
 
@@ -103,8 +90,8 @@ def _has_optimizer(path: str | Path) -> bool:
         return False
 
 
-def _check_outcome(worker: Worker, trainer: Trainer) -> None:
-    monitor = trainer._monitor
+def _check_outcome(worker: Worker, trainer: Any) -> None:
+    monitor = trainer.trainperf.monitor
     if not monitor.steps:
         raise Unsupported("There was nothing to train on: no whole batch, or the checkpoint had already finished.")
     worker.recorder.check_loss()
@@ -136,8 +123,8 @@ def add_quality(result: Result, worker: Worker) -> None:
         result.notes.append(f"No quality metric was found among {', '.join(last)}. Name one with recipe.metric.")
 
 
-def _describe(result: Result, trainer: Trainer, project: Project) -> None:
-    monitor, data = trainer._monitor, project.data.get("datamodule")
+def _describe(result: Result, trainer: Any, workload: Workload) -> None:
+    monitor, data = trainer.trainperf.monitor, workload.data.get("datamodule")
     result.metrics |= rounded({metrics.TRAIN_SAMPLES: monitor.samples, metrics.TRAIN_SECONDS: monitor.seconds})
     if (timed := monitor.clock.steady.steps) < _FEW_STEPS:
         result.notes.append(f"Steps timed after the warm-up: {timed}. Train for longer before trusting the speed.")
@@ -150,8 +137,8 @@ def _describe(result: Result, trainer: Trainer, project: Project) -> None:
         result.notes.append("Synthetic data: there is no accuracy, and no cost of reading or decoding files.")
 
 
-def _check(result: Result, worker: Worker, trainer: Trainer) -> None:
-    check = check_equivalence(trainer, worker.build, worker.placement)
+def _check(result: Result, worker: Worker, trainer: Any) -> None:
+    check = check_equivalence(trainer, worker.build, worker.environment)
     found = {metrics.GRADIENT_ERROR: check.error}
     result.notes += [check.warning] if check.warning else []
     if check.flops_per_sample and metrics.SAMPLES_PER_S in result.metrics:
@@ -160,13 +147,13 @@ def _check(result: Result, worker: Worker, trainer: Trainer) -> None:
     result.metrics |= rounded(found)
 
 
-def peak_rate(trainer: Trainer) -> float:
+def peak_rate(trainer: Any) -> float:
     """One rank's matrix-multiply rate, in the fastest format that the run could have used for its products."""
-    precision, device = trainer.applied["precision"], trainer.strategy.root_device
+    precision, device = trainer.trainperf.ledger.applied.precision, trainer.strategy.root_device
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
     dtype = dtypes[precision] if precision in dtypes and has_hardware(precision, device) else torch.float32
     with ExitStack() as undo:
-        undo.callback(threads(trainer.applied["threads"]))
+        undo.callback(threads(trainer.trainperf.ledger.applied.threads))
         if has_hardware("tf32", device):  # convolutions use it by default
             undo.callback(tf32(device))
         return matmul_rate(device, dtype)

@@ -1,0 +1,211 @@
+"""Every private name of Lightning's that trainperf uses, for both `lightning.pytorch` and `pytorch_lightning`.
+
+Lightning has no public way to replace a loader, split a step or move a Trainer that exists. So its methods are wrapped
+on one trainer's own objects, for the length of a run. A test fails by name when one of them is gone.
+"""
+
+import copy
+import functools
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from trainperf.techniques.undo import Undo, override
+
+PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+# Takes a function whose first argument is the method that it replaces.
+Wrapping = Callable[[Callable[..., Any]], None]
+
+
+def package_name(thing: object) -> str | None:
+    """Which of the two copies of Lightning an object's class comes from, if either."""
+    modules = [f"{cls.__module__}." for cls in type(thing).__mro__]
+    return next((name for module in modules for name in PACKAGES if module.startswith(f"{name}.")), None)
+
+
+def package_of(thing: object) -> ModuleType:
+    return importlib.import_module(package_name(thing) or PACKAGES[-1])
+
+
+def part_of(thing: object, name: str) -> Any:
+    """A submodule, such as `callbacks`, of the object's own copy of Lightning."""
+    return importlib.import_module(f"{package_of(thing).__name__}.{name}")
+
+
+@functools.cache
+def mixed_into(mixin: type, base: type) -> Any:
+    """A subclass of `base`, from either copy of Lightning, with the methods and the name of `mixin`."""
+
+    def reduce(self: Any) -> tuple[Any, ...]:  # ddp_spawn pickles the trainer
+        return _blank, (mixin, base), vars(self)
+
+    return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__, "__reduce__": reduce})
+
+
+def _blank(mixin: type, base: type) -> Any:
+    return object.__new__(mixed_into(mixin, base))
+
+
+def wrap(undo: ExitStack, target: Any, name: str) -> Wrapping:
+    """Decorate a function to take the place of a method until `undo` closes."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        undo.callback(override(target, name, functools.partial(wrapper, getattr(target, name))))
+
+    return install
+
+
+# Where a run can be entered.
+
+
+def around_every_run(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """`wrapper(run, trainer, ...)` is called for fit, validate, test and predict, in each rank however it started."""
+    trainer._run = functools.partial(_call_around, wrapper, trainer)
+
+
+def _call_around(wrapper: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(type(trainer)._run, trainer, *args, **kwargs)
+
+
+def around_loader_preparation(undo: ExitStack, trainer: Any) -> Wrapping:
+    """Of `(loader, shuffle, mode)`. Lightning adds its distributed sampler there."""
+    return wrap(undo, trainer._data_connector, "_prepare_dataloader")
+
+
+def around_restoring_weights(undo: ExitStack, trainer: Any) -> Wrapping:
+    return wrap(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks")
+
+
+def around_dumping_checkpoint(undo: ExitStack, trainer: Any) -> Wrapping:
+    return wrap(undo, trainer._checkpoint_connector, "dump_checkpoint")
+
+
+def around_plateau_metric(undo: ExitStack, trainer: Any) -> Wrapping:
+    """Of `(name)`, giving the value that a ReduceLROnPlateau scheduler steps on."""
+    return wrap(undo, trainer.fit_loop.epoch_loop, "_get_monitor_value")
+
+
+def take_over_zero_grad(undo: ExitStack, trainer: Any, receive: Callable[[Callable[[], None] | None], None]) -> None:
+    """For each batch, `receive` gets the call that clears the gradients, or None where they accumulate."""
+
+    @wrap(undo, trainer.fit_loop.epoch_loop.automatic_optimization, "_make_zero_grad_fn")
+    def make(original: Any, *args: Any) -> None:
+        receive(original(*args))
+
+
+# The loops.
+
+
+def accumulates(trainer: Any) -> bool:
+    """Whether the present batch is followed by another before the optimizer steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def logged_step(trainer: Any) -> int:
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def validation_loaders(trainer: Any) -> list[Any]:
+    loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+    return loop._combined_loader.flattened
+
+
+def training_data_source(trainer: Any) -> Any:
+    """The loader, or the module or data module that makes it."""
+    return trainer.fit_loop._data_source.instance
+
+
+def new_training_loader(trainer: Any) -> Any:
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def as_the_step_gets_it(trainer: Any, batch: Any) -> Any:
+    """A batch after Lightning's conversions and the project's transfer hooks."""
+    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    return trainer.strategy.batch_to_device(batch)
+
+
+def validation_results(trainer: Any) -> dict[str, torch.Tensor]:
+    return dict(trainer._results.metrics(on_step=False)["callback"])
+
+
+def stop_schedulers(trainer: Any) -> None:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    override(epoch_loop, "_update_learning_rates", lambda **_: None)
+
+
+def ignore_signals(trainer: Any) -> None:
+    override(trainer._signal_connector, "register_signal_handlers", lambda: None)
+
+
+def begin_epoch_again(trainer: Any) -> None:
+    """Forget that this fit was resumed, so that the epoch's loader is started anew."""
+    loop = trainer.fit_loop
+    loop.epoch_loop.batch_progress.reset_on_run()
+    loop.restarting = loop._resuming_from_checkpoint = False
+
+
+def without_hyperparameters(owner: Any) -> Undo:
+    return override(owner, "_hparams", {})
+
+
+def dump_checkpoint(trainer: Any, weights_only: bool | None) -> dict[str, Any]:
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only)
+
+
+# Strategies.
+
+
+def ddp_options(strategy: Any) -> dict[str, Any]:
+    """The arguments for DistributedDataParallel, to read or change."""
+    return strategy._ddp_kwargs
+
+
+def syncs_batch_norm(strategy: Any) -> bool:
+    return bool(getattr(strategy, "_layer_sync", None))
+
+
+def release_module(trainer: Any) -> None:
+    trainer.strategy._lightning_module = trainer.strategy.model = None
+    trainer.strategy.optimizers = []
+
+
+def adds_distributed_sampler(trainer: Any) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def unplaced(strategy: Any, ranks_exist: bool) -> Any:
+    """A copy of a parallel strategy that keeps its options, and has no devices or plugins yet."""
+    blank = copy.copy(strategy)
+    blank.accelerator = blank.parallel_devices = blank.cluster_environment = None
+    blank._precision_plugin = blank._checkpoint_io = None
+    if ranks_exist and hasattr(blank, "_start_method"):
+        blank._start_method = "popen"  # ddp_spawn would start them all again
+    return blank
+
+
+def reconnect(trainer: Any, environment: Any = None, **placement: Any) -> None:
+    """Give a trainer other `accelerator`, `devices`, `num_nodes` and `strategy`, and keep its other choices."""
+    old = trainer._accelerator_connector
+    plugins = [environment or old._cluster_environment_flag, old.checkpoint_io, old._precision_plugin_flag]
+    trainer._accelerator_connector = type(old)(
+        plugins=[plugin for plugin in plugins if plugin],
+        precision=None if old._precision_plugin_flag else old._precision_flag,
+        sync_batchnorm=bool(old._layer_sync),
+        use_distributed_sampler=old.use_distributed_sampler,
+        **placement,
+    )
+
+
+def has_chosen_precision(trainer: Any) -> bool:
+    connector = trainer._accelerator_connector
+    return bool(connector._precision_plugin_flag) or connector._precision_flag != "32-true"

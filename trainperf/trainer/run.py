@@ -1,0 +1,178 @@
+"""Put the settings in force for one fit, validation, test or prediction. All of it is taken back afterwards."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+
+from trainperf import torch_internals
+from trainperf.applied import Ledger
+from trainperf.errors import Unsupported
+from trainperf.notes import NoteKind
+from trainperf.rules import check_rules, is_sharded
+from trainperf.techniques.attention import explain_missing_kernel
+from trainperf.techniques.channels_last import channels_last_batch, explain_broken_view
+from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers, apply_to_process
+from trainperf.techniques.precision import best_precision, has_hardware
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer import ranks
+from trainperf.trainer.amp import precision_of, set_precision, skipped_last_step
+from trainperf.trainer.attachment import Attachment
+from trainperf.trainer.checkpoints import read_every_form
+from trainperf.trainer.lightning_internals import wrap
+from trainperf.trainer.loaders import Loaders
+from trainperf.trainer.placement import Placement
+from trainperf.trainer.sharding import Sharded
+from trainperf.trainer.splitting.step import split_steps
+from trainperf.trainer.world import World
+
+
+def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[Any, Loaders], int]) -> None:
+    """`size_micro_batches` settles `micro_batch_size=auto`."""
+    attachment: Attachment = trainer.trainperf
+    settings, fitting = attachment.settings, trainer.state.fn == "fit"
+    if fitting:
+        check_rules(settings.with_changes(num_nodes=trainer.num_nodes), trainer.world_size)
+        attachment.ledger = Ledger(settings, rank_zero_warn)
+    ledger = attachment.ledger
+    world = World(trainer, attachment.own_placement, settings.tensor_parallel)
+    loaders, techniques = Loaders(world, ledger, undo), Techniques(ledger, undo)
+    _settle_precision(trainer, attachment)
+    _record_placement(trainer, attachment)
+    attachment.monitor.watch(undo, loaders)
+    read_every_form(undo, trainer)
+    _hold_schedulers_on_skipped_steps(undo, trainer)
+    if world.is_ours and fitting:
+        world.watch_readers(undo)
+        ranks.act_as_one_device(undo, trainer)
+
+    @wrap(undo, trainer.strategy, "setup")
+    def set_up(original: Any, trainer: Any) -> None:
+        # configure_model has run and weights are restored; DDP and the optimizers are yet to come.
+        if settings.micro_batch_size == "auto" and fitting:
+            loaders.limit_micro_batches(size_micro_batches(trainer, loaders))
+        _prepare_model(trainer, techniques, loaders)
+        original(trainer)
+
+    @internals.around_loader_preparation(undo, trainer)
+    def prepare_loader(original: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
+        if attachment.replace_loader:
+            loader = attachment.replace_loader(loader)
+        return loaders.prepare(loader, mode, lambda plain: original(plain, shuffle, mode))
+
+    started = False
+
+    @wrap(undo, trainer.fit_loop, "on_run_start")
+    def start(original: Any) -> None:
+        nonlocal started
+        if not started:  # Lightning's tuners run the loop more than once
+            started = True
+            _prepare_steps(trainer, techniques, loaders)
+        original()
+
+
+def _settle_precision(trainer: Any, attachment: Attachment) -> None:
+    ledger, device = attachment.ledger, trainer.strategy.root_device
+    if "precision" not in ledger.asked.given():
+        ledger.record(precision=precision_of(trainer))
+        return
+    precision = best_precision(device) if ledger.asked.precision == "auto" else ledger.asked.precision
+    set_precision(trainer, precision)
+    ledger.record(precision=precision)
+    if attachment.own_precision:
+        ledger.note_override("precision", attachment.own_precision)
+    if precision in ("bf16", "fp16") and not has_hardware(precision, device):
+        ledger.note(NoteKind.EMULATED, f"{precision} is emulated: this device has no {precision} instructions.")
+
+
+def _record_placement(trainer: Any, attachment: Attachment) -> None:
+    ledger, own, now = attachment.ledger, attachment.own_placement, Placement.of(trainer)
+    asked = ledger.asked
+    strategy = asked.strategy if isinstance(trainer.strategy, Sharded) else now.strategy
+    ledger.record(accelerator=now.accelerator, devices=now.on_node, num_nodes=now.num_nodes, strategy=strategy)
+    if asked.strategy == "fsdp" and now.ranks == asked.tensor_parallel:
+        ledger.skip("strategy", "there is one data-parallel rank, so nothing to shard over")
+    if own.ranks > 1:  # one device is seldom a choice
+        ledger.note_override("devices", own.on_node)
+        ledger.note_override("num_nodes", own.num_nodes)
+        ledger.note_override("strategy", own.strategy)
+
+
+def _prepare_model(trainer: Any, techniques: Techniques, loaders: Loaders) -> None:
+    module, strategy, ledger = trainer.lightning_module, trainer.strategy, techniques.ledger
+    apply_to_process(techniques, strategy.root_device)
+    ledger.record(threads=torch.get_num_threads())
+    is_sharded_already = isinstance(strategy, Sharded) and any(map(torch_internals.is_sharded, module.parameters()))
+    if not is_sharded_already:
+        mesh = strategy.make_mesh() if isinstance(strategy, Sharded) else None
+        # A language model often computes its own loss, and compiled code would hide the count of valid tokens.
+        counts_tokens = loaders.may_split and any(isinstance(layer, nn.Embedding) for layer in module.modules())
+        apply_to_model(techniques, module, strategy.root_device, trainer.trainperf.blocks, mesh, counts_tokens)
+
+    if ledger.asked.channels_last and ledger.applied.channels_last:
+
+        @wrap(techniques.undo, strategy, "batch_to_device")
+        def move(original: Any, *args: Any, **kwargs: Any) -> Any:
+            return channels_last_batch(original(*args, **kwargs))
+
+
+def _prepare_steps(trainer: Any, techniques: Techniques, loaders: Loaders) -> None:
+    ledger, world = techniques.ledger, loaders.world
+    apply_to_optimizers(techniques, trainer.lightning_module, trainer.optimizers)
+    if ledger.asked.fused_optimizer and "fused_optimizer" not in ledger.no_effect:
+        _save_unfused(techniques.undo, trainer)
+    if loaders.resizes and len(internals.training_loaders(trainer)) > 1:
+        raise Unsupported("batch_size, micro_batch_size and devices need one training loader, and there are several.")
+    if world.is_ours:
+        ranks.draw_apart(world.rank)
+    if not (loaders.splits_steps or world.is_ours):
+        return
+    layers = trainer.lightning_module.modules()
+    splits_statistics = loaders.splits_steps or (
+        world.ranks != world.own_ranks and not internals.syncs_batch_norm(trainer.strategy)
+    )
+    if splits_statistics and any(isinstance(layer, torch_internals.BatchNorm) and layer.training for layer in layers):
+        ledger.note(
+            NoteKind.BATCH_NORM, "BatchNorm sees only part of each batch, so this is not quite the same training."
+        )
+    split_steps(techniques.undo, loaders, trainer.trainperf.monitor)
+
+
+def _save_unfused(undo: ExitStack, trainer: Any) -> None:
+    """A run that resumes from a checkpoint decides for itself whether to fuse."""
+
+    @internals.around_dumping_checkpoint(undo, trainer)
+    def dump(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = original(*args, **kwargs)
+        for state in checkpoint.get("optimizer_states", []):
+            for group in state.get("param_groups", []):
+                if group.get("fused"):
+                    group["fused"] = None
+        return checkpoint
+
+
+def _hold_schedulers_on_skipped_steps(undo: ExitStack, trainer: Any) -> None:
+    @wrap(undo, trainer.fit_loop.epoch_loop, "update_lr_schedulers")
+    def update(original: Any, interval: str, update_plateau_schedulers: bool) -> None:
+        if interval != "step" or not skipped_last_step(trainer):
+            original(interval, update_plateau_schedulers)
+
+
+def explain(error: RuntimeError, ledger: Ledger) -> Unsupported | None:
+    """The setting behind an error of torch's, if there is one."""
+    asked, precision = ledger.asked, ledger.applied.precision
+    if asked.channels_last and (explained := explain_broken_view(error)):
+        return explained
+    if asked.precision != "fp32" and "could not create a primitive" in str(error):
+        cause = str(error).partition(". ")[0]
+        return Unsupported(f"precision={precision}: this CPU has no kernel for the model ({cause}). Use fp32.")
+    if is_sharded(asked) and "mixed torch.Tensor and DTensor" in str(error):
+        return Unsupported(
+            "Sharded weights met plain ones, as they do when a hook keeps an averaged copy. Use strategy=ddp."
+        )
+    if asked.attention != "auto":
+        return explain_missing_kernel(error, asked.attention)
+    return None

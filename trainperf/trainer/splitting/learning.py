@@ -1,0 +1,71 @@
+"""Choose the samples for the experiment on a loss, and have the ranks agree on what it showed."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trainperf.data.shares import Share, Span
+from trainperf.trainer.loaders import Loaders
+from trainperf.trainer.splitting.experiment import Rules, learn_rules
+from trainperf.trainer.splitting.pieces import Cutter, experiment_spans, with_tensors_copied
+from trainperf.trainer.splitting.terms import Kind
+
+# The first few samples may have no targets, and so no loss.
+_ATTEMPTS = 4
+# Halves of this many samples have two each. A step that calls `squeeze` fails on one.
+_WITHOUT_SINGLES = 4
+
+
+def learn_from_batch(
+    loaders: Loaders, cutter: Cutter, step: Callable[[Any], Any], batch: Any, share: Share
+) -> Rules | None:
+    """Every rank must call it. None if no rank could make the experiment."""
+    world, module, arrival = loaders.world, loaders.trainer.lightning_module, loaders.arrival
+    # The ranks make as many passes as each other, since a pass may hold collectives.
+    fewest = min(world.gather(share.samples))
+    micro, attempt = loaders.micro, 0
+
+    def make(span: Span) -> Any:
+        return with_tensors_copied(cutter.cut(batch, arrival, share.samples, span))
+
+    while attempt < _ATTEMPTS and (spans := experiment_spans(fewest, micro, attempt)):
+        rules, failed = None, False
+        try:
+            with _precision_for_comparing(loaders.trainer):
+                batches = [(functools.partial(make, span), span[1] - span[0]) for span in spans]
+                rules = learn_rules(module, step, batches, shapes_vary=loaders.collates_itself)
+        except Exception:  # if the fault is the step's own, the real pass raises it again
+            failed = True
+        outcomes = world.gather((rules, failed))
+        if learned := [rules for rules, _ in outcomes if rules]:
+            return _agreed(learned)
+        if not any(failed for _, failed in outcomes):
+            attempt += 1
+        elif spans[0][1] - spans[0][0] < _WITHOUT_SINGLES <= fewest and cutter.slices:
+            micro = _WITHOUT_SINGLES
+        elif cutter.slices and loaders.collates_itself:
+            # A step that packs sequences expects its longest to fill the padding.
+            cutter.slices, micro, attempt = False, loaders.micro, 0
+        else:
+            break
+    return None
+
+
+def _precision_for_comparing(trainer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Without autocast where the weights allow, so that rounding hides nothing."""
+    if all(param.dtype == torch.float32 for param in trainer.lightning_module.parameters()):
+        return contextlib.nullcontext()
+    return trainer.precision_plugin.train_step_context()
+
+
+def _agreed(learned: list[Rules]) -> Rules:
+    rules = learned[0]
+    for other in learned[1:]:
+        if other.by_term == rules.by_term:
+            counted = {key: kind for key, kind in other.kinds.items() if kind is Kind.COUNTED}
+            rules.kinds = other.kinds | rules.kinds | counted
+        rules.problem = rules.problem or other.problem
+    return rules

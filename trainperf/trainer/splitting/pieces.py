@@ -1,0 +1,162 @@
+"""Cut a batch of any shape into pieces that hold some of its samples."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainperf.data.loaders.tap import Arrival
+from trainperf.data.shares import Span, even_spans
+from trainperf.errors import Unsupported
+from trainperf.techniques.places import same
+
+# The way to a member of a batch, and the dimension along which its samples lie; None if all samples share it.
+Path = tuple[Any, ...]
+SampleDims = dict[Path, int | None]
+_MAX_DEPTH = 8
+# Without micro-batches, the experiment on the loss takes this many samples at most.
+_EXPERIMENT_SAMPLES = 8
+
+
+def micro_spans(samples: int, micro: int | None) -> list[Span]:
+    return even_spans(samples, -(-samples // micro) if micro else 1)
+
+
+def experiment_spans(samples: int, micro: int | None, attempt: int = 0) -> list[Span]:
+    """A few samples, other ones in each attempt, and their two halves. Nothing if there are too few."""
+    size = min(samples, max(2, micro or _EXPERIMENT_SAMPLES))
+    first = attempt * size
+    if size < 2 or first + size > samples:
+        return []
+    return [(first + start, first + stop) for start, stop in ((0, size), *even_spans(size, 2))]
+
+
+def spans_to_collate(micro: int | None, samples: int, is_first: bool) -> list[Span]:
+    spans = micro_spans(samples, micro) + (experiment_spans(samples, micro) if is_first else [])
+    return [span for span in dict.fromkeys(spans) if span != (0, samples)]
+
+
+@dataclass
+class Cutter:
+    """Slicing keeps what the collate function and the hooks did to the whole batch, such as padding and mixing.
+
+    Where a batch cannot be sliced, as with graphs, the pieces that were collated by themselves stand in.
+    """
+
+    transfer: Callable[[Any], Any]
+    dims: SampleDims | None = None
+    slices: bool = True
+
+    def cut(self, batch: Any, arrival: Arrival, samples: int, span: Span) -> Any:
+        if span == (0, samples):
+            return batch
+        if self.dims is None and arrival.parts:
+            (start, stop), part = next(iter(arrival.parts.items()))
+            self.dims = {}
+            self.slices &= _find_dims(arrival.batch, samples, part, stop - start, self.dims, ())
+        if not self.slices and span in arrival.parts:
+            return self.transfer(arrival.parts[span])
+        piece = _slice(batch, samples, span, self.dims or {}, ()) if self.slices else batch
+        if piece is batch:
+            raise Unsupported(
+                f"A batch of {samples} samples, a {type(batch).__name__}, cannot be cut into micro-batches. "
+                "Leave micro_batch_size out."
+            )
+        return piece
+
+
+def with_tensors_copied(batch: Any, depth: int = _MAX_DEPTH) -> Any:
+    """For a pass that must leave no trace, since a step may change its batch in place."""
+    if isinstance(batch, torch.Tensor):
+        return batch.clone() if not batch.requires_grad else batch.detach().clone().requires_grad_()
+    members = _members(batch) if depth else {}
+    return _rebuilt(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
+
+
+def _members(node: Any) -> dict[Any, Any]:
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, torch.Tensor | np.ndarray) or callable(node):
+        return {}
+    slots = [name for name in getattr(type(node), "__slots__", ()) if hasattr(node, name)]
+    return {name: getattr(node, name) for name in slots} | getattr(node, "__dict__", {})
+
+
+def _rebuilt(node: Any, members: dict[Any, Any]) -> Any:
+    """A copy of `node` with these members, or `node` itself if they are its own."""
+    before = _members(node) if members else {}
+    changed = {key: member for key, member in members.items() if member is not before[key]}
+    if not changed:
+        return node
+    if isinstance(node, list | tuple):
+        return type(node)(*members.values()) if hasattr(node, "_fields") else type(node)(members.values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return members
+    rebuilt = copy.copy(node)
+    for key, member in changed.items():
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = member
+        else:
+            object.__setattr__(rebuilt, key, member)  # dataclasses may be frozen
+    return rebuilt
+
+
+def _find_dims(whole: Any, samples: int, part: Any, fewer: int, dims: SampleDims, path: Path) -> bool:
+    """Fill `dims` by comparing a batch with one of `fewer` samples. False if slicing cannot give the latter."""
+    if type(whole) is not type(part) or len(path) > _MAX_DEPTH:
+        return False
+    if isinstance(whole, torch.Tensor | np.ndarray):
+        shrunk = [
+            dim for dim, sizes in enumerate(zip(whole.shape, part.shape, strict=False)) if sizes == (samples, fewer)
+        ]
+        dims[path] = shrunk[0] if shrunk else None
+        is_dense = not isinstance(whole, torch.Tensor) or whole.layout == torch.strided
+        return is_dense and whole.ndim == part.ndim and (len(shrunk) == 1 or same(whole, part))
+    if isinstance(whole, list | tuple):
+        dims[path] = 0 if (len(whole), len(part)) == (samples, fewer) else None
+        if dims[path] == 0:
+            return True
+    members, others = _members(whole), _members(part)
+    if not members:
+        return not isinstance(whole, int | float) or whole == part
+    return members.keys() == others.keys() and all(
+        _find_dims(members[key], samples, others[key], fewer, dims, (*path, key)) for key in members
+    )
+
+
+def _slice(node: Any, samples: int, span: Span, dims: SampleDims, path: Path) -> Any:
+    dim = dims[path] if path in dims else _likely_dim(node, samples)
+    if isinstance(node, torch.Tensor | np.ndarray):
+        if dim is None or node.ndim <= dim or node.shape[dim] != samples:  # a transfer hook may have reshaped it
+            dim = None if dim is None else _likely_dim(node, samples)
+        if dim is None:
+            return node
+        piece = node[(slice(None),) * dim + (slice(*span),)]
+        return piece.contiguous() if dim and isinstance(piece, torch.Tensor) else piece
+    if isinstance(node, list | tuple) and dim == 0 and len(node) == samples:
+        return node[slice(*span)]
+    members = _members(node) if len(path) < _MAX_DEPTH else {}
+    return _rebuilt(node, {key: _slice(member, samples, span, dims, (*path, key)) for key, member in members.items()})
+
+
+def _likely_dim(node: Any, samples: int) -> int | None:
+    """For torch's default collation, and for what a transfer hook adds."""
+    if isinstance(node, torch.Tensor | np.ndarray):
+        return next((dim for dim, size in enumerate(node.shape) if size == samples), None)
+    if not isinstance(node, list | tuple) or len(node) != samples:
+        return None
+    # With two samples, `[images, labels]` has that length too.
+    return None if all(_holds_samples(member, samples) for member in node) else 0
+
+
+def _holds_samples(node: Any, samples: int, depth: int = _MAX_DEPTH) -> bool:
+    if isinstance(node, torch.Tensor | np.ndarray):
+        return node.shape[:1] == (samples,)
+    if isinstance(node, list | tuple) and len(node) == samples:
+        return True
+    return depth > 0 and any(_holds_samples(member, samples, depth - 1) for member in _members(node).values())

@@ -1,0 +1,226 @@
+"""Run a training step piece by piece. Lightning's loop, and every hook, sees the user's own batch."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainperf import torch_internals
+from trainperf.data.shares import Share
+from trainperf.errors import Unsupported
+from trainperf.generators import global_random_state
+from trainperf.notes import NoteKind
+from trainperf.techniques.state import Snapshot
+from trainperf.techniques.undo import override
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.lightning_internals import wrap
+from trainperf.trainer.loaders import Loaders
+from trainperf.trainer.monitor import Monitor
+from trainperf.trainer.sharding import Sharded
+from trainperf.trainer.splitting.experiment import Rules
+from trainperf.trainer.splitting.learning import learn_from_batch
+from trainperf.trainer.splitting.pieces import Cutter, micro_spans, with_tensors_copied
+from trainperf.trainer.splitting.reports import Joiner, Report
+from trainperf.trainer.splitting.terms import Kind, Number, ScalarValues, Term, read_terms
+from trainperf.trainer.splitting.weights import Weights
+
+Step = Callable[[Any], Any]
+
+
+def split_steps(undo: ExitStack, loaders: Loaders, monitor: Monitor) -> None:
+    trainer = loaders.trainer
+    strategy, module = trainer.strategy, trainer.lightning_module
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        raise Unsupported("micro_batch_size and devices cannot split a training_step that takes dataloader_iter.")
+    if loaders.splits_steps and strategy.handles_gradient_accumulation:
+        raise Unsupported(f"micro_batch_size cannot split a step under {type(strategy).__name__}, which does its own.")
+    if loaders.splits_steps and getattr(strategy.model, "static_graph", False):
+        raise Unsupported("micro_batch_size cannot accumulate under DDP's static_graph=True. Remove one of them.")
+    splitter = _Splitter(loaders, monitor)
+    if not module.automatic_optimization:
+        wrap(undo, strategy, "backward")(splitter.manual_backward)
+        return
+    internals.take_over_zero_grad(undo, trainer, functools.partial(setattr, splitter, "zero_grad"))
+    wrap(undo, strategy, "training_step")(splitter.training_step)
+    wrap(undo, trainer.precision_plugin, "post_backward")(splitter.post_backward)
+
+
+@dataclass
+class _Piece:
+    make: Callable[[], Any]
+    samples: int  # none for a stand-in, which only keeps this rank in step with the others
+
+
+class _Splitter:
+    def __init__(self, loaders: Loaders, monitor: Monitor) -> None:
+        self.loaders, self.monitor, self.world = loaders, monitor, loaders.world
+        self.trainer, self.module = loaders.trainer, loaders.trainer.lightning_module
+        self.cutter = Cutter(functools.partial(internals.as_the_step_gets_it, self.trainer))
+        self.rules = Rules()
+        self.zero_grad: Callable[[], None] | None = None
+        self._learned_in: int | None = None  # the epoch
+        self._signatures: set[tuple[str, ...]] = set()
+        self._late_factor: Number | None = None
+        # A sharded model's gradients are out of reach until its last backward pass.
+        self._is_sharded = isinstance(self.trainer.strategy, Sharded) or self.world.own.strategy != "ddp"
+
+    def training_step(self, original: Any, batch: Any, *args: Any) -> Any:
+        share = self.monitor.share
+
+        def unwrapped(piece: Any) -> Any:  # not through DDP, which would expect a backward pass
+            return self.module.training_step(piece, *args)
+
+        # A loss often gains a term with an epoch. The ranks must all experiment at once.
+        if self._learned_in != self.trainer.current_epoch:
+            self._learn(unwrapped, batch, share)
+        pieces = self._pieces(batch, share)
+        weights = Weights(self.world, self.rules, share)
+        if len(pieces) > 1 and self.rules.counted and not self._can_rescale():
+            weights.settle(self._count_ahead(unwrapped, pieces, weights))
+        return self._run(lambda piece: original(piece, *args), pieces, weights)
+
+    def _run(self, step: Step, pieces: list[_Piece], weights: Weights) -> Any:
+        """Every backward pass but the last, which Lightning runs with its hooks on the loss that is returned."""
+        module, strategy = self.module, self.trainer.strategy
+        per_call = Snapshot(module, frozen_weights=True, only=self.rules.per_call) if self.rules.per_call else None
+        reports = [Report(piece.samples) for piece in pieces]
+        for number, (piece, report) in enumerate(zip(pieces, reports, strict=True)):
+            left = len(pieces) - 1 - number
+            with ExitStack() as undo:
+                if number and per_call:
+                    per_call.restore()
+                if left and hasattr(strategy, "block_backward_sync"):
+                    undo.enter_context(strategy.block_backward_sync())
+                self.monitor.mark("forward")
+                loss, terms = self._forward(step, piece.make(), report, logs=len(pieces) == 1)
+                if not number and self.zero_grad:
+                    self.zero_grad()
+                factor = weights.add(terms, loss, piece.samples, left, late=self._is_sharded)
+                if self._is_sharded:
+                    self._late_factor = factor
+                elif factor is not None:
+                    _scale_gradients(module, factor)
+                if loss is not None and left:
+                    self._backward(loss)
+        return self._joined(loss, weights, [report for report in reports if report.samples] or reports, len(pieces))
+
+    def _forward(self, step: Step, batch: Any, report: Report, logs: bool) -> tuple[torch.Tensor | None, list[Term]]:
+        scalars = ScalarValues() if self.rules.by_term else None
+        with ExitStack() as undo, scalars or contextlib.nullcontext():
+            if not logs:
+                undo.callback(override(self.module, "log", report.logger(self.module.log)))
+            report.output = step(batch)
+        loss = report.output.get("loss") if isinstance(report.output, Mapping) else report.output
+        if not torch.is_tensor(loss) or not loss.requires_grad or loss.numel() != 1:
+            return None, []
+        loss, terms = read_terms(loss, scalars.values if scalars else None)
+        if not all(map(self.rules.knows, terms)):
+            self._meet_new_terms(terms)
+        return loss, terms
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        plugin = self.trainer.precision_plugin
+        loss = loss / self.trainer.accumulate_grad_batches
+        scaler = getattr(plugin, "scaler", None)
+        self.monitor.mark("loss")
+        plugin.backward(scaler.scale(loss) if scaler else loss, self.module, self.trainer.optimizers[0])
+
+    def _joined(self, last_loss: torch.Tensor | None, weights: Weights, reports: list[Report], pieces: int) -> Any:
+        """The output of the whole batch. Its loss has the value of the whole, and the graph of the last piece."""
+        value, output = weights.loss_value(), reports[-1].output
+        if value is not None and weights.ranks > 1 and isinstance(self.trainer.optimizers[0], torch.optim.LBFGS):
+            dist.all_reduce(value := value / self.trainer.world_size)  # it decides by the value, and ranks must agree
+        joiner = Joiner(reports, value, self.rules.summed, self.rules.losses)
+        joiner.log(self.module.log)
+        if value is None:
+            return output
+        loss = value.clone().requires_grad_() if last_loss is None else last_loss
+        loss.data.copy_(value)
+        if not any(isinstance(report.output, Mapping) for report in reports):
+            return loss
+        return {**(joiner.extras() if pieces > 1 else output), "loss": loss}
+
+    def _pieces(self, batch: Any, share: Share) -> list[_Piece]:
+        size, micro = max(1, share.samples), self.loaders.micro
+        spans = micro_spans(size, micro)
+        pieces = [_Piece(self._maker(batch, size, span), min(share.samples, span[1] - span[0])) for span in spans]
+        if self.world.is_ours:  # the ranks must pass through their collectives together
+            most = len(micro_spans(-(-share.total // self.world.ranks), micro))
+            pieces[:0] = [_Piece(pieces[0].make, 0) for _ in range(most - len(pieces))]
+        return pieces
+
+    def _maker(self, batch: Any, size: int, span: tuple[int, int]) -> Callable[[], Any]:
+        return functools.partial(self.cutter.cut, batch, self.loaders.arrival, size, span)
+
+    def _can_rescale(self) -> bool:
+        """With one count, its total need not be known ahead: the gradients are corrected once it is."""
+        ranks_differ = self.trainer.world_size > 1 and not self.world.is_ours
+        return not self.rules.by_term and self.zero_grad is not None and not (self._is_sharded and ranks_differ)
+
+    def post_backward(self, original: Any, *args: Any) -> Any:
+        if self._late_factor is not None:
+            _scale_gradients(self.module, self._late_factor)
+            self._late_factor = None
+        return original(*args)
+
+    def _count_ahead(self, step: Step, pieces: list[_Piece], weights: Weights) -> torch.Tensor:
+        """Terms with different counts share one gradient, so an extra forward pass must find their totals first."""
+        module, counts = self.module, []
+        before, per_call = Snapshot(module), Snapshot(module, frozen_weights=True, only=self.rules.per_call)
+        restore_random = global_random_state(module.device)
+        for piece in pieces:
+            with self.trainer.precision_plugin.train_step_context():
+                terms = self._forward(step, with_tensors_copied(piece.make()), Report(piece.samples), logs=False)[1]
+            counts.append(weights.counts(terms, piece.samples))
+            del terms  # and with them, the piece's activations
+            per_call.restore()
+        before.restore()
+        restore_random()
+        return torch.stack(counts).sum(0)
+
+    def manual_backward(self, original: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Such a step moves the weights itself, so it cannot be run as an experiment. Its graph has to do."""
+        if loss.numel() != 1 or loss.grad_fn is None:
+            return original(loss, *args, **kwargs)
+        share = self.monitor.share
+        weights = Weights(self.world, self.rules, share)
+        loss, terms = read_terms(loss, None)
+        self._meet_new_terms(terms)
+        with weights.hooks:
+            weights.add(terms, loss, share.samples, left=0, late=False)
+            return original(loss, *args, **kwargs)
+
+    def _learn(self, step: Step, batch: Any, share: Share) -> None:
+        self._learned_in = self.trainer.current_epoch
+        if learned := learn_from_batch(self.loaders, self.cutter, step, batch, share):
+            self.rules = learned
+            if learned.problem:
+                text = f"Splitting the batch changes the training: {learned.problem}."
+                self.loaders.ledger.note(NoteKind.DIFFERENT_TRAINING, text)
+
+    def _meet_new_terms(self, terms: list[Term]) -> None:
+        """The loss has a term that no experiment has seen. Until one has, its graph says how it adds up."""
+        new = [term for term in terms if not self.rules.knows(term)]
+        signature = tuple(term.node.name() for term in terms)
+        if self.rules.kinds and self.trainer.world_size == 1 and signature not in self._signatures:
+            self._signatures.add(signature)
+            self._learned_in = None
+            return
+        is_plain = set(self.rules.kinds.values()) in ({Kind.SAMPLES}, {Kind.SUM})
+        if any(term.likely_kind is Kind.SUM or (term.likely_kind is None and not is_plain) for term in new):
+            kinds = " and ".join(sorted({self.rules.kind_of(term).value for term in new}))
+            text = f"The loss could not be tried on parts of a batch, or is compiled. It is taken to be {kinds}."
+            self.loaders.ledger.note(NoteKind.UNCERTAIN, text)
+
+
+def _scale_gradients(module: torch.nn.Module, factor: Any) -> None:
+    gradients = [torch_internals.local(param.grad) for param in module.parameters() if param.grad is not None]
+    if gradients and not (factor.is_cpu and factor == 1):  # on a GPU, looking would cost more than multiplying
+        with torch.no_grad():
+            torch_internals.multiply_all(gradients, factor)
