@@ -12,9 +12,9 @@ from pathlib import Path
 
 import planted
 
-from trainperf.analysis.bench import bench_sides
-from trainperf.analysis.diagnose import diagnose_trial
 from trainperf.cli.compose import Composer
+from trainperf.commands.bench import bench_sides
+from trainperf.commands.diagnose import diagnose_trial
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
 from trainperf.trial import Options

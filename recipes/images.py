@@ -2,7 +2,6 @@
 
 import functools
 import gzip
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from trainperf.data.images.module import ImageDataModule, ImageFolderDataModule
 from trainperf.data.images.sources import Arrays
 from trainperf.data.transforms.crops import Transform
 from trainperf.errors import ConfigError
-from trainperf.files import cache_dir
+from trainperf.files import cache_dir, replacing
 from trainperf.settings import Settings
 
 Pair = tuple[Arrays, Arrays]
@@ -49,14 +48,22 @@ def image_data(name: str = "digits", **options: Any) -> ImageData:
 
 def digits(size: int = 16) -> ArrayData:
     """The UCI handwritten digits that scikit-learn bundles: 1,797 scans of 8 x 8. Every fifth is for validation."""
-    spec = importlib.util.find_spec("sklearn")  # importing it would add a second to every trial
-    if spec is None or spec.origin is None:
-        raise ConfigError("data=digits needs scikit-learn.")
-    table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", np.int64, delimiter=",")
+    table = _digits_table()
     images, labels = (table[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 8, 8), table[:, -1]
     held = np.arange(len(labels)) % 5 == 0
     pair = _grey(images[~held], labels[~held]), _grey(images[held], labels[held])
     return ArrayData(pair, Transform(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size=64, epochs=10)
+
+
+def _digits_table() -> np.ndarray:
+    """A row of 64 pixels and the label for each scan. Cached: importing scikit-learn adds a second to a trial."""
+    path = cache_dir() / "digits-v1.npy"
+    if not path.exists():
+        from sklearn.datasets import load_digits
+
+        with replacing(path) as file:
+            np.save(file, np.column_stack(load_digits(return_X_y=True)).astype(np.int64))
+    return np.load(path)
 
 
 def fashion_mnist(root: str | None = None, size: int = 28) -> ArrayData:

@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainperf.analysis.comparison import Comparison
+    from trainperf.analysis.diagnose import Diagnosis
+    from trainperf.analysis.tuning import Tuning
     from trainperf.api import bench, compare, diagnose, run, tune
     from trainperf.errors import ConfigError, Unsupported
     from trainperf.measure.layout import describe_layout
@@ -13,13 +16,18 @@ if TYPE_CHECKING:
     from trainperf.trainer.attach import attach
     from trainperf.trainer.checkpoints import export_weights
     from trainperf.trainer.trainer import Trainer
+    from trainperf.trial import Result
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "ConfigError",
+    "Diagnosis",
     "Meter",
+    "Result",
     "Settings",
     "Trainer",
+    "Tuning",
     "Unsupported",
     "attach",
     "bench",
@@ -34,10 +42,14 @@ __all__ = [
 
 # Loaded on first use, so that the command line does not wait for torch.
 _HOMES = {
+    "Comparison": "analysis.comparison",
     "ConfigError": "errors",
+    "Diagnosis": "analysis.diagnose",
     "Meter": "measure.meter",
+    "Result": "trial",
     "Settings": "settings",
     "Trainer": "trainer.trainer",
+    "Tuning": "analysis.tuning",
     "Unsupported": "errors",
     "attach": "trainer.attach",
     "bench": "api",

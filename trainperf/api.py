@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from trainperf import values
-from trainperf.analysis.bench import bench_sides
-from trainperf.analysis.compare import compare_runs
 from trainperf.analysis.comparison import Comparison
-from trainperf.analysis.diagnose import Diagnosis, diagnose_trial
-from trainperf.analysis.tune import check_request, tune_trial
+from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.tuning import Tuning
+from trainperf.commands.bench import bench_sides
+from trainperf.commands.compare import compare_sources, tracker_for
+from trainperf.commands.diagnose import diagnose_trial
+from trainperf.commands.tune.course import check_request, tune_trial
 from trainperf.errors import TrainperfError
 from trainperf.files import replacing, write_atomically, write_json
 from trainperf.report.diagnosis import write_diagnosis
@@ -22,11 +23,10 @@ from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import PARSERS, Settings
 from trainperf.supervisor.rounds import Side
-from trainperf.supervisor.session import Session, deliver_abandoned
+from trainperf.supervisor.session import Session
 from trainperf.supervisor.shipping import recipe_for
-from trainperf.tracking import history, store
+from trainperf.tracking import store
 from trainperf.tracking.spool import RUNS_FOLDER, new_folder
-from trainperf.tracking.tracker import Tracker
 from trainperf.trial import Options, Result, Trial, labels, trial_labels
 
 Build = Callable[..., Any] | str
@@ -52,8 +52,8 @@ def run(build: Build, settings: SettingsOrPath | None = None, **keys: Any) -> Re
 
 def bench(build: Build, *settings: SettingsOrPath | Sequence[SettingsOrPath], **keys: Any) -> Comparison:
     """Time settings against the first of them; a single one, against the defaults. `keys` are as for `run`."""
-    listed = [one for given in settings for one in (given if isinstance(given, list | tuple) else [given])]
-    trials = [_trial(build, one, keys) for one in (listed if len(listed) > 1 else [Settings(), *listed])]
+    listed = [item for given in settings for item in (given if isinstance(given, list | tuple) else [given])]
+    trials = [_trial(build, item, keys) for item in (listed if len(listed) > 1 else [Settings(), *listed])]
     return bench_trials(trials, trial_labels(trials))[0]
 
 
@@ -66,21 +66,23 @@ def compare(
     fail_if_larger: str | float | None = None,
     fail_if_worse: str | float | None = None,
     report: str | None = None,
+    goal: str | None = None,
 ) -> Comparison:
-    """Compare experiments, run ids, files from `run --json`, or Results. Gates that fail are listed in `failures`."""
-    listed = [one for given in sources for one in ([given] if isinstance(given, str | Result) else given)]
-    results = [one for one in listed if isinstance(one, Result)]
-    names = [one for one in listed if isinstance(one, str)] if listed else [Options().experiment]
+    """Compare experiments, run ids, files from `run --json`, or Results. Gates that fail are listed in `failures`.
+
+    `goal` is `min` or `max`, for runs whose metric has no known direction.
+    """
+    listed = [item for given in sources for item in ([given] if isinstance(given, str | Result) else given)]
+    results = [item for item in listed if isinstance(item, Result)]
+    names = [item for item in listed if isinstance(item, str)] if listed else [Options().experiment]
     gates = {"slower": fail_if_slower, "larger": fail_if_larger, "worse": fail_if_worse}
     limits = {name: values.parsed(f"fail-if-{name}", x, values.share) for name, x in gates.items() if x is not None}
+    goal = values.parsed("recipe.goal", goal, values.optional(values.choice("max", "min")))
     with store.mlflow_environment():
-        tracker = None
-        if not all(map(history.is_file, names)):
-            tracker = Tracker(store.resolve_uri(tracking_uri), create=False)
-            deliver_abandoned(tracker)
-        loaded = history.load_sources(names, tracker) + ([("", results)] if results else [])
-        by_id = not baseline and names and loaded[0][0] == "" and loaded[0][1][0].status == "ok"
-        comparison = compare_runs(loaded, loaded[0][1][0].run_id if by_id else baseline, target, limits)
+        tracker = tracker_for(names, tracking_uri)
+        comparison = compare_sources(
+            tracker, names, results, baseline=baseline, target=target, limits=limits, goal=goal
+        )
         try:
             path = Path(report or new_folder(Path(RUNS_FOLDER), "compare-") / "comparison.html")
             write_comparison(path, comparison)
@@ -88,7 +90,7 @@ def compare(
             if report:
                 raise
             comparison.notes.append(f"No report was written. {error}")
-        if tracker and comparison.report:
+        if tracker and comparison.report and comparison.rows[0].run_ids:
             with contextlib.suppress(Exception):  # whoever may only read a store can still compare
                 tracker.attach(comparison.rows[0].run_ids[0], path)
     return comparison
@@ -127,7 +129,7 @@ def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> 
     with Display() as display, Session(trial.options, display) as session:
         tuning = tune_trial(session, trial, choices, started)
         # First among the results, so that a file that cannot be written loses nothing.
-        folder, text = Path(session.results[-1].folder or ""), as_settings_file(tuning)
+        folder, text = Path(session.results[-1].folder or ""), as_settings_file(tuning, str(file or "tuned.yaml"))
         write_atomically(folder / "tuned.yaml", text)
         if file:
             if file.is_file():
@@ -169,7 +171,7 @@ def publish(session: Session, comparison: Comparison, results: list[Result]) -> 
 
 
 def _trial(build: Build, settings: Any, keys: dict[str, Any]) -> Trial:
-    own = {key: keys[key] for key in _RECIPE_KEYS if keys.get(key) is not None}
+    recipe_keys = {key: keys[key] for key in _RECIPE_KEYS if keys.get(key) is not None}
     known = values.parsers(Options) | dict.fromkeys(_RECIPE_KEYS, str)
     options = {key: values.parse_key(key, value, known) for key, value in keys.items() if key not in _RECIPE_KEYS}
-    return Trial(recipe=recipe_for(build, own), settings=Settings.of(settings), options=Options(**options))
+    return Trial(recipe=recipe_for(build, recipe_keys), settings=Settings.of(settings), options=Options(**options))

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainperf import values
 from trainperf.notes import Note, NoteKind
-from trainperf.settings import DEFAULTS, Settings
+from trainperf.settings import DEFAULTS, PARSERS, Settings
 
 
 class Applied(Settings):
@@ -25,18 +24,29 @@ class Applied(Settings):
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Applied":
-        """From a result's `applied`. MLflow returns each value as text, which is parsed again."""
-        known = {"threads": 1, "devices": 1}
-        for key, parse in values.parsers(Settings).items():
-            if stored.get(key) is not None:
-                known[key] = stored[key]
-                with contextlib.suppress(ValueError):
-                    known[key] = parse(stored[key])
-        return cls(**known)  # type: ignore[arg-type]
+        """From a result's `applied`."""
+        known = {key: value for key, value in parse_applied(stored).items() if key in DEFAULTS and value is not None}
+        return cls(**{"threads": 1, "devices": 1} | known)  # type: ignore[arg-type]
+
+    def differs_in(self, changes: Mapping[str, Any]) -> bool:
+        return any(getattr(self, key) != value for key, value in changes.items())
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.accelerator == "cuda"
 
     @property
     def ranks(self) -> int:
         return self.devices * self.num_nodes
+
+
+def parse_applied(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """MLflow returns each value as text. One that no setting offers stays as it is."""
+    parsed = dict(stored)
+    for key in stored.keys() & PARSERS.keys():
+        with contextlib.suppress(ValueError):
+            parsed[key] = PARSERS[key](stored[key])
+    return parsed
 
 
 @dataclass

@@ -64,8 +64,8 @@ def _nvidia() -> tuple[list[tuple[str, int]], str]:
         if visible is not None:
             names = [name for name in visible.split(",") if name.strip() not in ("", "-1")]
             handles = [handles[int(name) if name.isdigit() else 0] for name in names]
-        found = [(pynvml.nvmlDeviceGetName(h), int(pynvml.nvmlDeviceGetMemoryInfo(h).total)) for h in handles]
-        return found, pynvml.nvmlSystemGetDriverVersion()
+        devices = [(pynvml.nvmlDeviceGetName(h), int(pynvml.nvmlDeviceGetMemoryInfo(h).total)) for h in handles]
+        return devices, pynvml.nvmlSystemGetDriverVersion()
     return [], ""
 
 
@@ -77,17 +77,18 @@ def gpus() -> list[tuple[str, int]]:
 def hardware() -> str:
     cpu = f"{cores()} x {_cpu_info().get('model name') or platform.processor() or platform.machine()}"
     # Virtual machines give one name to processors of several generations.
-    cpu += " with bf16" * cpu_supports("bf16")
+    if cpu_supports("bf16"):
+        cpu += " with bf16"
     return f"{len(gpus())} x {gpus()[0][0]}, {cpu}" if gpus() else cpu
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "trainperf": __version__}
+    installed = {"python": platform.python_version(), "trainperf": __version__}
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found["dali" if "dali" in name else name] = metadata.version(name)
-    return found | ({"driver": _nvidia()[1]} if gpus() else {})
+            installed["dali" if "dali" in name else name] = metadata.version(name)
+    return installed | ({"driver": _nvidia()[1]} if gpus() else {})
 
 
 def node_rank() -> int:

@@ -33,6 +33,7 @@ TRAIN_SAMPLES = "train/samples"
 TRAIN_SECONDS = "train/seconds"
 SAMPLES_PER_STEP = "train/samples_per_step"
 STEPS_PER_EPOCH = "train/steps_per_epoch"
+PLANNED_STEPS = "train/planned_steps"
 
 VAL_LOSS = "val/loss"
 VAL_ACCURACY = "val/accuracy"

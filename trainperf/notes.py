@@ -29,6 +29,11 @@ class Note(str):
         return note
 
 
+def stored_note(text: str, kind: str | None) -> Note:
+    """A kind that is missing, or newer than this version, becomes OTHER."""
+    return Note(text, next((known for known in NoteKind if known == kind), NoteKind.OTHER))
+
+
 def kind_of(note: str) -> NoteKind:
     return note.kind if isinstance(note, Note) else NoteKind.OTHER
 

@@ -13,6 +13,7 @@ import yaml
 from trainperf import machine
 from trainperf.errors import ConfigError
 from trainperf.files import write_atomically
+from trainperf.searching import Arithmetic, LeftOut, Searched, Stage
 from trainperf.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsers, whole
 from trainperf.yamlfile import read_yaml
 
@@ -20,6 +21,12 @@ FILE_VERSION = 1
 
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", "float32": "fp32", "16": "fp16", "16-mixed": "fp16"}
 _PRECISIONS |= {"float16": "fp16", "bf16-mixed": "bf16", "bfloat16": "bf16"}
+_HARDWARE = LeftOut("it chooses the hardware")
+
+
+def setting(default: Any, parse: Parser, doc: str, tuning: Searched | LeftOut) -> Any:
+    """A field of Settings. The command line, its help, `tune` and its quality check all follow from it."""
+    return option(default, parse, doc, tuning=tuning)
 
 
 def _when_on(name: str) -> dict[str, str]:
@@ -40,42 +47,97 @@ class Settings:
     leaves it.
     """
 
-    precision: str = option(
+    precision: str = setting(
         "fp32",
         choice("fp32", "tf32", "bf16", "fp16", "auto", "int8", aliases=_PRECISIONS),
         "fp32, tf32, bf16, fp16 (with loss scaling), auto, int8 (inference)",
+        Searched(Stage.MODEL, Arithmetic.MATHS, ("bf16", "fp16", "tf32")),
     )
-    channels_last: bool = option(False, flag, "NHWC layout for convolution weights and inputs")
-    checkpointing: str = option(
+    channels_last: bool = setting(
+        False,
+        flag,
+        "NHWC layout for convolution weights and inputs",
+        Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
+    )
+    checkpointing: str = setting(
         "none",
         choice("none", "selective", "full", aliases=_when_on("full")),
         "recompute activations: none, selective (every other block), full",
+        Searched(Stage.MINOR, Arithmetic.ROUNDING, ("none", "selective")),
     )
-    batch_size: int | None = option(None, whole(1), "samples in one optimizer step, over all devices")
-    micro_batch_size: int | str | None = option(
-        None, whole(1, words=("auto",)), "samples in one forward pass on one device, or auto"
+    batch_size: int | None = setting(
+        None, whole(1), "samples in one optimizer step, over all devices", LeftOut("it changes the maths")
     )
-    compile: str = option(
+    micro_batch_size: int | str | None = setting(
+        None,
+        whole(1, words=("auto",)),
+        "samples in one forward pass on one device, or auto",
+        Searched(Stage.MINOR, Arithmetic.MATHS),
+    )
+    compile: str = setting(
         "none",
         choice("none", "default", "reduce-overhead", "max-autotune", aliases=_when_on("default")),
         "torch.compile: none, default, reduce-overhead, max-autotune",
+        Searched(Stage.LAST, Arithmetic.KERNELS, ("default", "reduce-overhead", "max-autotune")),
     )
-    fused_optimizer: bool = option(False, flag, "one kernel for the optimizer step")
-    cudnn_benchmark: bool = option(False, flag, "let cuDNN time its convolution algorithms")
-    attention: str = option(
-        "auto", choice("auto", "math", "flash", "efficient", "cudnn"), "kernel: auto, math, flash, efficient, cudnn"
+    fused_optimizer: bool = setting(
+        False, flag, "one kernel for the optimizer step", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,))
     )
-    allocator: str = option("default", choice("default", "pooled"), "default, pooled (keep freed memory for reuse)")
-    threads: int | None = option(None, whole(1, 4096), "compute threads for each rank")
-    accelerator: str = option("auto", choice("auto", "cpu", "gpu", "cuda", "mps"), "auto, cpu, gpu, cuda, mps")
-    devices: int | str | tuple[int, ...] | None = option(None, _devices, "devices on each node: a count, [0,2] or auto")
-    num_nodes: int = option(1, whole(1, 65536), "machines that train together")
-    strategy: str = option("ddp", choice("ddp", "fsdp", aliases={"fsdp2": "fsdp"}), "ddp or fsdp (FSDP2)")
-    tensor_parallel: int = option(1, whole(1, 1024), "ranks in a tensor-parallel group")
-    loader: str = option("torch", choice("torch", "dali"), "torch or dali")
-    workers: int | None = option(None, whole(0, 1024), "loader processes (torch) or threads (dali) for each rank")
-    prefetch: int | None = option(None, whole(1, 1024), "batches ahead, for each worker (torch) or in all (dali)")
-    cache: str = option("none", choice("none", "ram", "disk"), "keep decoded images: none, ram, disk")
+    cudnn_benchmark: bool = setting(
+        False, flag, "let cuDNN time its convolution algorithms", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,))
+    )
+    attention: str = setting(
+        "auto",
+        choice("auto", "math", "flash", "efficient", "cudnn"),
+        "kernel: auto, math, flash, efficient, cudnn",
+        Searched(Stage.MINOR, Arithmetic.KERNELS, ("flash", "efficient", "cudnn")),
+    )
+    allocator: str = setting(
+        "default",
+        choice("default", "pooled"),
+        "default, pooled (keep freed memory for reuse)",
+        Searched(Stage.MODEL, Arithmetic.UNCHANGED, ("pooled",)),
+    )
+    threads: int | None = setting(
+        None, whole(1, 4096), "compute threads for each rank", Searched(Stage.MINOR, Arithmetic.UNCHANGED)
+    )
+    accelerator: str = setting(
+        "auto", choice("auto", "cpu", "gpu", "cuda", "mps"), "auto, cpu, gpu, cuda, mps", _HARDWARE
+    )
+    devices: int | str | tuple[int, ...] | None = setting(
+        None, _devices, "devices on each node: a count, [0,2] or auto", _HARDWARE
+    )
+    num_nodes: int = setting(1, whole(1, 65536), "machines that train together", _HARDWARE)
+    strategy: str = setting(
+        "ddp",
+        choice("ddp", "fsdp", aliases={"fsdp2": "fsdp"}),
+        "ddp or fsdp (FSDP2)",
+        Searched(Stage.MODEL, Arithmetic.ROUNDING, ("ddp", "fsdp")),
+    )
+    tensor_parallel: int = setting(
+        1, whole(1, 1024), "ranks in a tensor-parallel group", LeftOut("it needs a plan for the model")
+    )
+    loader: str = setting(
+        "torch", choice("torch", "dali"), "torch or dali", Searched(Stage.INPUT, Arithmetic.DATA, ("torch", "dali"))
+    )
+    workers: int | None = setting(
+        None,
+        whole(0, 1024),
+        "loader processes (torch) or threads (dali) for each rank",
+        Searched(Stage.INPUT, Arithmetic.UNCHANGED),
+    )
+    prefetch: int | None = setting(
+        None,
+        whole(1, 1024),
+        "batches ahead, for each worker (torch) or in all (dali)",
+        Searched(Stage.MINOR, Arithmetic.UNCHANGED, (4,)),
+    )
+    cache: str = setting(
+        "none",
+        choice("none", "ram", "disk"),
+        "keep decoded images: none, ram, disk",
+        Searched(Stage.INPUT, Arithmetic.DATA, ("disk",)),
+    )
     # `dataclasses.replace` passes every field. It passes this too, which tells what the original was given.
     _origin: InitVar[Any] = None
 
@@ -139,6 +201,7 @@ class Settings:
 
 
 DEFAULTS: dict[str, Any] = Settings().as_dict()
+TUNING: dict[str, Searched | LeftOut] = {field.name: field.metadata["tuning"] for field in dataclasses.fields(Settings)}
 # In a file or an override, `null` leaves any setting to the project.
 PARSERS: dict[str, Parser] = {key: nullable(parse) for key, parse in parsers(Settings).items()}
 

@@ -10,7 +10,7 @@ from typing import Any
 from trainperf import values
 from trainperf.applied import Applied
 from trainperf.errors import TrainperfError
-from trainperf.notes import Note, NoteKind, kind_of
+from trainperf.notes import kind_of, stored_note
 from trainperf.settings import DEFAULTS, Settings
 from trainperf.values import option
 
@@ -194,9 +194,8 @@ class Result:
         if content["schema"] > SCHEMA:
             raise TrainperfError(f"A stored result has schema {content['schema']}. Upgrade trainperf to read it.")
         result = cls(**{f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content})
-        kinds = {kind.value: kind for kind in NoteKind}
         stored = itertools.zip_longest(result.notes, content.get("note_kinds", [])[: len(result.notes)])
-        result.notes = [Note(text, kinds.get(kind, NoteKind.OTHER)) for text, kind in stored]
+        result.notes = [stored_note(text, kind) for text, kind in stored]
         return result
 
 

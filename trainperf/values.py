@@ -155,10 +155,10 @@ def show(value: Any) -> str:
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def option(default: Any, parse: Parser, doc: str) -> Any:
+def option(default: Any, parse: Parser, doc: str, **metadata: Any) -> Any:
     """A dataclass field with its parser and its line of help."""
     parse = optional(parse) if default is None else parse
-    return dataclasses.field(default=default, metadata={"parse": parse, "doc": doc})
+    return dataclasses.field(default=default, metadata={"parse": parse, "doc": doc, **metadata})
 
 
 def parsers(cls: Any) -> dict[str, Parser]:

@@ -136,3 +136,15 @@ def test_windows_predict_every_byte_once(length):
     windows = text.Windows(np.arange(length, dtype=np.uint8), 8)
     labels = torch.cat([windows[i]["labels"] for i in range(len(windows))])
     assert labels[labels != text.IGNORED].tolist() == list(range(1, length))
+
+
+@pytest.mark.slow
+def test_the_command_line_knows_the_models_that_the_libraries_list():
+    import timm
+    import torchvision
+
+    from trainperf.cli.schema import _model_names
+
+    assert _model_names("torchvision") == set(torchvision.models.list_models(torchvision.models))
+    assert set(timm.list_models()) <= _model_names("timm")
+    assert all(map(timm.is_model, _model_names("timm")))

@@ -1,1 +1,1 @@
-"""From results to conclusions."""
+"""From results to conclusions. Nothing here starts a process or opens a store."""

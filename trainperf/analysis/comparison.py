@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf.analysis import stats
-from trainperf.settings import DEFAULTS
+from trainperf.analysis.contrast import shown_workload
+from trainperf.analysis.goals import ASK_FOR_GOAL, named_with_direction
 from trainperf.trial import SCHEMA, Result
-from trainperf.values import show
 
 # The loss of quality, as a share of the baseline's, that a recommendation may cost.
 QUALITY_TOLERANCE = 0.01
-_NOT_WORKLOAD = (*DEFAULTS, "seed", "memory_budget")
 
 
 @dataclass(kw_only=True)
@@ -45,6 +44,12 @@ class Row:
     # Samples a second in each run or round, and each run's learning curve.
     rates: list[float] = field(default_factory=list)
     curves: list[list[list[float]]] = field(default_factory=list)
+    # Set by `compare` where the row trains something else. Its `speedup` is then a ratio of throughputs, and no gain.
+    other_workload: bool = False
+
+    @property
+    def speed_sentence(self) -> str:
+        return f"{self.speedup:.2f}x the baseline's speed ({self.speedup_low:.2f} to {self.speedup_high:.2f})."
 
     def judge(self, speedup: stats.Estimate, can_differ: bool = True) -> None:
         self.speedup, self.speedup_low, self.speedup_high = speedup
@@ -76,7 +81,7 @@ class Comparison:
     @classmethod
     def against(cls, baseline: Result, **fields: Any) -> "Comparison":
         fields |= {"workload": shown_workload(baseline), "hardware": baseline.hardware, "versions": baseline.versions}
-        comparison = cls(metric=baseline.metric, goal=baseline.goal, **fields)
+        comparison = cls(**{"metric": baseline.metric, "goal": baseline.goal} | fields)
         comparison._mark_pareto()
         comparison._recommend()
         return comparison
@@ -85,14 +90,33 @@ class Comparison:
         return {"schema": SCHEMA, **dataclasses.asdict(self)}
 
     def quality_loss(self, row: Row, baseline: Row) -> float:
-        """As a share of the baseline's quality; negative for a gain."""
+        """As a share of the baseline's quality; negative for a gain. Without a goal, any change may be a loss."""
         if row.quality is None or not baseline.quality:
             return 0.0
         difference = row.quality_diff if baseline is self.rows[0] else None
         difference = row.quality - baseline.quality if difference is None else difference
-        return (1 if self.goal == "min" else -1) * difference / abs(baseline.quality)
+        loss = {"min": difference, "max": -difference, None: abs(difference)}[self.goal]
+        return loss / abs(baseline.quality)
+
+    @property
+    def lacks_goal(self) -> bool:
+        return self.goal is None and any(row.quality is not None for row in self.rows)
+
+    @property
+    def best(self) -> Row | None:
+        """The fastest row that is shown to be faster, and keeps the quality."""
+        good = [row for row in self._faster() if self.quality_loss(row, self.rows[0]) <= QUALITY_TOLERANCE]
+        return max(good, key=lambda row: row.speedup or 0, default=None)
+
+    def _rivals(self) -> list[Row]:
+        return [row for row in self.rows[1:] if row.comparable and row.status == "ok"]
+
+    def _faster(self) -> list[Row]:
+        return [row for row in self._rivals() if row.verdict == "faster" and row.overrides]
 
     def _mark_pareto(self) -> None:
+        if self.lacks_goal:
+            return
         rows = [row for row in self.rows if row.samples_per_s and row.comparable and row.status == "ok"]
         scores = [(-(r.samples_per_s or 0), round(r.peak_mb or 0, 1), self.quality_loss(r, self.rows[0])) for r in rows]
         for row, score in zip(rows, scores, strict=True):
@@ -102,22 +126,20 @@ class Comparison:
             )
 
     def _recommend(self) -> None:
-        baseline, others = self.rows[0], [row for row in self.rows[1:] if row.comparable and row.status == "ok"]
-        faster = [row for row in others if row.verdict == "faster" and row.overrides]
-        good = [row for row in faster if self.quality_loss(row, baseline) <= QUALITY_TOLERANCE]
-        if not good:
-            self.recommendation = f"Keep the baseline: {self._why_not(faster, others)}"
-            return
-        best = max(good, key=lambda row: row.speedup or 0)
-        self.overrides = best.overrides
-        self.recommendation = (
-            f"Use {shlex.join(best.overrides)}: {best.speedup:.2f}x the baseline's speed "
-            f"({best.speedup_low:.2f} to {best.speedup_high:.2f}). {self._quality_of(best)}"
-        )
+        if best := self.best:
+            self.overrides = best.overrides
+            self.recommendation = (
+                f"Use {shlex.join(best.overrides)}: {best.speed_sentence} {self.quality_sentence(best)}"
+            )
+        else:
+            self.recommendation = f"Keep the baseline: {self._why_not()}"
 
-    def _why_not(self, faster: list[Row], others: list[Row]) -> str:
-        if faster:
-            return f"what is faster loses over {QUALITY_TOLERANCE:.0%} of its {self.metric}."
+    def _why_not(self) -> str:
+        others, metric = self._rivals(), named_with_direction(self.metric, self.goal)
+        if self._faster() and self.goal is None:
+            return f"what is faster changes its {metric} by over {QUALITY_TOLERANCE:.0%}. {ASK_FOR_GOAL}"
+        if self._faster():
+            return f"what is faster loses over {QUALITY_TOLERANCE:.0%} of its {metric}."
         if not others or self.rows[0].status != "ok":
             return "there is nothing to set against it." if self.rows[0].status == "ok" else "it did not run."
         if any(row.verdict == "inconclusive" and (row.speedup or 0) > 1 + stats.MARGIN for row in others):
@@ -125,52 +147,16 @@ class Comparison:
             return f"nothing is shown to be faster yet. {more} to find out."
         return "nothing else is faster."
 
-    def _quality_of(self, row: Row) -> str:
+    def quality_sentence(self, row: Row) -> str:
         reference = self.rows[0].quality
         if row.quality is None or not reference:
             return "Quality was not measured."
+        metric = named_with_direction(self.metric, self.goal)
+        if self.goal is None:
+            return f"Its {metric} is {row.quality:.4g} against {reference:.4g}. {ASK_FOR_GOAL}"
         if row.quality_low is None or row.quality_high is None:
-            return f"Its {self.metric} is {row.quality:.4g} against {reference:.4g}."
+            return f"Its {metric} is {row.quality:.4g} against {reference:.4g}."
         worst = row.quality_high if self.goal == "min" else -row.quality_low
         if worst <= QUALITY_TOLERANCE * abs(reference):
-            return f"Its {self.metric} is kept to within {QUALITY_TOLERANCE:.0%}."
-        return f"Its {self.metric} looks kept, but more seeds are needed to be sure."
-
-
-def shown_workload(result: Result) -> dict[str, str]:
-    return {key: value for key, value in workload(result).items() if value != "null"}
-
-
-def workload(result: Result) -> dict[str, str]:
-    return {key: show(value) for key, value in result.config.items() if key not in _NOT_WORKLOAD}
-
-
-def overrides_from(baseline: Result, result: Result) -> list[str]:
-    """What to add to the baseline's command to get these settings."""
-    own, theirs = ({key: show(run.config.get(key)) for key in DEFAULTS} for run in (result, baseline))
-    return [f"{key}={value}" for key, value in own.items() if value != theirs[key] and key not in result.no_effect]
-
-
-def can_differ(baseline: Result, result: Result) -> bool:
-    """False where all that sets a run apart had no effect."""
-    same = all(show(value) == show(baseline.applied.get(key)) for key, value in result.applied.items())
-    return not (same and result.no_effect.keys() != baseline.no_effect.keys() and not differences(baseline, result))
-
-
-def differences(baseline: Result, result: Result) -> list[str]:
-    """How a run differs from the baseline in anything but its settings."""
-    found = []
-    sides = {"workload": map(workload, (baseline, result)), "libraries": (baseline.versions, result.versions)}
-    for what, (theirs, own) in sides.items():
-        keys = [key for key in theirs | own if theirs.get(key) != own.get(key)]
-        keys = [key for key in keys if key.partition(".")[0] == key or key.partition(".")[0] not in keys]
-        if keys:
-            listed = ", ".join(f"{key} {own.get(key, 'unset')} against {theirs.get(key, 'unset')}" for key in keys)
-            found.append(f"Other {what} than the baseline: {listed}.")
-    if result.hardware != baseline.hardware:
-        found.append(f"Other hardware than the baseline: {result.hardware} against {baseline.hardware}.")
-    return found
-
-
-def remarks(result: Result) -> list[str]:
-    return [f"{key} has no effect: {why}." for key, why in result.no_effect.items()] + result.notes
+            return f"Its {metric} is kept to within {QUALITY_TOLERANCE:.0%}."
+        return f"Its {metric} looks kept, but more seeds are needed to be sure."

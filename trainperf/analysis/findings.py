@@ -2,15 +2,20 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 from trainperf import machine
+from trainperf.analysis.space import Changes
+from trainperf.applied import Applied
+from trainperf.evidence import Evidence, LayerLayout
+from trainperf.settings import Settings
 from trainperf.trial import Result
 
-# A phase or a copy that takes less of a step than this is not worth a finding.
-_SHARE = 0.05
-_MANY_FAULTS = 500
+# A phase or a copy that takes a smaller share of the step than this is not worth a finding.
+_LEAST_SHARE = 0.05
+_MANY_PAGE_FAULTS = 500
+# Bytes a step that count as a leak. The heap also grows by itself, so it must grow by a total as well.
 _TENSOR_LEAK, _HOST_LEAK, _HOST_LEAK_TOTAL = 1024, 2**16, 4 * 2**20
+_DOUBLE = "64-true"
 
 
 @dataclass(kw_only=True)
@@ -27,142 +32,162 @@ class Finding:
 
 @dataclass
 class Idea:
-    changes: dict[str, Any]
-    evidence: str
+    """Settings that the evidence suggests. None in `changes` takes back a setting that the user gave."""
+
+    changes: Changes
+    because: str
     # Why it would come to nothing, if it does.
     otherwise: str = "no measurable gain"
     module: str | None = None
+    for_input: bool = False
 
 
-def ideas(evidence: dict[str, Any], shares: dict[str, float], bottleneck: str, result: Result) -> list[Idea]:
-    applied, cores = result.applied, machine.cores()
-    on_cpu, found = applied["accelerator"] == "cpu", []
-    if shares["input"] > 2 * _SHARE:
-        text = (
-            f"{shares['input']:.0%} of a step waits for data: the loader alone needs {evidence['loader_ms']:.3g} ms, "
-            f"and a step on a replayed batch {evidence['replayed_ms']:.3g} ms."
-        )
-        on_node = max(1, cores // applied["devices"])
-        idle = evidence["loader_cpu"] < 0.5
-        # Workers that wait on a disk or a network need no core of their own.
-        for workers in (min(on_node, 16), min(4 * on_node, 32))[: 1 + idle]:
-            if workers > (applied["workers"] or 0):
-                found.append(Idea({"workers": workers}, text, f"loading and training already fill the {cores} cores"))
-        if on_cpu and not idle and applied["threads"] > 1 and not evidence["decodes_files"]:
-            shared = {"workers": applied["workers"] or min(on_node, 16), "threads": max(1, applied["threads"] // 2)}
-            found.append(Idea(shared, f"{text} Workers and compute threads compete for the cores."))
-        found += [Idea({"cache": "disk"}, text)] * (applied["cache"] == "none")
-        found += [Idea({"loader": "dali"}, text)] * (evidence["decodes_files"] and "dali" in machine.versions())
-    if shares["communication"] > 2 * _SHARE:
+def ideas(evidence: Evidence, shares: dict[str, float], bottleneck: str, ran: Applied, asked: Settings) -> list[Idea]:
+    """`shares` holds each phase's share of the step."""
+    suggested = []
+    if shares["input"] > 2 * _LEAST_SHARE:
+        suggested += _for_input(evidence, shares["input"], ran)
+    if shares["communication"] > 2 * _LEAST_SHARE:
         text = f"{shares['communication']:.0%} of a step waits on communication between ranks."
-        found.append(Idea({"devices": 1}, text, "one device alone is slower still"))
-    if shares["optimizer"] > _SHARE and not applied["fused_optimizer"]:
-        found.append(Idea({"fused_optimizer": True}, f"The optimizer takes {shares['optimizer']:.0%} of a step."))
-    if bottleneck in ("overhead", "communication") and applied["batch_size"]:
+        suggested.append(Idea({"devices": 1}, text, "one device alone is slower still"))
+    if shares["optimizer"] > _LEAST_SHARE:
+        suggested.append(Idea({"fused_optimizer": True}, f"The optimizer takes {shares['optimizer']:.0%} of a step."))
+    if bottleneck in ("overhead", "communication") and ran.batch_size:
         cost = "Python and the framework take most of" if bottleneck == "overhead" else "Gradients are sent in"
         text = f"{cost} each step. A larger batch spreads that, but changes the maths: check the accuracy."
-        found.append(Idea({"batch_size": 4 * applied["batch_size"], "micro_batch_size": None}, text))
-    if on_cpu and evidence["page_faults"] > _MANY_FAULTS and applied["allocator"] == "default":
-        text = f"Each step takes {evidence['page_faults']:,.0f} page faults on memory that it had just freed."
-        found.append(Idea({"allocator": "pooled"}, text, "page faults are cheap on this machine"))
-    if shares["forward"] + shares["backward"] > 0.3 and bottleneck != "overhead":
-        found += _for_compute(evidence, shares["forward"] + shares["backward"], result)
-    return [idea for idea in found if any(applied[key] != value for key, value in idea.changes.items())]
+        whole = {"micro_batch_size": None} if asked.micro_batch_size else {}
+        suggested.append(Idea({"batch_size": 4 * ran.batch_size} | whole, text))
+    if ran.accelerator == "cpu" and evidence.page_faults > _MANY_PAGE_FAULTS:
+        text = f"Each step takes {evidence.page_faults:,.0f} page faults on memory that it had just freed."
+        suggested.append(Idea({"allocator": "pooled"}, text, "page faults are cheap on this machine"))
+    model_share = shares["forward"] + shares["backward"]
+    if model_share > 0.3 and bottleneck != "overhead":
+        suggested += _for_compute(evidence, model_share, ran, asked)
+    return [idea for idea in suggested if ran.differs_in(idea.changes)]
 
 
-def _for_compute(evidence: dict[str, Any], share: float, result: Result) -> list[Idea]:
-    applied, top = result.applied, evidence["modules"][0]
-    text = f"The model takes {share:.0%} of a step, most of all {top['name']}."
-    found = []
-    if evidence["layouts_if_channels_last"]:
-        lost = _lost(evidence["layouts_if_channels_last"])
-        why = (
-            f"{lost[0]['module']} goes back to {lost[0]['out']}" if lost else "these convolutions gain nothing from it"
-        )
-        found.append(Idea({"channels_last": True}, f"{text} Its convolutions run in NCHW.", why))
-    if applied["precision"] in ("fp32", "tf32") and evidence["best_precision"] != "fp32":
-        found.append(Idea({"precision": evidence["best_precision"]}, f"{text} Check the accuracy in lower precision."))
-    if applied["precision"] in ("bf16", "fp16") and evidence["best_precision"] == "fp32":
-        found.append(Idea({"precision": "fp32"}, f"{text} This device emulates {applied['precision']}."))
-    if applied["accelerator"] == "cuda" and "cuDNN" in evidence["backends"]:
-        found.append(Idea({"cudnn_benchmark": True}, text, "cuDNN's first choice was already its best"))
-    if applied["checkpointing"] != "none":
-        found.append(Idea({"checkpointing": "none"}, "Checkpointing runs the forward pass twice, to save memory."))
-    if result.settings["micro_batch_size"]:
-        found.append(Idea({"micro_batch_size": None}, "Micro-batches trade speed for memory."))
-    if result.settings["attention"] == "math":
-        found.append(Idea({"attention": "auto"}, "Attention runs on the unfused kernel."))
-    if (
-        result.settings["threads"]
-        and applied["accelerator"] == "cpu"
-        and applied["threads"] * applied["devices"] != machine.cores()
-    ):
-        found.append(Idea({"threads": None}, f"{text} It has {applied['threads']} threads on {machine.cores()} cores."))
-    for idea in found:
-        idea.module = top["name"] if idea.evidence.startswith(text) else None
-    return found
+def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Idea]:
+    text = (
+        f"{share:.0%} of a step waits for data: the loader alone needs {evidence.loader_ms:.3g} ms, "
+        f"and a step on a replayed batch {evidence.replayed_ms:.3g} ms."
+    )
+    cores_per_rank = max(1, machine.cores() // ran.devices)
+    counts = [min(cores_per_rank, 16)]
+    if evidence.loader_waits:  # a worker that waits needs no core
+        counts.append(min(4 * cores_per_rank, 32))
+    full = f"loading and training already fill the {machine.cores()} cores"
+    suggested = [Idea({"workers": count}, text, full, for_input=True) for count in counts if count > (ran.workers or 0)]
+    if ran.accelerator == "cpu" and ran.threads > 1 and not evidence.loader_waits and not evidence.decodes_files:
+        shared = {"workers": ran.workers or counts[0], "threads": ran.threads // 2}
+        suggested.append(Idea(shared, f"{text} Workers and compute threads compete for the cores.", for_input=True))
+    if ran.cache == "none":
+        suggested.append(Idea({"cache": "disk"}, text, for_input=True))
+    if evidence.decodes_files and "dali" in machine.versions():
+        suggested.append(Idea({"loader": "torch" if ran.loader == "dali" else "dali"}, text, for_input=True))
+    return suggested
 
 
-def not_tried(evidence: dict[str, Any], result: Result) -> dict[str, str]:
-    found = dict(result.no_effect)
-    if evidence["best_precision"] == "fp32" and result.applied["accelerator"] == "cpu":
-        found["precision=bf16"] = "this CPU has no bf16 instructions"
-    if evidence["channels_last_breaks"]:
-        found["channels_last=true"] = evidence["channels_last_breaks"]
-    if result.applied["compile"] == "none":
-        found["compile=default"] = "not tried, as compiling takes minutes; `trainperf tune` tries it"
-    return found
+def _for_compute(evidence: Evidence, share: float, ran: Applied, asked: Settings) -> list[Idea]:
+    top = evidence.modules[0].name if evidence.modules else None
+    text = f"The model takes {share:.0%} of a step" + (f", most of all {top}." if top else ".")
+    suggested = []
+    if evidence.layouts_if_channels_last:
+        why = "these convolutions gain nothing from it"
+        if lost := _lost(evidence.layouts_if_channels_last):
+            why = f"{lost[0].module} goes back to {lost[0].returns}"
+        suggested.append(Idea({"channels_last": True}, f"{text} Its convolutions run in NCHW.", why, top))
+    is_single, has_half = ran.precision in ("fp32", "tf32"), evidence.best_precision != "fp32"
+    if ran.precision == _DOUBLE or (is_single and has_half):
+        lower = {"precision": evidence.best_precision}
+        suggested.append(Idea(lower, f"{text} Check the accuracy in lower precision.", module=top))
+    elif not is_single and not has_half:
+        suggested.append(Idea({"precision": "fp32"}, f"{text} This device emulates {ran.precision}.", module=top))
+    if ran.on_gpu and "cuDNN" in evidence.backends:
+        suggested.append(Idea({"cudnn_benchmark": True}, text, "cuDNN's first choice was already its best", top))
+    if ran.checkpointing != "none":
+        suggested.append(Idea({"checkpointing": "none"}, "Checkpointing runs the forward pass twice, to save memory."))
+    if asked.micro_batch_size:
+        suggested.append(Idea({"micro_batch_size": None}, "Micro-batches trade speed for memory."))
+    if asked.attention == "math":
+        suggested.append(Idea({"attention": "auto"}, "Attention runs on the unfused kernel."))
+    cores_per_rank = max(1, machine.cores() // ran.devices)
+    if ran.accelerator == "cpu" and ran.threads != cores_per_rank and asked.threads:
+        crowding = f"{text} It has {ran.threads} threads on {machine.cores()} cores."
+        suggested.append(Idea({"threads": None}, crowding, module=top))
+    return suggested
 
 
-def _lost(layouts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def not_tried(evidence: Evidence, result: Result) -> dict[str, str]:
+    ran, reasons = result.ran, dict(result.no_effect)
+    if evidence.best_precision == "fp32" and ran.accelerator == "cpu" and ran.precision != "bf16":
+        reasons["precision=bf16"] = "this CPU has no bf16 instructions"
+    if evidence.channels_last_breaks:
+        reasons["channels_last=true"] = evidence.channels_last_breaks
+    if ran.compile == "none":
+        reasons["compile=default"] = "not tried, as compiling takes minutes; `trainperf tune` tries it"
+    return reasons
+
+
+def _lost(layouts: list[LayerLayout]) -> list[LayerLayout]:
     """Losing the layout matters only if a convolution is still to come."""
-    return [
-        row for i, row in enumerate(layouts) if row["lost"] and any(later["convolution"] for later in layouts[i + 1 :])
-    ]
+    return [row for i, row in enumerate(layouts) if row.lost and any(later.convolution for later in layouts[i + 1 :])]
 
 
 def _short(line: str | None) -> str | None:
     return line and line.removeprefix(os.getcwd() + os.sep)
 
 
-def faults_in_code(evidence: dict[str, Any], shares: dict[str, float], result: Result) -> list[Finding]:
+def faults_in_code(evidence: Evidence, shares: dict[str, float], result: Result) -> list[Finding]:
     """What no override can mend. The gain is that of taking the cost away, which a fix may not reach."""
-    found, busy = [], shares["forward"] + shares["backward"] + shares["optimizer"]
-    copies = {copy["module"]: copy for copy in evidence["copies"]}
+    faults = _layout_faults(evidence, shares, result.ran) + _leaks(evidence)
+    if result.ran.on_gpu:
+        for line, count in evidence.syncs.items():
+            text = f"{_short(line)} waits for the GPU {count} times in each step. Keep the value as a tensor."
+            faults.append(Finding(message=text, line=_short(line)))
+    if evidence.recompiles:
+        faults.append(Finding(message=f"It compiled {evidence.recompiles} more times after the warm-up: shapes vary."))
+    return faults
+
+
+def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -> list[Finding]:
+    busy = shares["forward"] + shares["backward"] + shares["optimizer"]
+    copies = {copy.module: copy for copy in evidence.copies}
 
     def share_of(module: str) -> float:
-        return min(0.9, busy * copies[module]["ms"] / evidence["operator_ms"]) if module in copies else 0
+        return min(0.9, busy * copies[module].ms / evidence.operator_ms) if module in copies else 0
 
-    lost = {row["module"]: row for row in _lost(evidence["layouts"] + evidence["layouts_if_channels_last"])}
-    costly = {name: copy for name, copy in copies.items() if name not in lost and share_of(name) > _SHARE}
-    # A copy inside a kernel is often only the echo, in the backward pass, of a fault that has a name or a line.
-    explained = bool(lost) or any(copy["line"] for copy in costly.values())
-    echoes = sum(share_of(name) for name, copy in costly.items() if not copy["line"])
+    lost = {row.module: row for row in _lost(evidence.layouts + evidence.layouts_if_channels_last)}
+    costly = [copy for name, copy in copies.items() if name not in lost and share_of(name) > _LEAST_SHARE]
+    # A copy with no line is made inside a kernel, often as the backward pass of a fault that is named elsewhere.
+    # If there is such a fault, the copy is charged to it and not reported by itself.
+    has_named_fault = bool(lost) or any(copy.line for copy in costly)
+    unnamed_share = sum(share_of(copy.module) for copy in costly if not copy.line)
+    faults = []
     for name, row in lost.items():
-        gain = 1 / (1 - min(0.9, share_of(name) + echoes / len(lost)))
-        when = "" if result.applied["channels_last"] else "With channels_last=true, "
-        text = f"{when}{name} ({row['type']}) drops channels-last: it takes NHWC and returns {row['out']}, "
-        text += f"so {row['bytes'] / 2**20:.3g} MB are reordered there and again at the next convolution. Replace it."
-        found.append(Finding(message=text, module=name, gain=gain, line=_short(copies.get(name, {}).get("line"))))
-    for name, copy in costly.items():
-        if copy["line"] or not explained:
-            line = _short(copy["line"])
-            text = f"{name} makes a hidden copy of a transposed or sliced tensor{f' at {line}' if line else ''}: "
-            text += f"{copy['mb']:.3g} MB and {copy['ms']:.3g} ms a step, backward pass included."
-            found.append(Finding(message=text, module=name, gain=1 / (1 - share_of(name)), line=line))
-    host = evidence["host_growth"]
-    host = host if host > _HOST_LEAK and host * evidence["steps"] > _HOST_LEAK_TOTAL else 0
-    if growth := evidence["tensor_growth"] if evidence["tensor_growth"] > _TENSOR_LEAK else host:
-        holder = next(iter(evidence["growing"]), None)
-        text = f"Memory grows by {growth / 2**20:.3g} MB with every step, which is a leak. "
-        text += f"{holder} gets longer each step: keep plain numbers in it, or clear it." if holder else ""
-        found.append(Finding(message=text.strip(), module=holder))
-    if result.applied["accelerator"] == "cuda":
-        for line, count in evidence["syncs"].items():
-            text = f"{_short(line)} waits for the GPU {count} times in each step. Keep the value as a tensor."
-            found.append(Finding(message=text, line=_short(line)))
-    if evidence["recompiles"]:
-        found.append(
-            Finding(message=f"It compiled {evidence['recompiles']} more times after the warm-up: shapes vary.")
-        )
-    return found
+        gain = 1 / (1 - min(0.9, share_of(name) + unnamed_share / len(lost)))
+        when = "" if ran.channels_last else "With channels_last=true, "
+        text = f"{when}{name} ({row.type}) drops channels-last: it takes NHWC and returns {row.returns}, "
+        text += f"so {row.bytes / 2**20:.3g} MB are reordered there and again at the next convolution. Replace it."
+        line = _short(copies[name].line) if name in copies else None
+        faults.append(Finding(message=text, module=name, gain=gain, line=line))
+    for copy in costly:
+        if copy.line or not has_named_fault:
+            line = _short(copy.line)
+            place = f" at {line}" if line else ""
+            text = f"{copy.module} makes a hidden copy of a transposed or sliced tensor{place}: "
+            text += f"{copy.mb:.3g} MB and {copy.ms:.3g} ms a step, backward pass included."
+            faults.append(Finding(message=text, module=copy.module, gain=1 / (1 - share_of(copy.module)), line=line))
+    return faults
+
+
+def _leaks(evidence: Evidence) -> list[Finding]:
+    if evidence.tensor_growth > _TENSOR_LEAK:
+        growth = evidence.tensor_growth
+    elif evidence.host_growth > _HOST_LEAK and evidence.host_growth * evidence.steps > _HOST_LEAK_TOTAL:
+        growth = evidence.host_growth
+    else:
+        return []
+    text = f"Memory grows by {growth / 2**20:.3g} MB with every step, which is a leak."
+    if holder := next(iter(evidence.growing), None):
+        text += f" {holder} gets longer each step: keep plain numbers in it, or clear it."
+    return [Finding(message=text, module=holder)]

@@ -4,11 +4,6 @@ from trainperf import metrics
 from trainperf.trial import Result
 
 _PARALLELISM = ("devices", "num_nodes", "strategy", "tensor_parallel")
-_SPEED = metrics.SAMPLES_PER_S
-
-
-def ranks_of(result: Result) -> int:
-    return int(result.applied.get("devices") or 1) * int(result.applied.get("num_nodes") or 1)
 
 
 def scaling_efficiency(result: Result, others: list[Result]) -> float | None:
@@ -18,11 +13,15 @@ def scaling_efficiency(result: Result, others: list[Result]) -> float | None:
         return {key: value for key, value in run.config.items() if key not in _PARALLELISM}
 
     def timed(run: Result) -> bool:
-        return run.status == "ok" and _SPEED in run.metrics
+        return run.status == "ok" and metrics.SAMPLES_PER_S in run.metrics
 
-    if not timed(result) or ranks_of(result) == 1:
+    if not timed(result) or result.ran.ranks == 1:
         return None
-    singles = [run.metrics[_SPEED] for run in others if timed(run) and ranks_of(run) == 1 and rest(run) == rest(result)]
+    singles = [
+        run.metrics[metrics.SAMPLES_PER_S]
+        for run in others
+        if timed(run) and run.ran.ranks == 1 and rest(run) == rest(result)
+    ]
     if not singles:
         return None
-    return round(result.metrics[_SPEED] / (ranks_of(result) * sum(singles) / len(singles)), 4)
+    return round(result.metrics[metrics.SAMPLES_PER_S] / (result.ran.ranks * sum(singles) / len(singles)), 4)

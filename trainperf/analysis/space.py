@@ -1,23 +1,26 @@
-"""What `tune` searches, in which order, and what it leaves alone."""
+"""The values that `tune` tries next. Each field of Settings says whether it is searched, and in which stage."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from trainperf import machine
+from trainperf.applied import Applied
 from trainperf.rules import divisors
+from trainperf.searching import LeftOut, Searched, Stage
+from trainperf.settings import TUNING
 
 Changes = dict[str, Any]
 
-LEFT_OUT = {
-    "batch_size": "it changes the maths",
-    "accelerator": "it chooses the hardware",
-    "devices": "it chooses the hardware",
-    "num_nodes": "it chooses the hardware",
-    "tensor_parallel": "it needs a plan for the model",
-}
-# What takes less of a step than this cannot repay a trial.
-_SHARE = 0.02
+SEARCHED = {key: entry for key, entry in TUNING.items() if isinstance(entry, Searched)}
+LEFT_OUT = {key: entry.reason for key, entry in TUNING.items() if isinstance(entry, LeftOut)}
+# These gain most, so they lead their stages. The others follow in the order of their fields.
+_SOONEST = ("channels_last", "precision", "allocator", "cache", "workers", "threads")
+# Tried where the value before it cannot work. A RAM cache is no faster than a file that the kernel holds in memory,
+# and every process fills it again.
+STAND_INS = {("cache", "disk"): "ram"}
+# A phase that takes a smaller share of the step than this cannot repay a trial.
+_LEAST_SHARE = 0.02
 
 
 @dataclass
@@ -34,158 +37,166 @@ class Facts:
 
 @dataclass
 class State:
-    """The best settings so far. Their `speedup` has made the parts of a step that they left alone weigh more."""
+    """What really ran under the best settings so far, and their speedup over the baseline.
 
-    applied: dict[str, Any]
+    The diagnosis gave each phase's share of the baseline's step. Times `speedup`, that is its share now.
+    """
+
+    ran: Applied
     facts: Facts
     speedup: float = 1.0
 
     @property
-    def on_gpu(self) -> bool:
-        return bool(self.applied["accelerator"] == "cuda")
-
-    @property
     def cores(self) -> int:
-        return max(1, machine.cores() // int(self.applied["devices"]))
-
-    @property
-    def loading_is_cheap(self) -> bool:
-        return self.facts.input_share * self.speedup < _SHARE
+        return max(1, machine.cores() // self.ran.devices)
 
 
-# Each gives the values to try, or the reason for trying none.
-Options = list[Any] | str
+# The values to try, or the reason for trying none.
+Offer = list[Any] | str
 
 
-def _precision(state: State) -> Options:
-    if state.on_gpu:
-        return ["bf16", "fp16", "tf32"]
-    return [name for name in ("bf16", "fp16") if machine.cpu_supports(name)] or "this CPU has no bf16 instructions"
+def _declared(key: str) -> list[Any]:
+    return list(SEARCHED[key].values)
 
 
-def _channels_last(state: State) -> Options:
-    return [True] if state.facts.convolutions else "the model has no convolutions"
+def _precision(state: State) -> Offer:
+    if state.ran.on_gpu:
+        return _declared("precision")
+    native = [name for name in ("bf16", "fp16") if machine.cpu_supports(name)]
+    if state.ran.precision != "fp32":  # the project's own choice may be emulated, or double
+        native.append("fp32")
+    return native or "this CPU has no bf16 instructions"
 
 
-def _cudnn_benchmark(state: State) -> Options:
-    return _channels_last(state) if state.on_gpu else "it needs a CUDA device"
+def _channels_last(state: State) -> Offer:
+    return _declared("channels_last") if state.facts.convolutions else "the model has no convolutions"
 
 
-def _fused_optimizer(state: State) -> Options:
-    return [True] if state.facts.optimizer_share * state.speedup >= _SHARE / 2 else "the optimizer takes under 1%"
+def _cudnn_benchmark(state: State) -> Offer:
+    if not state.ran.on_gpu:
+        return "it needs a CUDA device"
+    return _declared("cudnn_benchmark") if state.facts.convolutions else "the model has no convolutions"
 
 
-def _attention(state: State) -> Options:
-    if state.applied["attention"] == "auto":
+def _fused_optimizer(state: State) -> Offer:
+    if state.facts.optimizer_share * state.speedup < _LEAST_SHARE / 2:
+        return f"the optimizer takes under {_LEAST_SHARE / 2:.0%}"
+    return _declared("fused_optimizer")
+
+
+def _attention(state: State) -> Offer:
+    if state.ran.attention == "auto":
         return "the model does not use scaled_dot_product_attention"
-    return ["flash", "efficient", "cudnn"] if state.on_gpu else ["flash", "math"]
+    return _declared("attention") if state.ran.on_gpu else ["flash", "math"]
 
 
-def _threads(state: State) -> Options:
-    if state.on_gpu:
+def _threads(state: State) -> Offer:
+    if state.ran.on_gpu:
         return "the GPU does the computing"
-    return sorted({max(1, state.cores // 2), max(1, state.cores - (state.applied["workers"] or 0)), state.cores})
+    return sorted({max(1, state.cores // 2), max(1, state.cores - (state.ran.workers or 0)), state.cores})
 
 
-def smaller_micro_batches(applied: dict[str, Any]) -> list[int]:
-    """Divisors of a device's share of the batch, each at most half the one before."""
-    if not applied["batch_size"] or not isinstance(size := applied["micro_batch_size"], int):
+def _micro_batch_sizes(ran: Applied) -> list[int]:
+    """The divisors of one device's share of the batch."""
+    return divisors((ran.batch_size or 0) * ran.tensor_parallel // ran.ranks)
+
+
+def smaller_micro_batches(ran: Applied) -> list[int]:
+    """Each at most half the one before."""
+    if not isinstance(ran.micro_batch_size, int):
         return []
-    sizes = [size]
-    for divisor in reversed(divisors(whole_micro_batch(applied))):
-        sizes += [divisor] * (2 * divisor <= sizes[-1])
+    sizes = [ran.micro_batch_size]
+    for size in reversed(_micro_batch_sizes(ran)):
+        if 2 * size <= sizes[-1]:
+            sizes.append(size)
     return sizes[1:]
 
 
-def whole_micro_batch(applied: dict[str, Any]) -> int:
-    return int(applied["batch_size"] * applied["tensor_parallel"] // applied["devices"])
-
-
-def _micro_batch_size(state: State) -> Options:
-    applied = state.applied
-    if not applied["batch_size"]:
+def _micro_batch_size(state: State) -> Offer:
+    ran = state.ran
+    if not ran.batch_size or not isinstance(ran.micro_batch_size, int):
         return "the loader makes its own batches"
     # Larger, now that other settings may have made room. Smaller, so that the activations fit a CPU's caches.
-    larger = [size for size in divisors(whole_micro_batch(applied)) if size > applied["micro_batch_size"]]
-    smaller = [] if state.on_gpu else smaller_micro_batches(applied)[:1]
+    larger = [size for size in _micro_batch_sizes(ran) if size > ran.micro_batch_size]
+    smaller = [] if ran.on_gpu else smaller_micro_batches(ran)[:1]
     return [*larger[-1:], *larger[:1], *smaller] or "the whole batch fits"
 
 
-def _checkpointing(state: State) -> Options:
-    return ["none", "selective"] if state.applied["checkpointing"] != "none" else "it only saves memory"
+def _checkpointing(state: State) -> Offer:
+    return _declared("checkpointing") if state.ran.checkpointing != "none" else "it only saves memory"
 
 
-def _strategy(state: State) -> Options:
-    return ["ddp", "fsdp"] if state.applied["devices"] > 1 else "there is one device"
+def _strategy(state: State) -> Offer:
+    return _declared("strategy") if state.ran.devices > 1 else "there is one device"
 
 
-def _for_input(values: Callable[[State], Options]) -> Callable[[State], Options]:
-    return lambda state: f"loading takes under {_SHARE:.0%}" if state.loading_is_cheap else values(state)
-
-
-def _loader(state: State) -> Options:
+def _loader(state: State) -> Offer:
     if not state.facts.decodes_files:
         return "DALI needs image files in trainperf's data module"
-    return ["torch", "dali"] if "dali" in machine.versions() else "DALI is not installed"
+    return _declared("loader") if "dali" in machine.versions() else "DALI is not installed"
 
 
-def _workers(state: State) -> Options:
+def _workers(state: State) -> Offer:
     most = min(state.cores, 16)
-    counts = {max(1, most // 2), most, min(4 * most, 32) if state.facts.loader_waits else most}
-    # On a CPU, workers take their cores from the model.
-    return sorted(counts | {max(1, most // 4) if state.on_gpu else 0})
+    counts = {max(1, most // 2), most}
+    if state.facts.loader_waits:  # a worker that waits needs no core
+        counts.add(min(4 * most, 32))
+    # On a CPU, workers take their cores from the model, so none may be best.
+    counts.add(max(1, most // 4) if state.ran.on_gpu else 0)
+    return sorted(counts)
 
 
-def _prefetch(state: State) -> Options:
-    return [4] if state.applied["workers"] else "there are no workers"
+def _prefetch(state: State) -> Offer:
+    return _declared("prefetch") if state.ran.workers else "there are no workers"
 
 
-def _compile(state: State) -> Options:
-    return ["default", "reduce-overhead", "max-autotune"] if state.on_gpu else ["default"]
+def _compile(state: State) -> Offer:
+    return _declared("compile") if state.ran.on_gpu else ["default"]
 
 
-MODEL: dict[str, Callable[[State], Options]] = {
-    "channels_last": _channels_last,
+# The settings whose values depend on the run. Any other is tried at the values that its field declares.
+_FITTED_TO_THE_RUN: dict[str, Callable[[State], Offer]] = {
     "precision": _precision,
-    "allocator": lambda state: ["pooled"],
-    "fused_optimizer": _fused_optimizer,
+    "channels_last": _channels_last,
     "cudnn_benchmark": _cudnn_benchmark,
-    "strategy": _strategy,
-}
-INPUT: dict[str, Callable[[State], Options]] = {
-    # A RAM cache is no faster than one that the kernel holds for a file, and is filled again by every process.
-    "cache": _for_input(lambda state: ["disk"]),
-    "workers": _for_input(_workers),
-    "loader": _for_input(_loader),
-}
-FINE: dict[str, Callable[[State], Options]] = {
-    "threads": _threads,
-    "checkpointing": _checkpointing,
-    "micro_batch_size": _micro_batch_size,
+    "fused_optimizer": _fused_optimizer,
     "attention": _attention,
-    "prefetch": _for_input(_prefetch),
+    "threads": _threads,
+    "micro_batch_size": _micro_batch_size,
+    "checkpointing": _checkpointing,
+    "strategy": _strategy,
+    "loader": _loader,
+    "workers": _workers,
+    "prefetch": _prefetch,
+    "compile": _compile,
 }
-SEARCHED = MODEL | INPUT | FINE | {"compile": _compile}
-# Tried where the value before it cannot work.
-STAND_INS = {("cache", "disk"): "ram"}
+
+
+def _offer(key: str, state: State) -> Offer:
+    loads = SEARCHED[key].stage is Stage.INPUT or key == "prefetch"
+    if loads and state.facts.input_share * state.speedup < _LEAST_SHARE:
+        return f"loading takes under {_LEAST_SHARE:.0%}"
+    return _FITTED_TO_THE_RUN[key](state) if key in _FITTED_TO_THE_RUN else _declared(key)
 
 
 def order(facts: Facts) -> list[str]:
     """The bottleneck hides every other gain, so it comes first. Compiling slows each later trial, so it is last."""
-    keys = [*INPUT, *MODEL] if facts.bottleneck == "input" else [*MODEL, *INPUT]
+    stages = [Stage.INPUT, Stage.MODEL] if facts.bottleneck == "input" else [Stage.MODEL, Stage.INPUT]
+    stages += [Stage.MINOR, Stage.LAST]
+    keys = sorted(dict.fromkeys([*_SOONEST, *SEARCHED]), key=lambda key: stages.index(SEARCHED[key].stage))
     first = {"optimizer": ["fused_optimizer"], "communication": ["strategy"]}.get(facts.bottleneck or "", [])
-    return list(dict.fromkeys([*first, *keys, *FINE, "compile"]))
+    return list(dict.fromkeys([*first, *keys]))
 
 
 def moves(key: str, state: State, choices: dict[str, list[Any]]) -> list[Changes] | str:
-    """`choices` holds the user's own values for a key; a single one fixes it."""
+    """The changes to try for a key, or why there are none. `choices` holds the user's values; a single one fixes it."""
     if len(choices.get(key, ())) == 1:
         return "you set it"
-    values = choices.get(key) or SEARCHED[key](state)
+    values = choices.get(key) or _offer(key, state)
     if isinstance(values, str):
         return values
-    found = [{key: value} for value in dict.fromkeys(values)]
-    if key == "workers" and not state.on_gpu and "threads" not in choices and not state.facts.loader_waits:
+    changes = [{key: value} for value in dict.fromkeys(values)]
+    if key == "workers" and not state.ran.on_gpu and "threads" not in choices and not state.facts.loader_waits:
         # Workers and compute threads compete, so either change alone can lose where the two together gain.
-        found += [{key: count, "threads": max(1, state.cores // 2)} for count in values if count]
-    return [move for move in found if any(state.applied[name] != value for name, value in move.items())]
+        changes += [{key: count, "threads": max(1, state.cores // 2)} for count in values if count]
+    return [move for move in changes if state.ran.differs_in(move)]

@@ -16,10 +16,11 @@ from trainperf.report.terminal import console
 def compare(arguments: argparse.Namespace) -> int:
     # The command is soon over, and collecting among MLflow's rows would take a quarter of its time.
     gc.disable()
-    given, names = store_arguments(arguments.overrides)
+    given, names = store_arguments(arguments.overrides, "recipe.goal")
     names = [given["experiment"], *names] if "experiment" in given else names
     keys = ("baseline", "target", "fail_if_slower", "fail_if_larger", "fail_if_worse", "report")
-    comparison = api.compare(*names, tracking_uri=given.get("tracking_uri"), **{k: getattr(arguments, k) for k in keys})
+    options = {key: getattr(arguments, key) for key in keys}
+    comparison = api.compare(*names, tracking_uri=given.get("tracking_uri"), goal=given.get("recipe.goal"), **options)
     show_comparison(comparison, arguments)
     return int(bool(comparison.failures))
 

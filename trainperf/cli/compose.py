@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -24,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainperf import conf
 from trainperf.cli import schema
+from trainperf.cli.hydra_internals import HydraApp, expand_sweep
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.settings import DEFAULTS, without_header
 from trainperf.tracking.secrets import hide
@@ -51,22 +47,19 @@ class Composer:
         # Settings start as None, so that a composed config shows which of them an override, a file or a preset gave.
         keys = dict.fromkeys(DEFAULTS) | vars(Options()) | {"recipe": schema.COMMON}
         ConfigStore.instance().store("keys", keys)
-        search_path = create_config_search_path(f"file://{Path(conf.__file__).parent}")
-        if config_dir:
-            folder = Path(config_dir).expanduser().resolve()
+        folder = Path(config_dir).expanduser().resolve() if config_dir else None
+        if folder:
             if not folder.is_dir():
                 raise ConfigError(f"--config-dir {config_dir} is not a folder.")
-            search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
             for group in _GROUPS:
                 for file in folder.glob(f"{group}/*.yaml"):
                     read_yaml(file)  # for its limits and its error messages
-        GlobalHydra.instance().clear()
-        self.hydra = Hydra.create_main_hydra2("trainperf", search_path)
+        self.hydra = HydraApp(Path(conf.__file__).parent, folder)
         self.parser = OverridesParser.create(self.hydra.config_loader)
-        self.name, self.own_groups = _BASE, bool(config_dir)
+        self.name, self.has_users_groups = _BASE, bool(config_dir)
         self.named: set[str] = set()  # the keys in the user's file and overrides, even those set to null
-        if config_name and (found := _find_file(config_dir, config_name)):
-            self._layer(found)
+        if config_name and (file := _find_file(config_dir, config_name)):
+            self._layer(file)
 
     def _layer(self, file: Path) -> None:
         """Put the user's file over the defaults, whether or not it lists them itself."""
@@ -110,9 +103,13 @@ class Composer:
         quoted = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
         # Hydra's grammar would turn 007 into 7, and refuses ~, brackets and other scripts in a bare path.
         is_text = key in _TEXT_KEYS and value != "null" and not re.search(r"""^['"]|,|\$\{""", value)
-        for attempt in (
-            [quoted] if is_text else [argument] if re.search(r"""[,(\[{'"]""", value) else [argument, quoted]
-        ):
+        if is_text:
+            attempts = [quoted]
+        elif re.search(r"""[,(\[{'"]""", value):  # a sweep, a list or quotes: a mistake in it is not plain text
+            attempts = [argument]
+        else:
+            attempts = [argument, quoted]
+        for attempt in attempts:
             try:
                 return self.parser.parse_override(attempt)
             except HydraException as error:
@@ -121,7 +118,7 @@ class Composer:
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         try:
-            return self.hydra.compose_config(self.name, overrides, mode, validate_sweep_overrides=False)
+            return self.hydra.compose(self.name, overrides, mode)
         except (HydraException, OmegaConfBaseException) as error:
             raise self._explain(error, overrides) from None
 
@@ -149,7 +146,7 @@ class Composer:
         """Every trial, checked. Whatever can be refused without composing is refused first, which is quick."""
         overrides = self.parse(arguments)
         self._check(overrides)
-        first = BasicSweeper.split_arguments(overrides, None)[0][0]
+        first = expand_sweep(overrides)[0]
         head = self.compose(first, RunMode.MULTIRUN)
         if "BasicSweeper" not in head.hydra.sweeper._target_:
             raise ConfigError("Only Hydra's basic sweeper is supported: every trial is checked before the first runs.")
@@ -162,7 +159,7 @@ class Composer:
         self.named |= {override.key_or_group for override in overrides}
         self.launcher = head.hydra.launcher._target_
         self.arguments = [o.input_line or "" for o in overrides]
-        combinations = BasicSweeper.split_arguments(overrides, None)[0]
+        combinations = expand_sweep(overrides)
         # Composing takes a tenth of a second, so it is done once for all trials that differ only in plain values.
         plain = {text: self._plain_value(text) for text in {text for texts in combinations for text in texts}}
         composed = {}
@@ -199,7 +196,7 @@ class Composer:
 
     def _check_value(self, key: str, value: Any) -> None:
         group, _, inner = key.partition(".")
-        is_group = key in _GROUPS or (self.own_groups and key not in schema.TOP_LEVEL and "." not in key)
+        is_group = key in _GROUPS or (self.has_users_groups and key not in schema.TOP_LEVEL and "." not in key)
         if is_group and (options := self.hydra.config_loader.get_group_options(key)):
             if value not in options:
                 raise ConfigError(
@@ -208,11 +205,11 @@ class Composer:
         elif group.startswith("hydra") or "${" in str(value):
             return
         elif group not in schema.GROUP_KEYS:
-            dotted = {f"{name}.{own}": str for name, keys in schema.GROUP_KEYS.items() for own in keys}
+            dotted = {f"{name}.{inner_key}": str for name, keys in schema.GROUP_KEYS.items() for inner_key in keys}
             if nested := [name for name in dotted if name.endswith(f".{key}")]:
                 raise ConfigError(f"Unknown key {key}. Did you mean {' or '.join(nested)}?")
             parse_key(key, value, schema.TOP_LEVEL | dotted | dict.fromkeys(_GROUPS, str))
-        elif inner in schema.GROUP_KEYS[group] and not self.own_groups:
+        elif inner in schema.GROUP_KEYS[group] and not self.has_users_groups:
             parse_key(inner, value, schema.GROUP_KEYS[group], f"{group}.")
 
     def _explain(self, error: Exception, overrides: list[str]) -> ConfigError:
@@ -225,7 +222,7 @@ class Composer:
         if key.startswith(("recipe.args.", "recipe.trainer.")):
             return ConfigError(f"{key} is a new key, so it needs a plus sign: +{key}=...")
         config = self.compose([text for text in overrides if text.partition("=")[0] in _GROUPS])
-        known = [f"{group}.{own}" for group in schema.GROUP_KEYS for own in config[group]]
+        known = [f"{group}.{inner_key}" for group in schema.GROUP_KEYS for inner_key in config[group]]
         group = key.partition(".")[0]
         where = f" for {group}={config[group].get('name')}" if group in schema.GROUP_KEYS else ""
         return ConfigError(f"Unknown key {key}{where}.{did_you_mean(key, known)}")

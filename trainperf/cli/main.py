@@ -102,13 +102,18 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("-cd", "--config-dir", "-cp", "--config-path", metavar="DIR", help="a folder of your own configs")
         add("-cn", "--config-name", metavar="FILE", help="a config or settings file of your own")
     elif command == "compare":
-        add("overrides", nargs="*", metavar="SOURCE", help="experiments, run ids or JSON files; and tracking_uri=URI")
+        add(
+            "overrides",
+            nargs="*",
+            metavar="SOURCE",
+            help="experiments, run ids or JSON files; tracking_uri=, recipe.goal=",
+        )
         add("--baseline", metavar="LABEL", help="a label or run id; default: the first source's plainest settings")
         add("--target", type=float, help="the quality to time; default: within 1%% of the baseline's")
         add("--report", metavar="FILE", help="where to write the HTML report")
-        add("--fail-if-slower", metavar="5%", help="exit with 1 if throughput fell by more")
-        add("--fail-if-larger", metavar="5%", help="the same, if peak memory grew by more")
-        add("--fail-if-worse", metavar="1%", help="the same, if quality fell by more")
+        add("--fail-if-slower", metavar="SHARE", help="exit with 1 if throughput fell by more, as in 5%%")
+        add("--fail-if-larger", metavar="SHARE", help="the same, if peak memory grew by more")
+        add("--fail-if-worse", metavar="SHARE", help="the same, if quality fell by more")
     else:
         add("overrides", nargs="*", metavar="KEY=VALUE", help="experiment=NAME, tracking_uri=URI")
     if command in ("compare", "bench"):

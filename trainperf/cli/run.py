@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+
 from trainperf import machine, metrics
-from trainperf.analysis.compare import compare_runs
+from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
 from trainperf.api import publish
 from trainperf.cli import schema
@@ -81,20 +83,16 @@ def _conclude(session: Session, results: list[Result]) -> None:
 def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Result]:
     """Each of the launcher's jobs supervises one trial, wherever it lands."""
     job = functools.partial(_job, os.getcwd(), composer.command, [label_of(point) for point in points])
-    with (
-        Display() as display,
-        Session(points[0].trial.options, display) as session,
-    ):  # the store exists before they race
+    # The session creates the store before the jobs can race to.
+    with Display() as display, Session(points[0].trial.options, display) as session:
         display.say(f"Handing {len(points)} trials to {composer.launcher.rpartition('.')[2]}.")
-        returns = composer.hydra.multirun(composer.name, job, composer.arguments, with_log_configuration=False)
-        results = [Result.from_json(done.return_value) for batch in returns for done in batch]
+        returns = composer.hydra.launch(composer.name, job, composer.arguments)
+        results = [Result.from_json(done.return_value) for done in returns]
         _conclude(session, results)
     return results
 
 
 def _job(folder: str, command: list[str] | None, names: list[str], config: Any) -> dict[str, Any]:
-    from hydra.core.hydra_config import HydraConfig
-
     os.chdir(folder)
     trial = schema.to_trial(resolved(config, {}), command)
     with Session(trial.options, first_node=is_first_node(trial)) as session:

@@ -37,7 +37,7 @@ def _fraction(value: Any) -> float:
 
 @functools.cache
 def _model_names(package: str) -> frozenset[str]:
-    """Read from the source: importing either package takes several seconds."""
+    """What its `list_models` gives, read from the source so that a typo is refused without loading torch."""
     spec = importlib.util.find_spec(package)
     files = Path(spec.origin).parent.glob("models/*.py") if spec and spec.origin else ()
     pattern = re.compile(r"^@register_model\b.*\n(?:(?!def ).*\n)*?def (\w+)", re.MULTILINE)
@@ -107,17 +107,17 @@ def _recipe(config: Mapping[str, Any]) -> Recipe:
         key: parse_key(key, value, GROUP_KEYS["recipe"], "recipe.") if built_in or key in ours else value
         for key, value in config["recipe"].items()
     }
-    own = {key: recipe.pop(key) for key in ours if key in recipe}
-    if not own.get("target"):
+    fields = {key: recipe.pop(key) for key in ours if key in recipe}
+    if not fields.get("target"):
         raise ConfigError("recipe=custom needs the function that builds your model: recipe.target=train.py:build.")
-    own.setdefault("name", "custom")
-    if own["name"] == "custom":
+    fields.setdefault("name", "custom")
+    if fields["name"] == "custom":
         for key in recipe:
             raise ConfigError(f"Unknown key recipe.{key}. Arguments of your function go in +recipe.args.{key}.")
-        return Recipe(**own)
+        return Recipe(**fields)
     data = dict(config["data"])
     if built_in:
         data = {key: parse_key(key, value, GROUP_KEYS["data"], "data.") for key, value in data.items()}
         if data["name"] == "image_folder" and not data["root"]:
             raise ConfigError("data=image_folder needs the folder: data.root=PATH.")
-    return Recipe(**own | {"args": recipe | own.get("args", {}) | {"data": data}})
+    return Recipe(**fields | {"args": recipe | fields.get("args", {}) | {"data": data}})

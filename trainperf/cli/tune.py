@@ -9,9 +9,10 @@ from trainperf.cli.compose import Composer, Point
 from trainperf.errors import ConfigError
 from trainperf.files import write_json
 from trainperf.report.terminal import console
-from trainperf.report.tuning import print_tuning
+from trainperf.report.tuning import exec_line, print_tuning
 from trainperf.settings import DEFAULTS
-from trainperf.tracking.secrets import hide, secrets_in
+from trainperf.tracking.secrets import hide, hide_command, secrets_in
+from trainperf.trial import Trial
 
 _ONLY_FOR_TUNE = (*DEFAULTS, "budget", "objective", "tolerance")
 
@@ -27,10 +28,18 @@ def tune(arguments: argparse.Namespace, composer: Composer, points: list[Point])
     print_tuning(out, tuning)
     if arguments.json:
         write_json(Path(arguments.json), tuning.to_json())
-    words = [word for word in arguments.overrides if word.lstrip("+").partition("=")[0] not in _ONLY_FOR_TUNE]
     out.print(f"\nWrote {arguments.output}. To train with it:", soft_wrap=True)
-    out.print(f"  trainperf.Trainer(trainperf.Settings.load({arguments.output!r}), ...)", soft_wrap=True)
-    if not arguments.config_name and not arguments.config_dir:
-        command = shlex.join(["trainperf", "run", "--config-name", arguments.output, *words])
-        out.print(f"  {hide(command, secrets_in(trial.config()))}", soft_wrap=True)
+    for line in _ways_to_train(arguments, trial):
+        print(f"  {line}")  # not through rich, which would expand a tab
     return int(tuning.stopped or tuning.quality == "worse")
+
+
+def _ways_to_train(arguments: argparse.Namespace, trial: Trial) -> list[str]:
+    secrets = secrets_in(trial.config())
+    if trial.recipe.command:
+        return [exec_line(arguments.output, hide_command(trial.recipe.command, secrets))]
+    lines = [f"trainperf.Trainer({arguments.output!r}, ...)"]
+    if not arguments.config_name and not arguments.config_dir:
+        words = [word for word in arguments.overrides if word.lstrip("+").partition("=")[0] not in _ONLY_FOR_TUNE]
+        lines.append(hide(shlex.join(["trainperf", "run", "--config-name", arguments.output, *words]), secrets))
+    return lines

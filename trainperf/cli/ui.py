@@ -10,12 +10,16 @@ from trainperf.tracking.ui import serve
 _KEYS = ("experiment", "tracking_uri")
 
 
-def store_arguments(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The values of `experiment=` and `tracking_uri=`, and the other words."""
-    pairs = [word.partition("=") for word in words]
-    return {key: value for key, _, value in pairs if key in _KEYS and value}, [
-        "".join(p) for p in pairs if p[0] not in _KEYS or not p[2]
-    ]
+def store_arguments(words: list[str], *more_keys: str) -> tuple[dict[str, str], list[str]]:
+    """The values of `experiment=`, `tracking_uri=` and `more_keys`, and the other words."""
+    given, others = {}, []
+    for word in words:
+        key, _, value = word.partition("=")
+        if value and key in (*_KEYS, *more_keys):
+            given[key] = value
+        else:
+            others.append(word)
+    return given, others
 
 
 def ui(arguments: argparse.Namespace) -> int:

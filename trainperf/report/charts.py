@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from trainperf.analysis.comparison import Comparison, Row
+from trainperf.analysis.goals import named_with_direction
 
 _MAX_ROWS, _MAX_CURVES = 20, 8
 _GREY, _INK = "#7b8494", "#1c2330"
@@ -35,7 +36,7 @@ Numbered = list[tuple[int, Row]]
 
 def charts(comparison: Comparison) -> dict[str, str]:
     """Titles and pictures. Of many rows, the baseline and the fastest are drawn."""
-    timed = [(number, row) for number, row in enumerate(comparison.rows, 1) if row.speedup]
+    timed = [(number, row) for number, row in enumerate(comparison.rows, 1) if row.speedup and not row.other_workload]
     rows = sorted(
         sorted(timed, key=lambda pair: (pair[0] > 1, -(pair[1].speedup or 0)))[:_MAX_ROWS], key=lambda p: p[0]
     )
@@ -43,11 +44,11 @@ def charts(comparison: Comparison) -> dict[str, str]:
         return {}
     some = f", the {_MAX_ROWS - 1} fastest" if len(timed) > _MAX_ROWS else ""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
-        made = {f"Speedup over the baseline{some}": _speedups(rows, comparison.margin)}
-        made["What the speed costs"] = _trade_offs(rows, comparison.metric)
+        figures = {f"Speedup over the baseline{some}": _speedups(rows, comparison.margin)}
+        figures["What the speed costs"] = _trade_offs(rows, comparison)
         if learners := [(number, row) for number, row in rows if row.curves][:_MAX_CURVES]:
-            made["Learning curves"] = _curves(learners, comparison)
-        return {title: _svg(figure) for title, figure in made.items()}
+            figures["Learning curves"] = _curves(learners, comparison)
+        return {title: _svg(figure) for title, figure in figures.items()}
 
 
 def _svg(figure: Figure) -> str:
@@ -80,9 +81,11 @@ def _speedups(rows: Numbered, margin: float) -> Figure:
     return figure
 
 
-def _trade_offs(rows: Numbered, metric: str | None) -> Figure:
+def _trade_offs(rows: Numbered, comparison: Comparison) -> Figure:
     figure = Figure((9.4, 3.2), layout="constrained")
-    measures = {"peak memory, MB": "peak_mb"} | ({metric: "quality"} if metric else {})
+    measures = {"peak memory, MB": "peak_mb"}
+    if comparison.metric:
+        measures[named_with_direction(comparison.metric, comparison.goal)] = "quality"
     for axes, (title, name) in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures.items(), strict=True):
         for number, row in rows:
             if getattr(row, name) is not None:
@@ -107,7 +110,10 @@ def _curves(rows: Numbered, comparison: Comparison) -> Figure:
             by_samples.plot(samples, values, **style)
     for axes in (by_time, by_samples) if comparison.target is not None else ():
         axes.axhline(comparison.target, color=_GREY, linestyle=":")
-    by_time.set(xlabel="seconds of training (dotted: the target)", ylabel=comparison.metric)
+    by_time.set(
+        xlabel="seconds of training (dotted: the target)",
+        ylabel=named_with_direction(comparison.metric, comparison.goal),
+    )
     by_samples.set(xlabel="samples seen (faint: further seeds)")
     by_samples.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(loc="outside lower center", ncols=2, frameon=False)

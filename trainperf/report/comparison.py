@@ -11,13 +11,20 @@ from rich.console import Console
 
 from trainperf import metrics
 from trainperf.analysis.comparison import Comparison, Row
-from trainperf.report.terminal import figure, table
+from trainperf.analysis.goals import direction_sentence
+from trainperf.report.terminal import figure, quality_header, table
 
 _NOT_IN_CSV = ("rates", "curves")
 
 
+def _verdict(row: Row) -> str:
+    if row.status != "ok":
+        return row.status
+    return "other work" if row.other_workload else row.verdict
+
+
 def _speedup(row: Row) -> str:
-    if row.speedup is None:
+    if row.speedup is None or row.other_workload:
         return "-"
     if row.speedup_low is None or row.speedup_high is None or row.verdict == "baseline":
         return f"{row.speedup:.2f}x"
@@ -39,14 +46,15 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     """The headers and rows, without the columns that are empty."""
     percent = comparison.metric == metrics.VAL_ACCURACY
     columns: dict[str, Callable[[Row], str]] = {
-        "settings": lambda row: row.label + " †" * (row.pareto and len(comparison.rows) > 1),
+        "settings": lambda row: f"{row.label} †" if row.pareto and len(comparison.rows) > 1 else row.label,
         "n": lambda row: str(row.runs),
         "samples/s": lambda row: figure(row.samples_per_s),
         "speedup": _speedup,
-        "verdict": lambda row: row.verdict if row.status == "ok" else row.status,
+        "verdict": _verdict,
         "p50/95/99 ms": lambda row: "/".join(map(figure, (row.latency_p50_ms, row.latency_p95_ms, row.latency_p99_ms))),
         "peak MB": lambda row: figure(row.peak_mb),
-        (comparison.metric or "quality").removeprefix("val/")[:14] + " ": lambda row: _quality(row, percent),
+        # The space keeps a metric called `target` or `n` apart from that column.
+        f"{quality_header(comparison.metric)} ": lambda row: _quality(row, percent),
         "target": lambda row: "-" if row.time_to_target_s is None else f"{figure(row.time_to_target_s)} s",
     }
     shown = {name: [cell(row) for row in comparison.rows] for name, cell in columns.items()}
@@ -61,13 +69,17 @@ def footnotes(comparison: Comparison) -> list[str]:
             numbers[note].append(f"#{number}")
     everyone = len(comparison.rows)
     notes = [text if len(who) == everyone else f"{', '.join(who)}: {text}" for text, who in numbers.items()]
-    return notes + comparison.notes
+    notes += comparison.notes
+    if any(row.quality is not None for row in comparison.rows):
+        notes.append(direction_sentence(comparison.metric, comparison.goal))
+    return notes
 
 
 def legend(comparison: Comparison) -> str:
     unit = "rounds of fresh processes" if comparison.kind == "bench" else "runs"
     text = f"n: {unit}. Intervals are 95% for all rows together; `same` is within {comparison.margin:.0%}."
-    text += " †: no other row is as good on all of speed, memory and quality." * (len(comparison.rows) > 1)
+    if len(comparison.rows) > 1 and any(row.pareto for row in comparison.rows):
+        text += " †: no other row is as good on all of speed, memory and quality."
     if any(row.time_to_target_s for row in comparison.rows):
         text += f" target: training time until {comparison.metric} reaches {comparison.target:.4g}."
     return text

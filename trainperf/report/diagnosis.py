@@ -8,6 +8,8 @@ from rich.console import Console
 
 from trainperf import metrics
 from trainperf.analysis.diagnose import Diagnosis
+from trainperf.analysis.findings import Finding
+from trainperf.evidence import Evidence
 from trainperf.report.html import write_page
 from trainperf.report.terminal import figure
 
@@ -19,30 +21,36 @@ _MEANING = {
     "communication": "exchanging gradients and weights between ranks",
     "overhead": "Python and the framework, around kernels too small to matter",
 }
-_MEMORY = ("weights", "gradients", "optimizer", "activations")
 
 
 def write_diagnosis(path: Path, diagnosis: Diagnosis) -> None:
-    write_page(path, "diagnosis.html", about=diagnosis, meaning=_MEANING[diagnosis.bottleneck], memory=_MEMORY)
+    evidence = Evidence.from_json(diagnosis.evidence)
+    write_page(path, "diagnosis.html", about=diagnosis, meaning=_MEANING[diagnosis.bottleneck], seen=evidence)
     diagnosis.report = str(path)
 
 
+def _gain(finding: Finding) -> str:
+    if finding.measured:
+        return f"{finding.gain:.2f}x"
+    return f"up to {finding.gain:.2f}x" if finding.gain > 1.005 else ""
+
+
 def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
-    found, step_ms = diagnosis.metrics, diagnosis.step_ms
+    measured, step_ms = diagnosis.metrics, diagnosis.step_ms
     out.print(f"\nBottleneck: {diagnosis.bottleneck} ({_MEANING[diagnosis.bottleneck]})", style="bold")
-    out.print(
-        f"Step {figure(step_ms)} ms, {figure(found[metrics.SAMPLES_PER_S])} samples/s, MFU {found[metrics.MFU]:.0%}"
-    )
+    mfu = f", MFU {measured[metrics.MFU]:.0%}" if metrics.MFU in measured else ""
+    out.print(f"Step {figure(step_ms)} ms, {figure(measured[metrics.SAMPLES_PER_S])} samples/s{mfu}")
     out.print("Time: " + ", ".join(f"{name} {ms / step_ms:.0%}" for name, ms in diagnosis.phases.items() if ms))
-    parts = ", ".join(f"{part} {figure(found.get(f'memory/{part}_mb'))}" for part in _MEMORY)
-    out.print(f"Memory: peak {figure(found.get(metrics.PEAK_MB))} MB; {parts}")
-    total = diagnosis.evidence["operator_ms"] or 1
-    top = ", ".join(f"{m['name']} {m['ms'] / total:.0%} ({m['bound']})" for m in diagnosis.evidence["modules"][:3])
+    parts = ", ".join(f"{part} {figure(measured.get(name))}" for part, name in metrics.MEMORY_PARTS.items())
+    out.print(f"Memory: peak {figure(measured.get(metrics.PEAK_MB))} MB; {parts}")
+    evidence = Evidence.from_json(diagnosis.evidence)
+    total = evidence.operator_ms or 1
+    top = ", ".join(f"{module.name} {module.ms / total:.0%} ({module.bound})" for module in evidence.modules[:3])
     out.print(f"Costliest: {top}\n")
     if not diagnosis.findings:
         out.print("Nothing was found that would make this run faster here.", style="bold")
     for number, finding in enumerate(diagnosis.findings[:_ON_SCREEN], 1):
-        gain = f"{finding.gain:.2f}x" if finding.measured else f"up to {finding.gain:.2f}x" * (finding.gain > 1.005)
+        gain = _gain(finding)
         what = " ".join(finding.overrides) or f"In the code: {finding.module or finding.line or ''}".strip(": ")
         out.print(f"{number}. {what}  {gain}", style="bold")
         out.print(textwrap.indent(textwrap.fill(finding.message, out.width - 3, break_long_words=False), "   "))

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from trainperf import metrics
 from trainperf.analysis.comparison import Comparison
 from trainperf.files import write_atomically
 from trainperf.report.comparison import cells, footnotes, legend
@@ -18,6 +19,7 @@ def write_page(path: Path, template: str, **context: Any) -> None:
 
     pages = jinja2.Environment(loader=jinja2.PackageLoader("trainperf.report", "."), autoescape=True)
     pages.filters |= {"figure": figure, "shell": shlex.join}
+    pages.globals["names"] = metrics
     write_atomically(path, pages.get_template(template).render(date=time.strftime("%Y-%m-%d %H:%M"), **context))
 
 

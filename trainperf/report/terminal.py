@@ -18,22 +18,26 @@ _LOG_SECONDS = 30
 
 def console(stderr: bool = False) -> Console:
     """Users' names and messages are printed as they are, never read as markup."""
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    made.width = min(made.width, WIDTH) if made.is_terminal else WIDTH
-    return made
+    out = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    out.width = min(out.width, WIDTH) if out.is_terminal else WIDTH
+    return out
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
     """The first `text_columns` hold words, and may wrap. The others hold figures, and never do."""
-    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for i, header in enumerate(headers):
         if i < text_columns:
-            made.add_column(header, overflow="fold")
+            grid.add_column(header, overflow="fold")
         else:
-            made.add_column(header, justify="right", no_wrap=True)
+            grid.add_column(header, justify="right", no_wrap=True)
     for row in rows:
-        made.add_row(*row)
-    return made
+        grid.add_row(*row)
+    return grid
+
+
+def quality_header(metric: str | None) -> str:
+    return (metric or "quality").removeprefix("val/")[:14]
 
 
 def figure(value: float | None, percent: bool = False) -> str:
@@ -94,7 +98,7 @@ class Display(Watcher):
             self._first = now, done
         left = self._left(now, done, total)
         self._bar.update(self._task, description=text, completed=done, total=total or 1, left=left, refresh=True)
-        if not self.out.is_terminal and (now - self._logged > _LOG_SECONDS or text.startswith("waiting")):
+        if not self.out.is_terminal and now - self._logged > _LOG_SECONDS:
             self._logged = now
             self.say(f"{text} {left}")
 

@@ -1,13 +1,16 @@
 """What `tune` found: on the terminal, as a settings file, and as HTML."""
 
 import os
+import shlex
 from pathlib import Path
 
 import yaml
 from rich.console import Console
 
+from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
+from trainperf.notes import NoteKind, has_note
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure, table
 from trainperf.settings import FILE_VERSION
@@ -29,22 +32,46 @@ def headline(tuning: Tuning) -> str:
 
 
 def facts(tuning: Tuning) -> list[str]:
-    found = [f"Quality {tuning.quality}: {tuning.quality_reason}."]
-    if tuning.quality == "inconclusive":
-        found[0] += f" A loss of over {100 * tuning.tolerance:g}% is neither shown nor ruled out; raise budget to tell."
+    sentences = [_quality(tuning)]
     if tuning.overrides:
-        speed = f"{figure(tuning.samples_per_s)} samples/s against {figure(tuning.baseline_samples_per_s)}. "
-        memory = f"Peak memory {figure(tuning.peak_mb)} MB against {figure(tuning.baseline_peak_mb)}."
-        found.append(speed * bool(tuning.samples_per_s) + memory)
+        text = f"Peak memory {figure(tuning.peak_mb)} MB against {figure(tuning.baseline_peak_mb)}."
+        if tuning.samples_per_s:
+            text = f"{figure(tuning.samples_per_s)} samples/s against {figure(tuning.baseline_samples_per_s)}. {text}"
+        sentences.append(text)
     if tuning.setup_s:
-        chosen = {word.partition("=")[0] for word in tuning.overrides}
+        chosen = _chosen(tuning)
         work = [name for key, name in (("compile", "compiling"), ("cache", "filling the cache")) if key in chosen]
         text = f"Set-up ({' and '.join(work)}) takes about {figure(tuning.setup_s)} s"
         if steps := tuning.break_even_steps:
-            text += f", and breaks even after {steps:,} step{'s' * (steps > 1)}"
+            text += ", and breaks even after " + ("1 step" if steps == 1 else f"{steps:,} steps")
             text += f" of your {tuning.run_steps:,}" if tuning.run_steps else ""
-        found.append(f"{text}.")
-    return found
+        sentences.append(f"{text}.")
+    return sentences
+
+
+def _quality(tuning: Tuning) -> str:
+    text = f"Quality {tuning.quality}: {tuning.quality_reason}."
+    lacks_goal = tuning.metric and tuning.goal is None
+    if tuning.quality == "inconclusive" and not lacks_goal:
+        way_out = "" if has_note(tuning.notes, NoteKind.SAME_SEED) else "; raise budget to tell"
+        text += f" A loss of over {100 * tuning.tolerance:g}% is neither shown nor ruled out{way_out}."
+    # The reason of a check that was made has given the direction already.
+    if lacks_goal or (
+        tuning.metric and not any(check.reason == tuning.quality_reason and check.values for check in tuning.checks)
+    ):
+        text += f" {direction_sentence(tuning.metric, tuning.goal)}"
+    return text
+
+
+def _chosen(tuning: Tuning) -> set[str]:
+    return {word.partition("=")[0] for word in tuning.overrides}
+
+
+def exec_line(file: str, command: str) -> str:
+    """The real run with a settings file. `command` is quoted already."""
+    if file.startswith("-") or "=" in file:  # it would be read as an option or an override
+        file = os.path.join(".", file)
+    return f"trainperf exec {shlex.quote(file)} -- {command}"
 
 
 def _factor(value: float | None) -> str:
@@ -66,25 +93,29 @@ def print_tuning(out: Console, tuning: Tuning) -> None:
     out.print()
     for note in tuning.notes:
         out.print(note)
-    if late := [key for key, why in tuning.skipped.items() if "budget" in why]:
-        out.print(f"The budget left no time to try {', '.join(late)}.")
+    if tuning.out_of_time:
+        out.print(f"The budget left no time to try {', '.join(tuning.out_of_time)}.")
     out.print(f"{len(tuning.trials)} configurations in {duration(tuning.seconds)}.", end=" ")
     out.print(f"Report: {os.path.relpath(tuning.report or '.')}", soft_wrap=True)
 
 
-def as_settings_file(tuning: Tuning) -> str:
+def as_settings_file(tuning: Tuning, name: str = "tuned.yaml") -> str:
     def comment(text: str) -> str:
         # A line break in a user's text must not end the comment, and YAML refuses control characters.
-        return "# " + " ".join("".join(c if c.isprintable() else " " for c in text).split())
+        return "# " + "".join(character if character.isprintable() else " " for character in text).strip()
 
     about = [f"Written by `trainperf tune` for {overrides(tuning.workload)}", headline(tuning), *facts(tuning)]
-    lines = [*map(comment, about), "# Use it with trainperf.Settings.load, or `trainperf run --config-name`."]
+    if command := tuning.workload.get("command"):
+        about.append(f"To train with it: {exec_line(name, command)}")
+    else:
+        about.append(f"Use it with trainperf.Trainer({name!r}), or `trainperf run --config-name`.")
+    lines = list(map(comment, about))
     lines += yaml.safe_dump({"version": FILE_VERSION, "tuned_for": tuning.hardware}, sort_keys=False).splitlines()
     effects: dict[str, str] = {}
     for step in tuning.added:
         first, *others = step.settings
         effects |= {first: _effect(step)} | dict.fromkeys(others, f"together with {first}")
-    chosen = {word.partition("=")[0] for word in tuning.overrides}
+    chosen = _chosen(tuning)
     for key, value in tuning.settings.given().items():
         line = yaml.safe_dump({key: value}, default_flow_style=None if isinstance(value, tuple) else False).strip()
         remark = effects.get(key) if key in chosen else "as you set it"

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from trainperf import machine, metrics
 from trainperf.errors import Unsupported
-from trainperf.rules import check_rules, known_ranks
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.race import Runner, race
-from trainperf.supervisor.session import Session, seconds_running
+from trainperf.supervisor.session import Session, check_before_launch, seconds_running
 from trainperf.tracking.spool import read_events
 from trainperf.trial import Result, Trial
 
@@ -49,7 +48,7 @@ def pilot(session: Session, side: Side, folder: Path, task: str | None = None) -
     """A few untimed steps, which find out whether it runs, what is applied, and how much memory it takes."""
     trial = replace(side.trial, task=task or ("inference_pilot" if side.infers else "pilot"))
     try:
-        check_rules(trial.settings, known_ranks(trial.settings), training=not side.infers)
+        check_before_launch(trial)
         if trial.settings.num_nodes > 1:
             raise Unsupported("Only `trainperf run` spans several nodes. Use num_nodes=1.")
     except Unsupported as refusal:
@@ -61,7 +60,7 @@ def pilot(session: Session, side: Side, folder: Path, task: str | None = None) -
     finally:
         session.launcher.kill(job)
     if side.ok and trial.settings.micro_batch_size == "auto" and not side.infers:
-        side.trial = side.trial.with_settings(micro_batch_size=side.result.applied["micro_batch_size"])
+        side.trial = side.trial.with_settings(micro_batch_size=side.result.ran.micro_batch_size)
 
 
 def why_not_together(results: list[Result]) -> str | None:
@@ -70,8 +69,8 @@ def why_not_together(results: list[Result]) -> str | None:
     def total(name: str) -> float:
         return _MB * sum(result.metrics.get(name, 0) for result in results)
 
-    on_gpus = [result for result in results if result.applied.get("accelerator") == "cuda"]
-    if any(result.applied.get("devices", 1) > 1 for result in on_gpus):
+    on_gpus = [result for result in results if result.ran.on_gpu]
+    if any(result.ran.devices > 1 for result in on_gpus):
         return "they span several GPUs"
     if total(metrics.HOST_MB) > _HEADROOM * machine.free_memory():
         return "they do not fit in memory together"

@@ -15,11 +15,12 @@ from filelock import FileLock, Timeout
 
 from trainperf import machine
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
-from trainperf.files import digest, read_json, write_atomically, write_json
+from trainperf.files import digest, write_atomically, write_json
 from trainperf.rules import check_rules, known_ranks
 from trainperf.supervisor.identity import folder_digest, git_tags, trial_key
 from trainperf.supervisor.launcher import Job, Launcher
 from trainperf.tracking import store
+from trainperf.tracking.recovery import abandoned, left_behind
 from trainperf.tracking.secrets import hide, secrets_in
 from trainperf.tracking.spool import RUNS_FOLDER, Spool, open_folders, read_events, stored_result
 from trainperf.tracking.tracker import Tracker
@@ -87,7 +88,7 @@ class Session(contextlib.ExitStack):
                 if pointer:
                     write_atomically(pointer, spool.folder.name)
                 self._deliver(spool)
-                check_rules(trial.settings, known_ranks(trial.settings))
+                check_before_launch(trial)
                 job = self.launcher.start(trial, spool.folder)
                 outcome = self.watch(job, trial, label, spool)
             except Unsupported as refusal:
@@ -97,7 +98,7 @@ class Session(contextlib.ExitStack):
                     self.launcher.kill(job)
                 stopped = isinstance(error, KeyboardInterrupt | OutOfTime)
                 reason = "The command was stopped." if isinstance(error, KeyboardInterrupt) else str(error)
-                self.close_trial(spool, trial, _left_behind(spool, "interrupted" if stopped else "crashed", reason))
+                self.close_trial(spool, trial, left_behind(spool, "interrupted" if stopped else "crashed", reason))
                 raise
             return self.close_trial(spool, trial, outcome)
 
@@ -188,7 +189,7 @@ class Session(contextlib.ExitStack):
                 try:
                     held.enter_context(lock.acquire(timeout=0))
                 except Timeout:
-                    self.watcher.progress("waiting for another trainperf command's trial to end")
+                    self.watcher.say("waiting for another trainperf command's trial to end")
                     start = time.monotonic()
                     held.enter_context(lock.acquire(poll_interval=0.02))
                     self.waited += time.monotonic() - start
@@ -197,12 +198,12 @@ class Session(contextlib.ExitStack):
     def secrets(self, trial: Trial) -> list[str]:
         return secrets_in(trial.config() | {"tracking_uri": trial.options.tracking_uri})
 
-    def add_metrics(self, result: Result, metrics: dict[str, float]) -> None:
+    def add_metrics(self, result: Result, figures: dict[str, float]) -> None:
         """For figures that are known only once other trials have run."""
-        result.metrics |= metrics
+        result.metrics |= figures
         write_json(Path(result.folder or "", RESULT_FILE), result.to_json())
         if result.run_id:
-            self._track(lambda tracker: tracker.add_metrics(result, metrics))
+            self._track(lambda tracker: tracker.add_metrics(result, figures))
 
     def attach(self, path: Path, results: list[Result]) -> None:
         for run_id in filter(None, (result.run_id for result in results)):
@@ -271,36 +272,14 @@ class Session(contextlib.ExitStack):
         self._deliver_finished()
 
 
+def check_before_launch(trial: Trial) -> None:
+    """Refuse settings that cannot combine. Only the worker can tell how many devices a command chooses for itself."""
+    chooses_devices = trial.recipe.command and trial.settings.devices is None
+    ranks = None if chooses_devices else known_ranks(trial.settings)
+    check_rules(trial.settings, ranks, training=trial.options.mode == "train")
+
+
 def seconds_running(job: Job, trial: Trial, requested: float) -> float:
     """What counts towards `timeout`: not our own start, but all of a command's, which can hang before `fit`."""
     started = requested if trial.recipe.command else job.started
     return time.monotonic() - started if started else 0.0
-
-
-def abandoned(store_name: str, folders: list[Path]) -> list[Spool]:
-    """The trials that dead commands left undelivered to this store, each given a result if it had none."""
-    found = []
-    for spool in filter(None, map(Spool.adopt, dict.fromkeys(folders))):
-        if spool.store != store_name:
-            spool.release(delivered=False)
-            continue
-        if spool.result() is None:
-            spool.finish(_left_behind(spool, "interrupted", "The command that ran it was killed."), secrets_in({}))
-        found.append(spool)
-    return found
-
-
-def deliver_abandoned(tracker: Tracker) -> None:
-    """For commands that only read: they too must not show a dead run as running."""
-    for spool in abandoned(tracker.name, open_folders(Path(RUNS_FOLDER).resolve())):
-        delivered = False
-        with contextlib.suppress(Exception):  # it stays on disk for the next command
-            tracker.deliver(spool)
-            delivered = True
-        spool.release(delivered)
-
-
-def _left_behind(spool: Spool, status: str, reason: str) -> Result:
-    """A trial may have finished just before its supervisor stopped."""
-    content = read_json(spool.folder / OUTCOME_FILE)
-    return Result.from_json(content) if content and content["status"] == "ok" else Result(status=status, reason=reason)

@@ -13,21 +13,21 @@ from trainperf.errors import ConfigError
 from trainperf.trial import Recipe
 
 
-def recipe_for(build: Callable[..., Any] | str, own: dict[str, Any]) -> Recipe:
+def recipe_for(build: Callable[..., Any] | str, fields: dict[str, Any]) -> Recipe:
     if isinstance(build, str):
-        return Recipe(name="custom", target=values.parsed("build", build, values.target), **own)
+        return Recipe(name="custom", target=values.parsed("build", build, values.target), **fields)
     if not callable(build):
         raise ConfigError(
             f"build must be a function that returns the module and its data, and not {type(build).__name__}."
         )
-    args = own.pop("args", {})
+    args = fields.pop("args", {})
     while isinstance(build, functools.partial) and not build.args:
         args = build.keywords | args
         build = build.func
     module, name = getattr(build, "__module__", "functools"), getattr(build, "__qualname__", type(build).__name__)
     importable = inspect.isfunction(build) and module != "__main__" and _is_plain(args)
     if importable and getattr(sys.modules.get(module), name, None) is build and _can_import(module):
-        return Recipe(name="custom", target=f"{module}:{name}", args=args, **own)
+        return Recipe(name="custom", target=f"{module}:{name}", args=args, **fields)
     import cloudpickle
 
     # A module that was loaded from a path cannot be imported by name in another process.
@@ -42,7 +42,7 @@ def recipe_for(build: Callable[..., Any] | str, own: dict[str, Any]) -> Recipe:
         if unreachable:
             cloudpickle.unregister_pickle_by_value(unreachable)
     plain = args if _is_plain(args) else {}
-    return Recipe(name="custom", target=f"{module}:{name}", args=plain, pickled=pickled.decode(), **own)
+    return Recipe(name="custom", target=f"{module}:{name}", args=plain, pickled=pickled.decode(), **fields)
 
 
 def _can_import(module: str) -> bool:

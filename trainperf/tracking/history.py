@@ -5,13 +5,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from trainperf.applied import parse_applied
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.files import read_json
-from trainperf.tracking.tracker import FORMAT_TAG, SUMMARY_TAG, Tracker, mlflow_name
+from trainperf.notes import Note, stored_note
+from trainperf.tracking.tracker import FORMAT_TAG, NOTES_TAG, SUMMARY_TAG, Tracker, mlflow_name
 from trainperf.trial import SCHEMA, Result
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _PAGE = 1000
+# The name of the source that run ids form together.
+BY_RUN_ID = ""
 
 
 def is_file(name: str) -> bool:
@@ -25,11 +29,11 @@ def load_sources(names: list[str], tracker: Tracker | None) -> list[tuple[str, l
         if is_file(name):
             sources[name] = _from_file(Path(name))
         elif tracker and _RUN_ID.fullmatch(name):
-            sources.setdefault("", []).append(_one_run(tracker, name))
+            sources.setdefault(BY_RUN_ID, []).append(_one_run(tracker, name))
         elif tracker:
             sources[name] = _experiment(tracker, name)
-    if list(sources) == [""]:
-        first, *rest = sources[""]
+    if list(sources) == [BY_RUN_ID]:
+        first, *rest = sources[BY_RUN_ID]
         alike = all(run.config | {"seed": 0} == first.config | {"seed": 0} for run in rest)
         if rest and alike:  # a run and its repeats can only be meant as before and after
             return [(str(first.run_id)[:8], [first]), (str(rest[0].run_id)[:8], rest)]
@@ -68,25 +72,34 @@ def _experiment(tracker: Tracker, name: str) -> list[Result]:
             return [_result(run) for run in sorted(runs, key=lambda run: run.info.start_time)]
 
 
+def _notes(tags: dict[str, str]) -> list[str]:
+    if NOTES_TAG in tags:
+        return [stored_note(text, kind) for kind, text in json.loads(tags[NOTES_TAG])]
+    return [Note(tags["notes"])] if "notes" in tags else []  # 0.1.0 stored only their joined text
+
+
 def _result(run: Any) -> Result:
-    """Params come back as the text of an override."""
+    """The values in its `config` are the text of an override."""
     tags, params = run.data.tags, run.data.params
     if int(tags[FORMAT_TAG]) > SCHEMA:
         raise ConfigError(f"The run {run.info.run_id} has format {tags[FORMAT_TAG]}. Upgrade trainperf to read it.")
     summary = json.loads(tags.get(SUMMARY_TAG, "{}"))
+    applied = {key.removeprefix("applied."): value for key, value in params.items() if key.startswith("applied.")}
     return Result(
         status=tags["status"],
         reason=tags.get("reason"),
         run_id=run.info.run_id,
         label=run.info.run_name,
-        applied={key.removeprefix("applied."): value for key, value in params.items() if key.startswith("applied.")},
+        given=summary.get("given"),
+        applied=parse_applied(applied),
         no_effect=summary.get("no_effect", {}),
-        notes=[tags["notes"]] if "notes" in tags else [],
+        notes=_notes(tags),
         metrics=run.data.metrics,
         metric=summary.get("metric") and mlflow_name(summary["metric"]),
         goal=summary.get("goal"),
         curve=summary.get("curve", []),
         config={key: value for key, value in params.items() if not key.startswith("applied.")},
+        seed_digest=summary.get("seed_digest"),
         hardware=tags.get("hardware", ""),
         versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
     )

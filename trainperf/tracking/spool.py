@@ -1,15 +1,17 @@
 """A trial's folder. Everything is written here first, so that neither an outage nor a kill can lose it."""
 
 import dataclasses
-import fcntl
 import json
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from trainperf.files import read_json, write_atomically, write_json, writing
 from trainperf.tracking.secrets import hide
@@ -17,13 +19,16 @@ from trainperf.trial import EVENTS_FILE, LOG_FILE, OUTCOME_FILE, RESULT_FILE, RE
 
 RUNS_FOLDER = "trainperf-runs"
 _STATE_FILE = "run.json"
-# One file for each trial that MLflow does not have in full. Its supervisor holds a lock on it for as long as it lives.
+# Held by the trial's supervisor. The kernel drops the lock when its holder dies, so it cannot go stale.
+_LOCK_FILE = ".lock"
+# A folder with an empty file for each trial that MLflow does not have in full.
 _OPEN = ".open"
 
 
 @dataclass
 class Spool:
     folder: Path
+    _lock: BaseFileLock
     store: str  # the tracking URI, without credentials
     experiment: str
     asked: dict[str, Any]  # the fields of the Result that are known before the trial starts
@@ -32,15 +37,15 @@ class Spool:
     run_id: str | None = None
     creating: bool = False  # MLflow may have made the run although its answer never came
     sent: int = 0  # bytes of the events file that MLflow has
-    _lock: IO[bytes] | None = None
 
     @classmethod
     def create(cls, root: Path, **fields: Any) -> "Spool":
         folder = new_folder(root)
-        spool = cls(folder, **fields)
+        spool = cls(folder, FileLock(folder / _LOCK_FILE), **fields)
         with writing(root, "Run from a folder that can be written, on a disk with room."):
             (root / _OPEN).mkdir(exist_ok=True)
-            spool._lock = _lock(root / _OPEN / folder.name, wait=True)
+            spool._lock.acquire()
+            (root / _OPEN / folder.name).touch()
         spool.save()
         return spool
 
@@ -48,13 +53,19 @@ class Spool:
     def adopt(cls, folder: Path) -> "Spool | None":
         """Take over a trial that is not fully delivered, unless its supervisor is alive."""
         marker = folder.parent / _OPEN / folder.name
-        if not marker.exists() or not (lock := _lock(marker, wait=False)):
+        if not marker.exists() or not os.access(folder, os.W_OK):
+            return None
+        lock = FileLock(folder / _LOCK_FILE)
+        try:
+            lock.acquire(timeout=0)
+        except (Timeout, PermissionError):
             return None
         state = read_json(folder / _STATE_FILE)
+        # Its supervisor may have delivered it just before the lock was free.
         if not marker.exists() or not state or state.pop("schema") > SCHEMA:
-            lock.close()
+            lock.release()
             return None
-        return cls(folder, **state, _lock=lock)
+        return cls(folder, lock, **state)
 
     def save(self) -> None:
         state = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in ("folder", "_lock")}
@@ -77,14 +88,13 @@ class Spool:
         for path in (self.folder / OUTCOME_FILE, *self.folder.glob("failure-*.json")):
             path.unlink(missing_ok=True)
         if result.status == "ok":
-            remove(self.folder / RESUME_FILE)
+            _remove_checkpoint(self.folder / RESUME_FILE)
         return result
 
     def release(self, delivered: bool) -> None:
         if delivered:
             (self.folder.parent / _OPEN / self.folder.name).unlink(missing_ok=True)
-        if self._lock:
-            self._lock.close()
+        self._lock.release()
 
 
 def new_folder(root: Path, kind: str = "") -> Path:
@@ -94,11 +104,11 @@ def new_folder(root: Path, kind: str = "") -> Path:
     return folder
 
 
-def remove(path: Path) -> None:
-    """A checkpoint, which is a file or a flat folder of shards."""
-    for file in path.iterdir() if path.is_dir() else ():
-        file.unlink()
-    path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
+def _remove_checkpoint(path: Path) -> None:
+    if path.is_dir():  # of shards
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def open_folders(root: Path) -> list[Path]:
@@ -126,19 +136,3 @@ def read_events(folder: Path, offset: int, name: str = EVENTS_FILE) -> Iterator[
                 yield json.loads(line), offset
             except ValueError:  # cut short by a full disk
                 continue
-
-
-def _lock(path: Path, wait: bool) -> IO[bytes] | None:
-    """The kernel drops the lock when its holder dies, so it cannot go stale or mistake a reused process id."""
-    try:
-        file = os.fdopen(os.open(path, os.O_RDWR | (os.O_CREAT if wait else 0), 0o666), "r+b")
-    except (FileNotFoundError, PermissionError):
-        if wait:
-            raise
-        return None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        file.close()
-        return None
-    return file

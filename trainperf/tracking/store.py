@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from trainperf.errors import ConfigError, TrainperfError
 from trainperf.files import writing
+from trainperf.tracking.mlflow_internals import create_tables
 from trainperf.tracking.secrets import hide, secrets_in
 
 if TYPE_CHECKING:
@@ -109,7 +110,6 @@ def _ping(uri: str) -> None:
 def _create_sqlite(path: Path) -> None:
     """Two commands that migrate one file both fail, and so does the next after a kill. So it is built aside."""
     import sqlalchemy
-    from mlflow.store.db.utils import _initialize_tables
 
     with writing(path, "Run from a folder that can be written, or set tracking_uri."):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -124,7 +124,7 @@ def _create_sqlite(path: Path) -> None:
             sqlalchemy.event.listen(
                 engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=OFF")
             )
-            _initialize_tables(engine)
+            create_tables(engine)
             engine.dispose()
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
@@ -132,18 +132,18 @@ def _create_sqlite(path: Path) -> None:
 
 
 def experiment_id(client: "MlflowClient", name: str, uri: str) -> str:
-    found: Any = client.get_experiment_by_name(name)
-    if found is None:
+    experiment: Any = client.get_experiment_by_name(name)
+    if experiment is None:
         path = sqlite_path(uri)
         # Beside the database, and not wherever the first command happened to run.
         location = (path.parent / "mlartifacts").as_uri() if path else None
         try:
             return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
         except Exception:  # another command may have made it meanwhile
-            if (found := client.get_experiment_by_name(name)) is None:
+            if (experiment := client.get_experiment_by_name(name)) is None:
                 raise
-    if found.lifecycle_stage != "active":
+    if experiment.lifecycle_stage != "active":
         raise ConfigError(
             f"The experiment {name} was deleted in MLflow. Restore it, or set experiment to another name."
         )
-    return found.experiment_id
+    return experiment.experiment_id

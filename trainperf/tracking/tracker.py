@@ -12,6 +12,7 @@ import yaml
 
 from trainperf import metrics
 from trainperf.files import write_json
+from trainperf.notes import kind_of
 from trainperf.tracking import store
 from trainperf.tracking.secrets import hide
 from trainperf.tracking.spool import Spool, read_events
@@ -21,11 +22,12 @@ from trainperf.values import show
 
 FORMAT_TAG = "trainperf.format"
 SUMMARY_TAG = "trainperf.summary"
+NOTES_TAG = "trainperf.notes"
 _FOLDER_TAG, _NAME_TAG, _HOST_TAG = "trainperf.folder", "trainperf.trial", "trainperf.host"
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
 # MLflow's limits.
 _MAX_METRICS, _MAX_PARAM, _MAX_TAG = 1000, 6000, 8000
-_CURVE_POINTS = 50
+_CURVE_POINTS, _MAX_NOTES = 50, 50
 
 
 def mlflow_name(name: str) -> str:
@@ -68,9 +70,9 @@ class Tracker:
         if result := spool.result():
             self._close(spool, result)
 
-    def add_metrics(self, result: Result, metrics: dict[str, float]) -> None:
+    def add_metrics(self, result: Result, figures: dict[str, float]) -> None:
         step = int(result.metrics.get(metrics.TRAIN_SAMPLES, 0))
-        self._log_metrics(result.run_id or "", [(key, value, time.time(), step) for key, value in metrics.items()])
+        self._log_metrics(result.run_id or "", [(key, value, time.time(), step) for key, value in figures.items()])
 
     def attach(self, run_id: str, path: Path) -> None:
         self.client.log_artifact(run_id, str(path))
@@ -79,13 +81,13 @@ class Tracker:
         from mlflow.entities import Param
 
         experiment, name = self.experiment(spool.experiment), spool.folder.name
-        found = self.client.search_runs([experiment], f"tags.`{_NAME_TAG}` = '{name}'") if spool.creating else []
+        earlier = self.client.search_runs([experiment], f"tags.`{_NAME_TAG}` = '{name}'") if spool.creating else []
         spool.creating = True
         spool.save()
         tags = spool.tags | {FORMAT_TAG: str(SCHEMA), "status": "running"}
         tags |= {_NAME_TAG: name, _FOLDER_TAG: str(spool.folder), _HOST_TAG: socket.gethostname()}
         label = spool.asked["label"][:250]
-        run = found[0] if found else self.client.create_run(experiment, int(1000 * spool.started), tags, label)
+        run = earlier[0] if earlier else self.client.create_run(experiment, int(1000 * spool.started), tags, label)
         params = [Param(mlflow_name(key), show(value)[:_MAX_PARAM]) for key, value in spool.asked["config"].items()]
         self.client.log_batch(run.info.run_id, params=params)
         spool.run_id = run.info.run_id
@@ -103,7 +105,7 @@ class Tracker:
         self._log_metrics(run_id, final)
         tags = {"status": result.status, "reason": result.reason, "notes": " ".join(result.notes)}
         tags |= {"no_effect": "; ".join(f"{key}: {why}" for key, why in result.no_effect.items())}
-        tags |= {SUMMARY_TAG: _summary(result)}
+        tags |= {SUMMARY_TAG: _summary(result), NOTES_TAG: _notes(result)}
         self.client.log_batch(
             run_id,
             params=[Param(f"applied.{key}", show(value)) for key, value in result.applied.items()],
@@ -133,16 +135,27 @@ class Tracker:
     def _log_metrics(self, run_id: str, points: list[tuple[str, float, float, int]]) -> None:
         from mlflow.entities import Metric
 
-        metrics = [Metric(mlflow_name(key), value, int(1000 * when), step) for key, value, when, step in points]
-        for start in range(0, len(metrics), _MAX_METRICS):
-            self.client.log_batch(run_id, metrics=metrics[start : start + _MAX_METRICS])
+        batch = [Metric(mlflow_name(key), value, int(1000 * when), step) for key, value, when, step in points]
+        for start in range(0, len(batch), _MAX_METRICS):
+            self.client.log_batch(run_id, metrics=batch[start : start + _MAX_METRICS])
 
 
 def _summary(result: Result) -> str:
     """What `compare` needs beyond params and metrics, so that it does not fetch an artifact for every run."""
     every = max(1, -(-len(result.curve) // _CURVE_POINTS))
     summary = {"metric": result.metric, "goal": result.goal, "curve": result.curve[::-every][::-1]}
-    return json.dumps(summary | {"no_effect": result.no_effect})
+    return json.dumps(
+        summary | {"no_effect": result.no_effect, "given": result.given, "seed_digest": result.seed_digest}
+    )
+
+
+def _notes(result: Result) -> str:
+    """Each note's kind and text, as JSON. The longest texts are cut to fit a tag; result.json has them whole."""
+    notes = [[kind_of(note).value, str(note)] for note in result.notes[:_MAX_NOTES]]
+    while len(text := json.dumps(notes)) > _MAX_TAG:
+        longest = max(notes, key=lambda note: len(note[1]))
+        longest[1] = longest[1][: len(longest[1]) // 2] + "..."
+    return text
 
 
 def _nested(config: dict[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
-from trainperf.supervisor.session import deliver_abandoned
 from trainperf.tracking import store
+from trainperf.tracking.recovery import deliver_abandoned
 from trainperf.tracking.secrets import hide
 from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.view import VIEW_TAG, link
@@ -81,8 +81,8 @@ def _experiment(uri: str, name: str | None) -> str:
     client = tracker.client
     experiments = client.search_experiments()
     if name:
-        if found := client.get_experiment_by_name(name):
-            return found.experiment_id
+        if experiment := client.get_experiment_by_name(name):
+            return experiment.experiment_id
         raise ConfigError(f"There is no experiment {name}.{did_you_mean(name, [e.name for e in experiments])}")
     ours = [experiment.experiment_id for experiment in experiments if VIEW_TAG in experiment.tags]
     latest = client.search_runs(ours, max_results=1, order_by=["attributes.start_time DESC"]) if ours else []

@@ -7,7 +7,6 @@ from trainperf import metrics
 
 VIEW_NAME = "trainperf"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_NAME}"
-_SPEED, _MEMORY = metrics.SAMPLES_PER_S, metrics.PEAK_MB
 
 
 def link(base: str, experiment_id: str) -> str:
@@ -22,22 +21,28 @@ def saved_view(quality: str = metrics.VAL_ACCURACY) -> str:
     def axis(key: str) -> dict[str, str]:
         return {"key": key, "type": "METRIC"}
 
-    columns = [f"metrics.`{name}`" for name in (_SPEED, _MEMORY, quality)]
+    columns = [f"metrics.`{name}`" for name in (metrics.SAMPLES_PER_S, metrics.PEAK_MB, quality)]
     return json.dumps(
         {
             "selectedColumns": [*columns, "tags.`status`", "tags.`reason`"],
             "columnWidths": dict.fromkeys(columns, 175),
             "runsHiddenMode": "SHOW_ALL",
-            "orderByKey": f"metrics.`{_SPEED}`",
+            "orderByKey": f"metrics.`{metrics.SAMPLES_PER_S}`",
             "orderByAsc": False,
             "isAccordionReordered": True,
             "compareRunSections": [
                 {"uuid": "trainperf", "name": "Comparison", "display": True, "isReordered": True, "columns": 1}
             ],
             "compareRunCharts": [
-                chart("tradeoff", "SCATTER", xaxis=axis(_SPEED), yaxis=axis(quality), runsCountToCompare=100),
-                chart("speed", "BAR", metricKey=_SPEED),
-                chart("memory", "BAR", metricKey=_MEMORY),
+                chart(
+                    "tradeoff",
+                    "SCATTER",
+                    xaxis=axis(metrics.SAMPLES_PER_S),
+                    yaxis=axis(quality),
+                    runsCountToCompare=100,
+                ),
+                chart("speed", "BAR", metricKey=metrics.SAMPLES_PER_S),
+                chart("memory", "BAR", metricKey=metrics.PEAK_MB),
             ],
         }
     )

@@ -7,13 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainperf import metrics
-from trainperf.analysis import fitting, space, stats
-from trainperf.analysis.bench import bench_sides
+from trainperf.analysis import space, stats
 from trainperf.analysis.comparison import Comparison
-from trainperf.analysis.diagnose import examine
-from trainperf.analysis.gate import ARITHMETIC, Check, Gate
-from trainperf.analysis.search import Candidate, Search
-from trainperf.analysis.tuning import Tuning, conclude
+from trainperf.analysis.gate import ARITHMETIC, Check
+from trainperf.analysis.tuning import Tuning
+from trainperf.commands.bench import bench_sides
+from trainperf.commands.diagnose import examine
+from trainperf.commands.tune import fitting
+from trainperf.commands.tune.candidates import Candidate, Search
+from trainperf.commands.tune.quality import Gate
+from trainperf.commands.tune.summary import conclude
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
@@ -21,7 +24,7 @@ from trainperf.trial import Trial, overrides
 
 BUDGET = 600
 _MB = 2**20
-# Of `memory_budget`. The rest is for batches that are larger than those tried.
+# The share of `memory_budget` that is used. The rest is for batches that are larger than those tried.
 _USABLE = 0.95
 _REPORT_SECONDS, _COMPILE_SECONDS, _CONFIRM_SECONDS = 3, 45, 60
 
@@ -29,8 +32,9 @@ _REPORT_SECONDS, _COMPILE_SECONDS, _CONFIRM_SECONDS = 3, 45, 60
 def check_request(trial: Trial, choices: dict[str, list[Any]]) -> None:
     if trial.options.mode != "train":
         raise ConfigError("mode=inference is for `trainperf bench`.")
-    for key in (key for key, values in choices.items() if len(values) > 1 and key not in space.SEARCHED):
-        raise ConfigError(f"tune takes one value for {key}, since {space.LEFT_OUT[key]}. `trainperf bench` sweeps it.")
+    for key, reason in space.LEFT_OUT.items():
+        if len(choices.get(key, ())) > 1:
+            raise ConfigError(f"tune takes one value for {key}, since {reason}. `trainperf bench` sweeps it.")
 
 
 def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], started: float) -> Tuning:
@@ -52,6 +56,17 @@ def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], st
             search.record()
     seconds = time.monotonic() - tuner.started
     return conclude(search, trial, tuner.quality, tuner.gate, tuner.bench, tuner.notes, seconds)
+
+
+def run_length(trial: Trial, measured: dict[str, float]) -> float | None:
+    """The optimizer steps in the user's real run, if that is known. `measured` holds a pilot's metrics."""
+    steps, epochs = trial.options.max_steps, trial.options.max_epochs
+    if not steps and not epochs:
+        if trial.recipe.command:
+            return measured.get(metrics.PLANNED_STEPS)
+        epochs = trial.recipe.trainer.get("max_epochs")
+    limits = [steps or 0, (epochs or 0) * measured.get(metrics.STEPS_PER_EPOCH, 0)]
+    return min((limit for limit in limits if limit > 0), default=None)
 
 
 @dataclass
@@ -103,15 +118,23 @@ class _Tuner:
         self.session.watcher.say(f"[{time.monotonic() - self.started:3.0f} s] {text}")
 
     def _tell(self, before: Candidate | None = None) -> None:
-        for one in self.search.record():
-            changes = {k: v for k, v in one.changes.items() if not before or before.changes.get(k) != v}
-            figure = f"{one.gain:.2f}x, " if one.gain else f"{one.peak_mb:,.1f} MB, " * (not before and one.side.ok)
-            if one is not self.search.baseline:
-                outcome = figure + one.outcome if one.side.ok else f"{one.result.status}. {one.result.reason}"
-                self._say(f"{overrides(changes) or one.side.label}: {outcome}")
+        """Say how each new candidate did. `before` was the best when they were raced, if they were."""
+        for candidate in self.search.record():
+            if candidate is self.search.baseline:
+                continue
+            earlier = before.changes if before else {}
+            changes = {key: value for key, value in candidate.changes.items() if earlier.get(key) != value}
+            outcome = candidate.outcome
+            if not candidate.side.ok:
+                outcome = f"{candidate.result.status}. {candidate.result.reason}"
+            elif candidate.gain:
+                outcome = f"{candidate.gain:.2f}x, {outcome}"
+            elif not before:
+                outcome = f"{candidate.peak_mb:,.1f} MB, {outcome}"
+            self._say(f"{overrides(changes) or candidate.side.label}: {outcome}")
 
     def _start(self) -> None:
-        search, options = self.search, self.asked.options
+        search = self.search
         search.best = search.baseline = baseline = search.candidate({})
         result, baseline.outcome = baseline.result, "baseline"
         if result.status not in ("ok", "oom") or not result.applied:
@@ -121,19 +144,17 @@ class _Tuner:
         search.limit_mb = max(_USABLE * search.limit_mb, baseline.peak_mb if fitted else 0)
         if not fitted:
             self._fit()
-        self.has_answer, found = True, search.baseline.result.metrics
-        epochs = options.max_epochs or (not options.max_steps and self.asked.recipe.trainer.get("max_epochs"))
-        lengths = [options.max_steps, epochs and epochs * found.get(metrics.STEPS_PER_EPOCH, 0)]
-        self.run_steps = min((steps for steps in lengths if steps and steps > 0), default=None)
-        search.run_samples = self.run_steps and self.run_steps * found[metrics.SAMPLES_PER_STEP]
+        self.has_answer, measured = True, search.baseline.result.metrics
+        self.run_steps = run_length(self.asked, measured)
+        search.run_samples = self.run_steps and self.run_steps * measured[metrics.SAMPLES_PER_STEP]
 
     def _fit(self) -> None:
         search, baseline = self.search, self.search.baseline
         needs = f"needs {baseline.peak_mb:,.1f} MB, which is too much" if baseline.side.ok else "runs out of memory"
         self._say(f"The baseline {needs}. Looking for settings that fit.")
         if not (ways := fitting.ways_to_fit(search, baseline)):
-            least = min(search.tried, key=lambda one: one.peak_mb)
-            smallest = f" The smallest, {least.side.label}, needs {least.peak_mb:,.1f} MiB." * least.side.ok
+            least = min(search.tried, key=lambda candidate: candidate.peak_mb)
+            smallest = f" The smallest, {least.side.label}, needs {least.peak_mb:,.1f} MiB." if least.side.ok else ""
             raise TrainperfError(f"No settings fit the memory.{smallest} Try more devices, or a smaller model.")
         winner = ways[0]
         with self._within(0.3):
@@ -147,12 +168,12 @@ class _Tuner:
 
     def _diagnose(self) -> None:
         search = self.search
-        # With little time, trials are worth more than knowing where to start.
+        # A diagnosis takes about 5 s and three pilots. It is skipped unless that is under a fifth of the time left.
         if 5 + 3 * search.baseline.seconds < 0.2 * (self.end - time.monotonic()):
             with self._within(0.25):
                 search.facts = examine(self.session, search.baseline.side.trial) or search.facts
         planned = [key for key in space.order(search.facts) if search.moves(key)]
-        bottleneck = f"The bottleneck is {search.facts.bottleneck}. " * bool(search.facts.bottleneck)
+        bottleneck = f"The bottleneck is {search.facts.bottleneck}. " if search.facts.bottleneck else ""
         self._say(f"{bottleneck}Plan for {self.budget:g} s: try {', '.join(planned) or 'nothing'}.")
         self._say("Then check the quality, and measure the winner again.")
 
@@ -164,20 +185,28 @@ class _Tuner:
             seen: dict[str, Candidate] = {}
             # Minor settings must not take the time that compiling needs. Where the input limits, they are not minor.
             left = self.session.seconds_left()
-            compiles = search.moves(last) and not self._why_not_compile() and left > 3 * _COMPILE_SECONDS
+            compiles = search.moves(last) and self._may_compile() and left > 3 * _COMPILE_SECONDS
             end = time.monotonic() + 0.4 * left if compiles else math.inf
             self._go_through(keys, seen, math.inf if search.facts.bottleneck == "input" else end)
             self._go_through(keys, seen, end)
-            if search.moves(last) and not self._why_not_compile():
+            if search.moves(last) and self._may_compile():
                 for move in search.moves(last):
                     self._improve(last, [move])
             self._go_through(keys, seen, math.inf)
-        untried = [key for key in (*keys, last) if not any(key in one.changes for one in search.tried)]
-        for key in filter(search.moves, untried):
-            search.skipped[key] = (key == last and self._why_not_compile()) or "the budget left no time for it"
+        for key in (*keys, last):
+            if search.has_tried(key) or not search.moves(key):
+                continue
+            if key == last and self._too_short_to_compile():
+                search.skipped[key] = "the run is too short to repay it"
+            else:
+                search.skipped[key] = "the budget left no time for it"
+                search.out_of_time.add(key)
 
     def _go_through(self, keys: list[str], seen: dict[str, Candidate], end: float) -> None:
-        """No key is begun after `end`. One gain can uncover another, so a key can come up again."""
+        """Try each key, but begin none after `end`. `seen` holds the best candidate after each key's last turn.
+
+        One gain can uncover another, so a key is tried again once the others have gained 15%.
+        """
         search = self.search
         for key in keys:
             gain = search.best.speedup / seen[key].speedup if key in seen else math.inf
@@ -185,12 +214,13 @@ class _Tuner:
                 self._improve(key)
                 seen[key] = search.best
 
-    def _why_not_compile(self) -> str | None:
-        best = self.search.best
-        if self.search.run_samples and best.rate and self.search.run_samples / best.rate < 2 * _COMPILE_SECONDS:
-            return "the run is too short to repay it"
-        enough = "compile" in self.search.choices or self.session.seconds_left() > _COMPILE_SECONDS
-        return None if enough else "the budget left no time for it"
+    def _too_short_to_compile(self) -> bool:
+        samples, rate = self.search.run_samples, self.search.best.rate
+        return bool(samples and rate and samples / rate < 2 * _COMPILE_SECONDS)
+
+    def _may_compile(self) -> bool:
+        has_time = "compile" in self.search.choices or self.session.seconds_left() > _COMPILE_SECONDS
+        return has_time and not self._too_short_to_compile()
 
     def _improve(self, key: str, moves: list[space.Changes] | None = None) -> None:
         search, before = self.search, self.search.best
@@ -221,12 +251,15 @@ class _Tuner:
         # Until something has passed, the answer is what is known to be safe.
         if search.fits(baseline):
             search.best, self.quality = baseline, self._unchecked(baseline)
+        safe = None
         with contextlib.suppress(OutOfTime), self.session.until((deadline + self.end) / 2):
             safe = self._without(winner, suspects)
             if safe:
                 search.best, self.quality = safe, self._unchecked(safe)
+        if len(suspects) == 1:  # leaving it out gave `safe`
+            return
         with contextlib.suppress(OutOfTime), self.session.until(deadline):
-            for key in suspects * (len(suspects) > 1):
+            for key in suspects:
                 # With other settings, compiling would start afresh.
                 if (other := self._without(winner, [key, "compile"])) and other is not safe:
                     before = search.best, self.quality
@@ -248,20 +281,20 @@ class _Tuner:
         self._say(f"Checking the quality of {candidate.side.label}")
         self.search.best, self.quality = candidate, self.gate.check(self.search.baseline, candidate)
         self._say(f"Quality {self.quality.verdict}: {self.quality.reason}")
-        if self.quality.verdict == "worse":
-            candidate.outcome = "worse quality"
+        if self.quality.rejected:
+            candidate.outcome = "worse quality" if self.quality.verdict == "worse" else "other quality"
             self.notes.append(f"{candidate.side.label} was rejected: {self.quality.reason}.")
-        return self.quality.verdict != "worse"
+        return not self.quality.rejected
 
     def _without(self, winner: Candidate, keys: list[str]) -> Candidate | None:
         search = self.search
         kept = search.baseline.changes | {key: value for key, value in winner.changes.items() if key not in keys}
-        found = search.candidate(kept)
-        if not search.fits(found) and found.result.status in ("ok", "oom"):
-            found = next(iter(fitting.ways_to_fit(search, found, keys)), found)
-        if found is not search.baseline:
-            found.added = [step for step in winner.added if step.settings.items() <= found.changes.items()]
-        return found if search.fits(found) else None
+        reduced = search.candidate(kept)
+        if not search.fits(reduced) and reduced.result.status in ("ok", "oom"):
+            reduced = next(iter(fitting.ways_to_fit(search, reduced, keys)), reduced)
+        if reduced is not search.baseline:
+            reduced.added = [step for step in winner.added if step.settings.items() <= reduced.changes.items()]
+        return reduced if search.fits(reduced) else None
 
     def _confirm(self) -> None:
         """The figure that won the search is the luckiest of many, so it is not the one to report."""
@@ -275,11 +308,11 @@ class _Tuner:
         seconds = min(self.end - now, wanted)
         sides = [
             Side(
-                one.side.trial.with_options(budget=max(1, seconds)),
+                candidate.side.trial.with_options(budget=max(1, seconds)),
                 name,
-                replace(one.result, metrics={**one.result.metrics}),
+                replace(candidate.result, metrics={**candidate.result.metrics}),
             )
-            for one, name in ((baseline, "baseline"), (winner, winner.side.label))
+            for candidate, name in ((baseline, "baseline"), (winner, winner.side.label))
         ]
         # A first round that is under way at the deadline may take a little longer: without it there is no figure.
         with self.session.until(self.end + 0.05 * self.budget):

@@ -1,4 +1,7 @@
-"""Speedups with intervals, from rounds of fresh processes that are timed against each other."""
+"""Speedups with intervals.
+
+A side is one configuration. In a round, each side gets a fresh process, and they are timed against each other.
+"""
 
 import statistics
 import time
@@ -6,7 +9,8 @@ from dataclasses import replace
 
 from trainperf import metrics
 from trainperf.analysis import stats
-from trainperf.analysis.comparison import Comparison, Row, can_differ, differences, overrides_from, remarks
+from trainperf.analysis.comparison import Comparison, Row
+from trainperf.analysis.contrast import can_differ, differences, overrides_from, remarks
 from trainperf.errors import OutOfTime
 from trainperf.supervisor.rounds import Side, pilot, run_round, why_not_together
 from trainperf.supervisor.session import Session
@@ -56,7 +60,7 @@ def measure(session: Session, sides: list[Side], deadline: float, notes: list[st
             return
         rounds, running, start = len(baseline.rates), [side for side in sides if side.ok], time.monotonic()
         session.watcher.progress(f"round {rounds + 1}", start - began, max(1, deadline - began))
-        # Who starts first, and so lies frozen longest, takes turns too.
+        # The side that starts first lies frozen longest, so every other round reverses the order.
         if not run_round(session, running[:: -1 if rounds % 2 else 1], seconds, together=not obstacle):
             failed = ", ".join(side.label for side in running if not side.ok)
             notes.append(f"Round {rounds + 1} was run again, since {failed} failed in it.")
@@ -74,30 +78,30 @@ def _speedup(side: Side, baseline: Side, comparisons: int) -> stats.Estimate:
 def _metrics(side: Side, baseline: Side, comparisons: int) -> dict[str, float]:
     if not side.ok or not side.rates:
         return {}
-    found = {metrics.SAMPLES_PER_S: statistics.geometric_mean(side.rates), metrics.ROUNDS: len(side.rates)}
+    figures = {metrics.SAMPLES_PER_S: statistics.geometric_mean(side.rates), metrics.ROUNDS: len(side.rates)}
     if side is not baseline and baseline.ok:
         names = metrics.SPEEDUP, metrics.SPEEDUP_LOW, metrics.SPEEDUP_HIGH
-        found |= {
+        figures |= {
             name: value for name, value in zip(names, _speedup(side, baseline, comparisons), strict=True) if value
         }
     if side.step_seconds:
-        found |= {f"latency/p{p}_ms": 1000 * stats.percentile(side.step_seconds, p / 100) for p in (50, 95, 99)}
-    return {key: float(f"{value:.5g}") for key, value in found.items()}
+        figures |= {metrics.latency_ms(p): 1000 * stats.percentile(side.step_seconds, p / 100) for p in (50, 95, 99)}
+    return {key: float(f"{value:.5g}") for key, value in figures.items()}
 
 
 def _row(side: Side, baseline: Side, comparisons: int) -> Row:
-    result, found = side.result, side.result.metrics
+    result, figures = side.result, side.result.metrics
     apart = differences(baseline.result, result)
     row = Row(
         label=hide(side.label),
         runs=len(side.rates),
         status=result.status,
-        samples_per_s=found.get(metrics.SAMPLES_PER_S),
-        peak_mb=found.get(metrics.PEAK_MB),
+        samples_per_s=figures.get(metrics.SAMPLES_PER_S),
+        peak_mb=figures.get(metrics.PEAK_MB),
         quality=result.quality,
-        latency_p50_ms=found.get("latency/p50_ms"),
-        latency_p95_ms=found.get("latency/p95_ms"),
-        latency_p99_ms=found.get("latency/p99_ms"),
+        latency_p50_ms=figures.get(metrics.latency_ms(50)),
+        latency_p95_ms=figures.get(metrics.latency_ms(95)),
+        latency_p99_ms=figures.get(metrics.latency_ms(99)),
         comparable=not apart,
         overrides=overrides_from(baseline.result, result),
         notes=[*filter(None, [result.reason, result.traceback]), *apart, *remarks(result)],

@@ -11,6 +11,7 @@ from helpers import command, trial
 import trainperf
 from trainperf.analysis.diagnose import bottleneck_of, split_step
 from trainperf.analysis.findings import faults_in_code
+from trainperf.evidence import Evidence
 from trainperf.trial import EVIDENCE_FILE
 
 PLANTED = Path(__file__).parents[2] / "benchmarks/planted.py"
@@ -23,10 +24,11 @@ def examine(work):
         result = work(trial(f"{PLANTED}:{name}", {"threads": 1} | settings, task="diagnose"))
         assert result.status == "ok", result.traceback
         evidence = json.loads(Path(result.folder, EVIDENCE_FILE).read_text())
-        phases = split_step(evidence, result.metrics.get("speed/comm_wait", 0))
+        typed = Evidence.from_json(evidence)
+        phases = split_step(typed, result.metrics.get("speed/comm_wait", 0))
         assert sum(phases.values()) == pytest.approx(sum(evidence["phases"].values()))
         shares = {name: ms / sum(phases.values()) for name, ms in phases.items()}
-        return bottleneck_of(phases, evidence, 1), faults_in_code(evidence, shares, result), evidence
+        return bottleneck_of(phases, typed, 1), faults_in_code(typed, shares, result), evidence
 
     return run
 
@@ -92,5 +94,5 @@ def test_describe_layout(make):
 @pytest.mark.parametrize(("waiting", "expected"), [(5, "compute"), (15, "communication")])
 def test_communication_is_named_from_a_third_of_the_step(waiting, expected):
     phases = {"input": 0, "copy": 0, "forward": 5, "backward": 15, "optimizer": 0, "overhead": 0}
-    evidence = {"replayed_ms": 20 + waiting, "loader_ms": 0, "kernel_ms": 20}
+    evidence = Evidence(replayed_ms=20 + waiting, loader_ms=0, kernel_ms=20)
     assert bottleneck_of(phases | {"communication": waiting}, evidence, 1) == expected

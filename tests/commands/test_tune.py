@@ -12,15 +12,24 @@ from helpers import command, custom, start, stored_runs, trial, until
 
 import trainperf
 from trainperf import machine
-from trainperf.analysis import fitting, gate, space
-from trainperf.analysis.search import Added, Search
-from trainperf.analysis.tune import tune_trial
+from trainperf.analysis import gate, space
+from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
+from trainperf.applied import Applied
 from trainperf.cli.compose import Composer
+from trainperf.commands.tune import fitting
+from trainperf.commands.tune.candidates import Search
+from trainperf.commands.tune.course import tune_trial
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import DEFAULTS
 from trainperf.supervisor.session import Session
 from trainperf.trial import Options
+
+# What the first release searched. A later setting answers for itself, in its field.
+RELEASED = [
+    *("precision", "channels_last", "checkpointing", "micro_batch_size", "compile", "fused_optimizer"),
+    *("cudnn_benchmark", "attention", "allocator", "threads", "strategy", "loader", "workers", "prefetch", "cache"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +50,14 @@ def as_words(choices):
 
 
 def state(facts=None, **applied):
-    return space.State(DEFAULTS | {"accelerator": "cpu", "devices": 1, "threads": 1} | applied, facts or space.Facts())
+    return space.State(Applied.of({"accelerator": "cpu"} | applied), facts or space.Facts())
 
 
 def test_every_setting_is_searched_or_left_out_on_purpose():
     assert sorted([*space.SEARCHED, *space.LEFT_OUT]) == sorted(DEFAULTS)
     assert sorted(space.order(space.Facts())) == sorted(space.SEARCHED)
     leave_the_arithmetic_alone = {"allocator", "threads", "workers", "prefetch"}
-    assert set(space.SEARCHED) - set(gate.ARITHMETIC) == leave_the_arithmetic_alone
+    assert set(RELEASED) - set(gate.ARITHMETIC) == leave_the_arithmetic_alone
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", "cuda"])
@@ -140,7 +149,8 @@ def test_batch_norm_is_split_only_if_nothing_else_fits(session):
     search.limit_mb = 0.85 * baseline.peak_mb
     assert [list(way.changes) for way in fitting.ways_to_fit(search, baseline)] == [["checkpointing"]]
     search.limit_mb = 0.3 * baseline.peak_mb
-    assert all(way.splits_batch_norm and search.fits(way) for way in fitting.ways_to_fit(search, baseline))
+    ways = fitting.ways_to_fit(search, baseline)
+    assert ways and all(way.splits_batch_norm and search.fits(way) for way in ways)
     search.limit_mb = 0.001
     assert not fitting.ways_to_fit(search, baseline)
     fitting.shrink(search)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from helpers import alive, command, custom, start, stored_runs, trial, until
 
-from trainperf.analysis.bench import bench_sides
+from trainperf.commands.bench import bench_sides
 from trainperf.supervisor.race import Runner
 from trainperf.supervisor.rounds import Side, run_round, why_not_together
 from trainperf.supervisor.session import Session
@@ -90,13 +90,17 @@ def test_inference_from_a_checkpoint_with_int8(session):
 
 
 def test_the_command():
-    status, text, content = command("bench", *custom("slow_data"), "workers=0,4", "precision=fp32,int8", "budget=40")
+    status, text, content = command(
+        "bench", *custom("slow_data", seconds=0.01), "workers=0,4", "precision=fp32,int8", "budget=40"
+    )
     assert status == 0, text
     first, refused, workers, _ = content["rows"]
     assert (first["verdict"], refused["status"], refused["speedup"]) == ("baseline", "unsupported", None)
     assert workers["speedup_low"] < workers["speedup"] < workers["speedup_high"] and workers["runs"] == len(
         workers["rates"]
     )
+    # The planted gain is about 4: a batch takes 80 ms of sleep, and four workers sleep at once.
+    assert 2 < workers["speedup"] < 6
     client, runs = stored_runs()
     assert client.get_run(workers["run_ids"][0]).data.metrics["bench/speedup"] == pytest.approx(
         workers["speedup"], rel=1e-4

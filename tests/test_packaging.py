@@ -1,0 +1,73 @@
+"""What pyproject.toml promises, and the private names of Hydra and MLflow."""
+
+import ast
+import inspect
+import pkgutil
+import re
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())
+SHIPPED = [*ROOT.glob("trainperf/**/*.py"), *ROOT.glob("recipes/**/*.py")]
+
+
+def imported(file):
+    """Dotted names, also of imports inside functions."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def canonical(requirement):
+    return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+
+def test_every_imported_package_is_declared():
+    extras = CONFIG["project"]["optional-dependencies"]
+    for_users = [requirement for name, listed in extras.items() if name != "dev" for requirement in listed]
+    declared = set(map(canonical, CONFIG["project"]["dependencies"] + for_users))
+    providers = metadata.packages_distributions()
+    missing = {}
+    for file in SHIPPED:
+        for package in {name.partition(".")[0] for name in imported(file)} - {*sys.stdlib_module_names, "trainperf"}:
+            if not declared.intersection(map(canonical, providers.get(package, [package]))):
+                missing[package] = str(file.relative_to(ROOT))
+    assert missing == {}
+
+
+def test_every_package_of_ours_is_shipped():
+    folders = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("trainperf/**/*.py")}
+    assert folders - set(CONFIG["tool"]["setuptools"]["packages"]) == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("hydra._internal.utils:create_config_search_path", ["search_path_dir"]),
+        ("hydra._internal.hydra:Hydra.create_main_hydra2", ["task_name", "config_search_path"]),
+        ("hydra._internal.hydra:Hydra.__init__", ["config_loader"]),
+        ("hydra._internal.hydra:Hydra.compose_config", ["overrides", "run_mode", "validate_sweep_overrides"]),
+        ("hydra._internal.hydra:Hydra.multirun", ["task_function", "overrides", "with_log_configuration"]),
+        ("hydra._internal.core_plugins.basic_sweeper:BasicSweeper.split_arguments", ["overrides", "max_batch_size"]),
+        ("mlflow.store.db.utils:_initialize_tables", ["engine"]),
+    ],
+)
+def test_a_private_name_is_still_there(name, parameters):
+    assert set(parameters) <= set(inspect.signature(pkgutil.resolve_name(name)).parameters)
+
+
+@pytest.mark.parametrize(
+    ("libraries", "home"), [(("hydra", "omegaconf"), "hydra_internals.py"), (("mlflow",), "mlflow_internals.py")]
+)
+def test_private_names_are_imported_in_one_file(libraries, home):
+    users = {
+        file.name for file in SHIPPED for name in imported(file) if name.partition(".")[0] in libraries and "._" in name
+    }
+    assert users == {home}

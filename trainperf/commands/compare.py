@@ -1,0 +1,38 @@
+"""Load stored runs, and compare them."""
+
+from trainperf.analysis.comparison import Comparison
+from trainperf.analysis.grouping import compare_runs
+from trainperf.tracking import history, store
+from trainperf.tracking.recovery import deliver_abandoned
+from trainperf.tracking.tracker import Tracker
+from trainperf.trial import Result
+
+
+def tracker_for(names: list[str], tracking_uri: str | None) -> Tracker | None:
+    """None if every source is a file, so that no store is needed."""
+    if all(map(history.is_file, names)):
+        return None
+    tracker = Tracker(store.resolve_uri(tracking_uri), create=False)
+    deliver_abandoned(tracker)
+    return tracker
+
+
+def compare_sources(
+    tracker: Tracker | None,
+    names: list[str],
+    results: list[Result],
+    *,
+    baseline: str | None,
+    target: float | None,
+    limits: dict[str, float],
+    goal: str | None,
+) -> Comparison:
+    """`names` are experiments, run ids and files. Among run ids, the first is the baseline."""
+    sources = history.load_sources(names, tracker)
+    if sources and not baseline:
+        name, runs = sources[0]
+        if name == history.BY_RUN_ID and runs[0].status == "ok":
+            baseline = runs[0].run_id
+    if results:
+        sources.append(("", results))
+    return compare_runs(sources, baseline, target, limits, goal)

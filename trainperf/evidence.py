@@ -1,0 +1,114 @@
+"""What a worker measures for `diagnose`. The supervisor draws the conclusions."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainperf.errors import TrainperfError
+
+
+@dataclass(kw_only=True)
+class Cost:
+    """An operator or a module in the profiled step. It is `bound` by compute, bandwidth or overhead."""
+
+    name: str
+    ms: float
+    calls: int
+    bound: str
+    gflops: float
+    mb: float
+
+
+@dataclass(kw_only=True)
+class Copy:
+    """The copies that a module makes in one step to change a tensor's layout."""
+
+    module: str
+    line: str | None
+    ms: float
+    mb: float
+
+
+@dataclass(kw_only=True)
+class LayerLayout:
+    """The layouts that a layer takes and returns. `lost` marks the one that drops channels-last."""
+
+    module: str
+    type: str
+    takes: str
+    returns: str
+    lost: bool
+    convolution: bool
+    bytes: int
+
+    def to_json(self) -> dict[str, Any]:
+        row = dataclasses.asdict(self)
+        return {"in": row.pop("takes"), "out": row.pop("returns"), **row}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "LayerLayout":
+        row = dict(content)
+        return cls(takes=row.pop("in"), returns=row.pop("out"), **row)
+
+
+@dataclass(kw_only=True)
+class Evidence:
+    """Times are milliseconds for one optimizer step, and growth is bytes a step."""
+
+    # From timing the run as it is.
+    phases: dict[str, float] = field(default_factory=dict)
+    steps: int = 0
+    samples_per_step: float = 0.0
+    replayed_ms: float = 0.0  # on one batch, again and again
+    unsynced_ms: float | None = None  # the same with gradient sync off, on several ranks
+    loader_ms: float = 0.0  # the loader alone
+    loader_cpu: float = 0.0  # the share of that in which a loading process computes
+    decodes_files: bool = False
+    page_faults: float = 0.0
+    recompiles: int = 0
+    graph_breaks: list[str] = field(default_factory=list)
+    host_growth: float = 0.0
+    tensor_growth: float = 0.0
+    growing: list[str] = field(default_factory=list)  # lists and dicts on the module that get longer in each step
+    allocated_mb: float | None = None
+
+    # From profiling one uncompiled micro-batch.
+    profiled_samples: int = 0
+    flops_per_sample: float = 0.0
+    operators: list[Cost] = field(default_factory=list)
+    modules: list[Cost] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    operator_ms: float = 0.0
+    kernel_ms: float = 0.0  # of that, in calls long enough to be more than dispatch
+    backends: list[str] = field(default_factory=list)
+    syncs: dict[str, int] = field(default_factory=dict)  # the lines that read a value back, and how often
+    misaligned: list[dict[str, Any]] = field(default_factory=list)
+    layouts: list[LayerLayout] = field(default_factory=list)
+    layouts_if_channels_last: list[LayerLayout] = field(default_factory=list)
+    channels_last_breaks: str | None = None
+
+    # Of the device.
+    peak_flops: float = 0.0
+    bandwidth: float = 0.0
+    best_precision: str = "fp32"
+
+    @property
+    def loader_waits(self) -> bool:
+        """Whether loading waits on a disk or a network, more than it computes."""
+        return self.loader_cpu < 0.5
+
+    def to_json(self) -> dict[str, Any]:
+        layouts = {key: [row.to_json() for row in getattr(self, key)] for key in _LAYOUT_KEYS}
+        return dataclasses.asdict(self) | layouts
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any] | None) -> "Evidence":
+        if content is None:
+            raise TrainperfError("The trial left no evidence to diagnose. Check that its disk has room.")
+        rows: dict[str, Any] = {key: [Cost(**row) for row in content[key]] for key in ("operators", "modules")}
+        rows |= {key: [LayerLayout.from_json(row) for row in content[key]] for key in _LAYOUT_KEYS}
+        rows["copies"] = [Copy(**row) for row in content["copies"]]
+        return cls(**content | rows)
+
+
+_LAYOUT_KEYS = ("layouts", "layouts_if_channels_last")
