@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainperf import values
 from trainperf.notes import Note, NoteKind
 from trainperf.settings import DEFAULTS, PARSERS, Settings
 
