@@ -5,6 +5,7 @@ import pkgutil
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from trainperf import torch_internals
 
@@ -12,6 +13,9 @@ from trainperf import torch_internals
 NAMES = [
     "torch.distributed.tensor:DTensor._local_tensor",
     "torch.distributed._composable.contract:STATE_KEY",
+    "torch.cuda.memory:_set_allocator_settings"
+    if torch.__version__ < "2.10"
+    else "torch._C:_accelerator_setAllocatorSettings",
 ]
 
 
@@ -74,3 +78,45 @@ def test_profiler_is_running():
     with torch.autograd.profiler.profile():
         assert torch_internals.profiler_is_running()
     assert not torch_internals.profiler_is_running()
+
+
+def test_tables_of_and_forward_hooks_of():
+    norm = nn.BatchNorm1d(2)
+    norm.register_forward_pre_hook(print), norm.register_forward_hook(repr)
+    assert [len(table) for table in torch_internals.tables_of(norm)] == [2, 3, 0]
+    assert [list(table.values()) for table in torch_internals.forward_hooks_of(norm)] == [[print], [repr]]
+
+
+def test_is_being_checkpointed_and_in_function_transform():
+    seen = []
+
+    def function(x):
+        seen.append((torch_internals.is_being_checkpointed(), torch_internals.in_function_transform()))
+        return x.sin()
+
+    x = torch.ones((), requires_grad=True)
+    function(x), checkpoint(function, x, use_reentrant=False).backward(), torch.func.grad(function)(x)
+    assert seen == [(False, False), (True, False), (True, False), (False, True)]
+
+
+def test_fuses_unscaling():
+    optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters(), fused=True)
+    assert torch_internals.fuses_unscaling(optimizer, False) and not torch_internals.fuses_unscaling(optimizer, True)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+def test_compile_mode_of(mode):
+    assert torch_internals.compile_mode_of(torch.compile(lambda x: x, mode=mode)) == mode
+    assert torch_internals.compile_mode_of(torch.compiler.disable(lambda x: x)) is None
+
+
+def test_never_compiled():
+    function = torch_internals.never_compiled(lambda: torch.compiler.is_compiling())
+    assert not torch.compile(lambda: function(), backend="eager")()
+
+
+def test_allocation_events():
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        address = torch.empty(100).data_ptr()
+    events = torch_internals.allocation_events(profile.kineto_results, torch.device("cpu"))
+    assert [event[1:] for event in events] == [(address, 400), (address, -400)]

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import types
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -28,6 +29,16 @@ def buffers_of(module: nn.Module) -> MutableMapping[str, Any]:
 def is_registered(module: nn.Module, name: str) -> bool:
     """Whether the name is that of a parameter or a child."""
     return name in module._parameters or name in module._modules
+
+
+def tables_of(module: nn.Module) -> list[Any]:
+    """The module's own tables of parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def forward_hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """The module's own tables of the hooks that run before and after its `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
 
 
 def uncompiled_call(module: nn.Module) -> Any:
@@ -157,7 +168,61 @@ def replace_loader_iterator(loader: Any, make: Callable[[], Any]) -> Callable[[]
     return undo
 
 
+# Autograd's state, the allocator and optimizers
+
+
+def is_being_checkpointed() -> bool:
+    """Whether `torch.utils.checkpoint` is running the calling code, or a backward pass is recomputing it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    in_backward = torch._C._current_graph_task_id() != -1
+    return in_backward or (hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
+
+
+def in_function_transform() -> bool:
+    """Whether the calling code runs under `vmap`, `grad` or another transform of torch.func."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def configure_cuda_allocator(options: str) -> None:
+    if torch.__version__ < "2.10":
+        torch.cuda.memory._set_allocator_settings(options)
+    else:
+        torch._C._accelerator_setAllocatorSettings(options)
+
+
+def fuses_unscaling(optimizer: torch.optim.Optimizer, fuses: bool) -> bool:
+    """Tell GradScaler whether the optimizer unscales gradients in its own kernel. Returns the former answer."""
+    before = vars(optimizer).get("_step_supports_amp_scaling", False)  # absent unless it was made fused
+    vars(optimizer)["_step_supports_amp_scaling"] = fuses
+    return before
+
+
 # The compiler and the profiler
+
+# Like `torch.compiler.disable`, but it imports the compiler at the first call and not where it decorates.
+never_compiled = torch._disable_dynamo
+
+
+def compile_mode_of(function: Any) -> str | None:
+    """The mode of a function that torch.compile returned, or None for any other object."""
+    attributes = vars(function) if isinstance(function, types.FunctionType) else {}
+    if "get_compiler_config" not in attributes:
+        return None
+    config = attributes["get_compiler_config"]() or {}  # only the default backend has one
+    if config.get("max_autotune"):
+        return "max-autotune"
+    return "reduce-overhead" if config.get("triton.cudagraphs") else "default"
+
+
+def allocation_events(results: Any, device: torch.device) -> list[tuple[int, int, int]]:
+    """From a profile's `kineto_results`: each allocation's time in ns, address and bytes. A free has negative bytes."""
+    events, waiting = [], list(results.experimental_event_tree())
+    while waiting:
+        event = waiting.pop()
+        waiting += event.children
+        if event.tag == torch._C._profiler._EventType.Allocation and event.extra_fields.device.type == device.type:
+            events.append((event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size))
+    return sorted(events)
 
 
 def dynamo_counters() -> dict[str, Any]:

@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainperf.measure.batches import tensors_in
 from trainperf.measure.flops import flops_of
 from trainperf.measure.layout import describe_layout
+from trainperf.measure.memory import logical_bytes
+from trainperf.torch_internals import Convolution, TorchDispatchMode
 
 MODULE_SCOPE = "module: "
 _SYNCS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal")
 _CHANNELS_LAST = ("NHWC", "NDHWC")
 _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+_STATE_COMPARISONS = "trainperf.techniques.places"
 # Tensor cores work on tiles of 8 half-precision numbers.
 _ALIGNMENT = 8
 
@@ -53,12 +56,18 @@ def scope(name: str) -> Iterator[None]:
         yield
 
 
+def _is_framework(frame: Any) -> bool:
+    """By the module's name and not its path, since a project's own folder may be called `lightning`."""
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] in _LIGHTNING or module == _STATE_COMPARISONS
+
+
 def _calling_line() -> str | None:
     """The innermost line of the model's own code, or None if only frameworks are on the stack."""
     frame: Any = sys._getframe()
     while frame:
         path = frame.f_code.co_filename
-        if "/lightning/" in path:
+        if _is_framework(frame):
             return None
         if not path.startswith(_NOT_THE_MODEL) or "/recipes/" in path:
             return f"{path}:{frame.f_lineno}"
@@ -91,39 +100,48 @@ class Audit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **kwargs or {})
         name = func.overloadpacket.__name__
-        moved = 0 if func.is_view else sum(t.numel() * t.element_size() for t in tensors_in([args, output]))
+        moved = 0 if func.is_view else sum(map(logical_bytes, tensors_in([args, output])))
         for totals in (self.operators[name], *(self.modules[module] for module in self.stack[-1:])):
             totals[0] += flops_of(name, args, output)
             totals[1] += moved
         leaves_device = name == "_to_copy" and not args[0].is_cpu and output.is_cpu
         if (name in _SYNCS or leaves_device) and (line := _calling_line()):
             self.syncs[line] += 1
-        if name == "clone" and args[0].stride() != output.stride() and (line := _calling_line()):
+        if (
+            name == "clone"
+            and _has_strides(output)
+            and args[0].stride() != output.stride()
+            and (line := _calling_line())
+        ):
             self.copy_lines.setdefault((self.stack or [self.root])[-1], line)
         return output
 
     def _leave(self, layer: nn.Module, args: Any, output: Any) -> None:
         name = self.stack.pop()
         first, last = (next((t for t in tensors_in(side) if t.dim() in (4, 5)), None) for side in (args, output))
-        if first is None or last is None or first.is_nested or last.is_nested:
+        if first is None or last is None or not (_has_strides(first) and _has_strides(last)):
             return
         before, after = describe_layout(first).layout, describe_layout(last).layout
         # A permute only renames the dimensions. And a container is not to blame for what a layer inside it did.
         moved = first.untyped_storage().data_ptr() != last.untyped_storage().data_ptr()
         inner = any(row["lost"] and (name == self.root or row["module"].startswith(f"{name}.")) for row in self.layouts)
         lost = before in _CHANNELS_LAST and after not in (*_CHANNELS_LAST, "both") and moved and not inner
-        is_convolution = isinstance(layer, nn.modules.conv._ConvNd)
+        is_convolution = isinstance(layer, Convolution)
         row = {"module": name, "type": type(layer).__name__, "in": before, "out": after, "lost": lost}
         self.layouts.append(row | {"convolution": is_convolution, "bytes": last.numel() * last.element_size()})
 
 
+def _has_strides(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def misaligned(model: nn.Module) -> list[dict[str, Any]]:
     """Layers with sizes that tensor cores must pad. An image's own 1 or 3 channels cannot be helped."""
-    found = []
+    rows = []
     for layer, name in named_layers(model).items():
         keys = ("in_features", "out_features", "in_channels", "out_channels")
         sizes = {key: size for key in keys if isinstance(size := getattr(layer, key, None), int)}
         odd = {key: size for key, size in sizes.items() if size % _ALIGNMENT and (key != "in_channels" or size > 4)}
         if odd and not list(layer.children()):
-            found.append({"module": name, "sizes": ", ".join(f"{key}={size}" for key, size in odd.items())})
-    return found
+            rows.append({"module": name, "sizes": ", ".join(f"{key}={size}" for key, size in odd.items())})
+    return rows

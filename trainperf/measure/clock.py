@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from trainperf import metrics
+from trainperf.torch_internals import dynamo_counters
 
 Mark = float | torch.cuda.Event
 
@@ -21,8 +22,10 @@ class Totals:
     def speed(self) -> dict[str, float]:
         if not self.steps or not self.seconds:
             return {}
-        found = {metrics.STEP_MS: 1000 * self.seconds / self.steps, metrics.DATA_WAIT: self.waited / self.seconds}
-        return found | ({metrics.SAMPLES_PER_S: self.samples / self.seconds} if self.samples else {})
+        speed = {metrics.STEP_MS: 1000 * self.seconds / self.steps, metrics.DATA_WAIT: self.waited / self.seconds}
+        if self.samples:
+            speed[metrics.SAMPLES_PER_S] = self.samples / self.seconds
+        return speed
 
 
 @dataclass
@@ -92,6 +95,5 @@ def _between(start: Mark, end: Mark) -> float:
 
 def compilations() -> int:
     """A number that grows whenever torch.compile does work."""
-    from torch._dynamo.utils import counters
-
+    counters = dynamo_counters()
     return counters["frames"]["total"] if "frames" in counters else 0

@@ -6,31 +6,36 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainperf.torch_internals import TorchDispatchMode
+
+# Matrix products, and the position of the left factor among their arguments.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_int_mm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
 
 
 def flops_of(name: str, args: Any, output: Any) -> int:
     """Two for each multiply-add of an operator's matrix products; 0 for operators that have none.
 
-    torch's FlopCounterMode omits CPU attention and recurrent layers, and counts what fused attention recomputes.
+    Not torch's FlopCounterMode: it omits CPU attention and recurrent layers, counts what fused attention recomputes,
+    and overcounts the backward pass of grouped convolutions.
     """
     if name in _PRODUCTS:
-        left, right = args[_PRODUCTS[name] :][:2]
+        left, right = args[_PRODUCTS[name]], args[_PRODUCTS[name] + 1]
         return 2 * left.numel() * right.shape[-1]
     if name == "convolution":
         return _convolution(args[0], args[1], output, transposed=args[6])
-    if name == "convolution_backward":  # once for the input's gradient and once for the weight's, if wanted
-        return _convolution(args[1], args[2], args[0], transposed=args[7]) * sum(args[-1][:2])
+    if name == "convolution_backward":
+        gradients = args[-1][:2].count(True)  # the input's and the weight's, where they are wanted
+        return gradients * _convolution(args[1], args[2], args[0], transposed=args[7])
+    backward = name.endswith("_backward")
+    passes = 2 if backward else 1  # a backward pass has one product for each factor's gradient
     if name.startswith("_scaled_dot_product"):
-        backward = name.endswith("_backward")
-        query, key, value = args[backward:][:3]
+        query, key, value = args[1:4] if backward else args[:3]
         # A causal mask is not taken off, as in the usual definition of MFU.
-        return (1 + backward) * 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+        return passes * 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     if name.startswith(("mkldnn_rnn_layer", "_cudnn_rnn")) and "flatten" not in name:
         weights = args[1:3] if name.startswith("mkldnn") else [w for w in args[1] if w.dim() == 2]
-        return (1 + name.endswith("_backward")) * 2 * args[0].shape[:-1].numel() * sum(w.numel() for w in weights)
+        return passes * 2 * args[0].shape[:-1].numel() * sum(w.numel() for w in weights)
     return 0
 
 

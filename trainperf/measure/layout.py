@@ -26,7 +26,9 @@ class Layout:
 def describe_layout(x: Any) -> Layout:
     """The shape, strides, contiguity and order in memory of a torch tensor or NumPy array, and whether it is a view."""
     if hasattr(x, "stride"):
-        strides, is_view = tuple(x.stride()), x._base is not None
+        from trainperf import torch_internals  # a NumPy array needs no torch
+
+        strides, is_view = tuple(x.stride()), torch_internals.is_view(x)
     elif hasattr(x, "strides"):
         strides, is_view = tuple(stride // x.itemsize for stride in x.strides), x.base is not None
     else:

@@ -9,12 +9,10 @@ import psutil
 import torch
 from torch import nn
 
+from trainperf.torch_internals import local as local
+from trainperf.torch_internals import sparse_parts
+
 MB = 2**20
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a sharded tensor."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def tensor_bytes(tensors: Iterable[Any], device: torch.device) -> int:
@@ -28,11 +26,23 @@ def tensor_bytes(tensors: Iterable[Any], device: torch.device) -> int:
     return sum(storages.values())
 
 
+def logical_bytes(tensor: torch.Tensor) -> int:
+    """The bytes that an operator reads of a tensor: those of its elements, or of a sparse one's values and indices."""
+    parts = [tensor] if tensor.layout in (torch.strided, torch.jagged) else _plain_parts(tensor)
+    return sum(part.numel() * part.element_size() for part in parts)
+
+
 def _plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):  # sharded or quantised
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for held in inner if torch.is_tensor(held) for part in _plain_parts(held)]
-    return [tensor._indices(), tensor._values()] if tensor.is_sparse else [tensor]
+    if tensor.is_sparse:
+        return sparse_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [] if tensor.is_mkldnn else [tensor]  # oneDNN's memory is opaque
 
 
 def state_bytes(model: nn.Module, optimizers: list[torch.optim.Optimizer], device: torch.device) -> dict[str, int]:
@@ -45,7 +55,23 @@ def state_bytes(model: nn.Module, optimizers: list[torch.optim.Optimizer], devic
 
 
 class _MallocInfo(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")]
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        )
+    ]
 
 
 def heap_bytes() -> int:
@@ -54,13 +80,13 @@ def heap_bytes() -> int:
         return psutil.Process().memory_info().rss
     libc.mallinfo2.restype = _MallocInfo
     info = libc.mallinfo2()
-    return info.mapped + info.in_use
+    return info.hblkhd + info.uordblks  # in blocks that are mapped on their own, and in the heap
 
 
 def host_bytes(also: Iterable[int] = (), skip: Iterable[int] = ()) -> int:
     """This process and its loader workers. Shared pages are divided among their users, so each counts once."""
-    own, total = psutil.Process(), 0
-    for pid in {own.pid, *(child.pid for child in own.children()), *also} - set(skip):
+    process, total = psutil.Process(), 0
+    for pid in {process.pid, *(child.pid for child in process.children()), *also} - set(skip):
         with contextlib.suppress(psutil.Error):
             info = psutil.Process(pid).memory_full_info()
             total += getattr(info, "pss", info.rss)

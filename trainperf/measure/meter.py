@@ -1,6 +1,5 @@
 """Throughput and memory of a plain PyTorch loop."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -30,26 +29,25 @@ class Meter:
         clock = self._clock
         if torch.cuda.is_initialized():
             clock.device = torch.device("cuda", torch.cuda.current_device())
-        compiles = compilations if "torch._dynamo" in sys.modules else int
         clock.resume()
         for position, batch in enumerate(loader):
             clock.batch_arrived()
             samples = self._count(batch) if self._count else count_samples(batch, loader, position)
-            before = compiles()
+            before = compilations()
             # A step that `break` leaves is not counted: nothing says when, or whether, it ended.
             yield batch
             self._steps += 1
-            clock.batch_done(samples, True, self._steps > self._warmup and compiles() == before)
+            clock.batch_done(samples, True, self._steps > self._warmup and compilations() == before)
 
     @property
     def metrics(self) -> dict[str, float]:
         """The figures so far, under the usual names. Those of the steady state appear once there is one."""
         clock = self._clock
         clock.settle()
-        found = clock.steady.speed() | {metrics.WARMUP_S: clock.warmup.seconds, metrics.HOST_MB: host_bytes() / MB}
+        figures = clock.steady.speed() | {metrics.WARMUP_S: clock.warmup.seconds, metrics.HOST_MB: host_bytes() / MB}
         if clock.device.type == "cuda":
-            found[metrics.PEAK_MB] = torch.cuda.max_memory_allocated(clock.device) / MB
-        return found
+            figures[metrics.PEAK_MB] = torch.cuda.max_memory_allocated(clock.device) / MB
+        return figures
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value:.4g}" for name, value in self.metrics.items())

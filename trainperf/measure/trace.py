@@ -8,9 +8,29 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType, profiler
 
+from trainperf import torch_internals
+
 Span = tuple[int, int]
 _MARK = "trainperf::"
 _ATTENTION = ("flash", "efficient", "cudnn", "math")
+
+
+class _Blocks:
+    """The blocks that were seen to be allocated, and not yet freed.
+
+    The sizes of frees cannot just be added up. The CPU allocator remembers each address that any earlier profile
+    saw, and so it reports frees of older tensors too, some with the size of a block that is long gone.
+    """
+
+    def __init__(self) -> None:
+        self.sizes: dict[int, int] = {}
+        self.held = 0
+
+    def follow(self, address: int, size: int) -> None:
+        self.held -= self.sizes.pop(address, 0)
+        if size > 0:
+            self.sizes[address] = size
+            self.held += size
 
 
 class StepTrace:
@@ -21,7 +41,7 @@ class StepTrace:
         self.device = device
         self.events: list[Any] = []
         self._profile = profiler.profile(
-            profile_memory=device.type == "cpu",
+            profile_memory=device.type in ("cpu", "cuda"),
             use_device="cuda" if kernels and device.type == "cuda" else None,
             use_kineto=True,
         )
@@ -33,7 +53,7 @@ class StepTrace:
 
     @staticmethod
     def available() -> bool:
-        return not torch.autograd._profiler_enabled()
+        return not torch_internals.profiler_is_running()
 
     @staticmethod
     def mark(name: str) -> None:
@@ -46,16 +66,35 @@ class StepTrace:
         self.events = sorted(self._profile.kineto_results.events(), key=lambda event: event.start_ns())
 
     def allocations(self) -> tuple[int, list[tuple[str, int]]]:
-        """The peak of CPU bytes allocated since the start, and the bytes held at each mark."""
-        held = peak = 0
-        marks = []
-        for event in self.events:
-            if event.name() == "[memory]":
-                held += event.nbytes()
-                peak = max(peak, held)
-            elif event.name().startswith(_MARK):
-                marks.append((event.name().removeprefix(_MARK), held))
+        """The peak of the bytes allocated since the start, and how many of them are held at each mark."""
+        blocks, peak, marks = _Blocks(), 0, []
+        for event in self._timeline():
+            if isinstance(event, str):
+                marks.append((event, blocks.held))
+            else:
+                blocks.follow(*event)
+                peak = max(peak, blocks.held)
         return peak, marks
+
+    def kept_between(self, start: str, end: str) -> list[int]:
+        """For each mark `start` that a mark `end` follows: the bytes allocated between the two, and still held."""
+        blocks, kept = None, []
+        for event in self._timeline():
+            if event == start:
+                blocks = _Blocks()
+            elif blocks is not None and event == end:
+                kept.append(blocks.held)
+                blocks = None
+            elif blocks is not None and not isinstance(event, str):
+                blocks.follow(*event)
+        return kept
+
+    def _timeline(self) -> list[str | tuple[int, int]]:
+        """In order of time: the name of each mark, and the address and size of each allocation and free."""
+        allocations = torch_internals.allocation_events(self._profile.kineto_results, self.device)
+        timed: list[tuple[int, Any]] = [(time, (address, size)) for time, address, size in allocations]
+        timed += [(e.start_ns(), e.name().removeprefix(_MARK)) for e in self.events if e.name().startswith(_MARK)]
+        return [event for _, event in sorted(timed, key=lambda pair: pair[0])]
 
     def attention_kernels(self) -> set[str]:
         names = {event.name() for event in self.events if event.name().startswith("aten::_scaled_dot_product")}

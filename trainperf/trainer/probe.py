@@ -1,19 +1,22 @@
 """One untimed optimizer step that shows the memory in use, and what really ran."""
 
+import itertools
+from typing import Any
+
 import torch
-from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from trainperf import metrics
 from trainperf.measure.batches import tensors_in
 from trainperf.measure.memory import MB, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
+from trainperf.torch_internals import is_view
 
 
 class Probe:
     """On a CPU, resident memory cannot show what tensors hold, so the allocator's events are added up instead."""
 
-    def __init__(self, trainer: Trainer, batch: object) -> None:
+    def __init__(self, trainer: Any, batch: object) -> None:
         self.trainer, self.device = trainer, trainer.strategy.root_device
         module, wrapper = trainer.lightning_module, trainer.strategy.model
         state = state_bytes(module, trainer.optimizers, self.device)
@@ -25,36 +28,43 @@ class Probe:
         if isinstance(wrapper, DistributedDataParallel):
             self.resident += tensor_bytes((p for p in module.parameters() if p.requires_grad), self.device)
         if self.device.type == "cpu" and not getattr(wrapper, "gradient_as_bucket_view", False):
-            # The last step's gradients live through the forward pass. Only memory allocated now is seen to be freed.
+            # The last step's gradients live through the forward pass, and the trace sees only what is allocated now.
+            # A gradient that is a view belongs to a buffer of the project's own, and must stay in it.
             for param in module.parameters():
-                param.grad = None if param.grad is None else param.grad.clone()
+                if param.grad is not None and not is_view(param.grad):
+                    param.grad = param.grad.clone()
 
     def mark(self, name: str) -> None:
-        if self.device.type == "cpu":
-            self.trace.mark(name)
-        else:
-            self.marks.append((name, _allocated(self.device)))
+        """Mark `forward` before each forward pass, and `loss` before each backward pass."""
+        self.trace.mark(name)
+        if self.device.type == "mps":  # the profiler does not see its allocations
+            self.marks.append((name, torch.mps.current_allocated_memory()))
 
     def finish(self) -> dict[str, float]:
         self.trace.stop()
-        if self.device.type == "cpu":
-            peak, self.marks = self.trace.allocations()
-            peak += self.resident
-        else:
-            peak = device_peak(self.device) or max(held for _, held in self.marks)
         state = state_bytes(self.trainer.lightning_module, self.trainer.optimizers, self.device)
-        found = {f"memory/{name}_mb": size / MB for name, size in state.items()} | {metrics.PEAK_MB: peak / MB}
-        first = dict(reversed(self.marks))
-        if "forward" in first and "loss" in first:
-            found[metrics.ACTIVATIONS_MB] = max(0, first["loss"] - first["forward"]) / MB
+        figures = {f"memory/{name}_mb": size / MB for name, size in state.items()}
+        figures[metrics.PEAK_MB] = self._peak() / MB
+        if passes := self._activations():
+            figures[metrics.ACTIVATIONS_MB] = max(passes) / MB
         if self.trainer.world_size > 1:
-            found[metrics.COMM_WAIT] = self.trace.communication_share()
-        return found
+            figures[metrics.COMM_WAIT] = self.trace.communication_share()
+        return figures
+
+    def _peak(self) -> int:
+        if self.device.type == "cpu":
+            return self.resident + self.trace.allocations()[0]
+        return device_peak(self.device) or max((held for _, held in self.marks), default=0)
+
+    def _activations(self) -> list[int]:
+        """The bytes that each forward pass left for its backward pass."""
+        if self.device.type != "mps":
+            return self.trace.kept_between("forward", "loss")
+        spans = itertools.pairwise(self.marks)
+        return [
+            max(0, after - before) for (start, before), (end, after) in spans if (start, end) == ("forward", "loss")
+        ]
 
 
 def device_peak(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
-
-
-def _allocated(device: torch.device) -> int:
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else torch.mps.current_allocated_memory()
