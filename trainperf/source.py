@@ -26,6 +26,8 @@ def globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str
     used = []
     for table in tables:
         for name in filter(table.__contains__, names):
+            if _leaves_installed_package(function, table[name]):
+                continue
             if not issubclass(type(table[name]), types.ModuleType):
                 used.append((table, name))
                 continue
@@ -33,6 +35,19 @@ def globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str
             if not is_library(inner.get("__name__")) and not any(inner is known for known in tables):
                 tables.append(inner)
     return used
+
+
+def _leaves_installed_package(function: types.FunctionType, value: Any) -> bool:
+    """Following one installed package's code into that of the next would soon cover all that is imported."""
+    if "-packages" not in function.__code__.co_filename:
+        return False
+    if type(value) is types.ModuleType:
+        home = value.__name__
+    elif issubclass(type(value), type | types.FunctionType):
+        home = value.__module__
+    else:
+        return False
+    return str(home).partition(".")[0] != str(function.__module__).partition(".")[0]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

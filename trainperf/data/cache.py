@@ -38,8 +38,8 @@ class Records:
         with open(path, "rb") as file:
             # Copy-on-write: torch wants writable arrays, and nothing may alter the file.
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        table, forms, found = _FOOTER.unpack(self._map[-_FOOTER.size :])
-        if found != key.encode():
+        table, forms, stored_key = _FOOTER.unpack(self._map[-_FOOTER.size :])
+        if stored_key != key.encode():
             raise ValueError("another cache, or an incomplete one")
         if sys.platform == "linux" and len(self._map) < machine.free_memory() / 2:
             with contextlib.suppress(OSError):  # before Linux 5.14, the first epoch faults the pages in instead

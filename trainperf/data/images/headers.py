@@ -9,13 +9,13 @@ from PIL import Image
 
 from trainperf.data.images.decode import MAX_PIXELS, Kind, to_rgb
 
-Probe = tuple[int, int, int]  # height, width, Kind
+Header = tuple[int, int, int]  # height, width, Kind
 _HEAD = 4096
 _ORIENTATION = 0x0112
 _JPEG_END = b"\xff\xd9"
 
 
-def probe(path: bytes) -> Probe:
+def probe(path: bytes) -> Header:
     try:
         return _probe(path)
     except Exception:  # image plugins raise all sorts
@@ -34,15 +34,19 @@ def why_unreadable(path: bytes) -> str:
     return "changed while it was being read"
 
 
-def _probe(path: bytes) -> Probe:
-    # Pillow needs 30 s of the index's budget for a million headers, so the two usual formats are read here.
+def _probe(path: bytes) -> Header:
+    # Pillow takes 30 s for a million headers, so the two usual formats are read here.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         head = os.read(fd, _HEAD)
-        found = _jpeg(fd, head, path) if head[:2] == b"\xff\xd8" else _png(fd, head) if head[1:4] == b"PNG" else None
+        header = None
+        if head[:2] == b"\xff\xd8":
+            header = _jpeg(fd, head, path)
+        elif head[1:4] == b"PNG":
+            header = _png(fd, head)
     finally:
         os.close(fd)
-    return found or _decode_fully(path)
+    return header or _decode_fully(path)
 
 
 def _check_size(height: int, width: int) -> None:
@@ -50,14 +54,14 @@ def _check_size(height: int, width: int) -> None:
         raise Image.DecompressionBombError
 
 
-def _decode_fully(path: bytes) -> Probe:
+def _decode_fully(path: bytes) -> Header:
     with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
         _check_size(image.height, image.width)
         height, width, _ = to_rgb(image).shape
     return height, width, Kind.OTHER
 
 
-def _jpeg(fd: int, head: bytes, path: bytes) -> Probe | None:
+def _jpeg(fd: int, head: bytes, path: bytes) -> Header | None:
     at, orientation = 2, 1
     while True:
         segment = head[at : at + 10] if at + 10 <= len(head) else os.pread(fd, 10, at)
@@ -77,7 +81,7 @@ def _jpeg(fd: int, head: bytes, path: bytes) -> Probe | None:
         at += 2 + length
     bits, height, width, channels = struct.unpack_from(">BHHB", segment, 4)
     _check_size(height, width)
-    if bits != 8 or channels not in (1, 3) or not height * width or orientation not in range(1, 9):
+    if bits != 8 or channels not in (1, 3) or 0 in (height, width) or orientation not in range(1, 9):
         return None
     size = len(head) if len(head) < _HEAD else os.lseek(fd, 0, os.SEEK_END)
     if (head[-2:] if size < _HEAD else os.pread(fd, 2, size - 2)) != _JPEG_END:
@@ -89,7 +93,7 @@ def _jpeg(fd: int, head: bytes, path: bytes) -> Probe | None:
     return (width, height, Kind.TURNED_JPEG) if orientation >= 5 else (height, width, Kind.TURNED_JPEG)
 
 
-def _png(fd: int, head: bytes) -> Probe | None:
+def _png(fd: int, head: bytes) -> Header | None:
     if len(head) < 26:
         return None
     width, height, bits, colour = struct.unpack_from(">IIBB", head, 16)

@@ -80,7 +80,7 @@ def index_folder(root: Path) -> Index:
         raise ConfigError(f"{root} has no class folders with images. Expected files such as {root}/cat/1.jpg.")
     new = [i for i, stamp in enumerate(stamps) if stamp not in stored or Kind.UNREADABLE in stored[stamp][:, 2]]
     fresh = _probe_all(base, [names[i] for i in new])
-    probes = stored | {stamps[i]: found for i, found in zip(new, fresh, strict=True)}
+    probes = stored | {stamps[i]: headers for i, headers in zip(new, fresh, strict=True)}
     table = np.concatenate([probes[stamp] for stamp in stamps])
     counts = [len(probes[stamp]) for stamp in stamps]
     if new:

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from trainperf.data.images.plan import Job, Plan
 from trainperf.data.images.sources import Arrays, Files, Source
 from trainperf.data.transforms.crops import resize
+from trainperf.torch_internals import shared_storage
 
 Batch = tuple[torch.Tensor, torch.Tensor]
-_SMALL = 96
+_SMALL = 96  # pixels on a side
 
 
 @dataclass
@@ -47,7 +48,7 @@ class _Renderer(Dataset[Batch]):
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         shape = torch.empty(count, 3, self.size, self.size, dtype=torch.uint8, device="meta", memory_format=layout)
         # A worker writes straight into shared memory, as torch's own collate does, to save a copy.
-        storage = torch.UntypedStorage._new_shared if get_worker_info() else torch.UntypedStorage
+        storage = shared_storage if get_worker_info() else torch.UntypedStorage
         return torch.empty(0, dtype=torch.uint8).set_(storage(shape.numel()), 0, shape.shape, shape.stride())
 
 

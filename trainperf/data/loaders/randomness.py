@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib
 import itertools
+import logging
 import os
 import pickle
 import random
@@ -138,7 +139,7 @@ def _members_if_long(value: Any) -> Iterator[Any] | None:
 
 def _referents(value: Any) -> list[Any]:
     kind = type(value)
-    if issubclass(kind, types.ModuleType):
+    if issubclass(kind, types.ModuleType | logging.Logger):
         return []
     if issubclass(kind, type):
         return [member for base in value.__mro__ if not is_library(base.__module__) for member in vars(base).values()]

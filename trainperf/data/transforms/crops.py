@@ -33,9 +33,9 @@ class Transform:
         tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2)))
         fits = ((tries >= 1) & (tries <= sizes[:, None])).all(2)
         fallback = np.minimum(sizes, np.rint(sizes[:, ::-1] * _RATIOS[1]))
-        found = fits.any(1, keepdims=True)
-        shape = np.where(found, tries[np.arange(len(sizes)), fits.argmax(1)], fallback).astype(np.int32)
-        corner = np.where(found, rng.integers(0, sizes - shape + 1), (sizes - shape) // 2)
+        any_fits = fits.any(1, keepdims=True)
+        shape = np.where(any_fits, tries[np.arange(len(sizes)), fits.argmax(1)], fallback).astype(np.int32)
+        corner = np.where(any_fits, rng.integers(0, sizes - shape + 1), (sizes - shape) // 2)
         return np.concatenate([corner, shape], axis=1).astype(np.int32)
 
     def centre_boxes(self, sizes: np.ndarray) -> np.ndarray:
