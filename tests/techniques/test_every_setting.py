@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import queue
 import resource
 from collections.abc import Callable
 from pathlib import Path
@@ -23,13 +24,15 @@ class Spy(lightning.Callback):
 
     def on_train_start(self, trainer, module):
         self.loader, self.calls, self.outputs, self.inputs = trainer.train_dataloader, 0, [], []
+        # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
+        self.dtypes = dtypes = queue.SimpleQueue()
         self.threads, self.benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
         self.tf32 = torch.get_float32_matmul_precision() == "high"
         self.fused = trainer.optimizers[0].param_groups[0].get("fused")
         self.weight = next(module.parameters()).detach().clone()
         if trainer.__class__ is not lightning.Trainer and trainer.settings.compile == "none":
             leaf = [m for m in module.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.Linear)][1]
-            leaf.register_forward_hook(lambda _, args, output: self.outputs.append((output.dtype, trainer.global_step)))
+            leaf.register_forward_hook(lambda _, args, output: dtypes.put(output.dtype))
             leaf.register_forward_hook(lambda _, args, output: setattr(self, "forwarded", len(output)))
         # A large block needs no new pages if an earlier one was kept. Small ones can split the first few.
         pooled, self.faults = trainer.__class__ is not lightning.Trainer and trainer.settings.allocator == "pooled", []
@@ -42,6 +45,7 @@ class Spy(lightning.Callback):
         self.inputs.append(batch[0])
 
     def on_after_backward(self, trainer, module):
+        self.outputs += [(self.dtypes.get(), trainer.global_step) for _ in range(self.dtypes.qsize())]
         self.calls = self.calls or len(self.outputs)
         if not trainer.global_step:
             self.last_forward = getattr(self, "forwarded", None)

@@ -8,6 +8,7 @@ import torch
 
 from trainperf.errors import NoEffect
 from trainperf.techniques.undo import Undo
+from trainperf.torch_internals import configure_cuda_allocator
 
 # mallopt's parameters, from malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -39,6 +40,5 @@ def _expandable_segments() -> Undo:
         raise NoEffect("the environment already turns expandable segments on")
     # Each call resets the options that it does not name, so the user's are repeated.
     prefix = f"{configured}," if configured else ""
-    configure = torch._C._accelerator_setAllocatorSettings
-    configure(f"{prefix}expandable_segments:True")
-    return lambda: configure(f"{prefix}expandable_segments:False")
+    configure_cuda_allocator(f"{prefix}expandable_segments:True")
+    return lambda: configure_cuda_allocator(f"{prefix}expandable_segments:False")

@@ -18,13 +18,13 @@ def find_blocks(model: nn.Module, names: Sequence[str] | None = None) -> list[nn
 
 def parts(model: nn.Module) -> list[nn.Module]:
     """The children that hold weights and can be called, looking through lists and dicts of modules."""
-    found = []
+    callable_children = []
     for child in model.children():
         if type(child).forward is nn.Module.forward:
-            found += parts(child)
+            callable_children += parts(child)
         elif _has_weights(child):
-            found.append(child)
-    return found
+            callable_children.append(child)
+    return callable_children
 
 
 def _has_weights(module: nn.Module) -> bool:
@@ -41,10 +41,10 @@ def _is_composite(module: nn.Module) -> bool:
 def _repeated(module: nn.Module) -> list[nn.Module]:
     """The outermost modules that have a sibling of their own class."""
     kinds = Counter(type(child) for child in module.children() if _is_composite(child))
-    found = []
+    repeated = []
     for child in module.children():
-        found += [child] if _is_composite(child) and kinds[type(child)] > 1 else _repeated(child)
-    return found
+        repeated += [child] if _is_composite(child) and kinds[type(child)] > 1 else _repeated(child)
+    return repeated
 
 
 def _opened(block: nn.Module) -> list[nn.Module]:

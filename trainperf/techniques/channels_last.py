@@ -8,41 +8,61 @@ from lightning_utilities import apply_to_collection
 from torch import nn
 
 from trainperf.errors import NoEffect, Unsupported
-from trainperf.techniques.undo import Undo
+from trainperf.techniques.undo import Undo, together
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def channels_last(model: nn.Module, convert_weights: bool = True) -> Undo:
+    """A layer that is added later keeps its layout, and still computes in NHWC because its input is."""
     # Not model.to(memory_format=...): that also reorders 4-D tensors which are not images, and fails on 5-D ones.
-    convolutions = [module for module in model.modules() if isinstance(module, _CONVOLUTIONS)]
-    if not convolutions:
+    if not any(isinstance(module, _CONVOLUTIONS) for module in model.modules()):
         raise NoEffect("the model has no 2-D or 3-D convolutions")
-    ready = [p for conv in convolutions for p in conv.parameters() if not nn.parameter.is_lazy(p)]
-    weights = [p for p in ready if convert_weights and p.dim() in _FORMATS]
-    for weight in weights:
-        weight.data = weight.data.to(memory_format=_FORMATS[weight.dim()])
+    weights = _filters(model) if convert_weights else []
+    return together([_lay_out(weight, _FORMATS[weight.dim()]) for weight in weights])
 
-    def undo() -> None:
-        for weight in weights:
-            weight.data = weight.data.to(memory_format=torch.contiguous_format)
 
-    return undo
+def channels_first(model: nn.Module) -> Undo:
+    return together([_lay_out(weight, torch.contiguous_format) for weight in _filters(model)])
+
+
+def is_channels_last(model: nn.Module) -> bool:
+    return any(w.is_contiguous(memory_format=_FORMATS[w.dim()]) and not w.is_contiguous() for w in _filters(model))
+
+
+def _filters(model: nn.Module) -> list[nn.Parameter]:
+    """Frozen ones too, since they may thaw."""
+    weights = (p for module in model.modules() if isinstance(module, _CONVOLUTIONS) for p in module.parameters())
+    return [p for p in dict.fromkeys(weights) if not nn.parameter.is_lazy(p) and p.dim() in _FORMATS]
+
+
+def _lay_out(weight: nn.Parameter, layout: torch.memory_format) -> Undo:
+    before = torch.contiguous_format if weight.is_contiguous() else _FORMATS[weight.dim()]
+
+    def convert(layout: torch.memory_format) -> None:
+        weight.data = weight.data.to(memory_format=layout)
+        if weight.grad is not None:
+            weight.grad = weight.grad.to(memory_format=layout)
+
+    convert(layout)
+    return lambda: convert(before)
 
 
 def channels_last_batch(batch: Any) -> Any:
     """The batch with its images in NHWC. Anything else in it is left as it is."""
+    any_image = False
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dim() in _FORMATS and tensor.is_floating_point() and tensor.is_contiguous():
-            changes.append((tensor, tensor.contiguous(memory_format=_FORMATS[tensor.dim()])))
-            return changes[-1][1]
-        return tensor
+        nonlocal any_image
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        if not (is_dense and tensor.dim() in _FORMATS and tensor.is_floating_point() and tensor.is_contiguous()):
+            return tensor
+        any_image = True
+        return tensor.contiguous(memory_format=_FORMATS[tensor.dim()])
 
-    changes: list[tuple[torch.Tensor, torch.Tensor]] = []
     converted = apply_to_collection(batch, torch.Tensor, convert, allow_frozen=True)
-    return converted if changes else batch
+    return converted if any_image else batch
 
 
 def explain_broken_view(error: BaseException) -> Unsupported | None:

@@ -1,82 +1,230 @@
 """Recompute each block's activations in the backward pass instead of keeping them."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from trainperf.errors import NoEffect
+from trainperf import torch_internals
+from trainperf.errors import NoEffect, Unsupported
+from trainperf.techniques import places
+from trainperf.techniques.replay import Record
 from trainperf.techniques.undo import Undo, override, together
 
-# Larger buffers are constants such as masks, not running statistics.
-_MAX_STATISTIC = 2**16
+# The switches of Hugging Face's models, and of timm's.
+_SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
+# A checked call compares the weights before and after it, and its output with that of its replay.
+# Each call of a block is checked until its first replay, and then one in this many.
+_CHECK_EVERY = 100
+_SAMPLE_ELEMENTS = 1024
 
 
-def checkpointing(model: nn.Module, blocks: list[nn.Module], mode: str) -> Undo:
+def checkpointing(
+    model: nn.Module, blocks: list[nn.Module], mode: str, warn: Callable[[str], object] = warnings.warn
+) -> Undo:
+    """`warn` is told if a block turns out, after its first step, not to repeat itself."""
     if not blocks:
         raise NoEffect("the model has no repeated blocks; name some with recipe.blocks or blocks=")
-    chosen = blocks if mode == "full" else blocks[::2]
+    covered = {inner for module, _ in _switched_on(model) for inner in module.modules()}
+    chosen = [block for block in (blocks if mode == "full" else blocks[::2]) if block not in covered]
+    if not chosen:
+        raise NoEffect("the project checkpoints its blocks already")
+    names = {module: name for name, module in model.named_modules()}
     # No wrapper module, so parameter names stay. A partial, unlike a closure, follows a deep copy of the block.
-    undos = [override(b, "forward", functools.partial(_forward, b, vars(b).get("forward"))) for b in chosen]
-    for module in model.modules():
-        # Hugging Face models would append to their key-value cache a second time.
-        config = getattr(module, "config", None)
-        if getattr(config, "use_cache", False) and hasattr(config, "__dict__"):
-            undos.append(override(config, "use_cache", False))
-    return together(undos)
+    forwards = [functools.partial(_forward, b, vars(b).get("forward"), _Habits(names[b], warn)) for b in chosen]
+    return together([override(block, "forward", forward) for block, forward in zip(chosen, forwards, strict=True)])
 
 
-def _forward(block: nn.Module, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    def forward(*inputs: Any) -> Any:
-        return own(*inputs, **kwargs) if own else type(block).forward(block, *inputs, **kwargs)
+def is_checkpointed(model: nn.Module) -> bool:
+    """Whether the project has switched on its model's own checkpointing."""
+    return bool(_switched_on(model))
+
+
+def no_checkpointing(model: nn.Module) -> Undo:
+    return together([override(module, switch, False) for module, switch in _switched_on(model)])
+
+
+def _switched_on(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [(module, switch) for module in model.modules() for switch in _SWITCHES if vars(module).get(switch) is True]
+
+
+@dataclass
+class _Habits:
+    """What a block's calls have shown so far. Each precaution costs time or memory, and is taken only if needed."""
+
+    name: str
+    warn: Callable[[str], object] = warnings.warn
+    calls: int = 0
+    was_replayed: bool = False
+    inputs_change: bool = False
+    weights_change: bool = False
+    draws: bool = False
+    modes: set[bool] = field(default_factory=set)  # the values of `training` that it has run in
+    given_up: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Habits, (self.name,)  # a copy of the model is not part of this run
+
+    def inexact(self, cause: str) -> None:
+        """Refuse at the first step. Later on, a long training is worth more than one step's gradient."""
+        problem = f"checkpointing cannot recompute {self.name} exactly: {cause}."
+        if not self.was_replayed:
+            raise Unsupported(f"{problem} Leave it out of blocks=, or use checkpointing=none.")
+        if not self.given_up:
+            self.warn(f"{problem} One step's gradient may be wrong, and the block is no longer checkpointed.")
+        self.given_up = True
+
+
+def _forward(
+    block: nn.Module, original: Callable[..., Any] | None, habits: _Habits, /, *args: Any, **kwargs: Any
+) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if original else type(block).forward(block, *args, **kwargs)
+
+    def compiled(*args: Any) -> Any:
+        if torch.compiler.is_compiling():  # the compiler applies each side effect once, or gives the block back
+            return forward(*args, **kwargs)
+        # These hooks hide everything from the checkpoint around this function, which so has nothing to recompute.
+        with saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            return _checkpoint(block, forward, habits, args, kwargs)
 
     if not torch.is_grad_enabled():
-        return forward(*args)
-    if torch.compiler.is_compiling():  # the compiler already applies each buffer update once
-        return checkpoint(forward, *args, use_reentrant=False)
-    if _changes_input(block):
-        return checkpoint(lambda x: forward(x.clone()), *args, use_reentrant=False, context_fn=lambda: _replay(block))
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: _replay(block))
+        return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        return checkpoint(compiled, *args, use_reentrant=False)
+    return _checkpoint(block, forward, habits, args, kwargs)
 
 
-def _changes_input(block: nn.Module) -> bool:
-    return isinstance(block, nn.Sequential) and getattr(block[0], "inplace", False)
+@torch_internals.never_compiled
+def _checkpoint(block: nn.Module, forward: Callable[..., Any], habits: _Habits, args: Any, kwargs: Any) -> Any:
+    weights = list(block.parameters())
+    is_lazy = any(map(nn.parameter.is_lazy, [*weights, *block.buffers()]))
+    if habits.given_up or is_lazy or torch_internals.is_being_checkpointed():
+        return forward(*args, **kwargs)
+    if torch_internals.in_function_transform():  # torch.func cannot recompute
+        return forward(*args, **kwargs)
+    if not any(tensor.requires_grad for tensor in [*weights, *_tensors([args, kwargs])]):
+        return forward(*args, **kwargs)  # it is frozen, and keeps no activations
+    call = _Call(block, forward, habits, weights, args, kwargs)
+    # RReLU saves its noise before it draws it, so a replay that stops at the last saved tensor would leave it empty.
+    # https://github.com/pytorch/pytorch/issues/193671
+    stop_early = block.training in habits.modes and not habits.draws and not call.is_checked
+    with set_checkpoint_early_stop(stop_early):
+        # torch learns from the argument which device's generator and autocast state to replay.
+        return checkpoint(call, torch.empty(0, device=call.device), use_reentrant=False)
 
 
-def _replay(block: nn.Module) -> tuple[Any, Any]:
-    """Contexts for the forward pass and its replay. The replay updates copies of BatchNorm's statistics."""
-    copies = [
-        (module, name, buffer.clone())
-        for module in block.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= _MAX_STATISTIC
-    ]
-    return contextlib.nullcontext(), _Reusable(lambda: _using(copies))
+class _Call:
+    """One call of a block. The first run is the forward pass, and each later one a replay."""
+
+    def __init__(
+        self,
+        block: nn.Module,
+        forward: Callable[..., Any],
+        habits: _Habits,
+        weights: list[nn.Parameter],
+        args: Any,
+        kwargs: Any,
+    ) -> None:
+        self.block, self.forward, self.habits, self.weights = block, forward, habits, weights
+        self.device = next(iter([*weights, *_tensors([args, kwargs])])).device
+        self.is_checked = not habits.was_replayed or habits.calls % _CHECK_EVERY == 0
+        habits.calls += 1
+        # Until a replay has shown whether the inputs are changed in place, copies wait on the host.
+        copy_to = None if habits.was_replayed else "host"
+        self.record = Record(block, args, kwargs, "device" if habits.inputs_change else copy_to)
+        self.trainable = [weight.requires_grad for weight in weights]
+        self.has_run = False
+
+    def __call__(self, _: torch.Tensor) -> Any:
+        return self._replay() if self.has_run else self._run()
+
+    def _run(self) -> Any:
+        habits, record, random_state = self.habits, self.record, _random_state(self.device)
+        values = [places.TensorValues("", weight) for weight in self.weights if self._may_change(weight)]
+        self.versions = {weight: torch_internals.version_of(weight) for weight in self.weights}
+        output = self.forward(*record.args, **record.kwargs)
+        self.has_run = True
+        record.finish()
+        if self.is_checked:
+            self.samples = _samples(output)
+            habits.weights_change |= any(any(place.changes()) for place in values) or self._weights_changed()
+        # A check copies every weight, and holds the copies no longer than it must.
+        values = [place for place in values if habits.weights_change or _is_statistic(place.tensor)]
+        record.places += values
+        for place in values:
+            self.versions.pop(place.tensor, None)  # type: ignore[call-overload]
+        habits.draws = habits.draws or not torch.equal(random_state, _random_state(self.device))
+        habits.modes.add(self.block.training)
+        return output
+
+    def _may_change(self, weight: nn.Parameter) -> bool:
+        wanted = self.is_checked or self.habits.weights_change or _is_statistic(weight)
+        return wanted and places.has_plain_memory(torch_internals.local(weight))
+
+    def _weights_changed(self) -> bool:
+        return any(torch_internals.version_of(weight) != version for weight, version in self.versions.items())
+
+    def _replay(self) -> None:
+        habits, record = self.habits, self.record
+        changed = [watched for watched in record.inputs.values() if watched.changed]
+        habits.inputs_change |= bool(changed)
+        if any(watched.copy is None for watched in changed):
+            habits.inexact("its input was changed in place")
+        if self._weights_changed():
+            habits.inexact("its weights were changed between its forward and backward passes")
+        trainable_now = _set_trainable(self.weights, self.trainable)
+        try:
+            with record.replaying():
+                output = self.forward(*record.args, **record.kwargs)
+        finally:
+            _set_trainable(self.weights, trainable_now)
+        if self.is_checked and not _are_close(self.samples, _samples(output)):
+            habits.inexact("it gave another output, so it reads state or randomness from outside the model")
+        habits.was_replayed = True
 
 
-@contextlib.contextmanager
-def _using(copies: list[tuple[nn.Module, str, torch.Tensor]]) -> Iterator[None]:
-    originals = [module._buffers[name] for module, name, _ in copies]
-    for module, name, copy in copies:
-        module._buffers[name] = copy
-    try:
-        yield
-    finally:
-        for (module, name, _), original in zip(copies, originals, strict=True):
-            module._buffers[name] = original
+def _is_statistic(weight: torch.Tensor) -> bool:
+    """Some layers keep running averages, such as a codebook, in small frozen parameters."""
+    return not weight.requires_grad and weight.numel() <= places.LARGE_ELEMENTS
 
 
-class _Reusable(contextlib.ExitStack):
-    """A gradient penalty or a second backward pass replays the same block again."""
+def _set_trainable(weights: list[nn.Parameter], flags: list[bool]) -> list[bool]:
+    """Which tensors an operator saves depends on these flags, and a GAN toggles them. Returns the former ones."""
+    before = [weight.requires_grad for weight in weights]
+    if before != flags:
+        for weight, flag in zip(weights, flags, strict=True):
+            weight.requires_grad_(flag)
+    return before
 
-    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        super().__init__()
-        self.make = make
 
-    def __enter__(self) -> "_Reusable":
-        self.enter_context(self.make())
-        return self
+def _random_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, dict | list | tuple):
+        return [t for member in (value.values() if isinstance(value, dict) else value) for t in _tensors(member)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _samples(output: Any) -> list[torch.Tensor]:
+    """Some elements of each output that has a gradient."""
+    tensors = [torch_internals.local(tensor).detach() for tensor in _tensors(output) if tensor.requires_grad]
+    flat = [tensor.flatten() for tensor in tensors if places.has_plain_memory(tensor)]
+    # An odd stride, so that it does not meet the same channel each time.
+    return [tensor[:: len(tensor) // _SAMPLE_ELEMENTS | 1].real.float().nan_to_num(0, 0, 0) for tensor in flat]
+
+
+def _are_close(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    """An accelerator adds in another order each time, which in half precision can move a sum by a few percent."""
+    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
+        return False
+    pairs = zip(first, second, strict=True)
+    return all((a - b).norm() <= (1e-3 if a.is_cpu else 0.05) * a.norm() for a, b in pairs)

@@ -1,16 +1,34 @@
 """torch.compile, in place, so that parameter names stay."""
 
+from contextlib import ExitStack
+
 import torch
 from torch import nn
 
 from trainperf.techniques.blocks import parts
 from trainperf.techniques.undo import Undo, override, together
+from trainperf.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
 
 
 def compile_model(model: nn.Module, mode: str, blocks: list[nn.Module] | None = None) -> Undo:
     """Compile `blocks` if given. Otherwise the model, and its parts for steps that call them directly."""
     targets = blocks or [model, *parts(model)]
-    return together([override(m, "_compiled_call_impl", torch.compile(m._call_impl, mode=mode)) for m in targets])
+    return together([override(m, COMPILED_CALL, torch.compile(uncompiled_call(m), mode=mode)) for m in targets])
+
+
+def compile_mode(model: nn.Module) -> str:
+    """The mode in which the project compiled the model, a part of it or one of their methods; `none` if it did not."""
+    modules = list(model.modules())
+    classes = dict.fromkeys(base for module in modules for base in type(module).__mro__)
+    functions = (value for holder in (*modules, *classes) for value in vars(holder).values())
+    return next(filter(None, map(compile_mode_of, functions)), "none")
+
+
+def no_compiling() -> Undo:
+    """Run all that the project compiled, or will compile, as it is written. Modules and their names stay."""
+    stack = ExitStack()
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    return stack.close
 
 
 def stop_compiling() -> None:

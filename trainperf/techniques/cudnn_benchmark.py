@@ -5,13 +5,18 @@ from torch import nn
 
 from trainperf.errors import NoEffect
 from trainperf.techniques.undo import Undo
+from trainperf.torch_internals import Convolution
 
 
 def cudnn_benchmark(model: nn.Module, device: torch.device) -> Undo:
     if device.type != "cuda":
         raise NoEffect("cuDNN runs on CUDA devices only")
-    if not any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
+    if not any(isinstance(module, Convolution) for module in model.modules()):
         raise NoEffect("the model has no convolutions")
+    return set_cudnn_benchmark(True)
+
+
+def set_cudnn_benchmark(on: bool) -> Undo:
     before = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = on
     return lambda: setattr(torch.backends.cudnn, "benchmark", before)

@@ -1,55 +1,193 @@
-"""Switch an optimizer that already exists to its fused kernel, keeping its groups and schedulers."""
+"""Switch an optimizer that already exists to or from its fused kernel, keeping its groups and schedulers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
+from trainperf import torch_internals
 from trainperf.errors import NoEffect
-from trainperf.techniques.undo import Undo
+from trainperf.techniques.undo import Undo, together
+
+Group = dict[str, Any]
+_FLAGS = ("fused", "foreach")
 
 
 def fused_optimizer(optimizers: list[Optimizer]) -> Undo:
     """GradScaler is not told, so it still unscales first and clipping and hooks see true gradients."""
-    obstacles = [_obstacle(optimizer) for optimizer in optimizers]
-    if all(obstacles):
-        raise NoEffect(next(iter(obstacles), None) or "the module has no optimizer")
-    before = []
-    for optimizer, obstacle in zip(optimizers, obstacles, strict=True):
-        if obstacle:
-            continue
+    obstacles = {optimizer: _obstacle(optimizer) for optimizer in optimizers}
+    if all(obstacles.values()):
+        raise NoEffect(next(iter(obstacles.values()), "the module has no optimizer"))
+    return together([_switch(optimizer, fused=True) for optimizer, obstacle in obstacles.items() if not obstacle])
+
+
+def unfused_optimizer(optimizers: list[Optimizer]) -> Undo:
+    undos = []
+    for optimizer in filter(is_fused, optimizers):
+        before = torch_internals.fuses_unscaling(optimizer, False)
+        undos += [
+            functools.partial(torch_internals.fuses_unscaling, optimizer, before),
+            _switch(optimizer, fused=False),
+        ]
+    return together(undos)
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    return any(group.get("fused") for group in optimizer.param_groups)
+
+
+def follow_layout(optimizer: Optimizer) -> Undo:
+    """For weights whose layout we changed: keep the state in that layout, and save it in the usual one."""
+
+    def before_update() -> None:
         for group in optimizer.param_groups:
-            before.append((group, {key: group.get(key) for key in ("fused", "foreach")}))
-            group.update(fused=True, foreach=None)
-        _match_state(optimizer)
+            if group.get("fused"):
+                _prepare(optimizer, group)
 
-    def undo() -> None:
-        for group, flags in before:
-            group.update(flags)
+    def contiguous(_: Optimizer, saved: dict[str, Any]) -> None:
+        # Loading keeps the saved strides, and a fused kernel would then pair the wrong elements without a word.
+        saved["state"] = {
+            index: {key: value.contiguous() if _is_image(value) else value for key, value in state.items()}
+            if isinstance(state, dict)
+            else state
+            for index, state in saved["state"].items()
+        }
 
-    return undo
+    saving = optimizer.register_state_dict_post_hook(contiguous)
+    return together([saving.remove, _before_each_update(optimizer, before_update)])
+
+
+def match_layout(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            _match_strides(param, optimizer.state.get(param, {}))
 
 
 def _obstacle(optimizer: Optimizer) -> str | None:
     name = type(optimizer).__name__
     groups = optimizer.param_groups
-    params = [p for group in groups for p in group["params"]]
     if not isinstance(optimizer, Adam | SGD | Adagrad):  # AdamW is an Adam
         return f"torch has no fused kernel for {name}"
     if all(group.get("fused") for group in groups):
         return f"{name} is fused already"
-    if not isinstance(optimizer, Adam) and any(hasattr(p, "placements") for p in params):
+    return next(filter(None, (_obstacle_in(optimizer, group) for group in groups)), None)
+
+
+def _obstacle_in(optimizer: Optimizer, group: Group) -> str | None:
+    name, params = type(optimizer).__name__, group["params"]
+    if not isinstance(optimizer, Adam) and any(map(torch_internals.is_sharded, params)):
         return f"on sharded weights torch fuses Adam and AdamW, and not {name}"
-    if isinstance(optimizer, Adagrad) and any(not p.is_cpu for p in params):
+    if isinstance(optimizer, Adagrad) and not all(param.is_cpu for param in params):
         return "torch fuses Adagrad on a CPU only"
-    if any(group.get("differentiable") for group in groups) or not all(p.is_floating_point() for p in params):
+    if group.get("differentiable") or any(p.requires_grad and not p.is_floating_point() for p in params):
         return f"torch cannot fuse {name} when it is differentiable or has complex weights"
     return None
 
 
-def _match_state(optimizer: Optimizer) -> None:
-    """Fused kernels walk raw memory, so state from a checkpoint must have its weight's layout and device."""
-    for param, state in optimizer.state.items():
-        for key, value in state.items():
-            if key == "step":
-                state[key] = torch.as_tensor(value, dtype=torch.float32, device=param.device)
-            elif torch.is_tensor(value) and value.shape == param.shape and value.stride() != param.stride():
-                state[key] = torch.empty_like(param).copy_(value)
+def _switch(optimizer: Optimizer, fused: bool) -> Undo:
+    """The flags are set again before each update: groups may be added or loaded, and weights may thaw."""
+    projects_flags: list[Group] = []
+
+    def set_flags(group: Group, fuse: bool) -> None:
+        group.update(fused=fuse, foreach=None if fuse else group.get("foreach"))
+
+    def adopt() -> None:
+        for group in optimizer.param_groups[len(projects_flags) :]:
+            projects_flags.append({key: group.get(key) for key in _FLAGS})
+        for group in optimizer.param_groups:
+            set_flags(group, fused)
+
+    def before_update() -> None:
+        adopt()
+        for group in optimizer.param_groups if fused else ():
+            set_flags(group, not _obstacle_in(optimizer, group) and _prepare(optimizer, group))
+
+    def put_back(groups: list[Group]) -> None:
+        for group, flags in zip(groups, projects_flags, strict=False):
+            group.update(flags)
+
+    def undo() -> None:
+        put_back(optimizer.param_groups)
+        _place_steps(optimizer)
+
+    adopt()
+    _place_steps(optimizer)
+    # A checkpoint holds the project's own flags, so that it resumes without trainperf as it would have.
+    saving = optimizer.register_state_dict_post_hook(lambda _, saved: put_back(saved["param_groups"]))
+    return together([undo, saving.remove, _before_each_update(optimizer, before_update)])
+
+
+def _before_each_update(optimizer: Optimizer, prepare: Callable[[], None]) -> Undo:
+    """Call `prepare` once a step's gradients are there. Under Lightning, the step's closure computes them."""
+
+    def hook(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        is_positional = len(args) > 1  # the first is the optimizer
+        closure = args[1] if is_positional else kwargs.get("closure")
+        if not callable(closure):
+            prepare()
+            return None
+
+        def closure_then_prepare() -> Any:
+            loss = closure()
+            prepare()
+            return loss
+
+        if is_positional:
+            return (args[0], closure_then_prepare, *args[2:]), kwargs
+        return args, kwargs | {"closure": closure_then_prepare}
+
+    return optimizer.register_step_pre_hook(hook).remove
+
+
+def _prepare(optimizer: Optimizer, group: Group) -> bool:
+    """Make a group ready for the fused kernel. False if this one update needs the usual kernel."""
+    params = [param for param in group["params"] if param.grad is not None]
+    states = [optimizer.state.get(param, {}) for param in params]
+    if any(param.grad.is_sparse for param in params):
+        return False
+    ready = [_match_strides(param, state) for param, state in zip(params, states, strict=True)]
+    for param, state in zip(params, states, strict=True):
+        _place_step(state, param.device)
+    # Fused SGD starts the momentum of all its weights at once, and cannot take in one whose first gradient is late.
+    started = {state.get("momentum_buffer") is not None for state in states}
+    return all(ready) and len(started) <= 1
+
+
+def _match_strides(param: torch.Tensor, state: dict[str, Any]) -> bool:
+    """Fused kernels walk raw memory, so a gradient and the state must lie as their weight does."""
+
+    def matched(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if _lies_like(tensor, param) else torch.empty_like(param).copy_(tensor.detach())
+
+    for key, value in state.items():
+        if torch.is_tensor(value) and value.shape == param.shape and value.dtype == param.dtype:
+            state[key] = matched(value)
+    if param.grad is None or _lies_like(param.grad, param):
+        return True
+    param.grad = matched(param.grad)
+    return _lies_like(param.grad, param)  # not if the weight is a slice with gaps
+
+
+def _lies_like(tensor: torch.Tensor, param: torch.Tensor) -> bool:
+    if tensor.is_sparse or tensor.stride() == param.stride():
+        return True
+    return all(size == 1 or a == b for size, a, b in zip(param.shape, tensor.stride(), param.stride(), strict=True))
+
+
+def _is_image(value: Any) -> bool:
+    return torch.is_tensor(value) and value.dim() in (4, 5) and value.layout == torch.strided
+
+
+def _place_steps(optimizer: Optimizer) -> None:
+    """Fused kernels read the count of steps on the weight's device, and the usual ones on the host."""
+    for group in optimizer.param_groups:
+        on_device = group.get("fused") or group.get("capturable")
+        for param in group["params"]:
+            _place_step(optimizer.state.get(param, {}), param.device if on_device else torch.device("cpu"))
+
+
+def _place_step(state: dict[str, Any], device: torch.device) -> None:
+    if "step" in state:
+        state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=device)

@@ -1,8 +1,9 @@
 """The order in which techniques are applied."""
 
+import functools
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,17 +13,24 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from trainperf.applied import Ledger
 from trainperf.errors import ConfigError, NoEffect, did_you_mean
+from trainperf.notes import NoteKind
 from trainperf.settings import DEFAULTS, Settings
 from trainperf.techniques.allocator import pooled_allocator
 from trainperf.techniques.attention import attention
 from trainperf.techniques.blocks import find_blocks, parts
-from trainperf.techniques.channels_last import channels_last
-from trainperf.techniques.checkpointing import checkpointing
-from trainperf.techniques.compile import compile_model
-from trainperf.techniques.cudnn_benchmark import cudnn_benchmark
+from trainperf.techniques.channels_last import channels_first, channels_last, is_channels_last
+from trainperf.techniques.checkpointing import checkpointing, is_checkpointed, no_checkpointing
+from trainperf.techniques.compile import compile_mode, compile_model, no_compiling
+from trainperf.techniques.cudnn_benchmark import cudnn_benchmark, set_cudnn_benchmark
 from trainperf.techniques.fsdp import fsdp
-from trainperf.techniques.fused_optimizer import fused_optimizer
-from trainperf.techniques.precision import int8, tf32
+from trainperf.techniques.fused_optimizer import (
+    follow_layout,
+    fused_optimizer,
+    is_fused,
+    match_layout,
+    unfused_optimizer,
+)
+from trainperf.techniques.precision import allows_tf32, has_hardware, int8, no_tf32, tf32
 from trainperf.techniques.tensor_parallel import tensor_parallel
 from trainperf.techniques.threads import threads
 from trainperf.techniques.undo import Undo
@@ -37,6 +45,8 @@ class Techniques:
 
     ledger: Ledger
     undo: ExitStack = field(default_factory=ExitStack)
+    # The optimizers, if the layout of their weights was changed. Their state follows it there and back.
+    relaid: list[torch.optim.Optimizer] | None = None
 
     def attempt(self, key: str, technique: Callable[..., Undo | None], *args: Any) -> None:
         """Apply a technique if its setting asks for it."""
@@ -48,14 +58,39 @@ class Techniques:
         except NoEffect as reason:
             self.ledger.skip(key, str(reason))
 
+    @contextmanager
+    def over(self, key: str, projects_value: Any, switch_off: Callable[[], Undo] | None = None) -> Iterator[None]:
+        """Wraps the attempt at a technique that the project may use itself. A given value overrides the project's."""
+        given = self.ledger.asked.given().get(key, projects_value)
+        uses_it = projects_value != DEFAULTS[key]
+        if uses_it and given != projects_value:
+            ours, projects = str(given).lower(), str(projects_value).lower()
+            self.ledger.note(NoteKind.OVERRIDE, f"{key}={ours} overrides the project's own {projects}.")
+            if switch_off:
+                self.undo.callback(switch_off())
+        yield
+        if uses_it and given == projects_value:
+            self.ledger.record(**{key: projects_value})
+
 
 def apply_to_process(techniques: Techniques, device: torch.device) -> None:
     settings = techniques.ledger.asked
     techniques.attempt("threads", threads, settings.threads)
     techniques.attempt("allocator", pooled_allocator, device)
     techniques.attempt("attention", attention, settings.attention, device)
-    if settings.precision == "tf32":
+    _apply_tf32(techniques, device)
+
+
+def _apply_tf32(techniques: Techniques, device: torch.device) -> None:
+    ledger = techniques.ledger
+    given = ledger.asked.given().get("precision")
+    if given == "tf32":
         techniques.attempt("precision", tf32, device)
+    elif given == "fp32" and allows_tf32():
+        ledger.note(NoteKind.OVERRIDE, "precision=fp32 overrides the project's own tf32.")
+        techniques.undo.callback(no_tf32())
+    elif ledger.applied.precision == "fp32" and allows_tf32() and has_hardware("tf32", device):
+        ledger.record(precision="tf32")
 
 
 def apply_to_model(
@@ -69,26 +104,53 @@ def apply_to_model(
     settings, blocks = techniques.ledger.asked, find_blocks(model, block_names)
     sharding = mesh is not None and mesh["data"].size() > 1
     # FSDP2 holds weights contiguously. Only the inputs change then, and the convolutions follow them.
-    techniques.attempt("channels_last", channels_last, model, not sharding)
+    _apply_layout(techniques, model, convert_weights=not sharding)
     if settings.precision == "int8":
         techniques.attempt("precision", int8, model)
-    techniques.attempt("cudnn_benchmark", cudnn_benchmark, model, device)
+    with techniques.over("cudnn_benchmark", torch.backends.cudnn.benchmark, lambda: set_cudnn_benchmark(False)):
+        techniques.attempt("cudnn_benchmark", cudnn_benchmark, model, device)
     if mesh is not None:
         techniques.attempt("tensor_parallel", tensor_parallel, model, mesh["tensor"])
-    techniques.attempt("checkpointing", checkpointing, model, blocks, settings.checkpointing)
+    with techniques.over(
+        "checkpointing", "full" if is_checkpointed(model) else "none", lambda: no_checkpointing(model)
+    ):
+        warn = functools.partial(techniques.ledger.note, NoteKind.DIFFERENT_TRAINING)
+        techniques.attempt("checkpointing", checkpointing, model, blocks, settings.checkpointing, warn)
     by_block = mesh is not None or keep_loss_visible
-    techniques.attempt(
-        "compile", compile_model, model, settings.compile, (blocks or parts(model)) if by_block else None
-    )
+    with techniques.over("compile", compile_mode(model)):
+        targets = (blocks or parts(model)) if by_block else None
+        techniques.attempt("compile", compile_model, model, settings.compile, targets)
+    if settings.given().get("compile") == "none":  # also for functions outside the model, which we cannot see
+        techniques.undo.callback(no_compiling())
     if mesh is not None and sharding:
         fsdp(model, blocks, mesh["data"])
 
 
+def _apply_layout(techniques: Techniques, model: nn.Module, convert_weights: bool) -> None:
+    @techniques.undo.callback
+    def lay_state_back() -> None:
+        for optimizer in techniques.relaid or ():
+            match_layout(optimizer)
+
+    projects_value = is_channels_last(model)
+    with techniques.over("channels_last", projects_value, lambda: channels_first(model)):
+        techniques.attempt("channels_last", channels_last, model, convert_weights)
+    if is_channels_last(model) != projects_value:
+        techniques.relaid = []
+
+
 def apply_to_optimizers(techniques: Techniques, model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
-    if techniques.ledger.applied.fused_optimizer and any(getattr(m, "sparse", False) is True for m in model.modules()):
-        techniques.ledger.skip("fused_optimizer", "fused kernels cannot take the model's sparse gradients")
-    else:
-        techniques.attempt("fused_optimizer", fused_optimizer, optimizers)
+    if techniques.relaid is not None:
+        techniques.relaid += optimizers
+        for optimizer in optimizers:
+            match_layout(optimizer)
+            techniques.undo.callback(follow_layout(optimizer))
+    is_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
+    with techniques.over("fused_optimizer", any(map(is_fused, optimizers)), lambda: unfused_optimizer(optimizers)):
+        if techniques.ledger.asked.fused_optimizer and is_sparse:
+            techniques.ledger.skip("fused_optimizer", "fused kernels cannot take the model's sparse gradients")
+        else:
+            techniques.attempt("fused_optimizer", fused_optimizer, optimizers)
 
 
 def optimize(
@@ -106,10 +168,11 @@ def optimize(
         if key not in _FOR_PLAIN_LOOPS:
             advice = " Use trainperf.Trainer for it." if key in DEFAULTS else did_you_mean(key, _FOR_PLAIN_LOOPS)
             raise ConfigError(f"optimize takes {', '.join(_FOR_PLAIN_LOOPS)}, and not {key}.{advice}")
-    chosen = Settings(**settings)
+    # Nothing here is ever taken back, so a default value must not switch off what the user has set up.
+    chosen = Settings(**Settings(**settings).changed())
     if chosen.fused_optimizer and optimizer is None:
         raise ConfigError("fused_optimizer needs the optimizer: optimize(model, optimizer, fused_optimizer=True).")
-    techniques = Techniques(Ledger(chosen))
+    techniques = Techniques(Ledger(chosen, announce=warnings.warn))
     apply_to_model(techniques, model, next(model.parameters(), torch.empty(0)).device, blocks)
     apply_to_optimizers(techniques, model, [optimizer] if optimizer else [])
     for key, reason in techniques.ledger.no_effect.items():

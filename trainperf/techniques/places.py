@@ -21,13 +21,16 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 # The value of an attribute that does not exist.
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "MISSING"})()
 
-_LARGE_ELEMENTS = 2**16
+LARGE_ELEMENTS = 2**16
 # The last copy of each large tensor. Most are constants, such as masks, and so all records can share one copy.
 _large_copies = WeakIdKeyDictionary()
 
 
 class Place(Protocol):
     def restore(self) -> None: ...
+
+    def again(self) -> "Place":
+        """A new record of the same place."""
 
     def changes(self) -> Changes:
         """The name and present value of whatever differs from the record."""
@@ -40,8 +43,13 @@ class Attributes:
         self.prefix, self.table, self.wanted = prefix, table, wanted
         self.saved = dict(table.items())
 
+    def again(self) -> "Attributes":
+        return Attributes(self.prefix, self.table, self.wanted)
+
     def _rebound(self) -> Changes:
         now = dict(self.table.items())
+        if now.keys() == self.saved.keys() and all(map(operator.is_, now.values(), map(self.saved.get, now))):
+            return
         for key in self.saved | now:
             if now.get(key, MISSING) is not self.saved.get(key, MISSING) and self.wanted(key):
                 yield key, now.get(key, MISSING)
@@ -64,6 +72,9 @@ class Contents:
 
     def __init__(self, name: str, container: Any) -> None:
         self.name, self.container, self.saved = name, container, _flat(container)
+
+    def again(self) -> "Contents":
+        return Contents(self.name, self.container)
 
     def restore(self) -> None:
         now = _flat(self.container)
@@ -92,12 +103,15 @@ class TensorValues:
         self.name, self.tensor = name, local(tensor)
         self.memory, self.version = self.tensor.data, version_of(self.tensor)
         self.had_history = self.tensor.requires_grad
-        if self.memory.numel() <= _LARGE_ELEMENTS or isinstance(tensor, nn.Parameter):
+        if self.memory.numel() <= LARGE_ELEMENTS or isinstance(tensor, nn.Parameter):
             self.saved = self.memory.clone()
             return
         if not same(_large_copies.get(self.tensor), self.memory):
             _large_copies[self.tensor] = self.memory.clone()
         self.saved = _large_copies[self.tensor]
+
+    def again(self) -> "TensorValues":
+        return TensorValues(self.name, self.tensor)
 
     def restore(self) -> None:
         tensor = self.tensor
@@ -123,6 +137,9 @@ class ArrayValues:
             _large_copies[array] = array.copy()
         self.saved = _large_copies[array]
 
+    def again(self) -> "ArrayValues":
+        return ArrayValues(self.name, self.array)
+
     def restore(self) -> None:
         np.copyto(self.array, self.saved)
 
@@ -135,6 +152,9 @@ class GeneratorState:
     def __init__(self, name: str, generator: Any) -> None:
         self.name, self.generator, self.saved = name, generator, _state_of(generator)
 
+    def again(self) -> "GeneratorState":
+        return GeneratorState(self.name, self.generator)
+
     def restore(self) -> None:
         generator = self.generator
         if isinstance(generator, torch.Generator | np.random.RandomState):
@@ -145,7 +165,8 @@ class GeneratorState:
             getattr(generator, "bit_generator", generator).state = self.saved
 
     def changes(self) -> Changes:
-        if not same(_state_of(self.generator), self.saved):
+        now = _state_of(self.generator)
+        if now != self.saved if isinstance(self.generator, random.Random) else not same(now, self.saved):
             yield self.name, self.generator
 
 

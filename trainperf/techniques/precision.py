@@ -1,5 +1,7 @@
 """Number formats: which one suits a device, TF32, and int8 for inference."""
 
+import functools
+
 import torch
 from torch import nn
 
@@ -24,10 +26,28 @@ def best_precision(device: torch.device) -> str:
 def tf32(device: torch.device) -> Undo:
     if not has_hardware("tf32", device):
         raise NoEffect("TF32 needs an NVIDIA GPU, Ampere or later")
-    # Not the newer `fp32_precision`: it breaks the getter below, which Lightning calls.
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    return lambda: torch.set_float32_matmul_precision(before)
+    return _matmul_precision("high")
+
+
+def no_tf32() -> Undo:
+    """Back to PyTorch's default, in which only convolutions use TF32."""
+    return _matmul_precision("highest")
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"  # this answers for torch's older switches too
+
+
+def _matmul_precision(precision: str) -> Undo:
+    # Not set through the newer `fp32_precision`: that breaks the getter below, which Lightning calls.
+    undo: Undo
+    try:
+        undo = functools.partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    except RuntimeError:  # the project has used the newer switch
+        matmul = torch.backends.cuda.matmul
+        undo = functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    torch.set_float32_matmul_precision(precision)
+    return undo
 
 
 def int8(model: nn.Module) -> None:

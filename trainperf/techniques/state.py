@@ -7,7 +7,7 @@ import functools
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -35,32 +35,23 @@ _MACHINERY = frozenset(
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 # A longer container is a log or a vocabulary: what it holds is recorded, and not the inside of each member.
 _MAX_MEMBERS = 256
-_MAX_DEPTH = 6
+MAX_DEPTH = 6
 
 
 class Snapshot:
     """The attributes, containers, tensors and random generators of a module tree, as they are now.
 
     `frozen_weights` adds the parameters that need no gradient. `only` keeps to the given dotted names, as `changes`
-    spells them, and to what lies under them. `also` names further objects to record, such as a call's arguments.
+    spells them, and to what lies under them.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        *,
-        frozen_weights: bool = False,
-        only: Iterable[str] | None = None,
-        also: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, module: nn.Module, *, frozen_weights: bool = False, only: Iterable[str] | None = None) -> None:
         self._frozen_weights = frozen_weights
         self._only = None if only is None else frozenset(only)
         self._on_the_way = {parent for name in self._only or () for parent in _parents(name)}
         self.places: list[places.Place] = []
         self._seen: set[int] = set()
-        self._add_tree("", module, _MAX_DEPTH)
-        for name, value in (also or {}).items():
-            self._add(name, value, _MAX_DEPTH)
+        self._add_tree("", module, MAX_DEPTH)
 
     def restore(self) -> None:
         """Put everything back, into the same objects. It can be called many times."""
@@ -90,12 +81,12 @@ class Snapshot:
 
     def _add_module(self, prefix: str, module: nn.Module, depth: int) -> None:
         def wanted(key: str) -> bool:
-            return _is_users(key) and not torch_internals.is_registered(module, key) and self._wants(prefix + key)
+            return is_users(key) and not torch_internals.is_registered(module, key) and self._wants(prefix + key)
 
         self.places.append(places.Attributes(prefix, vars(module), wanted))
         self._add_table(prefix, torch_internals.buffers_of(module), depth)
         for key, value in list(vars(module).items()):
-            if _is_users(key):
+            if is_users(key):
                 self._add(prefix + key, value, depth)
         if self._frozen_weights:
             for key, weight in module.named_parameters(recurse=False):
@@ -123,11 +114,14 @@ class Snapshot:
             if len(value) <= _MAX_MEMBERS:
                 for key, member in list(value.items() if isinstance(value, dict) else enumerate(value)):
                     self._add(f"{name}.{key}", member, depth - 1)
-        elif _is_helper(kind):
+        elif self._holds_state(kind):
             if hasattr(value, "__dict__"):
                 self._add_table(f"{name}.", vars(value), depth - 1)
             if _slots(kind):
                 self._add_table(f"{name}.", _Slots(value), depth - 1)
+
+    def _holds_state(self, kind: type) -> bool:
+        return _is_helper(kind)
 
     def _place_for(self, name: str, value: Any) -> places.Place | None:
         kind = type(value)
@@ -143,7 +137,7 @@ class Snapshot:
         return places.Contents(name, value) if issubclass(kind, places.CONTAINERS) else None
 
 
-def _is_users(attribute: str) -> bool:
+def is_users(attribute: str) -> bool:
     return attribute not in _LEFT_ALONE and not attribute.startswith(torch_internals.FSDP_ATTRIBUTE_PREFIXES)
 
 

@@ -9,12 +9,12 @@ Undo = Callable[[], object]
 
 def override(target: Any, name: str, value: Any) -> Undo:
     """Set an attribute on one instance, hiding the method or default of its class."""
-    own = vars(target)
-    if name not in own:
-        own[name] = value
-        return lambda: own.pop(name, None)
-    before, own[name] = own[name], value
-    return lambda: own.__setitem__(name, before)
+    attributes = vars(target)
+    if name not in attributes:
+        attributes[name] = value
+        return lambda: attributes.pop(name, None)
+    before, attributes[name] = attributes[name], value
+    return lambda: attributes.__setitem__(name, before)
 
 
 def together(undos: list[Undo]) -> Undo:

@@ -1,0 +1,115 @@
+"""A fused optimizer updates as the usual one does, whatever happens to its weights during training."""
+
+import copy
+import functools
+
+import lightning
+import projects
+import pytest
+import torch
+from helpers import distance, fit
+from torch import nn
+
+import trainperf
+from trainperf.applied import Ledger
+from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers
+
+OPTIMIZERS = {
+    "SGD": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, dampening=0.3),
+    "AdamW": functools.partial(torch.optim.AdamW, lr=0.01, amsgrad=True),
+    "Adagrad": functools.partial(torch.optim.Adagrad, lr=0.05, initial_accumulator_value=0.1),
+}
+
+
+def convolutions():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 4, 3, padding=1))
+
+
+def step(model, optimizer, after_backward=lambda: None):
+    def closure():
+        optimizer.zero_grad()
+        model(torch.linspace(-1, 1, 150).view(2, 3, 5, 5)).square().mean().backward()
+        after_backward()
+
+    optimizer.step(closure)
+
+
+def thaw(model, optimizer, index):
+    model[0].requires_grad_(index >= 2)
+    step(model, optimizer)
+
+
+def add_layer(model, optimizer, index):
+    if index == 2:
+        optimizer.add_param_group({"params": model.append(nn.Conv2d(4, 4, 3))[-1].parameters()})
+    step(model, optimizer)
+
+
+def replace_gradient(model, optimizer, index):
+    def transposed():
+        model[0].weight.grad = model[0].weight.grad.mT.contiguous().mT
+
+    step(model, optimizer, transposed)
+
+
+def load_state(model, optimizer, index):
+    if index == 2:
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    step(model, optimizer)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("event", [thaw, add_layer, replace_gradient, load_state])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_fusing_survives(kind, event, channels_last):
+    models = []
+    for settings in ({}, {"fused_optimizer": True, "channels_last": channels_last}):
+        model = convolutions()
+        optimizer = OPTIMIZERS[kind](model.parameters())
+        trainperf.optimize(model, optimizer, **settings)
+        for index in range(5):
+            event(model, optimizer, index)
+        models.append(model)
+    assert distance(*models) < 1e-5
+    assert all(group["fused"] for group in optimizer.param_groups)
+    assert not any(group["fused"] for group in optimizer.state_dict()["param_groups"])
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_the_projects_fused_optimizer_follows_a_change_of_layout_there_and_back(kind):
+    def run(**settings):
+        model, techniques = convolutions(), Techniques(Ledger(trainperf.Settings(**settings)))
+        optimizer = OPTIMIZERS[kind](model.parameters(), fused=True)
+        step(model, optimizer)
+        with techniques.undo:
+            apply_to_model(techniques, model, torch.device("cpu"))
+            apply_to_optimizers(techniques, model, [optimizer])
+            step(model, optimizer)
+            saved = copy.deepcopy(optimizer.state_dict())
+        step(model, optimizer)
+        optimizer.load_state_dict(saved)
+        step(model, optimizer)
+        return model
+
+    assert distance(run(channels_last=True), run()) < 1e-5
+
+
+def test_a_sparse_gradient_takes_the_usual_kernel():
+    weights = [nn.Parameter(torch.ones(3, 2)) for _ in range(2)]
+    for weight, fused in zip(weights, (False, True), strict=True):
+        optimizer = torch.optim.SGD([weight], 0.1)
+        trainperf.optimize(nn.ParameterList([weight]), optimizer, fused_optimizer=fused)
+        nn.functional.embedding(torch.tensor([1]), weight, sparse=True).sum().backward()
+        optimizer.step()
+    assert torch.equal(*weights) and weights[1][1, 0].item() == pytest.approx(0.9)
+
+
+def test_a_callback_thaws_a_layer_under_fused_sgd():
+    class Thaw(lightning.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            next(module.parameters()).requires_grad_(trainer.current_epoch > 0)
+
+    fused, trainer = fit(projects.mlp, {"fused_optimizer": True}, callbacks=[Thaw()])
+    assert trainer.optimizers[0].defaults["momentum"] and trainer.applied["fused_optimizer"]
+    assert distance(fused, fit(projects.mlp, callbacks=[Thaw()])[0]) < 1e-6

@@ -1,0 +1,261 @@
+"""Record all that one call of a block reads and changes, so that the call can be run again and leave no trace."""
+
+import contextlib
+import copy
+import functools
+import random
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainperf import torch_internals
+from trainperf.source import globals_used, is_library
+from trainperf.techniques import places
+from trainperf.techniques.state import MAX_DEPTH, Snapshot, is_users
+
+_ATTENTION_SWITCHES = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
+# The version of each input and a weak reference to its copy. A mask that every block is given is copied once.
+_input_copies = WeakIdKeyDictionary()
+
+
+class Input:
+    """An argument, or an activation held in an attribute. A replay gets a stand-in, and never the tensor itself."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        # No reference to the tensor's graph: that holds earlier records, and so memory would grow with each step.
+        self.values, self.requires_grad = tensor.detach(), tensor.requires_grad
+        self.attributes = dict(vars(tensor)) if type(tensor) is torch.Tensor else {}
+        self.device, self.version = tensor.device, torch_internals.version_of(tensor)
+        self.copy: torch.Tensor | None = None
+
+    @property
+    def changed(self) -> bool:
+        return torch_internals.version_of(self.values) != self.version
+
+    def stand_in(self) -> torch.Tensor:
+
+        values = self.copy.to(self.device) if self.changed and self.copy is not None else self.values
+        tensor = values.detach().requires_grad_(self.requires_grad)
+        tensor = tensor.clone() if self.changed else tensor  # the block may change it again
+        vars(tensor).update(self.attributes)
+        return tensor
+
+
+class Record(Snapshot):
+    """A block's state, its arguments, and what its hooks and its code refer to, just before a call.
+
+    `copy_inputs_to` keeps copies of the inputs, on the host or on their own device, in case they are changed in place.
+    """
+
+    def __init__(self, block: nn.Module, args: Any, kwargs: Any, copy_inputs_to: str | None) -> None:
+        self.args, self.kwargs = list(args), dict(kwargs)
+        self.inputs: dict[int, Input] = {}
+        self._block, self._copy_inputs_to, self._in_arguments = block, copy_inputs_to, False
+        self._hooks: list[Any] = []
+        self._classes: dict[type, None] = {}
+        self._attention = [backend for backend, is_on in _ATTENTION_SWITCHES.items() if is_on()]
+        super().__init__(block)
+        while self._hooks:
+            self._add_hook(self._hooks.pop())
+        self._in_arguments = True
+        self._add("args", self.args, MAX_DEPTH + 1)
+        self._add("kwargs", self.kwargs, MAX_DEPTH + 1)
+        self._in_arguments = False
+        self._shared = self._shared_places()
+        self.places = _with_replaced(self.places, self.inputs)
+
+    def finish(self) -> None:
+        """Call this once the block has run."""
+        self.args.clear()
+        self.kwargs.clear()
+        self.places += filter(_matters, self._shared)
+        self._shared, self._seen = [], set()
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Within this, everything is as it was before the call, and `args` and `kwargs` are filled again."""
+        stand_ins = {id(watched): watched.stand_in() for watched in self.inputs.values()}
+        restorable = []
+        for place in self.places:
+            # After `self.total += loss` the tensor is part of the graph, and a second sum must not reach it.
+            if isinstance(place, places.TensorValues) and place.tensor.grad_fn is not None:
+                stand_ins[id(place.tensor)] = place.saved.clone()
+            else:
+                restorable.append(place)
+        present = [place.again() for place in restorable]
+        try:
+            for place in _with_replaced(restorable, stand_ins):
+                place.restore()
+            with self._same_attention():
+                yield
+        finally:
+            for place in present:
+                place.restore()
+
+    def _same_attention(self) -> contextlib.AbstractContextManager[Any]:
+        now = [backend for backend, is_on in _ATTENTION_SWITCHES.items() if is_on()]
+        return contextlib.nullcontext() if now == self._attention else sdpa_kernel(self._attention)
+
+    def _add_module(self, prefix: str, module: nn.Module, depth: int) -> None:
+        # Also the mode, the hooks and which weights are bound, since the project may change them before the replay.
+        parameters, buffers, children = torch_internals.tables_of(module)
+        hooks = torch_internals.forward_hooks_of(module)
+        self.places += [places.Attributes(prefix, table, bool) for table in (vars(module), parameters, children)]
+        self.places += [places.Contents(prefix, table) for table in hooks]
+        self._add_table(prefix, buffers, depth)
+        for key, value in list(vars(module).items()):
+            if is_users(key):
+                self._add(prefix + key, value, depth)
+        self._classes[type(module)] = None
+        if module is not self._block:  # the block's own hooks run outside its `forward`, and so only once
+            self._hooks += [hook for table in hooks for hook in table.values()]
+
+    def _add_hook(self, hook: Any) -> None:
+        """A hook may change the output, so it runs again. What it collects is taken back."""
+        if isinstance(hook, functools.partial):
+            self._hooks.append(hook.func)
+            self._add("hook", (hook.args, hook.keywords), MAX_DEPTH)
+        elif isinstance(hook, types.MethodType):
+            self._hooks.append(hook.__func__)
+            self._add("hook", hook.__self__, MAX_DEPTH)
+        elif not isinstance(hook, types.FunctionType):
+            self._add("hook", hook, MAX_DEPTH)
+        elif not is_library(hook.__module__):
+            self._add("hook", hook.__defaults__, MAX_DEPTH)
+            for cell in hook.__closure__ or ():
+                with contextlib.suppress(ValueError):  # the variable has no value yet
+                    self.places.append(_Variable(cell))
+                    self._add("hook", cell.cell_contents, MAX_DEPTH)
+            for table, name in globals_used(hook):
+                self.places.append(places.Attributes("", table, name.__eq__))
+                self._add(name, table[name], MAX_DEPTH)
+
+    def _shared_places(self) -> list[places.Place]:
+        """What the block may share with other code: global generators, and values of its classes and their modules."""
+        kept, self.places = self.places, []
+        inputs, self.inputs = self.inputs, {}
+        self._copy_inputs_to = None
+        # The functions of `random` and `np.random` are methods of their global generators.
+        self._add("random", random.seed.__self__, 1)  # type: ignore[attr-defined]
+        self._add("np.random", np.random.rand.__self__, 1)  # type: ignore[attr-defined]
+        for kind in list(self._classes):
+            for table, name in _shared_names(kind):
+                if not issubclass(type(value := table.get(name)), torch.Tensor | np.ndarray | nn.Module):
+                    self._add(name, value, 3)
+        shared, self.places, self.inputs = self.places, kept, inputs
+        return shared
+
+    def _holds_state(self, kind: type) -> bool:
+        is_callback = any(base.__name__ == "Callback" for base in kind.__mro__)
+        return super()._holds_state(kind) or (is_callback and not is_library(kind.__module__))
+
+    def _place_for(self, name: str, value: Any) -> places.Place | None:
+        is_activation = issubclass(type(value), torch.Tensor) and not isinstance(value, nn.Parameter)
+        if not is_activation or not (self._in_arguments or value.grad_fn is not None):
+            return super()._place_for(name, value)
+        if places.has_plain_memory(torch_internals.local(value)) and not value.is_inference():
+            self.inputs[id(value)] = watched = Input(value)
+            if self._copy_inputs_to:
+                watched.copy = _copy_of_input(value, on_host=self._copy_inputs_to == "host")
+        return None
+
+
+class _Variable:
+    """A closure's variable, which `nonlocal` can bind anew."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self.cell, self.saved = cell, cell.cell_contents
+
+    def again(self) -> "_Variable":
+        return _Variable(self.cell)
+
+    def restore(self) -> None:
+        self.cell.cell_contents = self.saved
+
+    def changes(self) -> places.Changes:
+        if self.cell.cell_contents is not self.saved:
+            yield "hook", self.cell.cell_contents
+
+
+def _matters(place: places.Place) -> bool:
+    """Of what is shared, a replay takes back the draws and the tensors of the call. Other threads may use the rest."""
+    if isinstance(place, places.GeneratorState):
+        return any(place.changes())
+    if not isinstance(place, places.Attributes | places.Contents):
+        return False
+    now = place.again().saved
+    members = now.values() if isinstance(now, dict) else now
+    return any(issubclass(type(member), torch.Tensor) for member in members)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_names(kind: type) -> list[tuple[Any, str]]:
+    """The table and name of a class's own values, and of the globals that its methods and their callees use."""
+    tables = [vars(base) for base in kind.__mro__ if not is_library(base.__module__)]
+    waiting = [(table, name) for table in tables for name in table if name != "__annotations__"]
+    names, followed = [], set()
+    for table, name in waiting:
+        value = table[name].__func__ if isinstance(table[name], staticmethod | classmethod) else table[name]
+        if isinstance(value, types.FunctionType):
+            waiting += [] if value in followed else globals_used(value)
+            followed.add(value)
+        elif not isinstance(value, type):
+            names.append((table, name))
+    return names
+
+
+def _copy_of_input(tensor: torch.Tensor, on_host: bool) -> torch.Tensor:
+    version = torch_internals.version_of(tensor)
+    known_version, reference = _input_copies.get(tensor, (None, None))
+    kept = reference() if known_version == version else None
+    if kept is None:
+        kept = _on_host(tensor.detach()) if on_host and type(tensor) is torch.Tensor else tensor.detach().clone()
+        _input_copies[tensor] = version, weakref.ref(kept)
+    return kept
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Outside torch's allocator. Only the first step makes these copies, so they are no part of a step's memory."""
+    if not tensor.numel():
+        return tensor.clone()
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return (
+        torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+    )
+
+
+def _with_replaced(records: list[places.Place], replacements: dict[int, Any]) -> list[places.Place]:
+    """The records, with other objects in the place of those that they hold. `replacements` goes by identity."""
+
+    def replace(value: Any) -> Any:
+        if not issubclass(type(value), tuple):
+            return replacements.get(id(value), value)
+        members = list(map(replace, value))
+        if all(new is old for new, old in zip(members, value, strict=True)):
+            return value
+        rebuild: Callable[[Any], Any] = getattr(value, "_make", type(value))  # named tuples have `_make`
+        return rebuild(members)
+
+    def replaced(place: Any) -> places.Place:
+        if not isinstance(place, places.Attributes | places.Contents) or not place.saved:
+            return place
+        twin: Any = copy.copy(place)
+        if isinstance(place.saved, dict):
+            twin.saved = {key: replace(value) for key, value in place.saved.items()}
+        else:
+            twin.saved = list(map(replace, place.saved))
+        return twin
+
+    return list(map(replaced, records))
