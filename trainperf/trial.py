@@ -67,6 +67,8 @@ class Recipe:
     pickled: str | None = None
     # In place of a function: the words of a command, whose first `Trainer.fit` is the workload.
     command: list[str] | None = None
+    # The callbacks, loggers and other objects among the arguments of `trainer`, pickled like the function.
+    pickled_trainer: str | None = None
 
     @classmethod
     def for_command(cls, words: list[str], **fields: Any) -> "Recipe":

@@ -32,9 +32,8 @@ def trial_key(trial: Trial, store: str, fingerprint: Callable[[Path, bool], str]
     data = [fingerprint(path.resolve(), False) for path in paths if not Path.cwd().is_relative_to(path.resolve())]
     where = [store, trial.options.experiment, machine.hardware(), machine.versions()]
     given = sorted(trial.settings.given())
-    return digest(
-        [config, given, trial.task, trial.recipe.pickled, trial.recipe.goal, trial.options.save, code, data, where]
-    )
+    pickled = (trial.recipe.pickled or "") + (trial.recipe.pickled_trainer or "")
+    return digest([config, given, trial.task, pickled, trial.recipe.goal, trial.options.save, code, data, where])
 
 
 def _data_arguments(command: list[str]) -> list[str]:

@@ -1,21 +1,30 @@
-"""The supervisor's end of the fork server in `trainperf.worker.server`."""
+"""Start each trial on the right fork server, and learn when it ends."""
 
 import contextlib
-import json
 import os
 import select
 import signal
 import subprocess
-import sys
-import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trainperf import machine
 from trainperf.errors import TrainperfError
 from trainperf.files import read_json
-from trainperf.trial import OUTCOME_FILE, Result, Trial
+from trainperf.hook import folders, plan
+from trainperf.hook.startup import StartFailed
+from trainperf.supervisor.servers import CommandServer, FunctionServer
+from trainperf.trial import LOG_FILE, OUTCOME_FILE, Result, Trial
+
+Server = FunctionServer | CommandServer
+
+# Commands that wait for further trials may hold this share of the memory that would be free without them.
+_PARKED_SHARE = 0.25
+_MOST_PARKED = 8
+# A command that ends before `fit` closes no channel, so it is looked at this often.
+_STARTUP_POLL_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -23,10 +32,14 @@ class Job:
     """A trial's processes, which form one process group."""
 
     folder: Path
+    trial: Trial
+    number: int
     oom_kills: int = field(default_factory=machine.oom_kills)
     pid: int | None = None
     started: float | None = None
     exit_code: int | None = None
+    start_failure: StartFailed | None = None
+    server: Server | None = None
 
     @property
     def ended(self) -> bool:
@@ -39,6 +52,8 @@ class Job:
 
     def outcome(self) -> Result:
         """An exit status alone proves nothing: Lightning exits with 0 after SIGTERM."""
+        if self.start_failure:
+            return Result(status="crashed", reason=str(self.start_failure), traceback=self.start_failure.output or None)
         if content := read_json(self.folder / OUTCOME_FILE):
             return Result.from_json(content)
         status, reason = machine.explain_exit(self.exit_code or 0, self.oom_kills)
@@ -49,75 +64,165 @@ class Launcher:
     def __init__(self) -> None:
         self._jobs: dict[str, Job] = {}
         self._count = 0
-        self._spawn()
-
-    def _spawn(self) -> None:
-        paths = [os.path.abspath(path) for path in (*sys.path, ".")]
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._pending = b""
-        self._server = subprocess.Popen(
-            # -P: a file in the user's folder must not hide a library.
-            [sys.executable, "-P", "-u", "-m", "trainperf.worker.server", json.dumps(paths)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            start_new_session=True,  # Ctrl-C is for the supervisor, which then ends the trials in good order
-        )
+        # Each server with the start that it stands for, or None for build functions. The last used comes last.
+        self._servers: dict[Server, Any] = {FunctionServer(): None}
+        self._failed_starts: dict[Any, StartFailed] = {}
+        # The devices and nodes of the commands whose ranks must each run them afresh.
+        self._layouts: dict[Any, list[int]] = {}
 
     def start(self, trial: Trial, folder: Path) -> Job:
-        if self._server.poll() is not None:
-            self.close()
-            self._spawn()
-        job = self._jobs[str(folder)] = Job(folder)
+        if trial.recipe.command:
+            plan.check_starts_no_ranks(trial.recipe.command)
+            plan.check_keeps_hook(trial.recipe.command)
+        self.wait(0)  # a server may have died while idle
         self._count += 1
-        assert self._server.stdin
-        # Through a pipe, and not a file: a trial may hold credentials.
-        request = {"trial": trial.to_json(), "folder": str(folder), "number": self._count}
-        with contextlib.suppress(BrokenPipeError):
-            self._server.stdin.write(json.dumps(request).encode() + b"\n")
-            self._server.stdin.flush()
+        job = self._jobs[str(folder.absolute())] = Job(folder.absolute(), trial, self._count)
+        self._assign(job)
         return job
 
     def wait(self, seconds: float) -> None:
-        """Return when there is news of a job, or after `seconds`."""
-        assert self._server.stdout
-        if not select.select([self._server.stdout], [], [], seconds)[0]:
-            return
-        received = os.read(self._server.stdout.fileno(), 65536)
-        if not received:
-            self._lost()
-        *lines, self._pending = (self._pending + received).split(b"\n")
-        for reply in map(json.loads, lines):
-            if "pid" in reply:
-                job = self._jobs[reply["folder"]]
-                job.pid, job.started = reply["pid"], time.monotonic()
-            else:
-                self._jobs.pop(reply["folder"]).exit_code = reply["exit"]
+        """Return when there is news of a job, or after `seconds` at the latest."""
+        starting = [server for server in self._servers if isinstance(server, CommandServer) and not server.channel]
+        patience = min(seconds, _STARTUP_POLL_SECONDS) if starting else seconds
+        for server in select.select(list(self._servers), [], [], patience)[0]:
+            if server.channel and server in self._servers:
+                self._hear(server)
+        for server in starting:
+            try:
+                server.channel = server.startup.poll()
+            except StartFailed as failure:
+                self._fail_start(server, failure)
 
     def kill(self, job: Job) -> None:
-        if job.pid is None:  # the server is still loading torch
-            self.close()
+        server = job.server
+        if server and not job.ended and (job.pid is None or not _forks(server)):
+            self._close(server)  # it is still starting, or is itself the trial
         while not job.ended:
             job.signal(signal.SIGKILL)
             self.wait(0.1)
 
-    def _lost(self) -> None:
-        code = self._server.wait()
-        self._errors.seek(0)
-        last_words = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
-        never_started = any(job.pid is None for job in self._jobs.values())
-        self.close()
-        if code > 0 and never_started:
-            raise TrainperfError(f"The training process could not start: {''.join(last_words)}")
-
     def close(self) -> None:
-        for job in self._jobs.values():
+        for server in list(self._servers):
+            self._close(server)
+
+    def _assign(self, job: Job) -> None:
+        trial = job.trial
+        start = _start_of(trial) if trial.recipe.command and _layout_of(trial) not in self._layouts else None
+        usable = (s for s in self._servers if self._servers[s] == start and (_forks(s) or not self._jobs_on(s)))
+        try:
+            server = next(usable, None) or self._new_server(trial, start)
+        except StartFailed as failure:
+            job.start_failure = failure
+            self._finish(job, 1)
+            return
+        self._servers.pop(server, None)
+        self._servers[server] = start
+        job.server = server
+        if isinstance(server, FunctionServer):
+            server.was_used = True
+        if _forks(server):
+            self._send(job, server)
+
+    def _new_server(self, trial: Trial, start: Any) -> Server:
+        if start is None or not trial.recipe.command:
+            return FunctionServer()
+        if start in self._failed_starts:  # the rest of a sweep would only wait for the same failure
+            raise self._failed_starts[start]
+        idle = [server for server in self._servers if not self._jobs_on(server)]
+        for server in idle:
+            if isinstance(server, FunctionServer) and not server.was_used:
+                self._close(server)
+        parked = [server for server in idle if isinstance(server, CommandServer)]
+        room = _PARKED_SHARE * (machine.free_memory() + sum(server.memory for server in parked))
+        while len(parked) >= _MOST_PARKED or sum(server.memory for server in parked) > max(room, 0):
+            self._close(parked.pop(0))
+        return CommandServer(trial.recipe.command, trial.options.seed)
+
+    def _send(self, job: Job, server: Server) -> None:
+        assert server.channel
+        if isinstance(server, CommandServer):
+            server.startup.take_output(job.folder / LOG_FILE)
+        layout = self._layouts.get(_layout_of(job.trial))
+        server.channel.send(trial=job.trial.to_json(), folder=str(job.folder), number=job.number, layout=layout)
+
+    def _hear(self, server: Server) -> None:
+        assert server.channel
+        try:
+            messages = server.channel.receive()
+        except EOFError:
+            self._lose(server)
+            return
+        for message in messages:
+            if "folder" in message:
+                self._hear_of_job(self._jobs[message["folder"]], server, message)
+            elif isinstance(server, CommandServer) and "refusal" in message:
+                self._fail_start(server, StartFailed(message["refusal"], message["traceback"]))
+            elif isinstance(server, CommandServer):
+                server.group, server.forks, server.memory = message["group"], message["forks"], message["memory"]
+                for job in self._jobs_on(server):
+                    self._send(job, server)
+
+    def _hear_of_job(self, job: Job, server: Server, message: dict[str, Any]) -> None:
+        if "pid" in message:
+            job.pid, job.started = message["pid"], time.monotonic()
+        elif "layout" in message:
+            self._layouts[_layout_of(job.trial)], job.server = message["layout"], None
+            self._close(server)
+            self._assign(job)
+        elif _forks(server):
+            self._finish(job, message["exit"])
+        else:
+            self._close(server, message["exit"])
+
+    def _fail_start(self, server: CommandServer, failure: StartFailed) -> None:
+        self._failed_starts[self._servers[server]] = failure
+        for job in self._jobs_on(server):
+            job.start_failure = failure
+        self._close(server)
+
+    def _lose(self, server: Server) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a shell around the script may go on
+            server.process.wait(0.2 if isinstance(server, CommandServer) else 5)
+        code = server.process.returncode or -signal.SIGKILL
+        never_started = any(job.pid is None for job in self._jobs_on(server))
+        last_line = server.last_line() if isinstance(server, FunctionServer) else None
+        self._close(server, -signal.SIGKILL if _forks(server) else code)
+        if code > 0 and never_started and last_line is not None:
+            raise TrainperfError(f"The training process could not start: {last_line}")
+
+    def _close(self, server: Server, exit_code: int = -signal.SIGKILL) -> None:
+        jobs = self._jobs_on(server)
+        for job in jobs:
             job.signal(signal.SIGKILL)
-            job.exit_code = -signal.SIGKILL
-        self._jobs.clear()
-        self._server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired, BrokenPipeError, ValueError):
-            self._server.communicate(timeout=5)
-        self._server.kill()
-        self._server.wait()
-        self._errors.close()
+            if job.pid is None and isinstance(server, CommandServer) and not server.forks:
+                with contextlib.suppress(OSError):  # a timed trial's folder may be gone already
+                    server.startup.take_output(job.folder / LOG_FILE)
+        del self._servers[server]
+        server.close()
+        for job in jobs:
+            self._finish(job, exit_code)
+
+    def _finish(self, job: Job, exit_code: int) -> None:
+        del self._jobs[str(job.folder)]
+        job.exit_code = exit_code
+        folders.discard_checkpoints(job.folder, logged_too=bool(job.trial.recipe.command))
+
+    def _jobs_on(self, server: Server) -> list[Job]:
+        return [job for job in self._jobs.values() if job.server is server]
+
+
+def _forks(server: Server) -> bool:
+    return isinstance(server, FunctionServer) or server.forks
+
+
+def _start_of(trial: Trial) -> Any:
+    """Trials that agree in this are the same up to `fit`."""
+    return os.getcwd(), tuple(trial.recipe.command or ()), trial.options.seed
+
+
+def _layout_of(trial: Trial) -> Any:
+    """Trials that agree in this have the same ranks."""
+    if not trial.recipe.command:
+        return None
+    given = trial.settings.given()
+    return os.getcwd(), *trial.recipe.command, *(given.get(key) for key in ("accelerator", "devices", "num_nodes"))

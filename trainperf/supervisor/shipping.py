@@ -1,8 +1,10 @@
 """Describe a user's function so that another process can call it: by name where that works, else pickled."""
 
 import base64
+import copyreg
 import functools
 import inspect
+import io
 import json
 import sys
 from collections.abc import Callable
@@ -14,6 +16,11 @@ from trainperf.trial import Recipe
 
 
 def recipe_for(build: Callable[..., Any] | str, fields: dict[str, Any]) -> Recipe:
+    """`fields` are the recipe's other keys."""
+    objects = {key: value for key, value in fields.get("trainer", {}).items() if _holds_objects(value)}
+    if objects:
+        named = {key: _class_names(value) for key, value in objects.items()}
+        fields = fields | {"trainer": fields["trainer"] | named, "pickled_trainer": _pickled(objects, "trainer=")}
     if isinstance(build, str):
         return Recipe(name="custom", target=values.parsed("build", build, values.target), **fields)
     if not callable(build):
@@ -28,21 +35,49 @@ def recipe_for(build: Callable[..., Any] | str, fields: dict[str, Any]) -> Recip
     importable = inspect.isfunction(build) and module != "__main__" and _is_plain(args)
     if importable and getattr(sys.modules.get(module), name, None) is build and _can_import(module):
         return Recipe(name="custom", target=f"{module}:{name}", args=args, **fields)
+    if not _is_plain(args):
+        build, args = functools.partial(build, **args), {}
+    return Recipe(name="custom", target=f"{module}:{name}", args=args, pickled=_pickled(build, name), **fields)
+
+
+def _pickled(content: Any, name: str) -> str:
     import cloudpickle
 
-    # A module that was loaded from a path cannot be imported by name in another process.
-    unreachable = sys.modules.get(module) if module != "__main__" and not _can_import(module) else None
-    if unreachable:
-        cloudpickle.register_pickle_by_value(unreachable)
+    by_value = []
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, thing: Any) -> Any:
+            # A trial mutes every logger, and pickling W&B's or Comet's would open its run.
+            if any(base.__module__.endswith("loggers.logger") for base in type(thing).__mro__):
+                return copyreg.__newobj__, (type(thing),), "muted"  # type: ignore[attr-defined]
+            # A module that was loaded from a path cannot be imported by name in another process.
+            is_named = inspect.isclass(thing) or inspect.isfunction(thing)
+            module = sys.modules.get(thing.__module__) if is_named and thing.__module__ != "__main__" else None
+            if module and module not in by_value and not _can_import(module.__name__):
+                cloudpickle.register_pickle_by_value(module)
+                by_value.append(module)
+            return super().reducer_override(thing)
+
+    file = io.BytesIO()
     try:
-        pickled = base64.b64encode(cloudpickle.dumps(build if _is_plain(args) else functools.partial(build, **args)))
+        Pickler(file).dump(content)
     except Exception as error:
-        raise ConfigError(f"{name} cannot be sent to another process: {error}. Create that object inside it.") from None
+        raise ConfigError(
+            f"{name} cannot be sent to another process: {error}. Create that object inside the function."
+        ) from None
     finally:
-        if unreachable:
-            cloudpickle.unregister_pickle_by_value(unreachable)
-    plain = args if _is_plain(args) else {}
-    return Recipe(name="custom", target=f"{module}:{name}", args=plain, pickled=pickled.decode(), **fields)
+        for module in by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _holds_objects(value: Any) -> bool:
+    return not _is_plain({"value": value})
+
+
+def _class_names(value: Any) -> Any:
+    """What a result shows in place of the objects."""
+    return [type(item).__name__ for item in value] if isinstance(value, list | tuple) else type(value).__name__
 
 
 def _can_import(module: str) -> bool:

@@ -138,6 +138,34 @@ def validation_results(trainer: Any) -> dict[str, torch.Tensor]:
     return dict(trainer._results.metrics(on_step=False)["callback"])
 
 
+def logged_metric_objects(trainer: Any) -> dict[str, Any]:
+    """The torchmetrics objects among `validation_results`, by the same names."""
+    results = trainer._results
+    logged = (result for result in results.values() if not result.is_tensor)
+    return {results._forked_name(result, on_step=False)[1]: result.value for result in logged}
+
+
+def progress_in(checkpoint: dict[str, Any]) -> tuple[int, int]:
+    """The training steps and the epochs that a checkpoint has behind it."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    steps = loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped", 0)
+    return steps, loop.get("epoch_progress", {}).get("current", {}).get("processed", 0)
+
+
+def prepare_data_early(trainer: Any, module: Any, datamodule: Any) -> None:
+    """Run the `prepare_data` hooks ahead of a fit on one device, with the trainer as they would find it."""
+    trainer.state.fn = part_of(trainer, "trainer.states").TrainerFn.FITTING
+    trainer.strategy._lightning_module, trainer.datamodule = module, datamodule
+    module.trainer = trainer
+    if datamodule is not None:
+        datamodule.trainer = trainer
+    trainer._data_connector.prepare_data()
+
+
+def skip_prepare_data(trainer: Any) -> None:
+    override(trainer._data_connector, "prepare_data", lambda: None)
+
+
 def stop_schedulers(trainer: Any) -> None:
     epoch_loop = trainer.fit_loop.epoch_loop
     override(epoch_loop, "_update_learning_rates", lambda **_: None)

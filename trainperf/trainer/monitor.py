@@ -108,7 +108,11 @@ class Monitor(Callback):
         self._tokens: Any = 0
         self._token_samples = 0
         planned = trainer.estimated_stepping_batches
-        self.total_steps = planned - trainer.global_step if planned > 0 else math.inf
+        self.expect(planned - trainer.global_step if planned > 0 else math.inf)
+
+    def expect(self, steps: float) -> None:
+        """Fit the memory probe and the warm-up to a run of this many steps."""
+        self.total_steps = steps
         self._probe_step = min(_PROBE_STEP, max(0, self.total_steps - 2))
         # Workers fill their queues during the slow first steps, and the steps that drain them look too fast.
         drained = min(_PROBE_STEP + 1 + self.loaders.in_flight, self.total_steps / 4)

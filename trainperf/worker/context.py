@@ -1,21 +1,37 @@
 """One rank of a trial: what every task shares."""
 
+import inspect
+import os
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import machine
-from trainperf.errors import ConfigError
+from trainperf import machine, metrics
+from trainperf.errors import ConfigError, Unsupported
 from trainperf.files import write_json
+from trainperf.measure.memory import MB
+from trainperf.notes import Note, NoteKind
+from trainperf.settings import Settings
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.attach import attach_in
 from trainperf.trainer.checkpoints import load_checkpoint, weights_in
 from trainperf.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
-from trainperf.worker.recorder import FOREVER, EventLog, Recorder, rounded
+from trainperf.worker import rescue
+from trainperf.worker.endless import Endless
+from trainperf.worker.harmless.trainers import quieten
+from trainperf.worker.length import Length
+from trainperf.worker.recorder import EventLog, Recorder, rounded
+from trainperf.worker.seed_digest import SeedDigest
+from trainperf.worker.seeds import separate_unseeded
 from trainperf.worker.targets.function import build_workload
+from trainperf.worker.targets.parked import Parked
 from trainperf.worker.targets.workload import Workload
+
+# The tasks that build the workload more than once.
+_REBUILDING = ("train", "diagnose")
 
 
 @dataclass
@@ -23,31 +39,56 @@ class Worker:
     trial: Trial
     folder: Path
     server: int  # the process that this one was forked from, and shares memory with
+    parked: Parked | None = None  # for a command
     rank: int = 0
     local_rank: int = 0
     ranks: int = 1
     trainer: Any = None  # once it is attached
     log: EventLog = field(init=False)
     recorder: Recorder = field(init=False)
+    length: Length | None = None
 
     def __post_init__(self) -> None:
         self.log = EventLog(self.folder / EVENTS_FILE if self.local_rank == 0 else None)
-        self.recorder = Recorder(self.log)
+        self.recorder = Recorder(self.log, sets_log_interval=not self.parked)
+        self._seed_digest = SeedDigest()
+        self._first: Workload | None = None
 
     def build(self) -> Workload:
-        return build_workload(self.trial.recipe, self.trial.options.seed)
+        """Each call gives the workload as it was before any training, with the same random state."""
+        trial = self.trial
+        if not self.parked:
+            return build_workload(trial.recipe, trial.options.seed, self.folder)
+        if not self._first:
+            self._first = self.parked.workload(trial.settings, keeps_spare=trial.task in _REBUILDING)
+            return self._first
+        try:
+            return self.parked.copy()
+        except Unsupported:
+            if trial.task == "diagnose":  # it looks at operators and layouts, for which any weights will do
+                return self._first
+            raise
 
     def environment(self, trainer: Any) -> Any:
         """The ranks exist already, so Lightning must not start any, nor take them from Slurm."""
-        return internals.part_of(trainer, "plugins.environments").TorchElasticEnvironment() if self.ranks > 1 else None
+        environments = internals.part_of(trainer, "plugins.environments")
+        if self.ranks > 1:
+            return environments.TorchElasticEnvironment()
+        if isinstance(trainer.strategy, internals.part_of(trainer, "strategies").ParallelStrategy):
+            os.environ.pop("MASTER_PORT", None)  # two trials may be alive at once
+            return environments.LightningEnvironment()
+        return None
 
     def attach(self, workload: Workload, callbacks: list[Any]) -> Any:
         """The workload's trainer, with the trial's settings, reporting to the trial's folder."""
         trial, trainer = self.trial, workload.trainer
-        trainer.loggers = [self.log]
-        trainer.callbacks += [self.recorder, *callbacks]
+        quieten(trainer, self.log.log_metrics)
         options = trial.recipe.blocks, trial.options.memory_budget, trial.options.save == "sharded"
-        monitor = attach_in(self.environment(trainer), trainer, trial.settings, *options).monitor
+        monitor = attach_in(self.environment(trainer), trainer, self._settings(trainer), *options).monitor
+        trainer.callbacks += [*callbacks, self.recorder, self._seed_digest]
+        if self.parked and self.ranks == self.parked.placement.ranks:
+            seed = trial.options.seed
+            trainer.callbacks.append(LambdaCallback(on_fit_start=lambda *_: separate_unseeded(seed, self.rank)))
         # Lightning's SIGTERM handler waits for the step to end, and a step with a dead peer never does.
         internals.ignore_signals(trainer)
         monitor.helpers = [self.server] if self.local_rank == 0 else []
@@ -55,20 +96,34 @@ class Worker:
         self.trainer = trainer
         return trainer
 
-    def attach_for_timing(self, workload: Workload, steps: int = FOREVER) -> Any:
-        """For steps that are only timed: no validation, and nothing that needs it or that ends a short run."""
-        callbacks = internals.part_of(workload.trainer, "callbacks")
+    def attach_for_training(self, workload: Workload, callbacks: list[Any]) -> Length:
+        self.length = Length(self.attach(workload, callbacks), self.trial.options)
+        return self.length
 
-        def start(trainer: Any, module: Any) -> None:
-            unwanted = callbacks.EarlyStopping | callbacks.Checkpoint
-            trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, unwanted)]
-            internals.stop_schedulers(trainer)
+    def attach_for_timing(self, workload: Workload, steps: int | None = None) -> Any:
+        """For steps that are only timed. The caller ends the fit, after `steps` if it knows how many it wants."""
+        trainer = self.attach(workload, [endless := Endless(steps)])
+        self.length = Length(trainer, self.trial.options, endless=True)
+        self.length.goes_on_past_checkpoint = True
+        endless.prepare(trainer)
+        return trainer
 
-        set_length(workload.trainer, steps, FOREVER)
-        workload.trainer.limit_val_batches = 0
-        return self.attach(workload, [LambdaCallback(on_train_epoch_start=start)])
+    def fit(self, workload: Workload, resume_from: Path | None = None) -> None:
+        """From `resume_from`, else from the weights in `checkpoint`, else from wherever the project resumes."""
+        # A subclass's own `fit` has run up to this call already, and what follows the call must not run.
+        fit = internals.package_of(self.trainer).Trainer.fit
+        options = {"ckpt_path": workload.ckpt_path} | (self.parked.fit_options if self.parked else {})
+        with ExitStack() as undo:
+            if resume_from:
+                options = {"ckpt_path": resume_from}
+                if "weights_only" in inspect.signature(fit).parameters:
+                    options["weights_only"] = True
+            elif self.trial.options.checkpoint:
+                options = {}
+                self.start_from_weights(undo)
+            fit(self.trainer, workload.module, **workload.data, **options)
 
-    def start_from_weights(self, undo: Any) -> None:
+    def start_from_weights(self, undo: ExitStack) -> None:
         """Load `checkpoint`, if given, into the module once it is built: as late as `configure_model`."""
         trainer, path = self.trainer, self.trial.options.checkpoint
         if trainer is None or path is None:
@@ -85,19 +140,28 @@ class Worker:
     def result(self, status: str, **fields: Any) -> Result:
         """With whatever has been applied and measured so far."""
         result = Result(status=status, hardware=machine.hardware(), versions=machine.versions(), **fields)
-        if self.trainer:
-            attachment = self.trainer.trainperf
-            result.applied, result.no_effect = attachment.applied, attachment.no_effect
-            result.notes = [*attachment.ledger.notes, *result.notes]
-            result.metrics = rounded(attachment.metrics | result.metrics)
+        result.seed_digest = self._seed_digest.digest
+        if not self.trainer:
+            return result
+        attachment = self.trainer.trainperf
+        result.applied, result.no_effect = attachment.applied, attachment.no_effect
+        result.notes = [*attachment.ledger.notes, *(self.length.notes if self.length else []), *result.notes]
+        if asked := rescue.missing_devices(self.trainer):
+            result.notes.append(Note(f"The settings override the project's own {asked}.", NoteKind.OVERRIDE))
+        measured = attachment.metrics
+        if self.parked and metrics.HOST_MB in measured:
+            measured[metrics.HOST_MB] -= self.parked.extra_bytes(self.trainer) / MB
+        result.metrics = rounded(measured | result.metrics)
         return result
 
     def report(self, result: Result) -> None:
         if self.local_rank == 0:
             write_json(self.folder / OUTCOME_FILE, result.to_json())
 
-
-def set_length(trainer: Any, steps: int | None, epochs: int | None) -> None:
-    """With neither, the project's own length holds."""
-    if steps or epochs:
-        trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = steps or -1, epochs or -1
+    def _settings(self, trainer: Any) -> Settings:
+        settings = self.trial.settings
+        if self.parked:
+            return self.parked.settings(settings)
+        # The ranks were started before the function ran, so its own Trainer has no say in their number.
+        several = {"devices": trainer.num_devices > 1, "num_nodes": trainer.num_nodes > 1}
+        return settings.with_changes(**{key: 1 for key in several if several[key] and key not in settings.given()})

@@ -24,8 +24,11 @@ from trainperf.errors import ConfigError, Unsupported
 from trainperf.files import digest, read_json, write_json
 from trainperf.rules import check_rules
 from trainperf.trainer.placement import device_count, device_type
-from trainperf.trial import OUTCOME_FILE, Result, Trial
-from trainperf.worker.rank import run_rank
+from trainperf.trial import OUTCOME_FILE, Result
+from trainperf.worker.afresh import run_afresh
+from trainperf.worker.rank import failure_file, run_rank
+from trainperf.worker.request import Request
+from trainperf.worker.targets.parked import Parked
 
 _JOIN_SECONDS = 600
 _LOOPBACK = ("127.0.0.1", "localhost")
@@ -34,23 +37,32 @@ _ECHOES = ("Connection reset", "Connection closed", "Broken pipe", "SIGTERM", "N
 _told_to_end = threading.Event()
 
 
-def run_trial(trial: Trial, folder: Path, server: int, number: int) -> None:
-    """Leaves `outcome.json` in the folder, unless this process is itself killed. `number` counts a command's trials."""
-    settings = trial.settings
-    causes: list[dict[str, Any]] = []
+def run_trial(request: Request, server: int, parked: Parked | None) -> None:
+    """Leaves `outcome.json` in the trial's folder, unless this process is itself killed."""
+    folder = request.folder
     try:
-        on_node = device_count(settings.devices or 1, device_type(settings.accelerator))
-        check_rules(settings, on_node * settings.num_nodes, training=False)
-        if on_node * settings.num_nodes == 1:
-            with contextlib.suppress(SystemExit):
-                run_rank(trial, folder, server)
+        on_node, nodes = _layout(request, parked)
+        check_rules(request.trial.settings, on_node * nodes, training=False)
+        if on_node * nodes == 1:
+            run_rank(request, server, parked)
             causes = _reported(folder)
         else:
-            causes = _run_ranks(trial, folder, server, on_node, number)
+            causes = _run_ranks(request, server, parked, on_node, nodes)
     except ConfigError as error:
         causes = [_cause("unsupported", str(error))]
     if causes and not (folder / OUTCOME_FILE).exists():
         write_json(folder / OUTCOME_FILE, min(causes, key=lambda cause: (_is_echo(cause), cause["time"])))
+
+
+def _layout(request: Request, parked: Parked | None) -> tuple[int, int]:
+    """The devices on each node, and the nodes."""
+    settings = request.trial.settings
+    if parked:
+        return parked.layout(settings)
+    return request.layout or (
+        device_count(settings.devices or 1, device_type(settings.accelerator)),
+        settings.num_nodes,
+    )
 
 
 def _cause(status: str, reason: str) -> dict[str, Any]:
@@ -65,8 +77,9 @@ def _reported(folder: Path) -> list[dict[str, Any]]:
     return [read_json(path) for path in folder.glob("failure-*.json")]
 
 
-def _run_ranks(trial: Trial, folder: Path, server: int, on_node: int, number: int) -> list[dict[str, Any]]:
-    nodes = trial.settings.num_nodes
+def _run_ranks(request: Request, server: int, parked: Parked | None, on_node: int, nodes: int) -> list[dict[str, Any]]:
+    """The causes of the trial's failure, or none if it succeeded."""
+    trial, folder, number = request.trial, request.folder, request.number
     node = machine.node_rank() if nodes > 1 else 0
     host, port = _meeting_point(nodes)
     if host in _LOOPBACK:
@@ -93,12 +106,12 @@ def _run_ranks(trial: Trial, folder: Path, server: int, on_node: int, number: in
         threading.Thread(target=_end_with_the_others, args=(host, store.port), daemon=True).start()
     oom_kills = machine.oom_kills()
     try:
-        elastic_launch(config, _rank)(trial, folder, server)
+        elastic_launch(config, _rank)(request, server, parked)
         return []
     except ChildFailedError as error:
         causes = _reported(folder)
         for rank, ended in error.failures.items():
-            if not (folder / f"failure-{rank}.json").exists() and not _told_to_end.is_set():
+            if not failure_file(folder, rank).exists() and not _told_to_end.is_set():
                 status, reason = machine.explain_exit(ended.exitcode, oom_kills)
                 causes.append(_cause(status, f"Rank {rank}: {reason}"))
     except DistError as error:
@@ -106,11 +119,10 @@ def _run_ranks(trial: Trial, folder: Path, server: int, on_node: int, number: in
     return _exchange(store, node, nodes, causes) or [_cause("crashed", "Another node failed or went away.")]
 
 
-def _rank(trial: Trial, folder: Path, server: int) -> None:
+def _rank(request: Request, server: int, parked: Parked | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the launcher's handler was inherited
-    try:
-        run_rank(trial, folder, server, launched=True)
-    except SystemExit:
+    succeeded = run_afresh(request) if request.layout else run_rank(request, server, parked, launched=True)
+    if not succeeded:
         os._exit(1)
 
 
@@ -149,13 +161,13 @@ def _join(host: str, port: int, number: int, config: str) -> TCPStore:
         with contextlib.suppress(DistError, OSError):
             socket.create_connection((host, port), 5).close()
             store = TCPStore(host, port, timeout=timedelta(seconds=10))
-            theirs, their_config = json.loads(store.get("trial"))
-            if theirs == number:
-                if their_config != config:
+            first_number, first_config = json.loads(store.get("trial"))
+            if first_number == number:
+                if first_config != config:
                     store.set("mismatch", "1")
                 store.add("joined", 1)
                 return store
-            if theirs > number:
+            if first_number > number:
                 raise Unsupported("The first node went on to the next trial; its table has the reason.")
         time.sleep(0.2)
     raise Unsupported(f"The first node did not answer at {host}:{port} within {_JOIN_SECONDS} s.")

@@ -1,14 +1,22 @@
-"""Find the quality metric among what a module logs in validation."""
+"""Find the quality metric among what a module logs in validation, and which way is better."""
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torchmetrics
 
 from trainperf import metrics
-from trainperf.errors import ConfigError, did_you_mean
+from trainperf.errors import ConfigError, Diverged, did_you_mean
+from trainperf.notes import Note, NoteKind
+from trainperf.trial import Recipe, Result
+from trainperf.worker.recorder import Recorder, rounded
 
 _PREFIXES = r"(?:(?:val|valid|validation|eval|dev)[/_ .-]?)?"
 _SUFFIXES = r"(?:[/_](?:val|valid|validation|epoch))?(?:/dataloader_idx_0)?"
 _PLAIN = {metrics.VAL_ACCURACY: r"(?:acc|accuracy)(?:[@_]?(?:top)?1)?|top1", metrics.VAL_LOSS: r"loss"}
+# The only words that settle a direction. They are documented, so the lists can grow but not shrink.
 _LOWER_IS_BETTER = {
     "loss",
     "error",
@@ -24,21 +32,54 @@ _LOWER_IS_BETTER = {
     "cer",
     "fid",
 }
+_HIGHER_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|f1|map)(?![a-z])", re.IGNORECASE)
+
+
+def add_quality(result: Result, recipe: Recipe, recorder: Recorder, trainer: Any) -> None:
+    history = recorder.validations
+    if not history:
+        choose_metric([], recipe.metric)
+        return
+    logged_as = plain_names(history[-1])
+    history = [figures | {usual: figures[name] for usual, name in plain_names(figures).items()} for figures in history]
+    if any(figures.get(metrics.VAL_ACCURACY, 0) > 1 for figures in history):  # the module logs a percentage
+        for figures in (figures for figures in history if metrics.VAL_ACCURACY in figures):
+            figures[metrics.VAL_ACCURACY] /= 100
+    last = {key: value for key, value in history[-1].items() if not key.startswith("_")}
+    if not math.isfinite(last.get(metrics.VAL_LOSS, 0)):
+        raise Diverged(f"The validation loss is {last[metrics.VAL_LOSS]}. Try a lower learning rate, or fp32.")
+    result.metrics |= rounded(last)
+    monitored = _monitored(trainer)
+    result.metric = metric = choose_metric(last, recipe.metric, monitored)
+    if not metric:
+        if last:
+            text = f"No quality metric was found among {', '.join(last)}. Name one with recipe.metric."
+            result.notes.append(Note(text, NoteKind.NOT_MEASURED))
+        return
+    points = ([figures["_samples"], figures["_seconds"], figures.get(metric, math.nan)] for figures in history)
+    result.curve = [[float(f"{value:.7g}") for value in point] for point in points if math.isfinite(point[2])]
+    name = logged_as.get(metric, metric)
+    declared = _only(monitored.get(name, ())) or _goal_from_torchmetrics(name, recorder, trainer.lightning_module)
+    result.goal = recipe.goal or declared or goal_of(metric)
+    if not result.goal:
+        result.notes.append(f"It is not known whether a higher {metric} is better. Give recipe.goal=max or min.")
+    elif not recipe.goal and goal_of(metric) not in (None, result.goal):
+        result.notes.append(f"The project's own goal for {name} is {result.goal}. If that is wrong, give recipe.goal.")
 
 
 def plain_names(logged: Collection[str]) -> dict[str, str]:
     """For `val/accuracy` and `val/loss`, the name under which the module logs each."""
-    found = {}
+    names = {}
     for usual, pattern in _PLAIN.items():
         matches = [name for name in logged if re.fullmatch(f"{_PREFIXES}(?:{pattern}){_SUFFIXES}", name.lower())]
         if matches:
-            found[usual] = usual if usual in matches else matches[0]
-    return found
+            names[usual] = usual if usual in matches else matches[0]
+    return names
 
 
-def choose_metric(logged: Collection[str], named: str | None) -> str | None:
+def choose_metric(logged: Collection[str], named: str | None, monitored: Collection[str] = ()) -> str | None:
     if named is None:
-        return next((usual for usual in _PLAIN if usual in logged), None)
+        return next((name for name in (*_PLAIN, *monitored) if name in logged), None)
     if named not in logged:
         known = ", ".join(sorted(logged)) or "nothing"
         raise ConfigError(
@@ -47,6 +88,38 @@ def choose_metric(logged: Collection[str], named: str | None) -> str | None:
     return named
 
 
-def goal_of(metric: str) -> str:
+def goal_of(metric: str) -> str | None:
+    """From the name alone."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric).lower())
-    return "min" if _LOWER_IS_BETTER.intersection(words) else "max"
+    if _LOWER_IS_BETTER.intersection(words):
+        return "min"
+    return "max" if _HIGHER_IS_BETTER.search(metric) else None
+
+
+def _monitored(trainer: Any) -> Mapping[str, set[str]]:
+    """What the project's checkpoints and early stopping watch, each with the modes that they give it."""
+    modes: dict[str, set[str]] = {}
+    for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
+        if getattr(callback, "monitor", None) and getattr(callback, "mode", None) in ("min", "max"):
+            modes.setdefault(callback.monitor, set()).add(callback.mode)
+    return modes
+
+
+def _goal_from_torchmetrics(name: str, recorder: Recorder, module: Any) -> str | None:
+    """From the Metric that was logged, or else from one of the module's that has the logged name."""
+    sources = [recorder.metric_objects[name]] if name in recorder.metric_objects else []
+    if not sources:
+        for path, part in module.named_modules():
+            if isinstance(part, torchmetrics.Metric) and _stem(name) in map(_stem, (path, type(part).__name__)):
+                sources.append(part)
+    declared = [source.higher_is_better for source in sources if source.higher_is_better is not None]
+    return _only({"max" if higher else "min" for higher in declared})
+
+
+def _stem(name: str) -> str:
+    bare = re.sub(f"^{_PREFIXES}|{_SUFFIXES}$", "", name.rpartition(".")[2].lower())
+    return re.sub(r"[\W_]", "", bare)
+
+
+def _only(goals: Collection[str]) -> str | None:
+    return next(iter(goals)) if len(goals) == 1 else None

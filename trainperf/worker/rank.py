@@ -1,5 +1,6 @@
 """The life of one rank: set the process up, run its task, and say why if that fails."""
 
+import contextlib
 import json
 import logging
 import os
@@ -15,8 +16,14 @@ from lightning.pytorch.utilities import rank_zero_only
 from trainperf import machine
 from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
 from trainperf.files import write_json
-from trainperf.trial import Result, Trial
+from trainperf.trial import Result
 from trainperf.worker.context import Worker
+from trainperf.worker.forking import flush_output, reopen_files
+from trainperf.worker.harmless.checkpoints import strictly
+from trainperf.worker.harmless.protect import divert_to, protect
+from trainperf.worker.request import Request
+from trainperf.worker.server import IMPORTS_FILE
+from trainperf.worker.targets.parked import Parked
 from trainperf.worker.tasks import diagnose, timing, train
 
 _TASKS = {
@@ -29,37 +36,55 @@ _TASKS = {
     "diagnose": diagnose.diagnose,
 }
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "not enough memory", "std::bad_alloc")
-IMPORTS_FILE = "imports.json"
+_STATUSES = ((Diverged, "diverged"), (OverBudget, "oom"), (ConfigError, "unsupported"))
 
 
-def run_rank(trial: Trial, folder: Path, server: int, launched: bool = False) -> None:
-    """Raises SystemExit on failure, after leaving the reason in `failure-RANK.json`."""
-    worker = Worker(trial, folder, server)
-    if launched:
-        rank, local_rank, ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
-        worker = Worker(trial, folder, server, rank, local_rank, ranks)
+def run_rank(request: Request, server: int, parked: Parked | None, launched: bool = False) -> bool:
+    """Whether it succeeded. If not, the reason is in its `failure_file`. `launched` ranks are torch's launcher's."""
+    folder = request.folder
+    place = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] if launched else [0, 0, 1]
+    worker = Worker(request.trial, folder, server, parked, place[0], place[1], place[2])
     rank_zero_only.rank = worker.rank  # type: ignore[attr-defined]
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", module="lightning")
-    # torch would give every rank all the cores, even those outside a container's quota.
-    on_node = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.cores() // on_node)))
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(package).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="(pytorch_)?lightning")
+    _share_cores(int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1, is_command=parked is not None)
+    if parked:
+        divert_to(folder)
+        reopen_files()
+    else:
+        protect(folder)
     try:
-        _TASKS[trial.task](worker)
+        # A build function is written for trials, so what its module saves by itself is meant to be saved.
+        with strictly() if parked else contextlib.nullcontext():
+            _TASKS[request.trial.task](worker)
+        return True
     except BaseException as error:
         failed = time.time()
         traceback.print_exc()
-        write_json(folder / f"failure-{worker.rank}.json", failure(worker, error).to_json() | {"time": failed})
-        raise SystemExit(1) from None
+        write_json(failure_file(folder, worker.rank), failure(worker, error).to_json() | {"time": failed})
+        return False
     finally:
-        if worker.local_rank == 0:
+        if worker.local_rank == 0 and not parked:
             (folder / IMPORTS_FILE).write_text(json.dumps([name for name in sys.modules if is_worth_preloading(name)]))
-        sys.stdout.flush()
+        flush_output()
+
+
+def failure_file(folder: Path, rank: int) -> Path:
+    return folder / f"failure-{rank}.json"
+
+
+def _share_cores(on_node: int, is_command: bool) -> None:
+    """torch would give every rank all the cores, even those outside a container's quota."""
+    # A command keeps the threads of its real run, where Lightning divides them only among several ranks.
+    if is_command and (on_node == 1 or "OMP_NUM_THREADS" in os.environ):
+        return
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.cores() // on_node)))
 
 
 def is_worth_preloading(name: str) -> bool:
     """Slow to import, and safe to fork afterwards. DALI may touch CUDA, which is not."""
-    return name.partition(".")[0] in ("timm", "transformers", "torchao") or (
+    return name.partition(".")[0] in ("timm", "transformers", "torchao", "pytorch_lightning") or (
         name == "nvidia.dali" and not machine.gpus()
     )
 
@@ -67,7 +92,7 @@ def is_worth_preloading(name: str) -> bool:
 def failure(worker: Worker, error: BaseException) -> Result:
     text = " ".join(str(error).split())
     where = f"Rank {worker.rank}: " if worker.ranks > 1 else ""
-    for kind, status in ((Diverged, "diverged"), (OverBudget, "oom"), (ConfigError, "unsupported")):
+    for kind, status in _STATUSES:
         if isinstance(error, kind):
             return worker.result(status, reason=text)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
@@ -78,19 +103,23 @@ def failure(worker: Worker, error: BaseException) -> Result:
         return worker.result("crashed", reason=where + text.rpartition("TrainperfError: ")[2])
     if isinstance(error, SystemExit):
         text = "training was stopped by SIGTERM or sys.exit"
-    last = text.rpartition(f"{type(error).__name__}: ")[2] if "Original Traceback" in text else text
-    return worker.result("crashed", reason=f"{where}{type(error).__name__}: {last[:500]}", traceback=_own_frames(error))
+    if "Original Traceback" in text:
+        text = text.rpartition(f"{type(error).__name__}: ")[2]
+    return worker.result(
+        "crashed", reason=f"{where}{type(error).__name__}: {text[:500]}", traceback=users_frames(error)
+    )
 
 
-def _own_frames(error: BaseException) -> str:
+def users_frames(error: BaseException) -> str:
     """The traceback from the user's first frame on: ours and Lightning's above it explain nothing."""
     report = traceback.TracebackException.from_exception(error)
-    ours = (
+    libraries = (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    not_the_users = (
         str(Path(__file__).parents[1]) + os.sep,
+        str(Path(torch.__file__).parents[1]),
         "<frozen",
-        sys.prefix + os.sep + "lib",
-        sys.base_prefix + os.sep + "lib",
+        *libraries,
     )
-    first = next((i for i, frame in enumerate(report.stack) if not frame.filename.startswith(ours)), 0)
+    first = next((i for i, frame in enumerate(report.stack) if not frame.filename.startswith(not_the_users)), 0)
     report.stack[:] = report.stack[first:]
     return "".join(report.format())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.loggers.logger import DummyLogger
 
 from trainperf import metrics
 from trainperf.errors import Diverged
@@ -17,8 +16,6 @@ from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.amp import skipped_last_step
 from trainperf.trainer.monitor import Monitor
 
-# The steps of a run that is ended from outside.
-FOREVER = 10**6
 _PROGRESS_SECONDS = 0.5
 # From 65536, this many halvings leave a loss scale far below 1: the gradients themselves are not finite.
 _MAX_SKIPS_IN_A_ROW = 30
@@ -35,11 +32,10 @@ def rounded(figures: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-class EventLog(DummyLogger):
-    """The trial's logger. Calls meant for TensorBoard or W&B are accepted and dropped."""
+class EventLog:
+    """Only one rank on a node has a `path`."""
 
     def __init__(self, path: Path | None) -> None:
-        super().__init__()
         self.path = path
         self.samples = lambda: 0
 
@@ -55,9 +51,11 @@ class EventLog(DummyLogger):
 class Recorder(Callback):
     """Reports progress, stops a run that has diverged, and keeps the validation results."""
 
-    def __init__(self, log: EventLog) -> None:
-        self.log_file = log
+    def __init__(self, log: EventLog, sets_log_interval: bool) -> None:
+        self.log_file, self.sets_log_interval = log, sets_log_interval
         self.validations: list[dict[str, float]] = []
+        # The torchmetrics objects that the latest validation logged, by the names that they were logged under.
+        self.metric_objects: dict[str, Any] = {}
         self._reported = 0.0
         self._skips = 0
 
@@ -67,12 +65,13 @@ class Recorder(Callback):
         monitor.on_step.append(self._after_step)
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        trainer.log_every_n_steps = int(min(50, max(5, self.monitor.total_steps / 100)))
+        if self.sets_log_interval:
+            trainer.log_every_n_steps = int(min(50, max(5, self.monitor.total_steps / 100)))
         self._report()
 
     def _report(self) -> None:
         total = self.monitor.total_steps
-        self.log_file.write(step=self.monitor.steps, total=total if math.isfinite(total) and total != FOREVER else None)
+        self.log_file.write(step=self.monitor.steps, total=total if math.isfinite(total) else None)
         self._reported = time.monotonic()
 
     def _after_step(self) -> None:
@@ -83,8 +82,6 @@ class Recorder(Callback):
         self.check_loss()
         if time.monotonic() - self._reported > _PROGRESS_SECONDS:
             self._report()
-        if 0 < trainer.max_steps <= trainer.global_step:
-            trainer.should_stop = True  # so that Lightning validates, even within an epoch
 
     def check_loss(self) -> None:
         if self.monitor.loss is not None and not math.isfinite(self.monitor.loss):
@@ -93,14 +90,18 @@ class Recorder(Callback):
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
+        self.metric_objects = internals.logged_metric_objects(trainer)
         logged = internals.validation_results(trainer)
-        own = {key: float(value) for key, value in logged.items() if value.numel() == 1}
+        figures = {key: float(value) for key, value in logged.items() if value.numel() == 1}
         # A metric logged without sync_dist covers one rank's samples only.
-        ranks = self.monitor.from_all_ranks((own, self.monitor.validated))
-        total = sum(weight for _, weight in ranks)
+        ranks = self.monitor.from_all_ranks((figures, self.monitor.validated))
+        total = sum(samples for _, samples in ranks)
         if len(ranks) > 1 and total:
-            own = {key: sum(found.get(key, own[key]) * weight for found, weight in ranks) / total for key in own}
-        self.validations.append(own | {"_samples": self.monitor.samples, "_seconds": self.monitor.seconds})
+            figures = {
+                key: sum(on_rank.get(key, value) * samples for on_rank, samples in ranks) / total
+                for key, value in figures.items()
+            }
+        self.validations.append(figures | {"_samples": self.monitor.samples, "_seconds": self.monitor.seconds})
 
     def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["trainperf"]["validations"] = self.validations

@@ -1,7 +1,8 @@
 """A process that has torch loaded and forks each trial, which then starts in a fraction of a second.
 
-It reads one trial a line from stdin and answers on stdout. However the supervisor ends, the server then kills every
-trial. It must never touch CUDA or start a thread pool: neither survives a fork.
+For build functions it is this module, run as a program. For a command it is the script's own process, parked at `fit`.
+However the supervisor ends, the server then kills every trial. It must never touch CUDA or keep a thread pool: neither
+survives a fork.
 """
 
 import contextlib
@@ -14,14 +15,23 @@ import multiprocessing
 import os
 import select
 import signal
+import socket
 import sys
 import tempfile
 import traceback
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainperf.files import read_json
-from trainperf.trial import LOG_FILE, STACKS_FILE, Trial
+from trainperf.hook import folders
+from trainperf.hook.channel import Channel
+from trainperf.trial import LOG_FILE, STACKS_FILE
+from trainperf.worker.request import Request
 
+if TYPE_CHECKING:
+    from trainperf.worker.targets.parked import Parked
+
+IMPORTS_FILE = "imports.json"
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -30,49 +40,50 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def serve(scratch: str) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+def serve(channel: Channel, scratch: str, parked: "Parked | None" = None) -> None:
+    """Returns when the supervisor has gone."""
     _prctl(_SET_CHILD_SUBREAPER, 1)  # a dead rank's loader workers become ours to collect
-    from trainperf.worker import elastic, rank  # noqa: F401
-
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
+    keep_temporary_files_in(scratch)
     running: dict[int, Path] = {}
-    pending = b""
     try:
         while True:
-            if select.select([0], [], [], 0.02 if running else None)[0]:
-                if not (received := os.read(0, 65536)):
-                    return
-                *lines, pending = (pending + received).split(b"\n")
-                for request in map(json.loads, lines):
-                    pid = _fork(
-                        Trial.from_json(request["trial"]), Path(request["folder"]), request["number"], replies.fileno()
-                    )
-                    running[pid] = Path(request["folder"])
-                    print(json.dumps({"folder": request["folder"], "pid": pid}), file=replies)
-            for pid, code in _ended():
-                if folder := running.pop(pid, None):
-                    _end_group(pid)
-                    imports = read_json(folder / rank.IMPORTS_FILE) or []
-                    (folder / rank.IMPORTS_FILE).unlink(missing_ok=True)
-                    if not running:
-                        _preload(imports)
-                    print(json.dumps({"folder": str(folder), "exit": code}), file=replies)
+            messages = channel.receive() if select.select([channel], [], [], 0.02 if running else None)[0] else []
+            for request in map(Request.from_json, messages):
+                if parked:
+                    folders.hand_over(parked.folder, request.folder)
+                pid = _fork(request, channel, parked)
+                running[pid] = request.folder
+                channel.send(folder=str(request.folder), pid=pid)
+            for pid, code in _ended_children():
+                if not (folder := running.pop(pid, None)):
+                    continue
+                _end_group(pid)
+                imports = read_json(folder / IMPORTS_FILE) or []
+                (folder / IMPORTS_FILE).unlink(missing_ok=True)
+                if not running:
+                    _preload(imports)
+                elif parked:  # the folder of the trial that has ended may be removed
+                    folders.point_logs_at(parked.folder, [*running.values()][-1])
+                channel.send(folder=str(folder), exit=code)
+    except EOFError:
+        return
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for pid in running:
             _end_group(pid)
 
 
-def _ended() -> list[tuple[int, int]]:
-    found = []
+def keep_temporary_files_in(scratch: str) -> None:
+    """A trial is killed, so multiprocessing never gets to remove its own folder."""
+    multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
+
+
+def _ended_children() -> list[tuple[int, int]]:
+    ended = []
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            found.append((child[0], os.waitstatus_to_exitcode(child[1])))
-    return found
+            ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
+    return ended
 
 
 def _end_group(leader: int) -> None:
@@ -88,8 +99,9 @@ def _preload(names: list[str]) -> None:
             importlib.import_module(name)
 
 
-def _fork(trial: Trial, folder: Path, number: int, replies: int) -> int:
+def _fork(request: Request, channel: Channel, parked: "Parked | None") -> int:
     from trainperf.worker.elastic import run_trial
+    from trainperf.worker.forking import flush_output
 
     server = os.getpid()
     gc.freeze()  # or each trial's first collection would copy every page
@@ -103,32 +115,41 @@ def _fork(trial: Trial, folder: Path, number: int, replies: int) -> int:
         # The kernel passes the server's death down from each process to the ones it forked.
         _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         os.register_at_fork(after_in_child=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL))
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.close(replies)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        log, stacks = (
-            os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) for name in (LOG_FILE, STACKS_FILE)
-        )
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        faulthandler.enable(stacks)
-        faulthandler.register(signal.SIGUSR1, stacks)
-        run_trial(trial, folder, server, number)
+        channel.close()
+        become_trial(request.folder)
+        run_trial(request, server, parked)
         code = 0
     except BaseException:
         traceback.print_exc()
     finally:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
+        flush_output()
         os._exit(code)
+
+
+def become_trial(folder: Path) -> None:
+    """From now on, this process writes its output and its stack traces to the trial's folder."""
+    with contextlib.suppress(ValueError):  # a script may call `fit` from another thread
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    log, stacks = (
+        os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) for name in (LOG_FILE, STACKS_FILE)
+    )
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
 
 
 def main() -> None:
     sys.path[:] = json.loads(sys.argv.pop())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)  # stdin is not watched during the long imports
-    with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch, contextlib.suppress(BrokenPipeError, SystemExit):
-        serve(scratch)
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)  # the channel is not watched during the long imports
+    channel = Channel(socket.socket(fileno=0))
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch, contextlib.suppress(SystemExit):
+        importlib.import_module("trainperf.worker.elastic")
+        multiprocessing.set_start_method("fork", force=True)
+        serve(channel, scratch)
     os._exit(0)
 
 

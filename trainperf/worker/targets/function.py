@@ -15,30 +15,71 @@ import lightning
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trial import Recipe
-from trainperf.worker.targets.workload import Workload
+from trainperf.worker.seeds import keeping_random_state
+from trainperf.worker.targets.arguments import trainer_arguments
+from trainperf.worker.targets.workload import STAND_IN_LENGTH, Workload
 
 _SHAPES = "(module, datamodule) or (module, train_loader, val_loader)"
 
 
-def build_workload(recipe: Recipe, seed: int) -> Workload:
-    """The Trainer is that of `recipe.trainer`, on one device and for one epoch unless that says otherwise."""
-    module, data = _call(recipe, seed)
-    epochs = getattr(data.get("datamodule"), "epochs_to_train", 1)
-    arguments = {"enable_checkpointing": False, "enable_model_summary": False, "num_sanity_val_steps": 0, "devices": 1}
-    arguments |= {} if "max_steps" in recipe.trainer else {"max_epochs": epochs}
-    environment = internals.part_of(module, "plugins.environments").LightningEnvironment()
-    arguments |= {"logger": False, "enable_progress_bar": False, "plugins": [environment]}
+def build_workload(recipe: Recipe, seed: int, folder: Path) -> Workload:
+    returned = _call(recipe, seed)
+    parts = list(returned) if isinstance(returned, tuple | list) else [returned]
+    trainers = [part for part in parts if _is_a(part, "Trainer")]
+    module, *data = [part for part in parts if not _is_a(part, "Trainer")] or [None]
+    if len(trainers) > 1 or len(data) > 2 or not (data or _is_a(module, "LightningModule")):
+        raise ConfigError(f"{recipe.target} must return {_SHAPES}, and it returned {type(returned).__name__}.")
+    if not _is_a(module, "LightningModule"):
+        raise ConfigError(f"{recipe.target} must return a LightningModule first, and not {type(module).__name__}.")
+    if trainers and recipe.trainer:
+        raise ConfigError(f"{recipe.target} returns a Trainer, so recipe.trainer cannot be used. Keep one.")
+    # With no data, the module has its own `train_dataloader`.
+    sources = dict(zip(("train_dataloaders", "val_dataloaders"), [*data, None], strict=False)) if data else {}
+    if data and _is_a(data[0], "LightningDataModule"):
+        sources = {"datamodule": data[0]}
+    trainer = trainers[0] if trainers else _make_trainer(recipe, module, sources.get("datamodule"), folder)
+    return Workload(trainer, module, sources)
+
+
+def _make_trainer(recipe: Recipe, module: Any, datamodule: Any, folder: Path) -> Any:
+    """On one device and for one epoch, unless `recipe.trainer` says otherwise."""
+    package = internals.package_of(module)
+    with keeping_random_state():  # adding a callback must not change the order of the data
+        given = trainer_arguments(recipe.trainer, package.__name__)
+        given |= _unpickled(recipe.pickled_trainer) if recipe.pickled_trainer else {}
+    callbacks = given.get("callbacks") or []
+    callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+    kinds = package.callbacks
+    # Lightning refuses such a callback while its switch is off.
+    switches = {
+        "enable_checkpointing": kinds.Checkpoint,
+        "enable_progress_bar": kinds.ProgressBar,
+        "enable_model_summary": kinds.ModelSummary,
+    }
+    arguments: dict[str, Any] = {key: any(isinstance(c, kind) for c in callbacks) for key, kind in switches.items()}
+    arguments |= {"num_sanity_val_steps": 0, "devices": 1, "logger": False, "default_root_dir": folder}
+    arguments["plugins"] = [internals.part_of(module, "plugins.environments").LightningEnvironment()]
+    has_length = "max_steps" in given or "max_epochs" in given
+    if not has_length:
+        arguments["max_epochs"] = getattr(datamodule, "epochs_to_train", 1)
     try:
-        return Workload(internals.package_of(module).Trainer(**arguments | recipe.trainer), module, data)
-    except TypeError as error:
-        raise ConfigError(f"recipe.trainer: {error}.") from None
+        trainer = package.Trainer(**arguments | given | {"callbacks": callbacks})
+    except (TypeError, ValueError, package.utilities.exceptions.MisconfigurationException) as error:
+        raise ConfigError(f"recipe.trainer: {str(error).rstrip('.')}.") from None
+    if not has_length:
+        setattr(trainer, STAND_IN_LENGTH, True)
+    return trainer
+
+
+def _unpickled(text: str) -> Any:
+    return pickle.loads(base64.b64decode(text))
 
 
 def _is_a(thing: Any, name: str) -> bool:
     return isinstance(thing, getattr(internals.package_of(thing), name))
 
 
-def _call(recipe: Recipe, seed: int) -> tuple[Any, dict[str, Any]]:
+def _call(recipe: Recipe, seed: int) -> Any:
     function = _function(recipe)
     try:
         inspect.signature(function).bind(**recipe.args)
@@ -49,34 +90,24 @@ def _call(recipe: Recipe, seed: int) -> tuple[Any, dict[str, Any]]:
             f"{recipe.target}: {error}.{advice or ' Arguments are given as +recipe.args.NAME=VALUE.'}"
         ) from None
     lightning.seed_everything(seed, workers=True, verbose=False)
-    built = function(**recipe.args)
-    if _is_a(built, "LightningModule"):  # it has its own train_dataloader
-        return built, {}
-    if not isinstance(built, tuple | list) or len(built) not in (2, 3):
-        raise ConfigError(f"{recipe.target} must return {_SHAPES}, and it returned {type(built).__name__}.")
-    module, first, second = (*built, None)[:3]
-    if not _is_a(module, "LightningModule"):
-        raise ConfigError(f"{recipe.target} must return a LightningModule first, and not {type(module).__name__}.")
-    if _is_a(first, "LightningDataModule"):
-        return module, {"datamodule": first}
-    return module, {"train_dataloaders": first, "val_dataloaders": second}
+    return function(**recipe.args)
 
 
 def _function(recipe: Recipe) -> Callable[..., Any]:
     if recipe.pickled:
-        return pickle.loads(base64.b64decode(recipe.pickled))
+        return _unpickled(recipe.pickled)
     place, _, name = recipe.target.rpartition(":")
     try:
-        found: Any = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        owner: Any = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except ModuleNotFoundError as error:
         if not f"{place}.".startswith(f"{error.name}."):
             raise
         raise ConfigError(f"recipe.target: there is no module {place}. A file is written as train.py:build.") from None
     for part in name.split("."):
-        if not hasattr(found, part):
-            raise ConfigError(f"recipe.target: {place} has no {name}.{did_you_mean(part, dir(found))}")
-        found = getattr(found, part)
-    return found
+        if not hasattr(owner, part):
+            raise ConfigError(f"recipe.target: {place} has no {name}.{did_you_mean(part, dir(owner))}")
+        owner = getattr(owner, part)
+    return owner
 
 
 def _import_file(path: Path) -> Any:

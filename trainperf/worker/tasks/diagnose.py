@@ -35,8 +35,7 @@ def diagnose(worker: Worker) -> None:
     worker.log.write(phase="timing the step")
     with contextlib.ExitStack() as undo, contextlib.suppress(Done):
         experiments.install(undo)
-        worker.start_from_weights(undo)
-        trainer.fit(workload.module, **workload.data)
+        worker.fit(workload)
     if "loader_ms" not in experiments.found:
         raise Unsupported("The module stopped the training before it could be measured.")
     worst = trainer.trainperf.monitor.worst_rank()

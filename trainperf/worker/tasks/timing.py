@@ -24,9 +24,10 @@ from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile import stop_compiling
 from trainperf.ticks import LONG_TURN_SECONDS, Ticker
 from trainperf.trainer.probe import device_peak
+from trainperf.trainer.rehearsal import Done
 from trainperf.worker.context import Worker
-from trainperf.worker.recorder import FOREVER, rounded
-from trainperf.worker.tasks.train import add_quality
+from trainperf.worker.quality import add_quality
+from trainperf.worker.recorder import rounded
 
 _PILOT_STEPS = 4
 _WARMUP_SECONDS, _DRAIN_SECONDS = 0.2, 1.0
@@ -57,7 +58,8 @@ class _Steps:
         if seconds < _WARMUP_SECONDS or (self.steps <= self.in_flight + 1 and seconds < _DRAIN_SECONDS):
             return
         share, length = self.waiting.stop(self.steps)
-        # A freeze that falls in a wait saves half of it on average. A turn this long makes that too little to matter.
+        # A freeze that falls in a wait hides half of that wait on average. `turn` is the length in seconds for which
+        # one such gain in each turn comes to the tolerated share.
         turn = share * (self.workers * length / 2) / _TOLERATED_GAIN
         settle = self.in_flight + 1
         settling = max(LONG_TURN_SECONDS, (settle + 1 + self.workers) * seconds / self.steps)
@@ -67,46 +69,54 @@ class _Steps:
         self.log.write(ready={"settle": settle, "stride": self.workers} if settles else {"turn": turn})
 
 
-def _fit(worker: Worker, steps: int, prepare: Callable[[Any], None] = lambda _: None) -> Any:
-    workload = worker.build()
-    trainer = worker.attach_for_timing(workload, steps)
-    prepare(trainer)
-    with contextlib.ExitStack() as undo:
-        worker.start_from_weights(undo)
-        trainer.fit(workload.module, **workload.data)
-    return trainer
-
-
 def pilot(worker: Worker) -> None:
-    trainer = _fit(worker, _PILOT_STEPS)
-    if not (monitor := trainer.trainperf.monitor).samples:
+    workload = worker.build()
+    trainer = worker.attach_for_timing(workload, _PILOT_STEPS)
+    monitor, samples_before = trainer.trainperf.monitor, 0
+
+    def start(*_: Any) -> None:
+        nonlocal samples_before
+        samples_before = monitor.samples  # those of a checkpoint
+
+    def end_after_last_step() -> None:
+        # The project's hooks for the end of training may run a test, or load a checkpoint that a pilot never wrote.
+        if monitor.steps == _PILOT_STEPS:
+            monitor.on_train_end(trainer, workload.module)
+            raise Done
+
+    trainer.callbacks.append(LambdaCallback(on_train_start=start))
+    monitor.on_step.append(end_after_last_step)
+    with contextlib.suppress(Done):
+        worker.fit(workload)
+    if monitor.samples == samples_before:
         raise Unsupported("There is nothing to time: no whole batch, or no telling how many samples one holds.")
     result = worker.result("ok")
     kept = (metrics.MEMORY, metrics.WARMUP_S, metrics.CACHE_FILL_S)
     result.metrics = {key: value for key, value in result.metrics.items() if key.startswith(kept)}
-    result.metrics[metrics.SAMPLES_PER_STEP] = monitor.samples / max(1, monitor.steps)
+    result.metrics[metrics.SAMPLES_PER_STEP] = (monitor.samples - samples_before) / max(1, monitor.steps)
     if math.isfinite(batches := trainer.num_training_batches):
         result.metrics[metrics.STEPS_PER_EPOCH] = math.ceil(batches / trainer.accumulate_grad_batches)
+    if worker.length and (planned := worker.length.planned_steps()):
+        result.metrics[metrics.PLANNED_STEPS] = planned
     worker.report(result)
 
 
 def timed(worker: Worker) -> None:
-    def prepare(trainer: Any) -> None:
-        monitor = trainer.trainperf.monitor
-        monitor.probes = False
+    workload = worker.build()
+    trainer = worker.attach_for_timing(workload)
+    monitor = trainer.trainperf.monitor
+    monitor.probes = False
 
-        def start(*_: Any) -> None:
-            # DALI's threads work on one batch together; torch's workers each make their own.
-            workers = (trainer.trainperf.ledger.applied.workers or 0) * (
-                trainer.trainperf.ledger.applied.loader == "torch"
-            )
-            steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
-            monitor.on_step[:] = [lambda: steps.done(monitor.samples)] if worker.rank == 0 else []
+    def start(*_: Any) -> None:
+        applied = trainer.trainperf.ledger.applied
+        # DALI's threads work on one batch together; torch's workers each make their own.
+        workers = (applied.workers or 0) if applied.loader == "torch" else 0
+        steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
+        monitor.on_step[:] = [lambda: steps.done(monitor.samples)] if worker.rank == 0 else []
 
-        trainer.callbacks.append(LambdaCallback(on_train_start=start))
-
-    _fit(worker, FOREVER, prepare)
-    raise Unsupported("The module ended its training after a few steps, so it cannot be timed.")
+    trainer.callbacks.append(LambdaCallback(on_train_start=start))
+    worker.fit(workload)
+    raise Unsupported("The training data ran out for good after a few steps, so it cannot be timed.")
 
 
 class _Replay(Callback):
@@ -130,7 +140,8 @@ class _Replay(Callback):
 
     @torch.compiler.disable
     def _enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        self.calls += [] if self.depth else [(module, args, kwargs)]
+        if not self.depth:
+            self.calls.append((module, args, kwargs))
         self.depth += 1
 
     @torch.compiler.disable
@@ -158,18 +169,21 @@ def _validate(worker: Worker, then: Callable[[_Replay], None], batches: int | No
     workload, replay = worker.build(), _Replay(then)
     trainer = worker.attach(workload, [replay])
     trainer.limit_val_batches = batches or trainer.limit_val_batches
-    data = {"dataloaders": workload.data["val_dataloaders"]} if "val_dataloaders" in workload.data else workload.data
+    data = workload.data
+    if "train_dataloaders" in data or "val_dataloaders" in data:
+        data = {"dataloaders": data.get("val_dataloaders")}
     has_data = data.get("dataloaders", True) is not None
     with contextlib.ExitStack() as undo:
         worker.start_from_weights(undo)
         if has_data:
-            trainer.validate(workload.module, **data, verbose=False)
+            ckpt_path = None if worker.trial.options.checkpoint else workload.ckpt_path
+            trainer.validate(workload.module, **data, ckpt_path=ckpt_path, verbose=False)
     if not replay.calls or not replay.samples:
         raise Unsupported("mode=inference needs validation data, and a validation_step that calls the model.")
 
 
 def inference_pilot(worker: Worker) -> None:
-    found = {}
+    figures = {}
 
     def measure(replay: _Replay) -> None:
         device = replay.trainer.strategy.root_device
@@ -183,17 +197,17 @@ def inference_pilot(worker: Worker) -> None:
         trace.stop()
         peak = device_peak(device) or weights + inputs + trace.allocations()[0]
         sizes = {"peak": peak, "weights": weights, "host": host_bytes(also=[worker.server])}
-        found.update({f"memory/{name}_mb": size / MB for name, size in sizes.items()})
+        figures.update({f"memory/{name}_mb": size / MB for name, size in sizes.items()})
         replay.trainer.trainperf.ledger.record(batch_size=replay.samples)
 
     _validate(worker, measure)
-    result = worker.result("ok", metrics=rounded(found))
+    result = worker.result("ok", metrics=rounded(figures))
     for key in ("checkpointing", "fused_optimizer"):
         if key in worker.trial.settings.changed():
             result.no_effect[key], result.applied[key] = "inference has no backward pass", DEFAULTS[key]
-    if not worker.trial.options.checkpoint:
+    if not worker.trainer.ckpt_path and not worker.trial.options.checkpoint:
         result.notes.append("No checkpoint was given, so the quality is that of the weights as they were built.")
-    add_quality(result, worker)
+    add_quality(result, worker.trial.recipe, worker.recorder, worker.trainer)
     result.curve = []
     worker.report(result)
 

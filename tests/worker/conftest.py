@@ -1,0 +1,63 @@
+import json
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import trainperf
+from trainperf.supervisor.launcher import Launcher
+from trainperf.trial import Options, Recipe, Trial
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+class Project:
+    """The current folder, with the scripts in it, and a launcher for trials of them."""
+
+    def __init__(self, trials):
+        shutil.copytree(SCRIPTS, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+        self.launcher, self.trials = Launcher(), trials
+
+    def start(self, line, settings=None, task="train", **options):
+        words = line if isinstance(line, list) else [sys.executable, *line.split()]
+        trial = Trial(
+            recipe=Recipe.for_command(words),
+            settings=trainperf.Settings(**settings or {}),
+            options=Options(**options),
+            task=task,
+        )
+        return self.launcher.start(trial, Path(tempfile.mkdtemp(dir=self.trials)))
+
+    def run(self, *args, **kwargs):
+        job = self.start(*args, **kwargs)
+        while not job.ended:
+            self.launcher.wait(1)
+        result = job.outcome()
+        result.folder = str(job.folder)
+        print(result.status, result.reason, result.traceback, result.notes, sep="\n")
+        return result
+
+    def run_for_real(self, line):
+        """In this process, which has torch loaded already."""
+        script, *arguments = line.split()
+        runpy.run_path(script)["main"](arguments)
+        Path("record.jsonl").unlink()
+
+    def events(self, name):
+        lines = Path("record.jsonl").read_text().splitlines() if Path("record.jsonl").exists() else []
+        return [event for event in map(json.loads, lines) if event["event"] == name]
+
+    def files(self):
+        """Every folder and file, less the one in which the scripts say what they did."""
+        paths = (path for path in Path().rglob("*") if path.name != "record.jsonl" and "__pycache__" not in path.parts)
+        return {str(path): path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
+
+
+@pytest.fixture
+def project(empty_folder, tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("trials"))
+    yield project
+    project.launcher.close()

@@ -1,0 +1,83 @@
+"""Patch a library once the user's code has imported it, without importing it any earlier."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Patch = Callable[[Any], None]
+
+_waiting: dict[str, list[Patch]] = {}
+
+
+def when_imported(name: str, patch: Patch) -> None:
+    if sys.modules.get(name):
+        patch(sys.modules[name])
+        return
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    _waiting.setdefault(name, []).append(patch)
+
+
+def when_lightning_is_imported(patch: Patch) -> None:
+    """`patch` gets `lightning.pytorch` or `pytorch_lightning`, which are two copies of the same code."""
+    when_imported("lightning", lambda lightning: patch(lightning.pytorch))
+    # The name may also be an alias of the first.
+    when_imported("pytorch_lightning", lambda package: patch(package) if hasattr(package, "Trainer") else None)
+
+
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorate a function to replace a module's function or a class's method for good. It gets the original first."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        if isinstance(owner, ModuleType):  # pickle finds a function by these
+            replacement.__module__, replacement.__qualname__ = owner.__name__, name
+        setattr(owner, name, replacement)
+
+    return install
+
+
+def import_or_exit(name: str) -> Any:
+    """One of trainperf's modules. It exits if that fails, because a script might catch an ImportError and go on."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        sys.exit(f"trainperf cannot be imported by {sys.executable}: {error}. Install it there.")
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _waiting:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.loader:
+            spec.loader = _PatchingLoader(spec)  # type: ignore[assignment]
+        return spec
+
+
+class _PatchingLoader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec, self._loader = spec, spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert self._loader
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for patch in _waiting.pop(self._spec.name, []):
+            patch(module)
+
+
+_FINDER = _Finder()

@@ -1,0 +1,88 @@
+"""What it takes to fork a process in which a user's script has run."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+_OMP_PAUSE_SOFT = 1
+# tqdm's thread only redraws bars that have stalled.
+_DISPENSABLE_THREADS = ("TMonitor",)
+
+
+def why_not_forkable(module: torch.nn.Module) -> str | None:
+    """What the script holds that a forked trial would lose, or share with the other trials."""
+    targets = [target for _, target in _open_descriptors()]
+    if torch.cuda.is_initialized() or "/dev/nvidia-uvm" in targets:
+        return "it has initialised CUDA"
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and type(thread).__name__ not in _DISPENSABLE_THREADS:
+            return f"it runs a thread ({thread.name})"
+    if any(map(_is_working, psutil.Process().children())):
+        return "it has child processes"
+    if any(target.startswith("socket:") for target in targets):
+        return "it has a socket open"
+    tensors = (*module.parameters(), *module.buffers())
+    if any(type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_shared(tensor) for tensor in tensors):
+        return "its weights are in shared memory"
+    if not _release_openmp_threads():
+        return "its OpenMP library cannot release its threads"
+    return None
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.device.type == "cpu" and tensor.is_shared()
+
+
+def _is_working(child: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return child.status() != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(child.cmdline())
+    return False
+
+
+def _release_openmp_threads() -> bool:
+    """After a fork, GNU OpenMP waits for ever for its pool's threads: https://gcc.gnu.org/PR58378"""
+    paths = {region.path for region in psutil.Process().memory_maps() if "libgomp" in os.path.basename(region.path)}
+    libraries = [ctypes.CDLL(path) for path in paths]
+    # Wheels bring copies of their own. An old one, which lacks the call, matters only if torch is the one to use it.
+    able = [library for library in libraries if hasattr(library, "omp_pause_resource_all")]
+    for library in able:
+        library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    return bool(able) or not libraries
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # a script may have put anything there
+            stream.flush()
+
+
+def reopen_files() -> None:
+    """A forked process shares each open file's position with its parent, so one trial's reads would move the next's."""
+    for descriptor, _ in _open_descriptors():
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode) or flags & (os.O_APPEND | os.O_PATH):
+            continue
+        with contextlib.suppress(OSError):  # its permissions have changed since
+            reopened = os.open(f"/proc/self/fd/{descriptor}", flags & os.O_ACCMODE)
+            os.lseek(reopened, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
+            os.close(reopened)
+
+
+def _open_descriptors() -> Iterator[tuple[int, str]]:
+    """Each with what it refers to, apart from the standard streams."""
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            target = os.readlink(f"/proc/self/fd/{name}")
+        except FileNotFoundError:  # the one that the listing itself used
+            continue
+        if int(name) > 2:
+            yield int(name), target

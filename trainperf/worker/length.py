@@ -1,0 +1,167 @@
+"""How long a trial trains: as long as the project does, as `max_steps` or `max_epochs` says, or without end."""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from trainperf.notes import Note, NoteKind
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.checkpoints import ENTRY
+from trainperf.trial import Options
+from trainperf.worker.targets.workload import STAND_IN_LENGTH
+
+
+class Length(Callback):
+    """Schedules are often sized by the Trainer's limits. So a limit that was not overridden keeps the project's value
+    for as long as possible, and is raised only when the training would otherwise end too soon.
+
+    A step is one pass of the training loop that ends in an update, however many optimizers take part in it.
+    """
+
+    def __init__(self, trainer: Any, options: Options, endless: bool = False) -> None:
+        self.trainer, self.endless = trainer, endless
+        self.steps, self.epochs = options.max_steps, options.max_epochs
+        self.notes: list[str] = []
+        # What the checkpoint that is loaded means for `steps` and `epochs`. By default they include its training.
+        self.counts_from_checkpoint = self.goes_on_past_checkpoint = self.continues_trial = False
+        has_limit = trainer.max_epochs is not None or trainer.max_steps > 0
+        self._is_known = bool(self.steps or self.epochs or (has_limit and not hasattr(trainer, STAND_IN_LENGTH)))
+        self._steps_before_epoch = 0
+        if trainer.fast_dev_run and (self.steps or self.epochs or endless):
+            self._end_fast_dev_run()
+        elif trainer.fast_dev_run:
+            self.notes.append(Note("The command sets fast_dev_run. Give max_steps to train on.", NoteKind.UNCERTAIN))
+        if self.steps or self.epochs:
+            timer = internals.part_of(trainer, "callbacks").Timer
+            trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, timer)]
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            self._set_limits()
+        self._wrap_loop()
+        trainer.callbacks.append(self)
+
+    def planned_steps(self) -> int | None:
+        """The steps that the whole training would take from where this fit began. For after its first steps."""
+        trainer, (max_steps, max_epochs, first_step, first_update) = self.trainer, self._at_start
+        timers = (c for c in trainer.callbacks if isinstance(c, internals.part_of(trainer, "callbacks").Timer))
+        if not self._is_known or any(timer.time_remaining() is not None for timer in timers):
+            return None
+        by_steps = by_epochs = math.inf
+        if self.steps:
+            by_steps = self.steps - first_step
+        elif max_steps > 0 and not self.epochs and trainer.global_step > first_update:
+            updates_per_step = (trainer.global_step - first_update) / trainer.trainperf.monitor.steps
+            by_steps = (max_steps - first_update) / updates_per_step
+        if self.epochs or (max_epochs > 0 and not self.steps):
+            by_epochs = (self.epochs or max_epochs) * self._steps_per_epoch() - first_step
+        planned = min(by_steps, by_epochs)
+        return math.ceil(planned) if 0 < planned < math.inf else None
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[ENTRY]["length"] = [self.steps, self.epochs]
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self.continues_trial:
+            self.steps, self.epochs = checkpoint.get(ENTRY, {}).get("length", [self.steps, self.epochs])
+        elif self.counts_from_checkpoint or self.goes_on_past_checkpoint:
+            steps, epochs = internals.progress_in(checkpoint)
+            steps = checkpoint.get("global_step", 0) if pl_module.automatic_optimization else steps
+            if self.steps and (self.counts_from_checkpoint or self.steps <= steps):
+                self.steps += steps
+                self.notes.append(f"max_steps counts from the project's checkpoint, which is at step {steps}.")
+            if self.epochs and self.epochs <= epochs:
+                self.epochs += epochs
+                self.notes.append(f"max_epochs counts from the project's checkpoint, which is at epoch {epochs}.")
+        self._set_limits()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._steps_before_epoch = trainer.trainperf.monitor.steps
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        # A stream that has run dry would otherwise give empty epochs for ever.
+        if trainer.trainperf.monitor.steps > self._steps_before_epoch:
+            self._raise_epoch_limit(trainer.current_epoch + 1)
+
+    def _end_fast_dev_run(self) -> None:
+        trainer = self.trainer
+        trainer.fast_dev_run, trainer.fit_loop.epoch_loop.max_steps = False, -1
+        trainer.limit_train_batches = trainer.limit_val_batches = 1.0
+        self._is_known = bool(self.steps or self.epochs)
+        self.notes.append(Note("The command's fast_dev_run was switched off.", NoteKind.OVERRIDE))
+
+    def _set_limits(self) -> None:
+        loop = self.trainer.fit_loop
+        loop.epoch_loop.max_steps = self.steps or loop.epoch_loop.max_steps
+        loop.max_epochs = self.epochs or loop.max_epochs
+
+    def _wrap_loop(self) -> None:
+        trainer, loop, for_good = self.trainer, self.trainer.fit_loop, ExitStack()
+
+        @internals.wrap(for_good, loop, "setup_data")
+        def load(original: Any) -> None:
+            original()
+            # A schedule that is sized by `estimated_stepping_batches` must last for the whole trial.
+            per_epoch = self._steps_per_epoch()
+            if not 0 < per_epoch < math.inf:
+                return
+            if self.steps and not self.epochs and loop.max_epochs > 0:
+                loop.max_epochs = max(loop.max_epochs, math.ceil(self.steps / per_epoch))
+            if self.epochs and not self.steps and trainer.max_steps > 0:
+                loop.epoch_loop.max_steps = max(trainer.max_steps, self.epochs * int(per_epoch))
+
+        @internals.wrap(for_good, loop, "run")
+        def run(original: Any) -> None:
+            self._at_start = trainer.max_steps, trainer.max_epochs, self._steps_done(), trainer.global_step
+            if self.endless or not (self.steps and self._steps_done() >= self.steps):
+                self._raise_step_limit()
+                # A resumed fit may first finish an epoch that has no batch left.
+                if trainer.global_step:
+                    self._raise_epoch_limit(loop.epoch_progress.current.processed + 1)
+            original()
+
+        @internals.wrap(for_good, loop.epoch_loop, "on_advance_end")
+        def end_batch(original: Any, fetcher: Any) -> None:
+            if not internals.accumulates(trainer):
+                self._after_step()
+            original(fetcher)
+
+    def _steps_per_epoch(self) -> float:
+        batches = self.trainer.num_training_batches
+        return math.ceil(batches / self.trainer.accumulate_grad_batches) if math.isfinite(batches) else math.inf
+
+    def _steps_done(self) -> int:
+        trainer = self.trainer
+        return (
+            trainer.global_step if trainer.lightning_module.automatic_optimization else internals.logged_step(trainer)
+        )
+
+    def _raise_step_limit(self) -> None:
+        trainer = self.trainer
+        if (self.endless or self.steps or self.epochs) and 0 < trainer.max_steps <= trainer.global_step:
+            trainer.fit_loop.epoch_loop.max_steps = 2 * trainer.global_step
+
+    def _raise_epoch_limit(self, epochs_done: int) -> None:
+        trainer = self.trainer
+        wants_more = self.endless or (self.steps and not self.epochs and self._steps_done() < self.steps)
+        if wants_more and 0 < trainer.max_epochs <= epochs_done:
+            trainer.fit_loop.max_epochs = 2 * epochs_done
+
+    def _after_step(self) -> None:
+        trainer = self.trainer
+        if self.endless or not self._was_last_step():
+            self._raise_step_limit()
+            return
+        # Lightning then validates, even within an epoch or in one that it would have skipped.
+        trainer.should_stop = True
+        trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+        trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
+
+    def _was_last_step(self) -> bool:
+        trainer = self.trainer
+        ends_last_epoch = trainer.is_last_batch and 0 < trainer.max_epochs <= trainer.current_epoch + 1
+        if self.steps:
+            # Lightning counts this step only after the validation.
+            steps = self._steps_done() + (0 if trainer.lightning_module.automatic_optimization else 1)
+            return steps >= self.steps or bool(self.epochs and ends_last_epoch)
+        return ends_last_epoch or (not self.epochs and 0 < trainer.max_steps <= trainer.global_step)

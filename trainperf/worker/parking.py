@@ -1,0 +1,95 @@
+"""What a script's process does in place of `fit`: it serves trials, or becomes one. It never returns to the script."""
+
+import contextlib
+import os
+import signal
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from trainperf.errors import ConfigError
+from trainperf.hook import folders
+from trainperf.hook.channel import Channel, connect
+from trainperf.worker import server
+from trainperf.worker.elastic import run_trial
+from trainperf.worker.forking import flush_output, why_not_forkable
+from trainperf.worker.rank import run_rank, users_frames
+from trainperf.worker.request import Request
+from trainperf.worker.targets.parked import Parked
+
+
+def park(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None) -> NoReturn:
+    """`arguments` are those of `fit`. `is_rank` says that the command was started as one rank of one trial."""
+    try:
+        _take_trials(folder, trainer, arguments, is_rank, refusal)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        flush_output()
+        # No `finally` or exit handler of the script's may run, nor the rest of a shell script around it.
+        os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+
+def _take_trials(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None) -> None:
+    frames = ""
+    if not refusal:
+        try:
+            parked = Parked(folder, trainer, arguments, sets_up_data=not is_rank)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            refusal, frames = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", users_frames(error)
+    flush_output()
+    if refusal:
+        channel = connect(folder)
+        channel.send(refusal=refusal, traceback=frames)
+        channel.receive_one()
+        return
+    obstacle = why_not_forkable(parked.module)
+    if obstacle:
+        print(f"trainperf: each trial runs this command afresh, because {obstacle}.", flush=True)
+    parked.is_forked = not obstacle and not is_rank
+    channel = connect(folder)
+    channel.send(group=os.getpgrp(), forks=parked.is_forked, memory=psutil.Process().memory_info().rss)
+    if parked.is_forked:
+        server.serve(channel, str(folder), parked)
+    elif is_rank:
+        _become_rank(channel, parked)
+    else:
+        _become_trial(channel, parked)
+    channel.receive_one()  # until it is killed
+
+
+def _become_rank(channel: Channel, parked: Parked) -> None:
+    request = Request.from_json(channel.receive_one())
+    _enter(request, parked)
+    succeeded = run_rank(request, os.getpid(), parked, launched=True)
+    flush_output()
+    channel.send(succeeded=succeeded)
+
+
+def _become_trial(channel: Channel, parked: Parked) -> None:
+    """A trial of one rank runs right here. One of several goes back to the supervisor, with its devices and nodes."""
+    request = Request.from_json(channel.receive_one())
+    folder = str(request.folder)
+    layout = (1, 1)
+    with contextlib.suppress(ConfigError):  # `run_trial` reports it
+        layout = parked.layout(request.trial.settings)
+    if layout != (1, 1):
+        channel.send(folder=folder, layout=layout)
+    else:
+        channel.send(folder=folder, pid=os.getpgrp())
+        _enter(request, parked)
+        run_trial(request, os.getpid(), parked)
+        flush_output()
+        channel.send(folder=folder, exit=0)
+
+
+def _enter(request: Request, parked: Parked) -> None:
+    folders.hand_over(parked.folder, request.folder)
+    server.keep_temporary_files_in(str(parked.folder))
+    server.become_trial(request.folder)

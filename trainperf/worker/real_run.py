@@ -1,0 +1,86 @@
+"""The hook under `trainperf exec`: each Trainer is attached when it first runs, and nothing else changes."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+from typing import Any
+
+from trainperf.hook.imports import around, import_or_exit, when_lightning_is_imported
+from trainperf.worker import rescue
+from trainperf.worker.seeds import keeping_random_state
+
+_RUNS = ("fit", "validate", "test", "predict")
+# The id of the outermost Python process. That one speaks for those that it starts, as torchrun does.
+_OUTERMOST = "TRAINPERF_OUTERMOST"
+_MARK = "trainperf_exec"
+_has_attached = False
+_running: list[Any] = []
+
+
+def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int, marker: str) -> None:
+    """`options` are further arguments of `attach`. An inner process creates the file `marker` once it has attached."""
+    outermost = int(os.environ.setdefault(_OUTERMOST, str(os.getpid())))
+
+    def attach_once(trainer: Any) -> None:
+        global _has_attached
+        if getattr(trainer, _MARK, False) or _is_side_run(trainer):
+            return
+        setattr(trainer, _MARK, True)
+        with keeping_random_state():  # importing a library can draw numbers
+            _attach(trainer, settings, options)
+        _has_attached = True
+        if os.getpid() != outermost and os.path.exists(f"/proc/{outermost}"):
+            with contextlib.suppress(OSError), open(marker, "a"):
+                pass
+
+    def patch(package: Any) -> None:
+        if "accelerator" in settings or "devices" in settings:
+            rescue.rescue_construction(package)
+        for name in _RUNS:
+            around(package.Trainer, name)(functools.partial(_run, attach_once))
+
+    when_lightning_is_imported(patch)
+    if os.getpid() == outermost:
+        atexit.register(_say_if_unused, outermost, command_pid, marker)
+
+
+def _run(attach_once: Any, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    attach_once(trainer)
+    _running.append(trainer)
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        _running.pop()
+
+
+def _is_side_run(trainer: Any) -> bool:
+    """A Trainer within another's run, such as a probe that a callback fits, is not what the settings were tuned for."""
+    return bool(_running) and trainer not in _running
+
+
+def _attach(trainer: Any, given: dict[str, Any], options: dict[str, Any]) -> None:
+    attach = import_or_exit("trainperf.trainer.attach").attach
+    from trainperf.errors import ConfigError
+    from trainperf.settings import Settings
+    from trainperf.values import Bytes
+
+    if options.get("memory_budget"):
+        options = options | {"memory_budget": Bytes(options["memory_budget"])}
+    try:
+        attach(trainer, rescue.settings_for(trainer, Settings(**given)), **options)
+    except ConfigError as error:
+        sys.exit(f"trainperf: {error}")
+
+
+def _say_if_unused(outermost: int, command_pid: int, marker: str) -> None:
+    if os.getpid() != outermost:  # a forked child
+        return
+    with contextlib.suppress(OSError):
+        os.remove(marker)
+        return
+    # A shell script may run other Python programs too, which were never meant to train.
+    could_train = outermost == command_pid or "lightning" in sys.modules or "pytorch_lightning" in sys.modules
+    if could_train and not _has_attached:
+        print("trainperf: the command never called Trainer.fit, so no setting was applied.", file=sys.stderr)

@@ -1,0 +1,25 @@
+"""What the supervisor asks of a server."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainperf.trial import Trial
+
+
+@dataclass(frozen=True)
+class Request:
+    trial: Trial
+    folder: Path
+    # Counts the supervisor's trials, so that nodes can tell that they are at the same one.
+    number: int
+    # The devices on each node and the nodes, for a command whose ranks must each run it afresh.
+    layout: tuple[int, int] | None = None
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Request":
+        layout = content.get("layout")
+        return cls(Trial.from_json(content["trial"]), Path(content["folder"]), content["number"], layout and (*layout,))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"trial": self.trial.to_json(), "folder": str(self.folder), "number": self.number}

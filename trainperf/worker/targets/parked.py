@@ -1,0 +1,128 @@
+"""What a script passed to `fit`, as the workload of each trial."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainperf.errors import Unsupported
+from trainperf.measure.memory import tensor_bytes
+from trainperf.settings import Settings
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.placement import Placement
+from trainperf.worker import rescue
+from trainperf.worker.seeds import random_state, set_random_state
+from trainperf.worker.targets.copies import attributes_of, copy_of
+from trainperf.worker.targets.workload import Workload
+
+_DATA = ("train_dataloaders", "val_dataloaders", "datamodule")
+_HOST = torch.device("cpu")
+
+
+class Parked:
+    """`folder` is private to this start of the command, and `arguments` are those of `fit`."""
+
+    def __init__(self, folder: Path, trainer: Any, arguments: dict[str, Any], sets_up_data: bool) -> None:
+        package = internals.package_of(trainer)
+        self.folder, self.trainer, self.is_forked = folder, trainer, False
+        self._model = arguments["model"]
+        self.module = getattr(self._model, "_orig_mod", self._model)  # inside what `torch.compile` returned
+        if not isinstance(self.module, package.LightningModule):
+            raise TypeError(f"Trainer.fit takes a LightningModule of {package.__name__}, not {type(self.module)}.")
+        self._data = {key: arguments[key] for key in _DATA if arguments.get(key) is not None}
+        if isinstance(self._data.get("train_dataloaders"), package.LightningDataModule):
+            self._data["datamodule"] = self._data.pop("train_dataloaders")
+        self._ckpt_path = arguments.get("ckpt_path")
+        # Later versions of Lightning take more, such as `weights_only`.
+        self.fit_options = {key: arguments[key] for key in arguments.keys() - {"model", "ckpt_path", *_DATA}}
+        self.placement = Placement.of(trainer)
+        self._weight_bytes = tensor_bytes([*self.module.parameters(), *self.module.buffers()], _HOST)
+        self._spare: Workload | Exception | None = None
+        self._is_prepared = self._is_set_up = False
+        self._random = self._random_after_setup = random_state()
+        if sets_up_data and isinstance(trainer.strategy, package.strategies.SingleDeviceStrategy):
+            self._set_up_data()
+
+    def settings(self, asked: Settings) -> Settings:
+        settings = rescue.settings_for(self.trainer, asked)
+        if self.placement.num_nodes > 1 and "num_nodes" not in settings.given():
+            nodes = self.placement.num_nodes
+            raise Unsupported(f"The command trains on {nodes} nodes. Give num_nodes=1, or num_nodes={nodes} on each.")
+        return settings
+
+    def layout(self, asked: Settings) -> tuple[int, int]:
+        """The devices on each node, and the nodes."""
+        placement = self.placement.under(self.settings(asked))
+        return placement.on_node, placement.num_nodes
+
+    def workload(self, asked: Settings, keeps_spare: bool) -> Workload:
+        """The script's own objects, once in each rank. `keeps_spare` makes `copy` possible afterwards."""
+        datamodule = self._data.get("datamodule")
+        if self._is_set_up and self.placement.under(self.settings(asked)) != self.placement:
+            # Its `setup` may depend on the ranks or the device.
+            vars(datamodule).clear()
+            vars(datamodule).update(self._data_before_setup)
+            self._is_set_up = False
+        workload = Workload(self.trainer, self.module, self._data, self._ckpt_path)
+        if keeps_spare:
+            try:
+                self._spare = copy_of(workload)
+            except Exception as error:
+                self._spare = error
+        if self._model is not self.module:
+            workload.module = internals.part_of(self.trainer, "utilities.compile").from_compiled(self._model)
+        if self._is_prepared:
+            internals.skip_prepare_data(self.trainer)
+        return self._from_the_start(workload)
+
+    def copy(self) -> Workload:
+        """The workload as it was at `fit`."""
+        if not isinstance(self._spare, Workload):
+            raise Unsupported(f"the command's module and Trainer cannot be copied ({self._spare})")
+        workload = copy_of(self._spare)
+        for owner in (workload.module, workload.data.get("datamodule")):
+            if self._is_prepared and owner is not None:
+                owner.prepare_data = lambda: None
+        return self._from_the_start(workload)
+
+    def extra_bytes(self, trainer: Any) -> int:
+        """The host memory in copies of the weights that a trial has, and the real run does not."""
+        spares = trainer.num_devices * self._weight_bytes if isinstance(self._spare, Workload) else 0
+        if not self.is_forked:
+            return spares
+        # On a CPU, the server's frozen weights are the very pages that the trial uses.
+        trained = tensor_bytes((weight for weight in self.module.parameters() if weight.requires_grad), _HOST)
+        return spares + (
+            min(trained, self._weight_bytes) if trainer.strategy.root_device == _HOST else self._weight_bytes
+        )
+
+    def _set_up_data(self) -> None:
+        """Once for all trials, in Lightning's order. Tokenizing and indexing often happen here."""
+        datamodule = self._data.get("datamodule")
+        internals.prepare_data_early(self.trainer, self.module, datamodule)
+        self._is_prepared, self._random = True, random_state()
+        if datamodule is not None:
+            self._data_before_setup = attributes_of(datamodule)
+            datamodule.setup(stage=self.trainer.state.fn)
+            self._is_set_up, self._random_after_setup = True, random_state()
+
+    def _from_the_start(self, workload: Workload) -> Workload:
+        set_random_state(self._random)  # also because Python's generator seeds itself anew in a forked process
+        if self._is_set_up:
+            self._skip_setup(workload.data["datamodule"])
+        return workload
+
+    def _skip_setup(self, datamodule: Any) -> None:
+        """The next `setup` for a fit only leaves the random generators as the real one did."""
+        before, real_setup = vars(datamodule).get("setup"), datamodule.setup
+
+        def setup(stage: str) -> None:
+            del datamodule.setup
+            if before:
+                datamodule.setup = before
+            if stage == "fit":
+                set_random_state(self._random_after_setup)
+            else:
+                real_setup(stage=stage)
+
+        datamodule.setup = setup
