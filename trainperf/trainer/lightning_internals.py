@@ -152,6 +152,11 @@ def progress_in(checkpoint: dict[str, Any]) -> tuple[int, int]:
     return steps, loop.get("epoch_progress", {}).get("current", {}).get("processed", 0)
 
 
+def resume_by_epochs(trainer: Any) -> None:
+    """With `max_steps`, Lightning would otherwise begin with an empty epoch, and run the hooks for its end."""
+    override(trainer.fit_loop, "_iteration_based_training", lambda: False)
+
+
 def prepare_data_early(trainer: Any, module: Any, datamodule: Any) -> None:
     """Run the `prepare_data` hooks ahead of a fit on one device, with the trainer as they would find it."""
     trainer.state.fn = part_of(trainer, "trainer.states").TrainerFn.FITTING

@@ -28,7 +28,7 @@ class Length(Callback):
         self.counts_from_checkpoint = self.goes_on_past_checkpoint = self.continues_trial = False
         has_limit = trainer.max_epochs is not None or trainer.max_steps > 0
         self._is_known = bool(self.steps or self.epochs or (has_limit and not hasattr(trainer, STAND_IN_LENGTH)))
-        self._steps_before_epoch = 0
+        self._steps_before_epoch, self._project_counts_epochs = 0, trainer.max_steps == -1
         if trainer.fast_dev_run and (self.steps or self.epochs or endless):
             self._end_fast_dev_run()
         elif trainer.fast_dev_run:
@@ -65,6 +65,8 @@ class Length(Callback):
         if self.continues_trial:
             self.steps, self.epochs = checkpoint.get(ENTRY, {}).get("length", [self.steps, self.epochs])
         elif self.counts_from_checkpoint or self.goes_on_past_checkpoint:
+            if self._project_counts_epochs:
+                internals.resume_by_epochs(trainer)
             steps, epochs = internals.progress_in(checkpoint)
             steps = checkpoint.get("global_step", 0) if pl_module.automatic_optimization else steps
             if self.steps and (self.counts_from_checkpoint or self.steps <= steps):
