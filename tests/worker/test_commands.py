@@ -104,6 +104,12 @@ def test_the_scripts_own_ranks_are_forked_and_draw_numbers_of_their_own(project)
 
 
 @pytest.mark.slow
+def test_each_rank_runs_a_script_that_asks_for_its_rank_before_fit(project):
+    assert project.run("ranks.py --asks-for-rank", task="quality").metrics["train/samples"] == 16
+    assert {event["rank"] for event in project.events("start")} == {None, "0", "1"}
+
+
+@pytest.mark.slow
 def test_a_script_that_cannot_be_forked_runs_afresh_in_a_shell(project, tmp_path_factory):
     line = "everything.py --seed 1 --epochs 2 --tuner"
     expected, before = real_weights(project, line, tmp_path_factory), project.files()

@@ -12,7 +12,7 @@ import psutil
 from trainperf.errors import ConfigError
 from trainperf.hook import folders
 from trainperf.hook.channel import Channel, connect
-from trainperf.worker import server
+from trainperf.worker import rank_readers, server
 from trainperf.worker.elastic import run_trial
 from trainperf.worker.forking import flush_output, why_not_forkable
 from trainperf.worker.rank import run_rank, users_frames
@@ -50,6 +50,8 @@ def _take_trials(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank:
         channel.receive_one()
         return
     obstacle = why_not_forkable(parked.module)
+    if parked.placement.ranks > 1 and rank_readers.readers:
+        obstacle = f"{min(rank_readers.readers)} asks for its rank before fit"
     if obstacle:
         print(f"trainperf: each trial runs this command afresh, because {obstacle}.", flush=True)
     parked.is_forked = not obstacle and not is_rank

@@ -8,7 +8,8 @@ from trainperf.hook.imports import around
 if TYPE_CHECKING:
     from trainperf.settings import Settings
 
-_REFUSAL = "trainperf_refusal"
+# An attribute of a rescued Trainer: the arguments that the script gave it.
+_ASKED = "trainperf_asked"
 
 
 def rescue_construction(package: Any) -> None:
@@ -24,8 +25,7 @@ def rescue_construction(package: Any) -> None:
                 original(trainer, *args, **arguments | on_cpu)
             except Exception:  # the devices were not the trouble
                 raise refusal from None
-            asked = ", ".join(f"{key}={arguments[key]!r}" for key in on_cpu if key in arguments)
-            setattr(trainer, _REFUSAL, asked)
+            setattr(trainer, _ASKED, {key: str(arguments[key]) for key in (*on_cpu, "precision") if key in arguments})
 
 
 def _count(devices: Any) -> int:
@@ -38,18 +38,26 @@ def _count(devices: Any) -> int:
 
 def missing_devices(trainer: Any) -> str | None:
     """The arguments that Lightning refused, if the trainer was rescued."""
-    return getattr(trainer, _REFUSAL, None)
+    asked = getattr(trainer, _ASKED, {})
+    return " ".join(f"{key}={asked[key]}" for key in ("accelerator", "devices") if key in asked) or None
 
 
 def settings_for(trainer: Any, settings: "Settings") -> "Settings":
     """A rescued trainer must not stay on the CPU unless the settings say so."""
-    if not (asked := missing_devices(trainer)) or settings.accelerator != "auto":
+    asked, given = missing_devices(trainer), settings.given()
+    if not asked or settings.accelerator == "cpu":
         return settings
-    if "accelerator" not in settings.given() and "devices" not in settings.given():
+    if "accelerator" not in given and "devices" not in given:
         raise Unsupported(
             f"The command's Trainer asks for {asked}, which this machine lacks. Try accelerator=cpu, or devices=1."
         )
     import torch
 
-    stays_on_cpu = "accelerator" in settings.given() and not torch.cuda.device_count()
-    return settings if stays_on_cpu else settings.with_changes(accelerator="gpu")
+    if settings.accelerator == "auto":
+        if "accelerator" in given and not torch.cuda.device_count():
+            return settings
+        settings = settings.with_changes(accelerator="gpu")
+    # On the CPU, Lightning has put bf16 in the place of fp16.
+    if "precision" not in given and getattr(trainer, _ASKED).get("precision") in ("16", "16-mixed"):
+        settings = settings.with_changes(precision="fp16")
+    return settings

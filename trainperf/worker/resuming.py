@@ -1,5 +1,6 @@
 """Checkpoints at the ends of epochs, from which a trial goes on exactly as if it had never stopped."""
 
+import math
 import random
 import time
 from contextlib import ExitStack
@@ -10,11 +11,12 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 
+from trainperf.errors import TrainperfError
 from trainperf.files import writing
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.lightning_internals import wrap
 
-# Saving may take one part in this many of the run.
+# The next save waits this many times as long as the last one took, so that saving costs about 5% of the run.
 _TIME_SHARE = 20
 
 
@@ -35,12 +37,14 @@ class Resumable(Callback):
             original()  # only now have all schedulers stepped and all counters moved on
             if not loop.done and trainer.strategy.broadcast(time.monotonic() >= self._due):
                 start = time.monotonic()
-                with writing(self.path), ExitStack() as undo:
-                    # They are not needed, and may hold credentials or objects that `weights_only` refuses.
-                    for owner in (pl_module, *[trainer.datamodule] * (trainer.datamodule is not None)):
-                        undo.callback(internals.without_hyperparameters(owner))
-                    trainer.save_checkpoint(self.path, weights_only=False)
-                self._due = start + _TIME_SHARE * (time.monotonic() - start)
+                try:
+                    self._save(trainer)
+                except Exception as error:  # a project that never saves may hold what cannot be pickled
+                    if isinstance(error, TrainperfError) or trainer.world_size > 1:  # the others wait for this rank
+                        raise
+                    self._due = math.inf
+                else:
+                    self._due = start + _TIME_SHARE * (time.monotonic() - start)
 
         if self._saved is None:
             return
@@ -49,9 +53,16 @@ class Resumable(Callback):
         # Lightning has already begun this epoch's loader, with the wrong random state. Let it begin again.
         internals.begin_epoch_again(trainer)
 
+    def _save(self, trainer: Any) -> None:
+        with writing(self.path), ExitStack() as undo:
+            # They are not needed, and may hold credentials or objects that `weights_only` refuses.
+            for owner in (trainer.lightning_module, trainer.datamodule):
+                if owner is not None:
+                    undo.callback(internals.without_hyperparameters(owner))
+            trainer.save_checkpoint(self.path, weights_only=False)
+
     def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        own = _capture(trainer)
-        checkpoint["trainperf"]["random"] = trainer.trainperf.monitor.from_all_ranks(own)
+        checkpoint["trainperf"]["random"] = trainer.trainperf.monitor.from_all_ranks(_capture(trainer))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get("trainperf", {}).get("random")

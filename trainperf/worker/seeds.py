@@ -23,9 +23,8 @@ def shift_seeds(shift: int) -> None:
         @around(owner, name)
         def seed(original: Any, *args: Any, **kwargs: Any) -> Any:
             given = args[0] if args else kwargs.pop(keyword, None)
-            if given is None:  # asks for a seed from the system, which would make the trials incomparable
-                return None
-            _unseeded.pop(library, None)
+            if given is not None:
+                _unseeded.pop(library, None)
             if shift and isinstance(given, numbers.Integral):
                 given = (int(given) + shift) % _SEEDS
             return original(given, *args[1:], **kwargs)

@@ -1,7 +1,9 @@
 """A project with two ranks of its own, which it would spawn, and no seed."""
 
 import json
+import os
 import random
+import sys
 
 import lightning
 import numpy as np
@@ -29,6 +31,6 @@ class Net(lightning.LightningModule):
 
 
 if __name__ == "__main__":
-    record("start")
+    record("start", rank=os.environ.get("LOCAL_RANK") if "--asks-for-rank" in sys.argv else None)
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", max_steps=2)
     trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(16, 2), 4, shuffle=True))

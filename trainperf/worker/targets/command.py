@@ -15,6 +15,7 @@ from typing import Any
 from trainperf.hook import plan
 from trainperf.hook.imports import around, import_or_exit, when_lightning_is_imported
 from trainperf.hook.startup import HOOKED_FILE
+from trainperf.worker import rank_readers
 from trainperf.worker.harmless.checkpoints import guard_folders_of, strictly
 from trainperf.worker.harmless.protect import protect
 from trainperf.worker.rescue import rescue_construction
@@ -29,11 +30,13 @@ def install(folder: str, seed: int, is_rank: bool, launched_by: dict[str, str | 
     Path(folder, HOOKED_FILE).touch()
     protect(folder)
     shift_seeds(seed)
+    rank_readers.watch_environment(os.environ)
     when_lightning_is_imported(functools.partial(_patch, Path(folder), is_rank, launched_by))
 
 
 def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], package: Any) -> None:
     rescue_construction(package)
+    rank_readers.watch_trainers(package)
 
     def let_pass(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
         with _passing(owner):
