@@ -160,7 +160,8 @@ def diagnose_one(trial: Trial) -> Diagnosis:
         diagnosis = diagnose_trial(session, trial, started)
         write_diagnosis(path := Path(session.results[0].folder or "", REPORT_FILE), diagnosis)
         for file in (path, Path(diagnosis.trace)):
-            session.attach(file, session.results)
+            if file.exists():
+                session.attach(file, session.results)
         return diagnosis
 
 

@@ -79,7 +79,7 @@ class Evidence:
     modules: list[Cost] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     operator_ms: float = 0.0
-    kernel_ms: float = 0.0  # of that, in calls long enough to be more than dispatch
+    kernel_ms: float | None = None  # of that, in calls that are more than dispatch; None without a profile
     backends: list[str] = field(default_factory=list)
     syncs: dict[str, int] = field(default_factory=dict)  # the lines that read a value back, and how often
     misaligned: list[dict[str, Any]] = field(default_factory=list)

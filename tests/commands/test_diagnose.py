@@ -9,12 +9,14 @@ import torch
 from helpers import command, trial
 
 import trainperf
-from trainperf.analysis.diagnose import bottleneck_of, split_step
+from trainperf.analysis.diagnose import bottleneck_of, phases_and_bottleneck, split_step
 from trainperf.analysis.findings import faults_in_code
 from trainperf.evidence import Evidence
+from trainperf.notes import NoteKind, has_note
 from trainperf.trial import EVIDENCE_FILE
 
 PLANTED = Path(__file__).parents[2] / "benchmarks/planted.py"
+OWN_WAYS = Path(__file__).with_name("own_ways.py")
 CASES = runpy.run_path(str(PLANTED))["CASES"]
 
 
@@ -96,3 +98,17 @@ def test_communication_is_named_from_a_third_of_the_step(waiting, expected):
     phases = {"input": 0, "copy": 0, "forward": 5, "backward": 15, "optimizer": 0, "overhead": 0}
     evidence = Evidence(replayed_ms=20 + waiting, loader_ms=0, kernel_ms=20)
     assert bottleneck_of(phases | {"communication": waiting}, evidence, 1) == expected
+
+
+def test_the_projects_own_precision_and_share_of_an_epoch_are_kept(work):
+    arguments = {"precision": "64-true", "limit_train_batches": 0.5}
+    result = work(trial(f"{OWN_WAYS}:doubled", {"micro_batch_size": 4}, recipe={"trainer": arguments}, task="diagnose"))
+    assert (result.status, result.ran.precision) == ("ok", "64-true"), result.traceback
+    assert json.loads(Path(result.folder, EVIDENCE_FILE).read_text())["operators"]
+
+
+def test_a_module_that_cannot_be_profiled_is_still_timed(work):
+    result = work(trial(f"{OWN_WAYS}:picky", task="diagnose"))
+    assert result.status == "ok" and has_note(result.notes, NoteKind.NOT_MEASURED), result.traceback
+    evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
+    assert evidence.kernel_ms is None and phases_and_bottleneck(evidence, result)[0]["forward"] > 0

@@ -79,7 +79,7 @@ def _costs_of_working(phases: dict[str, float], evidence: Evidence, passes: floa
     costs = {"overhead": phases["overhead"], "compute": compute, "optimizer": phases["optimizer"]}
     busy = sum(costs.values())
     scale = min(1, evidence.replayed_ms / (busy + phases["communication"]))
-    if passes * evidence.kernel_ms < _KERNEL_SHARE * scale * busy:
+    if evidence.kernel_ms is not None and passes * evidence.kernel_ms < _KERNEL_SHARE * scale * busy:
         costs = {"overhead": busy}
     return {name: scale * ms for name, ms in costs.items()}
 
@@ -88,7 +88,7 @@ def step_metrics(evidence: Evidence, phases: dict[str, float], ranks: int) -> di
     step_ms = sum(phases.values())
     rate = 1000 * evidence.samples_per_step / step_ms
     figures = {metrics.SAMPLES_PER_S: rate, metrics.STEP_MS: step_ms, metrics.DATA_WAIT: phases["input"] / step_ms}
-    if evidence.peak_flops:
+    if evidence.peak_flops and evidence.profiled_samples:
         figures[metrics.MFU] = rate * evidence.flops_per_sample / (ranks * evidence.peak_flops)
     figures |= {metrics.phase_ms(name): ms for name, ms in phases.items()}
     return {key: float(f"{value:.5g}") for key, value in figures.items()}
@@ -102,7 +102,7 @@ def facts_for_tuning(evidence: Evidence, result: Result) -> Facts:
         # Workers that hide their work behind the step still take a CPU's cores, and a faster step may wait for them.
         input_share=max(phases["input"] / step_ms, min(1, evidence.loader_ms / step_ms)),
         optimizer_share=phases["optimizer"] / step_ms,
-        convolutions=any(row.convolution for row in evidence.layouts),
+        convolutions=evidence.kernel_ms is None or any(row.convolution for row in evidence.layouts),
         decodes_files=evidence.decodes_files,
         loader_waits=evidence.loader_waits,
     )

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from trainperf.evidence import Copy, Cost, Evidence
 from trainperf.measure.audit import MODULE_SCOPE, Audit
 
 _TOP = 12
-# Below this a call is all dispatch, and no arithmetic to speak of.
+# A call that is shorter than this spends its time on dispatch, and not on arithmetic.
 _TINY_MS = 0.03
 _WIDTHS = {"c10::Half": 2, "c10::BFloat16": 2, "double": 8, "long int": 8, "unsigned char": 1, "bool": 1}
 _BACKENDS = {"mkldnn": "oneDNN", "cudnn": "cuDNN", "slow_conv": "torch's fallback convolution", "nnpack": "NNPACK"}
@@ -19,10 +20,12 @@ class Roof:
     flops: float
     bandwidth: float
 
-    def describe(self, name: str, ms: float, calls: int, flops: float, moved: float) -> dict[str, Any]:
+    def describe(self, name: str, ms: float, calls: int, flops: float, moved: float) -> Cost:
         computing, moving = flops / self.flops, moved / self.bandwidth
-        bound = "overhead" if ms < _TINY_MS * calls else "compute" if computing > moving else "bandwidth"
-        return {"name": name, "ms": ms, "calls": calls, "bound": bound, "gflops": flops / 1e9, "mb": moved / 2**20}
+        bound = "compute" if computing > moving else "bandwidth"
+        if ms < _TINY_MS * calls:
+            bound = "overhead"
+        return Cost(name=name, ms=ms, calls=calls, bound=bound, gflops=flops / 1e9, mb=moved / 2**20)
 
 
 def _width(event: Any) -> int:
@@ -30,7 +33,7 @@ def _width(event: Any) -> int:
     return _WIDTHS.get(name, 4)
 
 
-def summarise(events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> dict[str, Any]:
+def add_profile(evidence: Evidence, events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> None:
     """`events` are those of one step. A backward operator is charged to the module whose forward pass caused it."""
     operators: dict[str, list[float]] = defaultdict(list)
     modules: dict[str, list[float]] = defaultdict(list)
@@ -38,10 +41,8 @@ def summarise(events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> dict
     origins: dict[int, str] = {}
 
     def visit(event: Any, module: str | None, counted: bool) -> None:
-        name, ms = (
-            event.name.removeprefix("aten::"),
-            (event.device_time_total if on_gpu else event.cpu_time_total) / 1e3,
-        )
+        name = event.name.removeprefix("aten::")
+        ms = (event.device_time_total if on_gpu else event.cpu_time_total) / 1e3
         if name.startswith(MODULE_SCOPE):
             module = name.removeprefix(MODULE_SCOPE)
         elif name.startswith("autograd::engine::evaluate_function"):
@@ -61,19 +62,17 @@ def summarise(events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> dict
         if event.device_type.name == "CPU":
             visit(event, None, False)
 
-    def costliest(times: dict[str, list[float]], work: dict[str, list[int]]) -> list[dict[str, Any]]:
+    def costliest(times: dict[str, list[float]], work: dict[str, list[int]]) -> list[Cost]:
         ranked = sorted(times.items(), key=lambda item: -sum(item[1]))[:_TOP]
         return [roof.describe(name, sum(ms), len(ms), *work.get(name, (0, 1))) for name, ms in ranked]
 
     names = {event.name for event in events}
-    return {
-        "operators": costliest(operators, audit.operators),
-        "modules": costliest(modules, audit.modules),
-        "copies": [
-            {"module": module, "line": audit.copy_lines.get(module), "ms": n["us"] / 1000, "mb": n["bytes"] / 2**20}
-            for module, n in sorted(copies.items(), key=lambda item: -item[1]["us"])[:_TOP]
-        ],
-        "operator_ms": sum(map(sum, operators.values())),
-        "kernel_ms": sum(ms for times in operators.values() for ms in times if on_gpu or ms >= _TINY_MS),
-        "backends": [backend for word, backend in _BACKENDS.items() if any(word in name for name in names)],
-    }
+    evidence.operators = costliest(operators, audit.operators)
+    evidence.modules = costliest(modules, audit.modules)
+    evidence.copies = [
+        Copy(module=module, line=audit.copy_lines.get(module), ms=total["us"] / 1000, mb=total["bytes"] / 2**20)
+        for module, total in sorted(copies.items(), key=lambda item: -item[1]["us"])[:_TOP]
+    ]
+    evidence.operator_ms = sum(map(sum, operators.values()))
+    evidence.kernel_ms = sum(ms for times in operators.values() for ms in times if on_gpu or ms >= _TINY_MS)
+    evidence.backends = [backend for word, backend in _BACKENDS.items() if any(word in name for name in names)]

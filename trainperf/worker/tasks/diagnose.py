@@ -1,23 +1,25 @@
 """The task behind `trainperf diagnose`: gather the evidence. The supervisor draws the conclusions."""
 
 import contextlib
-from dataclasses import replace
+import traceback
 from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from torch._dynamo.utils import counters
 
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.images.sources import Arrays
 from trainperf.errors import Unsupported
+from trainperf.evidence import Evidence, LayerLayout
 from trainperf.files import write_json
 from trainperf.measure.audit import MODULE_SCOPE, Audit, misaligned, module_scopes, scope
 from trainperf.measure.flops import bandwidth
 from trainperf.measure.memory import MB
-from trainperf.measure.operators import Roof, summarise
+from trainperf.measure.operators import Roof, add_profile
+from trainperf.notes import NoteKind
 from trainperf.settings import Settings
 from trainperf.techniques.precision import best_precision
+from trainperf.torch_internals import dynamo_counters
 from trainperf.trainer.attach import attach
 from trainperf.trainer.lightning_internals import wrap
 from trainperf.trainer.rehearsal import Done, rehearse, side_trainer
@@ -26,6 +28,8 @@ from trainperf.worker.context import Worker
 from trainperf.worker.recorder import rounded
 from trainperf.worker.tasks.phases import Experiments
 from trainperf.worker.tasks.train import peak_rate
+
+_OUR_PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 
 
 def diagnose(worker: Worker) -> None:
@@ -36,59 +40,83 @@ def diagnose(worker: Worker) -> None:
     with contextlib.ExitStack() as undo, contextlib.suppress(Done):
         experiments.install(undo)
         worker.fit(workload)
-    if "loader_ms" not in experiments.found:
+    if not experiments.finished:
         raise Unsupported("The module stopped the training before it could be measured.")
     worst = trainer.trainperf.monitor.worst_rank()
     if worker.rank:
         return
     worker.log.write(phase="profiling")
-    device, loader = trainer.strategy.root_device, trainer.trainperf.monitor.loaders.train
+    evidence, device, loader = (
+        experiments.evidence,
+        trainer.strategy.root_device,
+        trainer.trainperf.monitor.loaders.train,
+    )
     roof = Roof(peak_rate(trainer), bandwidth(device))
-    evidence = experiments.found | _inspect(worker, trainer, roof)
-    evidence |= {
-        "peak_flops": roof.flops,
-        "bandwidth": roof.bandwidth,
-        "best_precision": best_precision(device),
-        "graph_breaks": [reason.strip().splitlines()[0] for reason in counters["graph_break"]],
-        "decodes_files": isinstance(loader, ImageLoader) and not isinstance(loader.plan.source, Arrays),
-        "allocated_mb": torch.cuda.max_memory_allocated(device) / MB if device.type == "cuda" else None,
-    }
-    write_json(worker.folder / EVIDENCE_FILE, evidence)
+    evidence.peak_flops, evidence.bandwidth, evidence.best_precision = (
+        roof.flops,
+        roof.bandwidth,
+        best_precision(device),
+    )
+    evidence.graph_breaks = [reason.strip().splitlines()[0] for reason in dynamo_counters().get("graph_break", ())]
+    evidence.decodes_files = isinstance(loader, ImageLoader) and not isinstance(loader.plan.source, Arrays)
+    evidence.allocated_mb = torch.cuda.max_memory_allocated(device) / MB if device.type == "cuda" else None
+    try:
+        _inspect(worker, trainer, roof, evidence)
+    except Exception as error:  # such as a module that needs its own callbacks; the timed phases still hold
+        traceback.print_exc()
+        text = f"Operators and layouts were not measured: a step on a plain Trainer raised {error!r:.200}."
+        trainer.trainperf.ledger.note(NoteKind.NOT_MEASURED, text)
+    write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
     result = worker.result("ok")
     result.metrics = rounded(worst)
     worker.report(result)
 
 
-def _inspect(worker: Worker, run: Any, roof: Roof) -> dict[str, Any]:
+def _inspect(worker: Worker, run: Any, roof: Roof, evidence: Evidence) -> None:
     """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
-    applied, device = run.trainperf.applied, run.strategy.root_device
-    kept = {key: applied[key] for key in ("channels_last", "fused_optimizer", "allocator", "threads")}
-    kept |= {"precision": applied["precision"]} if applied["precision"] in ("tf32", "bf16", "fp16") else {}
-    kept |= {"accelerator": device.type, "devices": (device.index,) if device.type == "cuda" else 1}
-    micro = applied["micro_batch_size"] if run.trainperf.monitor.loaders.resizes else None
-    settings = Settings(**kept, attention=run.trainperf.settings.attention, batch_size=micro)
-    audit, profile, samples, model = _watch(worker, settings, profiled=True)
+    ran, device = run.trainperf.ledger.applied, run.strategy.root_device
+    is_ours = ran.precision in _OUR_PRECISIONS
+    arguments = {} if is_ours else {"precision": ran.precision}  # one of Lightning's, such as 64-true
+    settings = Settings(
+        precision=ran.precision if is_ours else None,  # type: ignore[arg-type]
+        channels_last=ran.channels_last,
+        fused_optimizer=ran.fused_optimizer,
+        allocator=ran.allocator,
+        threads=ran.threads,
+        attention=run.trainperf.settings.attention,
+        accelerator=device.type,
+        devices=(device.index,) if device.type == "cuda" else 1,
+        batch_size=ran.micro_batch_size if run.trainperf.monitor.loaders.resizes else None,
+    )
+    audit, profile, samples, model = _watch(worker, settings, arguments, profiled=True)
     profile.export_chrome_trace(str(worker.folder / TRACE_FILE))
-    found = summarise(list(profile.events()), audit, roof, device.type == "cuda")
-    found |= {"layouts": audit.layouts, "syncs": dict(audit.syncs), "misaligned": misaligned(model)}
-    found |= {"flops_per_sample": sum(flops for flops, _ in audit.operators.values()) / max(1, samples)}
-    found |= {"profiled_samples": samples, "layouts_if_channels_last": [], "channels_last_breaks": None}
-    if not applied["channels_last"] and any(row["convolution"] for row in audit.layouts):
+    add_profile(evidence, list(profile.events()), audit, roof, device.type == "cuda")
+    evidence.layouts, evidence.syncs, evidence.misaligned = _layouts(audit), dict(audit.syncs), misaligned(model)
+    evidence.profiled_samples = samples
+    evidence.flops_per_sample = sum(flops for flops, _ in audit.operators.values()) / max(1, samples)
+    if not ran.channels_last and any(row.convolution for row in evidence.layouts):
         try:
-            found["layouts_if_channels_last"] = _watch(worker, replace(settings, channels_last=True))[0].layouts
+            audit, *_ = _watch(worker, settings.with_changes(channels_last=True), arguments)
+            evidence.layouts_if_channels_last = _layouts(audit)
         except Unsupported as refusal:
-            found["channels_last_breaks"] = str(refusal)
-    return found
+            evidence.channels_last_breaks = str(refusal)
 
 
-def _watch(worker: Worker, settings: Settings, profiled: bool = False) -> tuple[Audit, Any, int, torch.nn.Module]:
-    """One step under the audit, or a step to warm up, one under the audit and one under the profiler."""
+def _layouts(audit: Audit) -> list[LayerLayout]:
+    return list(map(LayerLayout.from_json, audit.layouts))
+
+
+def _watch(
+    worker: Worker, settings: Settings, arguments: dict[str, Any], profiled: bool = False
+) -> tuple[Audit, Any, int, torch.nn.Module]:
+    """One step under the audit. If `profiled`: a step to warm up, one under the audit and one under the profiler."""
     workload, watching = worker.build(), contextlib.ExitStack()
+    audited_step, steps = (1, 3) if profiled else (0, 1)
     audits: list[Audit] = []
     profile = torch.profiler.profile(record_shapes=True)
 
     def start(trainer: Any, module: torch.nn.Module, *_: Any) -> None:
-        if side.trainperf.monitor.steps == profiled:
+        if side.trainperf.monitor.steps == audited_step:
             audits.append(Audit(module))
             watching.enter_context(audits[0].watching())
         elif audits:
@@ -101,9 +129,9 @@ def _watch(worker: Worker, settings: Settings, profiled: bool = False) -> tuple[
                     return original(*args, **kwargs)
 
     callback = LambdaCallback(on_train_batch_start=start, on_train_batch_end=lambda *_: watching.close())
-    side = attach(side_trainer(workload.module), settings)
+    side = attach(side_trainer(workload.module, **arguments), settings)
     side.callbacks.append(callback)
     side.trainperf.monitor.probes = False
     with watching:
-        rehearse(side, workload.module, workload.data, lambda: side.trainperf.monitor.steps == 1 + 2 * profiled)
+        rehearse(side, workload.module, workload.data, lambda: side.trainperf.monitor.steps == steps)
     return audits[0], profile, side.trainperf.monitor.share.samples, workload.module

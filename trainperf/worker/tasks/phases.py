@@ -13,11 +13,12 @@ import psutil
 import torch
 
 from trainperf.errors import Unsupported
+from trainperf.evidence import Evidence
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
-from trainperf.trainer.lightning_internals import wrap
+from trainperf.trainer.lightning_internals import training_loaders, wrap
 from trainperf.trainer.rehearsal import Done
 
 PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
@@ -58,13 +59,14 @@ class Phases:
 
 @dataclass
 class Experiments:
-    """Drives one endless fit through its stages, a step at a time. What it measured ends up in `found`."""
+    """Drives one endless fit through its stages, a step at a time. What it measured ends up in `evidence`."""
 
     trainer: Any
-    found: dict[str, Any] = field(default_factory=dict)
+    evidence: Evidence = field(default_factory=Evidence)
+    finished: bool = False
     replaying: bool = False
     syncing: bool = True
-    batches: Iterator[Any] = field(default_factory=lambda: iter(()))
+    sources: list["_Replayable"] = field(default_factory=list)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         trainer, strategy = self.trainer, self.trainer.strategy
@@ -79,15 +81,36 @@ class Experiments:
             with contextlib.nullcontext() if self.syncing else strategy.block_backward_sync():  # type: ignore[attr-defined]
                 return within("optimizer", original, optimizer, lambda: within("overhead", closure), *args, **kwargs)
 
-        @wrap(undo, self.monitor.loaders, "prepare")
-        def prepare(original: Any, *args: Any) -> Iterable[Any]:
-            return _Endless(self, original(*args))
+        @wrap(undo, self.monitor, "watch")
+        def watch(original: Any, run: contextlib.ExitStack, loaders: Any) -> None:
+            original(run, loaders)
+            self._take_over_loading(run, loaders)
 
         def advance() -> None:
             if next(script, Done) is Done:
                 raise Done
 
         self.monitor.on_step.append(advance)
+
+    def _take_over_loading(self, undo: contextlib.ExitStack, loaders: Any) -> None:
+        @wrap(undo, loaders, "prepare")
+        def prepare(original: Any, loader: Any, stage: Any, *args: Any) -> Iterable[Any]:
+            prepared = original(loader, stage, *args)
+            if stage != "train":
+                return prepared
+            self.sources.append(_Replayable(self, prepared))
+            return self.sources[-1]
+
+        latest = loaders.arrival
+
+        @wrap(undo, self.trainer.precision_plugin, "convert_input")
+        def receive(original: Any, batch: Any) -> Any:
+            # A replayed batch does not pass the loader again, and is still to be split as it was the first time.
+            nonlocal latest
+            if latest.batch is batch:
+                loaders.arrival = latest
+            latest = loaders.arrival
+            return original(batch)
 
     def _steps(self, count: int) -> Generator[None, None, dict[str, float]]:
         """Milliseconds a step in each phase, over the next `count` steps."""
@@ -96,7 +119,7 @@ class Experiments:
         return {name: 1000 * seconds / count for name, seconds in self.phases.take().items()}
 
     def _script(self) -> Iterator[None]:
-        monitor, found, device = self.monitor, self.found, self.trainer.strategy.root_device
+        monitor, evidence, device = self.monitor, self.evidence, self.trainer.strategy.root_device
         yield from self._steps(2)  # to the end of the monitor's probe
         step_ms = sum((yield from self._steps(1)).values())
         step_ms = max(monitor.from_all_ranks(step_ms))
@@ -111,24 +134,25 @@ class Experiments:
             blocks.append((yield from self._steps(per_block)))
             resident.append(heap_bytes())
         steps = _BLOCKS * per_block
-        found["phases"] = {name: sum(block.get(name, 0) for block in blocks) / _BLOCKS for name in PHASES}
-        found["samples_per_step"] = (monitor.samples - samples) / steps
-        found["page_faults"] = (_faults() - faults) / steps
-        found["recompiles"] = compilations() - compiled
-        found["host_growth"] = min(b - a for a, b in itertools.pairwise(resident)) / per_block
-        found["steps"] = steps
+        evidence.phases = {name: sum(block.get(name, 0) for block in blocks) / _BLOCKS for name in PHASES}
+        evidence.samples_per_step = (monitor.samples - samples) / steps
+        evidence.page_faults = (_faults() - faults) / steps
+        evidence.recompiles = compilations() - compiled
+        evidence.host_growth = min(b - a for a, b in itertools.pairwise(resident)) / per_block
+        evidence.steps = steps
 
         self.replaying = True
         yield from self._steps(2)  # Lightning has fetched one batch ahead, and the workers are filling their queues
-        found["replayed_ms"] = sum((yield from self._steps(max(2, count // 2))).values())
+        evidence.replayed_ms = sum((yield from self._steps(max(2, count // 2))).values())
         if self.trainer.world_size > 1:
             self.syncing = False
             yield from self._steps(1)
-            found["unsynced_ms"] = sum((yield from self._steps(max(2, count // 2))).values())
+            evidence.unsynced_ms = sum((yield from self._steps(max(2, count // 2))).values())
             self.syncing = True
             yield from self._steps(1)
         yield from self._growth(device)
-        found["loader_ms"], found["loader_cpu"] = self._loader_alone(max(2, count // 2))
+        evidence.loader_ms, evidence.loader_cpu = self._loader_alone(max(2, count // 2))
+        self.finished = True
 
     def _growth(self, device: torch.device) -> Iterator[None]:
         module = self.trainer.lightning_module
@@ -139,51 +163,64 @@ class Experiments:
             held.append(torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
         trace.stop()
         held = [size for _, size in trace.allocations()[1]] if device.type == "cpu" else held
-        self.found["tensor_growth"] = min(b - a for a, b in itertools.pairwise(held))
+        self.evidence.tensor_growth = min(b - a for a, b in itertools.pairwise(held))
         after = _container_sizes(module)
-        self.found["growing"] = [name for name, size in after.items() if size >= before.get(name, 0) + _GROWTH_STEPS]
+        self.evidence.growing = [name for name, size in after.items() if size >= before.get(name, 0) + _GROWTH_STEPS]
 
     def _loader_alone(self, count: int) -> tuple[float, float]:
         """Milliseconds for one step's batches, and the share of that in which a loading process was computing."""
-        own, pieces = psutil.Process(), self.trainer.accumulate_grad_batches
+        rank, pieces = psutil.Process(), self.trainer.accumulate_grad_batches
 
         def cpu_seconds() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in (own, *own.children()))
+            return sum(sum(process.cpu_times()[:2]) for process in (rank, *rank.children()))
 
-        batches = self.batches
+        # A project that reloads its loaders has left earlier ones in the list.
+        in_use = self.sources[-len(training_loaders(self.trainer)) :]
+        batches = zip(*(source.batches for source in in_use), strict=True)
         for _ in range(self.monitor.loaders.in_flight * pieces):
             next(batches)
         start, used = time.perf_counter(), cpu_seconds()
         for _ in range(count * pieces):
             next(batches)
         seconds = time.perf_counter() - start
-        return 1000 * seconds / count, (cpu_seconds() - used) / seconds / max(
-            1, self.trainer.trainperf.ledger.applied.workers or 0
-        )
+        loading_processes = self.trainer.trainperf.ledger.applied.workers or 1
+        return 1000 * seconds / count, (cpu_seconds() - used) / seconds / loading_processes
 
 
-class _Endless:
-    """The training loader, epoch after epoch; or its latest batch, again and again."""
+class _Replayable:
+    """Stands in for a training loader, and gives its next batch, or while replaying its latest one.
 
-    def __init__(self, experiments: Experiments, loader: Iterable[Any]) -> None:
-        self.experiments, self.loader = experiments, loader
+    It never runs out, so Lightning ends each epoch by its length, and experiments can read from it in between.
+    """
+
+    def __init__(self, experiments: Experiments, loader: Any) -> None:
+        self._experiments, self._loader = experiments, loader
+        self.batches = self._epochs()
+        self._latest: Any = None
 
     def _epochs(self) -> Iterator[Any]:
         while True:
             empty = True
-            for batch in self.loader:
+            for batch in self._loader:
                 empty = False
                 yield batch
             if empty:
                 raise Unsupported("The training loader gives no batch, or cannot be read a second time.")
 
     def __iter__(self) -> Iterator[Any]:
-        experiments, batch = self.experiments, None
-        experiments.batches = batches = self._epochs()
         while True:
-            if not experiments.replaying:
-                batch = experiments.phases.within("input", next, batches)
-            yield batch
+            if not self._experiments.replaying or self._latest is None:
+                self._latest = self._experiments.phases.within("input", next, self.batches)
+            yield self._latest
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        """Hooks read `trainer.train_dataloader.dataset` and the like."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
 
 
 def _faults() -> int:
