@@ -87,8 +87,9 @@ def compare(name):
         contenders["baseline"] = partial(fit, trainperf.Trainer, ours)
     rates = side_by_side(contenders, rounds=4, seconds=4, warmup=4 if name == "resnet" else 8)
     report(name, rates)
+    swapped = " (with trainperf's data module, which is not `tune`'s gain)" if "baseline" in rates else ""
     for rival in ("expert's loop", "pytorch-autotune"):
-        print(f"  tuned over {rival}: {ratio(rates['tuned'], rates[rival])}")
+        print(f"  tuned over {rival}{swapped}: {ratio(rates['tuned'], rates[rival])}")
     measured = ratio(rates["tuned"], rates.get("baseline", rates["stock Lightning"]))
     print(f"  tuned over its baseline: {measured}; `tune` reported {found['speedup']:.2f}x")
     print(f"  in {found['seconds']:.0f} s it chose {' '.join(found['overrides'])}; quality {found['quality']}")
