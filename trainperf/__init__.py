@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from trainperf.settings import Settings
     from trainperf.techniques.order import optimize
     from trainperf.trainer.attach import attach
+    from trainperf.trainer.callback import ApplySettings
     from trainperf.trainer.checkpoints import export_weights
     from trainperf.trainer.trainer import Trainer
     from trainperf.trial import Result
 
 __version__ = "0.1.0"
 __all__ = [
+    "ApplySettings",
     "Comparison",
     "ConfigError",
     "Diagnosis",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Loaded on first use, so that the command line does not wait for torch.
 _HOMES = {
+    "ApplySettings": "trainer.callback",
     "Comparison": "analysis.comparison",
     "ConfigError": "errors",
     "Diagnosis": "analysis.diagnose",

@@ -41,6 +41,11 @@ def forward_hooks_of(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def uncompiled(module: Any) -> Any:
+    """The module inside what `torch.compile` returned, or the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
 def uncompiled_call(module: nn.Module) -> Any:
     """What calling the module runs: its hooks and its `forward`."""
     return module._call_impl
@@ -94,7 +99,7 @@ def argument_names(operator: Any) -> list[str]:
 
 # Nodes of the autograd graph
 
-_MEAN, _SUM = 1, 2  # at::Reduction
+MEAN_REDUCTION, _SUM_REDUCTION = 1, 2  # at::Reduction
 
 
 def input_size(node: Any, slot: int) -> int:
@@ -104,12 +109,12 @@ def input_size(node: Any, slot: int) -> int:
 
 
 def is_mean(node: Any) -> bool:
-    return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN
+    return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == MEAN_REDUCTION
 
 
 def reduction_divisor(node: Any) -> float | torch.Tensor | None:
     """What a sum, a mean or a loss function divides its total by. None for any other node."""
-    if node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", None) == _SUM:
+    if node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", None) == _SUM_REDUCTION:
         return 1.0
     if not is_mean(node):
         return None

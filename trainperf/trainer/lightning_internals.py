@@ -130,7 +130,9 @@ def new_training_loader(trainer: Any) -> Any:
 
 def as_the_step_gets_it(trainer: Any, batch: Any) -> Any:
     """A batch after Lightning's conversions and the project's transfer hooks."""
-    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    plugin = trainer.precision_plugin
+    # The class's own method: the instance's is wrapped, to notice each new batch.
+    batch = trainer.lightning_module._on_before_batch_transfer(type(plugin).convert_input(plugin, batch))
     return trainer.strategy.batch_to_device(batch)
 
 

@@ -24,6 +24,7 @@ from trainperf.trainer.attachment import Attachment
 from trainperf.trainer.checkpoints import read_every_form
 from trainperf.trainer.lightning_internals import wrap
 from trainperf.trainer.loaders import Loaders
+from trainperf.trainer.partial_use import allow_partial_use
 from trainperf.trainer.placement import Placement
 from trainperf.trainer.sharding import Sharded
 from trainperf.trainer.splitting.step import split_steps
@@ -128,6 +129,8 @@ def _prepare_steps(trainer: Any, techniques: Techniques, loaders: Loaders) -> No
         raise Unsupported("batch_size, micro_batch_size and devices need one training loader, and there are several.")
     if world.is_ours:
         ranks.draw_apart(world.rank)
+    if isinstance(trainer.strategy, Sharded) and world.ranks > 1:
+        allow_partial_use(techniques.undo, trainer)
     if not (loaders.splits_steps or world.is_ours):
         return
     layers = trainer.lightning_module.modules()

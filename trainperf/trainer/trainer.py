@@ -9,6 +9,7 @@ from typing import Any
 import lightning
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
+from trainperf import torch_internals
 from trainperf.errors import ConfigError
 from trainperf.settings import Settings
 from trainperf.trainer import lightning_internals as internals
@@ -102,7 +103,7 @@ class Trainer(lightning.Trainer):
 
     def _match(self, model: Any) -> None:
         """Each copy of Lightning refuses the other's modules, so this is made again as the one that `model` needs."""
-        wanted = internals.package_name(getattr(model, "_orig_mod", model))
+        wanted = internals.package_name(torch_internals.uncompiled(model))
         if wanted in (None, internals.package_name(self)):
             return
         if _packages_in(self._arguments) or self.lightning_module is not None:

@@ -13,7 +13,7 @@ import torch
 
 from trainperf import torch_internals
 from trainperf.generators import global_random_state
-from trainperf.measure.steady import Steady
+from trainperf.measure.steady import Steady, is_plain
 from trainperf.techniques.places import same
 from trainperf.techniques.state import Snapshot
 from trainperf.techniques.undo import override
@@ -72,6 +72,7 @@ class _Pass:
     numbers: dict[str, float]
     changes: dict[str, Any]
     counts_vary: bool
+    written: set[str]  # frozen weights and buffers, whether or not their values changed
 
 
 def learn_rules(
@@ -96,7 +97,7 @@ def learn_rules(
         undo.callback(before.restore)
         undo.callback(restore_random)
         passes = [observed for batch in batches if (observed := observe(*batch))]
-        if len(passes) < len(batches) or not math.isfinite(passes[0].loss.value):
+        if len(passes) < len(batches) or not 0 < abs(passes[0].loss.value) < math.inf:
             return None
         whole, tolerance = passes[0], _tolerance(weights)
         rules = _conclude(whole, passes[1:], tolerance, shapes_vary)
@@ -117,7 +118,7 @@ def learn_rules(
 
 
 def _observe(module: Any, step: Callable[[Any], Any], batch: Any, samples: int, before: Snapshot) -> _Pass | None:
-    report = Report(samples)
+    report, addresses = Report(samples), _addresses(module)
     with contextlib.ExitStack() as undo:
         undo.callback(override(module, "log", report.logger(module.log)))
         undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -130,7 +131,15 @@ def _observe(module: Any, step: Callable[[Any], Any], batch: Any, samples: int, 
         return None
     (whole,), terms = read_terms(loss, None)[1], read_terms(loss, scalars.values)[1]
     readings = {term.key: _read(term) for term in terms}
-    return _Pass(samples, _read(whole), readings, report.numbers(), before.changes(), steady.counted_data)
+    written = {name for name, now in _addresses(module).items() if now in steady.written or now != addresses.get(name)}
+    return _Pass(samples, _read(whole), readings, report.numbers(), before.changes(), steady.counted_data, written)
+
+
+def _addresses(module: torch.nn.Module) -> dict[str, int]:
+    if any(map(torch_internals.is_sharded, module.parameters())):  # gathering them moves them
+        return {}
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    return {name: tensor.data_ptr() for name, tensor in tensors if is_plain(tensor) and not tensor.requires_grad}
 
 
 def _read(term: Term) -> _Reading:
@@ -162,6 +171,8 @@ def _conclude(whole: _Pass, halves: list[_Pass], tolerance: float, shapes_vary: 
                 "as when it pairs samples or uses statistics of the batch"
             )
     rules.node = None if by_term else whole.loss.node
+    # A teacher starts as a copy of its student, so that its first update leaves its values as they were.
+    rules.per_call = whole.written - whole.changes.keys()
     for name, change in whole.changes.items():
         if all(name in half.changes and same(half.changes[name], change) for half in halves):
             rules.per_call.add(name)

@@ -13,20 +13,21 @@ from trainperf.trainer.splitting.experiment import Rules, learn_rules
 from trainperf.trainer.splitting.pieces import Cutter, experiment_spans, with_tensors_copied
 from trainperf.trainer.splitting.terms import Kind
 
-# The first few samples may have no targets, and so no loss.
+# A few samples may have no targets, or agree by chance.
 _ATTEMPTS = 4
 # Halves of this many samples have two each. A step that calls `squeeze` fails on one.
 _WITHOUT_SINGLES = 4
 
 
 def learn_from_batch(
-    loaders: Loaders, cutter: Cutter, step: Callable[[Any], Any], batch: Any, share: Share
+    loaders: Loaders, cutter: Cutter, step: Callable[[Any], Any], batch: Any, share: Share, thorough: bool
 ) -> Rules | None:
-    """Every rank must call it. None if no rank could make the experiment."""
+    """Every rank must call it. None if no rank could make the experiment. `thorough` tries several sets of samples."""
     world, module, arrival = loaders.world, loaders.trainer.lightning_module, loaders.arrival
     # The ranks make as many passes as each other, since a pass may hold collectives.
     fewest = min(world.gather(share.samples))
     micro, attempt = loaders.micro, 0
+    learned: list[Rules] = []
 
     def make(span: Span) -> Any:
         return with_tensors_copied(cutter.cut(batch, arrival, share.samples, span))
@@ -40,8 +41,9 @@ def learn_from_batch(
         except Exception:  # if the fault is the step's own, the real pass raises it again
             failed = True
         outcomes = world.gather((rules, failed))
-        if learned := [rules for rules, _ in outcomes if rules]:
-            return _agreed(learned)
+        learned += [rules for rules, _ in outcomes if rules]
+        if learned and (not thorough or any(failed for _, failed in outcomes)):
+            break
         if not any(failed for _, failed in outcomes):
             attempt += 1
         elif spans[0][1] - spans[0][0] < _WITHOUT_SINGLES <= fewest and cutter.slices:
@@ -51,7 +53,7 @@ def learn_from_batch(
             cutter.slices, micro, attempt = False, loaders.micro, 0
         else:
             break
-    return None
+    return _agreed(learned) if learned else None
 
 
 def _precision_for_comparing(trainer: Any) -> contextlib.AbstractContextManager[Any]:
@@ -67,5 +69,7 @@ def _agreed(learned: list[Rules]) -> Rules:
         if other.by_term == rules.by_term:
             counted = {key: kind for key, kind in other.kinds.items() if kind is Kind.COUNTED}
             rules.kinds = other.kinds | rules.kinds | counted
+        rules.per_call &= other.per_call
+        rules.summed |= other.summed
         rules.problem = rules.problem or other.problem
     return rules

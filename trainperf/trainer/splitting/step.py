@@ -198,7 +198,10 @@ class _Splitter:
 
     def _learn(self, step: Step, batch: Any, share: Share) -> None:
         self._learned_in = self.trainer.current_epoch
-        if learned := learn_from_batch(self.loaders, self.cutter, step, batch, share):
+        if learned := learn_from_batch(self.loaders, self.cutter, step, batch, share, thorough=not self.rules.kinds):
+            # These few samples may not show that a count varies, where earlier ones did.
+            if learned.node == self.rules.node and learned.kinds.keys() == self.rules.kinds.keys():
+                learned.kinds |= {key: Kind.COUNTED for key in self.rules.counted if learned.kinds[key] is Kind.SAMPLES}
             self.rules = learned
             if learned.problem:
                 text = f"Splitting the batch changes the training: {learned.problem}."
@@ -207,6 +210,8 @@ class _Splitter:
     def _meet_new_terms(self, terms: list[Term]) -> None:
         """The loss has a term that no experiment has seen. Until one has, its graph says how it adds up."""
         new = [term for term in terms if not self.rules.knows(term)]
+        if self.rules.kinds and not any(term.gradient for term in new):  # as in `0 * outputs.sum()`
+            return
         signature = tuple(term.node.name() for term in terms)
         if self.rules.kinds and self.trainer.world_size == 1 and signature not in self._signatures:
             self._signatures.add(signature)

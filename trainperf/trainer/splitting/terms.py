@@ -4,15 +4,16 @@ A term is a sum over samples, divided by something. Its gradient with respect to
 count that it is a mean of, whether the count was a tensor, a Python number or cross-entropy's own.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from trainperf import torch_internals
 
@@ -25,6 +26,7 @@ _ADDS = ("AddBackward", "SubBackward", "StackBackward")
 _SCALES = ("MulBackward", "DivBackward", "NegBackward", "RsubBackward")
 _RENAMES = ("ToCopy", "Clone", "ViewBackward", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", _DDP_OUTPUT)
 _STEPS_TO_A_MASK = 4
+_ONE = 1.001  # with an epsilon that was added to it
 
 
 class Kind(Enum):
@@ -61,7 +63,7 @@ class Term:
     node: Node
     gradient: torch.Tensor  # of the loss with respect to this term
     value: torch.Tensor  # its contribution to the loss
-    divided: bool  # whether a division lies between it and the loss
+    divisor: torch.Tensor | None  # of the nearest division between it and the loss
     key: str = WHOLE_LOSS
 
     def __post_init__(self) -> None:
@@ -76,7 +78,7 @@ class Term:
         """As far as the graph tells. None where it hides its reductions, as compiled code does."""
         if not self._reductions or any(torch_internals.reduction_divisor(node) is None for node in self._reductions):
             return None
-        if not self.divided and not any(map(torch_internals.is_mean, self._reductions)):
+        if self.divisor is None and not any(map(torch_internals.is_mean, self._reductions)):
             return Kind.SUM
         return Kind.SAMPLES if self._reduction is None else Kind.COUNTED
 
@@ -84,19 +86,35 @@ class Term:
         """Proportional to the number of things that the term is a mean of."""
         if self._reduction is None or (divisor := torch_internals.reduction_divisor(self._reduction)) is None:
             return None
-        count = (divisor / self._slope.float().abs().reshape(())).nan_to_num(0.0, 0.0)
+        slope = self._slope.float().abs().reshape(())
+        is_sum = not torch_internals.is_mean(self._reduction)
+        if is_sum and (scaling := self._scaling()):  # as in (losses * mask / mask.sum()).sum()
+            with torch.no_grad():
+                spread = _backward(self._reduction, 0, self._slope)[0]
+                slope = _backward(scaling, 0, spread)[next(iter(_inputs(scaling)))].abs().max().float()
+        count = (divisor / slope).nan_to_num(0.0, 0.0)
         # A mean over nothing is often written with `clamp(min=1)`, which would count as one.
-        is_masked_mean = self.divided and not torch_internals.is_mean(self._reduction)
-        return torch.zeros_like(count) if is_masked_mean and _sums_nothing(self._reduction, self._slope) else count
+        may_be_clamped = is_sum and self.divisor is not None and bool(self.divisor <= _ONE)
+        return torch.zeros_like(count) if may_be_clamped and _sums_nothing(self._reduction, self._slope) else count
 
-    def weigh(self, weight: Number) -> RemovableHandle:
-        """Scale this term's gradient in the coming backward pass."""
-        slot = self.slot
+    def _scaling(self) -> Node | None:
+        """The product or quotient that an undivided sum adds up, which may be where its mean is taken."""
+        if self.divisor is not None or self._reduction is None or not self._reduction.name().startswith("SumBackward"):
+            return None
+        node = _inputs(self._reduction)[0]
+        is_scaling = node.name().startswith(("MulBackward", "DivBackward")) and len(_inputs(node)) == 1
+        return node if is_scaling and torch_internals.input_size(self._reduction, 0) else None
 
-        def scale(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-            return tuple(weighted(g, weight) if i == slot and g is not None else g for i, g in enumerate(gradients))
+    def weigh(self, weight: Number, hooks: ExitStack) -> None:
+        """Scale this term's gradient in backward passes, until `hooks` closes."""
+        hooks.enter_context(self.parent.register_hook(functools.partial(_scale, self.slot, weight)))
+        if isinstance(weight, torch.Tensor) and (scaling := self._scaling()):  # it may divide by zero
+            slot = next(iter(_inputs(scaling)))
+            hooks.enter_context(scaling.register_hook(functools.partial(_scale, slot, weight.sign())))
 
-        return self.parent.register_hook(scale)
+
+def _scale(slot: int, weight: Number, gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+    return tuple(weighted(g, weight) if i == slot and g is not None else g for i, g in enumerate(gradients))
 
 
 def weighted(value: torch.Tensor, weight: Number) -> torch.Tensor:
@@ -111,21 +129,25 @@ def read_terms(loss: torch.Tensor, values: dict[Node, torch.Tensor] | None) -> t
     loss = loss.clone()
     terms: dict[tuple[Node, int], Term] = {}
 
-    def visit(parent: Node, slot: int, gradient: torch.Tensor, value: torch.Tensor, divided: bool) -> None:
-        node, output = parent.next_functions[slot]
-        if values and (known := _value_of(node, values)) is not None:
-            value = gradient.reshape(()) * known
-        if slots := _linear_inputs(node, output, values):
-            gradients = _backward(node, output, gradient)
-            for inner in slots:
-                visit(node, inner, gradients[inner], value, divided or node.name().startswith("DivBackward"))
-        elif earlier := terms.get((parent, slot)):  # it was reached by another path too
-            terms[parent, slot] = Term(parent, slot, node, earlier.gradient + gradient, earlier.value + value, divided)
-        else:
-            terms[parent, slot] = Term(parent, slot, node, gradient, value, divided)
-
+    # Not a recursive closure: that is a reference cycle, and would keep a graph that has no backward pass alive.
+    paths: list[tuple[Node, int, torch.Tensor, torch.Tensor, torch.Tensor | None]] = [
+        (loss.grad_fn, 0, torch.ones_like(loss), loss.detach().reshape(()).clone(), None)
+    ]
     with torch.no_grad():
-        visit(loss.grad_fn, 0, torch.ones_like(loss), loss.detach().reshape(()).clone(), False)
+        while paths:
+            parent, slot, gradient, value, divisor = paths.pop()
+            node, output = parent.next_functions[slot]
+            if values and (known := _value_of(node, values)) is not None:
+                value = gradient.reshape(()) * known
+            if slots := _linear_inputs(node, output, values):
+                gradients = _backward(node, output, gradient)
+                if node.name().startswith("DivBackward"):
+                    divisor = 1 / _backward(node, output, torch.ones_like(gradient))[0]
+                paths += [(node, inner, gradients[inner], value, divisor) for inner in reversed(slots)]
+                continue
+            if earlier := terms.get((parent, slot)):  # it was reached by another path too
+                gradient, value = earlier.gradient + gradient, earlier.value + value
+            terms[parent, slot] = Term(parent, slot, node, gradient, value, divisor)
     seen: Counter[str] = Counter()
     for term in terms.values() if values else ():
         term.key = f"{term.node.name()} {seen[term.node.name()]}"

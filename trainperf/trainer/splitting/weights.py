@@ -57,7 +57,7 @@ class Weights:
             kind = self.rules.kind_of(term)
             slot = self.keys.index(term.key) if kind is Kind.COUNTED else None
             amount = float(samples) if slot is None else counts[slot]
-            self.hooks.enter_context(term.weigh(self._weight(kind, slot, amount, divisors)))
+            term.weigh(self._weight(kind, slot, amount, divisors), self.hooks)
             self._parts.append((term.value, kind, slot, amount))
         if loss is not None and self.rules.by_term:  # constants, which have no gradient
             rest = loss.detach().reshape(()) - sum(term.value for term in terms)

@@ -1,0 +1,54 @@
+"""Ranks that the settings add train as the project's own would, also where things change late or differ by rank."""
+
+import functools
+
+import pytest
+import rank_projects
+from helpers import distance, fit, trial, weights
+
+TARGET = f"{rank_projects.__file__}:build"
+DDP, FSDP = {"devices": 2}, {"devices": 2, "strategy": "fsdp"}
+MICRO = {"micro_batch_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("thawed_by_callback", DDP),
+        ("thawed_by_callback", FSDP),
+        ("thawed_in_the_step", DDP | MICRO),
+        ("routed", DDP | MICRO),
+        ("routed", FSDP),
+        ("routed_through_blocks", DDP),
+        ("on_plateau", DDP),
+        ("scaled_by_devices", DDP),
+        ("quasi", DDP),
+        ("by_hand", DDP),
+        ("dividing", DDP),
+        ("dividing_and_sharding", DDP),
+        ("two_sums", DDP),
+        ("masked_clamped", DDP),
+        ("two_counts", DDP | MICRO),
+        ("two_counts", FSDP | MICRO),
+        ("ignored", FSDP | MICRO),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
+)
+def test_two_ranks_train_as_one_device(name, settings, work):
+    result = work(trial(TARGET, settings, {"name": name}, max_epochs=2))
+    plain, _ = fit(functools.partial(rank_projects.build, name))
+    assert distance(weights(result), dict(plain.state_dict())) < 1e-5
+    assert result.applied["batch_size"] == 8 and not [note for note in result.notes if note.kind != "uncertain"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("averaging", "averages"), ("routed_through_blocks", "only some ran heads.0")]
+)
+def test_what_sharding_cannot_do_is_refused_by_name(name, cause, work):
+    result = work(trial(TARGET, FSDP, {"name": name}, max_epochs=2))
+    assert result.status == "unsupported" and cause in result.reason
+
+
+def test_a_loss_that_pairs_samples_is_noted_on_ranks(work):
+    result = work(trial(TARGET, DDP, {"name": "contrastive"}, max_epochs=1))
+    assert any("Splitting the batch changes the training" in note for note in result.notes)
