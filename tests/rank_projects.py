@@ -52,10 +52,10 @@ class Routed(projects.Supervised):
         self.heads, self.spare = nn.ModuleList([head(), head()]), nn.Linear(2, 2)
 
     def training_step(self, batch, batch_idx):
-        inputs, rare = batch[0].clone(), batch[1] == 0
+        features, rare = self.model[:2](batch[0]).clone(), batch[1] == 0
         if rare.any():
-            inputs[rare] = self.heads[0](batch[0][rare])
-        return F.cross_entropy(self(inputs), batch[1])
+            features[rare] = self.heads[0](features[rare])
+        return F.cross_entropy(self.model[2](features), batch[1])
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
@@ -122,7 +122,6 @@ MODULES = {
     "routed": lambda: Routed(lambda: nn.Linear(6, 6)),
     "routed_through_blocks": lambda: Routed(block),
     "scaled_by_devices": lambda: ScaledByDevices(stack()),
-    "quasi": lambda: Quasi(nn.Linear(6, 4)),
     "by_hand": lambda: ByHand(stack()),
     "averaging": lambda: Averaging(stack()),
 }
@@ -133,6 +132,8 @@ def build(name):
         return losses.scored(name, count=17)  # the last batch leaves one rank without a sample
     if name in ("dividing", "dividing_and_sharding"):
         return projects.Supervised(stack()), Dividing(shards=name != "dividing")
+    if name == "quasi":
+        return Quasi(nn.Linear(6, 4)), projects.loaders(6, count=8)[0]
     if name == "on_plateau":
         return OnPlateau(stack()), projects.loaders(6, count=48)[0]
     return MODULES[name](), projects.loaders(6)[0]

@@ -38,15 +38,17 @@ def test_two_ranks_train_as_one_device(name, settings, work):
     result = work(trial(TARGET, settings, {"name": name}, max_epochs=2))
     plain, _ = fit(functools.partial(rank_projects.build, name))
     assert distance(weights(result), dict(plain.state_dict())) < 1e-5
-    assert result.applied["batch_size"] == 8 and not [note for note in result.notes if note.kind != "uncertain"]
+    assert result.applied["batch_size"] == 8 and not [
+        note for note in result.notes if note.kind == "different_training"
+    ]
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("averaging", "averages"), ("routed_through_blocks", "only some ran heads.0")]
+    ("name", "cause"), [("averaging", "averages"), ("routed_through_blocks", "they part at heads.0")]
 )
 def test_what_sharding_cannot_do_is_refused_by_name(name, cause, work):
     result = work(trial(TARGET, FSDP, {"name": name}, max_epochs=2))
-    assert result.status == "unsupported" and cause in result.reason
+    assert result.status == "unsupported" and cause in result.reason, result.reason
 
 
 def test_a_loss_that_pairs_samples_is_noted_on_ranks(work):

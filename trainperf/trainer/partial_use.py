@@ -1,5 +1,6 @@
 """Sharded weights that only some ranks use in a step. FSDP2 assumes that all ranks do the same, and does not check."""
 
+import functools
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from trainperf.errors import Unsupported
+from trainperf.measure.batches import tensors_in
 from trainperf.torch_internals import is_sharded
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.lightning_internals import wrap
@@ -15,6 +17,10 @@ from trainperf.trainer.lightning_internals import wrap
 # Comparing the ranks' paths costs a message for each block, so it ends after these steps.
 _WATCHED_STEPS = 50
 _END_OF_PASS = -1
+
+
+class RanksDiverged(Unsupported):
+    """Raised within a forward pass, which leaves the sharded model unable to go on."""
 
 
 def allow_partial_use(undo: ExitStack, trainer: Any) -> None:
@@ -32,20 +38,25 @@ def allow_partial_use(undo: ExitStack, trainer: Any) -> None:
 def _refuse_skipped_blocks(undo: ExitStack, trainer: Any, blocks: dict[str, nn.Module], group: Any) -> None:
     names, module = list(blocks), trainer.lightning_module
 
-    def compare(position: int) -> None:
+    def compare(position: int, has_gradient: bool = False) -> None:
+        """Whether a block's input needs a gradient decides when its own gradients are sent."""
         if not trainer.training or trainer.trainperf.monitor.steps >= _WATCHED_STEPS:
             return
-        extremes = torch.tensor([position, -position])
+        extremes = torch.tensor([[position, has_gradient], [-position, -has_gradient]])
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-        if int(extremes.sum()):
-            raise Unsupported(
-                f"strategy=fsdp needs every rank to run the same blocks, and only some ran {names[extremes[0]]}. "
-                "Name larger ones with `blocks`, or use strategy=ddp."
+        if extremes.sum(0).any():
+            raise RanksDiverged(
+                f"strategy=fsdp needs every rank to take the same path, and they part at {names[extremes[0, 0]]}. "
+                "Name larger blocks with `blocks`, or use strategy=ddp."
             )
 
+    @torch.compiler.disable
+    def enter(position: int, block: nn.Module, args: Any, kwargs: Any) -> None:
+        compare(position, any(tensor.requires_grad for tensor in tensors_in([args, kwargs])))
+
     for position, block in enumerate(blocks.values()):
-        hook = torch.compiler.disable(lambda *_, position=position: compare(position))
-        undo.enter_context(block.register_forward_pre_hook(hook, prepend=True))
+        hook = functools.partial(enter, position)
+        undo.enter_context(block.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
 
     @wrap(undo, module, "training_step")
     def step(original: Any, *args: Any, **kwargs: Any) -> Any:

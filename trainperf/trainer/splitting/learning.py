@@ -9,6 +9,7 @@ import torch
 
 from trainperf.data.shares import Share, Span
 from trainperf.trainer.loaders import Loaders
+from trainperf.trainer.partial_use import RanksDiverged
 from trainperf.trainer.splitting.experiment import Rules, learn_rules
 from trainperf.trainer.splitting.pieces import Cutter, experiment_spans, with_tensors_copied
 from trainperf.trainer.splitting.terms import Kind
@@ -38,6 +39,8 @@ def learn_from_batch(
             with _precision_for_comparing(loaders.trainer):
                 batches = [(functools.partial(make, span), span[1] - span[0]) for span in spans]
                 rules = learn_rules(module, step, batches, shapes_vary=loaders.collates_itself)
+        except RanksDiverged:
+            raise
         except Exception:  # if the fault is the step's own, the real pass raises it again
             failed = True
         outcomes = world.gather((rules, failed))
