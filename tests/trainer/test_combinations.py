@@ -173,13 +173,17 @@ def train(choice, settings):
     rows, arguments = TensorDataset(torch.randn(21, 6), targets), choice["arguments"]
     asked = choice["settings"].get("batch_size")
     size = asked // arguments.get("accumulate_grad_batches", 1) if asked and settings is None else 8
+    loader = LOADERS[choice["loader"]](rows, size)
+    if settings is None and choice["loader"] == "own generator" and "workers" in choice["settings"]:
+        # In any DataLoader, workers read the sampler ahead, and so draw more from its generator in a short epoch.
+        loader.num_workers, loader.prefetch_factor = choice["settings"]["workers"], 2
     trainer = lightning.Trainer(
         **QUIET, **arguments, max_epochs=3, accelerator="cpu", callbacks=CALLBACKS[choice["callbacks"]]()
     )
     if settings is not None:
         trainperf.attach(trainer, trainperf.Settings(**settings))
     with warnings.catch_warnings(action="ignore"):
-        trainer.fit(module, LOADERS[choice["loader"]](rows, size), DataLoader(rows, 16))
+        trainer.fit(module, loader, DataLoader(rows, 16))
     return module, trainer
 
 

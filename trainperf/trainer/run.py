@@ -17,6 +17,7 @@ from trainperf.techniques.attention import explain_missing_kernel
 from trainperf.techniques.channels_last import channels_last_batch, explain_broken_view
 from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers, apply_to_process
 from trainperf.techniques.precision import best_precision, has_hardware
+from trainperf.techniques.undo import override
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer import ranks
 from trainperf.trainer.amp import precision_of, set_precision, skipped_last_step
@@ -45,6 +46,10 @@ def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[A
     _record_placement(trainer, attachment)
     attachment.monitor.watch(undo, loaders)
     read_every_form(undo, trainer)
+    if isinstance(trainer.strategy, Sharded):
+        # Weights that were gathered in inference mode could not be trained afterwards.
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            undo.callback(override(loop, "inference_mode", False))
     _hold_schedulers_on_skipped_steps(undo, trainer)
     if world.is_ours and fitting:
         world.watch_readers(undo)

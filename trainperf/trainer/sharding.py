@@ -33,7 +33,7 @@ class Sharded(_Base):  # type: ignore[valid-type,misc]
     def __init__(self, tensor_parallel: int) -> None:
         super().__init__()
         self.tensor_parallel = tensor_parallel
-        self._syncs = True
+        self._syncs, self._failed = True, False
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -85,6 +85,16 @@ class Sharded(_Base):  # type: ignore[valid-type,misc]
         finally:
             self._syncs = before
             require(before)
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        self._failed = True
+
+    def teardown(self) -> None:
+        # Stopped within a forward pass, FSDP2 cannot move its weights to the host, and would hide the first error.
+        with contextlib.suppress(Exception) if self._failed else contextlib.nullcontext():
+            super().teardown()
+        self._failed = False
 
     def on_validation_start(self) -> None:
         # As DDP does, so that all ranks validate with the BatchNorm statistics that will be saved.

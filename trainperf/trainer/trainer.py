@@ -58,7 +58,8 @@ class Trainer(lightning.Trainer):
         self._arguments = {key: copy.copy(value) if type(value) is list else value for key, value in arguments.items()}
         if "pytorch_lightning" in _packages_in(arguments):
             self.__class__ = _for_pytorch_lightning(type(self))
-        super().__init__(**_on_own_devices(self.settings, arguments))
+        arguments.update(_on_own_devices(self.settings, arguments))
+        super().__init__(**arguments)  # LightningCLI reads this line to learn the arguments
         attach(self, self.settings, **self._options)  # type: ignore[arg-type]
         if self.settings.changed().keys() & {"devices", "num_nodes", "tensor_parallel"}:
             # The ranks come from the settings alone, so they split the one batch.
