@@ -186,3 +186,16 @@ def test_nothing_outlives_a_supervisor_that_is_killed_before_fit():
     supervisor.send_signal(signal.SIGKILL)
     until(lambda: not alive(processes), 20)
     assert not Path("afterwards").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("before_fit", "starts"), [("torch.cuda.is_available()", 1), ("module.cuda()", 2)])
+def test_only_a_script_that_has_used_cuda_starts_again(before_fit, starts, project):
+    script = (
+        f"import lightning, torch; from ranks import Net, record; record('start'); module = Net(); {before_fit}; "
+        "lightning.Trainer(accelerator='gpu', devices=1, max_epochs=2).fit(module, torch.utils.data.DataLoader(torch.ones(8, 2), 2))"
+    )
+    results = [project.run([sys.executable, "-c", script]) for _ in range(2)]
+    assert [result.applied["accelerator"] for result in results] == ["cuda", "cuda"]
+    assert "check/gradient_error" in results[0].metrics and len(project.events("start")) == starts

@@ -8,6 +8,7 @@ import stat
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +16,8 @@ import torch
 _OMP_PAUSE_SOFT = 1
 # tqdm's thread only redraws bars that have stalled.
 _DISPENSABLE_THREADS = ("TMonitor",)
+# Most native pools, such as OpenBLAS's and Arrow's, start anew after a fork. Those with these names do not.
+_FRAGILE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc", "cuda")
 
 
 def why_not_forkable(module: torch.nn.Module) -> str | None:
@@ -25,6 +28,8 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
     for thread in threading.enumerate():
         if thread is not threading.current_thread() and type(thread).__name__ not in _DISPENSABLE_THREADS:
             return f"it runs a thread ({thread.name})"
+    if pool := _fragile_pool():
+        return f"it runs native threads ({pool})"
     if any(map(_is_working, psutil.Process().children())):
         return "it has child processes"
     if any(target.startswith("socket:") for target in targets):
@@ -34,6 +39,18 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
         return "its weights are in shared memory"
     if not _release_openmp_threads():
         return "its OpenMP library cannot release its threads"
+    return None
+
+
+def _fragile_pool() -> str | None:
+    # Hugging Face's tokenizers give their pool up after a fork, unless this variable insists on it.
+    if "tokenizers" in sys.modules and os.environ.get("TOKENIZERS_PARALLELISM", "").lower() in ("true", "1"):
+        return "tokenizers"
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            name = (task / "comm").read_text().strip()
+            if int(task.name) != os.getpid() and name.startswith(_FRAGILE_POOLS) and name != psutil.Process().name():
+                return name
     return None
 
 

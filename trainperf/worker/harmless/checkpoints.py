@@ -22,6 +22,8 @@ _SAVERS = {
     "torch.jit": {"save": (1, "f")},
     "safetensors.torch": {"save_file": (1, "filename")},
 }
+# These save no checkpoints, but a callback may point them at a folder that exists only in the overlay.
+_WRITERS = {"soundfile": {"write": (0, "file")}, "torchaudio": {"save": (0, "uri")}}
 _LOADERS = {
     "torch": {"load": (0, "f")},
     "torch.jit": {"load": (0, "f")},
@@ -63,7 +65,7 @@ def divert_checkpoints() -> None:
         for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in abilities:
                 abilities.add(getattr(os, name))
-    for table, place in ((_SAVERS, _place_to_save), (_LOADERS, _place_to_load)):
+    for table, place in ((_SAVERS, _place_to_save), (_WRITERS, _to_write), (_LOADERS, _place_to_load)):
         for module, functions in table.items():
             when_imported(module, functools.partial(_redirect_all, functions=functions, place=place))
     for module in _PRETRAINED:
@@ -236,6 +238,8 @@ class _Listing:
 
 
 def _list_entries(original: Any, path: Any) -> Any:
+    if overlay.is_untouched():
+        return original(path)
     folder = os.path.realpath(path)
     changed = os.path.isdir(overlay.shadow(folder)) or folder in map(os.path.dirname, overlay.removed)
     return _Listing(overlay.entries(folder)) if changed else original(_to_read(path))
@@ -279,6 +283,8 @@ def _redirected(function: Callable[..., Any], position: int, name: str, place: C
 
 def _redirect_all(module: Any, functions: dict[str, tuple[int, str]], place: Callable[[Any], Any]) -> None:
     for name, (position, keyword) in functions.items():
+        if not hasattr(module, name):  # a module of the project's own that has a library's name
+            continue
         replacement = _redirected(getattr(module, name), position, keyword, place)
         replacement.__module__ = module.__name__  # pickle finds a function by this
         setattr(module, name, replacement)

@@ -48,13 +48,14 @@ class Overlay:
         parent = os.path.dirname(path)
         if self.to_read(path) != path or self.to_read(parent) != parent:
             return True
-        # The folders that hold the whole project hold much else than checkpoints.
-        here = os.getcwd()
-        for folder in self.guarded():
-            if is_within(path, folder) and (not is_within(here, folder) or ".ckpt" in os.path.basename(path)):
+        here, name = os.getcwd(), os.path.basename(path)
+        for folder in (folder for folder in self.guarded() if is_within(path, folder)):
+            # A folder that holds the whole project, or the temporary files, holds much else than checkpoints.
+            holds_more = is_within(here, folder) or is_within(os.environ.get("TMPDIR") or "/tmp", folder)
+            if ".ckpt" in name or not (holds_more or _is_saving_data()):
                 return True
         below = os.path.relpath(path, os.path.commonpath([path, here])).split(os.sep)
-        named_so = _CHECKPOINT_FILE.fullmatch(below[-1]) or any(map(_CHECKPOINT_FOLDER.fullmatch, below))
+        named_so = _CHECKPOINT_FILE.fullmatch(name) or any(map(_CHECKPOINT_FOLDER.fullmatch, below))
         return bool(named_so) and self.is_strict_about(path)
 
     def is_strict_about(self, path: str) -> bool:
@@ -65,7 +66,7 @@ class Overlay:
         for cache in (*caches, os.path.realpath(os.path.expanduser("~/.cache"))):
             if is_within(path, cache) and not is_within(os.getcwd(), cache):
                 return False
-        return _DATA_FUNCTIONS.isdisjoint(frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+        return not _is_saving_data()
 
     def guards_any_in(self, path: str) -> bool:
         files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
@@ -120,13 +121,19 @@ class Overlay:
         return list(by_name.values())
 
 
+def _is_saving_data() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in _DATA_FUNCTIONS)
+    # A callback has a `setup` too, and a `state_key`.
+    return any(not hasattr(type(frame.f_locals.get("self")), "state_key") for frame in frames)
+
+
 def full_path(path: str | os.PathLike[str]) -> str:
     """Without links among the folders, so that a file has one name."""
     folder, name = os.path.split(os.path.abspath(path))
-    return os.path.join(_real_folder(folder), name)
+    return os.path.join(real_folder(folder), name)
 
 
-_real_folder = functools.lru_cache(maxsize=4096)(os.path.realpath)
+real_folder = functools.lru_cache(maxsize=4096)(os.path.realpath)
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -7,6 +7,7 @@ from trainperf.hook.folders import DIVERTED, LOGS
 from trainperf.hook.imports import around, when_lightning_is_imported
 from trainperf.worker.harmless.checkpoints import divert_checkpoints, overlay
 from trainperf.worker.harmless.loggers import Sink, mute_class
+from trainperf.worker.harmless.overlay import real_folder
 from trainperf.worker.harmless.services import mute_services
 
 
@@ -20,6 +21,7 @@ def protect(folder: str | os.PathLike[str]) -> None:
 
 
 def divert_to(folder: str | os.PathLike[str]) -> None:
+    real_folder.cache_clear()  # the link to the logs now leads elsewhere
     overlay.free.append(os.path.realpath(folder))
     overlay.root = os.path.join(overlay.free[-1], DIVERTED)
 

@@ -25,6 +25,11 @@ def copy_of(workload: Workload) -> Workload:
     if (datamodule := workload.data.get("datamodule")) is not None:
         shared[id(datamodule)] = twin = copy.copy(datamodule)
         vars(twin).update(attributes_of(datamodule))
+    # A spare on the GPU would count towards the trial's peak memory. Lightning moves it back.
+    for weight in (*workload.module.parameters(), *workload.module.buffers()):
+        if weight.is_cuda:
+            on_host, is_parameter = weight.detach().cpu(), isinstance(weight, torch.nn.Parameter)
+            shared[id(weight)] = torch.nn.Parameter(on_host, weight.requires_grad) if is_parameter else on_host
     # `weight_norm` and the like keep computed tensors, which torch refuses to copy.
     for layer in workload.module.modules():
         for value in vars(layer).values():
