@@ -98,7 +98,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         content = without_header(content, path)
     for warning in warned or ():
         _say(str(warning.message))
-    given = {}
+    given: dict[str, Any] = {}
     for key, value in content.items():
         try:
             given |= _parsed({key: value})

@@ -30,7 +30,7 @@ class FunctionServer:
             self.process = subprocess.Popen(
                 # -P: a file in the user's folder must not hide a library.
                 [sys.executable, "-P", "-u", "-m", "trainperf.worker.server", json.dumps(paths)],
-                stdin=far_end,
+                stdin=far_end.fileno(),
                 stdout=self._errors,
                 stderr=self._errors,
                 start_new_session=True,  # Ctrl-C is for the supervisor, which then ends the trials in good order

@@ -21,8 +21,7 @@ from trainperf.worker.context import Worker
 from trainperf.worker.forking import flush_output, reopen_files
 from trainperf.worker.harmless.checkpoints import strictly
 from trainperf.worker.harmless.protect import divert_to, protect
-from trainperf.worker.request import Request
-from trainperf.worker.server import IMPORTS_FILE
+from trainperf.worker.request import IMPORTS_FILE, Request
 from trainperf.worker.targets.parked import Parked
 from trainperf.worker.tasks import diagnose, timing, train
 

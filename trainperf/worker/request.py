@@ -6,6 +6,9 @@ from typing import Any
 
 from trainperf.trial import Trial
 
+# In a trial's folder: the slow imports that it made, for the server to make before the next trial.
+IMPORTS_FILE = "imports.json"
+
 
 @dataclass(frozen=True)
 class Request:

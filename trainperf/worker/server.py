@@ -26,12 +26,11 @@ from trainperf.files import read_json
 from trainperf.hook import folders
 from trainperf.hook.channel import Channel
 from trainperf.trial import LOG_FILE, STACKS_FILE
-from trainperf.worker.request import Request
+from trainperf.worker.request import IMPORTS_FILE, Request
 
 if TYPE_CHECKING:
     from trainperf.worker.targets.parked import Parked
 
-IMPORTS_FILE = "imports.json"
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
