@@ -144,8 +144,8 @@ ON_CONSTRUCTION: dict[str, Any] = {}
 def mute_class(base: type) -> None:
     """From now on, `base` and its subclasses construct muted objects, for which `isinstance` still holds."""
 
-    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(cls if issubclass(cls, Muted) else _muted(cls))
+    def construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(cls if Muted in cls.__mro__ else _muted(cls))
 
     base.__new__ = staticmethod(construct)  # type: ignore[assignment]
 
@@ -153,7 +153,7 @@ def mute_class(base: type) -> None:
 @functools.cache
 def _muted(cls: type) -> type:
     members = {"muted_class": cls, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls)(cls.__name__, (Muted, cls), members)  # type: ignore[misc]
+    return type(cls)(cls.__name__, (Muted, cls), members)
 
 
 def _arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -109,7 +109,7 @@ class Overlay:
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
         """What is in a folder, shadows included."""
-        by_name = {}
+        by_name: dict[str, os.DirEntry[str]] = {}
         for place in (folder, self.shadow(folder)):
             if os.path.isdir(place):
                 with os.scandir(place) as entries:

@@ -5,7 +5,8 @@ from typing import Any
 
 from trainperf.hook.folders import DIVERTED, LOGS
 from trainperf.hook.imports import around, when_lightning_is_imported
-from trainperf.worker.harmless.checkpoints import divert_checkpoints, overlay
+from trainperf.worker.harmless.checkpoints import divert_checkpoints
+from trainperf.worker.harmless.file_operations import overlay
 from trainperf.worker.harmless.loggers import Sink, mute_class
 from trainperf.worker.harmless.overlay import real_folder
 from trainperf.worker.harmless.services import mute_services

@@ -85,15 +85,17 @@ def _start_wandb_run(*_: Any, config: Any = None, **__: Any) -> Sink:
     run: Any = Sink()
     run.config, run.step, run.resumed = _WandbConfig(), 0, False
     run.config.update(config)
-    if wandb := sys.modules.get("wandb"):
-        vars(wandb).update(run=run, config=run.config)
+    when_imported("wandb", functools.partial(_make_current, run=run))
     return run
+
+
+def _make_current(wandb: Any, run: Any) -> None:
+    wandb.run, wandb.config = run, run.config
 
 
 def _join_wandb_run(logger: Any, arguments: dict[str, Any]) -> None:
     """Modules rely on their WandbLogger to have started the run that `wandb.run` names."""
     logger.experiment = getattr(sys.modules.get("wandb"), "run", None) or _start_wandb_run(**arguments)
-    when_imported("wandb", lambda wandb: vars(wandb).update(run=logger.experiment, config=logger.experiment.config))
 
 
 def _mute_mlflow(mlflow: Any) -> None:
