@@ -30,7 +30,7 @@ def with_a_new_technique():
 
     Path("trainperf/techniques/mark.py").write_text(TECHNIQUE)
     insert("trainperf/settings.py", "    batch_size: ", FIELD)
-    insert("trainperf/techniques/order.py", r'    techniques\.attempt\("cudnn_benchmark"', ORDER)
+    insert("trainperf/techniques/order.py", "    if mesh is not None:", ORDER)
     insert("trainperf/techniques/order.py", "from trainperf", "from trainperf.techniques.mark import mark\n")
 
     def run(script):

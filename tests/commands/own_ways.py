@@ -1,4 +1,4 @@
-"""Projects with ways of their own, which `diagnose` must respect."""
+"""Projects with ways of their own, which `diagnose` and `tune` must respect."""
 
 import torch
 from projects import Supervised, loaders, mlp
@@ -22,3 +22,12 @@ class Picky(Supervised):
 
 def picky():
     return Picky(mlp()[0].model), *loaders(6)
+
+
+def without_randomness():
+    """No seed can change it."""
+    model = torch.nn.Linear(6, 4)
+    for parameter in model.parameters():
+        torch.nn.init.zeros_(parameter)
+    loader = DataLoader(TensorDataset(torch.eye(6).repeat(4, 1), torch.arange(24) % 6 % 4), 8)
+    return Supervised(model), loader, loader

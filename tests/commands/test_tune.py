@@ -20,6 +20,8 @@ from trainperf.cli.compose import Composer
 from trainperf.commands.tune import fitting
 from trainperf.commands.tune.candidates import Search
 from trainperf.commands.tune.course import tune_trial
+from trainperf.commands.tune.quality import Gate
+from trainperf.notes import NoteKind, has_note
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import DEFAULTS
 from trainperf.supervisor.session import Session
@@ -167,6 +169,18 @@ def test_set_up_counts_against_the_length_of_the_run(session):
         return search.record()[-1].outcome
 
     assert choose(800) == "the run is too short to repay its set-up" and choose(10**7) == "adopted"
+
+
+def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
+    search = Search(session, trial(f"{Path(__file__).with_name('own_ways.py')}:without_randomness"), {})
+    pair = search.candidate({}), search.candidate({"fused_optimizer": True})
+    search.record()
+    quality = Gate(session, 0.01)
+    quality.prepare(pair[0])
+    quality.plan(pair, 1000, run_steps=3)
+    check = quality.check(*pair)
+    assert check.verdict == "inconclusive" and "on 1 seed" in check.reason and "higher is better" in check.reason
+    assert has_note(quality.notes, NoteKind.SAME_SEED)
 
 
 def test_with_nothing_to_gain_it_says_keep_your_baseline():
