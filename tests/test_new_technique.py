@@ -50,7 +50,7 @@ from trainperf.cli.main import main
 
 points = Composer(None, None).sweep(["mark=no,yes"], multirun=True)
 assert [point.trial.settings.given() for point in points] == [{"mark": False}, {"mark": True}]
-assert space.moves("mark", space.State(Applied.of({}), space.Facts()), {}) == [{"mark": True}]
+assert space.moves("mark", space.State(Applied.from_stored({}), space.Facts()), {}) == [{"mark": True}]
 order = space.order(space.Facts())
 assert order.index("precision") < order.index("mark") < order.index("cache") and "mark" in gate.ARITHMETIC
 main(["run", "--help"])

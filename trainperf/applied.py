@@ -24,7 +24,7 @@ class Applied(Settings):
         pass
 
     @classmethod
-    def of(cls, stored: Mapping[str, Any]) -> "Applied":
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Applied":
         """From a result's `applied`."""
         known = {key: value for key, value in parse_applied(stored).items() if key in DEFAULTS and value is not None}
         return cls(**{"threads": 1, "devices": 1} | known)  # type: ignore[arg-type]

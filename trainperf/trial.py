@@ -173,7 +173,7 @@ class Result:
     @property
     def ran(self) -> Applied:
         """`applied`, typed."""
-        return Applied.of(self.applied)
+        return Applied.from_stored(self.applied)
 
     @property
     def asked(self) -> dict[str, str]:

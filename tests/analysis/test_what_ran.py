@@ -37,7 +37,7 @@ def result(speed=100, quality=0.5, given=None, ran=None, seed=0, recipe=COMMAND,
         label="a run",
         config=trial.config(),
         given=list(trial.settings.given()),
-        applied=Applied.of((ran or {}) | (given or {})).as_dict(),
+        applied=Applied.from_stored((ran or {}) | (given or {})).as_dict(),
         metrics={"speed/samples_per_s": speed * (1 + seed / 100), "val_SMAPE": quality},
         metric="val_SMAPE",
         **{"goal": "min"} | fields,
@@ -84,7 +84,7 @@ def test_tune_starts_from_the_projects_own_choices(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 8)
 
     def moves(key, **ran):
-        return space.moves(key, space.State(Applied.of(ran), space.Facts(loader_waits=True)), {})
+        return space.moves(key, space.State(Applied.from_stored(ran), space.Facts(loader_waits=True)), {})
 
     assert moves("precision", precision="bf16") == moves("precision", precision="64-true") == [{"precision": "fp32"}]
     assert {"precision": "bf16"} not in moves("precision", precision="bf16", accelerator="cuda")
@@ -99,7 +99,9 @@ def test_tune_starts_from_the_projects_own_choices(monkeypatch):
 )
 def test_diagnose_starts_from_the_projects_own_precision(ran, best, suggested):
     shares = {"input": 0, "communication": 0, "optimizer": 0, "forward": 0.4, "backward": 0.6}
-    listed = ideas(Evidence(best_precision=best), shares, "compute", Applied.of({"precision": ran}), Settings())
+    listed = ideas(
+        Evidence(best_precision=best), shares, "compute", Applied.from_stored({"precision": ran}), Settings()
+    )
     assert [idea.changes for idea in listed] == ([{"precision": suggested}] if suggested else [])
 
 

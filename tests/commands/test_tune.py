@@ -52,7 +52,7 @@ def as_words(choices):
 
 
 def state(facts=None, **applied):
-    return space.State(Applied.of({"accelerator": "cpu"} | applied), facts or space.Facts())
+    return space.State(Applied.from_stored({"accelerator": "cpu"} | applied), facts or space.Facts())
 
 
 def test_every_setting_is_searched_or_left_out_on_purpose():

@@ -81,7 +81,8 @@ class Comparison:
     @classmethod
     def against(cls, baseline: Result, **fields: Any) -> "Comparison":
         fields |= {"workload": shown_workload(baseline), "hardware": baseline.hardware, "versions": baseline.versions}
-        comparison = cls(**{"metric": baseline.metric, "goal": baseline.goal} | fields)
+        fields.setdefault("goal", baseline.goal)
+        comparison = cls(metric=baseline.metric, **fields)
         comparison._mark_pareto()
         comparison._recommend()
         return comparison

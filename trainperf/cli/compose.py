@@ -58,8 +58,8 @@ class Composer:
         self.parser = OverridesParser.create(self.hydra.config_loader)
         self.name, self.has_users_groups = _BASE, bool(config_dir)
         self.named: set[str] = set()  # the keys in the user's file and overrides, even those set to null
-        if config_name and (file := _find_file(config_dir, config_name)):
-            self._layer(file)
+        if config_name and (users_file := _find_file(config_dir, config_name)):
+            self._layer(users_file)
 
     def _layer(self, file: Path) -> None:
         """Put the user's file over the defaults, whether or not it lists them itself."""

@@ -78,7 +78,7 @@ class Experiments:
         @wrap(undo, strategy, "optimizer_step")
         def step(original: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
             # With sync off the ranks drift apart, which does no harm: these weights are thrown away.
-            with contextlib.nullcontext() if self.syncing else strategy.block_backward_sync():  # type: ignore[attr-defined]
+            with contextlib.nullcontext() if self.syncing else strategy.block_backward_sync():
                 return within("optimizer", original, optimizer, lambda: within("overhead", closure), *args, **kwargs)
 
         @wrap(undo, self.monitor, "watch")
