@@ -24,7 +24,7 @@ _SENSITIVITY_MARGIN = 10
 
 
 @dataclass
-class Check:
+class Equivalence:
     error: float
     flops_per_sample: float
     warning: str | None = None
@@ -85,7 +85,7 @@ def relative_error(found: dict[str, torch.Tensor], expected: dict[str, torch.Ten
     return math.sqrt(difference / (sum(float(grad.norm()) ** 2 for grad in expected.values()) or 1))
 
 
-def check_equivalence(run: Any, build: Callable[[], Workload], environment: Callable[[Any], Any]) -> Check:
+def check_equivalence(run: Any, build: Callable[[], Workload], environment: Callable[[Any], Any]) -> Equivalence:
     """`run` has finished its fit. `build` gives the same fresh project each time, so the run itself is not touched."""
     applied, device, ran = run.trainperf.applied, run.strategy.root_device, run.trainperf.ledger.applied
     tried = without_input_settings(run.trainperf.settings)
@@ -106,7 +106,7 @@ def check_equivalence(run: Any, build: Callable[[], Workload], environment: Call
 
     # FLOPs are counted here, where checkpointing cannot add to them and compiled code cannot hide them.
     reference, samples = step(plain, _Capture(count_flops=True))
-    check = Check(math.nan, reference.flops / max(1, samples))
+    check = Equivalence(math.nan, reference.flops / max(1, samples))
     check.error = relative_error(step(tried, _Capture())[0].gradients, reference.gradients)
     # On CUDA, torch's default already runs convolutions in TF32.
     precision = "tf32" if applied["precision"] == "fp32" and device.type == "cuda" else applied["precision"]

@@ -13,7 +13,7 @@ from trainperf.data.transforms.crops import Transform
 from trainperf.rules import Split
 
 
-class Job(NamedTuple):
+class PlannedBatch(NamedTuple):
     indices: np.ndarray
     boxes: np.ndarray
     flips: np.ndarray
@@ -35,11 +35,11 @@ class Plan:
             return len(self._validation())
         return sum(math.ceil(size / (self.split.micro * self.split.ranks)) for size in self._batch_sizes())
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[PlannedBatch]:
         sizes = self.source.sizes
         if not self.training:
             for indices in self._validation():
-                yield Job(indices, self.transform.centre_boxes(sizes[indices]), np.zeros(len(indices), bool))
+                yield PlannedBatch(indices, self.transform.centre_boxes(sizes[indices]), np.zeros(len(indices), bool))
             return
         rng = np.random.default_rng([self.seed, self.epoch])
         shuffled = rng.permutation(len(sizes))
@@ -51,7 +51,7 @@ class Plan:
                 boxes = aligned(boxes, self.transform.size)
             flips = (rng.random(count) < 0.5) & self.transform.flip
             for piece in shares.micro_batches(count, self.split, self.rank):
-                yield Job(indices[piece], boxes[piece], flips[piece])
+                yield PlannedBatch(indices[piece], boxes[piece], flips[piece])
 
     def _batch_sizes(self) -> list[int]:
         return shares.training_batches(len(self.source.labels), self.split, self.drop_last)

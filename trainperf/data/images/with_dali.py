@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from trainperf.data.images.decode import Kind, decode
-from trainperf.data.images.plan import Job, Plan
+from trainperf.data.images.plan import Plan, PlannedBatch
 from trainperf.data.images.sources import Files
 from trainperf.data.images.with_torch import Batch
 from trainperf.errors import TrainperfError, Unsupported
@@ -34,8 +34,8 @@ class _Feed:
     def __init__(self, plan: Plan) -> None:
         self.source = plan.source
         self.size = plan.transform.size if plan.training else None
-        self.jobs: Iterator[Job] = iter(())
-        self.under_way: deque[Job] = deque()
+        self.jobs: Iterator[PlannedBatch] = iter(())
+        self.under_way: deque[PlannedBatch] = deque()
 
     def __iter__(self) -> "_Feed":
         return self

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from trainperf.data.images.plan import Job, Plan
+from trainperf.data.images.plan import Plan, PlannedBatch
 from trainperf.data.images.sources import Arrays, Files, Source
 from trainperf.data.transforms.crops import resize
 from trainperf.torch_internals import shared_storage
@@ -26,7 +26,7 @@ class _Renderer(Dataset[Batch]):
     training: bool
     channels_last: bool
 
-    def __getitem__(self, job: Job) -> Batch:
+    def __getitem__(self, job: PlannedBatch) -> Batch:
         source, size = self.source, self.size
         images = self._empty(len(job.indices))
         if isinstance(source, Arrays) and (job.boxes == job.boxes[0]).all():
