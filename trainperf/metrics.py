@@ -43,6 +43,7 @@ VAL_SAMPLES = "val/samples"
 LOSS_SCALE = "amp/loss_scale"
 SKIPPED_STEPS = "amp/skipped_steps"
 GRADIENT_ERROR = "check/gradient_error"
+WEIGHT_ERROR = "check/weight_error"
 SKIPPED_FILES = "data/skipped_files"
 
 SPEEDUP = "bench/speedup"

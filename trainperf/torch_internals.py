@@ -26,6 +26,11 @@ def buffers_of(module: nn.Module) -> MutableMapping[str, Any]:
     return module._buffers
 
 
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether a buffer goes into the state dict."""
+    return name not in module._non_persistent_buffers_set
+
+
 def is_registered(module: nn.Module, name: str) -> bool:
     """Whether the name is that of a parameter or a child."""
     return name in module._parameters or name in module._modules

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainperf import values
 from trainperf.applied import Applied
+from trainperf.equivalence import Equivalence
 from trainperf.errors import TrainperfError
 from trainperf.notes import kind_of, stored_note
 from trainperf.settings import DEFAULTS, Settings
@@ -169,6 +170,7 @@ class Result:
     checkpoint: str | None = None
     # A digest of what the seed decides. Runs whose seeds differ and whose digests do not are one seed, run twice.
     seed_digest: str | None = None
+    equivalence: Equivalence | None = None
 
     @property
     def ran(self) -> Applied:
@@ -198,6 +200,8 @@ class Result:
         result = cls(**{f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content})
         stored = itertools.zip_longest(result.notes, content.get("note_kinds", [])[: len(result.notes)])
         result.notes = [stored_note(text, kind) for text, kind in stored]
+        if content.get("equivalence"):
+            result.equivalence = Equivalence.from_json(content["equivalence"])
         return result
 
 

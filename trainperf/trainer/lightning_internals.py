@@ -178,6 +178,14 @@ def stop_schedulers(trainer: Any) -> None:
     override(epoch_loop, "_update_learning_rates", lambda **_: None)
 
 
+def stop_validating_by_time(trainer: Any) -> bool:
+    """Returns whether it did. Lightning can since 2.6."""
+    was_timed = getattr(trainer, "_val_check_time_interval", None) is not None
+    if was_timed:
+        trainer._val_check_time_interval = None
+    return was_timed
+
+
 def ignore_signals(trainer: Any) -> None:
     override(trainer._signal_connector, "register_signal_handlers", lambda: None)
 

@@ -31,7 +31,7 @@ from trainperf.worker.targets.parked import Parked
 from trainperf.worker.targets.workload import Workload
 
 # The tasks that build the workload more than once.
-_REBUILDING = ("train", "diagnose")
+_REBUILDING = ("train", "check", "diagnose")
 
 
 @dataclass

@@ -23,11 +23,12 @@ from trainperf.worker.harmless.checkpoints import strictly
 from trainperf.worker.harmless.protect import divert_to, protect
 from trainperf.worker.request import IMPORTS_FILE, Request
 from trainperf.worker.targets.parked import Parked
-from trainperf.worker.tasks import diagnose, timing, train
+from trainperf.worker.tasks import check, diagnose, timing, train
 
 _TASKS = {
     "train": train.train,
     "quality": train.quality,
+    "check": check.check,
     "pilot": timing.pilot,
     "timed": timing.timed,
     "inference_pilot": timing.inference_pilot,

@@ -1,7 +1,6 @@
-"""The tasks that train and validate. That behind `trainperf run` also saves, and checks the settings against fp32."""
+"""The tasks that train and validate. That behind `trainperf run` also saves, and runs the equivalence check."""
 
-import gc
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,11 @@ from trainperf.techniques.threads import threads
 from trainperf.trainer.checkpoints import load_checkpoint
 from trainperf.trial import RESUME_FILE, Result
 from trainperf.worker.context import Worker
-from trainperf.worker.equivalence import check_equivalence
 from trainperf.worker.quality import add_quality
 from trainperf.worker.recorder import rounded
 from trainperf.worker.resuming import Resumable
 from trainperf.worker.targets.workload import Workload
+from trainperf.worker.tasks.check import add_check
 
 _FEW_STEPS = 10
 
@@ -46,18 +45,11 @@ def train(worker: Worker) -> None:
         result.notes.append("Its checkpoint does not load with weights_only, so it started afresh.")
     if options.save != "none":
         _save(result, worker)
-    worker.report(result)  # whatever becomes of the check, the result stands
-
-    worker.log.write(phase="checking")
-    workload.module.zero_grad()
-    for optimizer in trainer.optimizers:
-        optimizer.state.clear()
-    gc.collect()
-    try:
-        _check(result, worker, trainer)
-    except Exception as error:
-        text = f"The equivalence check could not run: {type(error).__name__}: {str(error)[:200]}"
-        result.notes.append(Note(text, NoteKind.NOT_MEASURED))
+    flops_per_sample = add_check(result, worker)
+    if flops_per_sample and metrics.SAMPLES_PER_S in result.metrics:
+        flops_per_s = flops_per_sample * result.metrics[metrics.SAMPLES_PER_S]
+        with suppress(torch.OutOfMemoryError):
+            result.metrics |= rounded({metrics.MFU: flops_per_s / (peak_rate(trainer) * trainer.world_size)})
     worker.report(result)
 
 
@@ -123,17 +115,6 @@ def _describe(result: Result, trainer: Any, workload: Workload) -> None:
     if getattr(data, "synthetic", False) is True:
         text = "Synthetic data: there is no accuracy, and no cost of reading or decoding files."
         result.notes.append(Note(text, NoteKind.DATA))
-
-
-def _check(result: Result, worker: Worker, trainer: Any) -> None:
-    check = check_equivalence(trainer, worker.build, worker.environment)
-    figures = {metrics.GRADIENT_ERROR: check.error}
-    if check.warning:
-        result.notes.append(check.warning)
-    if check.flops_per_sample and metrics.SAMPLES_PER_S in result.metrics:
-        rate = peak_rate(trainer) * trainer.world_size
-        figures[metrics.MFU] = check.flops_per_sample * result.metrics[metrics.SAMPLES_PER_S] / rate
-    result.metrics |= rounded(figures)
 
 
 def peak_rate(trainer: Any) -> float:

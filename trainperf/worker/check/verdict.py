@@ -1,0 +1,90 @@
+"""Run the checks that the settings call for, and conclude."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from trainperf.equivalence import DIFFERS, NOT_CHECKED, SAME, Equivalence
+from trainperf.worker.check.blame import at_fault, likely_cause
+from trainperf.worker.check.data import DataCheck
+from trainperf.worker.check.peers import Peers, SideFailed, describe
+from trainperf.worker.check.scope import INPUT, RANKS, cache_is_slow, scope_of
+from trainperf.worker.check.sides import Sides
+from trainperf.worker.check.training import Finding, TrainingCheck
+from trainperf.worker.context import Worker
+
+# The search for the setting at fault begins no further side after this long, or after as long again as the check took.
+_BLAME_SECONDS = 60
+
+
+def check_equivalence(worker: Worker) -> tuple[Equivalence, float]:
+    """Also the FLOPs for one sample, or 0. The worker's own fit has run, or at least prepared its loaders."""
+    started, flops = time.monotonic(), 0.0
+    try:
+        sides = Sides(worker, Peers(worker.rank, worker.ranks), scope_of(worker.trainer))
+        training = _shrunk_to_fit(sides)
+        flops = training.flops_per_sample()
+        equivalence = _conclude(sides, training, started)
+    except Exception as error:
+        equivalence = Equivalence(verdict=NOT_CHECKED, reason=describe(error))
+    equivalence.seconds = round(time.monotonic() - started, 2)
+    return equivalence, flops
+
+
+def _shrunk_to_fit(sides: Sides) -> TrainingCheck:
+    while True:
+        training = TrainingCheck(sides)
+        try:
+            training.flops_per_sample()
+            return training
+        except SideFailed as failure:
+            smaller = sides.scope.shrunk() if failure.out_of_memory else None
+            if smaller is None:
+                raise SideFailed(f"plain Lightning failed on short epochs ({failure})") from None
+            sides.scope = smaller
+
+
+def _conclude(sides: Sides, training: TrainingCheck, started: float) -> Equivalence:
+    scope = sides.scope
+    equivalence = Equivalence(verdict=SAME, left_out=dict(scope.kept))
+    data_keys = tuple(key for key in scope.suspects if key in (*INPUT, *RANKS))
+    if cache_is_slow(sides.worker.trainer):
+        equivalence.left_out["cache"] = "filling it again would take too long"
+        data_keys = tuple(key for key in data_keys if key != "cache")
+    if not scope.training_suspects and not scope.kept:
+        equivalence.gradient_error = equivalence.weight_error = 0.0
+    checks: list[tuple[tuple[str, ...], Callable[..., Finding]]]
+    checks = [(scope.training_suspects, training.compare), (data_keys, DataCheck(sides).compare)]
+    for keys, compare in checks:
+        if not keys:
+            continue
+        try:
+            finding = compare(keys)
+        except SideFailed as failure:
+            finding = Finding(doubt=f"a short run failed ({failure})")
+        if finding.tried:
+            equivalence.gradient_error = _finite(finding.gradient_error)
+            equivalence.weight_error = _finite(finding.weight_error)
+        equivalence.left_out |= finding.left_out
+        if finding.difference:
+            deadline = time.monotonic() + max(_BLAME_SECONDS, time.monotonic() - started)
+            culprits, finding = at_fault(
+                keys,
+                finding,
+                compare,
+                lambda end=deadline: sides.peers.from_first(time.monotonic() < end),  # type: ignore[misc]
+            )
+            assert finding.difference
+            cause = likely_cause(culprits, finding)
+            return replace(equivalence, verdict=DIFFERS, reason=finding.difference.text, at_fault=culprits, cause=cause)
+        if finding.doubt and equivalence.verdict == SAME:
+            equivalence.verdict, equivalence.reason = NOT_CHECKED, finding.doubt
+    changed = [*scope.suspects, *scope.kept]
+    if equivalence.verdict == SAME and changed and all(key in equivalence.left_out for key in changed):
+        equivalence.verdict, equivalence.reason = NOT_CHECKED, equivalence.left_out[changed[0]]
+    return equivalence
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

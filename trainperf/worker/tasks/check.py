@@ -1,0 +1,61 @@
+"""The equivalence check by itself, for `tune`."""
+
+import gc
+import itertools
+import time
+from contextlib import ExitStack, suppress
+
+from trainperf import metrics
+from trainperf.equivalence import NOT_CHECKED, Equivalence
+from trainperf.trainer.rehearsal import Done
+from trainperf.trial import Result
+from trainperf.worker.check.scratch import writing_to_scratch
+from trainperf.worker.check.sides import Watcher, make_harmless
+from trainperf.worker.check.verdict import check_equivalence
+from trainperf.worker.context import Worker
+from trainperf.worker.recorder import rounded
+
+# By then the monitor has measured the memory.
+_STEPS = 3
+
+
+def check(worker: Worker) -> None:
+    """A few real steps first show what the settings come to here, and what a step costs."""
+    workload, times = worker.build(), [time.perf_counter()]
+    trainer = workload.trainer
+    worker.attach_for_training(workload, []).goes_on_past_checkpoint = True
+    monitor = trainer.trainperf.monitor
+
+    def stop() -> None:
+        times.append(time.perf_counter())
+        if monitor.steps >= _STEPS:
+            raise Done
+
+    monitor.on_step.append(stop)
+    with ExitStack() as undo, writing_to_scratch(), suppress(Done):
+        make_harmless(undo, trainer)
+        trainer.callbacks.insert(0, Watcher())
+        worker.fit(workload)
+    result = worker.result("ok")
+    result.metrics = {}  # so few steps measure nothing
+    seconds = min((end - start for start, end in itertools.pairwise(times)), default=0)
+    monitor.metrics[metrics.STEP_MS] = 1000 * seconds
+    add_check(result, worker)
+    worker.report(result)
+
+
+def add_check(result: Result, worker: Worker) -> float:
+    """Add the check's outcome to the result of the worker's fit. Returns the FLOPs for one sample, or 0."""
+    result.equivalence = Equivalence(verdict=NOT_CHECKED, reason="its process ended, perhaps for lack of memory")
+    worker.report(result)  # whatever becomes of the check, the result stands
+    worker.log.write(phase="checking")
+    worker.trainer.lightning_module.zero_grad()
+    for optimizer in worker.trainer.optimizers:
+        optimizer.state.clear()
+    gc.collect()
+    equivalence, flops = check_equivalence(worker)
+    result.equivalence = equivalence
+    result.notes += equivalence.notes()
+    errors = {metrics.GRADIENT_ERROR: equivalence.gradient_error, metrics.WEIGHT_ERROR: equivalence.weight_error}
+    result.metrics |= rounded(errors)
+    return flops
