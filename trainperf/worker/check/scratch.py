@@ -15,9 +15,15 @@ from unittest import mock
 
 import torch
 
-# What these write is a cache or a temporary file, and native code reads it back.
-_TOOLS = ("torch._", "torch.utils.cpp_extension", "triton", "tempfile", "multiprocessing", "trainperf.data", "numba")
-_TOOLS += ("trainperf.worker.recorder",)
+# These write caches, temporary files and the trial's own events, which must really be there.
+_TOOLS: tuple[str, ...] = (
+    "torch._inductor",
+    "torch._dynamo.convert_frame",
+    "torch.utils.cpp_extension",
+    "triton",
+    "numba",
+)
+_TOOLS += ("tempfile", "multiprocessing", "trainperf.data", "trainperf.worker.recorder")
 
 
 class _Scratch:
