@@ -176,8 +176,11 @@ class Settings:
         return {key: value for key, value in self.as_dict().items() if value != DEFAULTS[key]}
 
     @classmethod
-    def of(cls, settings: "Settings | str | os.PathLike[str] | None") -> "Settings":
-        """What the functions that take settings accept: Settings, the path of a file, or nothing."""
+    def of(cls, settings: "Settings | Mapping[str, Any] | str | os.PathLike[str] | None") -> "Settings":
+        """What the functions that take settings accept: Settings, the path of a file, its content, or nothing."""
+        if isinstance(settings, Mapping):  # LightningCLI reads a file that it is given the name of
+            content = without_header(settings, Path("The settings file"))
+            return cls(**{key: parse_key(key, value, PARSERS) for key, value in content.items()})
         if isinstance(settings, str | os.PathLike):
             return cls.load(settings)
         if not isinstance(settings, Settings | None):

@@ -192,7 +192,7 @@ def test_a_settings_file_in_a_lightning_cli_config(package, monkeypatch):
 def test_our_trainer_as_the_trainer_class_of_lightning_cli(monkeypatch):
     Settings(precision="bf16").save("tuned.yaml")
     run = cli(lightning.pytorch, monkeypatch, "--trainer.settings=tuned.yaml", trainer_class=trainperf.Trainer)
-    assert run.model.dtypes == {torch.bfloat16}
+    assert run.model.dtypes == {torch.bfloat16} and run.trainer.settings.given() == {"precision": "bf16"}
 
 
 def test_a_settings_file_in_a_hydra_config(package):

@@ -174,9 +174,6 @@ def train(choice, settings):
     asked = choice["settings"].get("batch_size")
     size = asked // arguments.get("accumulate_grad_batches", 1) if asked and settings is None else 8
     loader = LOADERS[choice["loader"]](rows, size)
-    if settings is None and choice["loader"] == "own generator" and "workers" in choice["settings"]:
-        # In any DataLoader, workers read the sampler ahead, and so draw more from its generator in a short epoch.
-        loader.num_workers, loader.prefetch_factor = choice["settings"]["workers"], 2
     trainer = lightning.Trainer(
         **QUIET, **arguments, max_epochs=3, accelerator="cpu", callbacks=CALLBACKS[choice["callbacks"]]()
     )
@@ -192,7 +189,11 @@ def compose(seed):
     parts = {"loss": losses.DECOMPOSABLE, "body": BODIES, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}
     parts |= {"loader": LOADERS, "callbacks": CALLBACKS, "arguments": ARGUMENTS}
     settings = {key: rng.choice(values) for key, values in SETTINGS.items() if rng.random() < CHANCES.get(key, 0.4)}
-    return {name: rng.choice(list(options)) for name, options in parts.items()} | {"settings": settings, "seed": seed}
+    choice = {name: rng.choice(list(options)) for name, options in parts.items()}
+    if choice["loader"] == "own generator" and "limit_train_batches" in choice["arguments"]:
+        # Workers read the sampler ahead, so an epoch that is cut short draws more from its generator.
+        settings.pop("workers", None)
+    return choice | {"settings": settings, "seed": seed}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def allow_partial_use(undo: ExitStack, trainer: Any) -> None:
     from torch.distributed.fsdp import FSDPModule
 
     module = trainer.lightning_module
-    blocks = {name: block for name, block in module.named_modules() if name and isinstance(block, FSDPModule)}
+    blocks: dict[str, Any] = {name: m for name, m in module.named_modules() if name and isinstance(m, FSDPModule)}
     # On the host, so that a GPU is never waited for.
     group = dist.new_group(backend="gloo")
     _refuse_skipped_blocks(undo, trainer, blocks, group)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
 from trainperf.errors import Unsupported
+from trainperf.techniques.undo import override
 from trainperf.torch_internals import is_sharded, local
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.checkpoints import gathered, placed_like
@@ -73,7 +74,8 @@ class Sharded(_Base):  # type: ignore[valid-type,misc]
             for optimizer in self.optimizers:
                 _step_by_mesh(optimizer)
         self.setup_precision_plugin()
-        vars(self.precision_plugin).update(clip_grad_by_norm=clip_by_norm, clip_grad_by_value=clip_by_value)
+        override(self.precision_plugin, "clip_grad_by_norm", clip_by_norm)
+        override(self.precision_plugin, "clip_grad_by_value", clip_by_value)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:

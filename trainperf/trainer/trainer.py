@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import lightning
@@ -45,7 +46,7 @@ class Trainer(lightning.Trainer):
 
     def __init__(
         self,
-        settings: str | os.PathLike[str] | Settings | None = None,
+        settings: Mapping[str, Any] | str | os.PathLike[str] | Settings | None = None,
         *,
         blocks: list[str] | None = None,
         memory_budget: str | int | None = None,
@@ -57,7 +58,7 @@ class Trainer(lightning.Trainer):
         self._options = {"blocks": blocks, "memory_budget": memory_budget, "sharded_checkpoints": sharded_checkpoints}
         self._arguments = {key: copy.copy(value) if type(value) is list else value for key, value in arguments.items()}
         if "pytorch_lightning" in _packages_in(arguments):
-            self.__class__ = _for_pytorch_lightning(type(self))
+            self.__class__ = _for_pytorch_lightning(type(self))  # type: ignore[arg-type]
         arguments.update(_on_own_devices(self.settings, arguments))
         super().__init__(**arguments)  # LightningCLI reads this line to learn the arguments
         attach(self, self.settings, **self._options)  # type: ignore[arg-type]
@@ -119,7 +120,7 @@ class Trainer(lightning.Trainer):
         settings, max_steps = self.trainperf.settings, self.max_steps
         vars(self).clear()
         self.__class__ = _for_pytorch_lightning(type(self))
-        Trainer.__init__(self, settings, **options, **arguments | limits | {"max_steps": max_steps})  # type: ignore[arg-type]
+        Trainer.__init__(self, settings, **options, **arguments | limits | {"max_steps": max_steps})
         vars(self).update(changed | {"callbacks": self.callbacks + added})
 
 

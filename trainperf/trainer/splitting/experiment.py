@@ -5,7 +5,7 @@ These passes leave no trace: they have no backward pass, log nothing, and the mo
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,7 +76,7 @@ class _Pass:
 
 
 def learn_rules(
-    module: Any, step: Callable[[Any], Any], batches: list[tuple[Callable[[], Any], int]], shapes_vary: bool
+    module: Any, step: Callable[[Any], Any], batches: Sequence[tuple[Callable[[], Any], int]], shapes_vary: bool
 ) -> Rules | None:
     """`batches` make the whole and then its halves, each with its size. None if the step gave no loss to judge."""
     weights = [param for param in module.parameters() if not torch.nn.parameter.is_lazy(param)]

@@ -70,7 +70,8 @@ class Term:
         reductions = list(_reductions(self.node, self.gradient))
         # Label smoothing adds a second sum, over the same targets.
         chosen = [pair for pair in reductions if pair[0].name().startswith("NllLoss")] or reductions
-        self._reduction, self._slope = chosen[0] if len(chosen) == 1 else (None, self.gradient)
+        self._reduction: Node | None = chosen[0][0] if len(chosen) == 1 else None
+        self._slope = chosen[0][1] if len(chosen) == 1 else self.gradient  # the loss's gradient at the reduction
         self._reductions = [node for node, _ in reductions]
 
     @property
