@@ -2,6 +2,7 @@
 
 import lightning as L
 import losses
+import numpy as np
 import projects
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning
@@ -116,6 +117,32 @@ class Dividing(L.LightningDataModule):
         return DataLoader(self.rows, self.per_device, sampler=sampler)
 
 
+class Jittered(torch.utils.data.Dataset):
+    def __init__(self):
+        self.noise = np.random.default_rng(0)
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, i):
+        return torch.tensor([self.noise.random(), np.random.rand(), torch.rand(()), 0, 0, 0], dtype=torch.float32), 0
+
+
+class CountingDraws(projects.Supervised):
+    def on_train_epoch_start(self):
+        self.draws = []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.draws += self.all_gather(batch[0]).reshape(-1, 6).tolist()
+
+    def on_train_epoch_end(self):
+        assert [len(set(column)) for column in zip(*self.draws, strict=True)][:3] == [16] * 3
+
+
+def jittered(workers):
+    return CountingDraws(stack()), DataLoader(Jittered(), 8, num_workers=workers)
+
+
 MODULES = {
     "thawed_by_callback": lambda: ThawedByCallback(stack()),
     "thawed_in_the_step": lambda: ThawedInTheStep(stack()),
@@ -137,3 +164,8 @@ def build(name):
     if name == "on_plateau":
         return OnPlateau(stack()), projects.loaders(6, count=48)[0]
     return MODULES[name](), projects.loaders(6)[0]
+
+
+def own_ranks():
+    """Its loss is a sum, which its own ranks average."""
+    return losses.Scored("two_sums"), projects.loaders(6, count=48)[0]

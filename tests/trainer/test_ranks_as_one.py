@@ -54,3 +54,21 @@ def test_what_sharding_cannot_do_is_refused_by_name(name, cause, work):
 def test_a_loss_that_pairs_samples_is_noted_on_ranks(work):
     result = work(trial(TARGET, DDP, {"name": "contrastive"}, max_epochs=1))
     assert any("Splitting the batch changes the training" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_draw_augmentations_of_their_own(workers, work):
+    result = work(trial(f"{rank_projects.__file__}:jittered", DDP, {"workers": workers}, max_epochs=1))
+    assert result.status == "ok", result.traceback
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_other_devices_keep_the_global_batch_and_order_of_the_projects_own_two(devices, work):
+    def train(settings):
+        own = {"trainer": {"devices": 2}}
+        return work(trial(f"{rank_projects.__file__}:own_ranks", settings, recipe=own, max_epochs=2))
+
+    own, other = train({}), train({"devices": devices})
+    assert own.applied["batch_size"] == other.applied["batch_size"] == 16 and own.applied["devices"] == 2
+    assert distance(weights(other), weights(own)) < 1e-5
+    assert f"devices={devices} overrides the project's own 2." in other.notes

@@ -267,3 +267,25 @@ def test_a_step_that_pulls_its_own_batches_is_refused():
 
     with pytest.raises(Unsupported, match="dataloader_iter"):
         fit(lambda: (Pulling(nn.Linear(6, 4)), DataLoader(TensorDataset(torch.ones(8, 6)), 8)), MICRO)
+
+
+def test_batch_norm_that_thaws_later_is_noted_then():
+    def thaw(trainer, module):
+        module.train(trainer.current_epoch > 0)
+
+    for epochs in (1, 2):
+        _, trainer = fit(
+            projects.batchnorm_cnn, MICRO, callbacks=[LambdaCallback(on_train_epoch_start=thaw)], max_epochs=epochs
+        )
+        assert len(trainer.notes) == epochs - 1
+
+
+def test_a_collate_function_that_leaves_samples_out():
+    def without_the_last_class(rows):
+        return torch.utils.data.default_collate([row for row in rows if row[1] != 3])
+
+    def build():
+        rows = TensorDataset(torch.randn(24, 6), torch.tensor([0, 1, 2, 0] * 3 + [1, 3, 2, 0] * 3))
+        return projects.mlp()[0], DataLoader(rows, 8, collate_fn=without_the_last_class)
+
+    assert_same_training(build)

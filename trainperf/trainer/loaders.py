@@ -18,7 +18,7 @@ from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.images.sources import Arrays
 from trainperf.data.loaders import rebuild
 from trainperf.data.loaders.folder_cache import use_cache
-from trainperf.data.loaders.randomness import fresh_randomness
+from trainperf.data.loaders.randomness import fresh_randomness, reseed_generators
 from trainperf.data.loaders.tap import Arrival, Tap
 from trainperf.data.shares import Share
 from trainperf.errors import Unsupported
@@ -83,9 +83,8 @@ class Loaders:
             loader = self._images(loader, training)
         elif isinstance(loader, DataLoader):
             # On our ranks, validation runs whole on each: exact, however the module logs its metrics.
-            loader = self._data_loader(
-                loader, training, None if self.world.is_ours and stage != "predict" else lightning
-            )
+            is_whole = self.world.is_ours and stage != "predict"
+            loader = self._data_loader(loader, training, None if is_whole else lightning)
         elif training and (asked := self._asked()):
             raise Unsupported(f"{asked[0]} needs a DataLoader to rebuild, and the data is a {type(loader).__name__}.")
         if training:
@@ -94,9 +93,11 @@ class Loaders:
 
     def share_of(self, batch: Any, position: int) -> Share:
         """The real samples in the training batch that is in use."""
-        share = self.arrival.share or Share(*[count_samples(batch, self.train, position)] * 2)
-        is_shared_out = self.arrival.share and self.world.is_ours and not rebuild.shards_itself(self.train)
-        return share if is_shared_out else Share(share.samples, share.samples * self.world.ranks)
+        share = self.arrival.share
+        if share and self.world.is_ours and not rebuild.shards_itself(self.train):
+            return share
+        samples = share.samples if share else count_samples(batch, self.train, position)
+        return Share(samples, samples * self.world.ranks)
 
     def whole_batch(self, loader: Any) -> int | None:
         """The samples that all ranks together take from the loader for one batch, under the settings."""
@@ -165,7 +166,9 @@ class Loaders:
             if self.micro:  # a batch that was raised to be split would not fit
                 size = min(size, max(self.micro, loader.batch_size))
             split = Split(size * ranks, size, ranks)
-        given = {key: value for key, value in self.asked.given().items() if key in (*_PIPELINE, "channels_last")}
+        given = {key: value for key, value in self.asked.given().items() if key in _PIPELINE}
+        if "channels_last" in self.asked.given():
+            given["channels_last"] = self.ledger.applied.channels_last
         plan = replace(loader.plan, split=split, rank=self.world.rank)
         loader = replace(loader, plan=plan, device=self.trainer.strategy.root_device, **given)
         loader.prepare()
@@ -194,9 +197,8 @@ class Loaders:
             undo = self._loans.borrow(loader, training, self.trainer.current_epoch)
         if training:
             self._batch(undo, loader)
-        if (asked.workers is not None or asked.prefetch) and (
-            training or not isinstance(loader.dataset, IterableDataset)
-        ):
+        may_change = training or not isinstance(loader.dataset, IterableDataset)
+        if may_change and (asked.workers is not None or asked.prefetch):
             rebuild.change(undo, loader, rebuild.with_workers(loader, asked.workers, asked.prefetch))
             if loader.num_workers not in (0, own_workers):
                 undo.callback(fresh_randomness(loader))
@@ -235,7 +237,10 @@ class Loaders:
 
     def _listen(self, undo: ExitStack, loader: DataLoader[Any], original: DataLoader[Any], starts_late: bool) -> None:
         wanted = functools.partial(spans_to_collate, self.micro) if self.may_split else None
-        is_first, self._tap = self._tap is None, Tap(undo, loader, original, wanted, starts_late)
+        rank = self.world.rank if self.world.is_ours else 0
+        if rank:  # or every rank's copy of the data set would draw the same augmentations
+            reseed_generators([loader.dataset, loader.collate_fn], rank)
+        is_first, self._tap = self._tap is None, Tap(undo, loader, original, wanted, starts_late, rank)
         if not is_first:
             return
 

@@ -136,17 +136,24 @@ def _prepare_steps(trainer: Any, techniques: Techniques, loaders: Loaders) -> No
         ranks.draw_apart(world.rank)
     if isinstance(trainer.strategy, Sharded) and world.ranks > 1:
         allow_partial_use(techniques.undo, trainer)
-    if not (loaders.splits_steps or world.is_ours):
+    if loaders.splits_steps or world.is_ours:
+        split_steps(techniques.undo, loaders, trainer.trainperf.monitor)
+        _note_batch_norm(techniques.undo, loaders)
+
+
+def _note_batch_norm(undo: ExitStack, loaders: Loaders) -> None:
+    trainer, world = loaders.trainer, loaders.world
+    has_other_ranks = world.ranks != world.own_ranks and not internals.syncs_batch_norm(trainer.strategy)
+    if not (loaders.splits_steps or has_other_ranks):
         return
-    layers = trainer.lightning_module.modules()
-    splits_statistics = loaders.splits_steps or (
-        world.ranks != world.own_ranks and not internals.syncs_batch_norm(trainer.strategy)
-    )
-    if splits_statistics and any(isinstance(layer, torch_internals.BatchNorm) and layer.training for layer in layers):
-        ledger.note(
-            NoteKind.BATCH_NORM, "BatchNorm sees only part of each batch, so this is not quite the same training."
-        )
-    split_steps(techniques.undo, loaders, trainer.trainperf.monitor)
+
+    @wrap(undo, trainer.fit_loop, "advance")
+    def start_epoch(original: Any) -> None:  # a frozen backbone may thaw in any of them
+        layers = trainer.lightning_module.modules()
+        if any(isinstance(layer, torch_internals.BatchNorm) and layer.training for layer in layers):
+            text = "BatchNorm sees only part of each batch, so this is not quite the same training."
+            loaders.ledger.note(NoteKind.BATCH_NORM, text)
+        original()
 
 
 def _save_unfused(undo: ExitStack, trainer: Any) -> None:

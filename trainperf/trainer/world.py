@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -39,7 +40,7 @@ class World:
     def rank(self) -> int:
         return self.trainer.global_rank // self.tensor_parallel
 
-    @property
+    @functools.cached_property
     def is_ours(self) -> bool:
         """Whether the settings changed the ranks. They then share the batch that the project's own would see."""
         return Placement.of(self.trainer).ranks != self.own.ranks or self.tensor_parallel > 1

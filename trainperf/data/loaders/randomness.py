@@ -65,12 +65,17 @@ class _SeedWorker:
             init(worker_id)
         worker = get_worker_info()
         assert worker is not None
-        # The functions of `random` and `np.random` are methods of their global generators.
-        shared = [torch.default_generator, random.seed.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
-        held = generators_in([worker.dataset, self.collate], skip=shared)
         # The user's function may have given the global generators the same seed in every epoch.
-        for generator in held + shared if self.users_init else held:
-            _reseed(generator, worker.seed)
+        reseed_generators([worker.dataset, self.collate], worker.seed, and_global=bool(self.users_init))
+
+
+def reseed_generators(roots: list[Any], seed: int, and_global: bool = False) -> None:
+    """Set the generators that the objects hold on a course of their own."""
+    # The functions of `random` and `np.random` are methods of their global generators.
+    shared = [torch.default_generator, random.seed.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+    held = generators_in(roots, skip=shared)
+    for generator in held + shared if and_global else held:
+        _reseed(generator, seed)
 
 
 def _reseed(generator: Any, worker_seed: int) -> None:

@@ -61,7 +61,11 @@ class _Collate:
 
 
 class Tap:
-    """`arrivals` holds the latest batches. With `starts_late`, workers start when the first batch is asked for."""
+    """`arrivals` holds the latest batches.
+
+    With `starts_late`, workers start when the first batch is asked for. `rank` sets this rank's workers apart from
+    the others', which would draw the same seed.
+    """
 
     def __init__(
         self,
@@ -70,8 +74,9 @@ class Tap:
         original: DataLoader[Any],
         wanted: WantedSpans | None,
         starts_late: bool,
+        rank: int,
     ) -> None:
-        self.loader, self.wanted, self.starts_late = loader, wanted, starts_late
+        self.loader, self.wanted, self.starts_late, self.rank = loader, wanted, starts_late, rank
         self._original, self._followed = original, dict(vars(original))
         # Lightning reads one batch ahead where a loader has no length.
         self.arrivals: deque[Arrival] = deque(maxlen=2)
@@ -115,11 +120,11 @@ class _Iterator:
         self.tap, loader = tap, tap.loader
         self.shares: deque[Share] = deque()
         self.changes: dict[str, Any] = {}
-        if tap.starts_late:
-            # Without workers, a hook that changes the data set as training starts is in time for the first batch.
-            # The workers' seed is drawn now all the same, so that later random numbers do not move.
+        if tap.starts_late or tap.rank:
+            # The workers' seed is drawn when DataLoader would draw it, so that later random numbers do not move.
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-            self.changes["generator"] = torch.Generator().manual_seed(seed)
+            self.changes["generator"] = torch.Generator().manual_seed(seed + tap.rank)
+        # Without workers, a hook that changes the data set as training starts is in time for the first batch.
         self.inner: Any = None if tap.starts_late else self._start()
 
     def _start(self) -> Any:

@@ -57,9 +57,9 @@ class Cutter:
             (start, stop), part = next(iter(arrival.parts.items()))
             self.dims = {}
             self.slices &= _find_dims(arrival.batch, samples, part, stop - start, self.dims, ())
-        if not self.slices and span in arrival.parts:
-            return self.transfer(arrival.parts[span])
         piece = _slice(batch, samples, span, self.dims or {}, ()) if self.slices else batch
+        if piece is batch and span in arrival.parts:  # also where the collate function has left a sample out
+            return self.transfer(arrival.parts[span])
         if piece is batch:
             raise Unsupported(
                 f"A batch of {samples} samples, a {type(batch).__name__}, cannot be cut into micro-batches. "
