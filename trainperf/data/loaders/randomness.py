@@ -72,7 +72,7 @@ class _SeedWorker:
 def reseed_generators(roots: list[Any], seed: int, and_global: bool = False) -> None:
     """Set the generators that the objects hold on a course of their own."""
     # The functions of `random` and `np.random` are methods of their global generators.
-    shared = [torch.default_generator, random.seed.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+    shared = [torch.default_generator, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
     held = generators_in(roots, skip=shared)
     for generator in held + shared if and_global else held:
         _reseed(generator, seed)
