@@ -17,7 +17,8 @@ Convolution = nn.modules.conv._ConvNd
 # The attribute in which `Module.compile` keeps the compiled call.
 COMPILED_CALL = "_compiled_call_impl"
 # What torch itself keeps in a module's `__dict__`: its parameters, children, hooks and mode.
-MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL})
+# Recurrent layers also list their weights, and FSDP changes those lists whenever it gathers the weights.
+MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL, "_flat_weights", "_flat_weight_refs"})
 FSDP_ATTRIBUTE_PREFIXES = ("__composable_api_", "_is_fsdp_", "_fsdp_")
 
 

@@ -71,7 +71,7 @@ class Case:
 
 
 CASES = [
-    Case({"precision": "bf16"}, lambda spy, _: spy.outputs[0][0] == torch.bfloat16, 0.03),
+    Case({"precision": "bf16"}, lambda spy, _: spy.outputs[0][0] == torch.bfloat16, 0.005),
     Case(
         {"precision": "fp16"},
         lambda spy, trainer: spy.outputs[0][0] == torch.float16 and trainer.metrics["amp/loss_scale"] == 65536,
@@ -145,7 +145,10 @@ def test_takes_effect_and_keeps_parity(case):
     assert case.took_effect(spy, trainer)
     plain, _ = fit(case.plain or case.build, num_sanity_val_steps=0)
     assert distance(module, plain) <= case.tolerance
-    assert distance(plain, case.build()[0]) > 10 * max(case.tolerance, 1e-3) or case.tolerance > 0.005
+    # Parity means something only if training moved the weights much further than the tolerance.
+    lightning.seed_everything(0, verbose=False)
+    trained, untrained = (dict(side.requires_grad_(False).named_parameters()) for side in (plain, case.build()[0]))
+    assert distance(trained, untrained) > 10 * max(case.tolerance, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -142,3 +142,13 @@ def test_global_random_state(device):
     first = draw()
     restore()
     assert draw() == first
+
+
+def test_a_recurrent_layer_keeps_the_weights_that_were_swapped_in():
+    layer, zeros = nn.RNN(2, 2, bias=False), nn.Parameter(torch.zeros(2, 2))
+    snapshot = Snapshot(layer)
+    layer.weight_ih_l0 = zeros  # as FSDP does
+    layer(X)
+    assert snapshot.changes() == {}
+    snapshot.restore()
+    assert not layer(X)[0].any()

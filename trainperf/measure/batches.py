@@ -148,9 +148,10 @@ def count_tokens(batch: Any) -> int | torch.Tensor:
     if not issubclass(type(batch), Mapping):
         return 0
     stored = (batch, *_members(batch))  # a BatchEncoding keeps a dict in an attribute
-    table = next((table for table in stored if issubclass(type(table), dict) and "input_ids" in table), {})
+    table: Any = next((table for table in stored if issubclass(type(table), dict) and "input_ids" in table), {})
     tokens, mask = dict.get(table, "input_ids"), dict.get(table, "attention_mask")
     if not torch.is_tensor(tokens):
         return 0
-    is_padded = torch.is_tensor(mask) and not (tokens.is_nested or mask.is_nested) and mask.shape == tokens.shape
-    return mask.sum() if is_padded else tokens.numel()
+    if torch.is_tensor(mask) and not (tokens.is_nested or mask.is_nested) and mask.shape == tokens.shape:
+        return mask.sum()
+    return tokens.numel()

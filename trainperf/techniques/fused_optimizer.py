@@ -24,7 +24,7 @@ def fused_optimizer(optimizers: list[Optimizer]) -> Undo:
 
 
 def unfused_optimizer(optimizers: list[Optimizer]) -> Undo:
-    undos = []
+    undos: list[Undo] = []
     for optimizer in filter(is_fused, optimizers):
         before = torch_internals.fuses_unscaling(optimizer, False)
         undos += [

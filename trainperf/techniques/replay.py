@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import functools
+import operator
 import random
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainperf import torch_internals
 from trainperf.source import globals_used, is_library
 from trainperf.techniques import places
-from trainperf.techniques.state import MAX_DEPTH, Snapshot, is_users
+from trainperf.techniques.state import MAX_DEPTH, Snapshot
 
 _ATTENTION_SWITCHES = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
@@ -63,6 +64,7 @@ class Record(Snapshot):
         self.args, self.kwargs = list(args), dict(kwargs)
         self.inputs: dict[int, Input] = {}
         self._block, self._copy_inputs_to, self._in_arguments = block, copy_inputs_to, False
+        self._tuples: set[int] = set()  # the identities of those that may hold a tensor
         self._hooks: list[Any] = []
         self._classes: dict[type, None] = {}
         self._attention = [backend for backend, is_on in _ATTENTION_SWITCHES.items() if is_on()]
@@ -74,7 +76,7 @@ class Record(Snapshot):
         self._add("kwargs", self.kwargs, MAX_DEPTH + 1)
         self._in_arguments = False
         self._shared = self._shared_places()
-        self.places = _with_replaced(self.places, self.inputs)
+        self.places = self._with_replaced(self.places, self.inputs)
 
     def finish(self) -> None:
         """Call this once the block has run."""
@@ -96,13 +98,37 @@ class Record(Snapshot):
                 restorable.append(place)
         present = [place.again() for place in restorable]
         try:
-            for place in _with_replaced(restorable, stand_ins):
+            for place in self._with_replaced(restorable, stand_ins):
                 place.restore()
             with self._same_attention():
                 yield
         finally:
             for place in present:
                 place.restore()
+
+    def _with_replaced(self, records: list[places.Place], replacements: dict[int, Any]) -> list[places.Place]:
+        """The records, with other objects in the place of some that they hold. `replacements` goes by identity."""
+        suspects = self._tuples | replacements.keys()
+
+        def replace(value: Any) -> Any:
+            if id(value) not in self._tuples or not issubclass(type(value), tuple):
+                return replacements.get(id(value), value)
+            members = list(map(replace, value))
+            if all(map(operator.is_, members, value)):
+                return value
+            rebuilt = getattr(value, "_make", type(value))(members)  # named tuples have `_make`
+            self._tuples.add(id(rebuilt))
+            return rebuilt
+
+        def replaced(place: places.Place) -> places.Place:
+            if suspects.isdisjoint(map(id, _held_by(place))):
+                return place
+            twin: Any = copy.copy(place)
+            members = list(map(replace, _held_by(place)))
+            twin.saved = dict(zip(twin.saved, members, strict=True)) if isinstance(twin.saved, dict) else members
+            return twin
+
+        return list(map(replaced, records))
 
     def _same_attention(self) -> contextlib.AbstractContextManager[Any]:
         now = [backend for backend, is_on in _ATTENTION_SWITCHES.items() if is_on()]
@@ -112,12 +138,12 @@ class Record(Snapshot):
         # Also the mode, the hooks and which weights are bound, since the project may change them before the replay.
         parameters, buffers, children = torch_internals.tables_of(module)
         hooks = torch_internals.forward_hooks_of(module)
-        self.places += [places.Attributes(prefix, table, bool) for table in (vars(module), parameters, children)]
+        tables = filter(None, (vars(module), parameters, children))
+        self.places += [places.Attributes(prefix, table, lambda _: True) for table in tables]
         self.places += [places.Contents(prefix, table) for table in hooks]
-        self._add_table(prefix, buffers, depth)
-        for key, value in list(vars(module).items()):
-            if is_users(key):
-                self._add(prefix + key, value, depth)
+        if buffers:
+            self._add_table(prefix, buffers, depth)
+        self._add_attributes(prefix, module, depth)
         self._classes[type(module)] = None
         if module is not self._block:  # the block's own hooks run outside its `forward`, and so only once
             self._hooks += [hook for table in hooks for hook in table.values()]
@@ -162,6 +188,8 @@ class Record(Snapshot):
         return super()._holds_state(kind) or (is_callback and not is_library(kind.__module__))
 
     def _place_for(self, name: str, value: Any) -> places.Place | None:
+        if issubclass(type(value), tuple) and any(issubclass(type(member), torch.Tensor | tuple) for member in value):
+            self._tuples.add(id(value))
         is_activation = issubclass(type(value), torch.Tensor) and not isinstance(value, nn.Parameter)
         if not is_activation or not (self._in_arguments or value.grad_fn is not None):
             return super()._place_for(name, value)
@@ -195,16 +223,20 @@ def _matters(place: places.Place) -> bool:
         return any(place.changes())
     if not isinstance(place, places.Attributes | places.Contents):
         return False
-    now = place.again().saved
-    members = now.values() if isinstance(now, dict) else now
-    return any(issubclass(type(member), torch.Tensor) for member in members)
+    return any(issubclass(type(member), torch.Tensor) for member in _held_by(place.again()))
+
+
+def _held_by(place: places.Place) -> Iterable[Any]:
+    if isinstance(place, places.Attributes):
+        return place.saved.values()
+    return place.saved if isinstance(place, places.Contents) else ()
 
 
 @functools.lru_cache(maxsize=1024)
 def _shared_names(kind: type) -> list[tuple[Any, str]]:
     """The table and name of a class's own values, and of the globals that its methods and their callees use."""
     tables = [vars(base) for base in kind.__mro__ if not is_library(base.__module__)]
-    waiting = [(table, name) for table in tables for name in table if name != "__annotations__"]
+    waiting: list[tuple[Any, str]] = [(table, name) for table in tables for name in table if name != "__annotations__"]
     names, followed = [], set()
     for table, name in waiting:
         value = table[name].__func__ if isinstance(table[name], staticmethod | classmethod) else table[name]
@@ -234,28 +266,3 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return (
         torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
     )
-
-
-def _with_replaced(records: list[places.Place], replacements: dict[int, Any]) -> list[places.Place]:
-    """The records, with other objects in the place of those that they hold. `replacements` goes by identity."""
-
-    def replace(value: Any) -> Any:
-        if not issubclass(type(value), tuple):
-            return replacements.get(id(value), value)
-        members = list(map(replace, value))
-        if all(new is old for new, old in zip(members, value, strict=True)):
-            return value
-        rebuild: Callable[[Any], Any] = getattr(value, "_make", type(value))  # named tuples have `_make`
-        return rebuild(members)
-
-    def replaced(place: Any) -> places.Place:
-        if not isinstance(place, places.Attributes | places.Contents) or not place.saved:
-            return place
-        twin: Any = copy.copy(place)
-        if isinstance(place.saved, dict):
-            twin.saved = {key: replace(value) for key, value in place.saved.items()}
-        else:
-            twin.saved = list(map(replace, place.saved))
-        return twin
-
-    return list(map(replaced, records))

@@ -76,21 +76,23 @@ class Snapshot:
         self._seen.update(id(module) for _, module in modules)
         for name, module in modules:
             # A lazy layer's first call sets its sizes for good.
-            if not (isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()):
+            if not _is_lazy(module):
                 self._add_module(f"{name}." if name else "", module, depth)
 
     def _add_module(self, prefix: str, module: nn.Module, depth: int) -> None:
         def wanted(key: str) -> bool:
-            return is_users(key) and not torch_internals.is_registered(module, key) and self._wants(prefix + key)
+            return _is_users(key) and not torch_internals.is_registered(module, key) and self._wants(prefix + key)
 
         self.places.append(places.Attributes(prefix, vars(module), wanted))
         self._add_table(prefix, torch_internals.buffers_of(module), depth)
-        for key, value in list(vars(module).items()):
-            if is_users(key):
-                self._add(prefix + key, value, depth)
+        self._add_attributes(prefix, module, depth)
         if self._frozen_weights:
             for key, weight in module.named_parameters(recurse=False):
                 self._add(prefix + key, weight, depth)
+
+    def _add_attributes(self, prefix: str, module: nn.Module, depth: int) -> None:
+        for key in [key for key in vars(module) if _is_users(key)]:
+            self._add(prefix + key, vars(module)[key], depth)
 
     def _add_table(self, prefix: str, table: MutableMapping[str, Any], depth: int) -> None:
         self.places.append(places.Attributes(prefix, table, lambda key: self._wants(prefix + key)))
@@ -98,7 +100,7 @@ class Snapshot:
             self._add(prefix + key, value, depth)
 
     def _add(self, name: str, value: Any, depth: int) -> None:
-        kind = type(value)  # not isinstance, which a proxy would pass on to its target
+        kind: type = type(value)  # not isinstance, which a proxy would pass on to its target
         if issubclass(kind, places.SCALARS) or id(value) in self._seen or not depth:
             return
         wanted = self._wants(name)
@@ -137,8 +139,12 @@ class Snapshot:
         return places.Contents(name, value) if issubclass(kind, places.CONTAINERS) else None
 
 
-def is_users(attribute: str) -> bool:
+def _is_users(attribute: str) -> bool:
     return attribute not in _LEFT_ALONE and not attribute.startswith(torch_internals.FSDP_ATTRIBUTE_PREFIXES)
+
+
+def _is_lazy(module: Any) -> bool:
+    return issubclass(type(module), nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
 
 
 def _parents(name: str) -> Iterator[str]:
@@ -165,7 +171,8 @@ class _Slots(MutableMapping[str, Any]):
     """An object's `__slots__`, as `vars` gives its other attributes."""
 
     def __init__(self, holder: Any) -> None:
-        self.holder, self.slots = holder, _slots(type(holder))
+        kind: type = type(holder)
+        self.holder, self.slots = holder, _slots(kind)
 
     def __getitem__(self, key: str) -> Any:
         return self.slots[key].__get__(self.holder)

@@ -1,7 +1,6 @@
 """Cache what a user's torchvision ImageFolder or DatasetFolder loads, ahead of their transform."""
 
 import contextlib
-import copy
 import inspect
 import os
 from collections.abc import Callable
@@ -97,21 +96,6 @@ def _folders_in(dataset: Dataset[Any]) -> list[DatasetFolder] | None:
         return None
     parts = [_folders_in(part) for part in dataset.datasets]
     return None if None in parts else [folder for part in parts for folder in part or ()]
-
-
-def with_cache(dataset: Dataset[Any], mode: str) -> Dataset[Any] | None:
-    """A copy of the data set that reads from a cache, or None if it is of another kind."""
-    rebuilt: Any = copy.copy(dataset)
-    if isinstance(dataset, DatasetFolder):
-        rebuilt.loader = _cached_loader(dataset, mode)
-        return rebuilt
-    if isinstance(dataset, Subset):
-        rebuilt.dataset = with_cache(dataset.dataset, mode)
-        return None if rebuilt.dataset is None else rebuilt
-    if isinstance(dataset, ConcatDataset):
-        rebuilt.datasets = [with_cache(part, mode) for part in dataset.datasets]
-        return None if any(part is None for part in rebuilt.datasets) else rebuilt
-    return None
 
 
 def _cached_loader(folder: DatasetFolder, mode: str) -> _CachedLoader:

@@ -138,7 +138,7 @@ def _members_if_long(value: Any) -> Iterator[Any] | None:
         return iter(dict.values(value)) if dict.__len__(value) > _LONG_DICT else None
     for kind in (list, tuple, set, frozenset, deque):
         if issubclass(type(value), kind):
-            return kind.__iter__(value) if kind.__len__(value) > _LONG_LIST else None  # type: ignore[attr-defined]
+            return kind.__iter__(value) if kind.__len__(value) > _LONG_LIST else None
     return None
 
 
@@ -147,7 +147,9 @@ def _referents(value: Any) -> list[Any]:
     if issubclass(kind, types.ModuleType | logging.Logger):
         return []
     if issubclass(kind, type):
-        return [member for base in value.__mro__ if not is_library(base.__module__) for member in vars(base).values()]
+        members = (item for base in value.__mro__ if not is_library(base.__module__) for item in vars(base).items())
+        # Special attributes other than methods are annotations and schemas, which are large.
+        return [member for name, member in members if not name.startswith("__") or type(member) is types.FunctionType]
     if kind is types.FunctionType:
         named = [table[name] for table, name in globals_used(value)]
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
