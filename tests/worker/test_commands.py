@@ -100,7 +100,8 @@ def test_the_scripts_own_ranks_are_forked_and_draw_numbers_of_their_own(project)
     drawn = {event["rank"]: event["drawn"] for event in project.events("train")}
     assert all(left != right for left, right in zip(drawn[0], drawn[1], strict=True))
     one = project.run("ranks.py", {"devices": 1}, task="pilot")
-    assert one.metrics["train/samples_per_step"] == 8
+    four = project.run("ranks.py", {"devices": 4}, task="pilot")
+    assert one.metrics["train/samples_per_step"] == four.metrics["train/samples_per_step"] == 8
 
 
 @pytest.mark.slow

@@ -23,7 +23,8 @@ class Placement:
 
     @classmethod
     def of(cls, trainer: Any) -> "Placement":
-        kind = trainer.strategy.root_device.type
+        # In a rank that the settings add, `root_device` would look past the end of the project's own devices.
+        kind = (getattr(trainer.strategy, "parallel_devices", None) or [trainer.strategy.root_device])[0].type
         devices = tuple(trainer.device_ids) if kind == "cuda" else trainer.num_devices
         return cls(kind, devices, trainer.num_nodes, _strategy_name(trainer))
 
