@@ -41,6 +41,8 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
         if isinstance(owner, ModuleType):  # pickle finds a function by these
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
+        if hasattr(original, "__self__"):  # `random.seed.__self__` is a common way to reach the global generator
+            vars(replacement)["__self__"] = original.__self__
         setattr(owner, name, replacement)
 
     return install
