@@ -65,10 +65,10 @@ def test_ranks_draw_augmentations_of_their_own(workers, work):
 @pytest.mark.parametrize("devices", [1, 4])
 def test_other_devices_keep_the_global_batch_and_order_of_the_projects_own_two(devices, work):
     def train(settings):
-        own = {"trainer": {"devices": 2}}
+        own = {"trainer": {"devices": 2, "strategy": "ddp_find_unused_parameters_true"}}
         return work(trial(f"{rank_projects.__file__}:own_ranks", settings, recipe=own, max_epochs=2))
 
-    own, other = train({}), train({"devices": devices})
-    assert own.applied["batch_size"] == other.applied["batch_size"] == 16 and own.applied["devices"] == 2
+    own, other = train(DDP), train({"devices": devices})
     assert distance(weights(other), weights(own)) < 1e-5
+    assert own.applied["batch_size"] == other.applied["batch_size"] == 16 and own.applied["devices"] == 2
     assert f"devices={devices} overrides the project's own 2." in other.notes
