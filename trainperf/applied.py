@@ -74,8 +74,11 @@ class Ledger:
     def note_override(self, key: str, own: Any) -> None:
         """Say so if the key was given, and what runs is not the project's own choice."""
         if key in self.asked.given() and getattr(self.applied, key) != own:
-            asked = values.show(getattr(self.asked, key))
-            self.note(NoteKind.OVERRIDE, f"{key}={asked} overrides the project's own {values.show(own)}.")
+            self.note_overriding(key, own)
+
+    def note_overriding(self, key: str, own: Any) -> None:
+        asked = values.show(getattr(self.asked, key))
+        self.note(NoteKind.OVERRIDE, f"{key}={asked} overrides the project's own {values.show(own)}.")
 
     def note(self, kind: NoteKind, text: str) -> None:
         if text in self.notes:

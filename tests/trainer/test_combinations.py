@@ -134,7 +134,7 @@ def shrink(trainer, module, *_):
 
 
 CALLBACKS = {
-    "none": lambda: [],
+    "none": list,
     "thaw": lambda: [callbacks.LambdaCallback(on_train_epoch_start=thaw)],
     "each batch": lambda: [callbacks.LambdaCallback(on_train_batch_end=shrink)],
     "each backward": lambda: [

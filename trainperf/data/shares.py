@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,8 +9,6 @@ import numpy as np
 from trainperf.rules import Split
 
 Item = TypeVar("Item")
-# The start and the end of a run of samples in a batch.
-Span = tuple[int, int]
 
 
 class Share(NamedTuple):
@@ -19,10 +16,6 @@ class Share(NamedTuple):
 
     samples: int
     total: int
-
-
-def even_spans(samples: int, pieces: int) -> list[Span]:
-    return list(pairwise(-(-samples * piece // pieces) for piece in range(pieces + 1)))
 
 
 def micro_batches(count: int, split: Split, rank: int) -> list[np.ndarray]:

@@ -64,8 +64,7 @@ class Techniques:
         given = self.ledger.asked.given().get(key, projects_value)
         uses_it = projects_value != DEFAULTS[key]
         if uses_it and given != projects_value:
-            ours, projects = str(given).lower(), str(projects_value).lower()
-            self.ledger.note(NoteKind.OVERRIDE, f"{key}={ours} overrides the project's own {projects}.")
+            self.ledger.note_overriding(key, projects_value)
             if switch_off:
                 self.undo.callback(switch_off())
         yield
@@ -87,7 +86,7 @@ def _apply_tf32(techniques: Techniques, device: torch.device) -> None:
     if given == "tf32":
         techniques.attempt("precision", tf32, device)
     elif given == "fp32" and allows_tf32():
-        ledger.note(NoteKind.OVERRIDE, "precision=fp32 overrides the project's own tf32.")
+        ledger.note_overriding("precision", "tf32")
         techniques.undo.callback(no_tf32())
     elif ledger.applied.precision == "fp32" and allows_tf32() and has_hardware("tf32", device):
         ledger.record(precision="tf32")

@@ -80,10 +80,6 @@ def around_restoring_weights(undo: ExitStack, trainer: Any) -> Wrapping:
     return wrap(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks")
 
 
-def around_dumping_checkpoint(undo: ExitStack, trainer: Any) -> Wrapping:
-    return wrap(undo, trainer._checkpoint_connector, "dump_checkpoint")
-
-
 def around_plateau_metric(undo: ExitStack, trainer: Any) -> Wrapping:
     """Of `(name)`, giving the value that a ReduceLROnPlateau scheduler steps on."""
     return wrap(undo, trainer.fit_loop.epoch_loop, "_get_monitor_value")

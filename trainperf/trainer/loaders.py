@@ -21,13 +21,13 @@ from trainperf.data.loaders.folder_cache import use_cache
 from trainperf.data.loaders.randomness import fresh_randomness, reseed_generators
 from trainperf.data.loaders.tap import Arrival, Tap
 from trainperf.data.shares import Share
+from trainperf.data.spans import spans_to_collate
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples
 from trainperf.notes import NoteKind
 from trainperf.rules import Split, split_batch
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.lightning_internals import wrap
-from trainperf.trainer.splitting.pieces import spans_to_collate
 from trainperf.trainer.world import World
 
 _PIPELINE = ("loader", "workers", "prefetch", "cache")

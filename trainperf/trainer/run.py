@@ -126,10 +126,8 @@ def _prepare_model(trainer: Any, techniques: Techniques, loaders: Loaders) -> No
 
 
 def _prepare_steps(trainer: Any, techniques: Techniques, loaders: Loaders) -> None:
-    ledger, world = techniques.ledger, loaders.world
+    world = loaders.world
     apply_to_optimizers(techniques, trainer.lightning_module, trainer.optimizers)
-    if ledger.asked.fused_optimizer and "fused_optimizer" not in ledger.no_effect:
-        _save_unfused(techniques.undo, trainer)
     if loaders.resizes and len(internals.training_loaders(trainer)) > 1:
         raise Unsupported("batch_size, micro_batch_size and devices need one training loader, and there are several.")
     if world.is_ours:
@@ -154,19 +152,6 @@ def _note_batch_norm(undo: ExitStack, loaders: Loaders) -> None:
             text = "BatchNorm sees only part of each batch, so this is not quite the same training."
             loaders.ledger.note(NoteKind.BATCH_NORM, text)
         original()
-
-
-def _save_unfused(undo: ExitStack, trainer: Any) -> None:
-    """A run that resumes from a checkpoint decides for itself whether to fuse."""
-
-    @internals.around_dumping_checkpoint(undo, trainer)
-    def dump(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = original(*args, **kwargs)
-        for state in checkpoint.get("optimizer_states", []):
-            for group in state.get("param_groups", []):
-                if group.get("fused"):
-                    group["fused"] = None
-        return checkpoint
 
 
 def _hold_schedulers_on_skipped_steps(undo: ExitStack, trainer: Any) -> None:

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trainperf import torch_internals
 from trainperf.data.loaders.samplers import RankShares
-from trainperf.data.shares import Share, Span
+from trainperf.data.shares import Share
+from trainperf.data.spans import Span
 from trainperf.generators import global_random_state
 
 # Given a batch's size and whether it is a worker's first, the spans of it to collate as batches of their own.

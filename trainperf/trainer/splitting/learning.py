@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from trainperf.data.shares import Share, Span
+from trainperf.data.shares import Share
+from trainperf.data.spans import Span, experiment_spans
 from trainperf.trainer.loaders import Loaders
 from trainperf.trainer.partial_use import RanksDiverged
 from trainperf.trainer.splitting.experiment import Rules, learn_rules
-from trainperf.trainer.splitting.pieces import Cutter, experiment_spans, with_tensors_copied
+from trainperf.trainer.splitting.pieces import Cutter, with_tensors_copied
 from trainperf.trainer.splitting.terms import Kind
 
 # A few samples may have no targets, or agree by chance.

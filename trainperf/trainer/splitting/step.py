@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from trainperf import torch_internals
 from trainperf.data.shares import Share
+from trainperf.data.spans import micro_spans
 from trainperf.errors import Unsupported
 from trainperf.generators import global_random_state
 from trainperf.notes import NoteKind
@@ -25,7 +26,7 @@ from trainperf.trainer.monitor import Monitor
 from trainperf.trainer.sharding import Sharded
 from trainperf.trainer.splitting.experiment import Rules
 from trainperf.trainer.splitting.learning import learn_from_batch
-from trainperf.trainer.splitting.pieces import Cutter, micro_spans, with_tensors_copied
+from trainperf.trainer.splitting.pieces import Cutter, with_tensors_copied
 from trainperf.trainer.splitting.reports import Joiner, Report
 from trainperf.trainer.splitting.terms import Kind, Number, ScalarValues, Term, read_terms
 from trainperf.trainer.splitting.weights import Weights

@@ -10,11 +10,11 @@ from trainperf import metrics
 from trainperf.errors import Diverged, TrainperfError, Unsupported
 from trainperf.files import writing
 from trainperf.measure.flops import matmul_rate
-from trainperf.measure.memory import local
 from trainperf.notes import Note, NoteKind
 from trainperf.techniques.compile import stop_compiling
 from trainperf.techniques.precision import has_hardware, tf32
 from trainperf.techniques.threads import threads
+from trainperf.torch_internals import local
 from trainperf.trainer.checkpoints import load_checkpoint
 from trainperf.trial import RESUME_FILE, Result
 from trainperf.worker.context import Worker
