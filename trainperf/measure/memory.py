@@ -9,7 +9,6 @@ import psutil
 import torch
 from torch import nn
 
-from trainperf.torch_internals import local as local
 from trainperf.torch_internals import sparse_parts
 
 MB = 2**20
