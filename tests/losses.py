@@ -25,7 +25,24 @@ def skipping(module, out, y):
     return F.cross_entropy(out, y) if (y >= 0).any() else 0 * out.sum()
 
 
+def rare_term(module, out, y):
+    """The first batch's first pieces lack it."""
+    loss, rare = F.cross_entropy(out, known(y)), y < 0
+    return loss + out[rare].square().mean() if rare.any() else loss
+
+
+def constant_without_targets(module, out, y):
+    return F.cross_entropy(out, y) if (y >= 0).any() else torch.zeros((), requires_grad=True)
+
+
+def term_from_a_step(module, out, y):
+    return F.cross_entropy(out, y) + (0.02 * out.square().sum() if module.global_step >= 2 else 0)
+
+
 DECOMPOSABLE = {
+    "rare_term": rare_term,
+    "constant_without_targets": constant_without_targets,
+    "term_from_a_step": term_from_a_step,
     "mean": lambda m, out, y: F.cross_entropy(out, known(y)),
     "ignored": lambda m, out, y: F.cross_entropy(out, y),
     "smoothed": lambda m, out, y: F.cross_entropy(out, y, label_smoothing=0.1),

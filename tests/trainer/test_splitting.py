@@ -289,3 +289,13 @@ def test_a_collate_function_that_leaves_samples_out():
         return projects.mlp()[0], DataLoader(rows, 8, collate_fn=without_the_last_class)
 
     assert_same_training(build)
+
+
+def test_lightnings_learning_rate_finder_sees_the_same_losses():
+    def curve(settings):
+        lightning.seed_everything(0, verbose=False)
+        module, train, _ = projects.mlp()
+        trainer = trainperf.attach(lightning.Trainer(**QUIET, accelerator="cpu"), trainperf.Settings(**settings))
+        return lightning.pytorch.tuner.Tuner(trainer).lr_find(module, train, num_training=6, max_lr=0.1).results["loss"]
+
+    assert curve(MICRO) == pytest.approx(curve({}), rel=1e-4)

@@ -155,22 +155,17 @@ def _tolerance(weights: list[torch.Tensor]) -> float:
 
 
 def _conclude(whole: _Pass, halves: list[_Pass], tolerance: float, shapes_vary: bool) -> Rules:
-    rules = Rules()
     counts_vary = shapes_vary or any(each.counts_vary for each in (whole, *halves))
     sizes = [half.samples for half in halves]
-    # A loop over the samples makes a term of each, and a half then has fewer.
-    by_term = len(whole.terms) > 1 and all(half.terms.keys() == whole.terms.keys() for half in halves)
-    for key, reading in whole.terms.items() if by_term else [(WHOLE_LOSS, whole.loss)]:
-        parts = [half.terms[key] if by_term else half.loss for half in halves]
-        kind, error = _best_kind(reading, parts, sizes, tolerance)
-        is_fixed = kind is Kind.COUNTED and not counts_vary and _follows_sizes(parts, sizes)
-        rules.kinds[key] = Kind.SAMPLES if is_fixed else kind
-        if error > tolerance:
-            rules.problem = (
-                "the loss of a batch does not follow from the losses of its halves, "
-                "as when it pairs samples or uses statistics of the batch"
-            )
-    rules.node = None if by_term else whole.loss.node
+    # A half lacks a term that needs certain samples.
+    absent = _Reading(0.0, 0.0, None, "")
+    terms = {key: (reading, [half.terms.get(key, absent) for half in halves]) for key, reading in whole.terms.items()}
+    rules = _fit(terms, sizes, tolerance, counts_vary)
+    as_one = _fit({WHOLE_LOSS: (whole.loss, [half.loss for half in halves])}, sizes, tolerance, counts_vary)
+    # A loop over the samples makes a term of each, and those cannot be matched.
+    is_loop = any(half.terms.keys() != whole.terms.keys() for half in halves) and not as_one.problem
+    if len(terms) == 1 or (rules.problem and is_loop):
+        rules, as_one.node = as_one, whole.loss.node
     # A teacher starts as a copy of its student, so that its first update leaves its values as they were.
     rules.per_call = whole.written - whole.changes.keys()
     for name, change in whole.changes.items():
@@ -182,6 +177,23 @@ def _conclude(whole: _Pass, halves: list[_Pass], tolerance: float, shapes_vary: 
             rules.losses.add(name)
         elif number and math.isclose(sum(numbers), number, rel_tol=tolerance):
             rules.summed.add(name)
+    return rules
+
+
+def _fit(
+    terms: dict[str, tuple[_Reading, list[_Reading]]], sizes: list[int], tolerance: float, counts_vary: bool
+) -> Rules:
+    """`terms` holds each term's reading on the whole, and on the halves."""
+    rules = Rules()
+    for key, (whole, parts) in terms.items():
+        kind, error = _best_kind(whole, parts, sizes, tolerance)
+        is_fixed = kind is Kind.COUNTED and not counts_vary and _follows_sizes(parts, sizes)
+        rules.kinds[key] = Kind.SAMPLES if is_fixed else kind
+        if error > tolerance:
+            rules.problem = (
+                "the loss of a batch does not follow from the losses of its halves, "
+                "as when it pairs samples or uses statistics of the batch"
+            )
     return rules
 
 

@@ -15,26 +15,26 @@ from trainperf.trainer.splitting.experiment import Rules, learn_rules
 from trainperf.trainer.splitting.pieces import Cutter, with_tensors_copied
 from trainperf.trainer.splitting.terms import Kind
 
-# A few samples may have no targets, or agree by chance.
-_ATTEMPTS = 4
+# Further sets of samples to try, as long as none has had a loss.
+_SPARE_ATTEMPTS = 3
 # Halves of this many samples have two each. A step that calls `squeeze` fails on one.
 _WITHOUT_SINGLES = 4
 
 
 def learn_from_batch(
-    loaders: Loaders, cutter: Cutter, step: Callable[[Any], Any], batch: Any, share: Share, thorough: bool
+    loaders: Loaders, cutter: Cutter, step: Callable[[Any], Any], batch: Any, share: Share, attempts: range
 ) -> Rules | None:
-    """Every rank must call it. None if no rank could make the experiment. `thorough` tries several sets of samples."""
+    """Every rank must call it. None if no rank could make the experiment. Each attempt takes other samples."""
     world, module, arrival = loaders.world, loaders.trainer.lightning_module, loaders.arrival
     # The ranks make as many passes as each other, since a pass may hold collectives.
     fewest = min(world.gather(share.samples))
-    micro, attempt = loaders.micro, 0
+    micro, attempt = loaders.micro, attempts.start
     learned: list[Rules] = []
 
     def make(span: Span) -> Any:
         return with_tensors_copied(cutter.cut(batch, arrival, share.samples, span))
 
-    while attempt < _ATTEMPTS and (spans := experiment_spans(fewest, micro, attempt)):
+    while attempt < attempts.stop + _SPARE_ATTEMPTS and (spans := experiment_spans(fewest, micro, attempt)):
         rules, failed = None, False
         try:
             with _precision_for_comparing(loaders.trainer):
@@ -46,7 +46,7 @@ def learn_from_batch(
             failed = True
         outcomes = world.gather((rules, failed))
         learned += [rules for rules, _ in outcomes if rules]
-        if learned and (not thorough or any(failed for _, failed in outcomes)):
+        if learned and (attempt + 1 >= attempts.stop or any(failed for _, failed in outcomes)):
             break
         if not any(failed for _, failed in outcomes):
             attempt += 1
@@ -54,10 +54,12 @@ def learn_from_batch(
             micro = _WITHOUT_SINGLES
         elif cutter.slices and loaders.collates_itself:
             # A step that packs sequences expects its longest to fill the padding.
-            cutter.slices, micro, attempt = False, loaders.micro, 0
+            cutter.slices, micro, attempt = False, loaders.micro, attempts.start
         else:
             break
-    return _agreed(learned) if learned else None
+    for rules in learned:
+        rules.per_call = set.intersection(*(each.per_call for each in learned))
+    return joined_rules(learned) if learned else None
 
 
 def _precision_for_comparing(trainer: Any) -> contextlib.AbstractContextManager[Any]:
@@ -67,13 +69,13 @@ def _precision_for_comparing(trainer: Any) -> contextlib.AbstractContextManager[
     return trainer.precision_plugin.train_step_context()
 
 
-def _agreed(learned: list[Rules]) -> Rules:
-    rules = learned[0]
-    for other in learned[1:]:
-        if other.by_term == rules.by_term:
-            counted = {key: kind for key, kind in other.kinds.items() if kind is Kind.COUNTED}
-            rules.kinds = other.kinds | rules.kinds | counted
-        rules.per_call &= other.per_call
+def joined_rules(learned: list[Rules]) -> Rules:
+    """The first that tells terms apart, with what the others saw and it did not: terms, and counts that vary."""
+    rules = next((each for each in learned if each.by_term), learned[0])
+    for other in learned:
+        if other.by_term == rules.by_term and other.node == rules.node:
+            varying = [key for key in other.counted if rules.kinds.get(key) is Kind.SAMPLES]
+            rules.kinds = other.kinds | rules.kinds | dict.fromkeys(varying, Kind.COUNTED)
         rules.summed |= other.summed
         rules.problem = rules.problem or other.problem
     return rules

@@ -25,13 +25,15 @@ from trainperf.trainer.loaders import Loaders
 from trainperf.trainer.monitor import Monitor
 from trainperf.trainer.sharding import Sharded
 from trainperf.trainer.splitting.experiment import Rules
-from trainperf.trainer.splitting.learning import learn_from_batch
+from trainperf.trainer.splitting.learning import joined_rules, learn_from_batch
 from trainperf.trainer.splitting.pieces import Cutter, with_tensors_copied
 from trainperf.trainer.splitting.reports import Joiner, Report
 from trainperf.trainer.splitting.terms import Kind, Number, ScalarValues, Term, read_terms
 from trainperf.trainer.splitting.weights import Weights
 
 Step = Callable[[Any], Any]
+# The sets of samples in the first experiment. A few samples may have no targets, or agree by chance.
+_FIRST_ATTEMPTS = 4
 
 
 def split_steps(undo: ExitStack, loaders: Loaders, monitor: Monitor) -> None:
@@ -44,6 +46,7 @@ def split_steps(undo: ExitStack, loaders: Loaders, monitor: Monitor) -> None:
     if loaders.splits_steps and getattr(strategy.model, "static_graph", False):
         raise Unsupported("micro_batch_size cannot accumulate under DDP's static_graph=True. Remove one of them.")
     splitter = _Splitter(loaders, monitor)
+    wrap(undo, strategy, "on_train_batch_start")(splitter.batch_start)
     if not module.automatic_optimization:
         wrap(undo, strategy, "backward")(splitter.manual_backward)
         return
@@ -58,48 +61,67 @@ class _Piece:
     samples: int  # none for a stand-in, which only keeps this rank in step with the others
 
 
+class _NewTerms(Exception):
+    """A piece's loss has a term that no experiment has seen."""
+
+
 class _Splitter:
     def __init__(self, loaders: Loaders, monitor: Monitor) -> None:
         self.loaders, self.monitor, self.world = loaders, monitor, loaders.world
         self.trainer, self.module = loaders.trainer, loaders.trainer.lightning_module
         self.cutter = Cutter(functools.partial(internals.as_the_step_gets_it, self.trainer))
-        self.rules = Rules()
+        self.rules, self.share = Rules(), Share(0, 0)
         self.zero_grad: Callable[[], None] | None = None
         self._learned_in: int | None = None  # the epoch
         self._signatures: set[tuple[str, ...]] = set()
+        self._position = 0  # of the piece that is running
         self._late_factor: Number | None = None
         # A sharded model's gradients are out of reach until its last backward pass.
         self._is_sharded = isinstance(self.trainer.strategy, Sharded) or self.world.own.strategy != "ddp"
 
-    def training_step(self, original: Any, batch: Any, *args: Any) -> Any:
-        share = self.monitor.share
+    def batch_start(self, original: Any, batch: Any, batch_idx: int) -> None:
+        self.share = self.loaders.share_of(batch, batch_idx)
+        if not self.share.total:
+            raise Unsupported(
+                f"A {type(batch).__name__} cannot be split, as there is no telling its number of samples."
+            )
+        original(batch, batch_idx)
 
+    def training_step(self, original: Any, batch: Any, *args: Any) -> Any:
         def unwrapped(piece: Any) -> Any:  # not through DDP, which would expect a backward pass
             return self.module.training_step(piece, *args)
 
         # A loss often gains a term with an epoch. The ranks must all experiment at once.
         if self._learned_in != self.trainer.current_epoch:
-            self._learn(unwrapped, batch, share)
-        pieces = self._pieces(batch, share)
-        weights = Weights(self.world, self.rules, share)
-        if len(pieces) > 1 and self.rules.counted and not self._can_rescale():
-            weights.settle(self._count_ahead(unwrapped, pieces, weights))
-        return self._run(lambda piece: original(piece, *args), pieces, weights)
+            self._learn(unwrapped, batch, range(1 if self.rules.kinds else _FIRST_ATTEMPTS))
+        pieces = self._pieces(batch, self.share)
+        while True:
+            weights = Weights(self.world, self.rules, self.share)
+            try:
+                if len(pieces) > 1 and self.rules.counted and not self._can_rescale():
+                    weights.settle(self._count_ahead(unwrapped, pieces, weights))
+                return self._run(lambda piece: original(piece, *args), pieces, weights)
+            except _NewTerms:
+                pass  # outside this block, the piece's activations are freed
+            self._learn(unwrapped, batch, range(max(0, self._position - 1), self._position + 1))
 
     def _run(self, step: Step, pieces: list[_Piece], weights: Weights) -> Any:
         """Every backward pass but the last, which Lightning runs with its hooks on the loss that is returned."""
         module, strategy = self.module, self.trainer.strategy
-        per_call = Snapshot(module, frozen_weights=True, only=self.rules.per_call) if self.rules.per_call else None
+        per_call = self._per_call_state() if len(pieces) > 1 else None
         reports = [Report(piece.samples) for piece in pieces]
         for number, (piece, report) in enumerate(zip(pieces, reports, strict=True)):
-            left = len(pieces) - 1 - number
+            self._position, left = number, len(pieces) - 1 - number
             with ExitStack() as undo:
-                if number and per_call:
-                    per_call.restore()
                 if left and hasattr(strategy, "block_backward_sync"):
                     undo.enter_context(strategy.block_backward_sync())
                 self.monitor.mark("forward")
                 loss, terms = self._forward(step, piece.make(), report, logs=len(pieces) == 1)
+                if len(pieces) > 1 and (not number or self.zero_grad) and self._is_worth_learning(terms):
+                    if per_call:
+                        per_call.restore()
+                    raise _NewTerms
+                self._note_unknown(terms)
                 if not number and self.zero_grad:
                     self.zero_grad()
                 factor = weights.add(terms, loss, piece.samples, left, late=self._is_sharded)
@@ -109,6 +131,8 @@ class _Splitter:
                     _scale_gradients(module, factor)
                 if loss is not None and left:
                     self._backward(loss)
+                if left and per_call:
+                    per_call.restore()
         return self._joined(loss, weights, [report for report in reports if report.samples] or reports, len(pieces))
 
     def _forward(self, step: Step, batch: Any, report: Report, logs: bool) -> tuple[torch.Tensor | None, list[Term]]:
@@ -120,10 +144,10 @@ class _Splitter:
         loss = report.output.get("loss") if isinstance(report.output, Mapping) else report.output
         if not torch.is_tensor(loss) or not loss.requires_grad or loss.numel() != 1:
             return None, []
-        loss, terms = read_terms(loss, scalars.values if scalars else None)
-        if not all(map(self.rules.knows, terms)):
-            self._meet_new_terms(terms)
-        return loss, terms
+        return read_terms(loss, scalars.values if scalars else None)
+
+    def _per_call_state(self) -> Snapshot | None:
+        return Snapshot(self.module, frozen_weights=True, only=self.rules.per_call) if self.rules.per_call else None
 
     def _backward(self, loss: torch.Tensor) -> None:
         plugin = self.trainer.precision_plugin
@@ -172,57 +196,62 @@ class _Splitter:
 
     def _count_ahead(self, step: Step, pieces: list[_Piece], weights: Weights) -> torch.Tensor:
         """Terms with different counts share one gradient, so an extra forward pass must find their totals first."""
-        module, counts = self.module, []
-        before, per_call = Snapshot(module), Snapshot(module, frozen_weights=True, only=self.rules.per_call)
-        restore_random = global_random_state(module.device)
-        for piece in pieces:
-            with self.trainer.precision_plugin.train_step_context():
-                terms = self._forward(step, with_tensors_copied(piece.make()), Report(piece.samples), logs=False)[1]
-            counts.append(weights.counts(terms, piece.samples))
-            del terms  # and with them, the piece's activations
-            per_call.restore()
-        before.restore()
-        restore_random()
+        counts, per_call = [], self._per_call_state()
+        with ExitStack() as undo:
+            undo.callback(Snapshot(self.module).restore)
+            undo.callback(global_random_state(self.module.device))
+            for self._position, piece in enumerate(pieces):
+                with self.trainer.precision_plugin.train_step_context():
+                    terms = self._forward(step, with_tensors_copied(piece.make()), Report(piece.samples), logs=False)[1]
+                if per_call:
+                    per_call.restore()
+                if self._is_worth_learning(terms):
+                    raise _NewTerms
+                counts.append(weights.counts(terms, piece.samples))
+                del terms  # and with them, the piece's activations
         return torch.stack(counts).sum(0)
 
     def manual_backward(self, original: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """Such a step moves the weights itself, so it cannot be run as an experiment. Its graph has to do."""
         if loss.numel() != 1 or loss.grad_fn is None:
             return original(loss, *args, **kwargs)
-        share = self.monitor.share
-        weights = Weights(self.world, self.rules, share)
+        weights = Weights(self.world, self.rules, self.share)
         loss, terms = read_terms(loss, None)
-        self._meet_new_terms(terms)
+        self._note_unknown(terms)
         with weights.hooks:
-            weights.add(terms, loss, share.samples, left=0, late=False)
+            weights.add(terms, loss, self.share.samples, left=0, late=False)
             return original(loss, *args, **kwargs)
 
-    def _learn(self, step: Step, batch: Any, share: Share) -> None:
+    def _learn(self, step: Step, batch: Any, attempts: range) -> None:
         self._learned_in = self.trainer.current_epoch
-        if learned := learn_from_batch(self.loaders, self.cutter, step, batch, share, thorough=not self.rules.kinds):
-            # These few samples may not show that a count varies, where earlier ones did.
-            if learned.node == self.rules.node and learned.kinds.keys() == self.rules.kinds.keys():
-                learned.kinds |= {key: Kind.COUNTED for key in self.rules.counted if learned.kinds[key] is Kind.SAMPLES}
-            self.rules = learned
+        if learned := learn_from_batch(self.loaders, self.cutter, step, batch, self.share, attempts):
+            self.rules = joined_rules([learned, self.rules]) if self.rules.kinds else learned
             if learned.problem:
                 text = f"Splitting the batch changes the training: {learned.problem}."
                 self.loaders.ledger.note(NoteKind.DIFFERENT_TRAINING, text)
 
-    def _meet_new_terms(self, terms: list[Term]) -> None:
-        """The loss has a term that no experiment has seen. Until one has, its graph says how it adds up."""
-        new = [term for term in terms if not self.rules.knows(term)]
-        if self.rules.kinds and not any(term.gradient for term in new):  # as in `0 * outputs.sum()`
-            return
+    def _unknown(self, terms: list[Term]) -> list[Term]:
+        """Less those that add nothing, as `0 * outputs.sum()` does for a piece without targets."""
+        return [term for term in terms if not self.rules.knows(term) and term.value != 0]
+
+    def _is_worth_learning(self, terms: list[Term]) -> bool:
+        """Whether to begin the step again after an experiment. Other ranks would not join it."""
+        if self.trainer.world_size > 1 or not self._unknown(terms):
+            return False
         signature = tuple(term.node.name() for term in terms)
-        if self.rules.kinds and self.trainer.world_size == 1 and signature not in self._signatures:
-            self._signatures.add(signature)
-            self._learned_in = None
-            return
-        is_plain = set(self.rules.kinds.values()) in ({Kind.SAMPLES}, {Kind.SUM})
-        if any(term.likely_kind is Kind.SUM or (term.likely_kind is None and not is_plain) for term in new):
-            kinds = " and ".join(sorted({self.rules.kind_of(term).value for term in new}))
-            text = f"The loss could not be tried on parts of a batch, or is compiled. It is taken to be {kinds}."
-            self.loaders.ledger.note(NoteKind.UNCERTAIN, text)
+        is_new = signature not in self._signatures
+        self._signatures.add(signature)
+        return is_new
+
+    def _note_unknown(self, terms: list[Term]) -> None:
+        """Without an experiment, a term's graph says how it adds up. Only a single mean leaves no doubt."""
+        is_uniform = set(self.rules.kinds.values()) in ({Kind.SAMPLES}, {Kind.SUM})
+        for term in terms:
+            likely, kind = term.likely_kind, self.rules.kind_of(term)
+            is_plain = is_uniform if likely is None else likely is kind is not Kind.SUM and not self.rules.kinds
+            if not is_plain and self._unknown([term]):
+                text = f"A part of the loss is compiled or could not be tried alone. It is taken to be {kind.value}."
+                self.loaders.ledger.note(NoteKind.UNCERTAIN, text)
 
 
 def _scale_gradients(module: torch.nn.Module, factor: Any) -> None:
