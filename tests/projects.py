@@ -397,3 +397,15 @@ def deep(norm=False):
     blocks = [Residual("batch" if norm else "group", 0) for _ in range(6)]
     model = nn.Sequential(nn.Conv2d(3, 8, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
     return Supervised(model), *loaders(3, 32, 32, count=64, batch=16)
+
+
+class Overwriting(Supervised):
+    """It replaces its batch's ids by their embeddings, as graph networks do."""
+
+    def training_step(self, batch, batch_idx):
+        batch["x"] = self.model(batch["x"])
+        return F.cross_entropy(batch["x"], batch["y"])
+
+
+def overwriting():
+    return Overwriting(nn.Embedding(9, 4)), DataLoader([{"x": i % 9, "y": i % 4} for i in range(64)], 8)

@@ -112,3 +112,9 @@ def test_a_module_that_cannot_be_profiled_is_still_timed(work):
     assert result.status == "ok" and has_note(result.notes, NoteKind.NOT_MEASURED), result.traceback
     evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
     assert evidence.kernel_ms is None and phases_and_bottleneck(evidence, result)[0]["forward"] > 0
+
+
+def test_a_step_that_changes_its_batch_can_be_replayed(work):
+    result = work(trial("overwriting", {"micro_batch_size": 4}, task="diagnose"))
+    assert result.status == "ok", result.traceback
+    assert json.loads(Path(result.folder, EVIDENCE_FILE).read_text())["samples_per_step"] == 8

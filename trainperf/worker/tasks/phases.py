@@ -1,6 +1,7 @@
 """Split a step's time into phases, and run the experiments that confirm which one limits it."""
 
 import contextlib
+import functools
 import itertools
 import resource
 import time
@@ -12,6 +13,7 @@ from typing import Any
 import psutil
 import torch
 
+from trainperf.data.loaders.tap import Arrival
 from trainperf.errors import Unsupported
 from trainperf.evidence import Evidence
 from trainperf.measure.clock import compilations
@@ -20,6 +22,7 @@ from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.trainer.lightning_internals import training_loaders, wrap
 from trainperf.trainer.rehearsal import Done
+from trainperf.trainer.splitting.pieces import with_tensors_copied
 
 PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
 _SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400
@@ -45,6 +48,13 @@ class Phases:
         self.flush()
         totals, self.totals = self.totals, defaultdict(float)
         return totals
+
+    def apart(self, work: Callable[..., Any], *args: Any) -> Any:
+        """For our own work, which belongs to no phase."""
+        self.flush()
+        result = work(*args)
+        self.last = time.perf_counter()
+        return result
 
     def within(self, name: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.flush()
@@ -101,15 +111,18 @@ class Experiments:
             self.sources.append(_Replayable(self, prepared))
             return self.sources[-1]
 
+        # The backward passes of all micro-batches but the last go straight to the plugin.
+        wrap(undo, self.trainer.precision_plugin, "backward")(functools.partial(self.phases.within, "backward"))
         latest = loaders.arrival
 
         @wrap(undo, self.trainer.precision_plugin, "convert_input")
         def receive(original: Any, batch: Any) -> Any:
             # A replayed batch does not pass the loader again, and is still to be split as it was the first time.
             nonlocal latest
-            if latest.batch is batch:
-                loaders.arrival = latest
-            latest = loaders.arrival
+            if loaders.arrival.share:
+                latest = loaders.arrival
+            if self.replaying and latest.share:
+                loaders.arrival = Arrival(batch, latest.share, self.phases.apart(with_tensors_copied, latest.parts))
             return original(batch)
 
     def _steps(self, count: int) -> Generator[None, None, dict[str, float]]:
@@ -188,7 +201,7 @@ class Experiments:
 
 
 class _Replayable:
-    """Stands in for a training loader, and gives its next batch, or while replaying its latest one.
+    """Stands in for a training loader, and gives its next batch, or while replaying the same one.
 
     It never runs out, so Lightning ends each epoch by its length, and experiments can read from it in between.
     """
@@ -196,7 +209,7 @@ class _Replayable:
     def __init__(self, experiments: Experiments, loader: Any) -> None:
         self._experiments, self._loader = experiments, loader
         self.batches = self._epochs()
-        self._latest: Any = None
+        self._replayed: Any = None
 
     def _epochs(self) -> Iterator[Any]:
         while True:
@@ -208,10 +221,14 @@ class _Replayable:
                 raise Unsupported("The training loader gives no batch, or cannot be read a second time.")
 
     def __iter__(self) -> Iterator[Any]:
+        phases = self._experiments.phases
         while True:
-            if not self._experiments.replaying or self._latest is None:
-                self._latest = self._experiments.phases.within("input", next, self.batches)
-            yield self._latest
+            if not self._experiments.replaying:
+                yield phases.within("input", next, self.batches)
+                continue
+            if self._replayed is None:
+                self._replayed = next(self.batches)
+            yield phases.apart(with_tensors_copied, self._replayed)  # a step may change its batch, as graph networks do
 
     def __len__(self) -> int:
         return len(self._loader)
