@@ -92,11 +92,14 @@ def test_the_sharded_checkpoint():
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before the epoch ended")
-def test_the_checkpoint_from_the_middle_of_an_epoch():
-    module, *data = project()
-    trainer = trainperf.Trainer(trainperf.Settings(micro_batch_size=4), accelerator="cpu", max_epochs=1, **QUIET)
-    trainer.fit(module, *data, ckpt_path=RELEASED / "mid_epoch.ckpt")
-    assert trainer.global_step == 6
+@pytest.mark.parametrize("micro", [4, None])
+def test_the_checkpoint_from_the_middle_of_an_epoch(micro):
+    """It counted micro-batches. Lightning begins the loader anew, so this one begins where the epoch had stopped."""
+    module, train, _ = project()
+    rest_first = torch.utils.data.Subset(train.dataset, [*range(16, 48), *range(16)])
+    trainer = trainperf.Trainer(trainperf.Settings(micro_batch_size=micro), accelerator="cpu", max_epochs=1, **QUIET)
+    trainer.fit(module, torch.utils.data.DataLoader(rest_first, 8), ckpt_path=RELEASED / "mid_epoch.ckpt")
+    assert trainer.global_step == 6 and distance(module, dict(torch.load(RELEASED / "weights.pt"))) < 1e-6
 
 
 def test_the_returned_types_are_at_the_top_too():

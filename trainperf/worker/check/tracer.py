@@ -234,7 +234,7 @@ def _attributes(module: nn.Module) -> Any:
 
 
 def _global_generators() -> list[Any]:
-    return [torch.default_generator, random.seed.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+    return [torch.default_generator, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
 
 
 def _draw(generator: Any) -> None:
