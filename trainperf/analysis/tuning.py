@@ -6,6 +6,7 @@ from typing import Any
 
 from trainperf.analysis.gate import Check
 from trainperf.analysis.search import Added
+from trainperf.equivalence import Equivalence
 from trainperf.settings import Settings
 from trainperf.trial import SCHEMA
 
@@ -43,6 +44,7 @@ class Tuning:
     # The quality metric, and whether its goal is `max`, `min` or unknown.
     metric: str | None = None
     goal: str | None = None
+    equivalence: Equivalence | None = None
     tolerance: float
     objective: str
     # Compiling and filling a cache, and the steps after which that is repaid.

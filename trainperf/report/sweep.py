@@ -9,6 +9,7 @@ from trainperf import metrics
 from trainperf.analysis.contrast import can_differ, workload
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.seeds import same_seed_notes
+from trainperf.equivalence import NOT_CHECKED
 from trainperf.report.terminal import figure, quality_header, table
 from trainperf.trial import LOG_FILE, Result, overrides
 
@@ -27,7 +28,7 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
     keys, cells = _settings_columns(results, varied)
     named = {result.metric for result in results if result.metric}
     quality = quality_header(named.pop() if len(named) == 1 else None)
-    headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality]
+    headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality, "training"]
     several_workloads = any(workload(result) != workload(results[0]) for result in results)
     ratios = _ratios(results, several_workloads)
     rows = [[str(i + 1), *cells[i], *_figures(result, ratios[i])] for i, result in enumerate(results)]
@@ -84,13 +85,14 @@ def _ratios(results: list[Result], several_workloads: bool) -> list[str]:
 
 def _figures(result: Result, ratio: str) -> list[str]:
     if result.status != "ok":
-        return [result.status, "", "", "", "", ""]
+        return [result.status, "", "", "", "", "", ""]
     measured = result.metrics
     is_share = result.metric == metrics.VAL_ACCURACY
     quality = figure(result.quality, percent=True) if is_share else _precise(result.quality)
     wait = f"{measured[metrics.DATA_WAIT]:.0%}" if metrics.DATA_WAIT in measured else "-"
     speed, memory = figure(measured.get(metrics.SAMPLES_PER_S)), figure(measured.get(metrics.PEAK_MB))
-    return [speed, ratio, memory, wait, f"{measured.get(metrics.WARMUP_S, 0):.1f} s", quality]
+    verdict = result.equivalence.verdict if result.equivalence else NOT_CHECKED
+    return [speed, ratio, memory, wait, f"{measured.get(metrics.WARMUP_S, 0):.1f} s", quality, verdict]
 
 
 def _precise(value: float | None) -> str:

@@ -10,6 +10,7 @@ from rich.console import Console
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
+from trainperf.equivalence import DIFFERS, SAME, Equivalence
 from trainperf.notes import NoteKind, has_note
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure, table
@@ -33,6 +34,8 @@ def headline(tuning: Tuning) -> str:
 
 def facts(tuning: Tuning) -> list[str]:
     sentences = [_quality(tuning)]
+    if tuning.equivalence and (tuning.overrides or tuning.equivalence.verdict != SAME):
+        sentences.append(_equivalence(tuning.equivalence))
     if tuning.overrides:
         text = f"Peak memory {figure(tuning.peak_mb)} MB against {figure(tuning.baseline_peak_mb)}."
         if tuning.samples_per_s:
@@ -61,6 +64,15 @@ def _quality(tuning: Tuning) -> str:
     ):
         text += f" {direction_sentence(tuning.metric, tuning.goal)}"
     return text
+
+
+def _equivalence(equivalence: Equivalence) -> str:
+    if equivalence.verdict == DIFFERS:
+        return f"The training differs from plain Lightning's, because of {' with '.join(equivalence.at_fault)}."
+    if equivalence.verdict == SAME:
+        left_out = f" (not compared: {', '.join(equivalence.left_out)})" if equivalence.left_out else ""
+        return f"The training is the same as plain Lightning's over a few short epochs{left_out}."
+    return " ".join(equivalence.notes())
 
 
 def _chosen(tuning: Tuning) -> set[str]:

@@ -1,5 +1,6 @@
 """Pass a trial's folder on to MLflow. Delivery can be cut off and repeated at any point, and arrives once."""
 
+import dataclasses
 import json
 import re
 import socket
@@ -23,6 +24,7 @@ from trainperf.values import show
 FORMAT_TAG = "trainperf.format"
 SUMMARY_TAG = "trainperf.summary"
 NOTES_TAG = "trainperf.notes"
+EQUIVALENCE_TAG = "trainperf.equivalence"
 _FOLDER_TAG, _NAME_TAG, _HOST_TAG = "trainperf.folder", "trainperf.trial", "trainperf.host"
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
 # MLflow's limits.
@@ -105,6 +107,9 @@ class Tracker:
         self._log_metrics(run_id, final)
         tags = {"status": result.status, "reason": result.reason, "notes": " ".join(result.notes)}
         tags |= {"no_effect": "; ".join(f"{key}: {why}" for key, why in result.no_effect.items())}
+        if result.equivalence:
+            tags |= {"equivalence": result.equivalence.verdict}
+            tags |= {EQUIVALENCE_TAG: json.dumps(dataclasses.asdict(result.equivalence))}
         tags |= {SUMMARY_TAG: _summary(result), NOTES_TAG: _notes(result)}
         self.client.log_batch(
             run_id,

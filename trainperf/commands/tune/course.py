@@ -1,4 +1,4 @@
-"""The course of `trainperf tune`: diagnose, search, check the quality, and measure the winner again."""
+"""The course of `trainperf tune`: diagnose, search, check the winner, and measure it again."""
 
 import contextlib
 import math
@@ -16,6 +16,7 @@ from trainperf.commands.diagnose import examine
 from trainperf.commands.tune import fitting
 from trainperf.commands.tune.candidates import Candidate, Search
 from trainperf.commands.tune.quality import Gate
+from trainperf.commands.tune.sameness import Sameness
 from trainperf.commands.tune.summary import conclude
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError
 from trainperf.supervisor.rounds import Side
@@ -27,6 +28,8 @@ _MB = 2**20
 # The share of `memory_budget` that is used. The rest is for batches that are larger than those tried.
 _USABLE = 0.95
 _REPORT_SECONDS, _COMPILE_SECONDS, _CONFIRM_SECONDS = 3, 45, 60
+# The equivalence check takes about as long as this many pilots.
+_CHECK_PILOTS = 4
 
 
 def check_request(trial: Trial, choices: dict[str, list[Any]]) -> None:
@@ -55,7 +58,9 @@ def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], st
         finally:
             search.record()
     seconds = time.monotonic() - tuner.started
-    return conclude(search, trial, tuner.quality, tuner.gate, tuner.bench, tuner.notes, seconds)
+    notes = [*tuner.notes, *tuner.sameness.notes]
+    tuning = conclude(search, trial, tuner.quality, tuner.gate, tuner.bench, notes, seconds)
+    return replace(tuning, equivalence=tuner.sameness.of(search.best))
 
 
 def run_length(trial: Trial, measured: dict[str, float]) -> float | None:
@@ -84,6 +89,7 @@ class _Tuner:
     def __post_init__(self) -> None:
         self.session, self.budget = self.search.session, self.asked.options.budget or BUDGET
         self.end = self.started + self.budget - _REPORT_SECONDS
+        self.sameness = Sameness(self.search, self._say)
         self.search.round_seconds = min(3, max(self.search.round_seconds, self.budget / 400))
 
     def run(self) -> None:
@@ -105,6 +111,7 @@ class _Tuner:
             self._tell()
         self._search()
         self._check_quality()
+        self._check_equivalence()
         self._confirm()
 
     def _within(self, share: float) -> contextlib.ExitStack:
@@ -175,7 +182,7 @@ class _Tuner:
         planned = [key for key in space.order(search.facts) if search.moves(key)]
         bottleneck = f"The bottleneck is {search.facts.bottleneck}. " if search.facts.bottleneck else ""
         self._say(f"{bottleneck}Plan for {self.budget:g} s: try {', '.join(planned) or 'nothing'}.")
-        self._say("Then check the quality, and measure the winner again.")
+        self._say("Then check the quality and the equivalence, and measure the winner again.")
 
     def _search(self) -> None:
         search = self.search
@@ -241,7 +248,8 @@ class _Tuner:
             self.quality = self._unchecked(winner)
             return
         rounds = stats.MIN_ROUNDS * (winner.seconds + baseline.seconds + 2)
-        deadline = self.end - min(rounds, 0.4 * (self.end - time.monotonic()))
+        # What follows needs time too: the equivalence check, and the rounds that measure the winner again.
+        deadline = self.end - min(rounds + _CHECK_PILOTS * winner.seconds, 0.5 * (self.end - time.monotonic()))
         gate.plan((baseline, winner), deadline - time.monotonic(), self.run_steps)
         with contextlib.suppress(OutOfTime), self.session.until(deadline):
             if self._passes(winner):
@@ -266,6 +274,23 @@ class _Tuner:
                     if self._passes(other) and self.quality.verdict != "unchecked":
                         return
                     search.best, self.quality = before
+
+    def _check_equivalence(self) -> None:
+        search, winner = self.search, self.search.best
+        if self.asked.options.objective == "memory":
+            search.limit_mb = _USABLE * (self.asked.options.memory_budget or math.inf) / _MB
+        try:
+            with self._within(0.6):
+                self.sameness.settle(self._without)
+        finally:
+            if search.best is not winner:
+                self.quality = self._unchecked(search.best)
+        # Without a reason, nothing but time stands in the way of checking the quality of what is left.
+        if search.best is not winner and not self.quality.reason:
+            self.quality.reason = "the budget left no time for it"
+            with self._within(0.5):
+                if not self._passes(search.best) and search.fits(search.baseline):
+                    search.best, self.quality = search.baseline, self._unchecked(search.baseline)
 
     def _unchecked(self, candidate: Candidate) -> Check:
         baseline = self.search.baseline

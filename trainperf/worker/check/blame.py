@@ -55,6 +55,8 @@ def likely_cause(keys: list[str], finding: Finding) -> str:
     what, tried = finding.difference.what, finding.tried
     if what is What.CONTENT and (source := next((key for key in keys if key in ("cache", "loader")), None)):
         return _BY_SETTING[source]
+    if what is What.FAILURE:
+        return "something that the project does only after its first steps"
     if what in _BY_DIFFERENCE or tried is None:
         return _BY_DIFFERENCE[what]
     if "checkpointing" in keys:

@@ -19,6 +19,7 @@ _WEIGHT_ROUNDING = 8 * 2**-24
 
 
 class What(Enum):
+    FAILURE = auto()
     BATCH = auto()
     HOOKS = auto()
     GRADIENTS = auto()

@@ -18,7 +18,6 @@ from trainperf.measure.flops import FlopCounter
 from trainperf.measure.steady import Steady
 from trainperf.notes import NoteKind
 from trainperf.trainer import lightning_internals as internals
-from trainperf.trainer.loaders import Loaders
 from trainperf.trainer.rehearsal import Done
 from trainperf.worker.check.scope import Scope
 from trainperf.worker.check.sides import Watcher, seed_all
@@ -83,7 +82,7 @@ class Tracer(Watcher):
         for held in self._generators if manner.other_draws else ():
             _draw(held)
         self.trajectory.start, self._buffers = sketches(module.named_parameters()), _buffers(module)
-        if size := Loaders.size_of(trainer.train_dataloader):
+        if size := getattr(trainer.train_dataloader, "batch_size", None):
             ranks = self.scope.data_ranks if trainer.world_size > 1 else 1
             self.trajectory.batch = size * ranks * trainer.accumulate_grad_batches
         self.trajectory.has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)

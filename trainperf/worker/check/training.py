@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from trainperf.worker.check.differences import Difference, error, first_difference, gradient_error, size
+from trainperf.worker.check.differences import Difference, What, error, first_difference, gradient_error, size
 from trainperf.worker.check.peers import SideFailed
 from trainperf.worker.check.scope import KEEP_RANDOMNESS
 from trainperf.worker.check.sides import Sides
@@ -61,7 +61,14 @@ class TrainingCheck:
 
     def _judge(self, keys: Collection[str], manner: Manner) -> Finding:
         precision = self.sides.scope.precision
-        plain, tried = self._plain(manner), self._follow(keys, manner)
+        plain = self._plain(manner)
+        try:
+            tried = self._follow(keys, manner)
+        except SideFailed as failure:
+            # After a whole real run, or without random numbers, a failure is more likely to be the check's own.
+            if failure.out_of_memory or manner.steady or self.sides.worker.trial.task == "train":
+                raise
+            return Finding(Difference(What.FAILURE, f"Training fails where plain Lightning's does not ({failure})"))
         finding = Finding(None, None, gradient_error(tried, plain), error(tried.weights, plain.weights), tried=tried)
         if not first_difference(plain, tried, precision):
             return finding

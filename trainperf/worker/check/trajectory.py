@@ -1,6 +1,5 @@
 """What one side's training did, in a form that is small enough to keep and to send between ranks."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ from torch import nn
 
 from trainperf.trainer.checkpoints import gathered
 
-# A prime, so that a sketch's columns do not line up with those of a weight matrix.
-_WIDTH = 1021
+# Primes, so that they do not line up with the columns of a weight matrix.
+_WIDTH, _PERIOD = 1021, 4099
 Sketches = dict[str, np.ndarray]
 
 
@@ -52,18 +51,23 @@ def sketches(tensors: Iterable[tuple[str, Any]]) -> Sketches:
 
 
 def sketch(tensor: torch.Tensor) -> np.ndarray:
-    """A small tensor itself, and of a large one the sum of its rows with random signs, which preserves distances."""
+    """A small tensor itself, and of a large one sums of its elements with random signs, which preserves distances."""
     tensor = tensor.to_dense()
     values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).float()
     if len(values) > _WIDTH:
-        rows = nn.functional.pad(values, (0, -len(values) % _WIDTH)).view(-1, _WIDTH)
-        values = (rows * torch.from_numpy(_signs(len(rows))).to(rows.device)).sum(0)
+        # Signs by row alone would let the rows of a low-rank matrix cancel in every column at once.
+        scrambled = _rows(values, _PERIOD) * _signs(_PERIOD, values.device)
+        rows = _rows(scrambled.view(-1), _WIDTH)
+        values = (rows * _signs(len(rows), values.device)[:, None]).sum(0)
     return values.cpu().numpy().copy()
 
 
-@functools.cache
-def _signs(rows: int) -> np.ndarray:
-    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (rows, 1))
+def _rows(values: torch.Tensor, width: int) -> torch.Tensor:
+    return nn.functional.pad(values, (0, -len(values) % width)).view(-1, width)
+
+
+def _signs(count: int, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(count).choice(np.array([-1, 1], np.float32), count)).to(device)
 
 
 def minus(first: Sketches, second: Sketches) -> Sketches:

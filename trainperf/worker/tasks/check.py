@@ -46,7 +46,8 @@ def check(worker: Worker) -> None:
 
 def add_check(result: Result, worker: Worker) -> float:
     """Add the check's outcome to the result of the worker's fit. Returns the FLOPs for one sample, or 0."""
-    result.equivalence = Equivalence(verdict=NOT_CHECKED, reason="its process ended, perhaps for lack of memory")
+    result.equivalence = Equivalence(verdict=NOT_CHECKED, reason="its process ran out of time or memory")
+    earlier_notes, result.notes = result.notes, [*result.notes, *result.equivalence.notes()]
     worker.report(result)  # whatever becomes of the check, the result stands
     worker.log.write(phase="checking")
     worker.trainer.lightning_module.zero_grad()
@@ -55,7 +56,7 @@ def add_check(result: Result, worker: Worker) -> float:
     gc.collect()
     equivalence, flops = check_equivalence(worker)
     result.equivalence = equivalence
-    result.notes += equivalence.notes()
+    result.notes = [*earlier_notes, *equivalence.notes()]
     errors = {metrics.GRADIENT_ERROR: equivalence.gradient_error, metrics.WEIGHT_ERROR: equivalence.weight_error}
     result.metrics |= rounded(errors)
     return flops

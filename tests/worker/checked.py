@@ -1,0 +1,121 @@
+"""Projects that are awkward for the equivalence check."""
+
+import os
+import time
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import projects
+import pytorch_lightning as pl
+import torch
+from projects import Supervised, loaders
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+
+def network():
+    return projects.mlp()[0].model
+
+
+class Writing(Supervised):
+    def on_train_epoch_end(self):
+        self.note("epoch")
+        torch.save(self.global_step, Path(self.folder, "step.pt"))
+        assert torch.load(Path(self.folder, "step.pt")) == self.global_step
+        if self.global_step < 6:  # only the check's epochs are this short
+            os.remove(Path(self.folder, "precious"))
+
+    def on_train_end(self):
+        os.mkdir(Path(self.folder, "ended"))
+
+    def note(self, text):
+        with open(Path(self.folder, "log"), "a") as log:
+            print(text, file=log)
+
+
+class Alarm(L.Callback):
+    def on_exception(self, trainer, module, exception):
+        os.mkdir(Path(module.folder, "alarm"))
+
+
+def writing(folder):
+    module = Writing(network())
+    module.folder = folder
+    return module, *loaders(6, count=80), L.Trainer(max_epochs=2, callbacks=[Alarm()], logger=False, accelerator="cpu")
+
+
+class Unseeded(Supervised):
+    def training_step(self, batch, batch_idx):
+        noise = np.random.default_rng().normal(size=batch[0].shape)
+        return F.cross_entropy(self(batch[0] + torch.from_numpy(noise).float()), batch[1])
+
+
+def unseeded_step():
+    return Unseeded(network()), *loaders(6)
+
+
+class UnseededSamples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10**9
+
+    def __getitem__(self, i):
+        return torch.from_numpy(np.random.default_rng().normal(size=6)).float(), i % 4
+
+
+def unseeded_data():
+    module = Supervised(network())
+    module.model[0].weight.data += torch.from_numpy(np.random.default_rng().normal(size=(16, 6))).float()
+    return module, DataLoader(UnseededSamples(), 8)
+
+
+class Cramped(Supervised):
+    def training_step(self, batch, batch_idx):
+        if len(batch[0]) > 4 and not torch.is_autocast_enabled("cpu"):
+            raise torch.OutOfMemoryError("out of memory")
+        return super().training_step(batch, batch_idx)
+
+
+def cramped():
+    return Cramped(network()), *loaders(6, count=64, batch=16)
+
+
+class Older(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = network()
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.model(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=self.trainer.estimated_stepping_batches)
+        assert self.trainer.estimated_stepping_batches == 10
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+def older():
+    trainer = pl.Trainer(
+        max_epochs=2, accumulate_grad_batches=2, gradient_clip_val=0.1, logger=False, accelerator="cpu"
+    )
+    return Older(), loaders(6, count=77)[0], trainer
+
+
+class Tempting(Supervised):
+    """Two settings spare it a pause. Channels-last also doubles its gradients, and it has no metric to show that."""
+
+    def training_step(self, batch, batch_idx):
+        fused, harmed = (
+            self.trainer.optimizers[0].param_groups[0].get("fused"),
+            not self.model[0].weight.is_contiguous(),
+        )
+        time.sleep(0.03 * (not harmed) + 0.03 * (not fused))
+        return (2 if harmed else 1) * super().training_step(batch, batch_idx)
+
+    validation_step = None
+
+
+def tempting():
+    module, train, _ = projects.tempting()
+    return Tempting(module.model), train
