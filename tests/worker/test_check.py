@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -96,7 +97,7 @@ def test_the_image_loader(work, tmp_path):
 def test_a_command_with_ranks_of_its_own():
     script = Path(__file__).with_name("two_ranks.py")
     overrides = "-m", "micro_batch_size=4", "workers=1", "devices=2,1", "save=none"
-    status, text, content = command("run", *overrides, "--", "python", script, "group")
+    status, text, content = command("run", *overrides, "--", sys.executable, script, "group")
     outcomes = [each["equivalence"] for each in content["trials"]]
     assert status == 0 and [outcome["verdict"] for outcome in outcomes] == ["same", "same"], text
     assert [list(outcome["left_out"]) for outcome in outcomes] == [[], ["devices"]]
