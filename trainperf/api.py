@@ -43,7 +43,7 @@ def run(build: Build, settings: SettingsOrPath | None = None, **keys: Any) -> Re
     the recipe's `args`, `metric`, `goal`, `blocks` and `trainer`. A failed trial is a Result too: see its `status`.
     """
     trial = _trial(build, settings, keys)
-    with Display() as display, Session(trial.options, display) as session:
+    with Display() as display, Session.like(trial, display) as session:
         result = session.run(trial, labels([trial.config()])[0])
         if result.status != "ok":
             display.say(f"{result.status}: {result.reason}\n{result.traceback or ''}".strip())
@@ -126,7 +126,7 @@ def tune(
 def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> Tuning:
     started = time.monotonic()
     check_request(trial, choices)
-    with Display() as display, Session(trial.options, display) as session:
+    with Display() as display, Session.like(trial, display) as session:
         tuning = tune_trial(session, trial, choices, started)
         # First among the results, so that a file that cannot be written loses nothing.
         folder, text = Path(session.results[-1].folder or ""), as_settings_file(tuning, str(file or "tuned.yaml"))
@@ -148,7 +148,7 @@ def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> 
 def bench_trials(trials: list[Trial], names: list[str]) -> tuple[Comparison, bool]:
     """Also returns whether it was stopped early."""
     started = time.monotonic()
-    with Display() as display, Session(trials[0].options, display) as session:
+    with Display() as display, Session.like(trials[0], display) as session:
         comparison = bench_sides(session, list(map(Side, trials, names)), started)
         publish(session, comparison, session.results)
         return comparison, session.stopped
@@ -156,7 +156,7 @@ def bench_trials(trials: list[Trial], names: list[str]) -> tuple[Comparison, boo
 
 def diagnose_one(trial: Trial) -> Diagnosis:
     started = time.monotonic()
-    with Display() as display, Session(trial.options, display) as session:
+    with Display() as display, Session.like(trial, display) as session:
         diagnosis = diagnose_trial(session, trial, started)
         write_diagnosis(path := Path(session.results[0].folder or "", REPORT_FILE), diagnosis)
         for file in (path, Path(diagnosis.trace)):

@@ -19,7 +19,7 @@ class Project:
 
     def __init__(self, trials):
         shutil.copytree(SCRIPTS, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
-        self.launcher, self.trials = Launcher(), trials
+        self.launcher, self.trials = Launcher(preload=False), trials
 
     def start(self, line, settings=None, task="train", **options):
         words = line if isinstance(line, list) else [sys.executable, *line.split()]

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) 
 
 def _run_here(points: list[Point], results: list[Result]) -> None:
     first = points[0].trial
-    with Display(len(points)) as display, Session(first.options, display, is_first_node(first)) as session:
+    with Display(len(points)) as display, Session.like(first, display, is_first_node(first)) as session:
         session.results = results
         for point in points:
             display.trial_done(one_line(session.run(point.trial, label_of(point))))
@@ -84,7 +84,7 @@ def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Resul
     """Each of the launcher's jobs supervises one trial, wherever it lands."""
     job = functools.partial(_job, os.getcwd(), composer.command, [label_of(point) for point in points])
     # The session creates the store before the jobs can race to.
-    with Display() as display, Session(points[0].trial.options, display) as session:
+    with Display() as display, Session.like(points[0].trial, display) as session:
         display.say(f"Handing {len(points)} trials to {composer.launcher.rpartition('.')[2]}.")
         returns = composer.hydra.launch(composer.name, job, composer.arguments)
         results = [Result.from_json(done.return_value) for done in returns]
@@ -95,5 +95,5 @@ def _run_through_launcher(composer: Composer, points: list[Point]) -> list[Resul
 def _job(folder: str, command: list[str] | None, names: list[str], config: Any) -> dict[str, Any]:
     os.chdir(folder)
     trial = schema.to_trial(resolved(config, {}), command)
-    with Session(trial.options, first_node=is_first_node(trial)) as session:
+    with Session.like(trial, first_node=is_first_node(trial)) as session:
         return session.run(trial, names[HydraConfig.get().job.num]).to_json()

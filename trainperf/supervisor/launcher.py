@@ -61,11 +61,12 @@ class Job:
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, preload: bool = True) -> None:
+        """`preload` starts the server for build functions at once. A command has no use for it."""
         self._jobs: dict[str, Job] = {}
         self._count = 0
         # Each server with the start that it stands for, or None for build functions. The last used comes last.
-        self._servers: dict[Server, Any] = {FunctionServer(): None}
+        self._servers: dict[Server, Any] = {FunctionServer(): None} if preload else {}
         self._failed_starts: dict[Any, StartFailed] = {}
         # The devices and nodes of the commands whose ranks must each run them afresh.
         self._layouts: dict[Any, list[int]] = {}
@@ -118,8 +119,6 @@ class Launcher:
         self._servers.pop(server, None)
         self._servers[server] = start
         job.server = server
-        if isinstance(server, FunctionServer):
-            server.was_used = True
         if _forks(server):
             self._send(job, server)
 
@@ -129,9 +128,6 @@ class Launcher:
         if start in self._failed_starts:  # the rest of a sweep would only wait for the same failure
             raise self._failed_starts[start]
         idle = [server for server in self._servers if not self._jobs_on(server)]
-        for server in idle:
-            if isinstance(server, FunctionServer) and not server.was_used:
-                self._close(server)
         parked = [server for server in idle if isinstance(server, CommandServer)]
         room = _PARKED_SHARE * (machine.free_memory() + sum(server.memory for server in parked))
         while len(parked) >= _MOST_PARKED or sum(server.memory for server in parked) > max(room, 0):

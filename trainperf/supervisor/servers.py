@@ -35,7 +35,6 @@ class FunctionServer:
                 stderr=self._errors,
                 start_new_session=True,  # Ctrl-C is for the supervisor, which then ends the trials in good order
             )
-        self.was_used = False
 
     def fileno(self) -> int:
         assert self.channel

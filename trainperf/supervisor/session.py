@@ -40,8 +40,11 @@ class Watcher:
 
 
 class Session(contextlib.ExitStack):
-    def __init__(self, options: Options, watcher: Watcher | None = None, first_node: bool = True) -> None:
+    def __init__(
+        self, options: Options, watcher: Watcher | None = None, first_node: bool = True, preload: bool = True
+    ) -> None:
         super().__init__()
+        self._preload = preload
         self.options, self.watcher, self.first_node = options, watcher or Watcher(), first_node
         self.root = Path(RUNS_FOLDER).resolve()
         self.results: list[Result] = []
@@ -54,11 +57,16 @@ class Session(contextlib.ExitStack):
         self._fingerprint = functools.cache(folder_digest)
         self._git_tags: dict[str, dict[str, str]] = {}
 
+    @classmethod
+    def like(cls, trial: Trial, watcher: Watcher | None = None, first_node: bool = True) -> "Session":
+        """For trials with this one's options and kind of workload."""
+        return cls(trial.options, watcher, first_node, preload=not trial.recipe.command)
+
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as on_error:
             on_error.push(self)
             self.watcher.progress("starting")
-            self.launcher = Launcher()  # first, so that torch loads while MLflow does
+            self.launcher = Launcher(self._preload)  # first, so that torch loads while MLflow does
             self.callback(self.launcher.close)
             if self.first_node:
                 self.enter_context(store.mlflow_environment())

@@ -47,6 +47,13 @@ def shift_seeds(shift: int) -> None:
             if shift and isinstance(sampler.seed, int):
                 sampler.seed += shift
 
+    def take_over_images(images: Any) -> None:
+        @around(images.ImageDataModule, "__init__")
+        def construct(original: Any, data: Any, *args: Any, **kwargs: Any) -> None:
+            original(data, *args, **kwargs)
+            data.seed += shift
+
+    when_imported("trainperf.data.images.module", take_over_images)
     take_over("python", random, "seed", "a")
     when_imported("numpy.random", lambda module: take_over("numpy", module, "seed", "seed"))
     when_imported("torch", take_over_torch)
