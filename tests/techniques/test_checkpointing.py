@@ -1,5 +1,6 @@
 """A checkpointed model trains exactly as the plain one does, and ends in the same state."""
 
+import abc
 import copy
 import gc
 import itertools
@@ -339,3 +340,28 @@ def test_with_micro_batches_and_dropout():
 
     module, trainer = fit(build, {"checkpointing": "full", "micro_batch_size": 4})
     assert distance(module, fit(build, {"micro_batch_size": 4})[0]) == 0 and not trainer.notes
+
+
+class Holder(abc.ABC):  # noqa: B024
+    def __init__(self, x):
+        self.store = {"x": x}
+
+
+def test_blocks_that_pass_one_object_along_and_overwrite_it():
+    graph = abc.ABCMeta("Graph", (Holder,), {})  # made as PyTorch Geometric makes its batch's class
+    assert graph.__module__ == "abc"
+
+    class Layer(nn.Sequential):
+        def forward(self, batch):
+            batch.store["x"] = self[0](batch.store["x"]).sin()
+            return batch
+
+    class Network(projects.Supervised):
+        def forward(self, x):
+            return self.model(graph(x)).store["x"]
+
+    def build():
+        return Network(nn.Sequential(*(Layer(nn.Linear(6, 6)) for _ in range(3)))), projects.loaders(6)[0]
+
+    module, trainer = fit(build, {"checkpointing": "full"})
+    assert not trainer.no_effect and distance(module, fit(build)[0]) == 0

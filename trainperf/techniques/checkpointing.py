@@ -1,6 +1,7 @@
 """Recompute each block's activations in the backward pass instead of keeping them."""
 
 import functools
+import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -208,10 +209,15 @@ def _random_state(device: torch.device) -> torch.Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, dict | list | tuple):
-        return [t for member in (value.values() if isinstance(value, dict) else value) for t in _tensors(member)]
-    return [value] if isinstance(value, torch.Tensor) else []
+def _tensors(value: Any, depth: int = 5) -> list[torch.Tensor]:
+    """Also those inside an object such as a graph, so that a replay which misses them is seen to differ."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if not depth or isinstance(value, type | nn.Module | types.ModuleType):
+        return []
+    members = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+    members = members.values() if isinstance(members, dict) else members
+    return [tensor for member in members for tensor in _tensors(member, depth - 1)]
 
 
 def _samples(output: Any) -> list[torch.Tensor]:

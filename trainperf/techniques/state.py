@@ -158,7 +158,8 @@ def _is_helper(kind: type) -> bool:
     packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
     if issubclass(kind, type | enum.Enum | types.ModuleType) or not _MACHINERY.isdisjoint(packages):
         return False
-    return kind in _NAMESPACES or packages[0] not in sys.stdlib_module_names
+    # Any base counts: a class that a metaclass makes, as PyTorch Geometric's batches are, says that it is from `abc`.
+    return kind in _NAMESPACES or not sys.stdlib_module_names.issuperset(packages)
 
 
 @functools.lru_cache(maxsize=1024)
