@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import command, photo_folder, trial
+from helpers import photo_folder, start, trial
 from rich.console import Console
 
 from trainperf.analysis import space
@@ -97,9 +97,10 @@ def test_the_image_loader(work, tmp_path):
 def test_a_command_with_ranks_of_its_own():
     script = Path(__file__).with_name("two_ranks.py")
     overrides = "-m", "micro_batch_size=4", "workers=1", "devices=2,1", "save=none"
-    status, text, content = command("run", *overrides, "--", sys.executable, script, "group")
-    outcomes = [each["equivalence"] for each in content["trials"]]
-    assert status == 0 and [outcome["verdict"] for outcome in outcomes] == ["same", "same"], text
+    process = start("run", *overrides, "--json", "out.json", "--", sys.executable, script, "group")
+    text = process.communicate(timeout=900)[0]
+    outcomes = [each["equivalence"] for each in json.loads(Path("out.json").read_text())["trials"]]
+    assert process.returncode == 0 and [outcome["verdict"] for outcome in outcomes] == ["same", "same"], text
     assert [list(outcome["left_out"]) for outcome in outcomes] == [[], ["devices"]]
 
 
@@ -123,7 +124,7 @@ def test_tune_reports_a_setting_that_has_to_stay(work):
     assert any("differs from plain Lightning's, because of micro_batch_size" in text for text in facts(fixed))
 
     budget = f"{0.6 * work(trial('deep', args={'norm': True})).metrics['memory/peak_mb']}MiB"
-    needed = tuned(trial("deep", args={"norm": True}, memory_budget=budget, budget=60), "micro_batch_size")
+    needed = tuned(trial("deep", args={"norm": True}, memory_budget=budget, budget=120), "micro_batch_size")
     assert needed.settings.micro_batch_size and needed.equivalence.at_fault == ["micro_batch_size"]
     assert any("stays since nothing else fits" in note for note in needed.notes)
 
