@@ -184,9 +184,11 @@ class _Call:
         try:
             with record.replaying():
                 output = self.forward(*record.args, **record.kwargs)
+                # Now, since the output may be an object that the end of the replay puts back.
+                samples = _samples(output) if self.is_checked else []
         finally:
             _set_trainable(self.weights, trainable_now)
-        if self.is_checked and not _are_close(self.samples, _samples(output)):
+        if self.is_checked and not _are_close(self.samples, samples):
             habits.inexact("it gave another output, so it reads state or randomness from outside the model")
         habits.was_replayed = True
 
