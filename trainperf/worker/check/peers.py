@@ -40,7 +40,7 @@ class Peers:
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
         # A group of its own: a side that fails on one rank may leave the others within a collective of the default.
-        self._group = dist.new_group(backend="gloo") if ranks > 1 else None
+        self._group: Any = dist.new_group(backend="gloo") if ranks > 1 else None
 
     def gather(self, value: Value) -> list[Value]:
         values = [value] * self.ranks

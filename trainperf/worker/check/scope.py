@@ -57,7 +57,7 @@ class Scope:
     def settings_with(self, keys: Collection[str]) -> Settings:
         given = self.settings.given()
         chosen = {key: given[key] for key in (*keys, *self.kept) if key in given}
-        return Settings(**chosen | {"batch_size": self.batch})
+        return Settings(**chosen).with_changes(batch_size=self.batch)
 
     def shrunk(self) -> "Scope | None":
         """With less to hold in memory: half the batch, or else a reference that saves memory as the settings do."""

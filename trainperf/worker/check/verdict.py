@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from trainperf.equivalence import DIFFERS, NOT_CHECKED, SAME, Equivalence
@@ -54,8 +54,10 @@ def _conclude(sides: Sides, training: TrainingCheck, started: float) -> Equivale
         data_keys = tuple(key for key in data_keys if key != "cache")
     if not scope.training_suspects and not scope.kept:
         equivalence.gradient_error = equivalence.weight_error = 0.0
-    checks: list[tuple[tuple[str, ...], Callable[..., Finding]]]
-    checks = [(scope.training_suspects, training.compare), (data_keys, DataCheck(sides).compare)]
+    checks: list[tuple[tuple[str, ...], Callable[[Collection[str]], Finding]]] = [
+        (scope.training_suspects, training.compare),
+        (data_keys, DataCheck(sides).compare),
+    ]
     for keys, compare in checks:
         if not keys:
             continue
@@ -68,13 +70,7 @@ def _conclude(sides: Sides, training: TrainingCheck, started: float) -> Equivale
             equivalence.weight_error = _finite(finding.weight_error)
         equivalence.left_out |= finding.left_out
         if finding.difference:
-            deadline = time.monotonic() + max(_BLAME_SECONDS, time.monotonic() - started)
-            culprits, finding = at_fault(
-                keys,
-                finding,
-                compare,
-                lambda end=deadline: sides.peers.from_first(time.monotonic() < end),  # type: ignore[misc]
-            )
+            culprits, finding = at_fault(keys, finding, compare, _timer(sides.peers, time.monotonic() - started))
             assert finding.difference
             cause = likely_cause(culprits, finding)
             return replace(equivalence, verdict=DIFFERS, reason=finding.difference.text, at_fault=culprits, cause=cause)
@@ -84,6 +80,12 @@ def _conclude(sides: Sides, training: TrainingCheck, started: float) -> Equivale
     if equivalence.verdict == SAME and changed and all(key in equivalence.left_out for key in changed):
         equivalence.verdict, equivalence.reason = NOT_CHECKED, equivalence.left_out[changed[0]]
     return equivalence
+
+
+def _timer(peers: Peers, seconds_so_far: float) -> Callable[[], bool]:
+    """Whether time is left, by the first rank's clock."""
+    deadline = time.monotonic() + max(_BLAME_SECONDS, seconds_so_far)
+    return lambda: peers.from_first(time.monotonic() < deadline)
 
 
 def _finite(value: float | None) -> float | None:
