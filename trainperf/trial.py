@@ -43,6 +43,7 @@ class Options:
     save: str = option(
         "weights", values.choice("none", "weights", "full", "sharded"), "final checkpoint: none, weights, full, sharded"
     )
+    check: bool = option(True, values.flag, "after each trial of run, check that the training is the same")
     checkpoint: str | None = option(None, values.text, "a checkpoint to start from")
     budget: float | None = option(None, values.seconds, "seconds for bench, diagnose and tune")
     objective: str = option("speed", values.choice("speed", "memory"), "what tune improves: speed or memory")

@@ -259,3 +259,13 @@ def test_bf16_keeps_one_cast_of_a_weight_and_still_its_gradient(teacher_first):
     assert module.model.weight.grad.norm() > 0
     if trainer.precision_plugin.caches_casts:
         assert trainer.metrics["memory/activations_mb"] < 3 * 256 * 256 * 2 / 2**20
+
+
+def test_settings_apply_to_a_validation_that_no_fit_came_before():
+    def check_layout(trainer, module):
+        layouts.append(module.model[0].weight.is_contiguous())
+
+    layouts, (module, _, loader) = [], projects.cnn()
+    watcher = lightning.pytorch.callbacks.LambdaCallback(on_validation_start=check_layout)
+    trainperf.Trainer(Settings(channels_last=True), callbacks=[watcher], **QUIET).validate(module, loader, verbose=False)
+    assert layouts == [False]

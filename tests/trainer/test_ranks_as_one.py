@@ -4,11 +4,14 @@ import functools
 
 import pytest
 import rank_projects
-from helpers import distance, fit, trial, weights
+import helpers
+from helpers import distance, fit, weights
 
 TARGET = f"{rank_projects.__file__}:build"
 DDP, FSDP = {"devices": 2}, {"devices": 2, "strategy": "fsdp"}
 MICRO = {"micro_batch_size": 2}
+# These tests compare with plain Lightning themselves.
+trial = functools.partial(helpers.trial, check=False)
 
 
 @pytest.mark.parametrize(

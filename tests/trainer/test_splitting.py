@@ -299,3 +299,13 @@ def test_lightnings_learning_rate_finder_sees_the_same_losses():
         return lightning.pytorch.tuner.Tuner(trainer).lr_find(module, train, num_training=6, max_lr=0.1).results["loss"]
 
     assert curve(MICRO) == pytest.approx(curve({}), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ignored", "masked", "two_counts", "mask_inside_sum"])
+def test_a_loss_that_diverges_still_shows_it(name):
+    class Diverging(losses.Scored):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (float("nan") if self.global_step == 2 else 1)
+
+    module, _ = fit(lambda: (Diverging(name), losses.scored(name)[1]), MICRO, max_epochs=1)
+    assert [loss != loss for loss in module.returned] == [False, False, True] and module.net[0].weight.isnan().all()

@@ -119,7 +119,7 @@ class Snapshot:
         elif self._holds_state(kind):
             if hasattr(value, "__dict__"):
                 self._add_table(f"{name}.", vars(value), depth - 1)
-            if _slots(kind):
+            if _slots(kind):  # type: ignore[arg-type]
                 self._add_table(f"{name}.", _Slots(value), depth - 1)
 
     def _holds_state(self, kind: type) -> bool:

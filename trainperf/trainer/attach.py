@@ -67,7 +67,7 @@ def attach_in(
         set_precision(trainer, settings.precision)
 
     attachment.settings, attachment.blocks = settings, blocks or attachment.blocks
-    attachment.ledger.record(**settings.as_dict())
+    attachment.start_ledger()
     attachment.monitor.memory_budget = budget or attachment.monitor.memory_budget
     if sharded_checkpoints:
         attachment.sharded_checkpoints = True

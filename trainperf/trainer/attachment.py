@@ -4,10 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+
 from trainperf.applied import Ledger
 from trainperf.settings import Settings
 from trainperf.trainer.monitor import Monitor
 from trainperf.trainer.placement import Placement
+
+
+def _warn(note: str) -> None:
+    rank_zero_warn(str(note))
 
 
 @dataclass(eq=False)
@@ -24,7 +30,11 @@ class Attachment:
     ledger: Ledger = field(init=False)
 
     def __post_init__(self) -> None:
-        self.ledger = Ledger(self.settings)
+        self.start_ledger()
+
+    def start_ledger(self) -> None:
+        """Each new note is then also a warning."""
+        self.ledger = Ledger(self.settings, _warn)
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from trainperf import torch_internals
@@ -38,7 +37,7 @@ def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[A
     settings, fitting = attachment.settings, trainer.state.fn == "fit"
     if fitting:
         check_rules(settings.with_changes(num_nodes=trainer.num_nodes), trainer.world_size)
-        attachment.ledger = Ledger(settings, rank_zero_warn)
+        attachment.start_ledger()
     ledger = attachment.ledger
     world = World(trainer, attachment.own_placement, settings.tensor_parallel)
     loaders, techniques = Loaders(world, ledger, undo), Techniques(ledger, undo)

@@ -93,7 +93,11 @@ class Term:
             with torch.no_grad():
                 spread = _backward(self._reduction, 0, self._slope)[0]
                 slope = _backward(scaling, 0, spread)[next(iter(_inputs(scaling)))].abs().max().float()
-        count = (divisor / slope).nan_to_num(0.0, 0.0)
+            slope = torch.where(slope.isnan() & self._slope.isfinite(), torch.inf, slope).reshape(())  # 0 / 0
+        # A count that is not a number stays so: the loss has diverged, and that must show.
+        count = torch.where(slope == 0, 0, divisor / slope)
+        if self.divisor is not None:
+            count = torch.where(self.divisor.reshape(()) == 0, 0, count)
         # A mean over nothing is often written with `clamp(min=1)`, which would count as one.
         may_be_clamped = is_sum and self.divisor is not None and bool(self.divisor <= _ONE)
         return torch.zeros_like(count) if may_be_clamped and _sums_nothing(self._reduction, self._slope) else count
@@ -111,7 +115,7 @@ class Term:
         hooks.enter_context(self.parent.register_hook(functools.partial(_scale, self.slot, weight)))
         if isinstance(weight, torch.Tensor) and (scaling := self._scaling()):  # it may divide by zero
             slot = next(iter(_inputs(scaling)))
-            hooks.enter_context(scaling.register_hook(functools.partial(_scale, slot, weight.sign())))
+            hooks.enter_context(scaling.register_hook(functools.partial(_scale, slot, (weight != 0).float())))
 
 
 def _scale(slot: int, weight: Number, gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
@@ -121,7 +125,7 @@ def _scale(slot: int, weight: Number, gradients: tuple[Any, ...], _: Any) -> tup
 def weighted(value: torch.Tensor, weight: Number) -> torch.Tensor:
     """With no weight it is zero, even where it is a mean over nothing and so not a number."""
     if isinstance(weight, torch.Tensor):
-        return torch.where(weight > 0, value * weight, 0).to(value.dtype)
+        return torch.where(weight != 0, value * weight, 0).to(value.dtype)
     return value * weight if weight else torch.zeros_like(value)
 
 

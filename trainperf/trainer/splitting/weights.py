@@ -52,7 +52,7 @@ class Weights:
                 self.settle(self._seen)
             divisors = self._guess if left or (late and self._guess is not None) else self.totals
             if self.totals is not None and self._guess is not None:
-                factor = torch.where(self.totals > 0, self._guess / self.totals, 1)[0]
+                factor = torch.where(self.totals != 0, self._guess / self.totals, 1)[0]
         for term in terms:
             kind = self.rules.kind_of(term)
             slot = self.keys.index(term.key) if kind is Kind.COUNTED else None
@@ -72,7 +72,7 @@ class Weights:
     def _weight(self, kind: Kind, slot: int | None, amount: Number, totals: torch.Tensor | None) -> Number:
         if kind is Kind.COUNTED:
             assert totals is not None and slot is not None
-            return torch.where(totals[slot] > 0, self.ranks * amount / totals[slot], 0)
+            return torch.where(totals[slot] != 0, self.ranks * amount / totals[slot], 0)
         if not amount:  # a stand-in
             return 0.0
         if kind is Kind.SUM:  # the project's own ranks would have averaged their sums

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -132,6 +133,8 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 def _drop_callbacks(trainer: Any) -> None:
     unwanted = tuple(getattr(internals.part_of(trainer, "callbacks"), name) for name in _UNWANTED)
+    if cli := sys.modules.get(f"{internals.package_name(trainer)}.cli"):
+        unwanted += (cli.SaveConfigCallback,)  # it refuses to write its file a second time
     trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, unwanted)]
 
 

@@ -45,7 +45,7 @@ def train(worker: Worker) -> None:
         result.notes.append("Its checkpoint does not load with weights_only, so it started afresh.")
     if options.save != "none":
         _save(result, worker)
-    flops_per_sample = add_check(result, worker)
+    flops_per_sample = add_check(result, worker) if options.check else 0
     if flops_per_sample and metrics.SAMPLES_PER_S in result.metrics:
         flops_per_s = flops_per_sample * result.metrics[metrics.SAMPLES_PER_S]
         with suppress(torch.OutOfMemoryError):
