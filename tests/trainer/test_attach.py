@@ -267,5 +267,7 @@ def test_settings_apply_to_a_validation_that_no_fit_came_before():
 
     layouts, (module, _, loader) = [], projects.cnn()
     watcher = lightning.pytorch.callbacks.LambdaCallback(on_validation_start=check_layout)
-    trainperf.Trainer(Settings(channels_last=True), callbacks=[watcher], **QUIET).validate(module, loader, verbose=False)
+    trainperf.Trainer(Settings(channels_last=True), callbacks=[watcher], **QUIET).validate(
+        module, loader, verbose=False
+    )
     assert layouts == [False]
