@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import pickle
 import sys
@@ -98,6 +99,17 @@ def test_a_data_modules_own_loader_is_left_or_overridden():
         _, trainer = fit(build, given, max_epochs=1)
         assert (trainer.applied["loader"], trainer.applied["cache"]) == ran
         assert (trainer.train_dataloader.loader, trainer.train_dataloader.cache) == ran
+
+
+def test_a_loader_worker_survives_the_dali_pipeline_of_an_earlier_fit():
+    root = photo_folder("photos", 4, 4)
+    gc.disable()
+    try:
+        fit(lambda: (projects.cnn()[0], ImageFolderDataModule(root, 12, batch_size=2)), {"loader": "dali"}, max_steps=1)
+        loader = torch.utils.data.DataLoader([1, 2], num_workers=1, timeout=20, worker_init_fn=lambda _: gc.collect())
+        assert [int(batch) for batch in loader] == [1, 2]
+    finally:
+        gc.enable()
 
 
 def test_a_path_serves_for_settings_and_every_technique_works_on_both_imports(package):

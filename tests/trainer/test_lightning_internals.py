@@ -6,7 +6,9 @@ import importlib
 import re
 from pathlib import Path
 
+import lightning
 import pytest
+from packaging.version import Version
 
 import trainperf
 from trainperf.trainer import lightning_internals
@@ -31,6 +33,10 @@ def defined_in(package):
 
 @pytest.mark.parametrize("name", sorted(private_names(lightning_internals.__file__)))
 def test_the_name_exists(name):
+    if name in ("_resuming_from_checkpoint", "_val_check_time_interval") and Version(lightning.__version__) < Version(
+        "2.6"
+    ):
+        pytest.skip("it came with a later Lightning, and nothing depends on its being there")
     assert all(name in defined_in(package) for package in lightning_internals.PACKAGES)
 
 

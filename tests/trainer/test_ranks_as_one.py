@@ -2,9 +2,9 @@
 
 import functools
 
+import helpers
 import pytest
 import rank_projects
-import helpers
 from helpers import distance, fit, weights
 
 TARGET = f"{rank_projects.__file__}:build"

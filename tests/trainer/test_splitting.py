@@ -40,6 +40,19 @@ def test_the_pieces_of_a_loss_add_up(name, micro):
     assert distance(plain, build()[0]) > 1e-3
 
 
+def test_a_penalty_that_starts_at_zero_counts_once(monkeypatch):
+    def anchored(module, out, y):
+        return out.square().mean() + 0.5 * (module.net[0].weight - module.start).square().sum()
+
+    def build():
+        module, loader = losses.scored("anchored")
+        module.start = module.net[0].weight.detach().clone()
+        return module, loader
+
+    monkeypatch.setitem(losses.LOSSES, "anchored", anchored)
+    assert_same_training(build, MICRO)
+
+
 @pytest.mark.parametrize("name", losses.COUPLED)
 def test_a_loss_that_cannot_add_up_is_found_out(name):
     with pytest.warns(UserWarning, match="Splitting the batch changes the training"):

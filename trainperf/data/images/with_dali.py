@@ -5,7 +5,10 @@ fed from the plan instead.
 """
 
 import contextlib
+import functools
+import gc
 import io
+import os
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -90,10 +93,17 @@ def define_pipeline(plan: Plan, feed: _Feed, gpu: bool, channels_last: bool, **o
     return graph(batch_size=plan.split.micro + 1, exec_dynamic=True, **options)
 
 
+@functools.cache
+def _guard_forks() -> None:
+    """A forked loader worker has none of a pipeline's threads, and crashes if it collects one as garbage."""
+    os.register_at_fork(after_in_child=gc.freeze)
+
+
 class DaliBatches:
     def __init__(self, plan: Plan, device: torch.device, channels_last: bool, workers: int, prefetch: int) -> None:
         self.plan, self.device, self.channels_last = plan, device, channels_last
         self.feed = _Feed(plan)
+        _guard_forks()
         gpu = device.type == "cuda"
         self.pipeline = define_pipeline(
             plan,

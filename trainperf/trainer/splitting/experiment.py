@@ -33,6 +33,8 @@ class Rules:
     node: str | None = None
     # Attributes that each call changes alike, whatever its samples, such as a counter or an averaged teacher.
     per_call: set[str] = field(default_factory=set)
+    # Attributes that a call changes by its samples, such as a tally.
+    carried: set[str] = field(default_factory=set)
     summed: set[str] = field(default_factory=set)
     losses: set[str] = field(default_factory=set)
     problem: str | None = None
@@ -62,6 +64,7 @@ class _Reading:
     count: float | None
     likely: Kind | None
     node: str
+    addends: int = 0
 
 
 @dataclass
@@ -101,8 +104,8 @@ def learn_rules(
             return None
         whole, tolerance = passes[0], _tolerance(weights)
         rules = _conclude(whole, passes[1:], tolerance, shapes_vary)
-        carried = sorted(whole.changes.keys() - rules.per_call)
-        if carried:
+        rules.carried = whole.changes.keys() - rules.per_call
+        if rules.carried:
             # As between two pieces: only what every call changes alike is put back.
             before.restore()
             per_call = Snapshot(module, frozen_weights=True, only=rules.per_call)
@@ -112,7 +115,7 @@ def learn_rules(
             again = _observe(module, step, batches[0][0](), whole.samples, before)
             if again and not math.isclose(again.loss.value, whole.loss.value, rel_tol=tolerance):
                 rules.problem = (
-                    f"training_step changes {carried[0]} from its samples, and reads it back in the next call"
+                    f"training_step changes {min(rules.carried)} from its samples, and reads it back in the next call"
                 )
         return rules
 
@@ -143,8 +146,8 @@ def _addresses(module: torch.nn.Module) -> dict[str, int]:
 
 
 def _read(term: Term) -> _Reading:
-    count = term.count()
-    return _Reading(float(term.value), None if count is None else float(count), term.likely_kind, term.node.name())
+    count = None if (counted := term.count()) is None else float(counted)
+    return _Reading(float(term.value), count, term.likely_kind, term.node.name(), term.addends)
 
 
 def _tolerance(weights: list[torch.Tensor]) -> float:
@@ -211,8 +214,11 @@ def _best_kind(whole: _Reading, parts: list[_Reading], sizes: list[int], toleran
             return math.inf
         return abs(sum(values) - whole.value) / scale if scale else 0.0
 
-    # A term that happens to be zero fits them all, and keeps what its graph suggests.
-    kinds = sorted(weights, key=lambda kind: kind is not whole.likely)
+    # A term that happens to be zero fits them all, and keeps what its graph suggests. A sum that is as long
+    # for fewer samples is not over them, such as a penalty on weights that start at zero.
+    is_over_others = whole.addends and all(part.addends == whole.addends for part in parts)
+    likely = Kind.SAMPLES if is_over_others else whole.likely
+    kinds = sorted(weights, key=lambda kind: kind is not likely)
     best = next((kind for kind in kinds if error(kind) <= tolerance), None) or min(kinds, key=error)
     return best, error(best)
 

@@ -77,5 +77,6 @@ def joined_rules(learned: list[Rules]) -> Rules:
             varying = [key for key in other.counted if rules.kinds.get(key) is Kind.SAMPLES]
             rules.kinds = other.kinds | rules.kinds | dict.fromkeys(varying, Kind.COUNTED)
         rules.summed |= other.summed
+        rules.carried |= other.carried
         rules.problem = rules.problem or other.problem
     return rules

@@ -95,6 +95,7 @@ class _Splitter:
         if self._learned_in != self.trainer.current_epoch:
             self._learn(unwrapped, batch, range(1 if self.rules.kinds else _FIRST_ATTEMPTS))
         pieces = self._pieces(batch, self.share)
+        carried = Snapshot(self.module, frozen_weights=True, only=self.rules.carried) if self.rules.carried else None
         while True:
             weights = Weights(self.world, self.rules, self.share)
             try:
@@ -103,6 +104,8 @@ class _Splitter:
                 return self._run(lambda piece: original(piece, *args), pieces, weights)
             except _NewTerms:
                 pass  # outside this block, the piece's activations are freed
+            if carried:  # the step begins again
+                carried.restore()
             self._learn(unwrapped, batch, range(max(0, self._position - 1), self._position + 1))
 
     def _run(self, step: Step, pieces: list[_Piece], weights: Weights) -> Any:

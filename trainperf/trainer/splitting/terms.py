@@ -83,6 +83,12 @@ class Term:
             return Kind.SUM
         return Kind.SAMPLES if self._reduction is None else Kind.COUNTED
 
+    @property
+    def addends(self) -> int:
+        """How many numbers a plain sum adds up. 0 for any other term."""
+        sums = self._reductions if self.likely_kind is Kind.SUM else []
+        return sum(torch_internals.input_size(node, 0) for node in sums)
+
     def count(self) -> torch.Tensor | None:
         """Proportional to the number of things that the term is a mean of."""
         if self._reduction is None or (divisor := torch_internals.reduction_divisor(self._reduction)) is None:
