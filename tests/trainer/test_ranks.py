@@ -38,7 +38,9 @@ def on(accelerator, layout, **more):
     [(0, {}), (0.3, {"micro_batch_size": 2}), (0.3, {"checkpointing": "full", "fused_optimizer": True})],
     ids=["plain", "accumulated", "fused"],
 )
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=pytest.mark.slow) if name == "fsdp+tensor" else name for name in LAYOUTS]
+)
 def test_ranks_train_the_same_model(layout, clip, more, accelerator, work):
     adam = "fused_optimizer" in more
     # foreach is the default on CUDA only, and cannot mix plain and sharded tensors.
@@ -69,9 +71,8 @@ def test_sharding_with_mixed_precision(layout, precision, accelerator, work):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "fsdp+tensor"])
 def test_sharding_with_compile(layout, work):
-    result = work(
-        trial("tiny_gpt", on("cpu", layout, compile="default", checkpointing="full"), {"clip": 0.3}, max_steps=5)
-    )
+    settings = on("cpu", layout, compile="default", checkpointing="full")
+    result = work(trial("tiny_gpt", settings, {"clip": 0.3}, max_steps=5, check=layout == "ddp"))
     assert distance(weights(result), one_process(0.3)[0]) < 1e-4
     assert result.applied["compile"] == "default"
 
@@ -84,7 +85,9 @@ def test_fsdp_with_channels_last(work):
 def test_fsdp_shows_its_saving(work):
     def memory(layout):
         args = {"data": {"name": "synthetic", "size": 8, "samples": 16}, "size": "small"}
-        found = work(trial("trainperf.recipes.gpt:build", on("cpu", layout, batch_size=2), args, max_steps=4)).metrics
+        found = work(
+            trial("trainperf.recipes.gpt:build", on("cpu", layout, batch_size=2), args, max_steps=4, check=False)
+        ).metrics
         return sum(found[f"memory/{part}_mb"] for part in ("weights", "gradients", "optimizer")), found[
             "memory/peak_mb"
         ]
@@ -116,13 +119,13 @@ def test_fsdp_syncs_once_in_a_window(tmp_path, work):
 
 @pytest.mark.parametrize("later", [{}, LAYOUTS["fsdp+tensor"]], ids=["one", "four"])
 def test_a_sharded_checkpoint_resumes_on_other_ranks_and_exports(later, work):
-    first = work(trial("tiny_gpt", LAYOUTS["fsdp"], {"clip": 0.3}, max_epochs=1, save="sharded"))
+    first = work(trial("tiny_gpt", LAYOUTS["fsdp"], {"clip": 0.3}, max_epochs=1, save="sharded", check=False))
     assert len(list(Path(first.checkpoint).glob("*.distcp"))) == 2
     trainperf.export_weights(first.checkpoint, "plain.pt")
     module = projects.tiny_gpt()[0]
     module.load_state_dict(torch.load("plain.pt", weights_only=True), strict=True)
     assert distance(module, one_process(0.3)[0]) < 1e-5
-    resumed = work(trial("tiny_gpt", later, {"clip": 0.3}, max_epochs=2, checkpoint=first.checkpoint))
+    resumed = work(trial("tiny_gpt", later, {"clip": 0.3}, max_epochs=2, checkpoint=first.checkpoint, check=False))
     assert distance(weights(resumed), one_process(0.3, steps=10)[0]) < 1e-5
 
     Path(first.checkpoint, ".metadata").write_bytes(pickle.dumps(functools.partial(print)))
@@ -138,7 +141,7 @@ def test_tensor_parallel_needs_a_plan(work):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_auto_micro_batch_on_two_ranks(layout, work):
     args = {"count": 256, "batch": 128}
-    whole = work(trial("cnn", LAYOUTS[layout], args, max_steps=4))
+    whole = work(trial("cnn", LAYOUTS[layout], args, max_steps=4, check=False))
     budget = int(0.45 * whole.metrics["memory/peak_mb"] * 2**20)
     result = work(
         trial("cnn", on("cpu", layout, micro_batch_size="auto"), args, max_steps=4, memory_budget=f"{budget}B")

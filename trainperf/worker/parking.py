@@ -25,7 +25,9 @@ def park(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, r
     try:
         _take_trials(folder, trainer, arguments, is_rank, refusal)
     except EOFError:
-        pass
+        if is_rank:  # its group is the whole trial, whose other ranks may not have finished
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(os.getpgrp()).wait()
     except BaseException:
         traceback.print_exc()
     finally:

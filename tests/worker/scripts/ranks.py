@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sys
+import time
 
 import lightning
 import numpy as np
@@ -22,6 +23,10 @@ class Net(lightning.LightningModule):
 
     def on_train_end(self):
         record("train", rank=self.global_rank, drawn=[random.random(), np.random.rand(), float(torch.rand(1))])
+
+    def teardown(self, stage):
+        if self.global_rank == 0:  # the other rank is done first
+            time.sleep(1)
 
     def training_step(self, batch, batch_idx):
         return self.layer(batch).square().mean()
