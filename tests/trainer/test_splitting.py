@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import trainperf
 from trainperf import Unsupported
+from trainperf.trainer.splitting.pieces import with_tensors_copied
 
 MICRO = {"micro_batch_size": 4}
 
@@ -51,6 +52,22 @@ def test_a_penalty_that_starts_at_zero_counts_once(monkeypatch):
 
     monkeypatch.setitem(losses.LOSSES, "anchored", anchored)
     assert_same_training(build, MICRO)
+
+
+def test_a_batch_that_can_be_called_is_copied_too():
+    class Graphs:
+        def __init__(self, x):
+            self.x = x
+
+        def __call__(self):
+            return self.x
+
+        def clone(self):
+            return Graphs(self.x.clone())
+
+    batch = Graphs(torch.zeros(2))
+    with_tensors_copied([batch])[0].x.add_(1)
+    assert not batch.x.any()
 
 
 @pytest.mark.parametrize("name", losses.COUPLED)

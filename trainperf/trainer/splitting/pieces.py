@@ -52,6 +52,8 @@ def with_tensors_copied(batch: Any, depth: int = _MAX_DEPTH) -> Any:
     """For a pass that must leave no trace, since a step may change its batch in place."""
     if isinstance(batch, torch.Tensor):
         return batch.clone() if not batch.requires_grad else batch.detach().clone().requires_grad_()
+    if callable(batch) and hasattr(batch, "clone"):  # as graph batches are; other callables hold no samples
+        return batch.clone()
     members = _members(batch) if depth else {}
     return _rebuilt(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
 
