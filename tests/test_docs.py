@@ -14,6 +14,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_examples_for_your_own_code(monkeypatch, capsys):
     project, *examples = blocks("your-code.md", "python")
     Path("train.py").write_text(project)

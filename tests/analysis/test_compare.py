@@ -54,6 +54,7 @@ def store(results, experiment="trainperf"):
         spool.release(delivered=True)
 
 
+@pytest.mark.slow
 def test_runs_are_grouped_over_seeds_and_one_is_recommended():
     runs = (
         seeds(300, 0.7, precision="fp16")

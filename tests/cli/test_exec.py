@@ -25,6 +25,7 @@ def events(name):
     return [event for event in map(json.loads, Path("record.jsonl").read_text().splitlines()) if event["event"] == name]
 
 
+@pytest.mark.slow
 def test_with_no_settings_the_run_is_the_commands_own(monkeypatch, tmp_path):
 
     arguments = ["--seed", "3", "--noise", "0.5", "--status", "7"]

@@ -26,6 +26,7 @@ def sweep(tmp_path_factory):
     return folder, *command("run", "-m", "preset=baseline,fast", "loader=torch,dali", "max_epochs=3", cwd=folder)
 
 
+@pytest.mark.slow
 def test_the_table_and_the_json(sweep):
     _, status, text, content = sweep
     assert status == 0 and content["schema"] == 1
@@ -52,6 +53,7 @@ def test_mlflow_holds_one_flat_run_for_each_trial(sweep):
     assert {"config.yaml", "result.json"} <= {artifact.path for artifact in client.list_artifacts(run.info.run_id)}
 
 
+@pytest.mark.slow
 def test_the_link_opens_on_the_comparison(sweep):
     from playwright.sync_api import expect, sync_playwright
 
@@ -77,6 +79,7 @@ def test_the_link_opens_on_the_comparison(sweep):
     until(lambda: not alive(servers), 30)
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_a_row_and_the_sweep_goes_on():
     words = *custom("faulty", fault="raise,diverge,hang,null"), "batch_size=8", "micro_batch_size=4,3", "timeout=8"
     status, text, content = command("run", "-m", *words, "max_epochs=3")
@@ -89,6 +92,7 @@ def test_a_failed_trial_is_a_row_and_the_sweep_goes_on():
     assert [run.info.status for run in runs] == ["FINISHED" if status == "ok" else "FAILED" for status in statuses]
 
 
+@pytest.mark.slow
 def test_run_from_a_script_without_a_main_guard():
     Path("script.py").write_text(
         "import json, torch, lightning, trainperf\n"

@@ -39,6 +39,7 @@ def test_steps_that_may_have_gained_from_a_freeze_are_not_timed():
     assert runner(ticks, [(10, 11), (20, 21)], settle=2).rate() == pytest.approx(8 / 0.3)
 
 
+@pytest.mark.slow
 def test_a_side_that_needs_long_turns_is_not_run_over_and_over_for_the_others_short_ones(session):
     waits = trial("slow_data", args={"seconds": 0.05, "workers": 0})  # 0.4 s a step, and three steps a turn
     sides = [Side(waits, "waits"), Side(trial("mlp"), "computes")]
@@ -89,6 +90,7 @@ def test_inference_from_a_checkpoint_with_int8(session):
     assert sides[1].result.metrics["memory/weights_mb"] < 0.5 * sides[0].result.metrics["memory/weights_mb"]
 
 
+@pytest.mark.slow
 def test_the_command():
     status, text, content = command(
         "bench", *custom("slow_data", seconds=0.01), "workers=0,4", "precision=fp32,int8", "budget=40"
@@ -108,6 +110,7 @@ def test_the_command():
     assert "report.html" in {artifact.path for artifact in client.list_artifacts(runs[0].info.run_id)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["SIGKILL", pytest.param("SIGINT", marks=pytest.mark.slow), pytest.param("both", marks=pytest.mark.slow)]
 )

@@ -68,6 +68,7 @@ def test_a_healthy_run_has_no_faults_and_its_flops_ignore_checkpointing(examine)
     assert bound["mm"] == "compute" and bound["threshold_backward"] == "bandwidth"
 
 
+@pytest.mark.slow
 def test_the_command():
     status, text, content = command("diagnose", "recipe=custom", f"recipe.target={PLANTED}:slow_data", "budget=30")
     assert (status, content["schema"], content["bottleneck"]) == (0, 1, "input"), text

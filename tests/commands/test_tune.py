@@ -136,6 +136,7 @@ def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
     assert {"report.html", "tuned.yaml"} <= {file.path for file in client.list_artifacts(winner.info.run_id)}
 
 
+@pytest.mark.slow
 def test_settings_are_found_that_fit_and_a_real_run_stays_inside(session):
     peak = session.run(trial("deep"), "plain").metrics["memory/peak_mb"]
     asked = trial("deep", memory_budget=f"{0.3 * peak}MiB", budget=25, max_steps=10)
@@ -145,6 +146,7 @@ def test_settings_are_found_that_fit_and_a_real_run_stays_inside(session):
     assert real.status == "ok" and real.metrics["memory/peak_mb"] <= 0.3 * peak
 
 
+@pytest.mark.slow
 def test_batch_norm_is_split_only_if_nothing_else_fits(session):
     search = Search(session, trial("deep", args={"norm": True}), only("checkpointing", "micro_batch_size"))
     search.best = search.baseline = baseline = search.candidate({})
@@ -183,6 +185,7 @@ def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
     assert has_note(quality.notes, NoteKind.SAME_SEED)
 
 
+@pytest.mark.slow
 def test_with_nothing_to_gain_it_says_keep_your_baseline():
     from projects import mlp
 

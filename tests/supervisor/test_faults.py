@@ -43,6 +43,7 @@ def states(**where):
     return [(run.info.status, run.data.tags["status"]) for run in stored_runs(**where)[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.slow)])
 def test_stopping_ends_everything_and_prints_what_finished(name):
     process, family = hold("devices=2", "accelerator=cpu")
@@ -55,6 +56,7 @@ def test_stopping_ends_everything_and_prints_what_finished(name):
     assert states() == [("FINISHED", "ok"), ("KILLED", "interrupted")]
 
 
+@pytest.mark.slow
 def test_after_sigkill_the_next_command_closes_the_run_and_resume_carries_on():
     process, family = hold()
     assert command("compare")[0] == 0

@@ -16,6 +16,7 @@ def nodes(*words):
     return [start(*words, "--json", f"{n}.json", env=os.environ | meeting | {"NODE_RANK": str(n)}) for n in (0, 1)]
 
 
+@pytest.mark.slow
 def test_two_nodes_make_one_run():
     started = nodes(*custom("cnn"), "strategy=ddp,fsdp", "max_epochs=2")
     texts = [node.communicate(timeout=300)[0] for node in started]

@@ -82,6 +82,7 @@ def test_fsdp_with_channels_last(work):
     assert distance(weights(result), fit(projects.cnn)[0]) < 1e-5
 
 
+@pytest.mark.slow
 def test_fsdp_shows_its_saving(work):
     def memory(layout):
         args = {"data": {"name": "synthetic", "size": 8, "samples": 16}, "size": "small"}
@@ -117,6 +118,7 @@ def test_fsdp_syncs_once_in_a_window(tmp_path, work):
     assert len(log.read_text().split()) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [{}, LAYOUTS["fsdp+tensor"]], ids=["one", "four"])
 def test_a_sharded_checkpoint_resumes_on_other_ranks_and_exports(later, work):
     first = work(trial("tiny_gpt", LAYOUTS["fsdp"], {"clip": 0.3}, max_epochs=1, save="sharded", check=False))
@@ -138,6 +140,7 @@ def test_tensor_parallel_needs_a_plan(work):
     assert result.status == "unsupported" and "tensor_parallel_plan" in result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_auto_micro_batch_on_two_ranks(layout, work):
     args = {"count": 256, "batch": 128}

@@ -116,6 +116,7 @@ def test_the_checkpoint_to_resume_from_loads_with_weights_only(work):
     assert "optimizer_states" in torch.load(Path(result.folder, RESUME_FILE), weights_only=True)
 
 
+@pytest.mark.slow
 def test_the_worker_side_needs_no_hydra_mlflow_or_dali():
     script = (
         "import sys\n"
