@@ -45,11 +45,16 @@ def distance(first, second):
     return max(float((first[key].cpu().double() - second[key].cpu().double()).abs().max()) for key in first)
 
 
-def trial(function, settings=None, args=None, recipe=None, task="train", **options):
+def trial(function, settings=None, args=None, recipe=None, task="train", check=False, **options):
+    """The equivalence check costs several more fits, so a test asks for it."""
     target = function if ":" in function else f"{PROJECTS}:{function}"
     made = Recipe(name="custom", target=target, args=args or {}, **recipe or {})
     chosen = trainperf.Settings(**{"accelerator": "cpu"} | (settings or {}))
-    return Trial(recipe=made, settings=chosen, options=Options(**options), task=task)
+    return Trial(recipe=made, settings=chosen, options=Options(check=check, **options), task=task)
+
+
+def exhaustive(*cases):
+    return [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
 
 
 def weights(result):

@@ -17,8 +17,8 @@ needs_fashion = pytest.mark.skipif(not Path(FASHION).is_dir(), reason="needs Deb
     ("build", "epochs", "least"),
     [
         (convnet.build, 2, 0.95),
-        pytest.param(resnet.build, 4, 0.9, marks=pytest.mark.slow),
-        pytest.param(vit.build, 6, 0.8, marks=pytest.mark.slow),
+        pytest.param(resnet.build, 4, 0.9, marks=pytest.mark.exhaustive),
+        pytest.param(vit.build, 6, 0.8, marks=pytest.mark.exhaustive),
     ],
 )
 def test_image_recipes_learn_digits(build, epochs, least):

@@ -5,7 +5,7 @@ from pathlib import Path
 import projects
 import pytest
 import torch
-from helpers import distance, fit, trial, weights
+from helpers import distance, exhaustive, fit, trial, weights
 
 import trainperf
 
@@ -14,6 +14,17 @@ LAYOUTS = {
     "fsdp": {"devices": 2, "strategy": "fsdp"},
     "tensor": {"devices": 2, "tensor_parallel": 2},
     "fsdp+tensor": {"devices": 4, "strategy": "fsdp", "tensor_parallel": 2},
+}
+VARIANTS = {
+    "plain": (0, {}),
+    "accumulated": (0.3, {"micro_batch_size": 2}),
+    "fused": (0.3, {"checkpointing": "full", "fused_optimizer": True}),
+}
+USUAL = {
+    ("ddp", "accumulated"): (),
+    ("fsdp", "fused"): (),
+    ("tensor", "accumulated"): pytest.mark.slow,
+    ("fsdp+tensor", "fused"): pytest.mark.slow,
 }
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -34,18 +45,25 @@ def on(accelerator, layout, **more):
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.parametrize(
-    ("clip", "more"),
-    [(0, {}), (0.3, {"micro_batch_size": 2}), (0.3, {"checkpointing": "full", "fused_optimizer": True})],
-    ids=["plain", "accumulated", "fused"],
+    ("layout", "variant"),
+    [
+        pytest.param(layout, variant, marks=USUAL.get((layout, variant), pytest.mark.exhaustive))
+        for layout in LAYOUTS
+        for variant in VARIANTS
+    ],
 )
-@pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=pytest.mark.slow) if name == "fsdp+tensor" else name for name in LAYOUTS]
-)
-def test_ranks_train_the_same_model(layout, clip, more, accelerator, work):
+def test_ranks_train_the_same_model(layout, variant, accelerator, work):
+    clip, more = VARIANTS[variant]
     adam = "fused_optimizer" in more
     # foreach is the default on CUDA only, and cannot mix plain and sharded tensors.
     result = work(
-        trial("tiny_gpt", on(accelerator, layout, **more), {"clip": clip, "foreach": True, "adam": adam}, max_steps=5)
+        trial(
+            "tiny_gpt",
+            on(accelerator, layout, **more),
+            {"clip": clip, "foreach": True, "adam": adam},
+            max_steps=5,
+            check=True,
+        )
     )
     expected, loss = one_process(clip, accelerator=accelerator, adam=adam)
     assert not result.no_effect
@@ -60,16 +78,18 @@ def test_ranks_train_the_same_model(layout, clip, more, accelerator, work):
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("layout", ["fsdp", "tensor"])
+@pytest.mark.parametrize("precision", ["fp16", *exhaustive("bf16")])
+@pytest.mark.parametrize("layout", ["fsdp", pytest.param("tensor", marks=pytest.mark.slow)])
 def test_sharding_with_mixed_precision(layout, precision, accelerator, work):
-    result = work(trial("tiny_gpt", on(accelerator, layout, precision=precision), {"clip": 0.3}, max_steps=5))
+    result = work(
+        trial("tiny_gpt", on(accelerator, layout, precision=precision), {"clip": 0.3}, max_steps=5, check=True)
+    )
     assert 0 < distance(weights(result), one_process(0.3)[0]) < 0.01
     assert not [note for note in result.notes if "Gradients differ" in note or "check" in note]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "fsdp+tensor"])
+@pytest.mark.parametrize("layout", ["fsdp", *exhaustive("ddp", "fsdp+tensor")])
 def test_sharding_with_compile(layout, work):
     settings = on("cpu", layout, compile="default", checkpointing="full")
     result = work(trial("tiny_gpt", settings, {"clip": 0.3}, max_steps=5, check=layout == "ddp"))
@@ -86,9 +106,7 @@ def test_fsdp_with_channels_last(work):
 def test_fsdp_shows_its_saving(work):
     def memory(layout):
         args = {"data": {"name": "synthetic", "size": 8, "samples": 16}, "size": "small"}
-        found = work(
-            trial("trainperf.recipes.gpt:build", on("cpu", layout, batch_size=2), args, max_steps=4, check=False)
-        ).metrics
+        found = work(trial("trainperf.recipes.gpt:build", on("cpu", layout, batch_size=2), args, max_steps=4)).metrics
         return sum(found[f"memory/{part}_mb"] for part in ("weights", "gradients", "optimizer")), found[
             "memory/peak_mb"
         ]
@@ -112,7 +130,7 @@ def test_fsdp_syncs_once_in_a_window(tmp_path, work):
         "    return module, *data\n"
     )
     settings, log = on("cpu", "fsdp", micro_batch_size=1), tmp_path / "log"
-    result = work(trial(f"{tmp_path}/counting.py:build", settings, {"log": str(log)}, max_steps=2))
+    result = work(trial(f"{tmp_path}/counting.py:build", settings, {"log": str(log)}, max_steps=2, check=True))
     assert result.status == "ok"
     # Two steps of four micro-batches, and the equivalence check's one.
     assert len(log.read_text().split()) <= 3
@@ -121,13 +139,13 @@ def test_fsdp_syncs_once_in_a_window(tmp_path, work):
 @pytest.mark.slow
 @pytest.mark.parametrize("later", [{}, LAYOUTS["fsdp+tensor"]], ids=["one", "four"])
 def test_a_sharded_checkpoint_resumes_on_other_ranks_and_exports(later, work):
-    first = work(trial("tiny_gpt", LAYOUTS["fsdp"], {"clip": 0.3}, max_epochs=1, save="sharded", check=False))
+    first = work(trial("tiny_gpt", LAYOUTS["fsdp"], {"clip": 0.3}, max_epochs=1, save="sharded"))
     assert len(list(Path(first.checkpoint).glob("*.distcp"))) == 2
     trainperf.export_weights(first.checkpoint, "plain.pt")
     module = projects.tiny_gpt()[0]
     module.load_state_dict(torch.load("plain.pt", weights_only=True), strict=True)
     assert distance(module, one_process(0.3)[0]) < 1e-5
-    resumed = work(trial("tiny_gpt", later, {"clip": 0.3}, max_epochs=2, checkpoint=first.checkpoint, check=False))
+    resumed = work(trial("tiny_gpt", later, {"clip": 0.3}, max_epochs=2, checkpoint=first.checkpoint))
     assert distance(weights(resumed), one_process(0.3, steps=10)[0]) < 1e-5
 
     Path(first.checkpoint, ".metadata").write_bytes(pickle.dumps(functools.partial(print)))
@@ -144,7 +162,7 @@ def test_tensor_parallel_needs_a_plan(work):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_auto_micro_batch_on_two_ranks(layout, work):
     args = {"count": 256, "batch": 128}
-    whole = work(trial("cnn", LAYOUTS[layout], args, max_steps=4, check=False))
+    whole = work(trial("cnn", LAYOUTS[layout], args, max_steps=4))
     budget = int(0.45 * whole.metrics["memory/peak_mb"] * 2**20)
     result = work(
         trial("cnn", on("cpu", layout, micro_batch_size="auto"), args, max_steps=4, memory_budget=f"{budget}B")

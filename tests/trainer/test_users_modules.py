@@ -6,7 +6,7 @@ import re
 import projects
 import pytest
 import torch
-from helpers import distance, fit, trial, weights
+from helpers import distance, exhaustive, fit, trial, weights
 
 from trainperf import Unsupported
 
@@ -56,11 +56,17 @@ def test_parity_or_a_reason(name, case):
     fresh.load_state_dict(torch.load("saved.ckpt", weights_only=True)["state_dict"], strict=True)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [
+        pytest.param(name, strategy, marks=pytest.mark.exhaustive if (i + j) % 2 else pytest.mark.slow)
+        for i, name in enumerate(NAMES)
+        for j, strategy in enumerate(["ddp", "fsdp"])
+    ],
+)
 def test_two_ranks(name, strategy, work):
     function = "summed_module" if name == "summed" else name
-    result = work(trial(function, {"devices": 2, "strategy": strategy}, max_epochs=2))
+    result = work(trial(function, {"devices": 2, "strategy": strategy}, max_epochs=2, check=True))
     if reason := {"stream": "IterableDataset", "gan": "automatic optimization" * (strategy == "fsdp")}.get(name):
         assert result.status == "unsupported" and reason in result.reason
     else:
@@ -69,13 +75,13 @@ def test_two_ranks(name, strategy, work):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["hugging_face", "recurrent", "gan", "late"])
+@pytest.mark.parametrize("name", ["gan", *exhaustive("hugging_face", "recurrent", "late")])
 def test_compiled(name):
     settings = {"compile": "default"} | ({} if name == "gan" else {"micro_batch_size": 4})
     assert distance(fit(getattr(projects, name), settings)[0], dict(plain(name))) <= 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_distilgpt2():
     build = functools.partial(projects.hugging_face, pretrained=True)
     settings = {"checkpointing": "full", "micro_batch_size": 2, "fused_optimizer": True}

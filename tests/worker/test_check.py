@@ -27,7 +27,7 @@ CHECKED = Path(__file__).with_name("checked.py")
 
 def checked(work, function, settings, args=None, task="check", **options):
     name = f"{CHECKED}:{function[1:]}" if function.startswith(":") else function
-    result = work(trial(name, settings, args, task=task, save="none", **options))
+    result = work(trial(name, settings, args, task=task, save="none", check=True, **options))
     assert result.status == "ok", f"{result.reason}\n{result.traceback}"
     return result
 

@@ -12,7 +12,7 @@ from trainperf.worker.quality import goal_of, plain_names
 
 
 def test_a_trial_trains_as_lightning_does_and_reports_the_usual_metrics(work):
-    result = work(trial("cnn", args={"norm": "batch", "dropout": 0.2}, max_epochs=2))
+    result = work(trial("cnn", args={"norm": "batch", "dropout": 0.2}, max_epochs=2, check=True))
     module, trainer = fit(lambda: projects.cnn("batch", 0.2))
     assert distance(weights(result), module) < 1e-6
     assert result.metrics["val/accuracy"] == pytest.approx(float(trainer.callback_metrics["val_acc"]))
@@ -60,7 +60,9 @@ def test_passing_the_memory_budget_is_oom(work):
     ],
 )
 def test_the_equivalence_check_warns_of_real_changes_only(name, settings, args, warns, work):
-    result = work(trial(name, settings, args, recipe={"trainer": {"limit_val_batches": 0}}, max_steps=2, save="none"))
+    result = work(
+        trial(name, settings, args, recipe={"trainer": {"limit_val_batches": 0}}, max_steps=2, save="none", check=True)
+    )
     assert result.metrics["check/gradient_error"] > 0
     assert any("Gradients differ" in note for note in result.notes) == warns
 
@@ -111,7 +113,7 @@ def test_a_resumed_trial_ends_with_the_same_weights(settings, work, launcher, tm
 
 
 def test_the_checkpoint_to_resume_from_loads_with_weights_only(work):
-    result = work(trial("patient", max_epochs=3))
+    result = work(trial("patient", max_epochs=3, check=True))
     assert result.status == "ok" and "check/gradient_error" in result.metrics
     assert "optimizer_states" in torch.load(Path(result.folder, RESUME_FILE), weights_only=True)
 
