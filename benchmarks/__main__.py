@@ -19,6 +19,7 @@ BENCHMARKS = {
     "index": "loaders:index",
     "itself": "trust:itself",
     "slowdown": "trust:slowdown",
+    "queues": "trust:queues",
     "diagnose": "trust:diagnoses",
     "many-runs": "trust:many_runs",
     "peer-intervals": "peers:intervals",

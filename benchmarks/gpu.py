@@ -12,7 +12,7 @@ import torch
 from harness import side_by_side
 
 import trainperf
-from trainperf import machine
+from trainperf import machine, nvml
 
 # Unless TRAINPERF_TUNED names a file from `trainperf tune`, which needs Hydra and MLflow to write.
 SETTINGS = trainperf.Settings(
@@ -22,7 +22,7 @@ SETTINGS = trainperf.Settings(
 
 def rivals(device="cuda", model="resnet50", shape=(64, 3, 224, 224), budget=180):
     """The batch stays on the device, as in pytorch-autotune's published figures."""
-    if device == "cuda" and not machine.gpus() and not Path("/dev/nvidiactl").exists():
+    if device == "cuda" and not nvml.gpus() and not Path("/dev/nvidiactl").exists():
         print("\nThere is no NVIDIA GPU here, so the GPU half is skipped.")
         return
     tuned = os.environ.get("TRAINPERF_TUNED")

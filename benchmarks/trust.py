@@ -17,7 +17,7 @@ from trainperf.commands.bench import bench_sides
 from trainperf.commands.diagnose import diagnose_trial
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options
+from trainperf.trial import Options, Recipe, Trial
 
 # Starting torch and MLflow takes a command about this long. Here they start once, so each try is charged for it.
 START_SECONDS = 10
@@ -80,6 +80,25 @@ def slowdown():
             covered += row.speedup_low <= 1 / 1.1 <= row.speedup_high
             print(f"  {describe(row)}, {time.monotonic() - start + START_SECONDS:.0f} s", flush=True)
     print(f"  found {found} of {tries}; the interval held the true value in {covered}")
+
+
+def queues():
+    """The device is the tests' simulated one, here with a host that can be late."""
+    print("\nA simulated device that takes 20 ms a step (50 steps/s), and 22 ms (0.909), budget=25")
+    sys.path.append(str(tests := Path(__file__).parents[1] / "tests"))
+    with session() as opened:
+        for depth in (1, 5, 40):
+            args = {"file": os.path.abspath(f"device-{depth}"), "depth": depth, "ideal": False}
+            recipes = [
+                Recipe(name="custom", target=f"{tests}/simulated.py:queued", args=args | {"seconds": seconds})
+                for seconds in (0.02, 0.022)
+            ]
+            sides = [Side(Trial(recipe=recipe, options=Options(budget=25)), "") for recipe in recipes]
+            first, second = bench_sides(opened, sides, time.monotonic()).rows
+            rates = (
+                f"{first.samples_per_s / 8:.2f} steps/s, and {second.samples_per_s / first.samples_per_s:.4f} of that"
+            )
+            print(f"  a queue of {depth}: {rates} in {first.runs} rounds", flush=True)
 
 
 def diagnoses():

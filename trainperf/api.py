@@ -3,11 +3,11 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainperf import values
+from trainperf import nodes, values
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.tuning import Tuning
@@ -22,6 +22,7 @@ from trainperf.report.html import REPORT_FILE, write_comparison
 from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import PARSERS, Settings
+from trainperf.supervisor import cluster
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
 from trainperf.supervisor.shipping import recipe_for
@@ -124,9 +125,8 @@ def tune(
 
 
 def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> Tuning:
-    started = time.monotonic()
     check_request(trial, choices)
-    with Display() as display, Session.like(trial, display) as session:
+    with _deciding([trial]) as (session, started):
         tuning = tune_trial(session, trial, choices, started)
         # First among the results, so that a file that cannot be written loses nothing.
         folder, text = Path(session.results[-1].folder or ""), as_settings_file(tuning, str(file or "tuned.yaml"))
@@ -147,22 +147,33 @@ def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> 
 
 def bench_trials(trials: list[Trial], names: list[str]) -> tuple[Comparison, bool]:
     """Also returns whether it was stopped early."""
-    started = time.monotonic()
-    with Display() as display, Session.like(trials[0], display) as session:
+    with _deciding(trials) as (session, started):
         comparison = bench_sides(session, list(map(Side, trials, names)), started)
         publish(session, comparison, session.results)
         return comparison, session.stopped
 
 
 def diagnose_one(trial: Trial) -> Diagnosis:
-    started = time.monotonic()
-    with Display() as display, Session.like(trial, display) as session:
+    with _deciding([trial]) as (session, started):
         diagnosis = diagnose_trial(session, trial, started)
         write_diagnosis(path := Path(session.results[0].folder or "", REPORT_FILE), diagnosis)
         for file in (path, Path(diagnosis.trace)):
             if file.exists():
                 session.attach(file, session.results)
         return diagnosis
+
+
+@contextlib.contextmanager
+def _deciding(trials: list[Trial]) -> Iterator[tuple[Session, float]]:
+    """The session, and when its budget began. Another node than the first has no results, so its process ends here."""
+    started = time.monotonic()
+    with Display() as display:
+        if cluster.node_count(trials) > 1 and nodes.node_rank():
+            display.say(f"Node {nodes.node_rank()} follows the first node, which has the results.")
+            cluster.follow(trials)
+            raise SystemExit(0)
+        with Session.leading(trials, display) as session:
+            yield session, started
 
 
 def publish(session: Session, comparison: Comparison, results: list[Result]) -> None:

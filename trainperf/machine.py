@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from trainperf import __version__
+from trainperf.nvml import driver_version, gpus
 
 _LIBRARIES = ("torch", "torchvision", "lightning", "nvidia-dali-cuda130", "nvidia-dali-cuda120")
 
@@ -53,33 +54,12 @@ def cpu_supports(precision: str) -> bool:
     return bool(flags & needed[precision])
 
 
-@functools.cache
-def _nvidia() -> tuple[list[tuple[str, int]], str]:
-    with contextlib.suppress(Exception):  # no package, no driver or no device
-        import pynvml
-
-        pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if visible is not None:
-            names = [name for name in visible.split(",") if name.strip() not in ("", "-1")]
-            handles = [handles[int(name) if name.isdigit() else 0] for name in names]
-        devices = [(pynvml.nvmlDeviceGetName(h), int(pynvml.nvmlDeviceGetMemoryInfo(h).total)) for h in handles]
-        return devices, pynvml.nvmlSystemGetDriverVersion()
-    return [], ""
-
-
-def gpus() -> list[tuple[str, int]]:
-    """The name and bytes of memory of each visible NVIDIA GPU."""
-    return _nvidia()[0]
-
-
 def hardware() -> str:
     cpu = f"{cores()} x {_cpu_info().get('model name') or platform.processor() or platform.machine()}"
     # Virtual machines give one name to processors of several generations.
     if cpu_supports("bf16"):
         cpu += " with bf16"
-    return f"{len(gpus())} x {gpus()[0][0]}, {cpu}" if gpus() else cpu
+    return f"{len(gpus())} x {gpus()[0].name}, {cpu}" if gpus() else cpu
 
 
 @functools.cache
@@ -88,12 +68,7 @@ def versions() -> dict[str, str]:
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             installed["dali" if "dali" in name else name] = metadata.version(name)
-    return installed | ({"driver": _nvidia()[1]} if gpus() else {})
-
-
-def node_rank() -> int:
-    names = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
-    return int(next((os.environ[name] for name in names if name in os.environ), 0))
+    return installed | ({"driver": driver_version()} if gpus() else {})
 
 
 def oom_kills() -> int:

@@ -55,9 +55,12 @@ def test_a_prefetching_loader_gains_nothing_from_the_other_sides_turn(session):
 
 
 def test_sides_that_do_not_fit_together_take_turns_whole(session):
-    huge = Result(status="ok", metrics={"memory/host_mb": 10**7})
+    def side(**fields):
+        return Side(trial("mlp"), "", Result(status="ok", **fields))
+
+    huge = side(metrics={"memory/host_mb": 10**7})
     assert "do not fit" in why_not_together([huge, huge])
-    assert "several GPUs" in why_not_together([Result(status="ok", applied={"accelerator": "cuda", "devices": 2})])
+    assert "several GPUs" in why_not_together([side(applied={"accelerator": "cuda", "devices": 2})])
     sides = [Side(trial("patient"), "one"), Side(trial("mlp", {"devices": 2}), "two")]
     assert run_round(session, sides, 0.2, together=False) and [len(side.rates) for side in sides] == [1, 1]
 

@@ -7,13 +7,18 @@ import projects
 import psutil
 import pytest
 import torch
-from helpers import alive, custom, distance, fit, free_port, start, stored_runs, until
+from helpers import alive, custom, distance, fit, free_port, start, stored_runs, trial, until
+
+from trainperf.supervisor.launcher import Launcher
 
 
-def nodes(*words):
+def nodes(*words, command=("run", "-m"), on_second=()):
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    words = "run", "-m", "num_nodes=2", "accelerator=cpu", *words
-    return [start(*words, "--json", f"{n}.json", env=os.environ | meeting | {"NODE_RANK": str(n)}) for n in (0, 1)]
+    words = *command, "num_nodes=2", "accelerator=cpu", *words
+    return [
+        start(*words, *own, "--json", f"{n}.json", env=os.environ | meeting | {"NODE_RANK": str(n)})
+        for n, own in enumerate([(), on_second])
+    ]
 
 
 @pytest.mark.slow
@@ -22,8 +27,8 @@ def test_two_nodes_make_one_run():
     texts = [node.communicate(timeout=300)[0] for node in started]
     assert [node.returncode for node in started] == [0, 0], texts
     assert [run.data.params["applied.num_nodes"] for run in stored_runs()[1]] == ["2", "2"]
-    for trial in json.loads(Path("0.json").read_text())["trials"]:
-        assert distance(dict(torch.load(trial["checkpoint"])["state_dict"]), fit(projects.cnn)[0]) < 1e-5
+    for result in json.loads(Path("0.json").read_text())["trials"]:
+        assert distance(dict(torch.load(result["checkpoint"])["state_dict"]), fit(projects.cnn)[0]) < 1e-5
 
 
 @pytest.mark.slow
@@ -46,3 +51,41 @@ def test_a_rank_that_dies_on_another_node_ends_them_all(fault, reason):
         and reason in run.data.tags["reason"]
     )
     assert len(seen) >= 6 and not alive(seen)
+
+
+@pytest.mark.slow
+def test_bench_on_two_nodes():
+    # A rank's half of a batch takes 80 ms of sleep, and four workers sleep at once.
+    started = nodes(*custom("slow_data", seconds=0.02), "workers=0,4", "budget=1", command=["bench"])
+    texts = [node.communicate(timeout=300)[0] for node in started]
+    assert [node.returncode for node in started] == [0, 0], texts
+    content = json.loads(Path("0.json").read_text())
+    first, second = content["rows"]
+    assert 0 < first["samples_per_s"] <= 100 < second["samples_per_s"] <= 400 * 1.05
+    assert "since they span several nodes" in content["notes"][0]
+    assert [run.data.params["applied.num_nodes"] for run in stored_runs()[1]] == ["2", "2"]
+    assert "follows the first node" in texts[1] and not Path("1.json").exists()
+
+
+def test_nodes_with_different_workloads_do_not_begin_a_bench():
+    started = nodes(*custom("mlp"), "workers=0,1", command=["bench"], on_second=["+recipe.args.width=4"])
+    for node in started:
+        assert "Node 1 and the first node differ in recipe.args.width." in node.communicate(timeout=120)[0]
+        assert node.returncode == 2
+
+
+@pytest.mark.slow
+def test_nodes_with_different_recipes_do_not_train_together(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    jobs = {}
+    for node, rate in enumerate([0.1, 0.2]):
+        monkeypatch.setenv("NODE_RANK", str(node))
+        Path(str(node)).mkdir()
+        launcher = Launcher()
+        jobs[launcher] = launcher.start(trial("mlp", {"num_nodes": 2}, {"lr": rate}), Path(str(node)))
+    for launcher, job in jobs.items():
+        while not job.ended:
+            launcher.wait(1)
+        launcher.close()
+        assert job.outcome().status == "unsupported" and "differ in recipe.args.lr." in job.outcome().reason

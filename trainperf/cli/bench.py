@@ -10,7 +10,7 @@ from trainperf.cli.run import label_of
 from trainperf.settings import Settings
 
 # What a lone configuration's baseline keeps: these say what is trained and where, and not how.
-_KEPT = ("batch_size", "accelerator", "devices")
+_KEPT = ("batch_size", "accelerator", "devices", "num_nodes")
 
 
 def bench(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:

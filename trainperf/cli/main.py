@@ -54,6 +54,10 @@ _COMMANDS = {
         "Run your own command, with settings applied and nothing else changed.",
         "trainperf exec tuned.yaml -- python train.py experiment=big",
     ),
+    "selftest": (
+        "Prove on this machine's devices that each setting and each measurement works.",
+        "trainperf selftest\n  trainperf selftest precision compile --json report.json",
+    ),
     "ui": (
         "Start the MLflow UI on loopback and print the link to the comparison.",
         "trainperf ui\n  trainperf ui --port 8080 experiment=resnets",
@@ -114,6 +118,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--fail-if-slower", metavar="SHARE", help="exit with 1 if throughput fell by more, as in 5%%")
         add("--fail-if-larger", metavar="SHARE", help="the same, if peak memory grew by more")
         add("--fail-if-worse", metavar="SHARE", help="the same, if quality fell by more")
+    elif command == "selftest":
+        add("names", nargs="*", metavar="WORD", help="run only the checks with one of these in their names")
     else:
         add("overrides", nargs="*", metavar="KEY=VALUE", help="experiment=NAME, tracking_uri=URI")
     if command in ("compare", "bench"):
@@ -123,6 +129,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("-o", "--output", metavar="FILE", default="tuned.yaml", help="the settings file to write [%(default)s]")
     if command == "ui":
         add("--port", type=int, help="default: the first free one from 5000")
+    elif command == "selftest":
+        add("--json", metavar="FILE", default="selftest.json", help="the file for a bug report [%(default)s]")
     else:
         add("--json", metavar="FILE", help="also write the results here")
     return parser

@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from trainperf import machine, metrics
+from trainperf import metrics, nodes
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
 from trainperf.api import publish
@@ -30,7 +30,7 @@ def label_of(point: Point) -> str:
 
 
 def is_first_node(trial: Trial) -> bool:
-    return trial.settings.num_nodes == 1 or machine.node_rank() == 0
+    return trial.settings.num_nodes == 1 or nodes.node_rank() == 0
 
 
 def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:

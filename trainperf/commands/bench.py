@@ -25,7 +25,7 @@ def bench_sides(session: Session, sides: list[Side], started: float) -> Comparis
     """The first side is the baseline. `started` is when the budget began, on the monotonic clock."""
     budget = sides[0].trial.options.budget or _SECONDS_PER_COMPARISON * max(1, len(sides) - 1)
     notes: list[str] = []
-    with session.device():
+    with session.device(*(side.trial for side in sides)):
         spools = [session.open(replace(side.trial, task="bench"), side.label) for side in sides]
         waiting = [side for side in sides if not side.result.applied]  # `tune` has run the first steps of its own
         try:
@@ -50,10 +50,12 @@ def bench_sides(session: Session, sides: list[Side], started: float) -> Comparis
 def measure(session: Session, sides: list[Side], deadline: float, notes: list[str], most: int | None = None) -> None:
     """Run rounds until every interval is tight, the next would pass the deadline, or there have been `most`."""
     baseline = sides[0]
-    if obstacle := why_not_together([side.result for side in sides if side.ok]):
+    if obstacle := why_not_together([side for side in sides if side.ok]):
         notes.append(f"The sides ran one after another, which is noisier, since {obstacle}.")
     began, cost = time.monotonic(), 0.0
     seconds = min(_LONGEST, max(_SHORTEST, (deadline - began) / len(sides) / _ROUNDS_WANTED - _SHORTEST))
+    if obstacle:  # without turns, only length averages the drift out, and such processes are slow to start
+        seconds = _LONGEST
     while baseline.ok and len(baseline.rates) != most:
         if baseline.rates and time.monotonic() + cost > deadline:
             notes.append("The budget ran out before every interval was tight. A larger one would narrow them.")

@@ -26,7 +26,7 @@ def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
     if trial.options.mode != "train":
         raise ConfigError("mode=inference is for `trainperf bench`.")
     side = Side(trial, f"diagnose {labels([trial.config()])[0]}")
-    with session.device():
+    with session.device(trial):
         spool = session.open(replace(trial, task="diagnose"), side.label)
         try:
             pilot(session, side, spool.folder, task="diagnose")

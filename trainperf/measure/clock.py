@@ -78,13 +78,23 @@ class StepClock:
                 totals.steps += 1
 
     def _mark(self) -> Mark:
-        if self.device.type == "cuda":
-            event = torch.cuda.Event(enable_timing=True)
-            event.record(torch.cuda.current_stream(self.device))
-            return event
+        if has_queue(self.device):
+            return queue_event(self.device)
         if self.device.type == "mps":  # its events cannot be polled
             torch.mps.synchronize()
         return time.perf_counter()
+
+
+def has_queue(device: torch.device) -> bool:
+    """Whether the host only queues the device's work, and events tell when it is done."""
+    return device.type == "cuda"
+
+
+def queue_event(device: torch.device) -> torch.cuda.Event:
+    """It passes when the device has done all that is queued now."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
 
 
 def _between(start: Mark, end: Mark) -> float:

@@ -12,6 +12,30 @@ from torch import nn
 from trainperf.torch_internals import sparse_parts
 
 MB = 2**20
+# The host's allocator, cuBLAS and cuDNN raise plain errors.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "out of memory",
+    "not enough memory",
+    "std::bad_alloc",
+    "STATUS_ALLOC_FAILED",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def device_peak(device: torch.device) -> int:
+    """The most that CUDA's allocator has held for tensors since its peak was reset. 0 on any other device."""
+    return torch.cuda.max_memory_allocated(device) + graph_pool_bytes(device) if device.type == "cuda" else 0
+
+
+def graph_pool_bytes(device: torch.device) -> int:
+    """What CUDA graphs keep for their activations. A replay allocates nothing, so the allocator counts it as free."""
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+    pools = (one for one in segments if one["device"] == device.index and any(one["segment_pool_id"]))
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
 
 
 def tensor_bytes(tensors: Iterable[Any], device: torch.device) -> int:

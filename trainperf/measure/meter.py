@@ -8,7 +8,7 @@ import torch
 from trainperf import metrics
 from trainperf.measure.batches import count_samples
 from trainperf.measure.clock import StepClock, compilations
-from trainperf.measure.memory import MB, host_bytes
+from trainperf.measure.memory import MB, device_peak, host_bytes
 
 Batch = TypeVar("Batch")
 
@@ -46,7 +46,7 @@ class Meter:
         clock.settle()
         figures = clock.steady.speed() | {metrics.WARMUP_S: clock.warmup.seconds, metrics.HOST_MB: host_bytes() / MB}
         if clock.device.type == "cuda":
-            figures[metrics.PEAK_MB] = torch.cuda.max_memory_allocated(clock.device) / MB
+            figures[metrics.PEAK_MB] = device_peak(clock.device) / MB
         return figures
 
     def __str__(self) -> str:

@@ -34,7 +34,10 @@ class _Blocks:
 
 
 class StepTrace:
-    """Profiling slows a step, so this belongs in the warm-up. It reads raw events: parsing them takes seconds."""
+    """Profiling slows a step, so this belongs in the warm-up. It reads raw events: parsing them takes seconds.
+
+    Tracing a GPU's `kernels` can slow every later step of the process: https://github.com/pytorch/pytorch/issues/144455
+    """
 
     def __init__(self, device: torch.device, kernels: bool = False) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -104,10 +107,11 @@ class StepTrace:
         return any(event.name().startswith("Torch-Compiled Region") for event in self.events)
 
     def communication_share(self) -> float:
-        """The share of the traced time in which a collective was under way and nothing was being computed."""
+        """The share of the time since the first mark in which a collective was under way and nothing was computed."""
+        began = next((event.start_ns() for event in self.events if event.name().startswith(_MARK)), 0)
         on_gpu = self.device.type == "cuda"
         talking, computing = [], []
-        for event in self.events:
+        for event in (event for event in self.events if event.start_ns() >= began):
             if on_gpu and (event.device_type() != DeviceType.CUDA or event.is_user_annotation()):
                 continue
             name, span = event.name(), (event.start_ns(), event.end_ns())

@@ -71,12 +71,13 @@ class Launcher:
         # The devices and nodes of the commands whose ranks must each run them afresh.
         self._layouts: dict[Any, list[int]] = {}
 
-    def start(self, trial: Trial, folder: Path) -> Job:
+    def start(self, trial: Trial, folder: Path, number: int | None = None) -> Job:
+        """`number` is the first node's for this trial, on a node that follows it."""
         if trial.recipe.command:
             plan.check_starts_no_ranks(trial.recipe.command)
             plan.check_keeps_hook(trial.recipe.command)
         self.wait(0)  # a server may have died while idle
-        self._count += 1
+        self._count = number or self._count + 1
         job = self._jobs[str(folder.absolute())] = Job(folder.absolute(), trial, self._count)
         self._assign(job)
         return job

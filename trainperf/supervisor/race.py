@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainperf import ticks
 from trainperf.ticks import LONG_TURN_SECONDS, count_ticks, read_ticks
 
 _TURN_SECONDS = 0.1
@@ -22,9 +23,9 @@ _MIN_STEPS = 3
 class Runner:
     """A warmed-up, frozen process group that ticks in `folder`.
 
-    Disks, networks, sleeps and GPUs go on while a process is frozen. A runner that waits on them a little asks for a
+    Disks, networks and sleeps go on while a process is frozen. A runner that waits on them a little asks for a
     `turn` so long that it gains next to nothing. For one that waits more, `settle` is the number of steps at the start
-    of each turn that may have gained, and are not timed.
+    of each turn that may have gained, and are not timed. One that `queues` work on a GPU finishes it within its turn.
     """
 
     folder: Path
@@ -33,33 +34,46 @@ class Runner:
     settle: int = 0
     stride: int = 1  # loader workers deliver in bursts of this many steps
     turn: float = 0.0
+    queues: bool = False
     turns: list[tuple[float, float]] = field(default_factory=list)
     ticks_in_turns: int = 0
+    _thawed_at: float | None = None
 
     @property
     def seconds(self) -> float:
-        return sum(end - start for start, end in self.turns)
+        """In all its turns, the one under way included."""
+        under_way = time.monotonic() - self._thawed_at if self._thawed_at else 0
+        return under_way + sum(end - start for start, end in self.turns)
 
     def take_turn(self, least: float) -> float:
         before = count_ticks(self.folder)
         wanted = self.settle + 1 + self.stride if self.settle else 0
-        start = time.monotonic()
+        start = self._thawed_at = time.monotonic()
+        ticks.let_queue(self.folder)
         self.signal(signal.SIGCONT)
         time.sleep(least)
         while count_ticks(self.folder) - before < wanted and self.is_alive():
             time.sleep(0.01)
-        self.signal(signal.SIGSTOP)
+        if self.queues:
+            ticks.ask_to_drain(self.folder)
+        self.freeze()
+        self._thawed_at = None
         self.turns.append((start, time.monotonic()))
         self.ticks_in_turns += count_ticks(self.folder) - before
         return self.turns[-1][1] - start
 
+    def freeze(self) -> None:
+        while self.queues and not ticks.is_drained(self.folder) and self.is_alive():
+            time.sleep(0.002)
+        self.signal(signal.SIGSTOP)
+
     def steps(self) -> list[tuple[float, float]]:
         """The seconds and samples of each timed step."""
-        ticks = read_ticks(self.folder)
+        ticked = read_ticks(self.folder)
         if self.settle:
             steps = []
             for start, end in self.turns:
-                timed = _differences([tick for tick in ticks if start < tick[0] <= end][self.settle :])
+                timed = _differences([tick for tick in ticked if start < tick[0] <= end][self.settle :])
                 steps += timed[: len(timed) - len(timed) % self.stride]
             return steps
         starts = [start for start, _ in self.turns]
@@ -69,27 +83,33 @@ class Runner:
             turn = bisect.bisect(starts, when) - 1
             return earlier[turn] + min(when, self.turns[turn][1]) - starts[turn]
 
-        return _differences([(thawed(when), samples) for when, samples in ticks if when > starts[0]])
+        return _differences([(thawed(when), samples) for when, samples in ticked if when > starts[0]])
 
     def rate(self) -> float:
         steps = self.steps()
         return sum(samples for _, samples in steps) / sum(seconds for seconds, _ in steps)
 
 
-def _differences(ticks: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    return [(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(ticks)]
+def _differences(ticked: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    return [(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(ticked)]
 
 
 def race(runners: list[Runner], seconds: float) -> None:
     """Give each about `seconds`, and a few steps at least, in ABBA order. It ends early if one of them dies."""
     least = max([_TURN_SECONDS, *(LONG_TURN_SECONDS if runner.settle else runner.turn for runner in runners)])
+    if len(runners) == 1:  # it has nobody to make way for, and its ranks on other nodes cannot be frozen
+        least = max(least, seconds)
     # A turn that must hold whole steps can be far longer. The other runners match it, or it would be taken many times.
     longest = least
-    while any(r.seconds < seconds or r.ticks_in_turns <= _MIN_STEPS for r in runners):
-        for runner in (*runners, *reversed(runners)):
+    for passes in itertools.count(1):
+        for runner in runners if passes % 2 else reversed(runners):
             if not runner.is_alive():
                 return
             if runner.settle:
                 longest = runner.take_turn(least)
             else:
                 runner.take_turn(longest)
+        # Where one turn each fills the round, the way back is left to the next round, which reverses the order.
+        is_balanced = passes % 2 == 0 or longest >= seconds
+        if is_balanced and all(r.seconds >= seconds and r.ticks_in_turns > _MIN_STEPS for r in runners):
+            return

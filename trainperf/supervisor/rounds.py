@@ -1,7 +1,7 @@
 """One round of a benchmark: a fresh process for each side, warmed up alone, then raced."""
 
 import contextlib
-import signal
+import math
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trainperf import machine, metrics
 from trainperf.errors import Unsupported
+from trainperf.supervisor.devices import gpus_of
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.race import Runner, race
 from trainperf.supervisor.session import Session, check_before_launch, seconds_running
@@ -28,6 +29,7 @@ class Side:
     rates: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
     timed_seconds: float = 0.0
+    ready_seconds: float = math.inf  # the least that a process took to start and warm up
 
     @property
     def ok(self) -> bool:
@@ -49,8 +51,6 @@ def pilot(session: Session, side: Side, folder: Path, task: str | None = None) -
     trial = replace(side.trial, task=task or ("inference_pilot" if side.infers else "pilot"))
     try:
         check_before_launch(trial)
-        if trial.settings.num_nodes > 1:
-            raise Unsupported("Only `trainperf run` spans several nodes. Use num_nodes=1.")
     except Unsupported as refusal:
         side.result = Result(status="unsupported", reason=str(refusal))
         return
@@ -63,19 +63,25 @@ def pilot(session: Session, side: Side, folder: Path, task: str | None = None) -
         side.trial = side.trial.with_settings(micro_batch_size=side.result.ran.micro_batch_size)
 
 
-def why_not_together(results: list[Result]) -> str | None:
+def why_not_together(sides: list[Side]) -> str | None:
     """Why these cannot all be alive at once, if they cannot."""
+    results = [side.result for side in sides]
 
     def total(name: str) -> float:
         return _MB * sum(result.metrics.get(name, 0) for result in results)
 
-    on_gpus = [result for result in results if result.ran.on_gpu]
-    if any(result.ran.devices > 1 for result in on_gpus):
+    on_gpus = [side for side in sides if side.result.ran.on_gpu]
+    gpus = [gpu for side in on_gpus for gpu in gpus_of(side.trial)]
+    if any(result.ran.num_nodes > 1 for result in results):
+        return "they span several nodes"
+    if any(side.result.ran.devices > 1 for side in on_gpus):
         return "they span several GPUs"
+    if len(on_gpus) > 1 and any(gpu.exclusive for gpu in gpus):
+        return "the GPU takes one process at a time"
     if total(metrics.HOST_MB) > _HEADROOM * machine.free_memory():
         return "they do not fit in memory together"
     device = max(total(metrics.DEVICE_MB), total(metrics.PEAK_MB))
-    if on_gpus and device > _HEADROOM * min((size for _, size in machine.gpus()), default=0):
+    if on_gpus and device > _HEADROOM * min((gpu.memory or machine.free_memory() for gpu in gpus), default=0):
         return "they do not fit on the GPU together"
     return None
 
@@ -128,8 +134,9 @@ def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]
                 side.fail(_outcome(session, side, job))
                 yield None
                 return
-            job.signal(signal.SIGSTOP)
+            side.ready_seconds = min(side.ready_seconds, time.monotonic() - requested)
             runner = Runner(job.folder, job.signal, is_alive, **ready)
+            runner.freeze()
             # A latency is a step within one turn, never one that was frozen half-way.
             runner.settle = max(runner.settle, side.infers)
             yield job, runner

@@ -3,20 +3,20 @@
 import contextlib
 import functools
 import math
-import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from trainperf import machine
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
-from trainperf.files import digest, write_atomically, write_json
+from trainperf.files import write_atomically, write_json
 from trainperf.rules import check_rules, known_ranks
+from trainperf.supervisor.cluster import Leader, node_count
+from trainperf.supervisor.devices import locks_for
 from trainperf.supervisor.identity import folder_digest, git_tags, trial_key
 from trainperf.supervisor.launcher import Job, Launcher
 from trainperf.tracking import store
@@ -41,17 +41,25 @@ class Watcher:
 
 class Session(contextlib.ExitStack):
     def __init__(
-        self, options: Options, watcher: Watcher | None = None, first_node: bool = True, preload: bool = True
+        self,
+        options: Options,
+        watcher: Watcher | None = None,
+        first_node: bool = True,
+        preload: bool = True,
+        scratch: Path | None = None,
     ) -> None:
+        """With `scratch`, the trials' folders go there, and nothing goes to MLflow."""
         super().__init__()
         self._preload = preload
+        # The command line's trials, if other nodes are to follow this one through them.
+        self._led: list[Trial] = []
         self.options, self.watcher, self.first_node = options, watcher or Watcher(), first_node
-        self.root = Path(RUNS_FOLDER).resolve()
+        self.root, self._is_tracked = (scratch or Path(RUNS_FOLDER)).resolve(), first_node and not scratch
         self.results: list[Result] = []
         self.tracker: Tracker | None = None
         self._waiting: list[Spool] = []
         self.stopped = False
-        self.waited = 0.0  # seconds spent waiting for other commands
+        self.waited = 0.0  # seconds spent waiting for other commands, or for other nodes
         self.deadline = math.inf  # on the monotonic clock
         self._outage = False
         self._fingerprint = functools.cache(folder_digest)
@@ -62,13 +70,23 @@ class Session(contextlib.ExitStack):
         """For trials with this one's options and kind of workload."""
         return cls(trial.options, watcher, first_node, preload=not trial.recipe.command)
 
+    @classmethod
+    def leading(cls, trials: list[Trial], watcher: Watcher) -> "Session":
+        """For a command that decides as it goes which variants of these trials to run. Other nodes follow it."""
+        session = cls.like(trials[0], watcher)
+        session._led = trials if node_count(trials) > 1 else []
+        return session
+
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as on_error:
             on_error.push(self)
-            self.watcher.progress("starting")
-            self.launcher = Launcher(self._preload)  # first, so that torch loads while MLflow does
+            self.watcher.progress("waiting for the other nodes" if self._led else "starting")
+            # First, so that torch loads while MLflow does.
+            began = time.monotonic()
+            self.launcher = Leader(self._led, self._preload) if self._led else Launcher(self._preload)
+            self.waited += time.monotonic() - began
             self.callback(self.launcher.close)
-            if self.first_node:
+            if self._is_tracked:
                 self.enter_context(store.mlflow_environment())
                 self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri))
                 self.callback(self._last_delivery)
@@ -86,7 +104,7 @@ class Session(contextlib.ExitStack):
             self.watcher.say(f"{label}: finished earlier, skipped.")
             self.results.append(result)
             return result
-        with self.device():
+        with self.device(trial):
             spool = self.open(trial, label)
             job = None
             try:
@@ -186,14 +204,10 @@ class Session(contextlib.ExitStack):
         return Result(status="timeout", reason=reason)
 
     @contextlib.contextmanager
-    def device(self) -> Iterator[None]:
+    def device(self, *trials: Trial) -> Iterator[None]:
         """Wait for other commands' timed trials on the same devices: sharing would spoil the figures of both."""
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "") if machine.gpus() else ""
-        names = visible.split(",") if visible else [str(i) for i in range(len(machine.gpus()))] or ["cpu"]
         with contextlib.ExitStack() as held:
-            for name in sorted(names) if self.first_node else ():
-                path = Path(tempfile.gettempdir(), f"trainperf-{os.getuid()}-{digest(name.strip())}.lock")
-                lock = FileLock(path, is_singleton=True)
+            for lock in locks_for(list(trials)) if self.first_node else ():
                 try:
                     held.enter_context(lock.acquire(timeout=0))
                 except Timeout:

@@ -5,15 +5,32 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
+from trainperf.errors import Unsupported
 from trainperf.techniques.blocks import parts
 from trainperf.techniques.undo import Undo, override, together
 from trainperf.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
+
+# The modes that record CUDA graphs, each with the nearest that does not.
+WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 def compile_model(model: nn.Module, mode: str, blocks: list[nn.Module] | None = None) -> Undo:
     """Compile `blocks` if given. Otherwise the model, and its parts for steps that call them directly."""
     targets = blocks or [model, *parts(model)]
     return together([override(m, COMPILED_CALL, torch.compile(uncompiled_call(m), mode=mode)) for m in targets])
+
+
+def records_graphs(mode: str, device: torch.device) -> bool:
+    return mode in WITHOUT_GRAPHS and device.type == "cuda"
+
+
+def explain_overwritten_output(error: BaseException, mode: str) -> Unsupported | None:
+    if "output of CUDAGraphs that has been overwritten" not in str(error):
+        return None
+    return Unsupported(
+        f"compile={mode} replays CUDA graphs, which overwrite a tensor that the module keeps from one batch to the "
+        "next. Clone that tensor, or use compile=default."
+    )
 
 
 def compile_mode(model: nn.Module) -> str:

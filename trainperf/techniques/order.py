@@ -20,7 +20,7 @@ from trainperf.techniques.attention import attention
 from trainperf.techniques.blocks import find_blocks, parts
 from trainperf.techniques.channels_last import channels_first, channels_last, is_channels_last
 from trainperf.techniques.checkpointing import checkpointing, is_checkpointed, no_checkpointing
-from trainperf.techniques.compile import compile_mode, compile_model, no_compiling
+from trainperf.techniques.compile import WITHOUT_GRAPHS, compile_mode, compile_model, no_compiling, records_graphs
 from trainperf.techniques.cudnn_benchmark import cudnn_benchmark, set_cudnn_benchmark
 from trainperf.techniques.fsdp import fsdp
 from trainperf.techniques.fused_optimizer import (
@@ -99,6 +99,7 @@ def apply_to_model(
     block_names: Sequence[str] | None = None,
     mesh: DeviceMesh | None = None,
     keep_loss_visible: bool = False,
+    why_no_graphs: str | None = None,
 ) -> None:
     settings, blocks = techniques.ledger.asked, find_blocks(model, block_names)
     sharding = mesh is not None and mesh["data"].size() > 1
@@ -118,11 +119,21 @@ def apply_to_model(
     by_block = mesh is not None or keep_loss_visible
     with techniques.over("compile", compile_mode(model)):
         targets = (blocks or parts(model)) if by_block else None
-        techniques.attempt("compile", compile_model, model, settings.compile, targets)
+        mode = _compile_mode(techniques.ledger, device, why_no_graphs)
+        techniques.attempt("compile", compile_model, model, mode, targets)
     if settings.given().get("compile") == "none":  # also for functions outside the model, which we cannot see
         techniques.undo.callback(no_compiling())
     if mesh is not None and sharding:
         fsdp(model, blocks, mesh["data"])
+
+
+def _compile_mode(ledger: Ledger, device: torch.device, why_no_graphs: str | None) -> str:
+    asked = ledger.asked.compile
+    if not why_no_graphs or not records_graphs(asked, device):
+        return asked
+    ledger.record(compile=WITHOUT_GRAPHS[asked])
+    ledger.note(NoteKind.OTHER, f"compile={asked} runs without CUDA graphs, since {why_no_graphs}.")
+    return WITHOUT_GRAPHS[asked]
 
 
 def _apply_layout(techniques: Techniques, model: nn.Module, convert_weights: bool) -> None:
@@ -172,7 +183,14 @@ def optimize(
     if chosen.fused_optimizer and optimizer is None:
         raise ConfigError("fused_optimizer needs the optimizer: optimize(model, optimizer, fused_optimizer=True).")
     techniques = Techniques(Ledger(chosen, announce=warnings.warn))
-    apply_to_model(techniques, model, next(model.parameters(), torch.empty(0)).device, blocks)
+    device = next(model.parameters(), torch.empty(0)).device
+    apply_to_model(techniques, model, device, blocks)
+    if records_graphs(chosen.compile, device):
+        warnings.warn(
+            f"compile={chosen.compile} replays CUDA graphs, which overwrite gradients at each forward pass. "
+            "If your loop accumulates gradients, use compile=default.",
+            stacklevel=2,
+        )
     apply_to_optimizers(techniques, model, [optimizer] if optimizer else [])
     for key, reason in techniques.ledger.no_effect.items():
         warnings.warn(f"{key} has no effect: {reason}.", stacklevel=2)

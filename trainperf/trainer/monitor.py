@@ -16,9 +16,10 @@ from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.loaders.rebuild import shards_itself
 from trainperf.data.shares import Share
 from trainperf.errors import OverBudget
+from trainperf.measure import clock
 from trainperf.measure.batches import count_samples, count_tokens
 from trainperf.measure.clock import StepClock, compilations
-from trainperf.measure.memory import MB, host_bytes
+from trainperf.measure.memory import MB, device_peak, host_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.notes import NoteKind
 from trainperf.trainer import lightning_internals as internals
@@ -26,7 +27,7 @@ from trainperf.trainer.amp import Mixed, skipped_last_step
 from trainperf.trainer.checkpoints import ENTRY, VERSION
 from trainperf.trainer.lightning_internals import wrap
 from trainperf.trainer.loaders import Loaders
-from trainperf.trainer.probe import Probe, device_peak
+from trainperf.trainer.probe import Probe, note_what_ran
 
 # By the third step the optimizer's state and DDP's buckets are in place.
 _PROBE_STEP = 2
@@ -54,7 +55,9 @@ class Monitor(Callback):
     def __post_init__(self) -> None:
         self.clock = StepClock(torch.device("cpu"))
         self._probe: Probe | None = None
+        self._exchanges: StepTrace | None = None
         self._in_batch = False
+        self._scans_host = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank, or a copy of the trainer, starts a run of its own."""
@@ -97,8 +100,9 @@ class Monitor(Callback):
         if self._probe:
             with self._measuring("Memory"):
                 self._probe.mark(moment)
-                if moment == "loss" and metrics.HOST_MB not in self.metrics:
-                    self._note_host_memory()
+        if moment == "loss" and self._scans_host:
+            self._scans_host = False
+            self._note_host_memory()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.clock = StepClock(trainer.strategy.root_device)
@@ -128,11 +132,28 @@ class Monitor(Callback):
         with self._measuring("The number of tokens"):
             self._tokens = self._tokens + count_tokens(batch)
             self._token_samples += self.share.samples
-        if self.steps == self._probe_step and not self._in_step and self.probes and StepTrace.available():
-            with self._measuring("Memory"):
-                self._probe = Probe(trainer, batch)
+        if self.probes and not self._in_step:
+            self._begin_probing(batch)
         self._in_step = True
         self.mark("forward")
+
+    def _begin_probing(self, batch: Any) -> None:
+        trainer, device = self.trainer, self.clock.device
+        # Reading the host's memory is slow, and differs by rank, so it stays out of the traced step where it can.
+        self._scans_host = self.steps == max(0, self._probe_step - 1)
+        is_probed = self.steps == self._probe_step
+        # A GPU's collectives show only in a trace of its kernels, which may slow all steps after it.
+        is_last = clock.has_queue(device) and trainer.world_size > 1 and self.steps == self.total_steps - 1
+        if is_probed and StepTrace.available():
+            with self._measuring("Memory"):
+                self._probe = Probe(trainer, batch)
+        elif is_last and StepTrace.available():
+            with self._measuring("Communication"):
+                self._exchanges = StepTrace(device, kernels=True)
+        if (is_probed or is_last) and trainer.world_size > 1:
+            trainer.strategy.barrier()  # a rank whose profiler was slow to start would keep the others waiting
+        if self._exchanges:
+            self._exchanges.mark("forward")
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         self.mark("loss")
@@ -156,7 +177,7 @@ class Monitor(Callback):
             self.clock.batch_done(self.share.total, False, False)
             return
         compiled, self._compilations = compilations() != self._compilations, compilations()
-        self.clock.batch_done(self.share.total, True, self.warmed_up and not compiled)
+        self.clock.batch_done(self.share.total, True, self.warmed_up and not compiled and not self._exchanges)
         self.steps += 1
         if not skipped_last_step(trainer):
             self._losses += self._step_losses
@@ -164,6 +185,11 @@ class Monitor(Callback):
         if self.probes and self.steps == self._probe_step + 1:
             self._finish_probe()
             self.clock.resume()
+        if exchanges := self._exchanges:
+            with self._measuring("Communication"):
+                self._exchanges = None
+                exchanges.stop()
+                self.metrics[metrics.COMM_WAIT] = exchanges.communication_share()
         if self.steps % (trainer.log_every_n_steps or 1000) == 0:
             self._log(self._running())
         # In epochs 1, 2, 4, 8 and so on, since it is slow.
@@ -223,10 +249,11 @@ class Monitor(Callback):
             self.ledger.note(NoteKind.NOT_MEASURED, f"{what} could not be measured: {type(error).__name__}.")
 
     def _drop_probe(self) -> None:
-        probe, self._probe = self._probe, None
-        if probe:
+        trace = self._probe.trace if self._probe else self._exchanges
+        self._probe = self._exchanges = None
+        if trace:
             with contextlib.suppress(Exception):
-                probe.trace.stop()
+                trace.stop()
 
     def _running(self) -> dict[str, float]:
         self.clock.settle()
@@ -270,21 +297,9 @@ class Monitor(Callback):
             with self._measuring("Memory"):
                 self.metrics |= probe.finish()
                 self._probe = None
-                self._note_what_ran(probe.trace)
+                note_what_ran(self.ledger, probe.trace)
         if self.memory_budget:
             self._check_budget(max(self.from_all_ranks(self.metrics.get(metrics.PEAK_MB, 0))))
-
-    def _note_what_ran(self, trace: StepTrace) -> None:
-        ledger, kernels = self.ledger, trace.attention_kernels()
-        if ledger.asked.compile != "none" and ledger.applied.compile != "none" and not trace.ran_compiled_code():
-            ledger.skip("compile", "the step calls neither the module's forward nor that of a child")
-        # The compiler takes the plain kernel apart, and a CUDA graph replays kernels without their operators.
-        is_graphed = trace.device.type == "cuda" and ledger.applied.compile not in ("none", "default")
-        is_hidden = is_graphed or (ledger.applied.compile != "none" and ledger.applied.attention == "math")
-        if len(kernels) == 1:
-            ledger.record(attention=kernels.pop())
-        elif not kernels and ledger.applied.attention != "auto" and not is_hidden:
-            ledger.skip("attention", "the model does not call scaled_dot_product_attention")
 
     def _check_budget(self, peak_mb: float) -> None:
         if self.memory_budget and peak_mb * MB > self.memory_budget:

@@ -7,9 +7,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from trainperf import metrics
+from trainperf.applied import Ledger
+from trainperf.measure import clock
 from trainperf.measure.batches import tensors_in
-from trainperf.measure.memory import MB, state_bytes, tensor_bytes
+from trainperf.measure.memory import MB, device_peak, graph_pool_bytes, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
+from trainperf.techniques.compile import records_graphs
 from trainperf.torch_internals import is_view
 
 
@@ -22,7 +25,7 @@ class Probe:
         state = state_bytes(module, trainer.optimizers, self.device)
         self.resident = state["weights"] + state["optimizer"] + tensor_bytes(tensors_in(batch), self.device)
         self.marks: list[tuple[str, int]] = []
-        self.trace = StepTrace(self.device, kernels=trainer.world_size > 1)
+        self.trace = StepTrace(self.device)
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)  # cuDNN's and the compiler's trials take what is free
         if isinstance(wrapper, DistributedDataParallel):
@@ -45,9 +48,10 @@ class Probe:
         state = state_bytes(self.trainer.lightning_module, self.trainer.optimizers, self.device)
         figures = {f"memory/{name}_mb": size / MB for name, size in state.items()}
         figures[metrics.PEAK_MB] = self._peak() / MB
-        if passes := self._activations():
+        # A graph's activations share its pool with gradients and workspaces, and cannot be told from them.
+        if (passes := self._activations()) and not graph_pool_bytes(self.device):
             figures[metrics.ACTIVATIONS_MB] = max(passes) / MB
-        if self.trainer.world_size > 1:
+        if self.trainer.world_size > 1 and not clock.has_queue(self.device):
             figures[metrics.COMM_WAIT] = self.trace.communication_share()
         return figures
 
@@ -66,5 +70,14 @@ class Probe:
         ]
 
 
-def device_peak(device: torch.device) -> int:
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+def note_what_ran(ledger: Ledger, trace: StepTrace) -> None:
+    kernels = trace.attention_kernels()
+    if ledger.asked.compile != "none" and ledger.applied.compile != "none" and not trace.ran_compiled_code():
+        ledger.skip("compile", "the step calls neither the module's forward nor that of a child")
+    # The compiler takes the plain kernel apart, and a CUDA graph replays kernels without their operators.
+    mode = ledger.applied.compile
+    is_hidden = records_graphs(mode, trace.device) or (mode != "none" and ledger.applied.attention == "math")
+    if len(kernels) == 1:
+        ledger.record(attention=kernels.pop())
+    elif not kernels and ledger.applied.attention != "auto" and not is_hidden:
+        ledger.skip("attention", "the model does not call scaled_dot_product_attention")

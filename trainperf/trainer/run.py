@@ -14,11 +14,12 @@ from trainperf.notes import NoteKind
 from trainperf.rules import check_rules, is_sharded
 from trainperf.techniques.attention import explain_missing_kernel
 from trainperf.techniques.channels_last import channels_last_batch, explain_broken_view
+from trainperf.techniques.compile import explain_overwritten_output, records_graphs
 from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers, apply_to_process
 from trainperf.techniques.precision import best_precision, has_hardware
 from trainperf.techniques.undo import override
+from trainperf.trainer import graphs, ranks
 from trainperf.trainer import lightning_internals as internals
-from trainperf.trainer import ranks
 from trainperf.trainer.amp import precision_of, set_precision, skipped_last_step
 from trainperf.trainer.attachment import Attachment
 from trainperf.trainer.checkpoints import read_every_form
@@ -115,7 +116,10 @@ def _prepare_model(trainer: Any, techniques: Techniques, loaders: Loaders) -> No
         mesh = strategy.make_mesh() if isinstance(strategy, Sharded) else None
         # A language model often computes its own loss, and compiled code would hide the count of valid tokens.
         counts_tokens = loaders.may_split and any(isinstance(layer, nn.Embedding) for layer in module.modules())
-        apply_to_model(techniques, module, strategy.root_device, trainer.trainperf.blocks, mesh, counts_tokens)
+        blocks, obstacle = trainer.trainperf.blocks, graphs.why_no_graphs(trainer, loaders)
+        apply_to_model(techniques, module, strategy.root_device, blocks, mesh, counts_tokens, obstacle)
+        if ledger.asked.compile != "none" and records_graphs(ledger.applied.compile, strategy.root_device):
+            graphs.mark_each_batch(techniques.undo, trainer)
 
     if ledger.asked.channels_last and ledger.applied.channels_last:
 
@@ -164,6 +168,8 @@ def explain(error: RuntimeError, ledger: Ledger) -> Unsupported | None:
     """The setting behind an error of torch's, if there is one."""
     asked, precision = ledger.asked, ledger.applied.precision
     if asked.channels_last and (explained := explain_broken_view(error)):
+        return explained
+    if asked.compile != "none" and (explained := explain_overwritten_output(error, asked.compile)):
         return explained
     if asked.precision != "fp32" and "could not create a primitive" in str(error):
         cause = str(error).partition(". ")[0]

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -21,7 +20,17 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from trainperf import machine
 from trainperf.errors import ConfigError, Unsupported
-from trainperf.files import digest, read_json, write_json
+from trainperf.files import read_json, write_json
+from trainperf.nodes import (
+    JOIN_SECONDS,
+    LOOPBACK,
+    differing,
+    disagreement,
+    fingerprints,
+    listen,
+    meeting_point,
+    node_rank,
+)
 from trainperf.rules import check_rules
 from trainperf.trainer.placement import device_count, device_type
 from trainperf.trial import OUTCOME_FILE, Result
@@ -30,8 +39,6 @@ from trainperf.worker.rank import failure_file, run_rank
 from trainperf.worker.request import Request
 from trainperf.worker.targets.parked import Parked
 
-_JOIN_SECONDS = 600
-_LOOPBACK = ("127.0.0.1", "localhost")
 # What the other ranks see when one is gone.
 _ECHOES = ("Connection reset", "Connection closed", "Broken pipe", "SIGTERM", "NCCL error", "remote process exited")
 _told_to_end = threading.Event()
@@ -80,13 +87,12 @@ def _reported(folder: Path) -> list[dict[str, Any]]:
 def _run_ranks(request: Request, server: int, parked: Parked | None, on_node: int, nodes: int) -> list[dict[str, Any]]:
     """The causes of the trial's failure, or none if it succeeded."""
     trial, folder, number = request.trial, request.folder, request.number
-    node = machine.node_rank() if nodes > 1 else 0
-    host, port = _meeting_point(nodes)
-    if host in _LOOPBACK:
+    node = node_rank() if nodes > 1 else 0
+    host, port = meeting_point(nodes)
+    if host in LOOPBACK:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
-    agreed = trial.settings.as_dict(), trial.options.seed, trial.options.max_steps, trial.options.max_epochs
-    store = _join(host, port, number, digest(agreed)) if node else _host(host, port, number, digest(agreed))
+    store = _join(host, port, number, fingerprints(trial)) if node else _host(host, port, number, fingerprints(trial))
     _await_nodes(store, nodes)
     config = LaunchConfig(
         min_nodes=nodes,
@@ -95,8 +101,8 @@ def _run_ranks(request: Request, server: int, parked: Parked | None, on_node: in
         run_id="trainperf",
         rdzv_backend="static",
         rdzv_endpoint=f"{host}:{store.port}",
-        rdzv_configs={"rank": node, "timeout": _JOIN_SECONDS},
-        local_addr=host if host in _LOOPBACK else None,
+        rdzv_configs={"rank": node, "timeout": JOIN_SECONDS},
+        local_addr=host if host in LOOPBACK else None,
         max_restarts=0,
         start_method="fork",
         monitor_interval=0.05,
@@ -126,26 +132,9 @@ def _rank(request: Request, server: int, parked: Parked | None) -> None:
         os._exit(1)
 
 
-def _meeting_point(nodes: int) -> tuple[str, int]:
-    if nodes == 1:
-        return _LOOPBACK[0], 0
-    if "SLURM_NODEID" in os.environ:
-        slurm = SLURMEnvironment(auto_requeue=False)
-        return slurm.main_address, slurm.main_port
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-        raise Unsupported(f"num_nodes={nodes} needs {' and '.join(missing)}, and NODE_RANK, set on each node.")
-    # Under torchrun, its own store holds the port.
-    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ)
-
-
-def _host(host: str, port: int, number: int, config: str) -> TCPStore:
+def _host(host: str, port: int, number: int, config: dict[str, str]) -> TCPStore:
     """The launcher then shares this store. Left to itself, it would listen on every interface."""
-    try:
-        listener = socket.create_server((_LOOPBACK[0] if host in _LOOPBACK else "", port), backlog=1024)
-    except OSError as error:
-        raise Unsupported(
-            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Change MASTER_PORT."
-        ) from None
+    listener = listen(host, port)
     port = listener.getsockname()[1]
     store = TCPStore(
         host, port, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
@@ -154,34 +143,35 @@ def _host(host: str, port: int, number: int, config: str) -> TCPStore:
     return store
 
 
-def _join(host: str, port: int, number: int, config: str) -> TCPStore:
+def _join(host: str, port: int, number: int, config: dict[str, str]) -> TCPStore:
     """In a sweep, the first node may still be ending the trial before, or may have gone on without us."""
-    deadline = time.monotonic() + _JOIN_SECONDS
+    deadline = time.monotonic() + JOIN_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(DistError, OSError):
             socket.create_connection((host, port), 5).close()
             store = TCPStore(host, port, timeout=timedelta(seconds=10))
             first_number, first_config = json.loads(store.get("trial"))
             if first_number == number:
-                if first_config != config:
-                    store.set("mismatch", "1")
+                if keys := differing(first_config, config):
+                    store.set("mismatch", disagreement(node_rank(), keys))
                 store.add("joined", 1)
                 return store
             if first_number > number:
                 raise Unsupported("The first node went on to the next trial; its table has the reason.")
         time.sleep(0.2)
-    raise Unsupported(f"The first node did not answer at {host}:{port} within {_JOIN_SECONDS} s.")
+    raise Unsupported(f"The first node did not answer at {host}:{port} within {JOIN_SECONDS} s.")
 
 
 def _await_nodes(store: TCPStore, nodes: int) -> None:
-    deadline = time.monotonic() + _JOIN_SECONDS
+    deadline = time.monotonic() + JOIN_SECONDS
     while (joined := 1 + store.add("joined", 0)) < nodes:
         if time.monotonic() > deadline:
-            raise Unsupported(f"Only {joined} of {nodes} nodes joined within {_JOIN_SECONDS} s.")
+            raise Unsupported(f"Only {joined} of {nodes} nodes joined within {JOIN_SECONDS} s.")
         time.sleep(0.1)
     if store.check(["mismatch"]):
+        refusal = store.get("mismatch").decode()
         time.sleep(1)  # so that all can read it before the store goes
-        raise Unsupported("The nodes were given different settings. Run the same command on each.")
+        raise Unsupported(refusal)
 
 
 def _end_with_the_others(host: str, port: int) -> None:

@@ -23,7 +23,7 @@ _FRAGILE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc", "cuda")
 def why_not_forkable(module: torch.nn.Module) -> str | None:
     """What the script holds that a forked trial would lose, or share with the other trials."""
     targets = [target for _, target in _open_descriptors()]
-    if torch.cuda.is_initialized() or "/dev/nvidia-uvm" in targets:
+    if has_started_cuda():
         return "it has initialised CUDA"
     for thread in threading.enumerate():
         if thread is not threading.current_thread() and type(thread).__name__ not in _DISPENSABLE_THREADS:
@@ -40,6 +40,11 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
     if not _release_openmp_threads():
         return "its OpenMP library cannot release its threads"
     return None
+
+
+def has_started_cuda() -> bool:
+    """Through torch, or through another library that has opened the driver. A forked process could not use it."""
+    return torch.cuda.is_initialized() or any(target == "/dev/nvidia-uvm" for _, target in _open_descriptors())
 
 
 def _fragile_pool() -> str | None:

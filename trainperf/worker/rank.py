@@ -13,9 +13,10 @@ from pathlib import Path
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from trainperf import machine
+from trainperf import machine, nvml
 from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
 from trainperf.files import write_json
+from trainperf.measure.memory import is_out_of_memory
 from trainperf.trial import Result
 from trainperf.worker.context import Worker
 from trainperf.worker.forking import flush_output, reopen_files
@@ -23,7 +24,7 @@ from trainperf.worker.harmless.checkpoints import strictly
 from trainperf.worker.harmless.protect import divert_to, protect
 from trainperf.worker.request import IMPORTS_FILE, Request
 from trainperf.worker.targets.parked import Parked
-from trainperf.worker.tasks import check, diagnose, timing, train
+from trainperf.worker.tasks import check, diagnose, selftest, timing, train
 
 _TASKS = {
     "train": train.train,
@@ -34,8 +35,9 @@ _TASKS = {
     "inference_pilot": timing.inference_pilot,
     "inference_timed": timing.inference_timed,
     "diagnose": diagnose.diagnose,
+    "prove": selftest.prove,
+    "stopwatch": selftest.stopwatch,
 }
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "not enough memory", "std::bad_alloc")
 _STATUSES = ((Diverged, "diverged"), (OverBudget, "oom"), (ConfigError, "unsupported"))
 
 
@@ -85,7 +87,7 @@ def _share_cores(on_node: int, is_command: bool) -> None:
 def is_worth_preloading(name: str) -> bool:
     """Slow to import, and safe to fork afterwards. DALI may touch CUDA, which is not."""
     return name.partition(".")[0] in ("timm", "transformers", "torchao", "pytorch_lightning") or (
-        name == "nvidia.dali" and not machine.gpus()
+        name == "nvidia.dali" and not nvml.gpus()
     )
 
 
@@ -95,7 +97,7 @@ def failure(worker: Worker, error: BaseException) -> Result:
     for kind, status in _STATUSES:
         if isinstance(error, kind):
             return worker.result(status, reason=text)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         advice = "Try micro_batch_size=auto or checkpointing=full."
         return worker.result("oom", reason=f"{where}Out of memory. {advice} ({text[:200] or type(error).__name__})")
     if isinstance(error, TrainperfError):

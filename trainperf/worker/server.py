@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from trainperf.worker.targets.parked import Parked
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_NO_PRELOADING = "--no-preloading"
 
 
 def _prctl(option: int, value: int) -> None:
@@ -39,8 +40,10 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def serve(channel: Channel, scratch: str, parked: "Parked | None" = None) -> None:
-    """Returns when the supervisor has gone."""
+def serve(channel: Channel, scratch: str, parked: "Parked | None" = None, preloads: bool = True) -> bool:
+    """Returns False when the supervisor has gone, and True when preloading has spoilt this process for forking."""
+    from trainperf.worker.forking import has_started_cuda
+
     _prctl(_SET_CHILD_SUBREAPER, 1)  # a dead rank's loader workers become ours to collect
     keep_temporary_files_in(scratch)
     running: dict[int, Path] = {}
@@ -59,13 +62,15 @@ def serve(channel: Channel, scratch: str, parked: "Parked | None" = None) -> Non
                 _end_group(pid)
                 imports = read_json(folder / IMPORTS_FILE) or []
                 (folder / IMPORTS_FILE).unlink(missing_ok=True)
-                if not running:
+                if imports and preloads and not running:
                     _preload(imports)
-                elif parked:  # the folder of the trial that has ended may be removed
+                elif running and parked:  # the folder of the trial that has ended may be removed
                     folders.point_logs_at(parked.folder, [*running.values()][-1])
                 channel.send(folder=str(folder), exit=code)
+                if imports and not running and has_started_cuda():  # as transformers does where torchao is installed
+                    return True
     except EOFError:
-        return
+        return False
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for pid in running:
@@ -140,15 +145,19 @@ def become_trial(folder: Path) -> None:
 
 
 def main() -> None:
-    sys.path[:] = json.loads(sys.argv.pop())
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    sys.path[:] = json.loads(arguments[0])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)  # the channel is not watched during the long imports
     channel = Channel(socket.socket(fileno=0))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    is_spoilt = False
     with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch, contextlib.suppress(SystemExit):
         importlib.import_module("trainperf.worker.elastic")
         multiprocessing.set_start_method("fork", force=True)
-        serve(channel, scratch)
+        is_spoilt = serve(channel, scratch, preloads=_NO_PRELOADING not in arguments)
+    if is_spoilt:  # the new program keeps this one's process id and channel
+        os.execv(sys.executable, [*sys.orig_argv, _NO_PRELOADING])
     os._exit(0)
 
 

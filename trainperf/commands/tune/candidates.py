@@ -27,7 +27,7 @@ class Candidate:
     changes: Changes  # from the baseline
     side: Side
     spool: Spool | None
-    seconds: float = 0.0  # that its first steps took, from the start of the process
+    seconds: float = 0.0  # that its first steps take from the start of the process, once the compiler's cache is warm
     rate: float | None = None
     gain: float | None = None  # over the best of its time
     outcome: str = "not timed"
@@ -59,6 +59,7 @@ class Search:
     limit_mb: float = math.inf
     run_samples: float | None = None  # in the user's real run, if its length is known
     round_seconds: float = 0.8
+    cold_compile_seconds: float = 0.0  # the longest so far
     tried: list[Candidate] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     out_of_time: set[str] = field(default_factory=set)
@@ -100,6 +101,8 @@ class Search:
     def _note_setup(self, candidate: Candidate) -> None:
         measured = candidate.result.metrics
         warming = measured.get(metrics.WARMUP_S, 0) - self.tried[0].result.metrics.get(metrics.WARMUP_S, 0)
+        if candidate.changes.get("compile"):
+            self.cold_compile_seconds = max(self.cold_compile_seconds, warming)
         for key, seconds in (("cache", measured.get(metrics.CACHE_FILL_S, 0)), ("compile", _COMPILES * warming)):
             setting = key, candidate.changes.get(key)
             self._one_off[setting] = max(seconds, self._one_off.get(setting, 0))
@@ -150,7 +153,7 @@ class Search:
             entrant: replace(entrant.side, rates=[], timed_seconds=0) for entrant in (best, *rivals) if entrant.side.ok
         }
         alive, scores = [entrant for entrant in sides if self.fits(entrant)], {}
-        together = not why_not_together([entrant.result for entrant in sides])
+        together = not why_not_together(list(sides.values()))
         yardstick = next(iter(sides))
         try:
             for rounds in range(len(MARGINS)):
@@ -172,6 +175,8 @@ class Search:
                 raise
         for entrant in rivals:
             entrant.side.result = sides[entrant].result
+        for entrant in (entrant for entrant in sides if entrant.result.ran.compile != "none"):
+            entrant.seconds = min(entrant.seconds, sides[entrant].ready_seconds)
         alive = (
             [entrant for entrant in alive if entrant in scores]
             or [entrant for entrant in sides if self.fits(entrant)]

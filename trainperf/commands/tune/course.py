@@ -27,7 +27,9 @@ BUDGET = 600
 _MB = 2**20
 # The share of `memory_budget` that is used. The rest is for batches that are larger than those tried.
 _USABLE = 0.95
-_REPORT_SECONDS, _COMPILE_SECONDS, _CONFIRM_SECONDS = 3, 45, 60
+_REPORT_SECONDS, _CONFIRM_SECONDS = 3, 60
+# What a compile is taken to cost until one has been measured.
+_COMPILE_SECONDS = 45
 # The equivalence check takes about as long as this many pilots.
 _CHECK_PILOTS = 4
 
@@ -46,7 +48,7 @@ def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], st
     # Peaks are judged here, so that a baseline that is over the budget can still be timed.
     unlimited = trial if trial.settings.micro_batch_size == "auto" else trial.with_options(memory_budget=None)
     search = Search(session, unlimited, choices, limit_mb=budget / _MB if budget else math.inf)
-    with session.device():
+    with session.device(trial):
         tuner = _Tuner(search, Gate(session, trial.options.tolerance), trial, started + session.waited)
         try:
             tuner.run()
@@ -198,7 +200,8 @@ class _Tuner:
             self._go_through(keys, seen, end)
             if search.moves(last) and self._may_compile():
                 for move in search.moves(last):
-                    self._improve(last, [move])
+                    if self._may_compile():  # by now, the mode before has shown what compiling costs
+                        self._improve(last, [move])
             self._go_through(keys, seen, math.inf)
         for key in (*keys, last):
             if search.has_tried(key) or not search.moves(key):
@@ -221,12 +224,15 @@ class _Tuner:
                 self._improve(key)
                 seen[key] = search.best
 
+    def _compile_seconds(self) -> float:
+        return self.search.cold_compile_seconds or _COMPILE_SECONDS
+
     def _too_short_to_compile(self) -> bool:
         samples, rate = self.search.run_samples, self.search.best.rate
-        return bool(samples and rate and samples / rate < 2 * _COMPILE_SECONDS)
+        return bool(samples and rate and samples / rate < 2 * self._compile_seconds())
 
     def _may_compile(self) -> bool:
-        has_time = "compile" in self.search.choices or self.session.seconds_left() > _COMPILE_SECONDS
+        has_time = "compile" in self.search.choices or self.session.seconds_left() > self._compile_seconds()
         return has_time and not self._too_short_to_compile()
 
     def _improve(self, key: str, moves: list[space.Changes] | None = None) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 
+from trainperf.measure.memory import is_out_of_memory
+
 Value = TypeVar("Value")
-OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "not enough memory", "std::bad_alloc")
 # How long a rank waits for the others at the end of a side that they ran together.
 _PATIENCE = datetime.timedelta(seconds=60)
 
@@ -23,10 +23,6 @@ class SideFailed(Exception):
     def __init__(self, text: str, out_of_memory: bool = False) -> None:
         super().__init__(text)
         self.out_of_memory = out_of_memory
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY)
 
 
 def describe(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The task behind `trainperf diagnose`: gather the evidence. The supervisor draws the conclusions."""
 
 import contextlib
+import gc
 import traceback
 from typing import Any
 
@@ -14,9 +15,9 @@ from trainperf.evidence import Evidence, LayerLayout
 from trainperf.files import write_json
 from trainperf.measure.audit import MODULE_SCOPE, Audit, misaligned, module_scopes, scope
 from trainperf.measure.flops import bandwidth
-from trainperf.measure.memory import MB
+from trainperf.measure.memory import MB, device_peak, is_out_of_memory
 from trainperf.measure.operators import Roof, add_profile
-from trainperf.notes import NoteKind
+from trainperf.notes import Note, NoteKind
 from trainperf.settings import Settings
 from trainperf.techniques.precision import best_precision
 from trainperf.torch_internals import dynamo_counters
@@ -51,28 +52,48 @@ def diagnose(worker: Worker) -> None:
         trainer.strategy.root_device,
         trainer.trainperf.monitor.loaders.train,
     )
-    roof = Roof(peak_rate(trainer), bandwidth(device))
-    evidence.peak_flops, evidence.bandwidth, evidence.best_precision = (
-        roof.flops,
-        roof.bandwidth,
-        best_precision(device),
-    )
+    evidence.best_precision = best_precision(device)
     evidence.graph_breaks = [reason.strip().splitlines()[0] for reason in dynamo_counters().get("graph_break", ())]
     evidence.decodes_files = isinstance(loader, ImageLoader) and not isinstance(loader.plan.source, Arrays)
-    evidence.allocated_mb = torch.cuda.max_memory_allocated(device) / MB if device.type == "cuda" else None
+    evidence.allocated_mb = device_peak(device) / MB or None
+
+    def report(*notes: Note) -> None:
+        write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
+        result = worker.result("ok", notes=list(notes))
+        result.metrics = rounded(worst)
+        worker.report(result)
+
+    # A host that runs out of memory kills the process. The timed phases then still hold.
+    report(_not_inspected("their process ran out of memory or time"))
     try:
-        _inspect(worker, trainer, roof, evidence)
-    except Exception as error:  # such as a module that needs its own callbacks; the timed phases still hold
+        _inspect_what_fits(worker, trainer, evidence)
+        report()
+    except Exception as error:  # such as a module that needs its own callbacks
         traceback.print_exc()
-        text = f"Operators and layouts were not measured: a step on a plain Trainer raised {error!r:.200}."
-        trainer.trainperf.ledger.note(NoteKind.NOT_MEASURED, text)
-    write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
-    result = worker.result("ok")
-    result.metrics = rounded(worst)
-    worker.report(result)
+        report(_not_inspected(f"a step on a plain Trainer raised {error!r:.200}"))
 
 
-def _inspect(worker: Worker, run: Any, roof: Roof, evidence: Evidence) -> None:
+def _not_inspected(reason: str) -> Note:
+    return Note(f"Operators and layouts were not measured: {reason}.", NoteKind.NOT_MEASURED)
+
+
+def _inspect_what_fits(worker: Worker, run: Any, evidence: Evidence) -> None:
+    """Unsharded and without recomputation, a step needs more memory than the run's did. So its batch may be halved."""
+    ran, device = run.trainperf.ledger.applied, run.strategy.root_device
+    roof = Roof(peak_rate(run), bandwidth(device))
+    evidence.peak_flops, evidence.bandwidth = roof.flops, roof.bandwidth
+    batch = ran.micro_batch_size if run.trainperf.monitor.loaders.resizes else None
+    while True:
+        try:
+            return _inspect(worker, run, roof, evidence, batch)
+        except (RuntimeError, MemoryError) as error:
+            batch = (batch or ran.micro_batch_size or 0) // 2
+            if not is_out_of_memory(error) or not batch:
+                raise
+        gc.collect()  # only now has the error let go of the step's tensors
+
+
+def _inspect(worker: Worker, run: Any, roof: Roof, evidence: Evidence, batch: int | None) -> None:
     """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
     ran, device = run.trainperf.ledger.applied, run.strategy.root_device
     is_ours = ran.precision in _OUR_PRECISIONS
@@ -86,7 +107,7 @@ def _inspect(worker: Worker, run: Any, roof: Roof, evidence: Evidence) -> None:
         attention=run.trainperf.settings.attention,
         accelerator=device.type,
         devices=(device.index,) if device.type == "cuda" else 1,
-        batch_size=ran.micro_batch_size if run.trainperf.monitor.loaders.resizes else None,
+        batch_size=batch,
     )
     audit, profile, samples, model = _watch(worker, settings, arguments, profiled=True)
     profile.export_chrome_trace(str(worker.folder / TRACE_FILE))

@@ -15,15 +15,15 @@ from trainperf import metrics
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples, tensors_in
 from trainperf.measure.clock import compilations
+from trainperf.measure.completion import QueueTicker, ticker_for
 from trainperf.measure.flops import synchronize
-from trainperf.measure.memory import MB, host_bytes, state_bytes, tensor_bytes
+from trainperf.measure.memory import MB, device_peak, host_bytes, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.measure.waiting import Waiting
 from trainperf.settings import DEFAULTS
 from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile import stop_compiling
-from trainperf.ticks import LONG_TURN_SECONDS, Ticker
-from trainperf.trainer.probe import device_peak
+from trainperf.ticks import LONG_TURN_SECONDS, ask_to_drain
 from trainperf.trainer.rehearsal import Done
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
@@ -33,13 +33,18 @@ _PILOT_STEPS = 4
 _WARMUP_SECONDS, _DRAIN_SECONDS = 0.2, 1.0
 # The most that a run may gain, as a share of a turn, from waits that go on while it is frozen.
 _TOLERATED_GAIN = 0.005
+# Workers that together deliver a batch within this share of a step cannot be what limits it.
+_LOADER_SHARE = 0.5
 
 
 class _Steps:
     """Ticks for each step, and tells the supervisor once the warm-up is over."""
 
+    # From the start of the fit to its first batch: no less than one loader worker needs for a batch.
+    first_batch_seconds = math.inf
+
     def __init__(self, worker: Worker, device: torch.device, in_flight: int = 0, workers: int = 0) -> None:
-        self.log, self.ticker = worker.log, Ticker(worker.folder)
+        self.log, self.folder, self.ticker = worker.log, worker.folder, ticker_for(worker.folder, device)
         self.device, self.in_flight, self.workers = device, in_flight, max(1, workers)
         self.ready, self.compilations, self.steps = False, -1, 0
         self.waiting: Waiting | None = None
@@ -48,6 +53,9 @@ class _Steps:
         self.ticker.tick(samples)
         if self.ready:
             return
+        queues = isinstance(self.ticker, QueueTicker)
+        if queues:  # the warm-up is judged by the host's clock
+            torch.cuda.synchronize(self.device)
         if not self.waiting or compilations() != self.compilations:  # the first step, or one that compiled
             if self.waiting:
                 self.waiting.stop(1)
@@ -58,15 +66,20 @@ class _Steps:
         if seconds < _WARMUP_SECONDS or (self.steps <= self.in_flight + 1 and seconds < _DRAIN_SECONDS):
             return
         share, length = self.waiting.stop(self.steps)
+        if self.first_batch_seconds / self.workers < _LOADER_SHARE * seconds / self.steps:
+            self.in_flight, self.workers = 0, 1  # their queue is always full, frozen or not
         # A freeze that falls in a wait hides half of that wait on average. `turn` is the length in seconds for which
         # one such gain in each turn comes to the tolerated share.
         turn = share * (self.workers * length / 2) / _TOLERATED_GAIN
         settle = self.in_flight + 1
         settling = max(LONG_TURN_SECONDS, (settle + 1 + self.workers) * seconds / self.steps)
-        settles = turn > settling or self.device.type != "cpu"
+        settles = turn > settling or queues or self.device.type != "cpu"
         self.ready = True
         stop_compiling()
-        self.log.write(ready={"settle": settle, "stride": self.workers} if settles else {"turn": turn})
+        if queues:
+            ask_to_drain(self.folder)  # at the next step, which the supervisor waits for
+        manner = {"settle": settle, "stride": self.workers, "queues": queues} if settles else {"turn": turn}
+        self.log.write(ready=manner)
 
 
 def pilot(worker: Worker) -> None:
@@ -106,15 +119,25 @@ def timed(worker: Worker) -> None:
     trainer = worker.attach_for_timing(workload)
     monitor = trainer.trainperf.monitor
     monitor.probes = False
+    began, steps = 0.0, None
+
+    def set_up(*_: Any, **__: Any) -> None:
+        nonlocal began
+        began = time.monotonic()
+
+    def receive_batch(*_: Any) -> None:
+        if steps and not monitor.steps:
+            steps.first_batch_seconds = time.monotonic() - began
 
     def start(*_: Any) -> None:
+        nonlocal steps
         applied = trainer.trainperf.ledger.applied
         # DALI's threads work on one batch together; torch's workers each make their own.
         workers = (applied.workers or 0) if applied.loader == "torch" else 0
         steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
         monitor.on_step[:] = [lambda: steps.done(monitor.samples)] if worker.rank == 0 else []
 
-    trainer.callbacks.append(LambdaCallback(on_train_start=start))
+    trainer.callbacks.append(LambdaCallback(setup=set_up, on_train_start=start, on_train_batch_start=receive_batch))
     worker.fit(workload)
     raise Unsupported("The training data ran out for good after a few steps, so it cannot be timed.")
 

@@ -11,7 +11,6 @@ from trainperf.errors import Diverged, TrainperfError, Unsupported
 from trainperf.files import writing
 from trainperf.measure.flops import matmul_rate
 from trainperf.notes import Note, NoteKind
-from trainperf.techniques.compile import stop_compiling
 from trainperf.techniques.precision import has_hardware, tf32
 from trainperf.techniques.threads import threads
 from trainperf.torch_internals import local
@@ -54,11 +53,9 @@ def train(worker: Worker) -> None:
 
 
 def quality(worker: Worker) -> None:
-    """For `tune`, which only wants to know what is learned."""
+    """For `tune`, which only wants to know what is learned. It validates compiled, as the real run will."""
     workload = worker.build()
     worker.attach_for_training(workload, []).counts_from_checkpoint = True
-    monitor = workload.trainer.trainperf.monitor
-    monitor.on_step.append(lambda: stop_compiling() if monitor.warmed_up else None)
     worker.fit(workload)
     worker.report(_result(worker, workload))
 

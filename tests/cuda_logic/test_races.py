@@ -1,0 +1,57 @@
+"""Races on a simulated device. Its rate is exact by construction, so none of this depends on the machine's speed."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import simulated
+from helpers import trial
+
+from trainperf.supervisor.rounds import Side, run_round
+from trainperf.supervisor.session import Session
+from trainperf.trial import Options
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    with Session(Options(), scratch=tmp_path_factory.mktemp("races")) as opened:
+        yield opened
+
+
+def on_device(file, depth, seconds, settings=None, **options):
+    args = {"file": str(file), "depth": depth, "seconds": seconds}
+    return trial(f"{simulated.__file__}:queued", settings, args, **options)
+
+
+@pytest.mark.parametrize("depth", [1, 5, 40])
+def test_a_race_times_the_device_and_not_its_queue(depth, session, tmp_path):
+    sides = [Side(on_device(tmp_path / "gpu", depth, seconds), "") for seconds in (0.02, 0.022)]
+    assert run_round(session, sides, 0.6, together=True)
+    (first,), (second,) = (side.rates for side in sides)
+    assert first == pytest.approx(8 * 50, rel=0.03) and first / second == pytest.approx(1.1, rel=0.03)
+    # No side began while the other's work was still queued.
+    pairs = itertools.pairwise(simulated.launches(tmp_path / "gpu"))
+    handovers = [launched - done for (before, _, done), (after, launched, _) in pairs if before != after]
+    assert len(handovers) >= 3 and min(handovers) > 0
+
+
+def test_a_side_alone_keeps_its_queue_short(session, tmp_path):
+    side = Side(on_device(tmp_path / "gpu", 1000, 0.1), "")
+    assert run_round(session, [side], 0.5, together=False)
+    assert side.rates == [pytest.approx(8 * 10, rel=0.03)]
+    assert max(done - launched for _, launched, done in simulated.launches(tmp_path / "gpu")) < 1.5
+
+
+def test_run_times_the_device_too(work, tmp_path):
+    result = work(on_device(tmp_path / "gpu", 40, 0.02, max_steps=30, check=False, save="none"))
+    assert result.metrics["speed/samples_per_s"] == pytest.approx(8 * 50, rel=0.03)
+
+
+def test_workers_that_keep_up_with_slow_steps_do_not_lengthen_the_turns(launcher, tmp_path):
+    job = launcher.start(on_device(tmp_path / "gpu", 5, 1.0, {"workers": 12}, task="timed"), tmp_path)
+    events = Path("events.jsonl")
+    while not job.ended and not (events.exists() and '"ready"' in events.read_text()):
+        launcher.wait(0.05)
+    launcher.kill(job)
+    assert json.loads(events.read_text().splitlines()[-1])["ready"] == {"settle": 1, "stride": 1, "queues": True}

@@ -1,0 +1,1 @@
+"""`trainperf selftest`: prove each setting and each measurement on this machine."""

@@ -1,0 +1,83 @@
+"""Run the checks one after another, on the devices that torch finds."""
+
+import functools
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+from trainperf.commands.selftest.cases import CASES
+from trainperf.commands.selftest.checks import (
+    FAILED,
+    Devices,
+    TrialFailed,
+    Verdict,
+    check_setting,
+    finished,
+    project_trial,
+    seen_in,
+)
+from trainperf.commands.selftest.measuring import Measuring
+from trainperf.errors import ConfigError, did_you_mean
+from trainperf.supervisor.session import Session, Watcher
+from trainperf.trial import Options
+
+# The stopwatch comes first, so that it is read right before and after the bench that the next check shares.
+_MEASURING = {
+    "bench agrees with a stopwatch": Measuring.bench_agrees_with_a_stopwatch,
+    "bench finds a slowdown": Measuring.bench_finds_a_slowdown,
+    "run agrees with a stopwatch": Measuring.run_agrees_with_a_stopwatch,
+    "memory matches the allocator": Measuring.memory_matches_the_allocator,
+    "memory counts CUDA graphs": Measuring.memory_counts_cuda_graphs,
+}
+NAMES = [*(case.name for case in CASES), *_MEASURING]
+
+
+def chosen_names(words: list[str]) -> list[str]:
+    """The checks whose names hold any of the words, or with no words all."""
+    for word in words:
+        if not any(word in name for name in NAMES):
+            raise ConfigError(f"No check has {word} in its name.{did_you_mean(word, NAMES)}")
+    return [name for name in NAMES if not words or any(word in name for word in words)]
+
+
+def run_checks(names: list[str], watcher: Watcher) -> Iterator[Verdict]:
+    """It leaves nothing behind: no MLflow run, no trial folder and no cached image."""
+    with (
+        tempfile.TemporaryDirectory(prefix="trainperf-") as scratch,
+        mock.patch.dict("os.environ", TRAINPERF_CACHE=str(Path(scratch, "cache"))),
+        Session(Options(), watcher, scratch=Path(scratch)) as session,
+    ):
+        try:
+            devices = find_devices(session)
+        except TrialFailed as failure:
+            yield Verdict("a plain training", FAILED, str(failure), traceback=failure.result.traceback)
+            return
+        checks = checks_on(session, devices)
+        for name in names:
+            yield verdict_of(name, checks[name])
+
+
+def find_devices(session: Session) -> Devices:
+    """Only torch can tell, and it lives in the workers."""
+    seen = seen_in(finished(session, project_trial("mlp", {}, "prove", {}), "looking for devices"))
+    return Devices(seen.device, seen.gpus)
+
+
+def checks_on(session: Session, devices: Devices) -> dict[str, Callable[[], tuple[str, str]]]:
+    measuring = Measuring(session, devices)
+    checks = {case.name: functools.partial(check_setting, session, devices, case) for case in CASES}
+    return {**checks, **{name: functools.partial(check, measuring) for name, check in _MEASURING.items()}}
+
+
+def verdict_of(name: str, check: Callable[[], tuple[str, str]]) -> Verdict:
+    began = time.monotonic()
+    try:
+        verdict = Verdict(name, *check())
+    except TrialFailed as failure:
+        verdict = Verdict(name, FAILED, str(failure), traceback=failure.result.traceback)
+    except KeyError as missing:
+        verdict = Verdict(name, FAILED, f"The trial did not measure {missing}.")
+    verdict.seconds = round(time.monotonic() - began, 1)
+    return verdict

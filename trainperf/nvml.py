@@ -1,0 +1,77 @@
+"""The NVIDIA GPUs that a process may use, asked of NVML, which unlike CUDA does no harm before a fork."""
+
+import contextlib
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A whole GPU or a MIG instance."""
+
+    name: str
+    uuid: str  # an index means another GPU in each container and each Slurm job
+    memory: int  # 0 where it is shared with the host
+    exclusive: bool  # it takes one process at a time
+
+
+@functools.cache
+def gpus() -> list[Gpu]:
+    """The visible ones, in the order in which CUDA numbers them."""
+    try:
+        pynvml.nvmlInit()
+        boards = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        present = [_instances(board) for board in boards]
+    except pynvml.NVMLError:  # no driver, or no permission
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return [instances[0] for instances in present if instances]
+    chosen = []
+    for name in visible.split(","):
+        if not (gpu := _named(name.strip(), present)):
+            break  # CUDA too ignores everything from the first name that is not valid
+        chosen.append(gpu)
+    return chosen
+
+
+def driver_version() -> str:
+    return pynvml.nvmlSystemGetDriverVersion()
+
+
+def _named(name: str, present: list[list[Gpu]]) -> Gpu | None:
+    """By its index, or by as much of its UUID as tells it from the others."""
+    if name.isdigit():
+        return next(iter(present[int(name)]), None) if int(name) < len(present) else None
+    matches = [gpu for instances in present for gpu in instances if name and gpu.uuid.startswith(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _instances(board: Any) -> list[Gpu]:
+    """The board itself, or under MIG its instances."""
+    exclusive = _ask(pynvml.nvmlDeviceGetComputeMode, board) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    handles = [board]
+    if (_ask(pynvml.nvmlDeviceGetMigMode, board) or [None])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+        slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(board))
+        asked = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, board, slot) for slot in slots)
+        handles = [handle for handle in asked if handle is not None]
+    return [
+        Gpu(
+            name=pynvml.nvmlDeviceGetName(handle),
+            uuid=pynvml.nvmlDeviceGetUUID(handle),
+            memory=getattr(_ask(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", 0),
+            exclusive=exclusive,
+        )
+        for handle in handles
+    ]
+
+
+def _ask(query: Any, *args: Any) -> Any:
+    """None where the GPU lacks the feature, or the MIG slot is empty."""
+    with contextlib.suppress(pynvml.NVMLError):
+        return query(*args)
+    return None

@@ -1,0 +1,42 @@
+"""What a worker observes for `selftest`. The supervisor judges it."""
+
+from dataclasses import dataclass
+
+SEEN_FILE = "seen.json"
+
+
+@dataclass(kw_only=True)
+class Seen:
+    """Read from torch and Lightning within a fit, and never from trainperf's own record of what it applied."""
+
+    device: str = ""
+    gpus: int = 0
+    ranks: int = 1
+    sharded: bool = False
+    threads: int = 0
+    tf32: bool = False
+    cudnn_benchmark: bool = False
+    pooled: bool = False
+    fused: bool = False
+    weight_is_nhwc: bool = False
+    compiled: bool = False
+    graphs: bool = False
+    steps: int = 0
+    allocator_mb: float = 0.0  # what the device's allocator held for the last step, before its backward pass
+
+    # Of the first step.
+    batch: int = 0
+    input_is_nhwc: bool = False
+    layer_calls: int = 0  # of one layer inside the first block
+    layer_batch: int = 0
+    layer_dtype: str = ""
+
+    # Of the training loader.
+    workers: int | None = None
+    prefetch: int | None = None
+    dali: bool = False
+    cache_file: str = ""
+
+    # The largest difference in any weight or buffer from plain Lightning's, and in any weight from its start.
+    error: float = 0.0
+    moved: float = 0.0

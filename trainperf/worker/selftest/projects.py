@@ -1,0 +1,144 @@
+"""Small projects for `selftest`. All use SGD, under which a wrong gradient shows in the weights."""
+
+import multiprocessing.util
+from pathlib import Path
+from typing import Any, ClassVar
+
+import lightning
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+from trainperf.data import ImageFolderDataModule
+
+_CLASSES = 4
+
+
+class Classifier(lightning.LightningModule):
+    tensor_parallel_plan: ClassVar = {"model.*.up": "colwise", "model.*.down": "rowwise"}
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.model = nn.Sequential(*layers)
+        # cuDNN's TF32, which torch allows by default, rounds so coarsely that it would hide small faults.
+        torch.backends.cudnn.allow_tf32 = False
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(inputs)
+
+    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+        return functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("val_loss", functional.cross_entropy(self(batch[0]), batch[1]), batch_size=len(batch[1]))
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.SGD(self.parameters(), 0.05, momentum=0.9)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def _loaders(shape: tuple[int, ...], batch: int, samples: int = 21) -> tuple[DataLoader[Any], DataLoader[Any]]:
+    """21 samples leave a last batch that is short and odd."""
+    train, val = (TensorDataset(torch.randn(n, *shape), torch.randint(_CLASSES, (n,))) for n in (samples, 8))
+    return DataLoader(train, batch, shuffle=True), DataLoader(val, batch)
+
+
+class _Convolving(nn.Module):
+    def __init__(self, batch_norm: bool, dropout: float) -> None:
+        super().__init__()
+        self.watched = nn.Conv2d(8, 8, 3, padding=1)
+        self.norm = nn.BatchNorm2d(8) if batch_norm else nn.GroupNorm(2, 8)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.dropout(functional.gelu(self.norm(self.watched(x))))
+
+
+def cnn(batch_norm: bool = True, dropout: float = 0.0, batch: int = 8) -> tuple[Any, ...]:
+    blocks = [_Convolving(batch_norm, dropout) for _ in range(3)]
+    head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, _CLASSES)
+    return Classifier(nn.Conv2d(3, 8, 3), *blocks, *head), *_loaders((3, 12, 12), batch)
+
+
+class _Widening(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.down(torch.tanh(self.up(x)))
+
+
+def mlp(samples: int = 21) -> tuple[Any, ...]:
+    return Classifier(_Widening(8), _Widening(8), nn.Linear(8, _CLASSES)), *_loaders((8,), 8, samples)
+
+
+class _Attending(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.watched = nn.Linear(32, 3 * 32)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.watched(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return x + functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def transformer() -> tuple[Any, ...]:
+    """Its heads have a size that every attention kernel takes."""
+    return Classifier(_Attending(), _Attending(), nn.Flatten(), nn.Linear(8 * 32, _CLASSES)), *_loaders((8, 32), 8)
+
+
+def photos() -> tuple[Any, ...]:
+    root = Path(multiprocessing.util.get_temp_dir(), "photos")  # it goes when the fork server does
+    for seed in range(2 * _CLASSES):
+        file = root / ("train", "val")[seed // _CLASSES] / str(seed % _CLASSES) / "photo.jpg"
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            coarse = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8))
+            coarse.resize((60, 45), Image.Resampling.BICUBIC).save(file, quality=92)
+    return cnn(batch_norm=False)[0], ImageFolderDataModule(root, 12, batch_size=2)
+
+
+class _Ballast(nn.Module):
+    """Keeps one square matrix for the backward pass. It is random, so that no compiler can compute it again."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mixed = torch.rand(self.side, self.side, device=x.device) @ x.flatten().repeat(self.side // x.numel())
+        return x + mixed.view(-1, *x.shape).mean(0) / self.side
+
+
+def ballast(side: int) -> tuple[Any, ...]:
+    return Classifier(nn.Linear(8, 8), _Ballast(side), nn.Linear(8, _CLASSES)), _loaders((8,), 8, 16)[0]
+
+
+class Busy(Classifier):
+    """A step's time goes to `products` equal matrix products. On a GPU the host queues them far faster than that."""
+
+    def __init__(self, products: int) -> None:
+        super().__init__(nn.Linear(8, _CLASSES))
+        self.products = products
+
+    def on_train_start(self) -> None:
+        side = 4096 if self.device.type == "cuda" else 448
+        self.factor, self.product = torch.randn(2, side, side, device=self.device)
+
+    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+        for _ in range(self.products):
+            torch.mm(self.factor, self.factor, out=self.product)
+        return super().training_step(batch, batch_idx)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        # A copy from memory that is not pinned would wait for the queue, which is to be as long as it can.
+        return [(part.pin_memory() if device.type == "cuda" else part).to(device, non_blocking=True) for part in batch]
+
+
+def busy(products: int) -> tuple[Any, ...]:
+    return Busy(products), _loaders((8,), 8, 8000)[0]

@@ -1,0 +1,81 @@
+"""Look at a fit from the inside, for signs that the settings took effect."""
+
+import queue
+import resource
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+
+from trainperf.data.images.image_loader import ImageLoader
+from trainperf.data.images.with_dali import DaliBatches
+from trainperf.measure.clock import compilations
+from trainperf.measure.memory import MB, graph_pool_bytes, heap_bytes
+from trainperf.seen import Seen
+from trainperf.settings import Settings
+from trainperf.torch_internals import is_sharded
+
+
+class Spy(Callback):
+    def __init__(self, settings: Settings) -> None:
+        self.seen, self._settings = Seen(), settings
+        # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
+        self._outputs: queue.SimpleQueue[tuple[int, torch.dtype]] = queue.SimpleQueue()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        seen, device, weights = self.seen, pl_module.device, list(pl_module.parameters())
+        seen.device, seen.gpus, seen.ranks = weights[0].device.type, torch.cuda.device_count(), trainer.world_size
+        seen.sharded, seen.weight_is_nhwc = any(map(is_sharded, weights)), _is_nhwc(weights[0])
+        seen.threads, seen.cudnn_benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+        seen.tf32 = torch.get_float32_matmul_precision() == "high"
+        seen.fused = bool(trainer.optimizers[0].param_groups[0].get("fused"))
+        seen.pooled = self._settings.allocator == "pooled" and _is_pooled(device)
+        self._look_at(trainer.train_dataloader)
+        layer = next((module.watched for module in pl_module.modules() if hasattr(module, "watched")), None)
+        if layer and self._settings.compile == "none":  # a hook would break the compiled graph
+            outputs = self._outputs
+            layer.register_forward_hook(lambda _, args, output: outputs.put((len(output), output.dtype)))
+
+    def _look_at(self, loader: Any) -> None:
+        if isinstance(loader, ImageLoader):
+            self.seen.dali = isinstance(loader.prepare(), DaliBatches)
+            self.seen.cache_file = getattr(getattr(loader.plan.source, "records", None), "path", "")
+        else:
+            self.seen.workers, self.seen.prefetch = loader.num_workers, loader.prefetch_factor
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if not trainer.global_step:
+            self.seen.batch, self.seen.input_is_nhwc = len(batch[0]), _is_nhwc(batch[0])
+        # On a GPU, all that the allocator holds is the training's. The heap also holds Python's own objects.
+        self._before = 0 if pl_module.device.type == "cuda" else heap_bytes()
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        device = pl_module.device
+        held = torch.cuda.memory_allocated(device) if device.type == "cuda" else heap_bytes()
+        self.seen.allocator_mb = (held - self._before) / MB
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        seen, outputs = self.seen, [self._outputs.get() for _ in range(self._outputs.qsize())]
+        if outputs and not seen.layer_calls:
+            seen.layer_calls, seen.layer_batch, seen.layer_dtype = len(outputs), outputs[-1][0], str(outputs[0][1])
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.seen.steps, self.seen.compiled = trainer.global_step, compilations() > 0
+        self.seen.graphs = graph_pool_bytes(pl_module.device) > 0
+
+
+def _is_nhwc(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
+
+
+def _is_pooled(device: torch.device) -> bool:
+    if device.type == "cuda":
+        torch.ones(2**24, device=device)
+        return any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
+    # A large block needs no new pages if an earlier one was kept. Small ones can split the first few.
+    for _ in range(20):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(2**24)
+        if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 20:
+            return True
+    return False
