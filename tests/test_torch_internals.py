@@ -120,3 +120,24 @@ def test_allocation_events():
         address = torch.empty(100).data_ptr()
     events = torch_internals.allocation_events(profile.kineto_results, torch.device("cpu"))
     assert [event[1:] for event in events] == [(address, 400), (address, -400)]
+
+
+def test_collate_with():
+    assert torch_internals.collate_with([(1, "a"), (2, "b")], {str: "".join})[1] == "ab"
+
+
+def test_restarting_persistent_workers():
+    class Counting(torch_internals.RestartableIterator):
+        def restart(self, loader):
+            return iter("new")
+
+        def __next__(self):
+            return "old"
+
+    loader = torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    assert len(list(iterator)) == torch_internals.batches_given(iterator) == 3
+    torch_internals.restart_workers(iterator, loader)
+    assert next(iterator).item() == 0
+    torch_internals.replace_loader_iterator(loader, Counting)
+    assert [next(iter(loader)) for _ in range(2)] == ["old", "n"]

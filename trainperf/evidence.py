@@ -52,6 +52,26 @@ class LayerLayout:
 
 
 @dataclass(kw_only=True)
+class InputStep:
+    """An operation of the data set: its time for one sample as it is written, and whether it can be fused."""
+
+    name: str
+    ms: float
+    fused: bool
+
+
+@dataclass(kw_only=True)
+class InputPipeline:
+    """The work of a user's training data set."""
+
+    steps: list[InputStep] = field(default_factory=list)
+    why_not_fused: str | None = None
+    suits_dali: bool = False
+    in_memory: bool = False
+    fill_seconds: float = 0.0  # to read every sample once, as filling a cache does
+
+
+@dataclass(kw_only=True)
 class Evidence:
     """Times are milliseconds for one optimizer step, and growth is bytes a step."""
 
@@ -63,7 +83,8 @@ class Evidence:
     unsynced_ms: float | None = None  # the same with gradient sync off, on several ranks
     loader_ms: float = 0.0  # the loader alone
     loader_cpu: float = 0.0  # the share of that in which a loading process computes
-    decodes_files: bool = False
+    decodes_files: bool = False  # in trainperf's data module
+    pipeline: InputPipeline | None = None  # None where it was not measured
     page_faults: float = 0.0
     recompiles: int = 0
     graph_breaks: list[str] = field(default_factory=list)
@@ -97,6 +118,22 @@ class Evidence:
         """Whether loading waits on a disk or a network, more than it computes."""
         return self.loader_cpu < 0.5
 
+    @property
+    def fuses(self) -> bool:
+        return self.pipeline is not None and self.pipeline.why_not_fused is None
+
+    @property
+    def suits_dali(self) -> bool:
+        return self.decodes_files or (self.pipeline is not None and self.pipeline.suits_dali)
+
+    @property
+    def in_memory(self) -> bool:
+        return self.pipeline is not None and self.pipeline.in_memory
+
+    @property
+    def fill_seconds(self) -> float:
+        return self.pipeline.fill_seconds if self.pipeline else 0.0
+
     def to_json(self) -> dict[str, Any]:
         layouts = {key: [row.to_json() for row in getattr(self, key)] for key in _LAYOUT_KEYS}
         return dataclasses.asdict(self) | layouts
@@ -108,6 +145,8 @@ class Evidence:
         rows: dict[str, Any] = {key: [Cost(**row) for row in content[key]] for key in ("operators", "modules")}
         rows |= {key: [LayerLayout.from_json(row) for row in content[key]] for key in _LAYOUT_KEYS}
         rows["copies"] = [Copy(**row) for row in content["copies"]]
+        if pipeline := content.get("pipeline"):
+            rows["pipeline"] = InputPipeline(**pipeline | {"steps": [InputStep(**row) for row in pipeline["steps"]]})
         return cls(**content | rows)
 
 

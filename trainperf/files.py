@@ -12,10 +12,14 @@ from typing import IO, Any
 from trainperf.errors import TrainperfError
 
 
+def cache_home() -> Path:
+    home = os.environ.get("TRAINPERF_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainperf")
+    return Path(home).expanduser()
+
+
 def cache_dir(*parts: str) -> Path:
     """A folder for what can be rebuilt: indexes, decoded images, downloads."""
-    home = os.environ.get("TRAINPERF_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainperf")
-    folder = Path(home, *parts).expanduser()
+    folder = cache_home().joinpath(*parts)
     with writing(folder, "Set TRAINPERF_CACHE to a folder that can be written."):
         folder.mkdir(parents=True, exist_ok=True)
     return folder

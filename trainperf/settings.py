@@ -135,8 +135,23 @@ class Settings:
     cache: str = setting(
         "none",
         choice("none", "ram", "disk"),
-        "keep decoded images: none, ram, disk",
+        "keep samples as they are ahead of the augmentation: none, ram, disk",
         Searched(Stage.INPUT, Arithmetic.DATA, ("disk",)),
+    )
+    transforms: str = setting(
+        "original",
+        choice("original", "fused"),
+        "a data set's own work on each sample: original, fused (by the batch)",
+        Searched(Stage.INPUT, Arithmetic.DATA, ("fused",)),
+    )
+    pin_memory: bool | None = setting(
+        None,
+        flag,
+        "page-locked batches, copied to a GPU while it computes",
+        Searched(Stage.MINOR, Arithmetic.UNCHANGED, (True,)),
+    )
+    persistent_workers: bool | None = setting(
+        None, flag, "keep the workers from one epoch to the next", Searched(Stage.MINOR, Arithmetic.UNCHANGED, (True,))
     )
     # `dataclasses.replace` passes every field. It passes this too, which tells what the original was given.
     _origin: InitVar[Any] = None
@@ -203,6 +218,8 @@ class Settings:
         write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.given()}, sort_keys=False))
 
 
+# The settings that concern how batches are loaded, and not what is done with them.
+INPUT_KEYS = ("loader", "workers", "prefetch", "cache", "transforms", "pin_memory", "persistent_workers")
 DEFAULTS: dict[str, Any] = Settings().as_dict()
 TUNING: dict[str, Searched | LeftOut] = {field.name: field.metadata["tuning"] for field in dataclasses.fields(Settings)}
 # In a file or an override, `null` leaves any setting to the project.

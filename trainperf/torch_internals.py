@@ -243,3 +243,34 @@ def dynamo_counters() -> dict[str, Any]:
 
 def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
+
+
+# Fetching and collating
+
+
+def collate_with(samples: list[Any], columns: dict[type, Callable[[list[Any]], Any]]) -> Any:
+    """`default_collate`, but for the values of these types, which are given to their functions."""
+    module = torch.utils.data._utils.collate
+    own = {kind: lambda column, collate_fn_map, join=join: join(column) for kind, join in columns.items()}
+    return module.collate(samples, collate_fn_map=module.default_collate_fn_map | own)
+
+
+class RestartableIterator:
+    """With persistent workers, a DataLoader keeps its iterator, and asks it to start each later epoch."""
+
+    def restart(self, loader: Any) -> Any:
+        """Returns the iterator for the new epoch, which may be another."""
+        raise NotImplementedError
+
+    def _reset(self, loader: Any) -> None:
+        loader._iterator = self.restart(loader)
+
+
+def restart_workers(iterator: Any, loader: Any) -> None:
+    """Begin a new epoch on the iterator of a loader with persistent workers."""
+    iterator._reset(loader)
+
+
+def batches_given(iterator: Any) -> int:
+    """By a DataLoader's iterator, in its current epoch."""
+    return iterator._num_yielded

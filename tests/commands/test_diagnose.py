@@ -74,7 +74,7 @@ def test_the_command():
     assert (status, content["schema"], content["bottleneck"]) == (0, 1, "input"), text
     top = content["findings"][0]
     assert top["overrides"][0].startswith("workers=") and top["gain"] > 1 and top["measured"]
-    assert "ImageFolder" in content["not_helping"]["cache=disk"]
+    assert "filling it takes" in content["not_helping"]["cache=disk"]
     assert len(text.splitlines()) <= 30 and "Bottleneck: input" in text
     assert "The bottleneck is input" in Path(content["report"]).read_text()
     assert any(

@@ -75,7 +75,7 @@ def test_every_move_is_a_valid_setting_and_keeps_the_batch(accelerator):
 
 
 def test_the_diagnosis_orders_the_search_and_rules_settings_out():
-    assert space.order(space.Facts("input"))[0] == "cache"
+    assert space.order(space.Facts("input"))[:2] == ["transforms", "cache"]
     assert space.order(space.Facts("optimizer"))[0] == "fused_optimizer"
     cheap = state(space.Facts("compute", input_share=0.01, convolutions=False))
     assert "under 2%" in space.moves("cache", cheap, {}) and "no convolutions" in space.moves(

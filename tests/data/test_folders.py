@@ -6,6 +6,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import lightning
 import numpy as np
 import projects
 import pytest
@@ -228,6 +229,7 @@ def test_a_cache_on_the_users_own_folder_changes_not_one_bit(kind, mode):
         folder = torchvision.datasets.DatasetFolder("photos/train", load, extensions, augment)
         return projects.cnn()[0], torch.utils.data.DataLoader(torch.utils.data.Subset(folder, [0, 1, 3]), 2, True)
 
-    module, trainer = fit(build, {"cache": mode}, max_epochs=9)
-    assert len(loads) < 12 and trainer.metrics["speed/cache_fill_s"] > 0
+    clear = lightning.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: loads.clear())
+    module, trainer = fit(build, {"cache": mode}, max_epochs=9, callbacks=[clear])
+    assert not loads and trainer.metrics["speed/cache_fill_s"] > 0
     assert distance(module, fit(build, max_epochs=9)[0]) == 0

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainperf.data import ImageFolderDataModule, shares
-from trainperf.data.images.with_dali import _Feed, define_pipeline
 from trainperf.data.transforms.crops import Transform
+from trainperf.data.transforms.with_dali import Graph, define_pipeline
 from trainperf.rules import Split
 
 needs_dali = pytest.mark.skipif(not importlib.util.find_spec("nvidia.dali"), reason="needs DALI")
@@ -116,9 +116,8 @@ def test_loading_leaves_the_models_random_numbers_and_threads_alone(root):
 
 
 @needs_dali
-def test_the_gpu_graph_decodes_on_the_gpu(root):
-    plan = ImageFolderDataModule(root, 8).train_dataloader().plan
-    pipeline = define_pipeline(plan, _Feed(plan), True, True, num_threads=1, device_id=None)
+def test_the_gpu_graph_decodes_on_the_gpu():
+    pipeline = define_pipeline(Graph(decodes=True), True, True, batch_size=2, num_threads=1, device_id=None)
     pipeline._build_graph()
     assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
     assert "mixed" in {op._op.device for op in pipeline._ops}

@@ -20,14 +20,14 @@ SETTINGS = {
     "fused_optimizer": ({"fused_optimizer": True, "attention": "math", "threads": 1, "allocator": "pooled"}, 1e-5),
     "workers": ({"workers": 2, "prefetch": 3}, 0),
     "dali": ({"loader": "dali"}, 0),
-    "cache": ({"cache": "ram"}, 0),
+    "cache": ({"cache": "ram", "transforms": "fused"}, 0),
 }
 REFUSED = {
     ("gan", "micro_batch_size"): "automatic optimization",
     ("buckets", "micro_batch_size"): "made by its list",
     ("stream", "workers"): "IterableDataset",
-    **{(name, "dali"): "ImageFolderDataModule" for name in NAMES},
-    **{(name, "cache"): "ImageFolder or DatasetFolder" for name in NAMES},
+    **{(name, "dali"): "needs torchvision transforms" for name in NAMES},
+    ("stream", "cache"): "read by their index",
 }
 
 

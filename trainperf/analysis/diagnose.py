@@ -103,6 +103,9 @@ def facts_for_tuning(evidence: Evidence, result: Result) -> Facts:
         input_share=max(phases["input"] / step_ms, min(1, evidence.loader_ms / step_ms)),
         optimizer_share=phases["optimizer"] / step_ms,
         convolutions=evidence.kernel_ms is None or any(row.convolution for row in evidence.layouts),
-        decodes_files=evidence.decodes_files,
+        decodes_files=evidence.suits_dali,
+        why_not_fused=evidence.pipeline.why_not_fused if evidence.pipeline else None,
+        in_memory=evidence.in_memory,
+        fill_seconds=evidence.fill_seconds,
         loader_waits=evidence.loader_waits,
     )

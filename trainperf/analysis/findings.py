@@ -15,6 +15,7 @@ _LEAST_SHARE = 0.05
 _MANY_PAGE_FAULTS = 500
 # Bytes a step that count as a leak. The heap also grows by itself, so it must grow by a total as well.
 _TENSOR_LEAK, _HOST_LEAK, _HOST_LEAK_TOTAL = 1024, 2**16, 4 * 2**20
+_LONGEST_FILL_SECONDS = 20
 _DOUBLE = "64-true"
 
 
@@ -47,6 +48,10 @@ def ideas(evidence: Evidence, shares: dict[str, float], bottleneck: str, ran: Ap
     suggested = []
     if shares["input"] > 2 * _LEAST_SHARE:
         suggested += _for_input(evidence, shares["input"], ran)
+    if ran.on_gpu and ran.pin_memory is False and shares["copy"] > _LEAST_SHARE:
+        suggested.append(
+            Idea({"pin_memory": True}, f"Copying batches to the GPU takes {shares['copy']:.0%} of a step.")
+        )
     if shares["communication"] > 2 * _LEAST_SHARE:
         text = f"{shares['communication']:.0%} of a step waits on communication between ranks."
         suggested.append(Idea({"devices": 1}, text, "one device alone is slower still"))
@@ -80,9 +85,12 @@ def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Idea]:
     if ran.accelerator == "cpu" and ran.threads > 1 and not evidence.loader_waits and not evidence.decodes_files:
         shared = {"workers": ran.workers or counts[0], "threads": ran.threads // 2}
         suggested.append(Idea(shared, f"{text} Workers and compute threads compete for the cores.", for_input=True))
-    if ran.cache == "none":
-        suggested.append(Idea({"cache": "disk"}, text, for_input=True))
-    if evidence.decodes_files and "dali" in machine.versions():
+    fused = {"transforms": "fused"} if evidence.fuses and ran.transforms != "fused" else {}
+    if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds <= _LONGEST_FILL_SECONDS:
+        suggested.insert(0 if fused else len(suggested), Idea(fused | {"cache": "disk"}, text, for_input=True))
+    if fused:
+        suggested.insert(0, Idea(fused, text, for_input=True))
+    if evidence.suits_dali and "dali" in machine.versions():
         suggested.append(Idea({"loader": "torch" if ran.loader == "dali" else "dali"}, text, for_input=True))
     return suggested
 
@@ -123,6 +131,11 @@ def not_tried(evidence: Evidence, result: Result) -> dict[str, str]:
         reasons["precision=bf16"] = "this CPU has no bf16 instructions"
     if evidence.channels_last_breaks:
         reasons["channels_last=true"] = evidence.channels_last_breaks
+    if evidence.pipeline and evidence.loader_ms > 2 * _LEAST_SHARE * evidence.replayed_ms:
+        if evidence.pipeline.why_not_fused:
+            reasons["transforms=fused"] = evidence.pipeline.why_not_fused
+        if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds > _LONGEST_FILL_SECONDS:
+            reasons["cache=disk"] = f"not tried, as filling it takes about {evidence.fill_seconds:,.0f} s"
     if ran.compile == "none":
         reasons["compile=default"] = "not tried, as compiling takes minutes; `trainperf tune` tries it"
     return reasons

@@ -15,12 +15,13 @@ Changes = dict[str, Any]
 SEARCHED = {key: entry for key, entry in TUNING.items() if isinstance(entry, Searched)}
 LEFT_OUT = {key: entry.reason for key, entry in TUNING.items() if isinstance(entry, LeftOut)}
 # These gain most, so they lead their stages. The others follow in the order of their fields.
-_SOONEST = ("channels_last", "precision", "allocator", "cache", "workers", "threads")
+_SOONEST = ("channels_last", "precision", "allocator", "transforms", "cache", "workers", "threads")
 # Tried where the value before it cannot work. A RAM cache is no faster than a file that the kernel holds in memory,
 # and every process fills it again.
 STAND_INS = {("cache", "disk"): "ram"}
 # A phase that takes a smaller share of the step than this cannot repay a trial.
 _LEAST_SHARE = 0.02
+_LONGEST_FILL_SECONDS = 150
 
 
 @dataclass
@@ -31,7 +32,10 @@ class Facts:
     input_share: float = 1.0
     optimizer_share: float = 1.0
     convolutions: bool = True
-    decodes_files: bool = True
+    decodes_files: bool = True  # in a way that DALI can take over
+    why_not_fused: str | None = None
+    in_memory: bool = False
+    fill_seconds: float = 0.0
     loader_waits: bool = True  # on a disk or a network, and not on a core
 
 
@@ -132,7 +136,7 @@ def _strategy(state: State) -> Offer:
 
 def _loader(state: State) -> Offer:
     if not state.facts.decodes_files:
-        return "DALI needs image files in trainperf's data module"
+        return "DALI needs image files, and transforms that it can take over"
     return _declared("loader") if "dali" in machine.versions() else "DALI is not installed"
 
 
@@ -148,6 +152,26 @@ def _workers(state: State) -> Offer:
 
 def _prefetch(state: State) -> Offer:
     return _declared("prefetch") if state.ran.workers else "there are no workers"
+
+
+def _transforms(state: State) -> Offer:
+    return state.facts.why_not_fused or _declared("transforms")
+
+
+def _cache(state: State) -> Offer:
+    if state.facts.in_memory:
+        return "the data is in memory already"
+    if state.facts.fill_seconds > _LONGEST_FILL_SECONDS:
+        return f"filling it takes about {state.facts.fill_seconds:,.0f} s; give cache=none,disk to try it"
+    return _declared("cache")
+
+
+def _pin_memory(state: State) -> Offer:
+    return _declared("pin_memory") if state.ran.on_gpu else "it needs a CUDA device"
+
+
+def _persistent_workers(state: State) -> Offer:
+    return _declared("persistent_workers") if state.ran.workers else "there are no workers"
 
 
 def _compile(state: State) -> Offer:
@@ -168,12 +192,16 @@ _FITTED_TO_THE_RUN: dict[str, Callable[[State], Offer]] = {
     "loader": _loader,
     "workers": _workers,
     "prefetch": _prefetch,
+    "transforms": _transforms,
+    "cache": _cache,
+    "pin_memory": _pin_memory,
+    "persistent_workers": _persistent_workers,
     "compile": _compile,
 }
 
 
 def _offer(key: str, state: State) -> Offer:
-    loads = SEARCHED[key].stage is Stage.INPUT or key == "prefetch"
+    loads = SEARCHED[key].stage is Stage.INPUT or key in ("prefetch", "persistent_workers")
     if loads and state.facts.input_share * state.speedup < _LEAST_SHARE:
         return f"loading takes under {_LEAST_SHARE:.0%}"
     return _FITTED_TO_THE_RUN[key](state) if key in _FITTED_TO_THE_RUN else _declared(key)
@@ -199,4 +227,7 @@ def moves(key: str, state: State, choices: dict[str, list[Any]]) -> list[Changes
     if key == "workers" and not state.ran.on_gpu and "threads" not in choices and not state.facts.loader_waits:
         # Workers and compute threads compete, so either change alone can lose where the two together gain.
         changes += [{key: count, "threads": max(1, state.cores // 2)} for count in values if count]
+    if key == "transforms" and state.ran.workers and not state.ran.on_gpu and "workers" not in choices:
+        # Once loading is cheap, workers may cost more than they save.
+        changes += [{key: value, "workers": 0} for value in values if value != state.ran.transforms]
     return [move for move in changes if state.ran.differs_in(move)]

@@ -8,8 +8,8 @@ import shutil
 import struct
 import sys
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,9 +17,10 @@ import numpy as np
 from filelock import FileLock
 
 from trainperf import machine
-from trainperf.data.shares import chunks
-from trainperf.errors import Unsupported
-from trainperf.files import cache_dir, digest, replacing, write_atomically
+from trainperf.caches import SAMPLES, describe, remove_partial_files
+from trainperf.data.ahead import on_threads
+from trainperf.errors import TrainperfError, Unsupported
+from trainperf.files import cache_dir, digest, replacing, write_atomically, writing
 
 # The file: the records, a table of (offset, form) for each, the forms as JSON, then this footer.
 _VERSION = 1
@@ -47,10 +48,18 @@ class Records:
         self._table = np.frombuffer(self._map, np.int64, (forms - table) // 8, table).reshape(-1, 2)
         self._forms = json.loads(self._map[forms : -_FOOTER.size])
 
+    def __len__(self) -> int:
+        return len(self._table)
+
     def __getitem__(self, i: int) -> Record:
         offset, form = self._table[i].tolist()
         shape, dtype, tag = self._forms[form]
         return np.ndarray(shape, dtype, self._map, offset), tag
+
+    def discard(self) -> None:
+        """Keep later runs from finding it."""
+        if self._owner is None and not self.path.startswith("/proc/"):
+            Path(self.path).unlink(missing_ok=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, (self.path, self.key)
@@ -58,26 +67,66 @@ class Records:
 
 def open_cache(mode: str, name: Any, content: Any, count: int, load: Callable[[int], Record], size: int) -> Records:
     """The cache called `name`, filled by `load` unless it already holds `content`. `size` is its expected bytes."""
-    folder, key = cache_dir("samples"), digest([_VERSION, name, content])
+
+    def records() -> Iterator[Record]:
+        return on_threads(range(count), load, 4 * machine.cores(), machine.cores())  # decoders release the GIL
+
+    return open_records(mode, name, content, records, size)
+
+
+def open_records(
+    mode: str,
+    name: Any,
+    content: Any,
+    records: Callable[[], Iterable[Record]],
+    size: int,
+    is_current: Callable[[Records], bool] = lambda _: True,
+) -> Records:
+    """There is one cache of each name: other content takes its place. A name's first member says what it is of."""
+    folder, key = _folder(mode), digest([_VERSION, name, content])
     path = folder / f"{digest(name)}.{mode}"
+    remove_partial_files(folder)
     with FileLock(f"{path}.lock"):
         try:
-            return Records(str(path) if mode == "disk" else _shared_file(path, key), key)
+            stored = Records(str(path) if mode == "disk" else _shared_file(path, key), key)
         except (OSError, ValueError, struct.error):
-            pass
+            stored = None
+        if stored is not None and is_current(stored):
+            return stored
         # Outdated, or left by a killed process. Whoever still maps it keeps it.
         for stale in (path, *folder.glob(f".{path.name}.*.partial")):
             stale.unlink(missing_ok=True)
         _check_room(mode, size, folder)
         if mode == "disk":
             with replacing(path) as file:
-                _fill(file, key, count, load)
+                _fill(file, key, records())
                 os.fsync(file.fileno())
+            describe(path, name[0] if isinstance(name, list) else name)
             return Records(str(path), key)
         file, address = _memory_file(key)
-        _fill(file, key, count, load)
+        _fill(file, key, records())
         write_atomically(path, address)
         return Records(address, key, file)
+
+
+def _folder(mode: str) -> Path:
+    """A cache in memory needs one only for the lock and the address that its ranks share, so any will do."""
+    try:
+        folder = cache_dir(SAMPLES)
+        with (
+            writing(folder, "Set TRAINPERF_CACHE to a folder that can be written."),
+            tempfile.TemporaryFile(dir=folder),
+        ):
+            return folder
+    except TrainperfError:
+        if mode == "disk":
+            raise
+    folder = Path(tempfile.gettempdir(), f"trainperf-{os.getuid()}-samples")
+    with writing(folder, "Set TRAINPERF_CACHE to a folder that can be written."):
+        folder.mkdir(0o700, exist_ok=True)
+        if folder.stat().st_uid != os.getuid():
+            raise PermissionError("it belongs to another user")
+    return folder
 
 
 def _memory_file(key: str) -> tuple[IO[bytes], str]:
@@ -107,15 +156,12 @@ def _check_room(mode: str, size: int, folder: Path) -> None:
         )
 
 
-def _fill(file: IO[bytes], key: str, count: int, load: Callable[[int], Record]) -> None:
+def _fill(file: IO[bytes], key: str, records: Iterable[Record]) -> None:
     forms: dict[tuple[Any, ...], int] = {}
-    table = np.empty((count, 2), np.int64)
-    offset = 0
-    with ThreadPoolExecutor(machine.cores()) as pool:  # decoders release the GIL
-        for chunk in chunks(range(count), 16 * machine.cores()):
-            for i, (array, tag) in zip(chunk, pool.map(load, chunk), strict=True):
-                table[i] = offset, forms.setdefault((array.shape, array.dtype.str, tag), len(forms))
-                offset += file.write(np.ascontiguousarray(array).data) + file.write(bytes(-array.nbytes % _ALIGN))
+    table, offset = array("q"), 0
+    for values, tag in records:
+        table.extend((offset, forms.setdefault((values.shape, values.dtype.str, tag), len(forms))))
+        offset += file.write(np.ascontiguousarray(values).data) + file.write(bytes(-values.nbytes % _ALIGN))
     file.write(table.tobytes() + json.dumps(list(forms)).encode())
-    file.write(_FOOTER.pack(offset, offset + table.nbytes, key.encode()))
+    file.write(_FOOTER.pack(offset, offset + 8 * len(table), key.encode()))
     file.flush()

@@ -9,7 +9,7 @@ from rich.console import Console
 from trainperf import metrics
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.findings import Finding
-from trainperf.evidence import Evidence
+from trainperf.evidence import Evidence, InputStep
 from trainperf.report.html import write_page
 from trainperf.report.terminal import figure
 
@@ -35,6 +35,13 @@ def _gain(finding: Finding) -> str:
     return f"up to {finding.gain:.2f}x" if finding.gain > 1.005 else ""
 
 
+def _costliest_input(steps: list[InputStep]) -> str:
+    total = sum(step.ms for step in steps) or 1
+    costliest = sorted(steps, key=lambda step: -step.ms)[:_ON_SCREEN]
+    shown = [f"{step.name} {step.ms / total:.0%}" + (" (fuses)" if step.fused else "") for step in costliest]
+    return f"A sample takes {figure(total)} ms as written: {', '.join(shown)}"
+
+
 def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     measured, step_ms = diagnosis.metrics, diagnosis.step_ms
     out.print(f"\nBottleneck: {diagnosis.bottleneck} ({_MEANING[diagnosis.bottleneck]})", style="bold")
@@ -44,6 +51,8 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     parts = ", ".join(f"{part} {figure(measured.get(name))}" for part, name in metrics.MEMORY_PARTS.items())
     out.print(f"Memory: peak {figure(measured.get(metrics.PEAK_MB))} MB; {parts}")
     evidence = Evidence.from_json(diagnosis.evidence)
+    if diagnosis.bottleneck == "input" and evidence.pipeline and evidence.pipeline.steps:
+        out.print(_costliest_input(evidence.pipeline.steps))
     total = evidence.operator_ms or 1
     top = ", ".join(f"{module.name} {module.ms / total:.0%} ({module.bound})" for module in evidence.modules[:3])
     out.print(f"Costliest: {top}\n" if top else "")

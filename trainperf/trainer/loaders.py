@@ -5,7 +5,6 @@ is later set on the original. A subclass may keep any state, and is changed in p
 """
 
 import functools
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -17,20 +16,24 @@ from trainperf.applied import Ledger
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.images.sources import Arrays
 from trainperf.data.loaders import rebuild
-from trainperf.data.loaders.folder_cache import use_cache
 from trainperf.data.loaders.randomness import fresh_randomness, reseed_generators
-from trainperf.data.loaders.tap import Arrival, Tap
+from trainperf.data.loaders.supply import Arrival, Supply
+from trainperf.data.loaders.tap import Tap
 from trainperf.data.shares import Share
 from trainperf.data.spans import spans_to_collate
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples
 from trainperf.notes import NoteKind
 from trainperf.rules import Split, split_batch
+from trainperf.settings import INPUT_KEYS
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.lightning_internals import wrap
+from trainperf.trainer.supplying import Supplier
 from trainperf.trainer.world import World
 
+# The settings that our own data module takes as arguments too.
 _PIPELINE = ("loader", "workers", "prefetch", "cache")
+_ONLY_FOR_DATA_LOADERS = tuple(key for key in INPUT_KEYS if key not in _PIPELINE)
 
 
 @dataclass(eq=False)
@@ -42,7 +45,7 @@ class Loaders:
     train: Any = None
     arrival: Arrival = field(default_factory=lambda: Arrival(None))  # the training batch that is in use
     in_flight: int = 0
-    fill_seconds: float = 0.0
+    supply: Supply | None = None  # of the training loader
     _split: Split | None = None
     _tap: Tap | None = None
     _has_tapped: bool = False
@@ -52,7 +55,12 @@ class Loaders:
     def __post_init__(self) -> None:
         self.trainer, self.asked = self.world.trainer, self.ledger.asked
         self.micro = self.asked.micro_batch_size if isinstance(self.asked.micro_batch_size, int) else None
+        self._supplier = Supplier(self.trainer, self.ledger, self.undo)
         self.undo.callback(self._loans.close)
+
+    @property
+    def fill_seconds(self) -> float:
+        return self._supplier.fill_seconds
 
     @property
     def may_split(self) -> bool:
@@ -84,9 +92,9 @@ class Loaders:
         elif isinstance(loader, DataLoader):
             # On our ranks, validation runs whole on each: exact, however the module logs its metrics.
             is_whole = self.world.is_ours and stage != "predict"
-            loader = self._data_loader(loader, training, None if is_whole else lightning)
-        elif training and (asked := self._asked()):
-            raise Unsupported(f"{asked[0]} needs a DataLoader to rebuild, and the data is a {type(loader).__name__}.")
+            loader = self._data_loader(loader, stage, None if is_whole else lightning)
+        elif training:
+            self._without_data_loader(type(loader).__name__)
         if training:
             self.train = loader
         return loader
@@ -128,11 +136,21 @@ class Loaders:
         return size and self._own_sizes[size]
 
     def _asked(self) -> list[str]:
-        keys = [*_PIPELINE, "batch_size", "micro_batch_size"]
+        keys = [*INPUT_KEYS, "batch_size", "micro_batch_size"]
         if self.world.is_ours:
             keys += ["devices", "num_nodes", "tensor_parallel"]
         changed = self.asked.changed()
         return [f"{key}={changed[key]}" for key in keys if key in changed]
+
+    def _without_data_loader(self, kind: str) -> None:
+        if asked := [text for text in self._asked() if not text.startswith(_ONLY_FOR_DATA_LOADERS)]:
+            raise Unsupported(f"{asked[0]} needs a DataLoader to rebuild, and the data is a {kind}.")
+        self._skip_those_for_data_loaders(f"the data is a {kind}, and no DataLoader")
+
+    def _skip_those_for_data_loaders(self, reason: str) -> None:
+        for key in _ONLY_FOR_DATA_LOADERS:
+            if key in self.asked.changed():
+                self.ledger.skip(key, reason)
 
     def _divide(self, loader: Any) -> Split:
         """The training batch over the ranks. Micro-batches are cut later, inside the step."""
@@ -172,22 +190,19 @@ class Loaders:
         plan = replace(loader.plan, split=split, rank=self.world.rank)
         loader = replace(loader, plan=plan, device=self.trainer.strategy.root_device, **given)
         loader.prepare()
-        self.fill_seconds += loader.fill_seconds
+        self._supplier.fill_seconds += loader.fill_seconds
         if training:
             self._record(loader.loader, loader.workers or 0, loader.prefetch, loader.cache)
             if isinstance(loader.plan.source, Arrays) and loader.cache != "none":
                 self.ledger.skip("cache", "this data set is in memory already")
+            self._skip_those_for_data_loaders("trainperf's data module fuses, pins and keeps its workers by itself")
             for key in _PIPELINE:
                 if getattr(own, key) not in (None, "torch", "none"):
                     self.ledger.note_override(key, getattr(own, key))
         return loader
 
-    def _data_loader(self, loader: DataLoader[Any], training: bool, lightning: Any) -> DataLoader[Any]:
-        asked = self.asked
-        if asked.loader == "dali":
-            raise Unsupported(
-                "loader=dali cannot run a Python data set. Use trainperf.data.ImageFolderDataModule, or loader=torch."
-            )
+    def _data_loader(self, loader: DataLoader[Any], stage: Any, lightning: Any) -> DataLoader[Any]:
+        asked, training = self.asked, stage == "train"
         loader = self._loans.as_it_was(loader, training, self.trainer.current_epoch)
         loader = lightning(loader) if lightning else loader
         original, undo, own_workers = loader, ExitStack(), loader.num_workers
@@ -198,25 +213,31 @@ class Loaders:
         if training:
             self._batch(undo, loader)
         may_change = training or not isinstance(loader.dataset, IterableDataset)
-        if may_change and (asked.workers is not None or asked.prefetch):
+        # Under DALI these two are its threads and its queue, and the loader's own workers go on reading the files.
+        if may_change and asked.loader == "torch" and (asked.workers is not None or asked.prefetch):
             rebuild.change(undo, loader, rebuild.with_workers(loader, asked.workers, asked.prefetch))
             if loader.num_workers not in (0, own_workers):
                 undo.callback(fresh_randomness(loader))
-        if asked.cache != "none":
-            self._cache(loader, training)
         if training:
-            self._record("torch", loader.num_workers, loader.prefetch_factor, asked.cache)
-            if own_workers:
+            self._record(asked.loader, loader.num_workers, loader.prefetch_factor, asked.cache)
+        supply = self._supplier.supply(undo, loader, stage)
+        if training:
+            self.supply = supply
+            if supply and supply.dali:
+                self._record("dali", supply.dali.threads, supply.depth, self.ledger.applied.cache)
+            elif own_workers:
                 self.ledger.note_override("workers", own_workers)
             if self.is_asked:
                 self._listen(undo, loader, original, starts_late=loader.num_workers > 0 and not own_workers)
+        elif supply:
+            Tap(undo, loader, original, wanted=None, starts_late=False, rank=0, supply=supply)
         return loader
 
     def _batch(self, undo: ExitStack, loader: DataLoader[Any]) -> None:
         world, has_size = self.world, rebuild.batch_size_of(loader) is not None
         if not has_size and self.resizes and (self.asked.batch_size or self.micro or loader.batch_sampler is None):
             maker = f"its {type(loader.batch_sampler).__name__}" if loader.batch_sampler else "the data set itself"
-            asked = next((text for text in self._asked() if not text.startswith(_PIPELINE)), "devices")
+            asked = next((text for text in self._asked() if not text.startswith(INPUT_KEYS)), "devices")
             raise Unsupported(f"{asked} cannot resize this loader's batches, which are made by {maker}.")
         is_sharded = rebuild.shards_itself(loader)
         if is_sharded and world.tensor_parallel > 1:
@@ -240,7 +261,8 @@ class Loaders:
         rank = self.world.rank if self.world.is_ours else 0
         if rank:  # or every rank's copy of the data set would draw the same augmentations
             reseed_generators([loader.dataset, loader.collate_fn], rank)
-        is_first, self._tap = self._tap is None, Tap(undo, loader, original, wanted, starts_late, rank)
+        is_first = self._tap is None
+        self._tap = Tap(undo, loader, original, wanted, starts_late, rank, self.supply or Supply())
         if not is_first:
             return
 
@@ -259,21 +281,9 @@ class Loaders:
             )
         self._has_tapped, self.arrival = True, arrival or Arrival(batch)
 
-    def _cache(self, loader: DataLoader[Any], training: bool) -> None:
-        start = time.perf_counter()
-        uncache = use_cache(loader.dataset, self.asked.cache)
-        self.fill_seconds += time.perf_counter() - start
-        if uncache:
-            self.undo.callback(uncache)
-        elif training:
-            raise Unsupported(
-                f"cache={self.asked.cache} cannot split loading from transforms in {type(loader.dataset).__name__}. "
-                "Use torchvision's ImageFolder or DatasetFolder, or trainperf.data.ImageFolderDataModule."
-            )
-
     def _record(self, loader: str, workers: int, prefetch: int | None, cache: str) -> None:
         self.ledger.record(loader=loader, workers=workers, cache=cache, prefetch=prefetch if workers else None)
-        if self.asked.prefetch and not workers:
+        if self.asked.prefetch and not workers and loader == "torch":
             self.ledger.skip("prefetch", "without workers nothing loads ahead")
         self.in_flight = (prefetch or 0) * (1 if loader == "dali" else workers)
 

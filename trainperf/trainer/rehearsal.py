@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 from trainperf import torch_internals
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.loaders import rebuild
-from trainperf.settings import Settings
+from trainperf.settings import INPUT_KEYS, Settings
 from trainperf.trainer import lightning_internals as internals
 
 _STEPS = 4
@@ -45,7 +45,7 @@ def side_trainer(like: Any, **arguments: Any) -> Any:
 
 
 def without_input_settings(settings: Settings) -> Settings:
-    return settings.without("loader", "workers", "prefetch", "cache")
+    return settings.without(*INPUT_KEYS)
 
 
 def rehearse(side: Any, module: Any, data: dict[str, Any], done: Callable[[], bool]) -> None:

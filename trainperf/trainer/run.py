@@ -31,6 +31,9 @@ from trainperf.trainer.sharding import Sharded
 from trainperf.trainer.splitting.step import split_steps
 from trainperf.trainer.world import World
 
+# What torch says when /dev/shm is full: as it reserves a batch, as it writes one, and as a worker dies of it.
+_OUT_OF_SHARED_MEMORY = ("unable to allocate shared memory", "unable to write to file </torch_", "out of shared memory")
+
 
 def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[Any, Loaders], int]) -> None:
     """`size_micro_batches` settles `micro_batch_size=auto`."""
@@ -167,6 +170,11 @@ def _hold_schedulers_on_skipped_steps(undo: ExitStack, trainer: Any) -> None:
 def explain(error: RuntimeError, ledger: Ledger) -> Unsupported | None:
     """The setting behind an error of torch's, if there is one."""
     asked, precision = ledger.asked, ledger.applied.precision
+    if any(sign in str(error) for sign in _OUT_OF_SHARED_MEMORY):
+        return Unsupported(
+            "The loader's workers ran out of shared memory. Enlarge /dev/shm (in Docker, --shm-size=8g), "
+            "or use workers=0 or a smaller prefetch."
+        )
     if asked.channels_last and (explained := explain_broken_view(error)):
         return explained
     if asked.compile != "none" and (explained := explain_overwritten_output(error, asked.compile)):

@@ -1,18 +1,13 @@
 """Turn an image file of any usual kind into upright 8-bit RGB."""
 
-import contextlib
 import warnings
 from enum import IntEnum
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from trainperf.data.transforms.pictures import decode_jpeg
 from trainperf.errors import TrainperfError
-
-try:
-    import simplejpeg  # the same pixels as Pillow's, straight into an array
-except ImportError:
-    simplejpeg = None
 
 MAX_PIXELS = 120_000_000
 # Pillow would warn from 89 million on; the index has applied our own limit by then.
@@ -29,15 +24,12 @@ class Kind(IntEnum):
     UNREADABLE = 4
 
 
-def decode(path: str, kind: int, shrink: int = 1) -> np.ndarray:
-    """Height x width x 3. A JPEG may come back smaller by up to `shrink`, which skips part of the work."""
+def decode(path: str, kind: int, shrink: int = 1, rows: int | None = None) -> np.ndarray:
+    """Height x width x 3. A JPEG may come back smaller by up to `shrink`, and end soon after the first `rows`."""
     try:
-        if kind == Kind.JPEG and simplejpeg:
-            with open(path, "rb", buffering=0) as file, contextlib.suppress(ValueError):  # Pillow is more lenient
-                encoded = file.readall()
-                height, width = simplejpeg.decode_jpeg_header(encoded)[:2] if shrink > 1 else (0, 0)
-                wanted = -(-height // shrink), -(-width // shrink)
-                return simplejpeg.decode_jpeg(encoded, min_height=wanted[0], min_width=wanted[1])
+        if kind == Kind.JPEG:
+            with open(path, "rb", buffering=0) as file:
+                return decode_jpeg(file.readall(), shrink, rows)
         with Image.open(path) as image:
             if shrink > 1:
                 image.draft("RGB", (max(1, image.width // shrink), max(1, image.height // shrink)))

@@ -9,8 +9,9 @@ import torch
 from trainperf import machine
 from trainperf.data.images.plan import Plan
 from trainperf.data.images.sources import Arrays, Files, cached
-from trainperf.data.images.with_dali import DaliBatches, require_dali
+from trainperf.data.images.with_dali import DaliBatches
 from trainperf.data.images.with_torch import Batch, TorchBatches
+from trainperf.data.transforms.with_dali import default_threads, require_dali
 from trainperf.errors import Unsupported
 
 
@@ -80,10 +81,10 @@ class ImageLoader:
         return self._batches
 
     def _default_workers(self) -> int:
-        cores = max(1, machine.cores() // self.local_ranks)
-        if self.device.type != "cpu":
-            return min(4 if self.loader == "dali" else 12, max(1, cores - 1))
         if self.loader == "dali":
-            return 1 if isinstance(self.plan.source, Arrays) else min(cores, max(2, cores // 4))
+            is_light = self.device.type == "cpu" and isinstance(self.plan.source, Arrays)
+            return 1 if is_light else default_threads(self.device, self.local_ranks)
+        if self.device.type != "cpu":
+            return min(12, max(1, machine.cores() // self.local_ranks - 1))
         # On a CPU, workers would fight the model for its cores. Taking turns on them is faster.
         return 0

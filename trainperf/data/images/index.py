@@ -38,6 +38,9 @@ class Index:
     sizes: np.ndarray  # upright height and width
     kinds: np.ndarray
     fingerprint: str  # changes when any file does
+    # Where training and validation were split from one index: that one, and each image's position in it.
+    whole: "Index | None" = None
+    positions: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -54,7 +57,12 @@ class Index:
             sizes=self.sizes[chosen],
             kinds=self.kinds[chosen],
             fingerprint=hashlib.sha256(self.fingerprint.encode() + chosen.tobytes()).hexdigest()[:16],
+            whole=None,
+            positions=None,
         )
+
+    def part(self, chosen: np.ndarray) -> "Index":
+        return replace(self.select(chosen), whole=self, positions=chosen)
 
 
 def subfolders(root: Path) -> list[Path]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from trainperf.data import shares
 from trainperf.data.images.sources import Arrays, Source, aligned
 from trainperf.data.transforms.crops import Transform
+from trainperf.data.transforms.render import Work
 from trainperf.rules import Split
 
 
@@ -52,6 +54,15 @@ class Plan:
             flips = (rng.random(count) < 0.5) & self.transform.flip
             for piece in shares.micro_batches(count, self.split, self.rank):
                 yield PlannedBatch(indices[piece], boxes[piece], flips[piece])
+
+    def work(self, job: PlannedBatch) -> Work:
+        size = (self.transform.size, self.transform.size)
+        pairs = zip(job.boxes.tolist(), job.flips.tolist(), strict=True)
+        parameters = [((tuple(box), size), flip, None) for box, flip in pairs]
+        return Work(self.transform.pipeline, self.source.images_at(job.indices, self.training), parameters, size)
+
+    def labels(self, job: PlannedBatch) -> torch.Tensor:
+        return torch.from_numpy(self.source.labels[job.indices])
 
     def _batch_sizes(self) -> list[int]:
         return shares.training_batches(len(self.source.labels), self.split, self.drop_last)

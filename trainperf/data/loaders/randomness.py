@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from trainperf.source import globals_used, is_library
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 _DATA = (bool, int, float, str, bytes, type(None), np.generic, np.ndarray, torch.Tensor, types.FrameType)
 # A longer collection is taken to hold samples, of which only the first few are searched.
 _LONG_LIST, _LONG_DICT, _FIRST_FEW = 100, 1000, 8
@@ -71,11 +71,46 @@ class _SeedWorker:
 
 def reseed_generators(roots: list[Any], seed: int, and_global: bool = False) -> None:
     """Set the generators that the objects hold on a course of their own."""
-    # The functions of `random` and `np.random` are methods of their global generators.
-    shared = [torch.default_generator, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+    shared = _global_generators()
     held = generators_in(roots, skip=shared)
     for generator in held + shared if and_global else held:
         _reseed(generator, seed)
+
+
+def _global_generators() -> list[Any]:
+    # The functions of `random` and `np.random` are methods of their global generators.
+    return [torch.default_generator, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+
+
+class RandomStates:
+    """The states of the global generators, and of those that the objects hold, to be put back by `restore`."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        shared = _global_generators()
+        self._generators = shared + generators_in(roots, skip=shared)
+        self._states = [_state_of(generator) for generator in self._generators]
+
+    def now(self) -> bytes:
+        """Equal for as long as nothing is drawn."""
+        states = map(_state_of, self._generators)
+        return pickle.dumps([state.numpy() if isinstance(state, torch.Tensor) else state for state in states])
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            if isinstance(generator, random.Random):
+                generator.setstate(state)
+            elif isinstance(generator, np.random.BitGenerator):
+                generator.state = state
+            else:
+                generator.set_state(state)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.get_state()
 
 
 def _reseed(generator: Any, worker_seed: int) -> None:
@@ -110,7 +145,7 @@ def generators_in(roots: Iterable[Any], skip: Iterable[Any] = ()) -> list[Any]:
             seen[id(value)] = value
             if issubclass(kind, np.random.Generator):
                 waiting.append(value.bit_generator)
-            elif issubclass(kind, _GENERATORS):
+            elif issubclass(kind, GENERATORS):
                 generators += [value] if _can_be_seeded(value) else []
             elif (members := _members_if_long(value)) is None:
                 waiting.extend(_referents(value))

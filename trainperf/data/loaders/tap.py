@@ -1,32 +1,26 @@
 """Learn what each batch of a user's DataLoader holds, below any `__iter__` that a subclass adds."""
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trainperf import torch_internals
+from trainperf.data.loaders.fetching import collate_the_rest
 from trainperf.data.loaders.samplers import RankShares
+from trainperf.data.loaders.supply import Arrival, Supply
 from trainperf.data.shares import Share
 from trainperf.data.spans import Span
 from trainperf.generators import global_random_state
 
 # Given a batch's size and whether it is a worker's first, the spans of it to collate as batches of their own.
 WantedSpans = Callable[[int, bool], list[Span]]
-
-
-@dataclass
-class Arrival:
-    """A batch as it left the DataLoader. `parts` are spans of it, each collated by itself."""
-
-    batch: Any
-    share: Share | None = None
-    parts: dict[Span, Any] = field(default_factory=dict)
 
 
 class _Collated(NamedTuple):
@@ -46,7 +40,7 @@ class _Collate:
     def __call__(self, samples: Any) -> _Collated:
         if not isinstance(samples, list):  # the data set has made the batch itself
             return _Collated(self.collate(samples), 0, {})
-        spans = [] if self.collate is default_collate else self.wanted(len(samples), self.is_first)
+        spans = [] if self.collate in (default_collate, collate_the_rest) else self.wanted(len(samples), self.is_first)
         self.is_first, parts = False, {}
         restore_random = global_random_state(torch.device("cpu")) if spans else None
         for start, stop in spans:
@@ -65,7 +59,7 @@ class Tap:
     """`arrivals` holds the latest batches.
 
     With `starts_late`, workers start when the first batch is asked for. `rank` sets this rank's workers apart from
-    the others', which would draw the same seed.
+    the others', which would draw the same seed. `supply` makes the batches, and brings them to the device.
     """
 
     def __init__(
@@ -76,7 +70,9 @@ class Tap:
         wanted: WantedSpans | None,
         starts_late: bool,
         rank: int,
+        supply: Supply,
     ) -> None:
+        self.supply = supply
         self.loader, self.wanted, self.starts_late, self.rank = loader, wanted, starts_late, rank
         self._original, self._followed = original, dict(vars(original))
         # Lightning reads one batch ahead where a loader has no length.
@@ -116,11 +112,12 @@ class _CountedBatches:
             yield indices
 
 
-class _Iterator:
+class _Iterator(torch_internals.RestartableIterator):
     def __init__(self, tap: Tap) -> None:
         self.tap, loader = tap, tap.loader
         self.shares: deque[Share] = deque()
         self.changes: dict[str, Any] = {}
+        self.stream: Iterator[Arrival] | None = None
         if tap.starts_late or tap.rank:
             # The workers' seed is drawn when DataLoader would draw it, so that later random numbers do not move.
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
@@ -130,9 +127,17 @@ class _Iterator:
 
     def _start(self) -> Any:
         self.tap.follow_original()
-        loader, attributes = self.tap.loader, vars(self.tap.loader)
+        loader, attributes, supply = self.tap.loader, vars(self.tap.loader), self.tap.supply
+        if supply.workers and (kept := supply.workers.for_reuse(loader)):
+            inner, self.shares = kept
+            if "generator" not in self.changes:  # as for new workers, so that the order stays
+                torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            supply.begin_epoch(loader)
+            torch_internals.restart_workers(inner, loader)
+            return inner
+        self.changes |= supply.changes(loader)
         if self.tap.wanted and loader.batch_sampler is not None:
-            self.changes["collate_fn"] = _Collate(loader.collate_fn, self.tap.wanted)
+            self.changes["collate_fn"] = _Collate(self.changes.get("collate_fn", loader.collate_fn), self.tap.wanted)
             # A loader that saves its place asks its own batch sampler for it.
             is_stateful = hasattr(loader.batch_sampler, "state_dict")
             if not isinstance(loader.dataset, IterableDataset) and not is_stateful:
@@ -140,9 +145,20 @@ class _Iterator:
         before = {name: attributes[name] for name in self.changes}
         attributes.update(self.changes)
         try:
-            return torch_internals.new_loader_iterator(loader)
+            inner = torch_internals.new_loader_iterator(loader)
         finally:
             attributes.update(before)
+        if supply.workers:
+            supply.workers.keep(inner, self.shares)
+        return inner
+
+    def restart(self, loader: Any) -> "_Iterator":
+        if self.tap.supply.workers or self.inner is None:
+            return _Iterator(self.tap)
+        self.stream = None  # the project's own persistent workers
+        self.tap.supply.begin_epoch(loader)
+        torch_internals.restart_workers(self.inner, loader)
+        return self
 
     def __iter__(self) -> "_Iterator":
         return self
@@ -153,19 +169,26 @@ class _Iterator:
     def __next__(self) -> Any:
         if self.inner is None:
             self.inner = self._start()
-        arrival = Arrival(next(self.inner))
-        if isinstance(collated := arrival.batch, _Collated):
-            counted = Share(collated.samples, collated.samples) if collated.samples else None
-            arrival = Arrival(collated.batch, self.shares.popleft() if self.shares else counted)
-            if arrival.share and max(1, arrival.share.samples) == collated.samples:
-                arrival.parts = collated.parts
+        if self.stream is None:
+            # It holds no reference to this object, so that workers end as soon as their epoch is dropped.
+            arrivals = map(functools.partial(_arrival, self.shares), self.inner)
+            self.stream = self.tap.supply.deliver(self.tap.loader, arrivals)
+        arrival = next(self.stream)
         self.tap.arrivals.append(arrival)
         return arrival.batch
 
     def __getattr__(self, name: str) -> Any:
-        """Persistent workers and loaders that save their place reach into their iterator."""
+        """Loaders that save their place reach into their iterator."""
         if name == "inner" or name.startswith("__"):
             raise AttributeError(name)
         if self.inner is None:
             self.inner = self._start()
         return getattr(self.inner, name)
+
+
+def _arrival(shares: deque[Share], batch: Any) -> Arrival:
+    if not isinstance(batch, _Collated):
+        return Arrival(batch)
+    counted = Share(batch.samples, batch.samples) if batch.samples else None
+    share = shares.popleft() if shares else counted
+    return Arrival(batch.batch, share, batch.parts if share and max(1, share.samples) == batch.samples else {})

@@ -1,1 +1,1 @@
-"""Operations on images."""
+"""An input pipeline as typed operations, and the back ends that carry them out."""

@@ -1,12 +1,12 @@
-"""The one definition of the transforms. Crops and flips are drawn here, and both loaders only carry them out."""
+"""The pipeline of our own data module. Its crops are drawn for a whole batch at once, from a seed of its own."""
 
 import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch.nn import functional
+
+from trainperf.data.transforms.operations import TO_UNIT_RANGE, Flip, Normalize, Pipeline, RandomResizedCrop
 
 _RATIOS = (3 / 4, 4 / 3)
 _TRIES = 10
@@ -45,33 +45,13 @@ class Transform:
     def smallest_crop(self, height: int, width: int) -> float:
         return min(height, width, math.sqrt(self.min_area * height * width * _RATIOS[0]))
 
-    def normalise(self, images: torch.Tensor, batch: torch.Tensor) -> None:
-        """Write uint8 `images` into the float `batch`, which has the same layout."""
-        batch.copy_(images)
-        packed = not batch.is_contiguous()
-        scale, shift = _factors(self.mean, self.std, self.size, packed, batch.device)
-        # The factors span whole rows: broadcasting along the innermost dimension would not vectorise.
-        flat = batch.permute(0, 2, 3, 1).flatten(2) if packed else batch
-        torch.addcmul(shift, flat, scale, out=flat)
-
-
-@functools.lru_cache(16)
-def _factors(
-    mean: tuple[float, ...], std: tuple[float, ...], row: int, packed: bool, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
-    scale, shift = 1 / (255 * torch.tensor(std)), -torch.tensor(mean) / torch.tensor(std)
-    if packed:
-        return scale.repeat(row).to(device), shift.repeat(row).to(device)
-    return scale.view(3, 1, 1).repeat(1, 1, row).to(device), shift.view(3, 1, 1).repeat(1, 1, row).to(device)
+    @functools.cached_property
+    def pipeline(self) -> Pipeline:
+        """Its parameters are a box with the output's size, and a flip."""
+        crop = RandomResizedCrop("bilinear", True, (self.size, self.size), (self.min_area, 1), _RATIOS)
+        flip = Flip(vertical=False, probability=0.5 if self.flip else 0)
+        return Pipeline((crop, flip), (TO_UNIT_RANGE.then(Normalize.by(self.mean, self.std)),))
 
 
 def _centred(sizes: np.ndarray, shapes: np.ndarray) -> np.ndarray:
     return np.concatenate([(sizes - shapes) // 2, shapes], axis=1).astype(np.int32)
-
-
-def resize(pixels: np.ndarray, size: int) -> torch.Tensor:
-    """NHWC pixels as an NCHW view of size x size. torch has a vector kernel for just this: uint8, channels last."""
-    batch = torch.from_numpy(pixels).permute(0, 3, 1, 2)
-    if batch.shape[2:] == (size, size):
-        return batch
-    return functional.interpolate(batch, (size, size), mode="bilinear", antialias=True)

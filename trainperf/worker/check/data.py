@@ -1,5 +1,6 @@
 """The check of the data: the same samples in an epoch, and augmentation as varied as before."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.worker.check.differences import Difference, What
-from trainperf.worker.check.feeding import MOST_KEYS, ImageReader, KeyReader, ProbeReader, Reader, probe_size
+from trainperf.worker.check.feeding import MOST_KEYS, ImageReader, KeyReader, Probed, ProbeReader, Reader, probe_size
 from trainperf.worker.check.scope import INPUT, RANKS
 from trainperf.worker.check.sides import Sides
 from trainperf.worker.check.training import Finding
@@ -38,7 +39,8 @@ class DataCheck:
         if is_images and (inputs := [key for key in keys if key in INPUT]):
             difference = difference or self._judge(ImageReader, inputs, _images)
         elif not is_images:
-            difference = difference or self._judge(ProbeReader, keys, _probes)
+            rounds = "transforms" in keys or "loader" in keys
+            difference = difference or self._judge(ProbeReader, keys, functools.partial(_probes, rounds))
         return Finding(difference)
 
     def _judge(
@@ -97,24 +99,36 @@ def _flat(epoch: list[Any]) -> list[str]:
     return [key for rank in epoch for batch in rank for key in batch]
 
 
-def _probes(plain: Readings, tried: Readings) -> Difference | None:
+def _probes(rounds: bool, plain: Readings, tried: Readings) -> Difference | None:
+    """`rounds` says whether the settings may round pixels differently."""
     reference, ours = ([[batch for rank in epoch for batch in rank] for epoch in side] for side in (plain, tried))
     fields = min((len(batch) for epoch in (*reference, *ours) for batch in epoch), default=0)
     for position in range(fields):
-        expected, digests = ([[batch[position] for batch in epoch] for epoch in side] for side in (reference, ours))
-        (expected_count, expected_distinct), (count, distinct) = _variety(expected), _variety(digests)
+        expected, probed = ([[batch[position] for batch in epoch] for epoch in side] for side in (reference, ours))
+        (expected_count, expected_distinct), (count, distinct) = _variety(expected), _variety(probed)
         is_enough = min(count, expected_count) >= _LEAST_BATCHES
         if is_enough and expected_distinct >= _VARIED * expected_count and distinct <= _REPETITIVE * count:
             text = f"Augmentation repeats: {distinct} of {count} batches differ, and {expected_distinct} of "
             return Difference(What.VARIETY, f"{text}{expected_count} in plain Lightning")
-        for epoch, (values, ours_then) in enumerate(zip(expected, digests, strict=False)):
-            if len(values) > 1 and len(set(values)) == 1 and values[0] not in ours_then:
+        for epoch, (values, ours_then) in enumerate(zip(expected, probed, strict=False)):
+            is_fixed = len(values) > 1 and len({value.digest for value in values}) == 1
+            if is_fixed and not any(_is_same(values[0], value, rounds) for value in ours_then):
                 return Difference(What.CONTENT, f"In epoch {epoch} the same samples load as other values")
     return None
 
 
-def _variety(epochs: list[list[str]]) -> tuple[int, int]:
-    digests = [digest for epoch in epochs for digest in epoch]
+def _is_same(expected: Probed, got: Probed, rounds: bool) -> bool:
+    if not rounds or expected.thumbnails is None or got.thumbnails is None or expected.digest == got.digest:
+        return expected.digest == got.digest
+    return expected.thumbnails.shape == got.thumbnails.shape and not _other_pixels(expected.thumbnails, got.thumbnails)
+
+
+def _other_pixels(expected: np.ndarray, got: np.ndarray) -> bool:
+    return bool(np.abs(got - expected).mean() > _DECODING_ERROR * expected.std())
+
+
+def _variety(epochs: list[list[Probed]]) -> tuple[int, int]:
+    digests = [probed.digest for epoch in epochs for probed in epoch]
     return len(digests), len(set(digests))
 
 
@@ -125,6 +139,6 @@ def _images(plain: Readings, tried: Readings) -> Difference | None:
                 return Difference(
                     What.SAMPLES, f"Epoch {epoch} begins with other images than the project's loader gives"
                 )
-            if np.abs(images - expected).mean() > _DECODING_ERROR * expected.std():
+            if _other_pixels(expected, images):
                 return Difference(What.CONTENT, f"In epoch {epoch} the same images load as other pixels")
     return None

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -57,6 +57,13 @@ class Reader(Watcher):
             # The hooks for an epoch's end expect steps to have run.
             trainer.fit_loop.epoch_progress.increment_processed()
             trainer.fit_loop.epoch_progress.increment_completed()
+
+
+class Probed(NamedTuple):
+    """Fused transforms and DALI round differently, so images also have thumbnails."""
+
+    digest: str
+    thumbnails: np.ndarray | None
 
 
 class KeyReader(Reader):
@@ -113,10 +120,10 @@ class ProbeReader(Reader):
         rebuild.change(undo, loader, changes)
         return loader
 
-    def read(self, trainer: Any, batches: Any) -> list[tuple[str, ...]]:
-        """A digest for each tensor of each batch."""
+    def read(self, trainer: Any, batches: Any) -> list[tuple["Probed", ...]]:
+        """Each tensor of each batch."""
         chosen = itertools.islice(batches, self.batches // self._ranks(trainer))
-        return [tuple(map(_digest, tensors_in(batch))) for batch in chosen]
+        return [tuple(Probed(_digest(t), _thumbnails(t)) for t in tensors_in(batch)) for batch in chosen]
 
     def _ranks(self, trainer: Any) -> int:
         return self.scope.data_ranks if trainer.world_size > 1 else 1
@@ -141,6 +148,13 @@ class _Fixed(DistributedSampler[Any]):
 
 def probe_size(scope: Scope) -> int:
     return min(_PROBE_SAMPLES, scope.real_batch // scope.shares) if scope.real_batch else _PROBE_SAMPLES
+
+
+def _thumbnails(tensor: torch.Tensor) -> np.ndarray | None:
+    is_images = tensor.dim() == 4 and tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+    if not is_images or not (tensor.is_floating_point() or tensor.dtype == torch.uint8):
+        return None
+    return torch.nn.functional.adaptive_avg_pool2d(tensor.detach().float(), _THUMBNAIL).cpu().numpy()
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -1,0 +1,320 @@
+"""The operations of an image pipeline. Each draws one sample's parameters, and applies any number of them to a batch.
+
+A batch is N x C x H x W, in any layout and on any device. `apply` never changes the batch that it is given.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torchvision.transforms import functional as vision
+
+from trainperf.data.transforms.draws import Draws
+
+Size = tuple[int, int]  # height and width
+Box = tuple[int, int, int, int]  # top, left, height and width
+Range = tuple[float, float]
+_TRIES = 10
+
+
+@dataclass(frozen=True)
+class Operation:
+    def draw(self, size: Size, draws: Draws) -> tuple[Any, Size]:
+        """The parameters for an image of this size, and its size afterwards."""
+        return None, size
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[Any]) -> torch.Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Resampling(Operation):
+    """Its parameters are a box, and the size that the box is resized to."""
+
+    mode: str
+    antialias: bool
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[tuple[Box, Size]]) -> torch.Tensor:
+        if len(set(parameters)) == 1:
+            return self.resize(_inside(images, parameters[0][0]), parameters[0][1])
+        pairs = zip(images.split(1), parameters, strict=True)
+        return torch.cat([self.resize(_inside(image, box), size) for image, (box, size) in pairs])
+
+    def resize(self, images: torch.Tensor, size: Size) -> torch.Tensor:
+        if images.shape[2:] == size:
+            return images
+        if images.is_cpu or images.is_floating_point():  # torch has a vector kernel for uint8, on a CPU only
+            return functional.interpolate(images, size, mode=self.mode, antialias=self.antialias)
+        return self.resize(images.float(), size).round_().clamp_(0, 255).to(images.dtype)
+
+
+@dataclass(frozen=True)
+class Resize(Resampling):
+    size: Size | int  # one number is the shorter side
+    longest: int | None = None
+
+    def draw(self, size: Size, draws: Draws) -> tuple[tuple[Box, Size], Size]:
+        resized = self.size
+        if isinstance(resized, int):
+            short, long = resized, int(resized * max(size) / min(size))
+            if self.longest and long > self.longest:
+                short, long = int(self.longest * short / long), self.longest
+            resized = (long, short) if size[1] <= size[0] else (short, long)
+        return ((0, 0, *size), resized), resized
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Resampling):
+    size: Size
+    area: Range
+    ratio: Range
+
+    def draw(self, size: Size, draws: Draws) -> tuple[tuple[Box, Size], Size]:
+        return (self._box(*size, draws), self.size), self.size
+
+    def _box(self, height: int, width: int, draws: Draws) -> Box:
+        for _ in range(_TRIES):
+            columns, rows = _sides(height * width, self.area, self.ratio, draws)
+            if 0 < columns <= width and 0 < rows <= height:
+                return draws.below(height - rows + 1), draws.below(width - columns + 1), rows, columns
+        rows, columns = height, width
+        if width / height < min(self.ratio):
+            rows = round(width / min(self.ratio))
+        elif width / height > max(self.ratio):
+            columns = round(height * max(self.ratio))
+        return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
+@dataclass(frozen=True)
+class Crop(Operation):
+    """Its parameters are the top and the left. What lies outside the image becomes `fill`."""
+
+    size: Size
+    fill: float
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[Size]) -> torch.Tensor:
+        (height, width), (tops, lefts) = self.size, zip(*parameters, strict=True)
+        beyond = max(0, -min(tops), -min(lefts), max(tops) + height - images.shape[2])
+        beyond = max(beyond, max(lefts) + width - images.shape[3])
+        if beyond:
+            images = functional.pad(images, [beyond] * 4, value=self.fill)
+        if len(images) == 1 or not images.is_cpu:
+            corners = zip(images.split(1), tops, lefts, strict=True)
+            crops = [_inside(image, (top + beyond, left + beyond, height, width)) for image, top, left in corners]
+            return torch.cat(crops) if len(crops) > 1 else crops[0]
+        # NumPy copies whole rows of each window, where torch would index every value.
+        windows = np.lib.stride_tricks.sliding_window_view(images.numpy(), self.size, (2, 3))
+        return torch.from_numpy(windows[np.arange(len(images)), :, np.add(tops, beyond), np.add(lefts, beyond)])
+
+
+@dataclass(frozen=True)
+class CenterCrop(Crop):
+    def draw(self, size: Size, draws: Draws) -> tuple[Size, Size]:
+        spare = size[0] - self.size[0], size[1] - self.size[1]
+        top, left = (round(room / 2) if room >= 0 else -(-room // 2) for room in spare)
+        return (top, left), self.size
+
+
+@dataclass(frozen=True)
+class RandomCrop(Crop):
+    pads_if_needed: bool
+    # Where only one side has room, torchvision's first version draws a number for the other too.
+    draws_both: bool
+
+    def draw(self, size: Size, draws: Draws) -> tuple[Size, Size]:
+        down, across = size[0] - self.size[0], size[1] - self.size[1]
+        if down > 0 and across > 0:
+            return (draws.below(down + 1), draws.below(across + 1)), self.size
+        if min(down, across) < 0 and not self.pads_if_needed:
+            raise ValueError(f"A crop of {self.size} does not fit in an image of {size}.")
+        both = self.draws_both and (down or across)
+        top, left = (draws.below(abs(room) + 1) + min(0, room) if room or both else 0 for room in (down, across))
+        return (top, left), self.size
+
+
+@dataclass(frozen=True)
+class Pad(Operation):
+    sides: tuple[int, int, int, int]  # left, top, right and bottom
+    fill: float
+    mode: str
+
+    def draw(self, size: Size, draws: Draws) -> tuple[None, Size]:
+        left, top, right, bottom = self.sides
+        return None, (size[0] + top + bottom, size[1] + left + right)
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[None]) -> torch.Tensor:
+        return vision.pad(images, list(self.sides), self.fill, self.mode)
+
+
+@dataclass(frozen=True)
+class Flip(Operation):
+    vertical: bool
+    probability: float
+
+    def draw(self, size: Size, draws: Draws) -> tuple[bool, Size]:
+        return draws.chance() < self.probability, size
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[bool]) -> torch.Tensor:
+        if not any(parameters):
+            return images
+        return _where(parameters, images.flip(2 if self.vertical else 3), images)
+
+
+@dataclass(frozen=True)
+class Grayscale(Operation):
+    channels: int | None  # None keeps their number
+    probability: float | None = None  # None draws nothing
+
+    def draw(self, size: Size, draws: Draws) -> tuple[bool, Size]:
+        return self.probability is None or draws.chance() < self.probability, size
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[bool]) -> torch.Tensor:
+        if not any(parameters):
+            return images
+        grey = images
+        if images.shape[1] > 1:
+            red, green, blue = images.float().split(1, dim=1)
+            grey = 0.299 * red + 0.587 * green + 0.114 * blue
+            grey = (grey if images.is_floating_point() else grey.round_()).to(images.dtype)
+        return _where(parameters, grey.repeat(1, self.channels or images.shape[1], 1, 1), images)
+
+
+@dataclass(frozen=True)
+class ColorJitter(Operation):
+    """Its parameters are the adjustments in their order, each as a position in `ranges` and a factor."""
+
+    ranges: tuple[Range | None, ...]  # brightness, contrast, saturation and hue
+    on_pillow: bool  # Pillow rounds hues more coarsely than the kernels for tensors
+    probability: float | None = None
+
+    def draw(self, size: Size, draws: Draws) -> tuple[list[tuple[int, float]], Size]:
+        if self.probability is not None and draws.chance() >= self.probability:
+            return [], size
+        order = draws.order(len(self.ranges))
+        factors = {kind: draws.between(*limits) for kind, limits in enumerate(self.ranges) if limits}
+        return [(kind, factors[kind]) for kind in order if kind in factors], size
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[list[tuple[int, float]]]) -> torch.Tensor:
+        return torch.stack([self._adjusted(*pair) for pair in zip(images, parameters, strict=True)])
+
+    def _adjusted(self, image: Any, adjustments: list[tuple[int, float]]) -> torch.Tensor:
+        adjust = vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation, vision.adjust_hue
+        as_pillow = self.on_pillow and image.is_cpu and adjustments
+        image = vision.to_pil_image(image) if as_pillow else image
+        for kind, factor in adjustments:
+            image = adjust[kind](image, factor)
+        return vision.pil_to_tensor(image) if as_pillow else image
+
+
+@dataclass(frozen=True)
+class RandomErasing(Operation):
+    probability: float
+    area: Range
+    ratio: Range
+    value: tuple[float, ...]
+
+    def draw(self, size: Size, draws: Draws) -> tuple[Box | None, Size]:
+        height, width = size
+        for _ in range(_TRIES if draws.chance() < self.probability else 0):
+            rows, columns = _sides(height * width, self.area, self.ratio, draws)
+            if rows < height and columns < width:
+                return (draws.below(height - rows + 1), draws.below(width - columns + 1), rows, columns), size
+        return None, size
+
+    def apply(self, images: torch.Tensor, parameters: Sequence[Box | None]) -> torch.Tensor:
+        images = images.clone()
+        self.apply_in_place(images, parameters)
+        return images
+
+    def apply_in_place(self, images: torch.Tensor, parameters: Sequence[Box | None]) -> None:
+        value = _column(self.value, images.device)
+        for image, box in zip(images, parameters, strict=True):
+            if box:
+                _inside(image, box).copy_(value)
+
+
+@dataclass(frozen=True)
+class Normalize(Operation):
+    """Each channel times its `scale`, plus its `shift`. The conversion from 0-255 to 0-1 is one too."""
+
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+
+    @classmethod
+    def by(cls, mean: Any, std: Any) -> "Normalize":
+        mean, std = np.broadcast_arrays(np.array(mean, float, ndmin=1), np.array(std, float, ndmin=1))
+        return cls(tuple((1 / std).tolist()), tuple((-mean / std).tolist()))
+
+    def then(self, later: "Normalize") -> "Normalize":
+        scale, shift = np.multiply(self.scale, later.scale), np.multiply(self.shift, later.scale) + later.shift
+        return Normalize(tuple(scale.tolist()), tuple(shift.tolist()))
+
+    def apply_in_place(self, images: torch.Tensor, parameters: Sequence[None]) -> None:
+        channels, width = images.shape[1], images.shape[3]
+        is_packed = not images.is_contiguous()
+        scale, shift = (_row(part, channels, width, is_packed, images.device) for part in (self.scale, self.shift))
+        flat = images.permute(0, 2, 3, 1).view(len(images), -1, width * channels) if is_packed else images
+        torch.addcmul(shift, flat, scale, out=flat)
+
+
+TO_UNIT_RANGE = Normalize((1 / 255,), (0.0,))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """`operations` keep the pixels' type, which is mostly uint8. `finishing` works on floats, on the device."""
+
+    operations: tuple[Operation, ...]
+    finishing: tuple[Normalize | RandomErasing, ...] = ()
+
+    def draw(self, size: Size, draws: Draws) -> tuple[list[Any], Size]:
+        """One sample's parameters for each of the operations and then each of the finishing ones, and its last size."""
+        parameters = []
+        for operation in self.operations + self.finishing:
+            drawn, size = operation.draw(size, draws)
+            parameters.append(drawn)
+        return parameters, size
+
+
+def _inside(images: torch.Tensor, box: Box) -> torch.Tensor:
+    top, left, height, width = box
+    return images[..., top : top + height, left : left + width]
+
+
+def _where(chosen: Sequence[bool], changed: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
+    """`changed`, with the samples that were not chosen put back."""
+    if others := [position for position, is_chosen in enumerate(chosen) if not is_chosen]:
+        if images.is_cpu:
+            changed.numpy()[others] = images.numpy()[others]
+        else:
+            changed[others] = images[others]
+    return changed
+
+
+def _sides(whole: int, area: Range, ratio: Range, draws: Draws) -> Size:
+    """The sides of a random rectangle. The first is to the second as the ratio that was drawn."""
+    pixels = whole * draws.between(*area)
+    aspect = float(np.float32(math.exp(draws.between(*_logarithms(ratio)))))
+    return round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
+
+
+@functools.lru_cache(16)
+def _logarithms(ratio: Range) -> list[float]:
+    return torch.tensor(ratio, dtype=torch.float32).log().tolist()
+
+
+@functools.lru_cache(16)
+def _column(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)
+
+
+@functools.lru_cache(32)
+def _row(values: tuple[float, ...], channels: int, width: int, is_packed: bool, device: torch.device) -> torch.Tensor:
+    """Factors that span a whole row: broadcasting along the innermost dimension would not vectorise."""
+    row = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1).expand(channels, 1, width)
+    return (row.permute(1, 2, 0).flatten() if is_packed else row).contiguous().to(device)
