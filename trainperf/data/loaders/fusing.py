@@ -4,6 +4,7 @@ A stand-in draws the parameters where the transform would have run, and returns 
 placeholders are then made together. Where that cannot be, it makes them at once.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,7 +61,14 @@ class Fusing:
 
     def runner(self, steps: Sequence[Any], original: Callable[..., Any]) -> Callable[..., Any]:
         """What takes the place of `original`, which calls these steps in turn."""
-        recognised: dict[tuple[int, Form, bool], Recognised] = {}
+
+        @functools.cache
+        def known_at(position: int, form: Form, is_tv_image: bool) -> tuple[Recognised, Sequence[Any], bool]:
+            """With the steps that are known, and whether a placeholder will do for their result."""
+            known = recognise(steps[position:], form, is_tv_image)
+            is_last = position + known.count == len(steps)
+            defers = is_last and self.manner.defers and known.form in (Form.BYTES, Form.FLOATS)
+            return known, steps[position : position + known.count], defers
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if len(args) != 1 or kwargs:  # such as an image with its boxes
@@ -70,23 +78,16 @@ class Fusing:
                 value = _values([value])[0]
             while position < len(steps):
                 form = _form_of(value)
-                key = position, form, type(value) is tv_tensors.Image
-                known = form and (
-                    recognised.get(key) or recognised.setdefault(key, recognise(steps[position:], *key[1:]))
-                )
-                if not known or not known.count:
+                found = form and known_at(position, form, type(value) is tv_tensors.Image)
+                if found and found[0].count:
+                    value, position = self._run(*found, value), position + found[0].count
+                else:
                     value, position = steps[position](value), position + 1
-                    continue
-                value = self._run(
-                    known, steps[position : position + known.count], value, position + known.count == len(steps)
-                )
-                position += known.count
             return value
 
         return run
 
-    def _run(self, known: Recognised, steps: Sequence[Any], image: Any, are_last: bool) -> Any:
-        defers = are_last and self.manner.defers and known.form in (Form.BYTES, Form.FLOATS)
+    def _run(self, known: Recognised, steps: Sequence[Any], defers: bool, image: Any) -> Any:
         if not defers and not _gains_at_once(known, image):
             for step in steps:
                 image = step(image)
@@ -163,6 +164,8 @@ def _gains_at_once(known: Recognised, image: Any) -> bool:
 
 def _groups(pendings: list[Pending]) -> list[list[Pending]]:
     """Those that can be made as one batch."""
+    if len({(id(pending.known), pending.size) for pending in pendings}) == 1:
+        return [pendings]
     groups: dict[Any, list[Pending]] = {}
     pipelines: dict[int, int] = {}  # by identity first, since hashing a pipeline is slow
     numbers: dict[Any, int] = {}

@@ -171,7 +171,7 @@ class Placeholder:
         raise Touched
 
     __getattr__ = touch
-    __class__ = property(touch)  # type: ignore[assignment]
+    __class__ = property(touch)
 
 
 _OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]

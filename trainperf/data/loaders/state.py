@@ -162,7 +162,7 @@ class _Hasher(pickle.Pickler):
 
     def __init__(self) -> None:
         self.hash = hashlib.blake2b(digest_size=12)
-        super().__init__(types.SimpleNamespace(write=self.hash.update), 5)  # type: ignore[arg-type]
+        super().__init__(types.SimpleNamespace(write=self.hash.update), 5)
 
     def reducer_override(self, value: Any) -> Any:
         if value is str:
@@ -191,9 +191,9 @@ def _summary(value: Any) -> Any:
         return value.shape, value.offset, str(value.filename), stamp(value.filename)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
         flat = value.detach().cpu().contiguous().view(-1).view(torch.uint8) if value.numel() else torch.empty(0)
-        return value.shape, value.dtype, zlib.crc32(flat.numpy())
+        return value.shape, value.dtype, zlib.crc32(flat.numpy().data)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, value.dtype, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+        return value.shape, value.dtype, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     return None
 
 

@@ -162,53 +162,7 @@ class Flip(Operation):
     def apply(self, images: torch.Tensor, parameters: Sequence[bool]) -> torch.Tensor:
         if not any(parameters):
             return images
-        return _where(parameters, images.flip(2 if self.vertical else 3), images)
-
-
-@dataclass(frozen=True)
-class Grayscale(Operation):
-    channels: int | None  # None keeps their number
-    probability: float | None = None  # None draws nothing
-
-    def draw(self, size: Size, draws: Draws) -> tuple[bool, Size]:
-        return self.probability is None or draws.chance() < self.probability, size
-
-    def apply(self, images: torch.Tensor, parameters: Sequence[bool]) -> torch.Tensor:
-        if not any(parameters):
-            return images
-        grey = images
-        if images.shape[1] > 1:
-            red, green, blue = images.float().split(1, dim=1)
-            grey = 0.299 * red + 0.587 * green + 0.114 * blue
-            grey = (grey if images.is_floating_point() else grey.round_()).to(images.dtype)
-        return _where(parameters, grey.repeat(1, self.channels or images.shape[1], 1, 1), images)
-
-
-@dataclass(frozen=True)
-class ColorJitter(Operation):
-    """Its parameters are the adjustments in their order, each as a position in `ranges` and a factor."""
-
-    ranges: tuple[Range | None, ...]  # brightness, contrast, saturation and hue
-    on_pillow: bool  # Pillow rounds hues more coarsely than the kernels for tensors
-    probability: float | None = None
-
-    def draw(self, size: Size, draws: Draws) -> tuple[list[tuple[int, float]], Size]:
-        if self.probability is not None and draws.chance() >= self.probability:
-            return [], size
-        order = draws.order(len(self.ranges))
-        factors = {kind: draws.between(*limits) for kind, limits in enumerate(self.ranges) if limits}
-        return [(kind, factors[kind]) for kind in order if kind in factors], size
-
-    def apply(self, images: torch.Tensor, parameters: Sequence[list[tuple[int, float]]]) -> torch.Tensor:
-        return torch.stack([self._adjusted(*pair) for pair in zip(images, parameters, strict=True)])
-
-    def _adjusted(self, image: Any, adjustments: list[tuple[int, float]]) -> torch.Tensor:
-        adjust = vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation, vision.adjust_hue
-        as_pillow = self.on_pillow and image.is_cpu and adjustments
-        image = vision.to_pil_image(image) if as_pillow else image
-        for kind, factor in adjustments:
-            image = adjust[kind](image, factor)
-        return vision.pil_to_tensor(image) if as_pillow else image
+        return where(parameters, images.flip(2 if self.vertical else 3), images)
 
 
 @dataclass(frozen=True)
@@ -286,7 +240,7 @@ def _inside(images: torch.Tensor, box: Box) -> torch.Tensor:
     return images[..., top : top + height, left : left + width]
 
 
-def _where(chosen: Sequence[bool], changed: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
+def where(chosen: Sequence[bool], changed: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
     """`changed`, with the samples that were not chosen put back."""
     if others := [position for position, is_chosen in enumerate(chosen) if not is_chosen]:
         if images.is_cpu:

@@ -71,7 +71,8 @@ class Jpeg(Picture):
 
 def as_batch(pixels: np.ndarray) -> torch.Tensor:
     """One image as a batch that is channels-last in memory, for which torch's uint8 resize has a vector kernel."""
-    return torch.from_numpy(pixels[None, :, :, None] if pixels.ndim == 2 else pixels[None]).permute(0, 3, 1, 2)
+    # NumPy would give the new axis a stride of 0, which torch does not take for channels-last.
+    return torch.from_numpy(np.atleast_3d(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
 
 
 def decode_jpeg(data: bytes, shrink: int = 1, rows: int | None = None, mode: str = "RGB") -> np.ndarray:

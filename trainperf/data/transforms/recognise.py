@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import StrEnum
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch import nn
 
 from trainperf import torch_internals
 from trainperf.data.transforms import operations as ops
+from trainperf.data.transforms.colours import ColorJitter, Grayscale
 from trainperf.data.transforms.operations import Operation, Pipeline
 
 
-class Form(Enum):
+class Form(StrEnum):
     """What a step is given, or returns."""
 
     PILLOW = "a Pillow image"
@@ -156,13 +157,13 @@ def _operations(name: str, step: Any, form: Form) -> list[Operation] | None:
         case "RandomHorizontalFlip" | "RandomVerticalFlip":
             return [ops.Flip(name == "RandomVerticalFlip", float(step.p))]
         case "Grayscale":
-            return [ops.Grayscale(step.num_output_channels)]
+            return [Grayscale(step.num_output_channels)]
         case "RandomGrayscale":
-            return [ops.Grayscale(None, float(step.p))]
+            return [Grayscale(None, float(step.p))]
         case "ColorJitter":
-            return [ops.ColorJitter(_ranges(step), on_pillow)]
+            return [ColorJitter(_ranges(step), on_pillow)]
         case "RandomApply" if [torchvision_name(inner) for inner in step.transforms] == ["ColorJitter"]:
-            return [ops.ColorJitter(_ranges(step.transforms[0]), on_pillow, float(step.p))]
+            return [ColorJitter(_ranges(step.transforms[0]), on_pillow, float(step.p))]
         case "RandomErasing" if not on_pillow:
             values = [step.value] if isinstance(step.value, int | float) else step.value
             return [ops.RandomErasing(float(step.p), *_area_and_ratio(step), tuple(map(float, values)))]

@@ -57,8 +57,7 @@ class Unfinished:
         batch = torch.empty(images.shape, dtype=dtype, device=device, memory_format=_layout(channels_last))
 
         def finish_part(part: slice) -> None:
-            # A copy that changes both the layout and the type is several times slower than one for each.
-            floats = batch[part].copy_(images[part].contiguous(memory_format=_layout(channels_last)))
+            floats = batch[part].copy_(_laid_out(images[part], channels_last))
             for operation, parameters in zip(self.pipeline.finishing, self.parameters, strict=True):
                 operation.apply_in_place(floats, parameters[part])
 
@@ -87,7 +86,7 @@ def render(work: Work, channels_last: bool = False, to_send: bool = False) -> Un
             batches.append(_empty((len(sources), *image.shape[1:]), image.dtype, channels_last, to_send))
         if image.shape[1:] != batches[0].shape[1:] or image.dtype != batches[0].dtype:
             raise ValueError("The images of a batch differ in their channels.")
-        batches[0][i : i + 1] = image
+        batches[0][i : i + 1] = _laid_out(image, channels_last)
 
     for_each(render_one, range(len(sources)), 1 if is_small else torch.get_num_threads())
     return Unfinished.of(batches[0], work)
@@ -120,6 +119,16 @@ def _one(pipeline: Pipeline, source: Source, parameters: Sequence[Any]) -> torch
 
 def _layout(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def _laid_out(images: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """On a CPU, NumPy reorders bytes faster than torch, and much faster than torch does while it converts them."""
+    if not images.is_cpu or images.is_contiguous(memory_format=_layout(channels_last)):
+        return images
+    reordered = torch.empty_like(images, memory_format=_layout(channels_last))
+    for channel in range(images.shape[1]):  # or, towards channels-last, the innermost loop would be three long
+        np.copyto(reordered.numpy()[:, channel], images.numpy()[:, channel])
+    return reordered
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool, to_send: bool) -> torch.Tensor:

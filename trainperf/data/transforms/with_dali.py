@@ -102,7 +102,8 @@ def _covered(operations: Sequence[ops.Operation]) -> Sequence[ops.Operation]:
 def _geometry(operations: Sequence[ops.Operation], parameters: Sequence[Any], size: Size) -> tuple[Any, ...]:
     """One image's values for `_GEOMETRY`. The flips come last, so what follows a flip is mirrored."""
     box: Box = (0, 0, *size)
-    window, horizontal, vertical = box, False, False
+    window: Box = box
+    horizontal = vertical = False
 
     def within_window(top: int, left: int, height: int, width: int) -> Box:
         top = window[2] - top - height if vertical else top
@@ -115,9 +116,9 @@ def _geometry(operations: Sequence[ops.Operation], parameters: Sequence[Any], si
             vertical ^= drawn and operation.vertical
         elif isinstance(operation, ops.Resampling):
             box, size = within_window(*drawn[0]), drawn[1]
-            window = (0, 0, *size)
+            window = (0, 0, size[0], size[1])
         elif isinstance(operation, ops.Crop):
-            window = within_window(*drawn, *operation.size)
+            window = within_window(drawn[0], drawn[1], *operation.size)
         elif isinstance(operation, ops.Pad):
             left, top, right, bottom = operation.sides
             window = within_window(-top, -left, window[2] + top + bottom, window[3] + left + right)
