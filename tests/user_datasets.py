@@ -6,10 +6,11 @@ from pathlib import Path
 
 import lightning
 import numpy as np
+import projects
 import torch
 from helpers import QUIET, photo
 from PIL import Image
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as v1
 
 import trainperf
@@ -105,3 +106,10 @@ def assert_alike(expected, got, levels=0):
         assert (expected.double() - got.double().cpu()).abs().mean() <= levels / 255 * (expected.dim() > 2)
     else:
         assert expected == got
+
+
+def project(random=True):
+    """For trials."""
+    pipeline = augment() if random else v1.Compose([v1.Resize((16, 16)), v1.ToTensor()])
+    data = photos_with(lambda self, i: (self.pipeline(self.load(i)), i % 4), pipeline, 16)
+    return projects.cnn()[0], DataLoader(data, 4, shuffle=True), DataLoader(data, 4)

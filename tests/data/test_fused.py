@@ -9,7 +9,8 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from helpers import photo_folder
+import user_datasets
+from helpers import photo_folder, trial
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset, default_collate
 from torchvision import transforms as v1
@@ -306,3 +307,18 @@ def test_diagnose_gets_each_operations_cost_and_suggests_fusing():
     evidence = Evidence.from_json(Evidence(pipeline=input_pipeline(DataLoader(Photos(), 4))).to_json())
     suggested = ideas(evidence, defaultdict(float, input=0.9), "input", Applied.from_stored({}), Settings())
     assert [idea.changes for idea in suggested[:2]] == [FUSED, FUSED | {"cache": "disk"}] and evidence.suits_dali
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_random"),
+    [
+        (FUSED, False),
+        pytest.param(FUSED | {"cache": "ram", "devices": 2, "micro_batch_size": 1}, True, marks=pytest.mark.slow),
+    ],
+)
+def test_the_equivalence_check_allows_for_rounded_pixels(settings, is_random, work):
+    result = work(
+        trial(f"{user_datasets.__file__}:project", settings, {"random": is_random}, task="check", max_epochs=2)
+    )
+    assert result.status == "ok" and result.applied["transforms"] == "fused", result.traceback
+    assert result.equivalence.verdict == "same", result.equivalence

@@ -41,7 +41,7 @@ def delivered(items: Iterable[Item], work: Callable[[Item], Done], device: torch
     for done, arrived in on_threads(items, on_the_stream, depth):
         current = torch.cuda.current_stream(device)
         current.wait_event(arrived)
-        for leaf in leaves(done):
+        for leaf in leaves(getattr(done, "__dict__", done)):
             # Or the allocator would hand its memory to the next copy while the step still reads it.
             if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
                 leaf.record_stream(current)

@@ -44,14 +44,17 @@ class Supplier:
         supply = Supply(workers=self._kept_workers(undo, loader, training))
         # Such code would be given the batch on another device, or in another layout, than it was written for.
         is_seen_early = type(loader) is not DataLoader or self._has_hook_before_the_move()
-        supply.fetcher = self._fetcher(loader, stage, asked.channels_last and not is_seen_early)
-        is_fused = supply.fetcher is not None and supply.fetcher.way.is_fast
         device = self.trainer.strategy.root_device
-        if device.type == "cuda" and not is_seen_early and (is_fused or asked.pin_memory):
+        device = device if device.type == "cuda" and not is_seen_early else CPU
+        dali = None
+        if asked.loader == "dali":
+            require_dali()
+            dali = Dali(device, asked.workers or default_threads(device, self.trainer.num_devices))
+        fetcher = supply.fetcher = self._fetcher(loader, stage, asked.channels_last and not is_seen_early, dali)
+        if fetcher and fetcher.choose and dali:
+            supply.dali, supply.depth = dali, asked.prefetch or 2
+        if supply.dali or (fetcher and fetcher.way.is_fast) or asked.pin_memory:
             supply.device = device
-        if supply.fetcher and supply.fetcher.choose and asked.loader == "dali":
-            threads = asked.workers or default_threads(supply.device, self.trainer.num_devices)
-            supply.dali, supply.depth = Dali(supply.device, threads), asked.prefetch or 2
         return supply if supply.fetcher or supply.workers or supply.device != CPU else None
 
     def _has_hook_before_the_move(self) -> bool:
@@ -84,14 +87,12 @@ class Supplier:
         self.undo.callback(workers.close)
         return workers
 
-    def _fetcher(self, loader: DataLoader[Any], stage: Any, channels_last: bool) -> Fetcher | None:
+    def _fetcher(self, loader: DataLoader[Any], stage: Any, channels_last: bool, dali: Dali | None) -> Fetcher | None:
         asked, training = self.ledger.asked, stage == "train"
-        with_dali = asked.loader == "dali"
+        with_dali = dali is not None
         fuses = asked.transforms == "fused" or with_dali
         if not fuses and asked.cache == "none":
             return None
-        if with_dali:
-            require_dali()
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
             reason = "the data set is a stream, or makes its batches itself"
             if training and asked.cache != "none":
@@ -109,7 +110,7 @@ class Supplier:
         if with_dali and not fetcher.collates:
             self._cannot_fuse(training, "the loader has a collate function of its own")
         elif fuses:
-            fetcher.way, fetcher.choose = check_way(loader, fetcher), choose_way
+            fetcher.way, fetcher.choose = check_way(loader, fetcher, dali), choose_way
             if not fetcher.way.is_fast:
                 self._cannot_fuse(training, fetcher.way.reason)
         if fetcher.cache:

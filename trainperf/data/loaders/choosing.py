@@ -5,7 +5,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,8 +20,9 @@ from trainperf.data.loaders.randomness import RandomStates
 from trainperf.data.loaders.slots import standing_in
 from trainperf.data.structures import leaves, mapped
 from trainperf.data.transforms.pictures import Jpeg
-from trainperf.data.transforms.render import Unfinished, Work
+from trainperf.data.transforms.render import Unfinished, Work, render
 from trainperf.data.transforms.with_dali import Dali, feed
+from trainperf.errors import TrainperfError
 
 SAMPLES = 16
 # The mean error that is allowed, in 255ths. A few samples must stay under the 2 that is promised where a JPEG shrinks.
@@ -46,11 +47,24 @@ def choose_way(fetcher: Fetcher, keys: Sequence[Any]) -> Way:
         states.restore()
 
 
+def with_dali_checked(way: Way, dali: Dali) -> Way:
+    """In the training process, since only that may use the GPU. What torch makes of the work has passed already."""
+    for work in way.work:
+        try:
+            differs = difference(render(work).finish(), dali.render(feed(work)).finish(dali.device), _LEVELS_IN_DALI)
+        except TrainperfError as error:
+            differs = f"an error ({error})"
+        if differs:
+            return Way(reason=f"on real samples DALI gave {differs}")
+    return replace(way, work=())
+
+
 @dataclass
 class _Trial:
     fetcher: Fetcher
     keys: list[Any]
     states: RandomStates
+    work: list[Work] = field(default_factory=list)
 
     def rows_differ(self) -> str | None:
         # Two sizes, since one may happen to equal another dimension.
@@ -70,7 +84,7 @@ class _Trial:
             return Way(
                 reason=f"the data set does not repeat itself under one seed ({differs}), so it cannot be checked"
             )
-        manner = Manner(defers=not keeps_results)
+        manner = Manner(defers=not keeps_results, shrinks=not self.fetcher.leaves_work)
         while True:
             self.states.restore()
             fusing = Fusing(manner)
@@ -87,16 +101,18 @@ class _Trial:
             elif manner.shrinks:
                 manner = replace(manner, shrinks=False)
             elif manner.draws_in_bulk:
-                manner = replace(manner, draws_in_bulk=False, shrinks=True)
+                manner = replace(manner, draws_in_bulk=False)
             elif manner.defers:
-                manner = replace(manner, defers=False, shrinks=True)
+                manner = replace(manner, defers=False)
             else:
                 return Way(reason=f"on real samples it gave {differs}")
 
     def _way(self, fusing: Fusing) -> Way:
         fused = tuple(position for position, step in enumerate(self.fetcher.steps()) if id(step) in fusing.fused)
         has_files = any(type(pending.source) is Jpeg for pending in fusing.pending)
-        return Way(manner=fusing.manner, fused=fused, suits_dali=has_files and self.fetcher.collates)
+        return Way(
+            manner=fusing.manner, fused=fused, suits_dali=has_files and self.fetcher.collates, work=tuple(self.work)
+        )
 
     def _original(self) -> tuple[Any, bool]:
         """The samples as written, and whether the data set holds on to what a transform returns."""
@@ -128,8 +144,8 @@ class _Trial:
             if fetcher.leaves_work:
                 if not any(type(leaf) is Work for leaf in leaves(got)):
                     return "no work for DALI: the data set uses what its transform returns, or the last step is unknown"
-                dali, levels = Dali(torch.device("cpu"), 1), _LEVELS_IN_DALI
-                got = mapped(got, Work, lambda work: dali.render(feed(work)))
+                self.work = [leaf for leaf in leaves(got) if type(leaf) is Work]
+                got = mapped(got, Work, render)
             return difference(expected, mapped(got, Unfinished, Unfinished.finish), levels)
         except Exception as error:
             return f"{error!r:.100}"

@@ -35,6 +35,7 @@ class Way:
     # What the check saw: the positions in `Fetcher.steps` that were fused, and whether DALI could decode the files.
     fused: tuple[int, ...] = ()
     suits_dali: bool = False
+    work: tuple[Work, ...] = ()  # on which DALI is yet to be checked
 
     @property
     def is_fast(self) -> bool:

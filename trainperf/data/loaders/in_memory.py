@@ -1,5 +1,7 @@
 """Fetch a whole batch from data in memory with one indexing, in place of one for each sample and a collation."""
 
+import dis
+import functools
 import numbers
 import types
 from collections.abc import Sequence
@@ -64,11 +66,17 @@ def _reads_rows(dataset: Any) -> bool:
     code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
     if code is None or code.co_freevars or hasattr(dataset, "__getitems__"):
         return False
-    if any(isinstance(constant, types.CodeType) for constant in code.co_consts):
+    if not _only_reads(code):
         return False
     held = getattr(dataset, "__dict__", {})
     kinds = torch.Tensor | np.ndarray | numbers.Number | None
     return all(isinstance(held[name], kinds) if name in held else name in _ELEMENTWISE for name in code.co_names)
+
+
+@functools.cache
+def _only_reads(code: types.CodeType) -> bool:
+    forbidden = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "MAKE_FUNCTION", "FOR_ITER")
+    return not any(instruction.opname in forbidden for instruction in dis.get_instructions(code))
 
 
 # `int(row)` and `float(row)` for a batch, in the types that `default_collate` gives to Python's numbers.

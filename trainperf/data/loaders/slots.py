@@ -19,7 +19,7 @@ from trainperf.source import globals_used, is_library
 
 # A longer collection is taken to hold samples, unless it begins with a data set.
 LONG = 100
-_DEPTH = 12
+_DEPTH, _MOST_VALUES = 12, 100_000
 
 
 @dataclass(eq=False)
@@ -61,7 +61,7 @@ def transform_slots(dataset: Any) -> list[Slot]:
     slots: dict[tuple[int, Any], Slot] = {}
     seen = {id(dataset): dataset}
     waiting = deque([(dataset, 0)])
-    while waiting:
+    while waiting and len(seen) < _MOST_VALUES:
         owner, depth = waiting.popleft()
         places, others = _contents(owner)
         for slot in places:
@@ -88,7 +88,7 @@ def _contents(value: Any) -> tuple[list[Slot], list[Any]]:
     if issubclass(kind, dict):
         return [Slot(value, key) for key in value] if kind is dict and len(value) <= LONG else [], []
     if issubclass(kind, list | tuple):
-        if len(value) > LONG and not is_dataset(value[0]):
+        if len(value) > LONG and not issubclass(type(value[0]), Dataset):
             return [], []
         return ([Slot(value, i) for i in range(len(value))], []) if kind is list else ([], list(value))
     if kind is types.FunctionType:
@@ -137,6 +137,15 @@ class StandIn:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._transform, name, value)
+
+    def __bool__(self) -> bool:
+        return bool(self._transform)
+
+    def __len__(self) -> int:
+        return len(self._transform)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._transform[key]
 
 
 def own_transform(value: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from trainperf.data.loaders.randomness import GENERATORS
 from trainperf.data.loaders.slots import LONG, Slot, is_dataset
@@ -23,6 +24,7 @@ from trainperf.source import globals_used, is_library
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _CODE = (type, types.FunctionType)
 _DEPTH = 24
+_MANY_PARTS = 5000  # from here on, a collection is digested whole
 
 
 class State:
@@ -54,7 +56,7 @@ class State:
         kind = type(value)
         if issubclass(kind, str | os.PathLike | list | tuple | np.ndarray | dict):
             self.named.append(value)
-        if kind in _PLAIN or depth > _DEPTH:
+        if kind in _PLAIN or depth > _DEPTH or (kind in (list, tuple, dict) and len(self.digests) > _MANY_PARTS):
             self.digests[path] = _digest(value)
             return
         if id(value) in self._seen:
@@ -92,7 +94,7 @@ def _parts(value: Any) -> tuple[Any, list[tuple[Any, Any]]]:
         return None, [("function", value.func), ("args", value.args), ("keywords", value.keywords)]
     if kind is dict and len(value) <= LONG:
         return _digest(list(value)), [(i, Slot(value, key)) for i, key in enumerate(value)]
-    if kind in (list, tuple) and (len(value) <= LONG or is_dataset(value[0])):
+    if kind in (list, tuple) and (len(value) <= LONG or issubclass(type(value[0]), Dataset)):
         return len(value), [(i, Slot(value, i) if kind is list else member) for i, member in enumerate(value)]
     if _is_made_of_attributes(value):
         return None, [("class", kind), *((name, Slot(vars(value), name)) for name in vars(value))]

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from trainperf.data.ahead import delivered
 from trainperf.data.loaders.apart import apart, keys_in_use, spread
-from trainperf.data.loaders.choosing import SAMPLES, choose_way
+from trainperf.data.loaders.choosing import SAMPLES, choose_way, with_dali_checked
 from trainperf.data.loaders.fetching import Fetcher, Fetching, Way, collate_the_rest
 from trainperf.data.loaders.persistence import KeptWorkers
 from trainperf.data.shares import Share
@@ -31,13 +31,13 @@ class Arrival:
     parts: dict[Span, Any] = field(default_factory=dict)
 
 
-def check_way(loader: DataLoader[Any], fetcher: Fetcher) -> Way:
+def check_way(loader: DataLoader[Any], fetcher: Fetcher, dali: Dali | None) -> Way:
     try:
         keys = spread(loader.dataset, keys_in_use(loader), SAMPLES)
     except (TypeError, NotImplementedError):
         return Way(reason="the data set has no length, so no samples can be chosen to check it on")
     (way,) = apart(loader, functools.partial(choose_way, fetcher), [keys])
-    return way
+    return with_dali_checked(way, dali) if dali else way
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ class Supply:
         if fetcher.cache and (change := fetcher.cache.change(thorough=True)):
             fetcher.tell(change)
         if not fetcher.is_checked():
-            fetcher.adopt(check_way(loader, fetcher))
+            fetcher.adopt(check_way(loader, fetcher, self.dali))
 
     def deliver(self, loader: DataLoader[Any], arrivals: Iterator[Arrival]) -> Iterator[Arrival]:
         if not loader.num_workers:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from torch.utils.data import DataLoader
 
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.data.images.sources import Arrays
+from trainperf.data.loaders.costs import input_pipeline
 from trainperf.errors import Unsupported
 from trainperf.evidence import Evidence, LayerLayout
 from trainperf.files import write_json
@@ -65,6 +67,9 @@ def diagnose(worker: Worker) -> None:
 
     # A host that runs out of memory kills the process. The timed phases then still hold.
     report(_not_inspected("their process ran out of memory or time"))
+    if isinstance(loader, DataLoader):
+        with contextlib.suppress(Exception):  # such as a data set whose keys are no positions
+            evidence.pipeline = input_pipeline(loader)
     try:
         _inspect_what_fits(worker, trainer, evidence)
         report()
