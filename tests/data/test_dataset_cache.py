@@ -198,6 +198,29 @@ def test_a_coin_that_cannot_be_watched_shows_in_second_reads():
     assert not stored()
 
 
+def test_samples_that_follow_a_count_of_reads_are_not_kept():
+    with pytest.raises(NotFixed, match="counts its reads"):
+        opened(photos_with(lambda self, i: (self.load(i).size, self.opened > 5000)))
+
+
+def test_what_a_first_read_sets_up_is_watched_from_then_on():
+    def read(self, i):
+        self.table = np.load("table.npy") if self.table is None else self.table
+        return self.table[i]
+
+    def lazy():
+        data = photos_with(read)
+        data.table = None
+        return data
+
+    np.save("table.npy", np.arange(8))
+    kept = opened(data := lazy())
+    kept.start_watching()
+    data.table = data.table + 1
+    assert "table" in kept.change(thorough=False)
+    assert b"table.npy" in kept.records[8][0].tobytes()  # among the files that are watched
+
+
 def test_a_data_set_that_does_more_after_its_transform_keeps_its_decoded_files(monkeypatch):
     def read(self, i):
         image = self.load(i)

@@ -1,9 +1,10 @@
 """Keep a data set's samples as they are ahead of their first random operation."""
 
+import contextlib
 import functools
 import hashlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +21,10 @@ from trainperf.data.loaders.comparing import difference
 from trainperf.data.loaders.cutting import Cuts, NotFixed
 from trainperf.data.loaders.dataset_cache import CHUNK, DatasetCache, Runner, cache_name, read_as_written, shared_flag
 from trainperf.data.loaders.randomness import RandomStates
+from trainperf.data.loaders.slots import Slot
 from trainperf.data.loaders.state import State
 from trainperf.data.loaders.stored import fixed_part, from_bytes, to_bytes
-from trainperf.data.loaders.watching import files_are_unchanged, files_named, files_record
+from trainperf.data.loaders.watching import files_are_unchanged, files_named, files_record, watching
 from trainperf.data.shares import chunks
 from trainperf.errors import Unsupported
 
@@ -30,13 +32,17 @@ _VERSION = 1  # of what `stored` writes
 _PROBES = 8
 # A coin that is tossed by means that cannot be watched passes this many second reads once in 65,000 times.
 _SECOND_READS = 16
+_FAR_AHEAD = 10**9
 
 
 @dataclass
 class _Plan:
     heads: dict[int, int] = field(default_factory=dict)
     presizes: bool = True
-    ignored: list[str] = field(default_factory=list)  # the parts of the data set that a read changes, such as counters
+    # The paths of the data set's parts that a read changes, such as counters, and of those that it only sets up.
+    changing: list[str] = field(default_factory=list)
+    set_up: list[str] = field(default_factory=list)
+    opened: list[str] = field(default_factory=list)
     bytes_each: float = 0
     failure: Exception | None = None
 
@@ -61,7 +67,7 @@ class SampleCache(DatasetCache):
         """A spawned worker's copy cannot change under it."""
         return vars(self) | {"_state": None, "_replaced": {}}
 
-    def state(self) -> State:
+    def state(self, also_ignored: Sequence[str] = ()) -> State:
         """Of each transform that is cut, only the head counts."""
         for number in self.cuts.heads:  # a transform that was swapped out may still be held somewhere
             transform = self.cuts.slots[number].get()
@@ -69,7 +75,7 @@ class SampleCache(DatasetCache):
         # What albumentations' steps hold changes with each call. They print their settings.
         heads = {n: [repr(s) if is_albumentations(s) else s for s in self.cuts.head(n)] for n in self.cuts.heads}
         instead = {key: heads[number] for key, (transform, number) in self._replaced.items() if callable(transform)}
-        return State(self.cuts.dataset, instead, self.ignored)
+        return State(self.cuts.dataset, instead, {*self.ignored, *also_ignored})
 
     def _current_heads(self) -> list[Any]:
         return [step for number in self.cuts.heads for step in self.cuts.head(number)]
@@ -116,21 +122,19 @@ def open_sample_cache(loader: DataLoader[Any], mode: str, purpose: Any, keeps_by
     if plan.failure:
         raise plan.failure
     cuts.heads, cuts.presizes = plan.heads, plan.presizes
-    cache = SampleCache(cuts, None, keys, plan.ignored, shared_flag(loader))
-    state, record = cache.state(), functools.partial(_record, cuts)
+    cache = SampleCache(cuts, None, keys, plan.changing, shared_flag(loader))
+    state, record = cache.state(plan.set_up), functools.partial(_record, cuts)
     again = np.resize(spread(loader.dataset, keys, _SECOND_READS), _SECOND_READS).tolist()
 
     def agrees(records: Records) -> bool:
-        (fresh, _), numbers = _raised(*apart(loader, record, [again])), list(cuts.heads)
-        stored = (records[position][0] for position in np.searchsorted(keys, again).tolist())
-        pairs = zip(stored, fresh, strict=True)
-        return not any(difference(fixed_part(old, numbers), fixed_part(_array(new), numbers)) for old, new in pairs)
+        fresh, _ = _raised(*apart(loader, record, [again]))
+        return _agree(cuts, (records[position][0] for position in np.searchsorted(keys, again).tolist()), fresh)
 
     was_filled = False
 
     def fill() -> Iterator[Record]:
         nonlocal was_filled
-        was_filled, paths = True, dict.fromkeys(files_named(state.named))
+        was_filled, paths = True, dict.fromkeys([*files_named(state.named), *plan.opened])
         for result in apart(loader, record, list(chunks(keys.tolist(), CHUNK))):
             records, opened = _raised(result)
             paths |= dict.fromkeys(opened)
@@ -171,21 +175,45 @@ def _raised(result: Any) -> Any:
 def _plan(cuts: Cuts, keeps_bytes: bool, keys: Sequence[int]) -> _Plan:
     before, states = State(cuts.dataset), RandomStates([cuts.dataset])
     try:
-        try:
-            records = _tried(cuts, keeps_bytes, keys, states)
-        except NotFixed:
-            # With no cut that is not needed: a fixed transform can be kept with whatever follows it.
-            cuts.presizes = False
-            records = _tried(cuts, False, keys, states)
+        with watching() as watch:
+            try:
+                records = _tried(cuts, keeps_bytes, keys, states)
+            except NotFixed:
+                # With no cut that is not needed: a fixed transform can be kept with whatever follows it.
+                cuts.presizes = False
+                records = _tried(cuts, False, keys, states)
+        changed = before.differences(State(cuts.dataset))
+        _try_counters(cuts, keys, records, [before.places[path][0] for path in changed if path in before.places])
     except (NotFixed, Unsupported) as refusal:
         return _Plan(failure=refusal)
     except Exception as error:
         return _Plan(failure=NotFixed(f"raised {error!r:.100} as a few samples were read and stored"))
     finally:
         states.restore()
-    return _Plan(
-        cuts.heads, cuts.presizes, before.differences(State(cuts.dataset)), float(np.mean(list(map(len, records))))
-    )
+    was_unset = {path for path, (_, value) in before.places.items() if value is None}
+    set_up = [path for path in changed if path in was_unset or path not in before.digests]
+    changing = [path for path in changed if path not in set_up]
+    bytes_each = float(np.mean(list(map(len, records))))
+    return _Plan(cuts.heads, cuts.presizes, changing, set_up, list(watch.paths), bytes_each)
+
+
+def _try_counters(cuts: Cuts, keys: Sequence[int], records: list[bytes], changed: list[Slot]) -> None:
+    """A count of reads stands still under a cache, so the samples must be the same when it is far ahead."""
+    counters = [slot for slot in changed if type(slot.get()) is int]
+    if not counters:
+        return
+    with contextlib.ExitStack() as undo:
+        for slot in counters:
+            undo.callback(slot.set, slot.get())
+            slot.set(slot.get() + _FAR_AHEAD)
+        later, _ = cuts.record(keys)
+    if not _agree(cuts, map(_array, records), later):
+        raise NotFixed("counts its reads, and gives other samples as the count grows")
+
+
+def _agree(cuts: Cuts, stored: Iterable[np.ndarray], fresh: list[bytes]) -> bool:
+    numbers, pairs = list(cuts.heads), zip(stored, map(_array, fresh), strict=True)
+    return not any(difference(fixed_part(old, numbers), fixed_part(new, numbers)) for old, new in pairs)
 
 
 def _tried(cuts: Cuts, keeps_bytes: bool, keys: Sequence[int], states: RandomStates) -> list[bytes]:

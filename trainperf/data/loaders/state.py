@@ -38,12 +38,12 @@ class State:
         self.named: list[Any] = []  # the values that may name files
         self._instead, self._ignored = instead or {}, ignored
         self._seen: dict[int, Any] = {}
-        self._watched: list[tuple[Slot, Any]] = []
+        self.places: dict[str, tuple[Slot, Any]] = {}  # the parts that can be assigned, each with its value
         self._add("dataset", root, 0)
 
     def looks_unchanged(self) -> bool:
         """Quick enough for every batch. It sees each assignment, but no change inside an array or a long list."""
-        return all(slot.get() is value for slot, value in self._watched)
+        return all(slot.get() is value for slot, value in self.places.values())
 
     def differences(self, other: "State") -> list[str]:
         paths = self.digests.keys() | other.digests.keys()
@@ -67,7 +67,7 @@ class State:
         self.digests[path] = _digest(own)
         for name, part in parts:
             if type(part) is Slot and f"{path}.{name}" not in self._ignored:
-                self._watched.append((part, part.get()))
+                self.places[f"{path}.{name}"] = part, part.get()
             self._add(f"{path}.{name}", part.get() if type(part) is Slot else part, depth + 1)
 
 
@@ -85,6 +85,7 @@ def _parts(value: Any) -> tuple[Any, list[tuple[Any, Any]]]:
         bases = [base for base in reversed(value.__mro__) if not is_library(base.__module__)]
         members = {name: member for base in bases for name, member in vars(base).items()}
         wanted = [name for name in members if type(members[name]) is types.FunctionType or not name.startswith("__")]
+        members |= {name: Slot(value, name) for name in wanted if not hasattr(type(members[name]), "__get__")}
         return _name(value), [(name, members[name]) for name in wanted if name != "__init__"]
     if kind in (staticmethod, classmethod, property):
         return None, [("function", value.fget if kind is property else value.__func__)]

@@ -37,8 +37,9 @@ _watches: list[Watch] = []
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if _watches and event == "open" and not args[2] & (os.O_WRONLY | os.O_CREAT):
-        _watches[-1].opened(args[0])
+    for watch in _watches:
+        if event == "open" and not args[2] & (os.O_WRONLY | os.O_CREAT):
+            watch.opened(args[0])
 
 
 @functools.cache

@@ -3,11 +3,18 @@
 Under one seed, a fused pipeline then crops and flips as the original does, and leaves the generator in the same state.
 """
 
-import numpy as np
+import struct
+
 import torch
 
 _WORDS_AHEAD = 1024
-_FLOAT_BITS = 24
+_FLOAT_STEPS = 1 << 24  # a float32 between 0 and 1 is made of a word's low 24 bits
+_FLOAT32 = struct.Struct("f")
+
+
+def single(number: float) -> float:
+    """Rounded to the float32 in which torch computes."""
+    return _FLOAT32.unpack(_FLOAT32.pack(number))[0]
 
 
 class Draws:
@@ -50,11 +57,11 @@ class BulkDraws(Draws):
         return (self._words or self._read_ahead()).pop() % limit
 
     def chance(self) -> float:
-        return (self._words or self._read_ahead()).pop() % 2**_FLOAT_BITS / 2**_FLOAT_BITS
+        return (self._words or self._read_ahead()).pop() % _FLOAT_STEPS / _FLOAT_STEPS
 
     def between(self, low: float, high: float) -> float:
-        start = np.float32(low)
-        return float(np.float32(self.chance() * float(np.float32(high) - start) + float(start)))
+        start = single(low)
+        return single(self.chance() * single(single(high) - start) + start)
 
     def order(self, count: int) -> list[int]:
         order = list(range(count))

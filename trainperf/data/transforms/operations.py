@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 from torchvision.transforms import functional as vision
 
-from trainperf.data.transforms.draws import Draws
+from trainperf.data.transforms.draws import Draws, single
 
 Size = tuple[int, int]  # height and width
 Box = tuple[int, int, int, int]  # top, left, height and width
@@ -253,7 +253,7 @@ def where(chosen: Sequence[bool], changed: torch.Tensor, images: torch.Tensor) -
 def _sides(whole: int, area: Range, ratio: Range, draws: Draws) -> Size:
     """The sides of a random rectangle. The first is to the second as the ratio that was drawn."""
     pixels = whole * draws.between(*area)
-    aspect = float(np.float32(math.exp(draws.between(*_logarithms(ratio)))))
+    aspect = single(math.exp(draws.between(*_logarithms(ratio))))
     return round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
 
 

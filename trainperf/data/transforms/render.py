@@ -126,8 +126,9 @@ def _laid_out(images: torch.Tensor, channels_last: bool) -> torch.Tensor:
     if not images.is_cpu or images.is_contiguous(memory_format=_layout(channels_last)):
         return images
     reordered = torch.empty_like(images, memory_format=_layout(channels_last))
-    for channel in range(images.shape[1]):  # or, towards channels-last, the innermost loop would be three long
-        np.copyto(reordered.numpy()[:, channel], images.numpy()[:, channel])
+    # Channel by channel, or towards channels-last the innermost loop would be three long.
+    for target, channel in zip(reordered.numpy().swapaxes(0, 1), images.numpy().swapaxes(0, 1), strict=True):
+        np.copyto(target, channel)
     return reordered
 
 
