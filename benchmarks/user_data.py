@@ -26,7 +26,6 @@ from trainperf.data import ImageFolderDataModule
 
 FASHION = os.environ.get("TRAINPERF_FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 FUSED, CACHED = "transforms=fused", "transforms=fused cache=disk"
-MODEL = "channels_last=true allocator=pooled fused_optimizer=true"
 
 
 def _script(kind, workers, data, settings=""):
@@ -43,7 +42,7 @@ def _script(kind, workers, data, settings=""):
 
 def _unedited(title, kind, data, settings, workers=(0, 2)):
     contenders = {f"alone, num_workers={count}": _script(kind, count, data) for count in workers}
-    contenders |= {text.replace(MODEL, "and the model's"): _script(kind, 0, data, text) for text in settings}
+    contenders |= {text: _script(kind, 0, data, text) for text in settings}
     rates = side_by_side(contenders, rounds=3, seconds=2.5, warmup=15)
     report(title, rates)
     if len(workers) > 1:
@@ -55,11 +54,11 @@ def table():
 
 
 def fashion():
-    _unedited("A two-layer CNN on Fashion-MNIST", "fashion", FASHION, [FUSED, f"{FUSED} {MODEL}"])
+    _unedited("A two-layer CNN on Fashion-MNIST", "fashion", FASHION, [FUSED])
 
 
 def jpegs():
-    _unedited("A three-layer CNN on a Dataset of JPEGs", "jpegs", photos(), [CACHED, f"{CACHED} {MODEL}"])
+    _unedited("A three-layer CNN on a Dataset of JPEGs", "jpegs", photos(), [CACHED])
 
 
 def folder():
@@ -67,7 +66,7 @@ def folder():
         "ImageFolder with RandomResizedCrop",
         "folder",
         photos(),
-        [FUSED, f"{FUSED} {MODEL}", CACHED, f"{CACHED} {MODEL}"],
+        [FUSED, CACHED],
     )
 
 
