@@ -62,12 +62,7 @@ def jpegs():
 
 
 def folder():
-    _unedited(
-        "ImageFolder with RandomResizedCrop",
-        "folder",
-        photos(),
-        [FUSED, CACHED],
-    )
+    _unedited("ImageFolder with RandomResizedCrop", "folder", photos(), [FUSED, CACHED])
 
 
 def _drain(make):

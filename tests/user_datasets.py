@@ -30,8 +30,8 @@ def write_photos(count=8, folder="photos"):
 
 
 class Photos(Dataset):
-    def __init__(self, pipeline=None, count=8):
-        self.paths, self.pipeline, self.opened = write_photos(count), pipeline or augment(), 0
+    def __init__(self, pipeline=None, count=8, folder="photos"):
+        self.paths, self.pipeline, self.opened = write_photos(count, folder), pipeline or augment(), 0
 
     def __len__(self):
         return len(self.paths)
@@ -108,8 +108,8 @@ def assert_alike(expected, got, levels=0):
         assert expected == got
 
 
-def project(random=True):
+def project(folder, random=True):
     """For trials."""
     pipeline = augment() if random else v1.Compose([v1.Resize((16, 16)), v1.ToTensor()])
-    data = photos_with(lambda self, i: (self.pipeline(self.load(i)), i % 4), pipeline, 16)
+    data = photos_with(lambda self, i: (self.pipeline(self.load(i)), i % 4), pipeline, 16, folder)
     return projects.cnn()[0], DataLoader(data, 4, shuffle=True), DataLoader(data, 4)

@@ -316,9 +316,9 @@ def test_diagnose_gets_each_operations_cost_and_suggests_fusing():
         pytest.param(FUSED | {"cache": "ram", "devices": 2, "micro_batch_size": 1}, True, marks=pytest.mark.slow),
     ],
 )
-def test_the_equivalence_check_allows_for_rounded_pixels(settings, is_random, work):
-    result = work(
-        trial(f"{user_datasets.__file__}:project", settings, {"random": is_random}, task="check", max_epochs=2)
-    )
+def test_the_equivalence_check_allows_for_rounded_pixels(settings, is_random, work, tmp_path):
+    user_datasets.write_photos(16)
+    arguments = {"folder": str(tmp_path / "photos"), "random": is_random}
+    result = work(trial(f"{user_datasets.__file__}:project", settings, arguments, task="check", max_epochs=2))
     assert result.status == "ok" and result.applied["transforms"] == "fused", result.traceback
     assert result.equivalence.verdict == "same", result.equivalence
