@@ -3,8 +3,8 @@
 import importlib.util
 import multiprocessing
 import os
+import runpy
 import statistics
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -23,19 +23,21 @@ from torchvision import transforms
 
 import trainperf
 from trainperf.data import ImageFolderDataModule
+from trainperf.worker import real_run
 
 FASHION = os.environ.get("TRAINPERF_FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 FUSED, CACHED = "transforms=fused", "transforms=fused cache=disk"
+MODEL = "channels_last=true allocator=pooled"
 
 
 def _script(kind, workers, data, settings=""):
-    command = [sys.executable, str(Path(__file__).with_name("ordinary.py")), kind, str(workers), str(data)]
-    if settings:
-        command = [sys.executable, "-m", "trainperf", "exec", *settings.split(), "--", *command]
+    """Under the hook that `trainperf exec` installs. The process is forked, so that no round waits for imports."""
 
     def contender(step):
-        for line in subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL).stdout:
-            step(int(line))
+        if settings:
+            real_run.install(dict(word.split("=") for word in settings.split()), {}, os.getpid(), marker="")
+        sys.argv = [ordinary.__file__, kind, str(workers), str(data)]
+        runpy.run_path(sys.argv[0], {"print": lambda samples, flush: step(samples)}, "__main__")
 
     return contender
 
@@ -43,7 +45,7 @@ def _script(kind, workers, data, settings=""):
 def _unedited(title, kind, data, settings, workers=(0, 2)):
     contenders = {f"alone, num_workers={count}": _script(kind, count, data) for count in workers}
     contenders |= {text: _script(kind, 0, data, text) for text in settings}
-    rates = side_by_side(contenders, rounds=3, seconds=2.5, warmup=15)
+    rates = side_by_side(contenders, rounds=3, seconds=2, warmup=8)
     report(title, rates)
     if len(workers) > 1:
         report("The same, over the script with two workers", rates, list(rates)[1])
@@ -54,15 +56,15 @@ def table():
 
 
 def fashion():
-    _unedited("A two-layer CNN on Fashion-MNIST", "fashion", FASHION, [FUSED])
+    _unedited("A two-layer CNN on Fashion-MNIST", "fashion", FASHION, [FUSED, f"{FUSED} {MODEL}"])
 
 
 def jpegs():
-    _unedited("A three-layer CNN on a Dataset of JPEGs", "jpegs", photos(), [CACHED])
+    _unedited("A three-layer CNN on a Dataset of JPEGs", "jpegs", photos(), [CACHED, f"{CACHED} {MODEL}"])
 
 
 def folder():
-    _unedited("ImageFolder with RandomResizedCrop", "folder", photos(), [FUSED, CACHED])
+    _unedited("ImageFolder with RandomResizedCrop", "folder", photos(), [FUSED, CACHED, f"{CACHED} {MODEL}"])
 
 
 def _drain(make):
