@@ -64,7 +64,12 @@ def jpegs():
 
 
 def folder():
-    _unedited("ImageFolder with RandomResizedCrop", "folder", photos(), [FUSED, CACHED, f"{CACHED} {MODEL}"])
+    _unedited(
+        "ImageFolder with RandomResizedCrop",
+        "folder",
+        photos(),
+        [FUSED, f"{FUSED} {MODEL}", CACHED, f"{CACHED} {MODEL}"],
+    )
 
 
 def _drain(make):
