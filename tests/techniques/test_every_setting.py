@@ -15,7 +15,8 @@ from torch.utils.data import get_worker_info
 from trainperf import Settings
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import Devices
-from trainperf.commands.selftest.course import NAMES, checks_on, verdict_of
+from trainperf.commands.selftest.course import NAMES, verdicts
+from trainperf.commands.selftest.proving import prove_cases
 from trainperf.supervisor.session import Session
 from trainperf.trial import Options
 
@@ -50,19 +51,28 @@ ON_A_CPU = [
 def test_takes_effect_and_keeps_parity(name, session):
     if name == "accelerator=auto" and torch.cuda.is_available():
         pytest.skip("auto is not the CPU here")
-    verdict = verdict_of(name, checks_on(session, Devices("cpu", 0))[name])
+    (verdict,) = verdicts(session, Devices("cpu", 0), [name])
     assert verdict.status == "passed", f"{verdict.detail}\n{verdict.traceback}"
 
 
-@pytest.fixture(scope="module")
-def gpu_checks(session):
-    return checks_on(session, Devices("cuda", torch.cuda.device_count()))
+def test_the_projects_of_gpu_cases_train_on_a_cpu_and_side_by_side(session):
+    settings = {"attention": "flash", "precision": "bf16"}, {"threads": 1}
+    chosen = [
+        next(case for case in CASES if case.name == name)
+        for name in ("attention=flash precision=bf16", "compile=max-autotune")
+    ]
+    cases = [
+        dataclasses.replace(case, settings=own, took_effect=lambda *_: True, needs_gpu=False)
+        for case, own in zip(chosen, settings, strict=True)
+    ]
+    proved = list(prove_cases(session, Devices("cpu", 0, at_once=2), cases))
+    assert [verdict.status for verdict in proved] == ["passed"] * 2, proved
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_gpu(name, gpu_checks):
-    verdict = verdict_of(name, gpu_checks[name])
+def test_on_a_gpu(name, session):
+    (verdict,) = verdicts(session, Devices("cuda", torch.cuda.device_count()), [name])
     if verdict.status == "skipped":
         pytest.skip(verdict.detail)
     assert verdict.status == "passed", f"{verdict.detail}\n{verdict.traceback}"

@@ -44,7 +44,7 @@ class Diagnosis:
 def phases_and_bottleneck(evidence: Evidence, result: Result) -> tuple[dict[str, float], str]:
     """A step's milliseconds in each phase, and the bottleneck."""
     phases = split_step(evidence, result.metrics.get(metrics.COMM_WAIT, 0))
-    passes = evidence.samples_per_step / max(1, evidence.profiled_samples) / result.ran.devices
+    passes = evidence.samples_per_step / max(1, evidence.profiled_samples) / result.ran.ranks
     return phases, bottleneck_of(phases, evidence, passes)
 
 

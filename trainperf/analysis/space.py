@@ -131,7 +131,7 @@ def _checkpointing(state: State) -> Offer:
 
 
 def _strategy(state: State) -> Offer:
-    return _declared("strategy") if state.ran.devices > 1 else "there is one device"
+    return _declared("strategy") if state.ran.ranks > 1 else "there is one device"
 
 
 def _loader(state: State) -> Offer:

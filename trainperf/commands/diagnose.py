@@ -63,7 +63,7 @@ def examine(session: Session, trial: Trial) -> Facts | None:
 def _conclude(session: Session, side: Side, evidence: Evidence, deadline: float, trace: str) -> Diagnosis:
     result = side.result
     phases, bottleneck = phases_and_bottleneck(evidence, result)
-    result.metrics |= step_metrics(evidence, phases, result.ran.devices)
+    result.metrics |= step_metrics(evidence, phases, result.ran.ranks)
     step_ms = sum(phases.values())
     shares = {name: ms / step_ms for name, ms in phases.items()}
     if bottleneck == "input":

@@ -31,7 +31,7 @@ class Case:
 
 def _kernel(name: str, **more: Any) -> Case:
     """A GPU's fast kernels need half precision."""
-    halved = {"precision": "fp16"} if more.get("needs_gpu") else {}
+    halved = {"precision": "bf16"} if more.get("needs_gpu") else {}
     tolerance = 0.005 if halved else 1e-5
     return Case(
         {"attention": name} | halved, lambda _, result: result.ran.attention == name, tolerance, "transformer", **more
@@ -43,7 +43,7 @@ def _compiled(settings: dict[str, Any], graphs: bool, **more: Any) -> Case:
         return seen.compiled and result.ran.compile != "none" and seen.graphs == graphs
 
     # Equal batches, since each further shape is compiled again.
-    return Case(settings, took_effect, 1e-4, "mlp", {"samples": 32}, **more)
+    return Case(settings, took_effect, 1e-4, "mlp_in_parts" if graphs else "mlp", {"samples": 32}, **more)
 
 
 def _ranks(settings: dict[str, Any], sharded: bool, tolerance: float = 1e-5) -> Case:
@@ -55,7 +55,7 @@ CASES = [
     Case({"precision": "bf16"}, lambda seen, _: seen.layer_dtype == "torch.bfloat16", 0.005, optional=True),
     Case(
         {"precision": "fp16"},
-        lambda seen, result: seen.layer_dtype == "torch.float16" and result.metrics[metrics.LOSS_SCALE] == 65536,
+        lambda seen, result: seen.layer_dtype == "torch.float16" and result.metrics.get(metrics.LOSS_SCALE) == 65536,
         0.005,
         optional=True,
     ),

@@ -1,24 +1,24 @@
-"""Run the checks one after another, on the devices that torch finds."""
+"""Run the checks on the devices that torch finds."""
 
-import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from trainperf import machine, nvml
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import (
     FAILED,
     Devices,
     TrialFailed,
     Verdict,
-    check_setting,
     finished,
     project_trial,
     seen_in,
 )
 from trainperf.commands.selftest.measuring import Measuring
+from trainperf.commands.selftest.proving import prove_cases
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.supervisor.session import Session, Watcher
 from trainperf.trial import Options
@@ -31,6 +31,7 @@ _MEASURING = {
     "memory matches the allocator": Measuring.memory_matches_the_allocator,
     "memory counts CUDA graphs": Measuring.memory_counts_cuda_graphs,
 }
+_MOST_AT_ONCE = 4
 NAMES = [*(case.name for case in CASES), *_MEASURING]
 
 
@@ -54,30 +55,28 @@ def run_checks(names: list[str], watcher: Watcher) -> Iterator[Verdict]:
         except TrialFailed as failure:
             yield Verdict("a plain training", FAILED, str(failure), traceback=failure.result.traceback)
             return
-        checks = checks_on(session, devices)
-        for name in names:
-            yield verdict_of(name, checks[name])
+        yield from verdicts(session, devices, names)
 
 
 def find_devices(session: Session) -> Devices:
     """Only torch can tell, and it lives in the workers."""
     seen = seen_in(finished(session, project_trial("mlp", {}, "prove", {}), "looking for devices"))
-    return Devices(seen.device, seen.gpus)
+    # Each process that uses CUDA takes some hundred MB of the device before it holds a tensor.
+    is_roomy = seen.device == "cuda" and all(gpu.memory > 2**33 and not gpu.exclusive for gpu in nvml.gpus())
+    return Devices(seen.device, seen.gpus, max(1, min(_MOST_AT_ONCE, machine.cores() // 2)) if is_roomy else 1)
 
 
-def checks_on(session: Session, devices: Devices) -> dict[str, Callable[[], tuple[str, str]]]:
+def verdicts(session: Session, devices: Devices, names: list[str]) -> Iterator[Verdict]:
+    with session.device(project_trial("mlp", {"accelerator": devices.accelerator, "devices": 2}, "prove", {})):
+        yield from prove_cases(session, devices, [case for case in CASES if case.name in names])
     measuring = Measuring(session, devices)
-    checks = {case.name: functools.partial(check_setting, session, devices, case) for case in CASES}
-    return {**checks, **{name: functools.partial(check, measuring) for name, check in _MEASURING.items()}}
-
-
-def verdict_of(name: str, check: Callable[[], tuple[str, str]]) -> Verdict:
-    began = time.monotonic()
-    try:
-        verdict = Verdict(name, *check())
-    except TrialFailed as failure:
-        verdict = Verdict(name, FAILED, str(failure), traceback=failure.result.traceback)
-    except KeyError as missing:
-        verdict = Verdict(name, FAILED, f"The trial did not measure {missing}.")
-    verdict.seconds = round(time.monotonic() - began, 1)
-    return verdict
+    for name in (name for name in _MEASURING if name in names):
+        began = time.monotonic()
+        try:
+            verdict = Verdict(name, *_MEASURING[name](measuring))
+        except TrialFailed as failure:
+            verdict = Verdict(name, FAILED, str(failure), traceback=failure.result.traceback)
+        except KeyError as missing:
+            verdict = Verdict(name, FAILED, f"The trial did not measure {missing}.")
+        verdict.seconds = round(time.monotonic() - began, 1)
+        yield verdict

@@ -23,7 +23,7 @@ from trainperf.supervisor.session import Session
 from trainperf.trial import Trial
 
 _PRODUCTS, _MORE_PRODUCTS = 10, 15
-_BENCH_SECONDS = {"cpu": 25, "cuda": 60}
+_BENCH_SECONDS = {"cpu": 25, "cuda": 45}
 # These checks look for a figure that is wrong in kind, on a machine that may be busy. The benchmarks give precision.
 _SPEED_TOLERANCE, _MEMORY_TOLERANCE = 0.15, 0.05
 _BALLAST_MB = {"cpu": 64, "cuda": 256}

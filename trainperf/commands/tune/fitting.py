@@ -18,7 +18,7 @@ def _ladders(search: Search, start: Candidate, banned: Collection[str]) -> dict[
     ladders: dict[str, list[Any]] = {
         "fused_optimizer": [True],
         "precision": ["bf16"] if has_bf16 else [],
-        "strategy": ["fsdp"] if ran.devices > 1 else [],
+        "strategy": ["fsdp"] if ran.ranks > 1 else [],
         "checkpointing": ["selective", "full"],
         "micro_batch_size": smaller_micro_batches(ran),
     }

@@ -1,6 +1,7 @@
 """Small projects for `selftest`. All use SGD, under which a wrong gradient shows in the weights."""
 
 import multiprocessing.util
+import tempfile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -29,11 +30,14 @@ class Classifier(lightning.LightningModule):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.model(inputs)
 
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self(inputs)
+
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        return functional.cross_entropy(self(batch[0]), batch[1])
+        return functional.cross_entropy(self.logits(batch[0]), batch[1])
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("val_loss", functional.cross_entropy(self(batch[0]), batch[1]), batch_size=len(batch[1]))
+        self.log("val_loss", functional.cross_entropy(self.logits(batch[0]), batch[1]), batch_size=len(batch[1]))
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.SGD(self.parameters(), 0.05, momentum=0.9)
@@ -77,6 +81,22 @@ def mlp(samples: int = 21) -> tuple[Any, ...]:
     return Classifier(_Widening(8), _Widening(8), nn.Linear(8, _CLASSES)), *_loaders((8,), 8, samples)
 
 
+class InParts(Classifier):
+    """Its steps call each layer by itself, so that each is compiled apart and gets a CUDA graph of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.head = _Widening(8), _Widening(8), nn.Linear(8, _CLASSES)
+
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        hidden = self.first(inputs)
+        return self.head(self.second(hidden) + hidden)
+
+
+def mlp_in_parts(samples: int) -> tuple[Any, ...]:
+    return InParts(), *_loaders((8,), 8, samples)
+
+
 class _Attending(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -93,13 +113,12 @@ def transformer() -> tuple[Any, ...]:
 
 
 def photos() -> tuple[Any, ...]:
-    root = Path(multiprocessing.util.get_temp_dir(), "photos")  # it goes when the fork server does
+    root = Path(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir()))  # it goes when the fork server does
     for seed in range(2 * _CLASSES):
         file = root / ("train", "val")[seed // _CLASSES] / str(seed % _CLASSES) / "photo.jpg"
-        if not file.exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            coarse = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8))
-            coarse.resize((60, 45), Image.Resampling.BICUBIC).save(file, quality=92)
+        file.parent.mkdir(parents=True)
+        coarse = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8))
+        coarse.resize((60, 45), Image.Resampling.BICUBIC).save(file, quality=92)
     return cnn(batch_norm=False)[0], ImageFolderDataModule(root, 12, batch_size=2)
 
 

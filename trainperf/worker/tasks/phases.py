@@ -165,6 +165,9 @@ class Experiments:
             yield from self._steps(1)
         yield from self._growth(device)
         evidence.loader_ms, evidence.loader_cpu = self._loader_alone(max(2, count // 2))
+        if self.trainer.world_size > 1:
+            monitor.total_steps = monitor.steps + 1  # on GPUs, it traces the exchanges of the last step
+            yield
         self.finished = True
 
     def _growth(self, device: torch.device) -> Iterator[None]:
