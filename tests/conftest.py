@@ -11,7 +11,8 @@ import helpers
 import pytest
 import torch
 
-from trainperf.supervisor.launcher import Launcher
+from trainperf.supervisor.session import Session
+from trainperf.trial import Options
 
 
 def pytest_configure():
@@ -52,10 +53,15 @@ def no_command_outlives_its_test():
 
 
 @pytest.fixture(scope="session")
-def launcher(own_folders):
-    launcher = Launcher()
-    yield launcher
-    launcher.close()
+def untracked(own_folders, tmp_path_factory):
+    """A Session without MLflow. Its fork server starts once for all tests."""
+    with Session(Options(), scratch=tmp_path_factory.mktemp("trials")) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def launcher(untracked):
+    return untracked.launcher
 
 
 @pytest.fixture

@@ -6,6 +6,9 @@ from typing import Any
 
 from trainperf.errors import TrainperfError
 
+# The name, among the costs of modules, for the work of none.
+OUTSIDE_THE_MODEL = "(optimizer and gradient accumulation)"
+
 
 @dataclass(kw_only=True)
 class Cost:

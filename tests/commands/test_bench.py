@@ -11,17 +11,8 @@ from helpers import alive, command, custom, start, stored_runs, trial, until
 from trainperf.commands.bench import bench_sides
 from trainperf.supervisor.race import Runner
 from trainperf.supervisor.rounds import Side, run_round, why_not_together
-from trainperf.supervisor.session import Session
 from trainperf.ticks import _TICK, TICKS_FILE
-from trainperf.trial import Options, Result
-
-
-@pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("bench"))
-        with Session(Options()) as opened:
-            yield opened
+from trainperf.trial import Result
 
 
 def runner(ticks, turns, **options):

@@ -24,22 +24,12 @@ from trainperf.commands.tune.quality import Gate
 from trainperf.notes import NoteKind, has_note
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import DEFAULTS
-from trainperf.supervisor.session import Session
-from trainperf.trial import Options
 
 # What the first release searched. A later setting answers for itself, in its field.
 RELEASED = [
     *("precision", "channels_last", "checkpointing", "micro_batch_size", "compile", "fused_optimizer"),
     *("cudnn_benchmark", "attention", "allocator", "threads", "strategy", "loader", "workers", "prefetch", "cache"),
 ]
-
-
-@pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("tune"))
-        with Session(Options()) as opened:
-            yield opened
 
 
 def only(*keys):

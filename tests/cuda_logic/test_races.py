@@ -9,14 +9,6 @@ import simulated
 from helpers import trial
 
 from trainperf.supervisor.rounds import Side, run_round
-from trainperf.supervisor.session import Session
-from trainperf.trial import Options
-
-
-@pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    with Session(Options(), scratch=tmp_path_factory.mktemp("races")) as opened:
-        yield opened
 
 
 def on_device(file, depth, seconds, settings=None, **options):
@@ -25,9 +17,9 @@ def on_device(file, depth, seconds, settings=None, **options):
 
 
 @pytest.mark.parametrize("depth", [1, 5, 40])
-def test_a_race_times_the_device_and_not_its_queue(depth, session, tmp_path):
+def test_a_race_times_the_device_and_not_its_queue(depth, untracked, tmp_path):
     sides = [Side(on_device(tmp_path / "gpu", depth, seconds), "") for seconds in (0.02, 0.022)]
-    assert run_round(session, sides, 0.6, together=True)
+    assert run_round(untracked, sides, 0.6, together=True)
     (first,), (second,) = (side.rates for side in sides)
     assert first == pytest.approx(8 * 50, rel=0.03) and first / second == pytest.approx(1.1, rel=0.03)
     # No side began while the other's work was still queued.
@@ -36,9 +28,9 @@ def test_a_race_times_the_device_and_not_its_queue(depth, session, tmp_path):
     assert len(handovers) >= 3 and min(handovers) > 0
 
 
-def test_a_side_alone_keeps_its_queue_short(session, tmp_path):
+def test_a_side_alone_keeps_its_queue_short(untracked, tmp_path):
     side = Side(on_device(tmp_path / "gpu", 1000, 0.1), "")
-    assert run_round(session, [side], 0.5, together=False)
+    assert run_round(untracked, [side], 0.5, together=False)
     assert side.rates == [pytest.approx(8 * 10, rel=0.03)]
     assert max(done - launched for _, launched, done in simulated.launches(tmp_path / "gpu")) < 1.5
 

@@ -17,17 +17,9 @@ from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import Devices
 from trainperf.commands.selftest.course import NAMES, verdicts
 from trainperf.commands.selftest.proving import prove_cases
-from trainperf.supervisor.session import Session
-from trainperf.trial import Options
 
 # This needs several launchers. The named test checks the same two things.
 ELSEWHERE = {"num_nodes": "supervisor/test_nodes.py::test_two_nodes_make_one_run"}
-
-
-@pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    with Session(Options(), scratch=tmp_path_factory.mktemp("selftest")) as opened:
-        yield opened
 
 
 def test_every_setting_has_a_case():
@@ -48,14 +40,14 @@ ON_A_CPU = [
 
 
 @pytest.mark.parametrize("name", [*ON_A_CPU, "memory matches the allocator"])
-def test_takes_effect_and_keeps_parity(name, session):
+def test_takes_effect_and_keeps_parity(name, untracked):
     if name == "accelerator=auto" and torch.cuda.is_available():
         pytest.skip("auto is not the CPU here")
-    (verdict,) = verdicts(session, Devices("cpu", 0), [name])
+    (verdict,) = verdicts(untracked, Devices("cpu", 0), [name])
     assert verdict.status == "passed", f"{verdict.detail}\n{verdict.traceback}"
 
 
-def test_the_projects_of_gpu_cases_train_on_a_cpu_and_side_by_side(session):
+def test_the_projects_of_gpu_cases_train_on_a_cpu_and_side_by_side(untracked):
     settings = {"attention": "flash", "precision": "bf16"}, {"threads": 1}
     chosen = [
         next(case for case in CASES if case.name == name)
@@ -65,14 +57,14 @@ def test_the_projects_of_gpu_cases_train_on_a_cpu_and_side_by_side(session):
         dataclasses.replace(case, settings=own, took_effect=lambda *_: True, needs_gpu=False)
         for case, own in zip(chosen, settings, strict=True)
     ]
-    proved = list(prove_cases(session, Devices("cpu", 0, at_once=2), cases))
+    proved = list(prove_cases(untracked, Devices("cpu", 0, at_once=2), cases))
     assert [verdict.status for verdict in proved] == ["passed"] * 2, proved
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_gpu(name, session):
-    (verdict,) = verdicts(session, Devices("cuda", torch.cuda.device_count()), [name])
+def test_on_a_gpu(name, untracked):
+    (verdict,) = verdicts(untracked, Devices("cuda", torch.cuda.device_count()), [name])
     if verdict.status == "skipped":
         pytest.skip(verdict.detail)
     assert verdict.status == "passed", f"{verdict.detail}\n{verdict.traceback}"

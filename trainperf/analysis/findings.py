@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from trainperf import machine
 from trainperf.analysis.space import Changes
 from trainperf.applied import Applied
-from trainperf.evidence import Evidence, LayerLayout
+from trainperf.evidence import OUTSIDE_THE_MODEL, Evidence, LayerLayout
 from trainperf.settings import Settings
 from trainperf.trial import Result
 
@@ -96,7 +96,7 @@ def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Idea]:
 
 
 def _for_compute(evidence: Evidence, share: float, ran: Applied, asked: Settings) -> list[Idea]:
-    top = evidence.modules[0].name if evidence.modules else None
+    top = next((cost.name for cost in evidence.modules if cost.name != OUTSIDE_THE_MODEL), None)
     text = f"The model takes {share:.0%} of a step" + (f", most of all {top}." if top else ".")
     suggested = []
     if evidence.layouts_if_channels_last:

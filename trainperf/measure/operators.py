@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from trainperf.evidence import Copy, Cost, Evidence
+from trainperf.evidence import OUTSIDE_THE_MODEL, Copy, Cost, Evidence
 from trainperf.measure.audit import MODULE_SCOPE, Audit
 
 _TOP = 12
@@ -45,6 +45,8 @@ def add_profile(evidence: Evidence, events: list[Any], audit: Audit, roof: Roof,
         ms = (event.device_time_total if on_gpu else event.cpu_time_total) / 1e3
         if name.startswith(MODULE_SCOPE):
             module = name.removeprefix(MODULE_SCOPE)
+        elif name.startswith("Optimizer.step#"):  # a module that steps by hand calls it within its own scope
+            module = None
         elif name.startswith("autograd::engine::evaluate_function"):
             module = origins.get(event.sequence_nr)
         elif event.name.startswith("aten::") and event.sequence_nr >= 0 and module:
@@ -53,7 +55,7 @@ def add_profile(evidence: Evidence, events: list[Any], audit: Audit, roof: Roof,
             copies[module].update({"us": round(1000 * ms), "bytes": _width(event) * math.prod(event.input_shapes[0])})
         if name in audit.operators and not counted:
             operators[name].append(ms)
-            modules[module or "(optimizer and gradient accumulation)"].append(ms)
+            modules[module or OUTSIDE_THE_MODEL].append(ms)
             counted = True
         for child in event.cpu_children:
             visit(child, module, counted)

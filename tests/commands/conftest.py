@@ -1,0 +1,13 @@
+import pytest
+
+from trainperf.supervisor.session import Session
+from trainperf.trial import Options
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    """With an MLflow store of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("session"))
+        with Session(Options()) as opened:
+            yield opened
