@@ -15,6 +15,7 @@ from trainperf.errors import TrainperfError
 from trainperf.files import read_json
 from trainperf.hook import folders, plan
 from trainperf.hook.startup import StartFailed
+from trainperf.supervisor.compile_cache import remove_unfinished_kernels
 from trainperf.supervisor.servers import CommandServer, FunctionServer
 from trainperf.trial import LOG_FILE, OUTCOME_FILE, Result, Trial
 
@@ -35,6 +36,7 @@ class Job:
     trial: Trial
     number: int
     oom_kills: int = field(default_factory=machine.oom_kills)
+    requested: float = field(default_factory=time.time)
     pid: int | None = None
     started: float | None = None
     exit_code: int | None = None
@@ -202,6 +204,7 @@ class Launcher:
     def _finish(self, job: Job, exit_code: int) -> None:
         del self._jobs[str(job.folder)]
         job.exit_code = exit_code
+        remove_unfinished_kernels(job.requested)
         folders.discard_checkpoints(job.folder, logged_too=bool(job.trial.recipe.command))
 
     def _jobs_on(self, server: Server) -> list[Job]:
