@@ -6,7 +6,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import pynvml
+try:
+    import pynvml
+except ImportError:  # a Trainer needs none of this
+    pynvml = None
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Gpu:
 @functools.cache
 def gpus() -> list[Gpu]:
     """The visible ones, in the order in which CUDA numbers them."""
+    if pynvml is None:
+        return []
     try:
         pynvml.nvmlInit()
         boards = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]

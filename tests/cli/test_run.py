@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import alive, browser, command, custom, start, stored_runs, until
+from helpers import alive, browser, command, custom, exhaustive, start, stored_runs, until
 
 ROOT = Path(__file__).parents[2]
 
@@ -92,7 +92,7 @@ def test_a_failed_trial_is_a_row_and_the_sweep_goes_on():
     assert [run.info.status for run in runs] == ["FINISHED" if status == "ok" else "FAILED" for status in statuses]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_run_from_a_script_without_a_main_guard():
     Path("script.py").write_text(
         "import json, torch, lightning, trainperf\n"
@@ -112,7 +112,7 @@ def test_run_from_a_script_without_a_main_guard():
     assert (metrics["acc_at_1"], metrics["acc1"]) == (0.25, 0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_through_submitit():
     words = *custom("mlp"), "devices=1,2", "accelerator=cpu", "hydra/launcher=submitit_local"
     status, text, content = command("run", "-m", *words, "max_epochs=3")
@@ -125,7 +125,7 @@ def test_a_sweep_through_submitit():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", *exhaustive("git")])
 def test_installed_outside_the_checkout(source, tmp_path):
     def run(*words, **options):
         return subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True, **options).stdout

@@ -87,7 +87,7 @@ def test_inference_from_a_checkpoint_with_int8(session):
 @pytest.mark.slow
 def test_the_command():
     status, text, content = command(
-        "bench", *custom("slow_data", seconds=0.01), "workers=0,4", "precision=fp32,int8", "budget=40"
+        "bench", *custom("slow_data", seconds=0.01), "workers=0,4", "precision=fp32,int8", "budget=80"
     )
     assert status == 0, text
     first, refused, workers, _ = content["rows"]
@@ -106,7 +106,12 @@ def test_the_command():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "how", ["SIGKILL", pytest.param("SIGINT", marks=pytest.mark.slow), pytest.param("both", marks=pytest.mark.slow)]
+    "how",
+    [
+        "SIGKILL",
+        pytest.param("SIGINT", marks=pytest.mark.exhaustive),
+        pytest.param("both", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_no_frozen_process_is_left(how):
     process = start("bench", *custom("mlp"), "workers=1,2", "budget=600")

@@ -136,7 +136,7 @@ def test_settings_are_found_that_fit_and_a_real_run_stays_inside(session):
     assert real.status == "ok" and real.metrics["memory/peak_mb"] <= 0.3 * peak
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_batch_norm_is_split_only_if_nothing_else_fits(session):
     search = Search(session, trial("deep", args={"norm": True}), only("checkpointing", "micro_batch_size"))
     search.best = search.baseline = baseline = search.candidate({})

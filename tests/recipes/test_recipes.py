@@ -74,7 +74,7 @@ def test_fashion_mnist_from_debians_folder():
 
 
 @needs_fashion
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_convnet_learns_fashion_mnist_under_both_loaders(work):
     def accuracy(loader):
         args, settings = {"data": {"name": "fashion_mnist", "root": FASHION}}, {"loader": loader, "channels_last": True}

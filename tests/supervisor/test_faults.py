@@ -44,7 +44,7 @@ def states(**where):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.exhaustive)])
 def test_stopping_ends_everything_and_prints_what_finished(name):
     process, family = hold("devices=2", "accelerator=cpu")
     process.send_signal(getattr(signal, name))
@@ -147,7 +147,7 @@ def test_what_counts_as_a_credential():
     assert hide("saw hf_abcdefg and p@ss0rd", secrets_in(config)) == "saw *** and ***"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_sweeps_in_one_empty_folder():
     words = "data=image_folder", f"data.root={photo_folder('photos')}", "data.size=8", "batch_size=4", "cache=disk"
     started = [
@@ -162,7 +162,7 @@ def test_four_sweeps_in_one_empty_folder():
     assert all(first[-1] < second[0] for first, second in pairwise(spans))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_disk_that_takes_no_more_leaves_earlier_results_whole():
     def limit(size):
         def apply():

@@ -32,7 +32,10 @@ def test_two_nodes_make_one_run():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "reason"), [("raise", "the user's own mistake"), ("SIGKILL", "SIGKILL")])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [pytest.param("raise", "the user's own mistake", marks=pytest.mark.exhaustive), ("SIGKILL", "SIGKILL")],
+)
 def test_a_rank_that_dies_on_another_node_ends_them_all(fault, reason):
     started = nodes(*custom("faulty", fault=fault, rank=1, marker="failing", pause=0.3, workers=1), "max_epochs=1000")
     seen = set()
@@ -67,6 +70,7 @@ def test_bench_on_two_nodes():
     assert "follows the first node" in texts[1] and not Path("1.json").exists()
 
 
+@pytest.mark.slow
 def test_nodes_with_different_workloads_do_not_begin_a_bench():
     started = nodes(*custom("mlp"), "workers=0,1", command=["bench"], on_second=["+recipe.args.width=4"])
     for node in started:

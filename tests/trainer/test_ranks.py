@@ -137,7 +137,7 @@ def test_fsdp_syncs_once_in_a_window(tmp_path, work):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("later", [{}, LAYOUTS["fsdp+tensor"]], ids=["one", "four"])
+@pytest.mark.parametrize("later", [{}, *exhaustive(LAYOUTS["fsdp+tensor"])], ids=["one", "four"])
 def test_a_sharded_checkpoint_resumes_on_other_ranks_and_exports(later, work):
     first = work(trial("tiny_gpt", LAYOUTS["fsdp"], {"clip": 0.3}, max_epochs=1, save="sharded"))
     assert len(list(Path(first.checkpoint).glob("*.distcp"))) == 2

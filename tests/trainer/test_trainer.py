@@ -175,7 +175,9 @@ def test_the_search_finds_the_largest(batch, fixed, limit):
 
 
 @pytest.mark.parametrize(
-    "launch", [[], ["-m", "torch.distributed.run", "--nproc-per-node=2"], "slurm"], ids=["script", "torchrun", "slurm"]
+    "launch",
+    [*exhaustive([], ["-m", "torch.distributed.run", "--nproc-per-node=2"]), "slurm"],
+    ids=["script", "torchrun", "slurm"],
 )
 @pytest.mark.slow
 def test_a_script_on_two_ranks(launch, monkeypatch):

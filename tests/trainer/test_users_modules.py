@@ -6,7 +6,7 @@ import re
 import projects
 import pytest
 import torch
-from helpers import distance, exhaustive, fit, trial, weights
+from helpers import distance, fit, trial, weights
 
 from trainperf import Unsupported
 
@@ -74,8 +74,8 @@ def test_two_ranks(name, strategy, work):
         assert result.metrics["check/gradient_error"] < 1e-4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gan", *exhaustive("hugging_face", "recurrent", "late")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["hugging_face", "recurrent", "gan", "late"])
 def test_compiled(name):
     settings = {"compile": "default"} | ({} if name == "gan" else {"micro_batch_size": 4})
     assert distance(fit(getattr(projects, name), settings)[0], dict(plain(name))) <= 1e-4

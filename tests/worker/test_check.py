@@ -93,7 +93,7 @@ def test_the_image_loader(work, tmp_path):
     assert (outcome.verdict, outcome.left_out) == ("same", {}), outcome
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_command_with_ranks_of_its_own():
     script = Path(__file__).with_name("two_ranks.py")
     overrides = "-m", "micro_batch_size=4", "workers=1", "devices=2,1", "save=none"
@@ -117,7 +117,7 @@ def test_tune_drops_a_setting_that_changes_the_training_and_checks_the_rest():
     assert any(note.startswith("channels_last=true was dropped") for note in tuning.notes)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tune_reports_a_setting_that_has_to_stay(work):
     fixed = tuned(trial("batchnorm_cnn", {"micro_batch_size": 4}, budget=90))
     assert fixed.settings.micro_batch_size == 4 and any("stays since you set it" in note for note in fixed.notes)

@@ -104,7 +104,7 @@ def test_the_scripts_own_ranks_are_forked_and_draw_numbers_of_their_own(project)
     assert one.metrics["train/samples_per_step"] == four.metrics["train/samples_per_step"] == 8
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_rank_runs_a_script_that_asks_for_its_rank_before_fit(project):
     assert project.run("ranks.py --asks-for-rank", task="quality").metrics["train/samples"] == 16
     assert {event["rank"] for event in project.events("start")} == {None, "0", "1"}
