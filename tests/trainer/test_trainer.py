@@ -9,7 +9,7 @@ import lightning
 import projects
 import pytest
 import torch
-from helpers import PROJECTS, QUIET, distance, fit
+from helpers import PROJECTS, QUIET, distance, exhaustive, fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
