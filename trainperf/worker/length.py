@@ -1,5 +1,6 @@
 """How long a trial trains: as long as the project does, as `max_steps` or `max_epochs` says, or without end."""
 
+import functools
 import math
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,8 @@ from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.checkpoints import ENTRY
 from trainperf.trial import Options
 from trainperf.worker.targets.workload import STAND_IN_LENGTH
+
+_MONITORING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
 
 class Length(Callback):
@@ -29,6 +32,7 @@ class Length(Callback):
         has_limit = trainer.max_epochs is not None or trainer.max_steps > 0
         self._is_known = bool(self.steps or self.epochs or (has_limit and not hasattr(trainer, STAND_IN_LENGTH)))
         self._steps_before_epoch, self._project_counts_epochs = 0, trainer.max_steps == -1
+        self._was_fast_dev_run, self._forgiving = bool(trainer.fast_dev_run), ExitStack()
         if trainer.fast_dev_run and (self.steps or self.epochs or endless):
             self._end_fast_dev_run()
         elif trainer.fast_dev_run:
@@ -77,6 +81,10 @@ class Length(Callback):
                 self.notes.append(f"max_epochs counts from the project's checkpoint, which is at epoch {epochs}.")
         self._set_limits()
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._was_fast_dev_run:  # under which Lightning looks for no monitored metric
+            self._forgive_missing_monitors()
+
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._steps_before_epoch = trainer.trainperf.monitor.steps
 
@@ -120,7 +128,8 @@ class Length(Callback):
                 # A resumed fit may first finish an epoch that has no batch left.
                 if trainer.global_step:
                     self._raise_epoch_limit(loop.epoch_progress.current.processed + 1)
-            original()
+            with self._forgiving:
+                original()
 
         @internals.wrap(for_good, loop.epoch_loop, "on_advance_end")
         def end_batch(original: Any, fetcher: Any) -> None:
@@ -158,6 +167,14 @@ class Length(Callback):
         trainer.should_stop = True
         trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
         trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
+        # The project may compute a monitored metric only at the points where it validates itself.
+        self._forgive_missing_monitors()
+
+    def _forgive_missing_monitors(self) -> None:
+        self._forgiving.close()
+        for callback in (*self.trainer.checkpoint_callbacks, *self.trainer.early_stopping_callbacks):
+            for hook in _MONITORING_HOOKS if getattr(callback, "monitor", None) else ():
+                internals.wrap(self._forgiving, callback, hook)(functools.partial(_forgive, callback, self.notes))
 
     def _was_last_step(self) -> bool:
         trainer = self.trainer
@@ -167,3 +184,19 @@ class Length(Callback):
             steps = self._steps_done() + (0 if trainer.lightning_module.automatic_optimization else 1)
             return steps >= self.steps or bool(self.epochs and ends_last_epoch)
         return ends_last_epoch or (not self.epochs and 0 < trainer.max_steps <= trainer.global_step)
+
+
+def _forgive(callback: Any, notes: list[str], hook: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Run a callback's hook. If it raises for want of its metric, that costs a note and not the trial."""
+    refusals = RuntimeError, internals.part_of(trainer, "utilities.exceptions").MisconfigurationException
+    try:
+        hook(trainer, *args, **kwargs)
+    except refusals as error:
+        if callback.monitor in trainer.callback_metrics or callback.monitor not in str(error):
+            raise
+        text = (
+            f"{type(callback).__name__} monitors {callback.monitor}, which had not been logged when the trial "
+            "validated. A real run fails if its own validations do not log it."
+        )
+        if text not in notes:
+            notes.append(Note(text, NoteKind.NOT_MEASURED))
