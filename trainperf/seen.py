@@ -36,6 +36,11 @@ class Seen:
     prefetch: int | None = None
     dali: bool = False
     cache_file: str = ""
+    pinned: bool = False
+    worker_starts: int = 0  # in all epochs
+    # Of the project's own data set, while it trains.
+    images_opened: int = 0
+    images_finished: int = 0  # by its transform, one at a time
 
     # The largest difference in any weight or buffer from plain Lightning's, and in any weight from its start.
     error: float = 0.0

@@ -54,6 +54,7 @@ _COMMANDS = {
         "Run your own command, with settings applied and nothing else changed.",
         "trainperf exec tuned.yaml -- python train.py experiment=big",
     ),
+    "cache": ("List what is cached on disk, or remove it.", "trainperf cache\n  trainperf cache clear"),
     "selftest": (
         "Prove on this machine's devices that each setting and each measurement works.",
         "trainperf selftest\n  trainperf selftest precision compile --json report.json",
@@ -118,6 +119,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--fail-if-slower", metavar="SHARE", help="exit with 1 if throughput fell by more, as in 5%%")
         add("--fail-if-larger", metavar="SHARE", help="the same, if peak memory grew by more")
         add("--fail-if-worse", metavar="SHARE", help="the same, if quality fell by more")
+    elif command == "cache":
+        add("action", nargs="?", choices=["clear"], help="remove all of it; it is made again when it is needed")
     elif command == "selftest":
         add("names", nargs="*", metavar="WORD", help="run only the checks with one of these in their names")
     else:
@@ -131,7 +134,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--port", type=int, help="default: the first free one from 5000")
     elif command == "selftest":
         add("--json", metavar="FILE", default="selftest.json", help="the file for a bug report [%(default)s]")
-    else:
+    elif command != "cache":
         add("--json", metavar="FILE", help="also write the results here")
     return parser
 

@@ -83,6 +83,24 @@ CASES = [
     Case({"loader": "dali"}, lambda seen, _: seen.dali, 0.01, "photos", optional=True),
     Case({"cache": "ram"}, lambda seen, _: seen.cache_file.startswith("/proc/"), 0.01, "photos"),
     Case({"cache": "disk"}, lambda seen, _: bool(seen.cache_file) and "/proc/" not in seen.cache_file, 0.01, "photos"),
+    Case(
+        {"transforms": "fused"}, lambda seen, _: seen.images_opened > 0 and not seen.images_finished, 0.01, "own_photos"
+    ),
+    Case({"transforms": "fused", "cache": "disk"}, lambda seen, _: not seen.images_opened, 0.01, "own_photos"),
+    Case(
+        {"transforms": "fused", "loader": "dali"},
+        lambda seen, _: seen.dali and not seen.images_finished,
+        0.01,
+        "own_photos",
+        optional=True,
+    ),
+    Case(
+        {"workers": 2, "persistent_workers": True},
+        lambda seen, _: seen.worker_starts == 2,
+        0,
+        args={"validates": False},
+    ),
+    Case({"workers": 2, "pin_memory": True}, lambda seen, _: seen.pinned, 0, needs_gpu=True),
     _ranks({}, sharded=False),
     _ranks({"strategy": "fsdp"}, sharded=True),
     _ranks({"strategy": "fsdp", "micro_batch_size": 2, "checkpointing": "full"}, sharded=True),

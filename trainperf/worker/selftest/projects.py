@@ -1,6 +1,7 @@
 """Small projects for `selftest`. All use SGD, under which a wrong gradient shows in the weights."""
 
 import multiprocessing.util
+import queue
 import tempfile
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +12,8 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torchvision import transforms
 
 from trainperf.data import ImageFolderDataModule
 
@@ -62,10 +64,10 @@ class _Convolving(nn.Module):
         return x + self.dropout(functional.gelu(self.norm(self.watched(x))))
 
 
-def cnn(batch_norm: bool = True, dropout: float = 0.0, batch: int = 8) -> tuple[Any, ...]:
+def cnn(batch_norm: bool = True, dropout: float = 0.0, batch: int = 8, validates: bool = True) -> tuple[Any, ...]:
     blocks = [_Convolving(batch_norm, dropout) for _ in range(3)]
     head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, _CLASSES)
-    return Classifier(nn.Conv2d(3, 8, 3), *blocks, *head), *_loaders((3, 12, 12), batch)
+    return Classifier(nn.Conv2d(3, 8, 3), *blocks, *head), *_loaders((3, 12, 12), batch)[: 2 if validates else 1]
 
 
 class _Widening(nn.Module):
@@ -112,14 +114,43 @@ def transformer() -> tuple[Any, ...]:
     return Classifier(_Attending(), _Attending(), nn.Flatten(), nn.Linear(8 * 32, _CLASSES)), *_loaders((8, 32), 8)
 
 
-def photos() -> tuple[Any, ...]:
+def _photo_folder() -> Path:
     root = Path(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir()))  # it goes when the fork server does
     for seed in range(2 * _CLASSES):
         file = root / ("train", "val")[seed // _CLASSES] / str(seed % _CLASSES) / "photo.jpg"
         file.parent.mkdir(parents=True)
         coarse = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8))
         coarse.resize((60, 45), Image.Resampling.BICUBIC).save(file, quality=92)
-    return cnn(batch_norm=False)[0], ImageFolderDataModule(root, 12, batch_size=2)
+    return root
+
+
+def photos() -> tuple[Any, ...]:
+    return cnn(batch_norm=False)[0], ImageFolderDataModule(_photo_folder(), 12, batch_size=2)
+
+
+class OwnPhotos(Dataset[Any]):
+    """A data set as users write it. It tells `counts` what it does, in a way that no cache takes for its state."""
+
+    counts: ClassVar["queue.SimpleQueue[str]"] = queue.SimpleQueue()
+
+    def __init__(self) -> None:
+        self.files = sorted(_photo_folder().glob("*/*/*.jpg"))
+        augmenting = [transforms.Resize(16), transforms.RandomCrop(12), transforms.RandomHorizontalFlip()]
+        self.transform = transforms.Compose([*augmenting, transforms.ToTensor(), transforms.Normalize(0.5, 0.25)])
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        self.counts.put("opened")
+        image = self.transform(Image.open(self.files[index]).convert("RGB"))
+        if type(image) is torch.Tensor:
+            self.counts.put("finished")
+        return image, int(self.files[index].parent.name)
+
+
+def own_photos() -> tuple[Any, ...]:
+    return cnn(batch_norm=False)[0], DataLoader(OwnPhotos(), 4, shuffle=True)
 
 
 class _Ballast(nn.Module):

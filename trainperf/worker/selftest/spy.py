@@ -1,24 +1,28 @@
 """Look at a fit from the inside, for signs that the settings took effect."""
 
+import gc
 import queue
 import resource
+from collections import Counter
 from typing import Any
 
+import psutil
 import torch
 from lightning.pytorch import Callback
 
 from trainperf.data.images.image_loader import ImageLoader
-from trainperf.data.images.with_dali import DaliBatches
 from trainperf.measure.clock import compilations
 from trainperf.measure.memory import MB, graph_pool_bytes, heap_bytes
 from trainperf.seen import Seen
 from trainperf.settings import Settings
 from trainperf.torch_internals import is_sharded
+from trainperf.worker.selftest.projects import OwnPhotos
 
 
 class Spy(Callback):
     def __init__(self, settings: Settings) -> None:
         self.seen, self._settings = Seen(), settings
+        self._workers: set[int] = set()
         # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
         self._outputs: queue.SimpleQueue[tuple[int, torch.dtype]] = queue.SimpleQueue()
 
@@ -38,14 +42,16 @@ class Spy(Callback):
 
     def _look_at(self, loader: Any) -> None:
         if isinstance(loader, ImageLoader):
-            self.seen.dali = isinstance(loader.prepare(), DaliBatches)
             self.seen.cache_file = getattr(getattr(loader.plan.source, "records", None), "path", "")
         else:
             self.seen.workers, self.seen.prefetch = loader.num_workers, loader.prefetch_factor
+            self.seen.pinned = loader.pin_memory
+            _counted()  # the checks and the filling of a cache came before
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if not trainer.global_step:
             self.seen.batch, self.seen.input_is_nhwc = len(batch[0]), _is_nhwc(batch[0])
+        self._workers |= {child.pid for child in psutil.Process().children()}
         # On a GPU, all that the allocator holds is the training's. The heap also holds Python's own objects.
         self._before = 0 if pl_module.device.type == "cuda" else heap_bytes()
 
@@ -56,12 +62,21 @@ class Spy(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         seen, outputs = self.seen, [self._outputs.get() for _ in range(self._outputs.qsize())]
+        if self._settings.loader == "dali" and not seen.dali:
+            seen.dali = any(type(thing).__module__ == "nvidia.dali.pipeline" for thing in gc.get_objects())
         if outputs and not seen.layer_calls:
             seen.layer_calls, seen.layer_batch, seen.layer_dtype = len(outputs), outputs[-1][0], str(outputs[0][1])
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.seen.steps, self.seen.compiled = trainer.global_step, compilations() > 0
+        counts, self.seen.worker_starts = _counted(), len(self._workers)
+        self.seen.images_opened, self.seen.images_finished = counts["opened"], counts["finished"]
         self.seen.graphs = graph_pool_bytes(pl_module.device) > 0
+
+
+def _counted() -> Counter[str]:
+    """What the project's own data set has done since this was last asked."""
+    return Counter(OwnPhotos.counts.get() for _ in range(OwnPhotos.counts.qsize()))
 
 
 def _is_nhwc(tensor: torch.Tensor) -> bool:
