@@ -58,7 +58,7 @@ main(["run", "--help"])
     assert "marks it [false]" in shown
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_trainer_applies_it_and_undoes_it(with_a_new_technique):
     with_a_new_technique(f"""
 import sys

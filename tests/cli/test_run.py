@@ -79,7 +79,7 @@ def test_the_link_opens_on_the_comparison(sweep):
     until(lambda: not alive(servers), 30)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_failed_trial_is_a_row_and_the_sweep_goes_on():
     words = *custom("faulty", fault="raise,diverge,hang,null"), "batch_size=8", "micro_batch_size=4,3", "timeout=8"
     status, text, content = command("run", "-m", *words, "max_epochs=3")

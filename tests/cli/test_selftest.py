@@ -13,9 +13,8 @@ import trainperf
 def test_it_fails_on_broken_techniques_and_needs_neither_hydra_mlflow_nor_dali():
     copy = Path("copy")
     shutil.copytree(Path(trainperf.__file__).parent, copy / "trainperf")
-    for library in ("hydra", "omegaconf", "mlflow", "nvidia/dali"):
-        (copy / library).mkdir(parents=True)
-        (copy / library / "__init__.py").write_text("raise ImportError('not installed')")
+    missing = ["hydra", "omegaconf", "mlflow", "nvidia.dali"]
+    (copy / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({missing}))\n")
     with (copy / "trainperf/techniques/threads.py").open("a") as file:
         file.write("\nthreads = lambda count: None\n")
     with (copy / "trainperf/techniques/channels_last.py").open("a") as file:
@@ -24,6 +23,7 @@ def test_it_fails_on_broken_techniques_and_needs_neither_hydra_mlflow_nor_dali()
     process = start("selftest", *words, env=os.environ | {"PYTHONPATH": str(copy.resolve())})
     text = process.communicate(timeout=600)[0]
     content = json.loads(Path("selftest.json").read_text())
+    assert content["complete"], text
     checks = {check["name"]: (check["status"], check["detail"].partition(".")[0]) for check in content["checks"]}
     assert {
         name: checks[name] for name in ("channels_last=true", "threads=3", "fused_optimizer=true", "loader=dali")
@@ -34,7 +34,7 @@ def test_it_fails_on_broken_techniques_and_needs_neither_hydra_mlflow_nor_dali()
         "loader=dali": ("skipped", "loader=dali needs DALI (Linux only)"),
     }, text
     assert process.returncode == 1 and "2 failed" in text and "failed  threads=3" in text
-    assert content["complete"] and content["versions"]["torch"]
+    assert content["versions"]["torch"]
     assert sorted(path.name for path in Path().iterdir()) == ["copy", "selftest.json"]
 
 

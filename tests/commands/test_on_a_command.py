@@ -67,7 +67,7 @@ def test_the_timeout_ends_a_script_that_hangs_before_fit():
     assert result.status == "timeout" and "had not called Trainer.fit" in result.reason
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tune_starts_from_the_scripts_own_choices_and_ends_with_the_exec_line():
     Path("train.py").write_text(SCRIPT)
     words = [sys.executable, "train.py", "--name", "a b"]

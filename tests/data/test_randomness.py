@@ -89,7 +89,7 @@ def test_every_generator_is_fresh_in_each_worker_and_epoch_and_follows_the_seed(
     assert distinct(epochs(loader)) == [2, 2, 2, 2, 2, 8, 2, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_spawned_workers(monkeypatch, tmp_path):
     (tmp_path / "spawned_draws.py").write_text(open(__file__).read().replace("import lightning as L", ""))
     monkeypatch.syspath_prepend(tmp_path)

@@ -114,7 +114,7 @@ def test_a_server_that_is_down_at_the_start():
     assert status == 2 and "does not answer" in text and "hunter22" not in text and not finished()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_results_outlast_an_outage_and_arrive_once_without_credentials():
     port = free_port()
     uri, plain = f"tracking_uri=http://me:hunter22@127.0.0.1:{port}", f"http://127.0.0.1:{port}"

@@ -110,7 +110,7 @@ def test_each_rank_runs_a_script_that_asks_for_its_rank_before_fit(project):
     assert {event["rank"] for event in project.events("start")} == {None, "0", "1"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_script_that_cannot_be_forked_runs_afresh_in_a_shell(project, tmp_path_factory):
     line = "everything.py --seed 1 --epochs 2 --tuner"
     expected, before = real_weights(project, line, tmp_path_factory), project.files()

@@ -84,13 +84,16 @@ CASES = [
     Case({"cache": "ram"}, lambda seen, _: seen.cache_file.startswith("/proc/"), 0.01, "photos"),
     Case({"cache": "disk"}, lambda seen, _: bool(seen.cache_file) and "/proc/" not in seen.cache_file, 0.01, "photos"),
     Case(
-        {"transforms": "fused"}, lambda seen, _: seen.images_opened > 0 and not seen.images_finished, 0.01, "own_photos"
+        {"transforms": "fused"},
+        lambda seen, _: seen.images_opened > 0 and not seen.images_finished,
+        0.001,
+        "own_photos",
     ),
-    Case({"transforms": "fused", "cache": "disk"}, lambda seen, _: not seen.images_opened, 0.01, "own_photos"),
+    Case({"transforms": "fused", "cache": "disk"}, lambda seen, _: not seen.images_opened, 0.001, "own_photos"),
     Case(
         {"transforms": "fused", "loader": "dali"},
         lambda seen, _: seen.dali and not seen.images_finished,
-        0.01,
+        0.003,
         "own_photos",
         optional=True,
     ),

@@ -22,6 +22,7 @@ class Verdict:
     detail: str
     seconds: float = 0.0
     traceback: str | None = None
+    seen: Seen | None = None
 
 
 @dataclass(frozen=True)

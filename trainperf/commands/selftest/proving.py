@@ -16,6 +16,7 @@ from trainperf.commands.selftest.checks import (
     project_trial,
     seen_in,
 )
+from trainperf.seen import Seen
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.session import Session, seconds_running
 from trainperf.trial import Result
@@ -42,7 +43,10 @@ def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterat
             seconds = seconds_running(job, job.trial, time.monotonic())
             if result := _outcome(session, job, seconds):
                 case = running.pop(job)
-                yield Verdict(case.name, *_judge(case, result, devices), round(seconds, 1), result.traceback)
+                seen = seen_in(result) if result.status == "ok" else None
+                yield Verdict(
+                    case.name, *_judge(case, result, seen, devices), round(seconds, 1), result.traceback, seen
+                )
 
 
 def _ranks(case: Case) -> int:
@@ -70,17 +74,17 @@ def _outcome(session: Session, job: Job, seconds: float) -> Result | None:
     return result
 
 
-def _judge(case: Case, result: Result, devices: Devices) -> tuple[str, str]:
+def _judge(case: Case, result: Result, seen: Seen | None, devices: Devices) -> tuple[str, str]:
     """The status and the detail."""
     if case.optional and result.status == "unsupported":
         return SKIPPED, result.reason or ""
-    if result.status != "ok":
+    if seen is None:
         return FAILED, str(TrialFailed(result))
     for key, reason in result.no_effect.items():
         return SKIPPED if case.optional else FAILED, f"{key} had no effect: {reason}."
-    seen, tolerance = seen_in(result), max(case.tolerance, _GPU_TOLERANCE if devices.accelerator == "cuda" else 0)
+    tolerance = max(case.tolerance, _GPU_TOLERANCE if devices.accelerator == "cuda" else 0)
     if not case.took_effect(seen, result):
-        return FAILED, f"The setting did not take effect. {seen}"
+        return FAILED, "The setting did not take effect."
     # Parity means something only if training moved the weights much further than the tolerance.
     is_same = seen.error <= tolerance and seen.moved > 10 * max(tolerance, 1e-3)
     if not is_same:
