@@ -17,11 +17,11 @@ import psutil
 import stock
 import torch
 from harness import forever, report, side_by_side
+from photos import photos
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import trainperf
-from photos import photos
 from trainperf.data import ImageFolderDataModule
 from trainperf.worker import real_run
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainperf import torch_internals
+from trainperf.data.loaders.watching import watching
 
 # Names that the tests below cannot exercise on a CPU, or in one process.
 NAMES = [
@@ -67,7 +68,9 @@ def test_shared_storage():
     assert torch_internals.shared_storage(8).is_shared()
 
 
-def test_dynamo_counters():
+def test_dynamo_counters_and_hide_from_compiler():
+    with watching():  # it leaves an audit hook, which must not be compiled along
+        pass
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     before = torch_internals.dynamo_counters()["frames"]["total"]
     compiled(torch.zeros(1))

@@ -214,6 +214,13 @@ def fuses_unscaling(optimizer: torch.optim.Optimizer, fuses: bool) -> bool:
 never_compiled = torch._disable_dynamo
 
 
+def hide_from_compiler(function: types.FunctionType) -> None:
+    """For a function that the interpreter itself calls, and often: a wrapper would cost too much."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
 def compile_mode_of(function: Any) -> str | None:
     """The mode of a function that torch.compile returned, or None for any other object."""
     attributes = vars(function) if isinstance(function, types.FunctionType) else {}

@@ -14,6 +14,7 @@ import numpy as np
 
 from trainperf.data.loaders.state import stamp
 from trainperf.files import digest
+from trainperf.torch_internals import hide_from_compiler
 
 # These open their first argument in C, where Python's audit hook does not see it.
 _READERS = {"cv2": "imread", "torchvision.io.image": "read_file", "torchaudio": "load", "soundfile": "read"}
@@ -44,6 +45,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _start_auditing() -> None:
+    hide_from_compiler(_audit)  # type: ignore[arg-type]
     sys.addaudithook(_audit)  # Python cannot remove one, so it stays, idle
 
 
