@@ -26,13 +26,13 @@ def compare(arguments: argparse.Namespace) -> int:
 
 
 def show_comparison(comparison: Comparison, arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        write_json(Path(arguments.json), comparison.to_json())
+    if arguments.csv:
+        write_atomically(Path(arguments.csv), as_csv(comparison))
     if arguments.format == "table":
         print_comparison(console(), comparison)
     elif arguments.format == "json":
         print(json.dumps(comparison.to_json(), indent=2))
     else:
         print({"csv": as_csv, "markdown": as_markdown}[arguments.format](comparison), end="")
-    if arguments.json:
-        write_json(Path(arguments.json), comparison.to_json())
-    if arguments.csv:
-        write_atomically(Path(arguments.csv), as_csv(comparison))

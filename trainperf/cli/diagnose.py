@@ -15,7 +15,7 @@ def diagnose(arguments: argparse.Namespace, composer: Composer, points: list[Poi
     if len(points) > 1:
         raise ConfigError("diagnose takes one configuration. To compare several, use `trainperf bench`.")
     diagnosis = diagnose_one(points[0].trial)
-    print_diagnosis(console(), diagnosis)
     if arguments.json:
         write_json(Path(arguments.json), diagnosis.to_json())
+    print_diagnosis(console(), diagnosis)
     return 0

@@ -24,10 +24,10 @@ def tune(arguments: argparse.Namespace, composer: Composer, points: list[Point])
     given = [key for key in DEFAULTS if key in composer.named or key in trial.settings.given()]
     choices = {key: list(dict.fromkeys(point.trial.settings.given().get(key) for point in points)) for key in given}
     tuning = tune_one(trial, choices, Path(arguments.output))
-    out = console()
-    print_tuning(out, tuning)
     if arguments.json:
         write_json(Path(arguments.json), tuning.to_json())
+    out = console()
+    print_tuning(out, tuning)
     out.print(f"\nWrote {arguments.output}. To train with it:", soft_wrap=True)
     for line in _ways_to_train(arguments, trial):
         print(f"  {line}")  # not through rich, which would expand a tab
