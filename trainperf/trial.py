@@ -26,6 +26,7 @@ STACKS_FILE = "stacks.txt"
 RESUME_FILE = "resume.ckpt"
 EVIDENCE_FILE = "evidence.json"
 TRACE_FILE = "trace.json.gz"
+WHOLE_RUN_FILE = "whole_run.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,9 @@ class Trial:
     settings: Settings = field(default_factory=Settings)
     options: Options = field(default_factory=Options)
     task: str = "train"
+    # For a task that fits itself to its part of a budget: its seconds, and the most batches in a validation.
+    seconds: float | None = None
+    validation_batches: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **dataclasses.asdict(self), "settings": self.settings.given()}
@@ -105,6 +109,8 @@ class Trial:
             settings=Settings(**content["settings"]),
             options=Options(**content["options"] | {"memory_budget": budget and values.Bytes(budget)}),
             task=content["task"],
+            seconds=content.get("seconds"),
+            validation_batches=content.get("validation_batches"),
         )
 
     def config(self) -> dict[str, Any]:

@@ -27,7 +27,8 @@ _GPU_TOLERANCE = 1e-4
 
 def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterator[Verdict]:
     """In the order in which they end."""
-    waiting, running = list(cases), {}
+    waiting = list(cases)
+    running: dict[Job, Case] = {}
     while waiting or running:
         if waiting and (lack := _lack(waiting[0], devices)):
             yield Verdict(waiting.pop(0).name, SKIPPED, lack)
