@@ -231,12 +231,16 @@ class Session(contextlib.ExitStack):
         for run_id in filter(None, (result.run_id for result in results)):
             self._track(functools.partial(Tracker.attach, run_id=run_id, path=path))
 
+    def key_of(self, trial: Trial) -> str:
+        """A digest that is equal only for trials with the same config, code, data, machine, store and experiment."""
+        return trial_key(trial, self.tracker.name if self.tracker else "", self._fingerprint)
+
     def _pointer(self, trial: Trial) -> Path | None:
         """The file that names the latest folder of this very trial."""
         # Nodes must all run the same trials, and only the first would know which to skip.
         if not self.tracker or trial.settings.num_nodes > 1:
             return None
-        return self.root / ".index" / trial_key(trial, self.tracker.name, self._fingerprint)
+        return self.root / ".index" / self.key_of(trial)
 
     def _track(self, action: Callable[[Tracker], Any]) -> bool:
         """An outage must not stop the training."""
