@@ -1,0 +1,70 @@
+"""A clock that stands still while a command is suspended, as by Ctrl-Z. The supervisor and its workers all read it.
+
+Only `supervisor/pauser.py` stops and starts it. Where no command runs, it is the system's monotonic clock.
+"""
+
+import functools
+import mmap
+import os
+import time
+from typing import Any
+
+_VARIABLE = "TRAINPERF_PAUSES"
+_BYTES = 8
+
+
+def clock() -> float:
+    """Monotonic seconds, less those in pauses."""
+    return _read()[0]
+
+
+def seconds() -> float:
+    """The time in pauses so far."""
+    return _read()[1]
+
+
+def wait_until_over() -> None:
+    """The supervisor wakes a moment before its trials do."""
+    deadline = time.monotonic() + 5  # the pauser may have been killed
+    while _state()[0] < 0 and time.monotonic() < deadline:
+        time.sleep(0.002)
+    start_clock()
+
+
+def stop_clock() -> None:
+    _state()[0] = -clock()
+
+
+def start_clock() -> None:
+    if (state := _state()[0]) < 0:
+        _state()[0] = time.monotonic() + state
+
+
+@functools.cache
+def share_with_children() -> None:
+    """Give this process a clock of its own, which the processes that it starts from now on will read too."""
+    descriptor = os.memfd_create("trainperf-pauses")
+    os.ftruncate(descriptor, _BYTES)
+    os.environ[_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
+    _state.cache_clear()
+
+
+def _read() -> tuple[float, float]:
+    while True:
+        state, now = _state()[0], time.monotonic()
+        if state == _state()[0]:  # or a pause fell between the two readings
+            return (-state, now + state) if state < 0 else (now - state, state)
+
+
+@functools.cache
+def _state() -> Any:
+    """One number, so that it changes at a stroke: the seconds in pauses, or during one, minus the clock's reading."""
+    path = os.environ.get(_VARIABLE, "")
+    try:
+        # On another machine, or after the supervisor's end, the path may lead to any other file.
+        if os.readlink(path).startswith("/memfd:trainperf-pauses"):
+            with open(path, "r+b") as file:
+                return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("d")  # type: ignore[call-overload]
+    except OSError:
+        pass
+    return [0.0]
