@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainperf import nodes, values
+from trainperf import nodes, pauses, values
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.tuning import Tuning
@@ -166,7 +165,7 @@ def diagnose_one(trial: Trial) -> Diagnosis:
 @contextlib.contextmanager
 def _deciding(trials: list[Trial]) -> Iterator[tuple[Session, float]]:
     """The session, and when its budget began. Another node than the first has no results, so its process ends here."""
-    started = time.monotonic()
+    started = pauses.clock()
     with Display() as display:
         if cluster.node_count(trials) > 1 and nodes.node_rank():
             display.say(f"Node {nodes.node_rank()} follows the first node, which has the results.")

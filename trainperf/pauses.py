@@ -6,10 +6,12 @@ Only `supervisor/pauser.py` stops and starts it. Where no command runs, it is th
 import functools
 import mmap
 import os
+import tempfile
 import time
 from typing import Any
 
 _VARIABLE = "TRAINPERF_PAUSES"
+_NAME = "trainperf-pauses"
 _BYTES = 8
 
 
@@ -43,8 +45,12 @@ def start_clock() -> None:
 @functools.cache
 def share_with_children() -> None:
     """Give this process a clock of its own, which the processes that it starts from now on will read too."""
-    descriptor = os.memfd_create("trainperf-pauses")
-    os.ftruncate(descriptor, _BYTES)
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create(_NAME)
+    else:  # conda builds Python against a C library that lacks it
+        descriptor, path = tempfile.mkstemp(prefix=_NAME)
+        os.unlink(path)
+    os.write(descriptor, bytes(_BYTES))
     os.environ[_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
     _state.cache_clear()
 
@@ -62,7 +68,7 @@ def _state() -> Any:
     path = os.environ.get(_VARIABLE, "")
     try:
         # On another machine, or after the supervisor's end, the path may lead to any other file.
-        if os.readlink(path).startswith("/memfd:trainperf-pauses"):
+        if _NAME in os.readlink(path):
             with open(path, "r+b") as file:
                 return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("d")  # type: ignore[call-overload]
     except OSError:

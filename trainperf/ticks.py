@@ -2,8 +2,9 @@
 
 import os
 import struct
-import time
 from pathlib import Path
+
+from trainperf import pauses
 
 # The process appends the time at which each step was done.
 TICKS_FILE = "ticks.bin"
@@ -12,7 +13,7 @@ TICKS_FILE = "ticks.bin"
 _DRAIN_FILE, _DRAINED_FILE = "drain", "drained"
 # The shortest turn in a race for a process whose first steps in each turn are not timed.
 LONG_TURN_SECONDS = 0.25
-# The system-wide monotonic clock, and the samples so far.
+# The reading of `pauses.clock`, and the samples so far.
 _TICK = struct.Struct("dd")
 
 
@@ -21,7 +22,7 @@ class Ticker:
         self._fd = os.open(folder / TICKS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
     def tick(self, samples: float, when: float | None = None) -> None:
-        os.write(self._fd, _TICK.pack(time.monotonic() if when is None else when, samples))
+        os.write(self._fd, _TICK.pack(pauses.clock() if when is None else when, samples))
 
 
 def count_ticks(folder: Path) -> int:

@@ -4,10 +4,9 @@ A side is one configuration. In a round, each side gets a fresh process, and the
 """
 
 import statistics
-import time
 from dataclasses import replace
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.contrast import can_differ, differences, overrides_from, remarks
@@ -22,7 +21,7 @@ _SHORTEST, _LONGEST, _ROUNDS_WANTED = 0.8, 3.0, 12
 
 
 def bench_sides(session: Session, sides: list[Side], started: float) -> Comparison:
-    """The first side is the baseline. `started` is when the budget began, on the monotonic clock."""
+    """The first side is the baseline. `started` is when the budget began, by `pauses.clock`."""
     budget = sides[0].trial.options.budget or _SECONDS_PER_COMPARISON * max(1, len(sides) - 1)
     notes: list[str] = []
     with session.device(*(side.trial for side in sides)):
@@ -52,21 +51,21 @@ def measure(session: Session, sides: list[Side], deadline: float, notes: list[st
     baseline = sides[0]
     if obstacle := why_not_together([side for side in sides if side.ok]):
         notes.append(f"The sides ran one after another, which is noisier, since {obstacle}.")
-    began, cost = time.monotonic(), 0.0
+    began, cost = pauses.clock(), 0.0
     seconds = min(_LONGEST, max(_SHORTEST, (deadline - began) / len(sides) / _ROUNDS_WANTED - _SHORTEST))
     if obstacle:  # without turns, only length averages the drift out, and such processes are slow to start
         seconds = _LONGEST
     while baseline.ok and len(baseline.rates) != most:
-        if baseline.rates and time.monotonic() + cost > deadline:
+        if baseline.rates and pauses.clock() + cost > deadline:
             notes.append("The budget ran out before every interval was tight. A larger one would narrow them.")
             return
-        rounds, running, start = len(baseline.rates), [side for side in sides if side.ok], time.monotonic()
+        rounds, running, start = len(baseline.rates), [side for side in sides if side.ok], pauses.clock()
         session.watcher.progress(f"round {rounds + 1}", start - began, max(1, deadline - began))
         # The side that starts first lies frozen longest, so every other round reverses the order.
         if not run_round(session, running[:: -1 if rounds % 2 else 1], seconds, together=not obstacle):
             failed = ", ".join(side.label for side in running if not side.ok)
             notes.append(f"Round {rounds + 1} was run again, since {failed} failed in it.")
-        cost = time.monotonic() - start
+        cost = pauses.clock() - start
         others = [side for side in sides[1:] if side.ok]
         enough = len(baseline.rates) >= stats.MIN_ROUNDS
         if enough and all(stats.is_tight(_speedup(s, baseline, len(others)), len(s.rates)) for s in others):

@@ -4,9 +4,9 @@ import os
 import select
 import signal
 import subprocess
-import time
 from pathlib import Path
 
+from trainperf import pauses
 from trainperf.hook import plan
 from trainperf.hook.channel import Channel, listen
 
@@ -29,7 +29,7 @@ class Startup:
 
     def __init__(self, command: list[str], seed: int, folder: Path, is_rank: bool = False) -> None:
         self.command, self.folder = command, folder
-        self._deadline = time.monotonic() + HOOK_SECONDS
+        self._deadline = pauses.clock() + HOOK_SECONDS
         self._listener = listen(folder)
         launched_by = {name: os.environ.get(name) for name in ("LOCAL_RANK", "TORCHELASTIC_RUN_ID")}
         environment = plan.environment_with(
@@ -62,7 +62,7 @@ class Startup:
         status, hooked = self.process.poll(), (self.folder / HOOKED_FILE).exists()
         if status is not None:
             raise self._ended(status, hooked)
-        if not hooked and time.monotonic() > self._deadline:
+        if not hooked and pauses.clock() > self._deadline:
             raise StartFailed(
                 f"{self.command[0]} started no Python that trainperf could reach within {HOOK_SECONDS:g} s, so it "
                 "was ended. Give the Python command itself, as in -- python train.py",

@@ -1,15 +1,26 @@
 """Add up step times in the steady state, without making a GPU wait."""
 
-import time
 from collections import deque
 from dataclasses import dataclass, field
 
 import torch
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.torch_internals import dynamo_counters
 
-Mark = float | torch.cuda.Event
+
+@dataclass
+class DeviceMark:
+    """A point on a GPU's timeline, which goes on while the command is suspended."""
+
+    event: torch.cuda.Event
+    paused: float = field(default_factory=pauses.seconds)
+
+    def seconds_until(self, later: "DeviceMark") -> float:
+        return max(0.0, self.event.elapsed_time(later.event) / 1000 - (later.paused - self.paused))
+
+
+Mark = float | DeviceMark
 
 
 @dataclass
@@ -62,9 +73,9 @@ class StepClock:
         while self._open:
             start, arrived, end, samples, ends_step, steady = self._open[0]
             if not isinstance(end, float):
-                if not wait and not end.query():
+                if not wait and not end.event.query():
                     return
-                end.synchronize()
+                end.event.synchronize()
             self._open.popleft()
             step = self._step
             step.seconds += _between(start, end)
@@ -79,10 +90,10 @@ class StepClock:
 
     def _mark(self) -> Mark:
         if has_queue(self.device):
-            return queue_event(self.device)
+            return DeviceMark(queue_event(self.device))
         if self.device.type == "mps":  # its events cannot be polled
             torch.mps.synchronize()
-        return time.perf_counter()
+        return pauses.clock()
 
 
 def has_queue(device: torch.device) -> bool:
@@ -100,7 +111,7 @@ def queue_event(device: torch.device) -> torch.cuda.Event:
 def _between(start: Mark, end: Mark) -> float:
     if isinstance(start, float) and isinstance(end, float):
         return end - start
-    return start.elapsed_time(end) / 1000  # type: ignore[union-attr,arg-type]
+    return start.seconds_until(end)  # type: ignore[union-attr,arg-type]
 
 
 def compilations() -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from trainperf import ticks
+from trainperf import pauses, ticks
 from trainperf.measure import clock
 
 # The host may run this far ahead of the device, or by two steps. A turn ends only when all of that is done.
@@ -18,30 +18,30 @@ class QueueTicker:
     """Events give the times, so the host need not wait for a step in order to time it."""
 
     # The latest event that has passed, and when it did by the host's clock.
-    _last_event: torch.cuda.Event
+    _last_mark: clock.DeviceMark
     _last_time: float
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder, self._device, self._ticker = folder, device, ticks.Ticker(folder)
-        self._queued: deque[tuple[torch.cuda.Event, float]] = deque()
+        self._queued: deque[tuple[clock.DeviceMark, float]] = deque()
         self._step_seconds = _AHEAD_SECONDS
         self._set_clocks()
 
     def tick(self, samples: float) -> None:
-        self._queued.append((clock.queue_event(self._device), samples))
+        self._queued.append((clock.DeviceMark(clock.queue_event(self._device)), samples))
         if ticks.is_asked_to_drain(self._folder):
             self._drain()
             return
         most = max(_LEAST_AHEAD, _AHEAD_SECONDS / self._step_seconds)
-        while self._queued and (len(self._queued) > most or self._queued[0][0].query()):
+        while self._queued and (len(self._queued) > most or self._queued[0][0].event.query()):
             self._tick_oldest()
 
     def _tick_oldest(self) -> None:
-        event, samples = self._queued.popleft()
-        event.synchronize()
+        mark, samples = self._queued.popleft()
+        mark.event.synchronize()
         # From event to event: CUDA gives the difference in single precision.
-        seconds = self._last_event.elapsed_time(event) / 1000
-        self._last_event, self._last_time = event, self._last_time + seconds
+        seconds = self._last_mark.seconds_until(mark)
+        self._last_mark, self._last_time = mark, self._last_time + seconds
         self._step_seconds = max(seconds, 1e-6)
         self._ticker.tick(samples, self._last_time)
 
@@ -57,7 +57,7 @@ class QueueTicker:
     def _set_clocks(self) -> None:
         """On an idle device an event passes at once, which ties the device's timeline to the host's clock."""
         torch.cuda.synchronize(self._device)
-        self._last_time, self._last_event = time.monotonic(), clock.queue_event(self._device)
+        self._last_time, self._last_mark = pauses.clock(), clock.DeviceMark(clock.queue_event(self._device))
 
 
 def ticker_for(folder: Path, device: torch.device) -> ticks.Ticker | QueueTicker:

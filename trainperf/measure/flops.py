@@ -1,12 +1,12 @@
 """Count a step's FLOPs, and measure what this device can do at best."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from trainperf import pauses
 from trainperf.torch_internals import TorchDispatchMode
 
 # Matrix products, and the position of the left factor among their arguments.
@@ -57,10 +57,10 @@ def best_seconds(work: Callable[[], object], device: torch.device, tries: int = 
     times = []
     for _ in range(tries + 1):
         synchronize(device)
-        start = time.perf_counter()
+        start = pauses.clock()
         work()
         synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(pauses.clock() - start)
     return min(times[1:])
 
 

@@ -6,6 +6,8 @@ import threading
 import time
 from pathlib import Path
 
+from trainperf import pauses
+
 _LOOK_SECONDS = 0.01
 # OpenMP's threads spin this long before they sleep, and so hide a wait from a look at the whole process.
 _SPIN_SECONDS = 0.006
@@ -29,7 +31,7 @@ class Waiting:
     """A thread also waits for those that compute with it, which is harmless. Looking at them all tells which."""
 
     def __init__(self) -> None:
-        self.start, self._busy = time.monotonic(), _busy_seconds()
+        self.start, self._busy = pauses.clock(), _busy_seconds()
         self._idle: list[bool] = []
         self._stopped = threading.Event()
         threading.Thread(target=self._look, daemon=True).start()
@@ -41,7 +43,7 @@ class Waiting:
     def stop(self, steps: int) -> tuple[float, float]:
         """The share of the time that it waited, and the longest that one wait may have been."""
         self._stopped.set()
-        seconds = time.monotonic() - self.start
+        seconds = pauses.clock() - self.start
         waited = max(0, seconds - (_busy_seconds() - self._busy))
         idle = seconds * (sum(self._idle) + 1) / (len(self._idle) + 1)
         return waited / seconds, min(waited / steps, idle / steps + _SPIN_SECONDS)

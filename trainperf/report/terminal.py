@@ -1,7 +1,6 @@
 """What every command's output shares: the console, progress and plain tables."""
 
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 
+from trainperf import pauses
 from trainperf.supervisor.session import Watcher
 
 WIDTH = 100
@@ -67,7 +67,7 @@ class Display(Watcher):
             *columns, console=self.out, auto_refresh=False, transient=True, disable=not self.out.is_terminal
         )
         self._task = self._bar.add_task("", total=None, left="")
-        self._text, self._logged = "", time.monotonic()
+        self._text, self._logged = "", pauses.clock()
         self._first: tuple[float, float] | None = None
         self._began: float | None = None
         self._finished_at = 0.0
@@ -85,11 +85,11 @@ class Display(Watcher):
         sys.stderr.flush()
 
     def trial_done(self, text: str) -> None:
-        self.finished, self._finished_at = self.finished + 1, time.monotonic()
+        self.finished, self._finished_at = self.finished + 1, pauses.clock()
         self.say(f"[{self.finished}/{self.trials}] {text}")
 
     def progress(self, text: str, done: float = 0, total: float | None = None) -> None:
-        now = time.monotonic()
+        now = pauses.clock()
         if text != self._text or not done:
             self._text, self._first = text, None
         if total and self._began is None:

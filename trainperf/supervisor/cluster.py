@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainperf import nodes, values
+from trainperf import nodes, pauses, values
 from trainperf.errors import ConfigError, TrainperfError
 from trainperf.hook.channel import Channel
 from trainperf.hook.startup import StartFailed
@@ -63,7 +63,7 @@ class Leader(Launcher):
             if select.select([follower], [], [], 0)[0]:
                 self._hear_node(node, follower)
         for job, (reason, deadline) in list(self._failing.items()):
-            if job.ended or time.monotonic() > deadline:
+            if job.ended or pauses.clock() > deadline:
                 del self._failing[job]
             if not job.ended and job not in self._failing:
                 job.start_failure = StartFailed(reason)
@@ -91,15 +91,15 @@ class Leader(Launcher):
             raise TrainperfError(f"trainperf on node {node} has ended or cannot be reached.") from None
         for message in messages:
             for job in (job for job in self._jobs.values() if job.number == message["failed"]):
-                self._failing[job] = f"Node {node}: {message['reason']}", time.monotonic() + _GRACE_SECONDS
+                self._failing[job] = f"Node {node}: {message['reason']}", pauses.clock() + _GRACE_SECONDS
 
     def _await_followers(self, trials: list[Trial]) -> None:
         """The port is then free again for each trial's own rendezvous."""
         count, expected = node_count(trials), [nodes.fingerprints(trial) for trial in trials]
-        deadline, greetings = time.monotonic() + nodes.JOIN_SECONDS, {}
+        deadline, greetings = pauses.clock() + nodes.JOIN_SECONDS, {}
         with nodes.listen(*nodes.meeting_point(count)) as listener:
             while len(self._followers) < count - 1:
-                if not select.select([listener], [], [], max(0, deadline - time.monotonic()))[0]:
+                if not select.select([listener], [], [], max(0, deadline - pauses.clock()))[0]:
                     joined = len(self._followers) + 1
                     raise TrainperfError(f"Only {joined} of {count} nodes joined within {nodes.JOIN_SECONDS} s.")
                 channel = Channel(listener.accept()[0])
@@ -170,8 +170,8 @@ def _ordered(trials: list[Trial], message: dict[str, Any]) -> Trial:
 
 
 def _connect(host: str, port: int) -> Channel:
-    deadline = time.monotonic() + nodes.JOIN_SECONDS
-    while time.monotonic() < deadline:
+    deadline = pauses.clock() + nodes.JOIN_SECONDS
+    while pauses.clock() < deadline:
         with contextlib.suppress(OSError):
             connection = socket.create_connection((host, port), 5)
             connection.settimeout(None)

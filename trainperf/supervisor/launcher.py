@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainperf import machine
+from trainperf import machine, pauses
 from trainperf.errors import TrainperfError
 from trainperf.files import read_json
 from trainperf.hook import folders, plan
 from trainperf.hook.startup import StartFailed
 from trainperf.supervisor.compile_cache import remove_unfinished_kernels
+from trainperf.supervisor.pauser import Pauser
 from trainperf.supervisor.servers import CommandServer, FunctionServer
 from trainperf.trial import LOG_FILE, OUTCOME_FILE, Result, Trial
 
@@ -48,6 +49,7 @@ class Job:
         return self.exit_code is not None
 
     def signal(self, number: int) -> None:
+        pauses.wait_until_over()
         if self.pid and not self.ended:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
@@ -67,8 +69,9 @@ class Launcher:
         """`preload` starts the server for build functions at once. A command has no use for it."""
         self._jobs: dict[str, Job] = {}
         self._count = 0
+        self._pauser = Pauser()
         # Each server with the start that it stands for, or None for build functions. The last used comes last.
-        self._servers: dict[Server, Any] = {FunctionServer(): None} if preload else {}
+        self._servers: dict[Server, Any] = {self._pausable(FunctionServer()): None} if preload else {}
         self._failed_starts: dict[Any, StartFailed] = {}
         # The devices and nodes of the commands whose ranks must each run them afresh.
         self._layouts: dict[Any, list[int]] = {}
@@ -106,15 +109,21 @@ class Launcher:
             self.wait(0.1)
 
     def close(self) -> None:
+        pauses.wait_until_over()
         for server in list(self._servers):
             self._close(server)
+        self._pauser.close()
+
+    def _pausable(self, server: Server) -> Server:
+        self._pauser.include(server.process.pid)
+        return server
 
     def _assign(self, job: Job) -> None:
         trial = job.trial
         start = _start_of(trial) if trial.recipe.command and _layout_of(trial) not in self._layouts else None
         usable = (s for s in self._servers if self._servers[s] == start and (_forks(s) or not self._jobs_on(s)))
         try:
-            server = next(usable, None) or self._new_server(trial, start)
+            server = next(usable, None) or self._pausable(self._new_server(trial, start))
         except StartFailed as failure:
             job.start_failure = failure
             self._finish(job, 1)
@@ -163,7 +172,7 @@ class Launcher:
 
     def _hear_of_job(self, job: Job, server: Server, message: dict[str, Any]) -> None:
         if "pid" in message:
-            job.pid, job.started = message["pid"], time.monotonic()
+            job.pid, job.started = message["pid"], pauses.clock()
         elif "layout" in message:
             self._layouts[_layout_of(job.trial)], job.server = message["layout"], None
             self._close(server)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainperf import ticks
+from trainperf import pauses, ticks
 from trainperf.ticks import LONG_TURN_SECONDS, count_ticks, read_ticks
 
 _TURN_SECONDS = 0.1
@@ -42,13 +42,13 @@ class Runner:
     @property
     def seconds(self) -> float:
         """In all its turns, the one under way included."""
-        under_way = time.monotonic() - self._thawed_at if self._thawed_at else 0
+        under_way = pauses.clock() - self._thawed_at if self._thawed_at else 0
         return under_way + sum(end - start for start, end in self.turns)
 
     def take_turn(self, least: float) -> float:
         before = count_ticks(self.folder)
         wanted = self.settle + 1 + self.stride if self.settle else 0
-        start = self._thawed_at = time.monotonic()
+        start = self._thawed_at = pauses.clock()
         ticks.let_queue(self.folder)
         self.signal(signal.SIGCONT)
         time.sleep(least)
@@ -58,7 +58,7 @@ class Runner:
             ticks.ask_to_drain(self.folder)
         self.freeze()
         self._thawed_at = None
-        self.turns.append((start, time.monotonic()))
+        self.turns.append((start, pauses.clock()))
         self.ticks_in_turns += count_ticks(self.folder) - before
         return self.turns[-1][1] - start
 

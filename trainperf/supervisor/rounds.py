@@ -3,12 +3,11 @@
 import contextlib
 import math
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainperf import machine, metrics
+from trainperf import machine, metrics, pauses
 from trainperf.errors import Unsupported
 from trainperf.supervisor.devices import gpus_of
 from trainperf.supervisor.launcher import Job
@@ -117,7 +116,7 @@ def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]
     launcher, timeout = session.launcher, side.trial.options.timeout
     with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch:
         job = launcher.start(replace(side.trial, task="inference_timed" if side.infers else "timed"), Path(scratch))
-        runner, requested = None, time.monotonic()
+        runner, requested = None, pauses.clock()
 
         def is_alive() -> bool:
             session.check_time()
@@ -134,7 +133,7 @@ def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]
                 side.fail(_outcome(session, side, job))
                 yield None
                 return
-            side.ready_seconds = min(side.ready_seconds, time.monotonic() - requested)
+            side.ready_seconds = min(side.ready_seconds, pauses.clock() - requested)
             runner = Runner(job.folder, job.signal, is_alive, **ready)
             runner.freeze()
             # A latency is a step within one turn, never one that was frozen half-way.

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import math
 import signal
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 
-from trainperf import machine
+from trainperf import machine, pauses
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
 from trainperf.files import write_atomically, write_json
 from trainperf.rules import check_rules, known_ranks
@@ -60,7 +59,7 @@ class Session(contextlib.ExitStack):
         self._waiting: list[Spool] = []
         self.stopped = False
         self.waited = 0.0  # seconds spent waiting for other commands, or for other nodes
-        self.deadline = math.inf  # on the monotonic clock
+        self.deadline = math.inf  # by `pauses.clock`
         self._outage = False
         self._fingerprint = functools.cache(folder_digest)
         self._git_tags: dict[str, dict[str, str]] = {}
@@ -82,9 +81,9 @@ class Session(contextlib.ExitStack):
             on_error.push(self)
             self.watcher.progress("waiting for the other nodes" if self._led else "starting")
             # First, so that torch loads while MLflow does.
-            began = time.monotonic()
+            began = pauses.clock()
             self.launcher = Leader(self._led, self._preload) if self._led else Launcher(self._preload)
-            self.waited += time.monotonic() - began
+            self.waited += pauses.clock() - began
             self.callback(self.launcher.close)
             if self._is_tracked:
                 self.enter_context(store.mlflow_environment())
@@ -155,7 +154,7 @@ class Session(contextlib.ExitStack):
     def watch(self, job: Job, trial: Trial, label: str, spool: Spool | None = None) -> Result:
         """Wait for a job to end, and end it at its timeout."""
         offset, timeout = 0, trial.options.timeout
-        requested = delivered = time.monotonic()
+        requested = delivered = pauses.clock()
         self.watcher.progress(label)
         while not job.ended:
             self.check_time()
@@ -167,9 +166,9 @@ class Session(contextlib.ExitStack):
                     self.watcher.progress(f"{label}: {event['phase']}")
             if timeout and seconds_running(job, trial, requested) > timeout and not job.ended:
                 return self.time_out(job, timeout)
-            if spool and time.monotonic() - delivered > _DELIVERY_SECONDS and not job.ended:
+            if spool and pauses.clock() - delivered > _DELIVERY_SECONDS and not job.ended:
                 self._deliver(spool)
-                delivered = time.monotonic()
+                delivered = pauses.clock()
         return job.outcome()
 
     @contextlib.contextmanager
@@ -182,7 +181,7 @@ class Session(contextlib.ExitStack):
             self.deadline = before
 
     def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
+        return self.deadline - pauses.clock()
 
     def check_time(self) -> None:
         if self.seconds_left() <= 0:
@@ -212,9 +211,9 @@ class Session(contextlib.ExitStack):
                     held.enter_context(lock.acquire(timeout=0))
                 except Timeout:
                     self.watcher.say("waiting for another trainperf command's trial to end")
-                    start = time.monotonic()
+                    start = pauses.clock()
                     held.enter_context(lock.acquire(poll_interval=0.02))
-                    self.waited += time.monotonic() - start
+                    self.waited += pauses.clock() - start
             yield
 
     def secrets(self, trial: Trial) -> list[str]:
@@ -308,4 +307,4 @@ def check_before_launch(trial: Trial) -> None:
 def seconds_running(job: Job, trial: Trial, requested: float) -> float:
     """What counts towards `timeout`: not our own start, but all of a command's, which can hang before `fit`."""
     started = requested if trial.recipe.command else job.started
-    return time.monotonic() - started if started else 0.0
+    return pauses.clock() - started if started else 0.0

@@ -1,7 +1,6 @@
 """Put `transforms`, `cache`, `loader`, `pin_memory` and `persistent_workers` in force on one of the user's loaders."""
 
 import functools
-import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from trainperf import pauses
 from trainperf.applied import Ledger
 from trainperf.data.loaders import in_memory, rebuild
 from trainperf.data.loaders.choosing import choose_way
@@ -125,7 +125,7 @@ class Supplier:
         self._skip(training, "transforms", reason)
 
     def _cache(self, loader: DataLoader[Any], stage: Any, fuses: bool) -> DatasetCache | None:
-        mode, training, start = self.ledger.asked.cache, stage == "train", time.perf_counter()
+        mode, training, start = self.ledger.asked.cache, stage == "train", pauses.clock()
         if in_memory.is_in_memory(loader.dataset):
             self._skip(training, "cache", "this data set is in memory already")
             return None
@@ -141,7 +141,7 @@ class Supplier:
             self.ledger.note(NoteKind.DATA, f"The data to {turn} on is not cached. {refusal}")
             return None
         finally:
-            self.fill_seconds += time.perf_counter() - start
+            self.fill_seconds += pauses.clock() - start
 
     def _open(self, loader: Any, mode: str, purpose: Any, fuses: bool, training: bool) -> DatasetCache:
         name = type(loader.dataset).__name__

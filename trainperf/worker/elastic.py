@@ -18,7 +18,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from trainperf import machine
+from trainperf import machine, pauses
 from trainperf.errors import ConfigError, Unsupported
 from trainperf.files import read_json, write_json
 from trainperf.nodes import (
@@ -145,8 +145,8 @@ def _host(host: str, port: int, number: int, config: dict[str, str]) -> TCPStore
 
 def _join(host: str, port: int, number: int, config: dict[str, str]) -> TCPStore:
     """In a sweep, the first node may still be ending the trial before, or may have gone on without us."""
-    deadline = time.monotonic() + JOIN_SECONDS
-    while time.monotonic() < deadline:
+    deadline = pauses.clock() + JOIN_SECONDS
+    while pauses.clock() < deadline:
         with contextlib.suppress(DistError, OSError):
             socket.create_connection((host, port), 5).close()
             store = TCPStore(host, port, timeout=timedelta(seconds=10))
@@ -163,9 +163,9 @@ def _join(host: str, port: int, number: int, config: dict[str, str]) -> TCPStore
 
 
 def _await_nodes(store: TCPStore, nodes: int) -> None:
-    deadline = time.monotonic() + JOIN_SECONDS
+    deadline = pauses.clock() + JOIN_SECONDS
     while (joined := 1 + store.add("joined", 0)) < nodes:
-        if time.monotonic() > deadline:
+        if pauses.clock() > deadline:
             raise Unsupported(f"Only {joined} of {nodes} nodes joined within {JOIN_SECONDS} s.")
         time.sleep(0.1)
     if store.check(["mismatch"]):
@@ -192,8 +192,8 @@ def _exchange(store: TCPStore, node: int, nodes: int, causes: list[dict[str, Any
     with contextlib.suppress(DistError):
         store.set(keys[node], json.dumps(causes))
         store.set("failed", "1")
-        deadline = time.monotonic() + 5
-        while not store.check(keys) and time.monotonic() < deadline:
+        deadline = pauses.clock() + 5
+        while not store.check(keys) and pauses.clock() < deadline:
             time.sleep(0.1)
         causes = [cause for key in keys if store.check([key]) for cause in json.loads(store.get(key))]
         time.sleep(0.5 if node == 0 and nodes > 1 else 0)  # the store goes with this process

@@ -2,7 +2,6 @@
 
 import math
 import random
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 
+from trainperf import pauses
 from trainperf.errors import TrainperfError
 from trainperf.files import writing
 from trainperf.trainer import lightning_internals as internals
@@ -35,8 +35,8 @@ class Resumable(Callback):
         @wrap(self._undo, loop, "on_advance_end")
         def end_epoch(original: Any) -> None:
             original()  # only now have all schedulers stepped and all counters moved on
-            if not loop.done and trainer.strategy.broadcast(time.monotonic() >= self._due):
-                start = time.monotonic()
+            if not loop.done and trainer.strategy.broadcast(pauses.clock() >= self._due):
+                start = pauses.clock()
                 try:
                     self._save(trainer)
                 except Exception as error:  # a project that never saves may hold what cannot be pickled
@@ -44,7 +44,7 @@ class Resumable(Callback):
                         raise
                     self._due = math.inf
                 else:
-                    self._due = start + _TIME_SHARE * (time.monotonic() - start)
+                    self._due = start + _TIME_SHARE * (pauses.clock() - start)
 
         if self._saved is None:
             return

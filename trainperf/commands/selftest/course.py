@@ -1,12 +1,11 @@
 """Run the checks on the devices that torch finds."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from trainperf import machine, nvml
+from trainperf import machine, nvml, pauses
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import (
     FAILED,
@@ -71,12 +70,12 @@ def verdicts(session: Session, devices: Devices, names: list[str]) -> Iterator[V
         yield from prove_cases(session, devices, [case for case in CASES if case.name in names])
     measuring = Measuring(session, devices)
     for name in (name for name in _MEASURING if name in names):
-        began = time.monotonic()
+        began = pauses.clock()
         try:
             verdict = Verdict(name, *_MEASURING[name](measuring))
         except TrialFailed as failure:
             verdict = Verdict(name, FAILED, str(failure), traceback=failure.result.traceback)
         except KeyError as missing:
             verdict = Verdict(name, FAILED, f"The trial did not measure {missing}.")
-        verdict.seconds = round(time.monotonic() - began, 1)
+        verdict.seconds = round(pauses.clock() - began, 1)
         yield verdict

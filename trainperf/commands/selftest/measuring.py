@@ -2,10 +2,9 @@
 
 import functools
 import math
-import time
 from dataclasses import dataclass
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.analysis.comparison import Comparison
 from trainperf.commands.bench import bench_sides
 from trainperf.commands.selftest.checks import (
@@ -94,7 +93,7 @@ class Measuring:
         sides = [
             Side(self._busy("train", n).with_options(budget=budget), f"bench {n}") for n in (_PRODUCTS, _MORE_PRODUCTS)
         ]
-        comparison = bench_sides(self.session, sides, time.monotonic() - self.session.waited)
+        comparison = bench_sides(self.session, sides, pauses.clock() - self.session.waited)
         if self.session.stopped:
             raise KeyboardInterrupt
         for side in (side for side in sides if not side.ok):

@@ -1,10 +1,10 @@
 """Prove settings by their cases. Nothing here is timed, so trials run side by side where there is room."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainperf import pauses
 from trainperf.commands.selftest.cases import Case
 from trainperf.commands.selftest.checks import (
     FAILED,
@@ -41,7 +41,7 @@ def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterat
         else:
             session.launcher.wait(0.5)
         for job in list(running):
-            seconds = seconds_running(job, job.trial, time.monotonic())
+            seconds = seconds_running(job, job.trial, pauses.clock())
             if result := _outcome(session, job, seconds):
                 case = running.pop(job)
                 seen = seen_in(result) if result.status == "ok" else None

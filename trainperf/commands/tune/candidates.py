@@ -2,11 +2,10 @@
 
 import math
 import statistics
-import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.analysis import space
 from trainperf.analysis.search import LEAST_GAIN, LONG_RUN_SECONDS, MARGINS, NOISE, Added, score, with_step
 from trainperf.analysis.space import Changes, Facts
@@ -79,13 +78,13 @@ class Search:
         spool = self.session.open(replace(trial, task="tune"), label)
         candidate = Candidate(changes, Side(trial, label), spool)
         self.tried.append(candidate)
-        start = time.monotonic()
+        start = pauses.clock()
         try:
             pilot(self.session, candidate.side, spool.folder)
         except (OutOfTime, KeyboardInterrupt) as stop:
             candidate.side.interrupt(stop)
             raise
-        candidate.seconds = time.monotonic() - start
+        candidate.seconds = pauses.clock() - start
         if candidate.side.ok and changes:
             self._note_setup(candidate)
         return candidate

@@ -2,11 +2,10 @@
 
 import contextlib
 import math
-import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.analysis import space, stats
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.gate import ARITHMETIC, Check
@@ -59,7 +58,7 @@ def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], st
             tuner.notes.append("Stopped early: these are the best settings so far.")
         finally:
             search.record()
-    seconds = time.monotonic() - tuner.started
+    seconds = pauses.clock() - tuner.started
     notes = [*tuner.notes, *tuner.sameness.notes]
     tuning = conclude(search, trial, tuner.quality, tuner.gate, tuner.bench, notes, seconds)
     return replace(tuning, equivalence=tuner.sameness.of(search.best))
@@ -120,11 +119,11 @@ class _Tuner:
         """A share of the time that is left. What is under way when it ends is given up."""
         stack = contextlib.ExitStack()
         stack.enter_context(contextlib.suppress(OutOfTime))
-        stack.enter_context(self.session.until(time.monotonic() + share * (self.end - time.monotonic())))
+        stack.enter_context(self.session.until(pauses.clock() + share * (self.end - pauses.clock())))
         return stack
 
     def _say(self, text: str) -> None:
-        self.session.watcher.say(f"[{time.monotonic() - self.started:3.0f} s] {text}")
+        self.session.watcher.say(f"[{pauses.clock() - self.started:3.0f} s] {text}")
 
     def _tell(self, before: Candidate | None = None) -> None:
         """Say how each new candidate did. `before` was the best when they were raced, if they were."""
@@ -178,7 +177,7 @@ class _Tuner:
     def _diagnose(self) -> None:
         search = self.search
         # A diagnosis takes about 5 s and three pilots. It is skipped unless that is under a fifth of the time left.
-        if 5 + 3 * search.baseline.seconds < 0.2 * (self.end - time.monotonic()):
+        if 5 + 3 * search.baseline.seconds < 0.2 * (self.end - pauses.clock()):
             with self._within(0.25):
                 search.facts = examine(self.session, search.baseline.side.trial) or search.facts
         planned = [key for key in space.order(search.facts) if search.moves(key)]
@@ -195,7 +194,7 @@ class _Tuner:
             # Minor settings must not take the time that compiling needs. Where the input limits, they are not minor.
             left = self.session.seconds_left()
             compiles = search.moves(last) and self._may_compile() and left > 3 * _COMPILE_SECONDS
-            end = time.monotonic() + 0.4 * left if compiles else math.inf
+            end = pauses.clock() + 0.4 * left if compiles else math.inf
             self._go_through(keys, seen, math.inf if search.facts.bottleneck == "input" else end)
             self._go_through(keys, seen, end)
             if search.moves(last) and self._may_compile():
@@ -220,7 +219,7 @@ class _Tuner:
         search = self.search
         for key in keys:
             gain = search.best.speedup / seen[key].speedup if key in seen else math.inf
-            if time.monotonic() < end and gain > (1 if key in search.choices else 1.15):
+            if pauses.clock() < end and gain > (1 if key in search.choices else 1.15):
                 self._improve(key)
                 seen[key] = search.best
 
@@ -240,7 +239,7 @@ class _Tuner:
         # A cache that takes long to fill must not cost the settings after it their turn.
         seconds = self.session.seconds_left() / (2 if key == "cache" else 1)
         try:
-            with contextlib.suppress(OutOfTime), self.session.until(time.monotonic() + seconds):
+            with contextlib.suppress(OutOfTime), self.session.until(pauses.clock() + seconds):
                 search.improve(moves or search.moves(key))
         finally:
             self._tell(before)
@@ -255,8 +254,8 @@ class _Tuner:
             return
         rounds = stats.MIN_ROUNDS * (winner.seconds + baseline.seconds + 2)
         # What follows needs time too: the equivalence check, and the rounds that measure the winner again.
-        deadline = self.end - min(rounds + _CHECK_PILOTS * winner.seconds, 0.5 * (self.end - time.monotonic()))
-        gate.plan((baseline, winner), deadline - time.monotonic(), self.run_steps)
+        deadline = self.end - min(rounds + _CHECK_PILOTS * winner.seconds, 0.5 * (self.end - pauses.clock()))
+        gate.plan((baseline, winner), deadline - pauses.clock(), self.run_steps)
         with contextlib.suppress(OutOfTime), self.session.until(deadline):
             if self._passes(winner):
                 return
@@ -334,7 +333,7 @@ class _Tuner:
         if winner is baseline:
             return
         self._say("Measuring the winner again on fresh processes")
-        now = time.monotonic()
+        now = pauses.clock()
         wanted = max(_CONFIRM_SECONDS, self.budget / 5, 8 * (winner.seconds + baseline.seconds + 4))
         seconds = min(self.end - now, wanted)
         sides = [

@@ -1,10 +1,9 @@
 """The quality check: train a candidate and the baseline on paired seeds until there is a verdict."""
 
 import contextlib
-import time
 from dataclasses import dataclass, field, replace
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.analysis.gate import LEAST_SEEDS, Check, Criterion
 from trainperf.analysis.seeds import same_seed_notes
 from trainperf.commands.tune.candidates import Candidate
@@ -32,10 +31,10 @@ class Gate:
     _runs: dict[tuple[Candidate, int], tuple[Result, float]] = field(default_factory=dict)
 
     def prepare(self, baseline: Candidate) -> None:
-        self.obstacle, start = "one validation takes too much of the budget", time.monotonic()
+        self.obstacle, start = "one validation takes too much of the budget", pauses.clock()
         trial = baseline.side.trial.with_options(max_steps=1, max_epochs=None)
         self.first = self._train(trial, "quality: baseline after one step")
-        self._validation_seconds = max(0, time.monotonic() - start - baseline.seconds / 2)
+        self._validation_seconds = max(0, pauses.clock() - start - baseline.seconds / 2)
         self.obstacle = None if self.first.quality is not None else "the module logs no validation metric"
         if self.first.status != "ok":
             self.obstacle = f"validation failed: {self.first.reason}"
@@ -99,11 +98,11 @@ class Gate:
 
     def _run(self, candidate: Candidate, seed: int) -> Result:
         if (candidate, seed) not in self._runs:
-            trial, start = candidate.side.trial, time.monotonic()
+            trial, start = candidate.side.trial, pauses.clock()
             trial = trial.with_options(seed=(trial.options.seed + seed) % 2**32)
             trial = trial if self._whole_run else trial.with_options(max_steps=self._steps, max_epochs=None)
             result = self._train(trial, f"quality: {candidate.side.label} seed={trial.options.seed}")
-            self._runs[candidate, seed] = result, time.monotonic() - start
+            self._runs[candidate, seed] = result, pauses.clock() - start
         return self._runs[candidate, seed][0]
 
     def _train(self, trial: Trial, label: str) -> Result:

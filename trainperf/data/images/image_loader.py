@@ -1,12 +1,11 @@
 """Batches of images, from either loader, with or without a cache."""
 
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from trainperf import machine
+from trainperf import machine, pauses
 from trainperf.data.images.plan import Plan
 from trainperf.data.images.sources import Arrays, Files, cached
 from trainperf.data.images.with_dali import DaliBatches
@@ -68,9 +67,9 @@ class ImageLoader:
         if self.loader == "dali":
             require_dali()
         if self.cache != "none" and type(plan.source) is Files:
-            start = time.perf_counter()
+            start = pauses.clock()
             self.plan = plan = replace(plan, source=cached(plan.source, self.cache, plan.transform, plan.training))
-            self.fill_seconds = time.perf_counter() - start
+            self.fill_seconds = pauses.clock() - start
         self.workers = self._default_workers() if self.workers is None else self.workers
         self.workers = max(1, self.workers) if self.loader == "dali" else self.workers
         self.prefetch = self.prefetch or 2

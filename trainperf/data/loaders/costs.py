@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from trainperf import pauses
 from trainperf.data.loaders import in_memory
 from trainperf.data.loaders.apart import apart, keys_in_use, spread
 from trainperf.data.loaders.choosing import choose_way
@@ -42,11 +42,11 @@ def _measured(dataset: Any, collate: Callable[[Any], Any], keys: Sequence[int]) 
 
     def timed(name: str, is_fused: bool, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inner.append(0.0)
-        start = time.perf_counter()
+        start = pauses.clock()
         try:
             return step(*args, **kwargs)
         finally:
-            spent = time.perf_counter() - start
+            spent = pauses.clock() - start
             seconds[name, is_fused] += spent - inner.pop()  # type: ignore[assignment]
             inner[-1] += spent
 

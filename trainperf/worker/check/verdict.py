@@ -1,10 +1,10 @@
 """Run the checks that the settings call for, and conclude."""
 
 import math
-import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from trainperf import pauses
 from trainperf.equivalence import DIFFERS, NOT_CHECKED, SAME, Equivalence
 from trainperf.worker.check.blame import at_fault, likely_cause
 from trainperf.worker.check.data import DataCheck
@@ -20,7 +20,7 @@ _BLAME_SECONDS = 60
 
 def check_equivalence(worker: Worker) -> tuple[Equivalence, float]:
     """Also the FLOPs for one sample, or 0. The worker's own fit has run, or at least prepared its loaders."""
-    started, flops = time.monotonic(), 0.0
+    started, flops = pauses.clock(), 0.0
     try:
         sides = Sides(worker, Peers(worker.rank, worker.ranks), scope_of(worker.trainer))
         training = _shrunk_to_fit(sides)
@@ -28,7 +28,7 @@ def check_equivalence(worker: Worker) -> tuple[Equivalence, float]:
         equivalence = _conclude(sides, training, started)
     except Exception as error:
         equivalence = Equivalence(verdict=NOT_CHECKED, reason=describe(error))
-    equivalence.seconds = round(time.monotonic() - started, 2)
+    equivalence.seconds = round(pauses.clock() - started, 2)
     return equivalence, flops
 
 
@@ -70,7 +70,7 @@ def _conclude(sides: Sides, training: TrainingCheck, started: float) -> Equivale
             equivalence.weight_error = _finite(finding.weight_error)
         equivalence.left_out |= finding.left_out
         if finding.difference:
-            culprits, finding = at_fault(keys, finding, compare, _timer(sides.peers, time.monotonic() - started))
+            culprits, finding = at_fault(keys, finding, compare, _timer(sides.peers, pauses.clock() - started))
             assert finding.difference
             cause = likely_cause(culprits, finding)
             return replace(equivalence, verdict=DIFFERS, reason=finding.difference.text, at_fault=culprits, cause=cause)
@@ -84,8 +84,8 @@ def _conclude(sides: Sides, training: TrainingCheck, started: float) -> Equivale
 
 def _timer(peers: Peers, seconds_so_far: float) -> Callable[[], bool]:
     """Whether time is left, by the first rank's clock."""
-    deadline = time.monotonic() + max(_BLAME_SECONDS, seconds_so_far)
-    return lambda: peers.from_first(time.monotonic() < deadline)
+    deadline = pauses.clock() + max(_BLAME_SECONDS, seconds_so_far)
+    return lambda: peers.from_first(pauses.clock() < deadline)
 
 
 def _finite(value: float | None) -> float | None:

@@ -2,10 +2,9 @@
 
 import gc
 import itertools
-import time
 from contextlib import ExitStack, suppress
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.equivalence import NOT_CHECKED, Equivalence
 from trainperf.trainer.rehearsal import Done
 from trainperf.trial import Result
@@ -21,13 +20,13 @@ _STEPS = 3
 
 def check(worker: Worker) -> None:
     """A few real steps first show what the settings come to here, and what a step costs."""
-    workload, times = worker.build(), [time.perf_counter()]
+    workload, times = worker.build(), [pauses.clock()]
     trainer = workload.trainer
     worker.attach_for_training(workload, []).goes_on_past_checkpoint = True
     monitor = trainer.trainperf.monitor
 
     def stop() -> None:
-        times.append(time.perf_counter())
+        times.append(pauses.clock())
         if monitor.steps >= _STEPS:
             raise Done
 

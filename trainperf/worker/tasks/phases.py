@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import resource
-import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from trainperf import pauses
 from trainperf.data.loaders.tap import Arrival
 from trainperf.errors import Unsupported
 from trainperf.evidence import Evidence
@@ -36,11 +36,11 @@ class Phases:
     def __init__(self, device: torch.device) -> None:
         self.device, self.stack = device, ["overhead"]
         self.totals: dict[str, float] = defaultdict(float)
-        self.last = time.perf_counter()
+        self.last = pauses.clock()
 
     def flush(self) -> None:
         synchronize(self.device)  # a GPU's work must be charged to the phase that queued it
-        now = time.perf_counter()
+        now = pauses.clock()
         self.totals[self.stack[-1]] += now - self.last
         self.last = now
 
@@ -53,7 +53,7 @@ class Phases:
         """For our own work, which belongs to no phase."""
         self.flush()
         result = work(*args)
-        self.last = time.perf_counter()
+        self.last = pauses.clock()
         return result
 
     def within(self, name: str, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -195,10 +195,10 @@ class Experiments:
         batches = zip(*(source.batches for source in in_use), strict=True)
         for _ in range(self.monitor.loaders.in_flight * pieces):
             next(batches)
-        start, used = time.perf_counter(), cpu_seconds()
+        start, used = pauses.clock(), cpu_seconds()
         for _ in range(count * pieces):
             next(batches)
-        seconds = time.perf_counter() - start
+        seconds = pauses.clock() - start
         loading_processes = self.trainer.trainperf.ledger.applied.workers or 1
         return 1000 * seconds / count, (cpu_seconds() - used) / seconds / loading_processes
 

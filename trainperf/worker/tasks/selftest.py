@@ -2,14 +2,13 @@
 
 import dataclasses
 import os
-import time
 from contextlib import suppress
 from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.files import write_json
 from trainperf.measure.flops import synchronize
 from trainperf.seen import SEEN_FILE
@@ -52,10 +51,10 @@ def stopwatch(worker: Worker) -> None:
         samples += len(batch[0])
         if batch_idx == _WARMUP_STEPS:
             synchronize(module.device)
-            began, samples = time.perf_counter(), 0
-        elif began and time.perf_counter() - began > _STOPWATCH_SECONDS:
+            began, samples = pauses.clock(), 0
+        elif began and pauses.clock() - began > _STOPWATCH_SECONDS:
             synchronize(module.device)
-            worker.report(worker.result("ok", metrics={metrics.SAMPLES_PER_S: samples / (time.perf_counter() - began)}))
+            worker.report(worker.result("ok", metrics={metrics.SAMPLES_PER_S: samples / (pauses.clock() - began)}))
             raise Done
 
     plain.trainer.callbacks.append(LambdaCallback(on_train_batch_end=after_step))

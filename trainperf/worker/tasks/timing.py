@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import metrics
+from trainperf import metrics, pauses
 from trainperf.errors import Unsupported
 from trainperf.measure.batches import count_samples, tensors_in
 from trainperf.measure.clock import compilations
@@ -62,7 +61,7 @@ class _Steps:
             self.compilations, self.steps, self.waiting = compilations(), 0, Waiting()
             return
         self.steps += 1
-        seconds = time.monotonic() - self.waiting.start
+        seconds = pauses.clock() - self.waiting.start
         if seconds < _WARMUP_SECONDS or (self.steps <= self.in_flight + 1 and seconds < _DRAIN_SECONDS):
             return
         share, length = self.waiting.stop(self.steps)
@@ -123,11 +122,11 @@ def timed(worker: Worker) -> None:
 
     def set_up(*_: Any, **__: Any) -> None:
         nonlocal began
-        began = time.monotonic()
+        began = pauses.clock()
 
     def receive_batch(*_: Any) -> None:
         if steps and not monitor.steps:
-            steps.first_batch_seconds = time.monotonic() - began
+            steps.first_batch_seconds = pauses.clock() - began
 
     def start(*_: Any) -> None:
         nonlocal steps
