@@ -4,15 +4,16 @@ import argparse
 import dataclasses
 import importlib
 import os
-import signal
 import sys
 import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
 from trainperf import __version__
+from trainperf.cli.signals import stop_as_on_ctrl_c
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 from trainperf.settings import Settings
+from trainperf.streams import outlets
 from trainperf.tracking.secrets import hide
 from trainperf.trial import Options
 from trainperf.values import show
@@ -164,7 +165,8 @@ def _dispatch(argv: list[str]) -> int:
     if command == "exec":
         # Before any handler of ours: the user's program must find signals and warnings as it would without us.
         return importlib.import_module("trainperf.cli.exec").exec_command(argv[1:])
-    _handle_signals_and_warnings()
+    stop_as_on_ctrl_c()
+    warnings.showwarning = _warn
     words, users_command = _split(command, argv[1:])
     arguments = _parser(command).parse_intermixed_args(words)
     for output in ("json", "csv", "report", "output"):
@@ -209,28 +211,26 @@ def _check_output(path: str | None) -> None:
         raise ConfigError(f"Cannot write the file {path}.")
 
 
-def _interrupt(*_: Any) -> NoReturn:
-    raise KeyboardInterrupt
+def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {hide(str(message))}", file=sys.stderr)
 
 
-def _handle_signals_and_warnings() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _interrupt)
-    warnings.showwarning = lambda message, *_, **__: print(f"Warning: {hide(str(message))}", file=sys.stderr)
-
-
-def main(argv: list[str] | None = None) -> int:
+def _run(argv: list[str]) -> int:
     try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
-    except TrainperfError as error:
+        return _dispatch(argv)
+    except (TrainperfError, OSError) as error:
         print(f"Error: {hide(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # as under `| head`
-        return 1
-    except OSError as error:
-        print(f"Error: {hide(str(error))}", file=sys.stderr)
-        return 1
+
+
+def main(argv: list[str] | None = None) -> int:
+    with outlets() as stdout:
+        status = _run(sys.argv[1:] if argv is None else argv)
+        stdout.flush()
+        if stdout.failure:
+            print(f"Error: Cannot write the output: {stdout.failure.strerror}.", file=sys.stderr)
+            return status or 1
+        return status

@@ -47,10 +47,10 @@ def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) 
     except KeyboardInterrupt:
         stopped = True
     finally:
-        if results:
-            print_sweep(console(), results, [hide(point.varied) for point in points])
         if arguments.json and (results or stopped):
             write_json(Path(arguments.json), {"schema": SCHEMA, "trials": [result.to_json() for result in results]})
+        if results:
+            print_sweep(console(), results, [hide(point.varied) for point in points])
     if stopped:
         done = sum(result.status != "interrupted" for result in results)
         console().print(f"Stopped after {done} of {len(points)} trials. To carry on, add resume=true to the command.")

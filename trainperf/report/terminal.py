@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 from trainperf import pauses
+from trainperf.streams import Outlet
 from trainperf.supervisor.session import Watcher
 
 WIDTH = 100
@@ -18,7 +19,8 @@ _LOG_SECONDS = 30
 
 def console(stderr: bool = False) -> Console:
     """Users' names and messages are printed as they are, never read as markup."""
-    out = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    file: Any = Outlet(sys.stderr if stderr else sys.stdout)
+    out = Console(file=file, markup=False, highlight=False, emoji=False)
     out.width = min(out.width, WIDTH) if out.is_terminal else WIDTH
     return out
 
@@ -77,12 +79,11 @@ class Display(Watcher):
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if self.out.is_terminal:
+        if not self._bar.disable:
             self._bar.stop()
 
     def say(self, text: str) -> None:
         self.out.print(text, soft_wrap=True)
-        sys.stderr.flush()
 
     def trial_done(self, text: str) -> None:
         self.finished, self._finished_at = self.finished + 1, pauses.clock()
