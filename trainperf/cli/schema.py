@@ -73,6 +73,8 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "name": values.text,
         "root": optional(values.existing_path),
         "encoding": optional(values.text),
+        "val_bytes": optional(whole(1)),
+        "layout": optional(values.choice("auto", "classes")),
         **dict.fromkeys(("size", "samples", "classes"), whole(1)),
         **dict.fromkeys(("val_fraction", "min_area"), _fraction),
         **dict.fromkeys(("flip", "skip_unreadable"), values.flag),
