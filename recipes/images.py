@@ -34,6 +34,16 @@ class FolderData(ImageFolderDataModule):
     epochs_to_train = 3
     synthetic = False
 
+    @property
+    def num_classes(self) -> int:
+        """A classifier of one class would score 100% and learn nothing."""
+        if len(self.classes) == 1 and self.layout != "classes":
+            raise ConfigError(
+                f"{self.root} has only the class {self.classes[0]}. Put each class in a folder of its own, "
+                "or set data.layout=classes to train on one."
+            )
+        return len(self.classes)
+
 
 ImageData = ArrayData | FolderData
 

@@ -11,6 +11,9 @@ from typing import IO, Any
 
 from trainperf.errors import TrainperfError
 
+# What trainperf writes beside a project. With `data.root=.` they lie among the data, and are no part of it.
+RESULT_FOLDERS = ("trainperf-runs", "mlartifacts")
+
 
 def cache_home() -> Path:
     home = os.environ.get("TRAINPERF_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainperf")

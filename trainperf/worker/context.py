@@ -146,6 +146,7 @@ class Worker:
         attachment = self.trainer.trainperf
         result.applied, result.no_effect = attachment.applied, attachment.no_effect
         result.notes = [*attachment.ledger.notes, *(self.length.notes if self.length else []), *result.notes]
+        result.notes += _data_notes(self.trainer.datamodule)
         if asked := rescue.missing_devices(self.trainer):
             result.notes.append(Note(f"The settings override the project's own {asked}.", NoteKind.OVERRIDE))
         measured = attachment.metrics
@@ -165,3 +166,9 @@ class Worker:
         # The ranks were started before the function ran, so its own Trainer has no say in their number.
         several = {"devices": trainer.num_devices > 1, "num_nodes": trainer.num_nodes > 1}
         return settings.with_changes(**{key: 1 for key in several if several[key] and key not in settings.given()})
+
+
+def _data_notes(datamodule: Any) -> list[str]:
+    """What trainperf's own data modules found: classes, splits and the files that they left out."""
+    is_ours = any(kind.__module__.startswith("trainperf.") for kind in type(datamodule).__mro__)
+    return [Note(text, NoteKind.DATA) for text in getattr(datamodule, "data_notes", ())] if is_ours else []

@@ -22,6 +22,18 @@ class Kind(IntEnum):
     PNG = 2
     OTHER = 3
     UNREADABLE = 4
+    # Grey images of 16 or 32 bits, by the number of bits that their values use.
+    USES_8_OF_16, USES_12_OF_16, USES_16_OF_16 = 5, 6, 7
+    USES_8_OF_32, USES_12_OF_32, USES_16_OF_32 = 8, 9, 10
+
+
+_OF_16 = {Kind.USES_8_OF_16: 8, Kind.USES_12_OF_16: 12, Kind.USES_16_OF_16: 16}
+_OF_32 = {Kind.USES_8_OF_32: 8, Kind.USES_12_OF_32: 12, Kind.USES_16_OF_32: 16}
+DEEP_KINDS = list(_OF_16), list(_OF_32)
+# Resampling leaves floats a little outside their range.
+_OVERSHOOT = 0.1
+# Floats whose largest is above 1 and below this would be next to black on the scale of 255.
+_LEAST_PEAK = 16
 
 
 def decode(path: str, kind: int, shrink: int = 1, rows: int | None = None) -> np.ndarray:
@@ -33,16 +45,40 @@ def decode(path: str, kind: int, shrink: int = 1, rows: int | None = None) -> np
         with Image.open(path) as image:
             if shrink > 1:
                 image.draft("RGB", (max(1, image.width // shrink), max(1, image.height // shrink)))
-            return to_rgb(image, turn=kind != Kind.JPEG)
+            return to_rgb(image, kind)
     except (OSError, RuntimeError, SyntaxError, ValueError) as error:
         raise TrainperfError(f"Cannot decode {path}: {error}. Repair or remove it.") from None
 
 
-def to_rgb(image: Image.Image, turn: bool = True) -> np.ndarray:
-    if turn:
+def kind_of(image: Image.Image) -> Kind:
+    """For a file that only Pillow decodes."""
+    if not image.mode.startswith("I"):
+        return Kind.OTHER
+    values = np.asarray(image)
+    low, high = int(values.min()), int(values.max())
+    for kind, bits in (_OF_32 if image.mode == "I" else _OF_16).items():
+        if low >= 0 and high < 1 << bits:
+            return kind
+    raise ValueError(f"its values run from {low} to {high}, and not within 0 to 65535")
+
+
+def to_rgb(image: Image.Image, kind: int) -> np.ndarray:
+    if kind != Kind.JPEG:
         ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    # Pillow's own conversion would clip deep values at 255, and round floats from 0 to 1 to black.
+    if image.mode.startswith("I"):
+        bits = (_OF_16 | _OF_32).get(Kind(kind), 16)
+        image = Image.fromarray((np.asarray(image) >> (bits - 8)).clip(0, 255).astype(np.uint8))
+    elif image.mode == "F":
+        image = Image.fromarray(_floats_as_bytes(np.asarray(image)))
     elif image.mode == "P":
         image = image.convert("RGBA")
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _floats_as_bytes(values: np.ndarray) -> np.ndarray:
+    low, high = float(values.min()), float(values.max())
+    white = 1 if high < _LEAST_PEAK else 255
+    if not -_OVERSHOOT * white <= low <= high <= (1 + _OVERSHOOT) * white:
+        raise ValueError(f"its values run from {low:.4g} to {high:.4g}, and neither from 0 to 1 nor from 0 to 255")
+    return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)

@@ -7,7 +7,7 @@ import zlib
 
 from PIL import Image
 
-from trainperf.data.images.decode import MAX_PIXELS, Kind, to_rgb
+from trainperf.data.images.decode import MAX_PIXELS, Kind, kind_of, to_rgb
 
 Header = tuple[int, int, int]  # height, width, Kind
 _HEAD = 4096
@@ -57,8 +57,9 @@ def _check_size(height: int, width: int) -> None:
 def _decode_fully(path: bytes) -> Header:
     with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
         _check_size(image.height, image.width)
-        height, width, _ = to_rgb(image).shape
-    return height, width, Kind.OTHER
+        kind = kind_of(image)
+        height, width, _ = to_rgb(image, kind).shape
+    return height, width, kind
 
 
 def _jpeg(fd: int, head: bytes, path: bytes) -> Header | None:

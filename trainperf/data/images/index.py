@@ -17,15 +17,24 @@ from pathlib import Path
 import numpy as np
 
 from trainperf import machine
-from trainperf.data.images.decode import Kind
+from trainperf.data.images.decode import DEEP_KINDS, Kind
 from trainperf.data.images.headers import probe, why_unreadable
 from trainperf.errors import ConfigError, TrainperfError
-from trainperf.files import cache_dir, digest, replacing
+from trainperf.files import RESULT_FOLDERS, cache_dir, digest, replacing
 
-_VERSION = 1
+_VERSION = 2
 _CHUNK = 2000
 _EXTENSIONS = tuple(b".jpg .jpeg .jpe .jfif .png .bmp .webp .gif .tif .tiff .ppm .pgm .avif".split())
-_NOT_DATA = (b"__MACOSX", b"@eaDir", b"$RECYCLE.BIN", b"__pycache__", b"lost+found")
+_NOT_DATA: tuple[bytes, ...] = (
+    b"__MACOSX",
+    b"@eaDir",
+    b"$RECYCLE.BIN",
+    b"__pycache__",
+    b"lost+found",
+    b"Thumbs.db",
+    b"desktop.ini",
+)
+_NOT_DATA += tuple(map(os.fsencode, RESULT_FOLDERS))
 
 
 @dataclass(frozen=True)
@@ -65,9 +74,9 @@ class Index:
         return replace(self.select(chosen), whole=self, positions=chosen)
 
 
-def subfolders(root: Path) -> list[Path]:
+def _subfolders(root: Path) -> list[Path]:
     try:
-        return sorted(path for path in root.iterdir() if path.is_dir() and _is_data(os.fsencode(path.name)))
+        return sorted(path for path in root.iterdir() if path.is_dir() and is_data(os.fsencode(path.name)))
     except OSError as error:
         raise ConfigError(f"Cannot read the folder {root}: {error.strerror}.") from None
 
@@ -78,14 +87,17 @@ def index_folder(root: Path) -> Index:
     stored = _load(base)
     classes, names, stamps = [], [], []
     # macOS and Linux spell accents differently.
-    for name, folder in sorted((unicodedata.normalize("NFC", f.name), f) for f in subfolders(root)):
+    for name, folder in sorted((unicodedata.normalize("NFC", f.name), f) for f in _subfolders(root)):
         listing, stamp = _list(base, os.fsencode(folder.name))
         if listing:
             classes.append(name)
             names.append(listing)
             stamps.append(stamp)
     if not classes:
-        raise ConfigError(f"{root} has no class folders with images. Expected files such as {root}/cat/1.jpg.")
+        raise ConfigError(
+            f"{root} has no class folders with images. Expected files such as {root}/cat/1.jpg, "
+            "in JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF."
+        )
     new = [i for i, stamp in enumerate(stamps) if stamp not in stored or Kind.UNREADABLE in stored[stamp][:, 2]]
     fresh = _probe_all(base, [names[i] for i in new])
     probes = stored | {stamps[i]: headers for i, headers in zip(new, fresh, strict=True)}
@@ -99,20 +111,40 @@ def index_folder(root: Path) -> Index:
     return Index(base, classes, blob, starts, labels, table[:, :2], table[:, 2], digest(stamps))
 
 
-def readable(index: Index, skip: bool) -> tuple[Index, int]:
-    """The index without its unreadable files, and their number. Unless `skip`, they are an error."""
+def readable(index: Index, skip: bool) -> tuple[Index, list[str]]:
+    """The index without its unreadable files, and their paths. Unless `skip`, they are an error."""
     bad = np.flatnonzero(index.kinds == Kind.UNREADABLE)
     if not len(bad):
-        return index, 0
+        return index, []
     if skip and len(bad) < len(index):
-        return index.select(np.flatnonzero(index.kinds != Kind.UNREADABLE)), len(bad)
+        return index.select(np.flatnonzero(index.kinds != Kind.UNREADABLE)), [index.path(i) for i in bad]
     named = "; ".join(f"{index.path(i)} ({why_unreadable(os.fsencode(index.path(i)))})" for i in bad[:5])
     more = f", and {len(bad) - 5} more" if len(bad) > 5 else ""
     raise TrainperfError(f"Cannot read {named}{more}. Repair or remove, or set data.skip_unreadable=true.")
 
 
-def _is_data(name: bytes) -> bool:
+def on_one_scale(indexes: list[Index]) -> list[Index]:
+    """Give all 16-bit images the range of the brightest, and all 32-bit ones likewise: a dark image must stay dark."""
+    present = set(np.concatenate([np.unique(index.kinds) for index in indexes]).tolist())
+    for family in DEEP_KINDS:
+        if used := present.intersection(family):
+            indexes = [
+                replace(
+                    index,
+                    kinds=np.where(np.isin(index.kinds, family), max(used), index.kinds),
+                    fingerprint=digest([index.fingerprint, max(used)]),
+                )
+                for index in indexes
+            ]
+    return indexes
+
+
+def is_data(name: bytes) -> bool:
     return not name.startswith(b".") and name not in _NOT_DATA
+
+
+def is_image(name: bytes) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
 
 
 def _list(base: bytes, folder: bytes) -> tuple[bytes, str]:
@@ -132,11 +164,11 @@ def _walk(base: bytes, folder: bytes, above: frozenset[bytes]) -> Iterator[tuple
         with os.scandir(real) as entries:
             files, folders = [], []
             for entry in entries:
-                if not _is_data(entry.name):
+                if not is_data(entry.name):
                     continue
                 if entry.is_dir():
                     folders.append(entry.name)
-                elif entry.name.lower().endswith(_EXTENSIONS):
+                elif is_image(entry.name):
                     files.append(entry.name)
         fd = os.open(real, os.O_RDONLY)
     except OSError as error:
@@ -177,8 +209,8 @@ def _probe_chunk(base: bytes, names: bytes) -> np.ndarray:
     return np.array([probe(base + b"/" + name) for name in names.split(b"\0")[:-1]], np.int32)
 
 
-def _file(base: bytes) -> Path:
-    return cache_dir("index") / f"v{_VERSION}-{hashlib.sha256(base).hexdigest()[:16]}.npz"
+def _file(base: bytes, version: int = _VERSION) -> Path:
+    return cache_dir("index") / f"v{version}-{hashlib.sha256(base).hexdigest()[:16]}.npz"
 
 
 def _load(base: bytes) -> dict[str, np.ndarray]:
@@ -194,3 +226,4 @@ def _store(base: bytes, stamps: list[str], counts: list[int], table: np.ndarray)
     # Without a place to keep it, the index is only built again next time.
     with contextlib.suppress(TrainperfError), replacing(_file(base)) as file:
         np.savez(file, stamps=stamps, counts=counts, table=table)
+        _file(base, _VERSION - 1).unlink(missing_ok=True)

@@ -8,18 +8,21 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
 
 from trainperf.data.images.image_loader import ImageLoader
-from trainperf.data.images.index import Index, index_folder, readable, subfolders
+from trainperf.data.images.index import Index, index_folder, on_one_scale, readable
+from trainperf.data.images.layout import Layout, files_left_out, find_layout, listed
 from trainperf.data.images.plan import Plan
 from trainperf.data.images.sources import Files, Source
+from trainperf.data.left_out import LeftOut
 from trainperf.data.transforms.crops import Transform
 from trainperf.errors import ConfigError
 from trainperf.rules import Split
 from trainperf.settings import Settings
-from trainperf.values import parsed, whole
+from trainperf.values import choice, optional, parsed, whole
 
-_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_NAMED_CLASSES = 10
 
 
 class ImageDataModule(LightningDataModule):
@@ -68,8 +71,9 @@ class ImageDataModule(LightningDataModule):
 class ImageFolderDataModule(ImageDataModule):
     """Images in class folders, the same under either loader and any cache. See docs/data.md.
 
-    `root` holds `train/` and `val/` (or `valid`, `validation`, `test`), or plain class folders, of which
-    `val_fraction` is set aside by `seed`. An unset `seed` is the one given to `seed_everything`, or 0.
+    `root` holds splits such as `train/` and `val/`, or plain class folders, of which `val_fraction` is set aside by
+    `seed`. An unset `seed` is the one given to `seed_everything`, or 0. With `layout="classes"`, the folders in
+    `root` are the classes, whatever they look like.
     """
 
     def __init__(
@@ -89,6 +93,7 @@ class ImageFolderDataModule(ImageDataModule):
         flip: bool = True,
         drop_last: bool = False,
         skip_unreadable: bool = False,
+        layout: str | None = None,
     ) -> None:
         if not 0 <= val_fraction < 1:
             raise ConfigError(f"val_fraction={val_fraction} is not valid: use a number from 0 to below 1.")
@@ -99,7 +104,10 @@ class ImageFolderDataModule(ImageDataModule):
         super().__init__(Transform(parsed("size", size, whole(1, 8192)), min_area, flip), settings, seed, drop_last)
         self.root = Path(root).expanduser()
         self.val_fraction, self.skip_unreadable = val_fraction, skip_unreadable
-        self.skipped = 0
+        self.layout = parsed("layout", layout, optional(choice("auto", "classes")))
+        self.skipped = 0  # unreadable files
+        self.left_out = 0  # those, and the files of other formats or outside the splits
+        self.data_notes: list[str] = []
         self._sources: tuple[Files, Files | None] | None = None
 
     @property
@@ -112,23 +120,41 @@ class ImageFolderDataModule(ImageDataModule):
 
     def sources(self) -> tuple[Files, Files | None]:
         if self._sources is None:
-            folders = {folder.name.lower(): folder for folder in subfolders(self.root)}
-            # Vehicles may well include a class called `train`; a split holds folders, and not only images.
-            is_split = "train" in folders and bool(subfolders(folders["train"]))
-            held_out = [folders[name] for name in _VALIDATION_NAMES if is_split and name in folders]
-            held_out = [folder for folder in held_out if folder.name.lower() != "test" or subfolders(folder)]
-            self.skipped = 0
-            train = self._index(folders["train"] if is_split else self.root)
+            layout = Layout(self.root) if self.layout == "classes" else find_layout(self.root)
+            left_out = LeftOut()
+            train, *held_out = on_one_scale(
+                [self._index(path, left_out) for path in (layout.train, layout.val) if path]
+            )
+            self.skipped = left_out.count
             if held_out:
-                val = _relabelled(self._index(held_out[0]), train.classes)
+                val = _relabelled(held_out[0], train.classes)
             else:
                 train, val = _split(train, self.val_fraction, self.seed)
+            self._describe(layout, train, val, left_out)
             self._sources = Files(train), Files(val) if len(val) else None
         return self._sources
 
-    def _index(self, folder: Path) -> Index:
-        index, skipped = readable(index_folder(folder), self.skip_unreadable)
-        self.skipped += skipped
+    def _describe(self, layout: Layout, train: Index, val: Index, left_out: LeftOut) -> None:
+        def place(folder: Path) -> str:
+            return f"{folder.relative_to(self.root)}/"
+
+        for path, why in files_left_out(self.root, layout):
+            left_out.add(os.path.relpath(path, self.root), why)
+        self.left_out = left_out.count
+        trained = (
+            f"{len(train):,} images in {place(layout.train)}" if layout.train != self.root else f"{len(train):,} images"
+        )
+        validated = f"{len(val):,} in {place(layout.val)}" if layout.val else f"{len(val):,} set aside from them"
+        self.data_notes = [
+            f"Classes ({len(train.classes):,}): {listed(train.classes, _NAMED_CLASSES)}. "
+            f"Training: {trained}. Validation: {validated}. {left_out.sentence()}"
+        ]
+        rank_zero_info(self.data_notes[0])
+
+    def _index(self, folder: Path, left_out: LeftOut) -> Index:
+        index, unreadable = readable(index_folder(folder), self.skip_unreadable)
+        for path in unreadable:
+            left_out.add(os.path.relpath(path, self.root.resolve()), "unreadable")
         return index
 
 

@@ -67,7 +67,7 @@ class _Image(Picture):
 
     def encoded(self) -> np.ndarray | None:
         # On the other kinds DALI would fail, or give other colours.
-        if isinstance(self.files, Cached) or self.files.index.kinds[self.i] == Kind.OTHER:
+        if isinstance(self.files, Cached) or self.files.index.kinds[self.i] >= Kind.OTHER:
             return None
         return np.fromfile(self.files.index.path(self.i), np.uint8)
 

@@ -106,9 +106,7 @@ def _describe(result: Result, trainer: Any, workload: Workload) -> None:
     if result.metrics.get(metrics.SKIPPED_STEPS, 0) >= monitor.steps:
         result.notes.append("fp16 skipped every step while it looked for a loss scale, so nothing was learned.")
     if getattr(data, "skip_unreadable", False) is True:
-        skipped = result.metrics[metrics.SKIPPED_FILES] = getattr(data, "skipped", 0)
-        if skipped:
-            result.notes.append(Note(f"Unreadable files left out: {skipped}.", NoteKind.DATA))
+        result.metrics[metrics.SKIPPED_FILES] = getattr(data, "skipped", 0)
     if getattr(data, "synthetic", False) is True:
         text = "Synthetic data: there is no accuracy, and no cost of reading or decoding files."
         result.notes.append(Note(text, NoteKind.DATA))

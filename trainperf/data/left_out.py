@@ -1,0 +1,28 @@
+"""A tally of the files of a data set that are not trained on, for telling the user."""
+
+from collections import Counter
+
+_REASONS, _EXAMPLES = 8, 3
+
+
+class LeftOut:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = {}
+
+    @property
+    def count(self) -> int:
+        return self._counts.total()
+
+    def add(self, name: str, reason: str) -> None:
+        self._counts[reason] += 1
+        self._examples[reason] = sorted([*self._examples.get(reason, []), name])[:_EXAMPLES]
+
+    def sentence(self) -> str:
+        parts = []
+        for reason, count in sorted(self._counts.items(), key=lambda item: (-item[1], item[0]))[:_REASONS]:
+            more = ", ..." if count > _EXAMPLES else ""
+            parts.append(f"{count:,} {reason} ({', '.join(self._examples[reason])}{more})")
+        if len(self._counts) > _REASONS:
+            parts.append("and others")
+        return f"Files left out: {self.count:,}" + (f", of which {'; '.join(parts)}." if parts else ".")
