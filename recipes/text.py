@@ -1,8 +1,5 @@
 """Text as bytes: any language works, and no tokenizer has to be fetched."""
 
-import codecs
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -10,17 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from trainperf.errors import ConfigError
-from trainperf.files import cache_dir, digest, replacing
+from trainperf.recipes.corpus import read_corpus
 
 VOCABULARY = 256
 IGNORED = -100
-_VERSION = 1
+VALIDATION_BYTES = 250_000
 _VALIDATION_SHARE = 0.1
-_CHUNK = 1 << 20
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 
 
 class Windows(Dataset[dict[str, torch.Tensor]]):
@@ -41,17 +36,33 @@ class Windows(Dataset[dict[str, torch.Tensor]]):
 
 
 class TextData(LightningDataModule):
-    """Trains on the start of a text and validates on its last tenth."""
+    """Trains on the start of a text and validates on its last tenth, or on `val_bytes` spread evenly over that."""
 
     epochs_to_train = 1
 
-    def __init__(self, text: np.ndarray, context: int = 128, batch_size: int = 16, synthetic: bool = False) -> None:
+    def __init__(
+        self,
+        text: np.ndarray,
+        context: int = 128,
+        batch_size: int = 16,
+        synthetic: bool = False,
+        val_bytes: int | None = None,
+    ) -> None:
         super().__init__()
         cut = len(text) - max(2, int(_VALIDATION_SHARE * len(text)))
         if cut < 2:
             raise ConfigError(f"The text has {len(text)} bytes, too few to train and validate on.")
-        self.train, self.val = Windows(text[:cut], context), Windows(text[cut:], context)
         self.context, self.batch_size, self.synthetic = context, batch_size, synthetic
+        self.train, held_out = Windows(text[:cut], context), Windows(text[cut:], context)
+        self.val: Windows | Subset[dict[str, torch.Tensor]] = held_out
+        self.data_notes: list[str] = []
+        windows = -(-(val_bytes or VALIDATION_BYTES) // context)
+        if windows < len(held_out):
+            self.val = Subset(held_out, [i * len(held_out) // windows for i in range(windows)])
+            self.data_notes.append(
+                f"Validation is capped at {windows * context:,} bytes, spread over the last {len(text) - cut:,} "
+                "of the text. data.val_bytes sets the cap."
+            )
 
     def train_dataloader(self) -> DataLoader[Any]:
         return DataLoader(self.train, self.batch_size, shuffle=True)
@@ -66,6 +77,7 @@ def text_data(
     size: int = 128,
     encoding: str | None = None,
     samples: int = 1024,
+    val_bytes: int | None = None,
     **image_keys: Any,
 ) -> TextData:
     if name == "synthetic":
@@ -75,71 +87,13 @@ def text_data(
     if name != "text":
         raise ConfigError(f"recipe=gpt trains on data=text or data=synthetic, and not on data={name}.")
     if root is None:  # the Python language reference, which ships with CPython
-        return TextData(np.frombuffer("\n".join(topics.values()).encode(), np.uint8), size)
-    return TextData(read_text(Path(root).expanduser(), encoding), size)
+        return TextData(np.frombuffer("\n".join(topics.values()).encode(), np.uint8), size, val_bytes=val_bytes)
+    text, notes = read_corpus(Path(root).expanduser(), encoding)
+    data = TextData(text, size, val_bytes=val_bytes)
+    data.data_notes[:0] = notes
+    return data
 
 
 def read_text(root: Path, encoding: str | None = None) -> np.ndarray:
     """A file, or all text files in a folder, as UTF-8 with plain line ends, memory-mapped from the cache."""
-    paths = [root] if root.is_file() else sorted(_files(root))
-    stamp = digest([encoding, [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]])
-    name = digest(root.resolve())
-    cached = cache_dir("text") / f"{name}-v{_VERSION}-{stamp}.bin"
-    if not cached.exists():
-        for outdated in cached.parent.glob(f"{name}-*.bin"):
-            outdated.unlink(missing_ok=True)
-        with replacing(cached) as out:
-            for path in paths:
-                for chunk in _chunks(path, encoding):
-                    out.write(chunk.encode())
-    if not cached.stat().st_size:
-        raise ConfigError(f"data.root={root} holds no text.")
-    return np.memmap(cached, np.uint8, "r")
-
-
-def _files(root: Path) -> Iterator[Path]:
-    for folder, folders, names in os.walk(root):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        yield from (path for name in names if not name.startswith(".") and (path := Path(folder, name)).is_file())
-
-
-def _chunks(path: Path, encoding: str | None) -> Iterator[str]:
-    """Nothing for a file that is not text. Each file's last line is ended."""
-    encoding = encoding or _encoding_of(path)
-    if encoding is None:
-        return
-    last = "\n"
-    try:
-        with path.open(encoding=encoding) as file:
-            while chunk := file.read(_CHUNK):
-                last = chunk[-1]
-                yield chunk
-    except (UnicodeError, LookupError) as error:
-        raise ConfigError(f"Cannot read {path} as {encoding}: {error}. Name its encoding with data.encoding.") from None
-    yield "" if last == "\n" else "\n"
-
-
-def _encoding_of(path: Path) -> str | None:
-    from charset_normalizer import from_bytes
-
-    with path.open("rb") as file:
-        head = file.read(_CHUNK)
-        for name, marks in _MARKS.items():
-            if head.startswith(marks):
-                return name
-        if b"\0" in head:  # binary, or UTF-16 without its mark
-            guess = from_bytes(head, cp_isolation=["utf_16_le", "utf_16_be"]).best()
-            return guess.encoding if guess and head.count(0) > len(head) / 10 else None
-        decoder, chunk = codecs.getincrementaldecoder("utf-8")(), head
-        try:
-            while chunk:
-                decoder.decode(chunk)
-                chunk = file.read(_CHUNK)
-            return "utf-8-sig"
-        except UnicodeDecodeError:
-            sample = chunk[: chunk.rfind(b"\n") + 1] or chunk
-    guesses = from_bytes(sample)
-    best = guesses.best()
-    # Mostly ASCII with a few accents fits many code pages about equally, and Windows' Western one is the likeliest.
-    western = sum(byte > 127 for byte in sample) < len(sample) / 5 and not set(sample) & {0x81, 0x8D, 0x8F, 0x90, 0x9D}
-    return "cp1252" if western else best.encoding if best else None
+    return read_corpus(root, encoding)[0]

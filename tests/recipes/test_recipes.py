@@ -1,5 +1,7 @@
+import gzip
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from helpers import fit, trial
 
 from trainperf import ConfigError
 from trainperf.recipes import convnet, gpt, images, resnet, text, vit
+from trainperf.worker import recorder
 
 FASHION = "/usr/share/datasets/fashion-mnist"
 needs_fashion = pytest.mark.skipif(not Path(FASHION).is_dir(), reason="needs Debian's dataset-fashion-mnist")
@@ -129,6 +132,73 @@ def test_a_folder_of_text():
     assert isinstance(corpus, np.memmap) and bytes(corpus) == b"one\ntwo\n"
     Path("notes/a.txt").write_text("three")
     assert bytes(text.read_text(Path("notes"))) == b"three\ntwo\n"
+
+
+def test_a_stray_byte_in_utf8_is_named_with_its_offset():
+    english = "It\u2019s a café.\n" + "It was the best of times, it was the worst of times.\n" * 50
+    for sound in (english, "Все счастливые семьи похожи друг на друга.\n" * 30_000, "吾輩は猫である。\n" * 3):  # noqa: RUF001
+        Path("a.txt").write_bytes(sound.encode() + b"\xe9 and on\n")
+        for encoding in (None, "utf-8"):
+            with pytest.raises(ConfigError, match=rf"a\.txt: byte 0xe9 at offset {len(sound.encode())} "):
+                text.read_text(Path("a.txt"), encoding)
+
+
+def test_every_file_of_a_folder_is_read_or_named():
+    for folder in ("notes", "elsewhere"):
+        Path(folder).mkdir()
+    line = "It was the best of times, it was the worst of times.\n" * 4
+    files = {
+        "notes/a.txt.gz": gzip.compress(b"packed\n"),
+        "notes/b.txt": f"{line}\0{line}".encode(),
+        "notes/c.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        "notes/d.txt": "Größe und Maß für die Straße.\n".encode("cp1252"),
+        "notes/empty.txt": b"",
+        "elsewhere/e.txt": b"a +AOk- b",
+    }
+    for name, content in files.items():
+        Path(name).write_bytes(content)
+    for name, target in {"linked": "../elsewhere", "loop": ".", "gone.txt": "nowhere"}.items():
+        Path("notes", name).symlink_to(target)
+    for _ in ("converted", "from the cache"):
+        read, guessed = text.text_data(root="notes").data_notes
+        assert "left out: 2" in read and "c.png" in read and "gone.txt" in read
+        assert "cp1252" in guessed and "d.txt" in guessed
+    expected = f"packed\n{line}\0{line}Größe und Maß für die Straße.\na +AOk- b\n"
+    assert bytes(text.read_text(Path("notes"))).decode() == expected
+    Path("notes/a.txt.gz").write_bytes(files["notes/a.txt.gz"][:-9])
+    with pytest.raises(ConfigError, match=r"a\.txt\.gz"):
+        text.read_text(Path("notes"))
+    with pytest.raises(ConfigError, match="is not an encoding"):
+        text.read_text(Path("notes/b.txt"), "utf-9")
+
+
+@pytest.mark.parametrize("start", ["plain text", "猫猫猫猫"])
+def test_utf8_that_goes_on_past_the_sample(start, monkeypatch):
+    monkeypatch.setattr("trainperf.recipes.corpus._SAMPLE", 100)
+    Path("a.txt").write_text(content := start * 20 + "猫\n")
+    assert bytes(text.read_text(Path("a.txt"))).decode() == content
+
+
+def test_validation_on_a_large_text_is_capped_and_says_so():
+    gigabyte = np.broadcast_to(np.uint8(0), 10**9)
+    data = text.TextData(gigabyte)
+    assert len(data.val_dataloader()) == 123 and "capped at 250,112 bytes" in data.data_notes[0]
+    assert data.val.indices[-1] > 0.999 * len(data.val.dataset)
+    assert len(text.TextData(gigabyte, val_bytes=10**9).val_dataloader()) == 48_829
+
+
+def test_the_cap_can_be_set_and_is_among_the_notes(work):
+    Path("a.txt").write_text("It was the best of times.\n" * 40_000)
+    data = {"root": str(Path("a.txt").resolve()), "size": 8, "val_bytes": 1600}
+    result = work(trial("trainperf.recipes.gpt:build", {"batch_size": 1}, {"data": data}, max_steps=1))
+    assert result.metrics["val/samples"] == 200 and any("capped at 1,600 bytes" in note for note in result.notes)
+
+
+def test_the_progress_of_a_validation_is_reported(monkeypatch):
+    monkeypatch.setattr(recorder, "_PROGRESS_SECONDS", -1)
+    trainer = SimpleNamespace(sanity_checking=False, num_val_batches=[1200])
+    recorder.Recorder(recorder.EventLog(Path("events")), False).on_validation_batch_end(trainer, None, None, None, 6)
+    assert "validating, batch 7 of 1,200" in Path("events").read_text()
 
 
 @pytest.mark.parametrize("length", [2, 8, 9, 10, 17])

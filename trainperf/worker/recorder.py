@@ -87,6 +87,15 @@ class Recorder(Callback):
         if self.monitor.loss is not None and not math.isfinite(self.monitor.loss):
             raise Diverged(f"The loss was {self.monitor.loss} by step {self.monitor.steps}. Try a lower learning rate.")
 
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, index: int, dataloader_idx: int = 0
+    ) -> None:
+        if time.monotonic() - self._reported > _PROGRESS_SECONDS and not trainer.sanity_checking:
+            total = trainer.num_val_batches[dataloader_idx]
+            of_total = f" of {total:,}" if math.isfinite(total) else ""
+            self.log_file.write(phase=f"validating, batch {index + 1:,}{of_total}")
+            self._reported = time.monotonic()
+
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
