@@ -71,6 +71,11 @@ class Ledger:
         self.record(**{key: DEFAULTS[key]})
         self.no_effect[key] = reason
 
+    def resume(self, key: str) -> None:
+        """A setting that was skipped has found something to change after all."""
+        self.record(**{key: getattr(self.asked, key)})
+        self.no_effect.pop(key, None)
+
     def note_override(self, key: str, own: Any) -> None:
         """Say so if the key was given, and what runs is not the project's own choice."""
         if key in self.asked.given() and getattr(self.applied, key) != own:

@@ -29,6 +29,7 @@ class Seen:
     input_is_nhwc: bool = False
     layer_calls: int = 0  # of one layer inside the first block
     layer_batch: int = 0
+    layer_length: int = 0  # the second dimension of its output
     layer_dtype: str = ""
 
     # Of the training loader.

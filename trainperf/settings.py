@@ -59,6 +59,12 @@ class Settings:
         "NHWC layout for convolution weights and inputs",
         Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
     )
+    trim_padding: bool = setting(
+        False,
+        flag,
+        "cut the last columns of a batch where they are padding in every row",
+        Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
+    )
     checkpointing: str = setting(
         "none",
         choice("none", "selective", "full", aliases=_when_on("full")),

@@ -38,7 +38,8 @@ def largest_micro_batch(attach: Callable[..., Any], trainer: Any, loaders: Loade
     def peak(micro: int) -> float:
         # Two pieces show what accumulating costs.
         share = min(2 * micro, whole)
-        settings = without_input_settings(loaders.asked).without("compile")
+        # Untrimmed, since a later batch may have no padding to cut.
+        settings = without_input_settings(loaders.asked).without("compile", "trim_padding")
         settings = settings.with_changes(batch_size=share * world.ranks, micro_batch_size=micro)
         side = _like(trainer)
         monitor = attach(None, side, settings, trainer.trainperf.blocks).monitor

@@ -29,6 +29,7 @@ from trainperf.trainer.partial_use import allow_partial_use
 from trainperf.trainer.placement import Placement
 from trainperf.trainer.sharding import Sharded
 from trainperf.trainer.splitting.step import split_steps
+from trainperf.trainer.trimming.steps import Trimmer
 from trainperf.trainer.world import World
 
 # What torch says when /dev/shm is full: as it reserves a batch, as it writes one, and as a worker dies of it.
@@ -45,6 +46,7 @@ def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[A
     ledger = attachment.ledger
     world = World(trainer, attachment.own_placement, settings.tensor_parallel)
     loaders, techniques = Loaders(world, ledger, undo), Techniques(ledger, undo)
+    trimmer = Trimmer(loaders)
     _settle_precision(trainer, attachment)
     _record_placement(trainer, attachment)
     attachment.monitor.watch(undo, loaders)
@@ -64,6 +66,8 @@ def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[A
         if settings.micro_batch_size == "auto" and fitting:
             loaders.limit_micro_batches(size_micro_batches(trainer, loaders))
         _prepare_model(trainer, techniques, loaders)
+        if settings.trim_padding:
+            trimmer.cover_evaluation(undo)
         original(trainer)
 
     @internals.around_loader_preparation(undo, trainer)
@@ -80,6 +84,8 @@ def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[A
         if not started:  # Lightning's tuners run the loop more than once
             started = True
             _prepare_steps(trainer, techniques, loaders)
+            if settings.trim_padding:  # around the splitting, which so sees a batch that is trimmed already
+                trimmer.cover_training(undo)
         original()
 
 

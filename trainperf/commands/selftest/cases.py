@@ -61,6 +61,12 @@ CASES = [
     ),
     Case({"precision": "tf32"}, lambda seen, _: seen.tf32, 0.005, needs_gpu=True, optional=True),
     Case({"channels_last": True}, lambda seen, _: seen.weight_is_nhwc and seen.input_is_nhwc),
+    Case({"trim_padding": True}, lambda seen, _: seen.layer_length == 8, project="sentences"),
+    Case(
+        {"trim_padding": True, "micro_batch_size": 2, "devices": 2, "strategy": "fsdp"},
+        lambda seen, _: (seen.layer_length, seen.layer_batch, seen.sharded) == (8, 2, True),
+        project="sentences",
+    ),
     Case({"checkpointing": "full"}, lambda seen, _: seen.layer_calls == 2, 0, args={"dropout": 0.3}),
     Case({"checkpointing": "selective"}, lambda seen, _: seen.layer_calls == 2, 0),
     Case({"batch_size": 6}, lambda seen, _: seen.batch == 6, 0),

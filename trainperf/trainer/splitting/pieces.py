@@ -1,7 +1,6 @@
 """Cut a batch of any shape into pieces that hold some of its samples."""
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from trainperf.data.loaders.tap import Arrival
 from trainperf.data.spans import Span
 from trainperf.errors import Unsupported
+from trainperf.techniques.members import members_of, with_members
 from trainperf.techniques.places import same
 
 # The way to a member of a batch, and the dimension along which its samples lie; None if all samples share it.
@@ -48,44 +48,19 @@ class Cutter:
         return piece
 
 
+def some_samples(batch: Any, samples: int, span: Span) -> Any:
+    """Of a batch that has `samples` of them, cut by its shapes alone."""
+    return _slice(batch, samples, span, {}, ())
+
+
 def with_tensors_copied(batch: Any, depth: int = _MAX_DEPTH) -> Any:
     """For a pass that must leave no trace, since a step may change its batch in place."""
     if isinstance(batch, torch.Tensor):
         return batch.clone() if not batch.requires_grad else batch.detach().clone().requires_grad_()
     if callable(batch) and hasattr(batch, "clone"):  # as graph batches are; other callables hold no samples
         return batch.clone()
-    members = _members(batch) if depth else {}
-    return _rebuilt(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
-
-
-def _members(node: Any) -> dict[Any, Any]:
-    if isinstance(node, Mapping):
-        return dict(node)
-    if isinstance(node, list | tuple):
-        return dict(enumerate(node))
-    if isinstance(node, torch.Tensor | np.ndarray) or callable(node):
-        return {}
-    slots = [name for name in getattr(type(node), "__slots__", ()) if hasattr(node, name)]
-    return {name: getattr(node, name) for name in slots} | getattr(node, "__dict__", {})
-
-
-def _rebuilt(node: Any, members: dict[Any, Any]) -> Any:
-    """A copy of `node` with these members, or `node` itself if they are its own."""
-    before = _members(node) if members else {}
-    changed = {key: member for key, member in members.items() if member is not before[key]}
-    if not changed:
-        return node
-    if isinstance(node, list | tuple):
-        return type(node)(*members.values()) if hasattr(node, "_fields") else type(node)(members.values())
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return members
-    rebuilt = copy.copy(node)
-    for key, member in changed.items():
-        if isinstance(rebuilt, MutableMapping):
-            rebuilt[key] = member
-        else:
-            object.__setattr__(rebuilt, key, member)  # dataclasses may be frozen
-    return rebuilt
+    members = members_of(batch) if depth else {}
+    return with_members(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
 
 
 def _find_dims(whole: Any, samples: int, part: Any, fewer: int, dims: SampleDims, path: Path) -> bool:
@@ -103,7 +78,7 @@ def _find_dims(whole: Any, samples: int, part: Any, fewer: int, dims: SampleDims
         dims[path] = 0 if (len(whole), len(part)) == (samples, fewer) else None
         if dims[path] == 0:
             return True
-    members, others = _members(whole), _members(part)
+    members, others = members_of(whole), members_of(part)
     if not members:
         return not isinstance(whole, int | float) or whole == part
     return members.keys() == others.keys() and all(
@@ -122,8 +97,10 @@ def _slice(node: Any, samples: int, span: Span, dims: SampleDims, path: Path) ->
         return piece.contiguous() if dim and isinstance(piece, torch.Tensor) else piece
     if isinstance(node, list | tuple) and dim == 0 and len(node) == samples:
         return node[slice(*span)]
-    members = _members(node) if len(path) < _MAX_DEPTH else {}
-    return _rebuilt(node, {key: _slice(member, samples, span, dims, (*path, key)) for key, member in members.items()})
+    members = members_of(node) if len(path) < _MAX_DEPTH else {}
+    return with_members(
+        node, {key: _slice(member, samples, span, dims, (*path, key)) for key, member in members.items()}
+    )
 
 
 def _likely_dim(node: Any, samples: int) -> int | None:
@@ -141,4 +118,4 @@ def _holds_samples(node: Any, samples: int, depth: int = _MAX_DEPTH) -> bool:
         return node.shape[:1] == (samples,)
     if isinstance(node, list | tuple) and len(node) == samples:
         return True
-    return depth > 0 and any(_holds_samples(member, samples, depth - 1) for member in _members(node).values())
+    return depth > 0 and any(_holds_samples(member, samples, depth - 1) for member in members_of(node).values())

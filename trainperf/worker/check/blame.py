@@ -19,6 +19,7 @@ _BY_DIFFERENCE = {
 _BY_SETTING = {
     "precision": "values that overflow or vanish in this format",
     "channels_last": "code that depends on how a tensor is laid out in memory",
+    "trim_padding": "a step that reads its padding only in some batches or epochs, or that reads the length",
     "compile": "Python state or side effects that compiled code does not follow",
     "attention": "a mask or a bias that this kernel treats differently",
     "fused_optimizer": "an update that the fused kernel makes differently, as for a gradient that first appears late",

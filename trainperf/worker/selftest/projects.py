@@ -114,6 +114,44 @@ def transformer() -> tuple[Any, ...]:
     return Classifier(_Attending(), _Attending(), nn.Flatten(), nn.Linear(8 * 32, _CLASSES)), *_loaders((8, 32), 8)
 
 
+class _Reading(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.watched = nn.Linear(16, 3 * 16)
+
+    def forward(self, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.watched(x)[:, None].chunk(3, -1)
+        return x + functional.scaled_dot_product_attention(query, key, value, mask[:, None, None])[:, 0]
+
+
+class Sentences(Classifier):
+    """Its batches are tokens, their mask and the classes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(20, 16), nn.Linear(16, _CLASSES)
+        self.blocks = nn.ModuleList([_Reading(), _Reading()])
+
+    def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        hidden = self.embedding(tokens)
+        for block in self.blocks:
+            hidden = block(hidden, mask)
+        return self.head(hidden[:, 0])
+
+    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+        return functional.cross_entropy(self(*batch[:2]), batch[2])
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("val_loss", self.training_step(batch, batch_idx), batch_size=len(batch[2]))
+
+
+def sentences() -> tuple[Any, ...]:
+    """Of 3 to 7 tokens, padded to 32."""
+    mask = torch.arange(32) < torch.randint(3, 8, (24, 1))
+    samples = TensorDataset(torch.randint(1, 20, (24, 32)) * mask, mask, torch.randint(_CLASSES, (24,)))
+    return Sentences(), DataLoader(samples, 8, shuffle=True), DataLoader(samples, 8)
+
+
 def _photo_folder() -> Path:
     root = Path(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir()))  # it goes when the fork server does
     for seed in range(2 * _CLASSES):

@@ -24,7 +24,7 @@ class Spy(Callback):
         self.seen, self._settings = Seen(), settings
         self._workers: set[int] = set()
         # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
-        self._outputs: queue.SimpleQueue[tuple[int, torch.dtype]] = queue.SimpleQueue()
+        self._outputs: queue.SimpleQueue[tuple[torch.Size, torch.dtype]] = queue.SimpleQueue()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         seen, device, weights = self.seen, pl_module.device, list(pl_module.parameters())
@@ -38,7 +38,7 @@ class Spy(Callback):
         layer = next((module.watched for module in pl_module.modules() if hasattr(module, "watched")), None)
         if layer and self._settings.compile == "none":  # a hook would break the compiled graph
             outputs = self._outputs
-            layer.register_forward_hook(lambda _, args, output: outputs.put((len(output), output.dtype)))
+            layer.register_forward_hook(lambda _, args, output: outputs.put((output.shape, output.dtype)))
 
     def _look_at(self, loader: Any) -> None:
         if isinstance(loader, ImageLoader):
@@ -65,7 +65,8 @@ class Spy(Callback):
         if self._settings.loader == "dali" and not seen.dali:
             seen.dali = any(type(thing).__module__ == "nvidia.dali.pipeline" for thing in gc.get_objects())
         if outputs and not seen.layer_calls:
-            seen.layer_calls, seen.layer_batch, seen.layer_dtype = len(outputs), outputs[-1][0], str(outputs[0][1])
+            seen.layer_calls, seen.layer_dtype = len(outputs), str(outputs[0][1])
+            seen.layer_batch, seen.layer_length = outputs[-1][0][:2]
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.seen.steps, self.seen.compiled = trainer.global_step, compilations() > 0
