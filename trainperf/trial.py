@@ -178,6 +178,15 @@ class Result:
     # A digest of what the seed decides. Runs whose seeds differ and whose digests do not are one seed, run twice.
     seed_digest: str | None = None
     equivalence: Equivalence | None = None
+    # Digests by name, under `code`, `data` and `hidden` (the config's hidden values). Empty in older results.
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+    # The module logs its accuracy in percent, so `val/accuracy` is a hundredth of what it logged.
+    logs_percent: bool = False
+
+    def changed_inputs(self, other: "Result", kind: str) -> list[str]:
+        """The names of that kind that both results know, and whose content differs."""
+        here, there = self.inputs.get(kind, {}), other.inputs.get(kind, {})
+        return [name for name in here if there.get(name, here[name]) != here[name]]
 
     @property
     def ran(self) -> Applied:

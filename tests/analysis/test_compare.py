@@ -5,15 +5,17 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import browser, stored_runs
+from helpers import PROJECTS, browser, stored_runs, trial
 
 import trainperf
 from trainperf import Settings
 from trainperf.cli.main import main
+from trainperf.report.comparison import as_csv, as_markdown
+from trainperf.supervisor.session import Session
 from trainperf.tracking.spool import Spool
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
-from trainperf.trial import Result
+from trainperf.trial import Options, Result
 
 NASTY = "=cmd|'/c' \"x\" <img src=x onerror=document.title='run'> $\\frac$ [red]"
 
@@ -92,6 +94,69 @@ def test_what_is_not_comparable_is_said_and_never_recommended():
     )
     assert "torch 3 against 2" in found.rows[1].notes[0] and "data.size 8 against unset" in found.rows[2].notes[0]
     assert not found.overrides
+
+
+def version(runs, **kinds):
+    for run in runs:
+        run.inputs = {kind: {"a.py" if kind == "code" else "a.csv": content} for kind, content in kinds.items()}
+    return runs
+
+
+@pytest.mark.parametrize("kind", ["code", "data", "hidden"])
+def test_a_setting_gets_no_credit_for_another_change(kind):
+    found = trainperf.compare(version(seeds(100), **{kind: "1"}), version(seeds(515, threads=1), **{kind: "2"}))
+    assert (found.rows[1].speedup, found.rows[1].changed, found.overrides) == (None, [kind], [])
+    assert "differs" in found.rows[1].notes[0] and not re.search(r"\d\.\d\dx", as_markdown(found))
+    pooled = trainperf.compare(version(seeds(100), **{kind: "1"}), version(seeds(515), **{kind: "2"}))
+    assert [(row.label, row.runs) for row in pooled.rows] == [("defaults", 3), (f"{kind}_version=2", 3)]
+
+
+def test_an_edit_alone_has_its_ratio_and_can_fail_a_gate():
+    found = trainperf.compare(version(seeds(100), code="1"), version(seeds(50), code="2"), fail_if_slower="5%")
+    assert found.rows[1].speedup == pytest.approx(0.5) and "50.0% slower" in found.failures[0]
+
+
+def test_a_sweep_that_was_repeated_after_an_edit_is_judged_as_it_is_now():
+    before = version(seeds(100) + seeds(200, threads=1), code="1")
+    found = trainperf.compare(before, version(seeds(100) + seeds(150, workers=1), code="2"))
+    assert (found.rows[0].label, found.overrides) == ("code_version=2", ["workers=1"])
+
+
+def test_another_workload_has_no_ratio_in_a_table():
+    found = trainperf.compare(seeds(100), seeds(300, config={"data.size": 8}))
+    assert not re.search(r"\d\.\d\dx", as_markdown(found)) and "other work" in as_markdown(found)
+    assert [row["speedup"] for row in csv.DictReader(io.StringIO(as_csv(found)))] == ["1.0", ""]
+
+
+def test_an_unset_key_that_an_older_run_lacks_is_the_same_workload():
+    assert [row.runs for row in trainperf.compare(seeds(100), seeds(100, config={"data.layout": None})).rows] == [6]
+
+
+def test_percentages_near_one_are_on_one_scale():
+    above, below = result(100, 0.012), result(200, 0.9, threads=1)
+    above.logs_percent = True
+    rows = trainperf.compare(above, below).rows
+    assert [row.quality for row in rows] == pytest.approx([0.012, 0.009]) and rows[1].quality_diff < 0
+    assert below.quality == 0.9  # the caller's own is left alone
+    version([above], code="1"), version([below], code="2")
+    assert trainperf.compare(above, below).rows[1].quality == 0.9
+
+
+@pytest.mark.slow
+def test_a_session_puts_its_trials_on_one_scale_in_the_store_too():
+    Path("train.py").write_text(
+        f"import runpy\nmlp = runpy.run_path({str(PROJECTS)!r})['mlp']\n"
+        "def build(percent):\n"
+        "    module, *data = mlp()\n"
+        "    type(module).validation_step = lambda self, *_: self.log('val_acc', percent)\n"
+        "    return module, *data\n"
+    )
+    with Session(Options()) as session:
+        for percent in (0.9, 1.2, 0.8):
+            session.run(trial(f"{Path.cwd()}/train.py:build", args={"percent": percent}, save="none"), "a run")
+    expected = pytest.approx([0.009, 0.012, 0.008])
+    assert [run.quality for run in session.results] == expected
+    assert [row.quality for row in trainperf.compare().rows] == expected
 
 
 def test_a_setting_without_effect_cannot_win():

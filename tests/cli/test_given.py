@@ -10,7 +10,7 @@ import yaml
 
 from trainperf.cli.compose import Composer
 from trainperf.cli.main import main
-from trainperf.supervisor.identity import folder_digest, trial_key
+from trainperf.supervisor.identity import Identities
 from trainperf.tracking.secrets import hide, secrets_in
 from trainperf.trial import Recipe, Trial, labels, trial_labels
 
@@ -46,7 +46,7 @@ def test_cfg_shows_the_defaults(capsys):
 
 def test_a_given_default_is_another_trial():
     absent, restated = trials("loader=null,torch")
-    assert trial_key(absent, "", folder_digest) != trial_key(restated, "", folder_digest)
+    assert Identities().key(absent, "") != Identities().key(restated, "")
     assert trial_labels([absent, restated]) == ["loader=null", "loader=torch"]
     assert Trial.from_json(restated.to_json()).settings.given() == {"loader": "torch"}
 

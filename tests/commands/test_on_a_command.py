@@ -11,7 +11,7 @@ from helpers import PROJECTS, start
 import trainperf
 from trainperf.analysis import space
 from trainperf.commands.tune.course import run_length
-from trainperf.supervisor.identity import folder_digest, trial_key
+from trainperf.supervisor.identity import Identities
 from trainperf.supervisor.session import Session, check_before_launch
 from trainperf.trial import Options, Recipe, Trial
 
@@ -53,10 +53,10 @@ def test_a_command_is_the_same_only_with_the_same_code_and_config():
     trial, names = on("src/train.py", "--config", "big.yaml"), ("src/train.py", "src/nets.py", "big.yaml")
     for name in names:
         Path(name).write_text("# one")
-    keys = [trial_key(trial, "", folder_digest)]
+    keys = [Identities().key(trial, "")]
     for name in names:
         Path(name).write_text("# another")
-        keys.append(trial_key(trial, "", folder_digest))
+        keys.append(Identities().key(trial, ""))
     assert len(set(keys)) == 4
 
 

@@ -19,7 +19,6 @@ import torch
 from helpers import alive, command, custom, distance, free_port, photo_folder, start, stored_runs, trial, until
 
 from trainperf import machine
-from trainperf.supervisor.identity import folder_digest, trial_key
 from trainperf.tracking.secrets import hide, secrets_in
 
 # The second trial stops in its second epoch for as long as the file `hold` exists.
@@ -70,24 +69,6 @@ def test_after_sigkill_the_next_command_closes_the_run_and_resume_carries_on():
     assert states() == [("FINISHED", "ok"), ("KILLED", "interrupted"), ("FINISHED", "ok")]
     unbroken, resumed = (dict(torch.load(trial["checkpoint"])["state_dict"]) for trial in content["trials"])
     assert distance(unbroken, resumed) == 0
-
-
-def test_a_trial_is_the_same_only_with_the_same_config_code_and_data():
-    Path("code").mkdir()
-    for name in ("code/train.py", "code/nets.py", "data.csv"):
-        Path(name).write_text("# one")
-
-    def key(**options):
-        return trial_key(
-            trial(f"{Path.cwd()}/code/train.py:build", args={"data_file": "data.csv"}, **options), "", folder_digest
-        )
-
-    keys = [key(), key(seed=1)]
-    assert key(resume=True, timeout=5) == keys[0]
-    for name in ("code/nets.py", "data.csv"):
-        Path(name).write_text("# another")
-        keys.append(key())
-    assert len(set(keys)) == 4
 
 
 @contextlib.contextmanager

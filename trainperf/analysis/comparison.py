@@ -46,6 +46,8 @@ class Row:
     curves: list[list[list[float]]] = field(default_factory=list)
     # Set by `compare` where the row trains something else. Its `speedup` is then a ratio of throughputs, and no gain.
     other_workload: bool = False
+    # Which of `code`, `data` and `hidden` (a value that is shown as ***) differ from the baseline's.
+    changed: list[str] = field(default_factory=list)
 
     @property
     def speed_sentence(self) -> str:
@@ -141,6 +143,10 @@ class Comparison:
             return f"what is faster changes its {metric} by over {QUALITY_TOLERANCE:.0%}. {ASK_FOR_GOAL}"
         if self._faster():
             return f"what is faster loses over {QUALITY_TOLERANCE:.0%} of its {metric}."
+        if not others and (
+            kinds := [kind for kind in ("code", "data") if any(kind in row.changed for row in self.rows)]
+        ):
+            return f"the {kinds[0]} differs between these runs. Run the baseline and its rivals again, as it is now."
         if not others or self.rows[0].status != "ok":
             return "there is nothing to set against it." if self.rows[0].status == "ok" else "it did not run."
         if any(row.verdict == "inconclusive" and (row.speedup or 0) > 1 + stats.MARGIN for row in others):

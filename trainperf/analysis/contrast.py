@@ -5,15 +5,30 @@ from trainperf.trial import Result
 from trainperf.values import show
 
 _NOT_WORKLOAD = (*DEFAULTS, "seed", "memory_budget")
+INPUT_KINDS = ("code", "data", "hidden")
 
 
 def workload(result: Result) -> dict[str, str]:
     """What is trained, as opposed to how."""
-    return {key: show(value) for key, value in result.config.items() if key not in _NOT_WORKLOAD}
+    shown = {key: show(value) for key, value in result.config.items() if key not in _NOT_WORKLOAD}
+    # An unset key is the same as one that an older run lacks. An argument of the user's may default to anything.
+    return {key: value for key, value in shown.items() if value != "null" or key.startswith("recipe.args.")}
 
 
 def shown_workload(result: Result) -> dict[str, str]:
     return {key: value for key, value in workload(result).items() if value != "null"}
+
+
+def changed_inputs(baseline: Result, result: Result) -> list[str]:
+    """Which of `code`, `data` and `hidden` differ."""
+    return [kind for kind in INPUT_KINDS if result.changed_inputs(baseline, kind)]
+
+
+def is_other_work(baseline: Result, result: Result) -> bool:
+    """Whether a ratio of their speeds would mislead. An edit alone can be a gain, but not be told from a setting's."""
+    changed = changed_inputs(baseline, result)
+    is_edit_alone = changed == ["code"] and result.asked == baseline.asked
+    return workload(result) != workload(baseline) or (bool(changed) and not is_edit_alone)
 
 
 def shown_applied(result: Result) -> dict[str, str]:
@@ -53,6 +68,11 @@ def differences(baseline: Result, result: Result) -> list[str]:
         *_difference("workload", workload(baseline), workload(result)),
         *_difference("libraries", baseline.versions, result.versions),
     ]
+    for kind in ("code", "data"):
+        if names := result.changed_inputs(baseline, kind):
+            sentences.append(f"Against the baseline, the {kind} differs: {', '.join(names)}.")
+    if result.changed_inputs(baseline, "hidden"):
+        sentences.append("Against the baseline, a hidden value (***) differs.")
     if result.hardware != baseline.hardware:
         sentences.append(f"Other hardware than the baseline: {result.hardware} against {baseline.hardware}.")
     return sentences

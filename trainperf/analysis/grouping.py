@@ -1,5 +1,6 @@
 """Compare stored runs, grouped by configuration over seeds."""
 
+import copy
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,11 +8,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf import metrics
+from trainperf.accuracy import on_one_scale
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import QUALITY_TOLERANCE, Comparison, Row
-from trainperf.analysis.contrast import can_differ, differences, overrides_from, remarks, shown_applied, workload
+from trainperf.analysis.contrast import (
+    can_differ,
+    changed_inputs,
+    differences,
+    is_other_work,
+    overrides_from,
+    remarks,
+    shown_applied,
+    workload,
+)
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.seeds import distinct_seeds, same_seed_notes
+from trainperf.analysis.versions import Versions
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.notes import NoteKind, has_note, kind_of
 from trainperf.settings import DEFAULTS
@@ -75,6 +87,8 @@ def compare_runs(
     goal: str | None = None,
 ) -> Comparison:
     """`sources` are named lists of runs, oldest first. `limits` are for the gates `slower`, `larger` and `worse`."""
+    sources = [(name, list(map(copy.copy, runs))) for name, runs in sources]
+    on_one_scale([run for _, runs in sources for run in runs])
     groups = _grouped(sources)
     base = _baseline(groups, baseline)
     groups = [base, *(group for group in groups if group is not base)]
@@ -104,9 +118,11 @@ def compare_runs(
 
 def _grouped(sources: list[tuple[str, list[Result]]]) -> list[Group]:
     by_config: dict[Any, Group] = {}
+    versions = Versions()
     for name, runs in sources:
         for run in runs:
-            config = {key: show(value) for key, value in run.config.items() if key != "seed"}
+            config = {key: show(value) for key, value in run.config.items() if key in (*DEFAULTS, "memory_budget")}
+            config = workload(run) | config | versions.of(run)
             config |= {key: value for key, value in _unset(run).items() if key not in config}
             config |= {"hardware": run.hardware} | run.versions | {"source": name}
             by_config.setdefault(frozenset(config.items()), Group(name, config)).all_runs.append(run)
@@ -146,11 +162,23 @@ def _baseline(groups: list[Group], named: str | None) -> Group:
     finished = [group for group in groups if group.runs]
     if named is None:
         first = [group for group in finished if group.source == finished[0].source]
-        return min(first, key=lambda group: (len(group.changed), len(group.first.asked)))
+        plainest = min(first, key=lambda group: (len(group.changed), len(group.first.asked)))
+        return _latest_version(plainest, first)
     for group in finished:
         if named in (group.label, *(name for run in group.runs for name in (run.run_id, run.label))):
             return group
     raise ConfigError(f"No finished run has the label or id {named}.{did_you_mean(named, [g.label for g in finished])}")
+
+
+def _latest_version(plainest: Group, groups: list[Group]) -> Group:
+    """Where a sweep was repeated after an edit, the advice is for the code and data as they are now."""
+
+    def has_rival(group: Group) -> bool:
+        return any(other is not group and not differences(group.first, other.first) for other in groups)
+
+    edited = [group for group in groups if changed_inputs(plainest.first, group.first)]
+    alike = [g for g in edited if g.changed == plainest.changed and workload(g.first) == workload(plainest.first)]
+    return next(filter(has_rival, reversed(alike)), plainest)
 
 
 def _time_to_target(curves: list[list[list[float]]], target: float, goal: str | None) -> float | None:
@@ -181,7 +209,8 @@ def _row(group: Group, base: Group, comparisons: int) -> Row:
         comparable=not apart,
         overrides=overrides_from(base.first, group.first),
         notes=apart + group.notes(),
-        other_workload=workload(group.first) != workload(base.first),
+        other_workload=is_other_work(base.first, group.first),
+        changed=changed_inputs(base.first, group.first),
         run_ids=[run.run_id for run in group.all_runs if run.run_id],
         rates=rates,
         curves=[run.curve for run in group.runs if run.curve and run.metric == metric],
@@ -193,7 +222,7 @@ def _row(group: Group, base: Group, comparisons: int) -> Row:
     if group is base:
         row.speedup, row.speedup_low, row.speedup_high, row.verdict = 1.0, 1.0, 1.0, "baseline"
         return row
-    if rates and base.values(metrics.SAMPLES_PER_S):
+    if rates and base.values(metrics.SAMPLES_PER_S) and not (row.other_workload and row.changed):
         row.judge(
             stats.ratio_of(rates, base.values(metrics.SAMPLES_PER_S), comparisons), can_differ(base.first, group.first)
         )

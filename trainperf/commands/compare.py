@@ -1,5 +1,7 @@
 """Load stored runs, and compare them."""
 
+import warnings
+
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.grouping import compare_runs
 from trainperf.tracking import history, store
@@ -12,7 +14,7 @@ def tracker_for(names: list[str], tracking_uri: str | None) -> Tracker | None:
     """None if every source is a file, so that no store is needed."""
     if all(map(history.is_file, names)):
         return None
-    tracker = Tracker(store.resolve_uri(tracking_uri), create=False)
+    tracker = Tracker(store.resolve_uri(tracking_uri), create=False, warn=warnings.warn)
     deliver_abandoned(tracker)
     return tracker
 

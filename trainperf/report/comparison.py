@@ -6,6 +6,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from rich.console import Console
 
@@ -20,7 +21,9 @@ _NOT_IN_CSV = ("rates", "curves")
 def _verdict(row: Row) -> str:
     if row.status != "ok":
         return row.status
-    return "other work" if row.other_workload else row.verdict
+    if not row.other_workload:
+        return row.verdict
+    return f"{row.changed[0]} differs" if row.changed[:1] in (["code"], ["data"]) else "other work"
 
 
 def _speedup(row: Row) -> str:
@@ -45,11 +48,12 @@ def _quality(row: Row, percent: bool) -> str:
 def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     """The headers and rows, without the columns that are empty."""
     percent = comparison.metric == metrics.VAL_ACCURACY
+    has_ratios = len(comparison.rows) == 1 or not all(row.other_workload for row in comparison.rows[1:])
     columns: dict[str, Callable[[Row], str]] = {
         "settings": lambda row: f"{row.label} †" if row.pareto and len(comparison.rows) > 1 else row.label,
         "n": lambda row: str(row.runs),
         "samples/s": lambda row: figure(row.samples_per_s),
-        "speedup": _speedup,
+        "speedup": _speedup if has_ratios else lambda row: "-",
         "verdict": _verdict,
         "p50/95/99 ms": lambda row: "/".join(map(figure, (row.latency_p50_ms, row.latency_p95_ms, row.latency_p99_ms))),
         "peak MB": lambda row: figure(row.peak_mb),
@@ -122,5 +126,7 @@ def as_csv(comparison: Comparison) -> str:
 
     names = [field.name for field in dataclasses.fields(Row) if field.name not in _NOT_IN_CSV]
     text = io.StringIO()
-    csv.writer(text).writerows([names, *([cell(getattr(row, name)) for name in names] for row in comparison.rows)])
+    no_ratio: dict[str, Any] = dict.fromkeys(("speedup", "speedup_low", "speedup_high")) | {"verdict": "inconclusive"}
+    rows = [dataclasses.replace(row, **no_ratio) if row.other_workload else row for row in comparison.rows]
+    csv.writer(text).writerows([names, *([cell(getattr(row, name)) for name in names] for row in rows)])
     return text.getvalue()

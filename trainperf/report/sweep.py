@@ -9,6 +9,7 @@ from trainperf import metrics
 from trainperf.analysis.contrast import can_differ, workload
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.seeds import same_seed_notes
+from trainperf.analysis.versions import Versions
 from trainperf.equivalence import NOT_CHECKED
 from trainperf.report.terminal import figure, quality_header, table
 from trainperf.trial import LOG_FILE, Result, overrides
@@ -29,8 +30,10 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
     named = {result.metric for result in results if result.metric}
     quality = quality_header(named.pop() if len(named) == 1 else None)
     headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality, "training"]
-    several_workloads = any(workload(result) != workload(results[0]) for result in results)
-    ratios = _ratios(results, several_workloads)
+    versions = Versions()
+    works = [frozenset((workload(result) | versions.of(result)).items()) for result in results]
+    several_workloads = len(set(works)) > 1
+    ratios = _ratios(results, works)
     rows = [[str(i + 1), *cells[i], *_figures(result, ratios[i])] for i, result in enumerate(results)]
     out.print()
     out.print(table(headers, rows, text_columns=1 + len(keys)))
@@ -62,12 +65,12 @@ def _settings_columns(results: list[Result], varied: list[dict[str, str]]) -> tu
     return keys, cells
 
 
-def _ratios(results: list[Result], several_workloads: bool) -> list[str]:
+def _ratios(results: list[Result], works: list[frozenset[tuple[str, str]]]) -> list[str]:
     """Each run's speed over the first of its workload. Among several workloads, the cell names that row."""
     timed: dict[object, dict[int, Result]] = defaultdict(dict)
-    cells = []
+    cells, several_workloads = [], len(set(works)) > 1
     for number, result in enumerate(results, 1):
-        peers = timed[frozenset(workload(result).items())]
+        peers = timed[works[number - 1]]
         if result.status != "ok" or metrics.SAMPLES_PER_S not in result.metrics:
             cells.append("-")
             continue

@@ -10,17 +10,18 @@ from typing import Any
 
 from filelock import Timeout
 
-from trainperf import machine, pauses
+from trainperf import machine, metrics, pauses
+from trainperf.accuracy import on_one_scale
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
 from trainperf.files import write_atomically, write_json
 from trainperf.rules import check_rules, known_ranks
 from trainperf.supervisor.cluster import Leader, node_count
 from trainperf.supervisor.devices import locks_for
-from trainperf.supervisor.identity import folder_digest, git_tags, trial_key
+from trainperf.supervisor.identity import Identities, git_tags
 from trainperf.supervisor.launcher import Job, Launcher
 from trainperf.tracking import store
 from trainperf.tracking.recovery import abandoned, left_behind
-from trainperf.tracking.secrets import hide, secrets_in
+from trainperf.tracking.secrets import hidden_digest, hide_config, secrets_in
 from trainperf.tracking.spool import RUNS_FOLDER, Spool, open_folders, read_events, stored_result
 from trainperf.tracking.tracker import Tracker
 from trainperf.trial import OUTCOME_FILE, RESULT_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
@@ -61,7 +62,7 @@ class Session(contextlib.ExitStack):
         self.waited = 0.0  # seconds spent waiting for other commands, or for other nodes
         self.deadline = math.inf  # by `pauses.clock`
         self._outage = False
-        self._fingerprint = functools.cache(folder_digest)
+        self._identities = Identities()
         self._git_tags: dict[str, dict[str, str]] = {}
 
     @classmethod
@@ -87,7 +88,7 @@ class Session(contextlib.ExitStack):
             self.callback(self.launcher.close)
             if self._is_tracked:
                 self.enter_context(store.mlflow_environment())
-                self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri))
+                self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri), warn=self.watcher.say)
                 self.callback(self._last_delivery)
                 self._recover(self.tracker)
             on_error.pop_all()
@@ -99,9 +100,10 @@ class Session(contextlib.ExitStack):
             raise ConfigError("mode=inference is for `trainperf bench`.")
         pointer = self._pointer(trial)
         earlier = self.root / pointer.read_text() if pointer and trial.options.resume and pointer.exists() else None
-        if earlier and (result := stored_result(earlier)) and result.status in ("ok", "diverged", "unsupported"):
+        # Any other failure may have had a cause outside the trial, such as a missing package or a full memory.
+        if earlier and (result := stored_result(earlier)) and result.status in ("ok", "diverged"):
             self.watcher.say(f"{label}: finished earlier, skipped.")
-            self.results.append(result)
+            self._keep(result)
             return result
         with self.device(trial):
             spool = self.open(trial, label)
@@ -134,11 +136,12 @@ class Session(contextlib.ExitStack):
         tags |= {"hardware": machine.hardware()} | {f"version.{name}": v for name, v in machine.versions().items()}
         asked = {"label": label, "settings": trial.settings.as_dict(), "config": trial.config()}
         asked["given"] = list(trial.settings.given())
+        asked = hide_config(asked, secrets) | {"inputs": self._inputs(trial, secrets)}
         spool = Spool.create(
             self.root,
             store=self.tracker.name if self.tracker else "",
             experiment=trial.options.experiment,
-            asked=hide(asked, secrets) | {"hardware": machine.hardware(), "versions": machine.versions()},
+            asked=asked | {"hardware": machine.hardware(), "versions": machine.versions()},
             tags={"trainperf.task": trial.task} | tags | self._git_tags[target],
         )
         self._waiting.append(spool)
@@ -146,7 +149,7 @@ class Session(contextlib.ExitStack):
 
     def close_trial(self, spool: Spool, trial: Trial, outcome: Result) -> Result:
         result = spool.finish(outcome, self.secrets(trial))
-        self.results.append(result)
+        self._keep(result)
         self._deliver_finished()
         result.run_id = spool.run_id
         return result
@@ -232,7 +235,18 @@ class Session(contextlib.ExitStack):
 
     def key_of(self, trial: Trial) -> str:
         """A digest that is equal only for trials with the same config, code, data, machine, store and experiment."""
-        return trial_key(trial, self.tracker.name if self.tracker else "", self._fingerprint)
+        return self._identities.key(trial, self.tracker.name if self.tracker else "")
+
+    def _inputs(self, trial: Trial, secrets: list[str]) -> dict[str, dict[str, str]]:
+        # Each trial imports a function's code anew, so an edit during a sweep takes effect.
+        inputs = self._identities.inputs(trial, reread_code=not trial.recipe.command)
+        hidden = hidden_digest(trial.config(), secrets)
+        return inputs | ({"hidden": {"config": hidden}} if hidden else {})
+
+    def _keep(self, result: Result) -> None:
+        self.results.append(result)
+        for rescaled in on_one_scale(self.results):
+            self.add_metrics(rescaled, {metrics.VAL_ACCURACY: rescaled.metrics[metrics.VAL_ACCURACY]})
 
     def _pointer(self, trial: Trial) -> Path | None:
         """The file that names the latest folder of this very trial."""

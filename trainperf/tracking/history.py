@@ -10,7 +10,15 @@ from trainperf.equivalence import Equivalence
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.files import read_json
 from trainperf.notes import Note, stored_note
-from trainperf.tracking.tracker import EQUIVALENCE_TAG, FORMAT_TAG, NOTES_TAG, SUMMARY_TAG, Tracker, mlflow_name
+from trainperf.tracking.tracker import (
+    EQUIVALENCE_TAG,
+    FORMAT_TAG,
+    INPUTS_TAG,
+    NOTES_TAG,
+    SUMMARY_TAG,
+    Tracker,
+    mlflow_name,
+)
 from trainperf.trial import SCHEMA, Result
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -102,6 +110,8 @@ def _result(run: Any) -> Result:
         config={key: value for key, value in params.items() if not key.startswith("applied.")},
         seed_digest=summary.get("seed_digest"),
         equivalence=Equivalence.from_json(json.loads(tags[EQUIVALENCE_TAG])) if EQUIVALENCE_TAG in tags else None,
+        inputs=json.loads(tags.get(INPUTS_TAG, "{}")),
+        logs_percent=summary.get("logs_percent", False),
         hardware=tags.get("hardware", ""),
         versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from trainperf.files import read_json
 from trainperf.tracking.secrets import secrets_in
 from trainperf.tracking.spool import RUNS_FOLDER, Spool, open_folders
+from trainperf.tracking.store import is_same_store
 from trainperf.tracking.tracker import Tracker
 from trainperf.trial import OUTCOME_FILE, Result
 
@@ -14,7 +15,7 @@ def abandoned(store_name: str, folders: list[Path]) -> list[Spool]:
     """The trials that dead commands left undelivered to this store, each given a result if it had none."""
     spools = []
     for spool in filter(None, map(Spool.adopt, dict.fromkeys(folders))):
-        if spool.store != store_name:
+        if not is_same_store(spool.store, store_name):
             spool.release(delivered=False)
             continue
         if spool.result() is None:

@@ -23,6 +23,8 @@ _STATE_FILE = "run.json"
 _LOCK_FILE = ".lock"
 # A folder with an empty file for each trial that MLflow does not have in full.
 _OPEN = ".open"
+# The fields of a worker's result that can quote the user's program.
+_FREE_TEXT = ("reason", "traceback", "notes", "no_effect", "equivalence")
 
 
 @dataclass
@@ -77,7 +79,9 @@ class Spool:
     def finish(self, outcome: Result, secrets: list[str]) -> Result:
         """Join what the worker reported to what was asked of it, and keep that as the trial's result."""
         known = {"folder": str(self.folder), "run_id": self.run_id}
-        result = Result.from_json(hide(outcome.to_json(), secrets) | self.asked | known)
+        reported = outcome.to_json()
+        reported |= {key: hide(reported[key], secrets) for key in _FREE_TEXT}
+        result = Result.from_json(reported | self.asked | known)
         write_json(self.folder / RESULT_FILE, result.to_json())
         for path in (self.folder / LOG_FILE, self.folder / STACKS_FILE):
             text = path.read_text(errors="replace") if path.exists() else ""
@@ -117,7 +121,13 @@ def open_folders(root: Path) -> list[Path]:
 
 def stored_result(folder: Path) -> Result | None:
     content = read_json(folder / RESULT_FILE)
-    return Result.from_json(content) if content else None
+    if not content:
+        return None
+    result = Result.from_json(content)
+    if result.folder and result.checkpoint and Path(result.checkpoint).is_relative_to(result.folder):
+        result.checkpoint = str(folder / Path(result.checkpoint).relative_to(result.folder))
+    result.folder = str(folder)  # the project may have been moved
+    return result
 
 
 def read_events(folder: Path, offset: int, name: str = EVENTS_FILE) -> Iterator[tuple[dict[str, Any], int]]:

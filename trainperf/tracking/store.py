@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import re
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +14,7 @@ from filelock import FileLock
 
 from trainperf.errors import ConfigError, TrainperfError
 from trainperf.files import writing
-from trainperf.tracking.mlflow_internals import create_tables
+from trainperf.tracking.mlflow_internals import create_tables, move_artifacts
 from trainperf.tracking.secrets import hide, secrets_in
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 
 _SQLITE = "sqlite:///"
 _PING_SECONDS = 4
+_LOGIN = re.compile(r"(?<=://)[^/]*@")
+_ARTIFACTS = "mlartifacts"
+_OUR_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}
 # MLflow's own defaults retry for four minutes, and report usage over the network.
 QUIET_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -41,6 +46,14 @@ def resolve_uri(given: str | None) -> str:
 
 def sqlite_path(uri: str) -> Path | None:
     return Path(unquote(uri.removeprefix(_SQLITE))).expanduser().resolve() if uri.startswith(_SQLITE) else None
+
+
+def is_same_store(earlier: str, uri: str) -> bool:
+    """Whoever logs in; and a database that is gone from its earlier place is taken to have moved with the project."""
+    before, now = sqlite_path(earlier), sqlite_path(uri)
+    if before and now:
+        return before == now or (before.name == now.name and not before.exists())
+    return _LOGIN.sub("", earlier) == _LOGIN.sub("", uri)
 
 
 def is_server(uri: str) -> bool:
@@ -85,11 +98,29 @@ def connect(uri: str, create: bool = True) -> "MlflowClient":
         with FileLock(f"{path}.lock") if path and create else contextlib.nullcontext():
             client = mlflow.MlflowClient(uri)
             client.search_experiments(max_results=1)
+            if path:
+                _follow_move(client, path)
     except TrainperfError:
         raise
     except Exception as error:
         raise ConfigError(f"Cannot use the tracking store {hide(uri)}: {describe(error, uri)}") from None
     return client
+
+
+def _follow_move(client: "MlflowClient", database: Path) -> None:
+    """MLflow stores where artifacts go as an absolute path, which a moved or copied project has left behind."""
+    from mlflow.entities import ViewType
+
+    here = database.parent / _ARTIFACTS
+    for experiment in client.search_experiments(ViewType.ALL):
+        location = experiment.artifact_location
+        is_ours = experiment.tags.items() >= _OUR_EXPERIMENT.items() and location.endswith(f"/{_ARTIFACTS}")
+        if not is_ours or not location.startswith("file:///") or location == here.as_uri():
+            continue
+        # Where the database was moved alone, the artifacts are still in their place.
+        if here.exists() or not os.path.exists(unquote(location.removeprefix("file://"))):
+            with contextlib.suppress(sqlite3.OperationalError):  # whoever may only read a store can still compare
+                move_artifacts(database, experiment.experiment_id, location, here.as_uri())
 
 
 def _ping(uri: str) -> None:
@@ -136,9 +167,9 @@ def experiment_id(client: "MlflowClient", name: str, uri: str) -> str:
     if experiment is None:
         path = sqlite_path(uri)
         # Beside the database, and not wherever the first command happened to run.
-        location = (path.parent / "mlartifacts").as_uri() if path else None
+        location = (path.parent / _ARTIFACTS).as_uri() if path else None
         try:
-            return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+            return client.create_experiment(name, location, _OUR_EXPERIMENT)
         except Exception:  # another command may have made it meanwhile
             if (experiment := client.get_experiment_by_name(name)) is None:
                 raise

@@ -1,34 +1,40 @@
 """Pass a trial's folder on to MLflow. Delivery can be cut off and repeated at any point, and arrives once."""
 
+import contextlib
 import dataclasses
 import json
 import re
 import socket
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from trainperf import metrics
-from trainperf.files import write_json
+from trainperf.errors import ConfigError
+from trainperf.files import digest, write_json
 from trainperf.notes import kind_of
 from trainperf.tracking import store
 from trainperf.tracking.secrets import hide
-from trainperf.tracking.spool import Spool, read_events
+from trainperf.tracking.spool import RUNS_FOLDER, Spool, read_events
 from trainperf.tracking.view import VIEW_TAG, saved_view
-from trainperf.trial import LOG_FILE, RESULT_FILE, SCHEMA, STACKS_FILE, Result
+from trainperf.trial import LOG_FILE, RESULT_FILE, SCHEMA, STACKS_FILE, Result, differing_keys, overrides
 from trainperf.values import show
 
 FORMAT_TAG = "trainperf.format"
 SUMMARY_TAG = "trainperf.summary"
 NOTES_TAG = "trainperf.notes"
+INPUTS_TAG = "trainperf.inputs"
 EQUIVALENCE_TAG = "trainperf.equivalence"
 _FOLDER_TAG, _NAME_TAG, _HOST_TAG = "trainperf.folder", "trainperf.trial", "trainperf.host"
+_LABEL_TAG = "trainperf.label_digest"
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE")
 # MLflow's limits.
-_MAX_METRICS, _MAX_PARAM, _MAX_TAG = 1000, 6000, 8000
+_MAX_METRICS, _MAX_PARAM, _MAX_TAG, _MAX_NAME = 1000, 6000, 8000, 250
 _CURVE_POINTS, _MAX_NOTES = 50, 50
 
 
@@ -39,8 +45,9 @@ def mlflow_name(name: str) -> str:
 
 
 class Tracker:
-    def __init__(self, uri: str, create: bool = True) -> None:
-        self.uri, self.name = uri, hide(uri)
+    def __init__(self, uri: str, create: bool = True, warn: Callable[[str], None] = lambda _: None) -> None:
+        self.uri, self.name, self.warn = uri, hide(uri), warn
+        self._warned_of_artifacts = False
         self.client = store.connect(uri, create)
         self._experiments: dict[str, str] = {}
 
@@ -56,7 +63,26 @@ class Tracker:
         return [Path(tag[_FOLDER_TAG]) for tag in tags if tag.get(_HOST_TAG) == socket.gethostname()]
 
     def deliver(self, spool: Spool) -> None:
-        """Send what is new. Once the folder has a result, that closes the run."""
+        """Send what is new. Once the folder has a result, that closes the run.
+
+        It raises only if a later attempt may do better. A finished run that the store refuses costs one warning.
+        """
+        try:
+            self._deliver(spool)
+        except Exception as error:
+            code = getattr(error, "error_code", None)
+            if code == "RESOURCE_DOES_NOT_EXIST" and spool.run_id:  # the store was made anew
+                spool.run_id, spool.sent = None, 0
+                self._deliver(spool)
+                return
+            if not (code in _REFUSALS or isinstance(error, ConfigError)) or not (result := spool.result()):
+                raise
+            with contextlib.suppress(Exception):
+                self.client.set_terminated(spool.run_id, _STATES.get(result.status, "FAILED"))
+            problem = store.describe(error, self.uri).rstrip(".")
+            self.warn(f"MLflow refuses the run {result.label}: {problem}. Its result stays in {spool.folder}.")
+
+    def _deliver(self, spool: Spool) -> None:
         if spool.run_id is None:
             self._create(spool)
         assert spool.run_id
@@ -75,9 +101,19 @@ class Tracker:
     def add_metrics(self, result: Result, figures: dict[str, float]) -> None:
         step = int(result.metrics.get(metrics.TRAIN_SAMPLES, 0))
         self._log_metrics(result.run_id or "", [(key, value, time.time(), step) for key, value in figures.items()])
+        if result.logs_percent:  # a reader must not scale it again
+            self.client.set_tag(result.run_id, SUMMARY_TAG, _summary(result)[:_MAX_TAG])
 
     def attach(self, run_id: str, path: Path) -> None:
-        self.client.log_artifact(run_id, str(path))
+        """Upload a file, or those in a folder. Artifacts live apart from the runs, and their failure costs no run."""
+        try:
+            (self.client.log_artifacts if path.is_dir() else self.client.log_artifact)(run_id, str(path))
+        except Exception as error:
+            problem = store.describe(error, self.uri).rstrip(".")
+            self.client.set_tag(run_id, "artifacts", f"not uploaded: {problem}")  # raises if all the store is down
+            if not self._warned_of_artifacts:
+                self.warn(f"Cannot upload artifacts to MLflow: {problem}. They stay in {RUNS_FOLDER}/.")
+            self._warned_of_artifacts = True
 
     def _create(self, spool: Spool) -> None:
         from mlflow.entities import Param
@@ -88,12 +124,31 @@ class Tracker:
         spool.save()
         tags = spool.tags | {FORMAT_TAG: str(SCHEMA), "status": "running"}
         tags |= {_NAME_TAG: name, _FOLDER_TAG: str(spool.folder), _HOST_TAG: socket.gethostname()}
-        label = spool.asked["label"][:250]
-        run = earlier[0] if earlier else self.client.create_run(experiment, int(1000 * spool.started), tags, label)
-        params = [Param(mlflow_name(key), show(value)[:_MAX_PARAM]) for key, value in spool.asked["config"].items()]
-        self.client.log_batch(run.info.run_id, params=params)
+        params = {mlflow_name(key): show(value)[:_MAX_PARAM] for key, value in spool.asked["config"].items()}
+        if earlier:
+            run = earlier[0]
+        else:
+            run_name = self._run_name(experiment, spool, params)
+            tags[_LABEL_TAG] = digest([spool.asked["label"], spool.tags.get("trainperf.task")])
+            run = self.client.create_run(experiment, int(1000 * spool.started), tags, run_name[:_MAX_NAME])
+        self.client.log_batch(run.info.run_id, params=[Param(key, value) for key, value in params.items()])
         spool.run_id = run.info.run_id
         spool.save()
+
+    def _run_name(self, experiment: str, spool: Spool, params: dict[str, str]) -> str:
+        """Its label, and what sets it apart from the first run of that label, as from an earlier command."""
+        label = spool.asked["label"]
+        same_label = f"tags.`{_LABEL_TAG}` = '{digest([label, spool.tags.get('trainperf.task')])}'"
+        namesakes = self.client.search_runs([experiment], same_label, max_results=1, order_by=["start_time ASC"])
+        if not namesakes:
+            return label
+        first = namesakes[0].data
+        apart = {key: params[key] for key in differing_keys([first.params, params]) if key in params}
+        before = Result(status="", inputs=json.loads(first.tags.get(INPUTS_TAG, "{}")))
+        now = Result(status="", inputs=spool.asked.get("inputs", {}))
+        for kind in (kind for kind in now.inputs if now.changed_inputs(before, kind)):
+            apart[kind] = digest(now.inputs[kind])[:4]
+        return f"{label} {overrides(apart)}".strip()
 
     def _close(self, spool: Spool, result: Result) -> None:
         from mlflow.entities import Param, RunTag
@@ -111,6 +166,8 @@ class Tracker:
             tags |= {"equivalence": result.equivalence.verdict}
             tags |= {EQUIVALENCE_TAG: json.dumps(dataclasses.asdict(result.equivalence))}
         tags |= {SUMMARY_TAG: _summary(result), NOTES_TAG: _notes(result)}
+        if len(inputs := json.dumps(result.inputs)) <= _MAX_TAG:
+            tags[INPUTS_TAG] = inputs
         self.client.log_batch(
             run_id,
             params=[Param(f"applied.{key}", show(value)) for key, value in result.applied.items()],
@@ -124,7 +181,7 @@ class Tracker:
             for name in (RESULT_FILE, LOG_FILE, STACKS_FILE):
                 if (spool.folder / name).exists():
                     Path(folder, name).write_bytes((spool.folder / name).read_bytes())
-            self.client.log_artifacts(run_id, folder)
+            self.attach(run_id, Path(folder))
         self._save_view(spool.experiment, result)
         self.client.set_terminated(
             run_id, _STATES.get(result.status, "FAILED"), int(1000 * result_file.stat().st_mtime)
@@ -148,7 +205,8 @@ class Tracker:
 def _summary(result: Result) -> str:
     """What `compare` needs beyond params and metrics, so that it does not fetch an artifact for every run."""
     every = max(1, -(-len(result.curve) // _CURVE_POINTS))
-    summary = {"metric": result.metric, "goal": result.goal, "curve": result.curve[::-every][::-1]}
+    summary: dict[str, Any] = {"metric": result.metric, "goal": result.goal, "curve": result.curve[::-every][::-1]}
+    summary["logs_percent"] = result.logs_percent
     return json.dumps(
         summary | {"no_effect": result.no_effect, "given": result.given, "seed_digest": result.seed_digest}
     )

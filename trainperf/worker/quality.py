@@ -16,6 +16,7 @@ from trainperf.worker.recorder import Recorder, rounded
 _PREFIXES = r"(?:(?:val|valid|validation|eval|dev)[/_ .-]?)?"
 _SUFFIXES = r"(?:[/_](?:val|valid|validation|epoch))?(?:/dataloader_idx_0)?"
 _PLAIN = {metrics.VAL_ACCURACY: r"(?:acc|accuracy)(?:[@_]?(?:top)?1)?|top1", metrics.VAL_LOSS: r"loss"}
+_LARGEST_SHARE = 1.0001  # a mean over batches can round to just above 1
 # The only words that settle a direction. They are documented, so the lists can grow but not shrink.
 _LOWER_IS_BETTER = {
     "loss",
@@ -42,7 +43,8 @@ def add_quality(result: Result, recipe: Recipe, recorder: Recorder, trainer: Any
         return
     logged_as = plain_names(history[-1])
     history = [figures | {usual: figures[name] for usual, name in plain_names(figures).items()} for figures in history]
-    if any(figures.get(metrics.VAL_ACCURACY, 0) > 1 for figures in history):  # the module logs a percentage
+    result.logs_percent = any(figures.get(metrics.VAL_ACCURACY, 0) > _LARGEST_SHARE for figures in history)
+    if result.logs_percent:
         for figures in (figures for figures in history if metrics.VAL_ACCURACY in figures):
             figures[metrics.VAL_ACCURACY] /= 100
     last = {key: value for key, value in history[-1].items() if not key.startswith("_")}

@@ -1,0 +1,104 @@
+"""What cannot be delivered costs one warning, and a project can be moved."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from trainperf.tracking import history
+from trainperf.tracking.recovery import deliver_abandoned
+from trainperf.tracking.spool import Spool, open_folders, stored_result
+from trainperf.tracking.store import resolve_uri
+from trainperf.tracking.tracker import Tracker
+from trainperf.trial import Result
+
+
+@pytest.fixture(scope="module")
+def empty_store(tmp_path_factory):
+    Tracker(resolve_uri(str(path := tmp_path_factory.mktemp("store") / "mlflow.db")))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def project(empty_store, empty_folder, monkeypatch):
+    Path("old").mkdir()
+    monkeypatch.chdir("old")
+    shutil.copy(empty_store, "mlflow.db")
+
+
+def opened(tracker, experiment="trainperf", inputs=None, **config):
+    asked = {"label": "a run", "config": {"recipe": "convnet", "seed": 0} | config, "inputs": inputs or {}}
+    root, tags = Path("trainperf-runs").resolve(), {"trainperf.task": "train"}
+    return Spool.create(root, store=tracker.name, experiment=experiment, asked=asked, tags=tags)
+
+
+def left(spool):
+    """As a command leaves it that could not reach the store at its end."""
+    spool.finish(Result(status="ok", checkpoint=str(spool.folder / "last.ckpt")), [])
+    spool.release(delivered=False)
+    return spool
+
+
+def next_command():
+    tracker = Tracker(resolve_uri(None), warn=(warnings := []).append)
+    deliver_abandoned(tracker)
+    assert not open_folders(Path("trainperf-runs"))
+    return tracker, warnings
+
+
+def runs(tracker, name="trainperf"):
+    return tracker.client.search_runs([tracker.experiment(name)], order_by=["start_time ASC"])
+
+
+@pytest.mark.parametrize("location", ["no-such-scheme://bucket/a", "file:///dev/null/a"])
+def test_artifacts_that_cannot_be_uploaded(location):
+    tracker = Tracker(resolve_uri(None))
+    tracker.client.create_experiment("trainperf", location)
+    left(opened(tracker)), left(opened(tracker))
+    tracker, warnings = next_command()
+    assert [run.info.status for run in runs(tracker)] == ["FINISHED"] * 2
+    assert len(warnings) == 1 and "Cannot upload artifacts" in warnings[0] and not next_command()[1]
+
+
+@pytest.mark.parametrize("deleted", ["run", "experiment"])
+def test_a_run_that_the_store_refuses_spoils_nothing(deleted):
+    tracker = Tracker(resolve_uri(None))
+    refused = opened(tracker, "other")
+    if deleted == "run":
+        tracker.deliver(refused)
+        tracker.client.delete_run(refused.run_id)
+    else:
+        tracker.client.delete_experiment(tracker.experiment("other"))
+    left(refused), left(opened(tracker))
+    tracker, warnings = next_command()
+    assert len(runs(tracker)) == len(warnings) == 1 and str(refused.folder) in warnings[0] and not next_command()[1]
+
+
+def test_a_run_whose_store_was_made_anew_arrives():
+    spool = opened(Tracker(resolve_uri(None)))
+    spool.run_id = "0" * 32
+    spool.save()
+    left(spool)
+    assert [run.info.status for run in runs(next_command()[0])] == ["FINISHED"]
+
+
+def test_a_project_that_was_moved(tmp_path, monkeypatch):
+    left(opened(Tracker(resolve_uri(None))))
+    undelivered = left(opened(next_command()[0]))
+    monkeypatch.chdir(shutil.move(tmp_path / "old", tmp_path / "new é"))
+    tracker, _ = next_command()
+    assert len(runs(tracker)) == 2 and not (tmp_path / "old").exists()
+    for run in runs(tracker):
+        assert "result.json" in [artifact.path for artifact in tracker.client.list_artifacts(run.info.run_id)]
+    folder = Path("trainperf-runs", undelivered.folder.name).resolve()
+    assert stored_result(folder).checkpoint == str(folder / "last.ckpt")
+
+
+def test_runs_of_one_label_get_names_that_tell_them_apart():
+    tracker = Tracker(resolve_uri(None))
+    for content, config in (("a", {}), ("a", {"seed": 1}), ("a", {"recipe.lr": 0.1}), ("b", {})):
+        left(opened(tracker, inputs={"code": {"train.py": content}}, **config))
+        next_command()
+    names = [run.info.run_name for run in runs(tracker)]
+    assert names[:3] == ["a run", "a run seed=1", "a run recipe.lr=0.1"] and names[3].startswith("a run code=")
+    assert history.load_sources(["trainperf"], tracker)[0][1][3].inputs == {"code": {"train.py": "b"}}

@@ -1,0 +1,25 @@
+"""Number the versions of the code and the data among stored runs, in the order in which they turn up."""
+
+from collections import defaultdict
+
+from trainperf.analysis.contrast import INPUT_KINDS, workload
+from trainperf.trial import Result
+
+
+class Versions:
+    def __init__(self) -> None:
+        self._known: dict[object, list[dict[str, str]]] = defaultdict(list)
+
+    def of(self, run: Result) -> dict[str, str]:
+        """As config keys, such as `code_version=2`. The first version of each workload needs no name."""
+        names = {}
+        for kind in INPUT_KINDS:
+            versions, digests = self._known[kind, frozenset(workload(run).items())], run.inputs.get(kind, {})
+            # Only the files that both know can tell, so a run that recorded none joins the first version.
+            fitting = (i for i, known in enumerate(versions) if known | digests == digests | known)
+            if (number := next(fitting, len(versions))) == len(versions):
+                versions.append({})
+            versions[number] |= digests
+            if number:
+                names[f"{kind}_version"] = str(number + 1)
+        return names
