@@ -1,6 +1,6 @@
-# `keys` holds every setting and option at its default; `trainperf run --help` lists them.
+# `trainperf_keys` holds every setting and option at its default; `trainperf run --help` lists them.
 defaults:
-  - keys
+  - trainperf_keys
   - _self_
   - data: digits
   - recipe: convnet

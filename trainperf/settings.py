@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any
@@ -211,14 +211,7 @@ class Settings:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
         """Read a YAML file, as written by `trainperf tune`, by `save` or by hand."""
-        content, lines = read_yaml(Path(path))
-        values = {}
-        for key, value in without_header(content, Path(path)).items():
-            try:
-                values[key] = parse_key(key, value, PARSERS)
-            except ConfigError as error:
-                raise ConfigError(f"{path}, line {lines.get(key, 1)}: {error}") from None
-        return cls(**values)
+        return cls(**read_settings_file(Path(path), lambda key, value: parse_key(key, value, PARSERS)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.given()}, sort_keys=False))
@@ -230,6 +223,28 @@ DEFAULTS: dict[str, Any] = Settings().as_dict()
 TUNING: dict[str, Searched | LeftOut] = {field.name: field.metadata["tuning"] for field in dataclasses.fields(Settings)}
 # In a file or an override, `null` leaves any setting to the project.
 PARSERS: dict[str, Parser] = {key: nullable(parse) for key, parse in parsers(Settings).items()}
+
+
+def read_settings_file(path: Path, parse: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Each key's value as `parse` returns it. An error names the line."""
+    file = read_yaml(path)
+    content, parsed = without_header(file.content, path), {}
+    for key, value in content.items():
+        try:
+            parsed[key] = parse(key, _interpolated(key, content) if "${" in str(value) else value)
+        except ConfigError as error:
+            raise ConfigError(f"{file.place(key)}: {error}") from None
+    return parsed
+
+
+def _interpolated(key: str, content: dict[str, Any]) -> Any:
+    from omegaconf import OmegaConf, errors  # only for a file that asks for it
+
+    try:
+        resolved: Any = OmegaConf.create({"value": content[key]}, parent=OmegaConf.create(DEFAULTS | content))
+        return OmegaConf.to_container(resolved, resolve=True)["value"]  # type: ignore[index,call-overload]
+    except errors.OmegaConfBaseException as error:
+        raise ConfigError(f"Cannot resolve {key}: {str(error).splitlines()[0]}") from None
 
 
 def without_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Read YAML as editors save it, within limits, with errors that name the line."""
 
-import codecs
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,60 @@ from trainperf.errors import ConfigError
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 20_000
+# A config has too few words to tell one legacy code page from another, so only that of Western Windows is among these.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
-def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
-    """The file's mapping, and the line of each top-level key."""
+@dataclass
+class YamlFile:
+    path: Path
+    text: str
+    content: dict[str, Any]
+    lines: dict[str, int]  # of each key, dotted if it is nested
+
+    def place(self, key: str) -> str:
+        return f"{self.path}, line {self.lines.get(key, 1)}"
+
+
+def read_yaml(path: Path) -> YamlFile:
+    text, encoding = _read_text(path)
+    try:
+        _check_limits(text, path)
+        root, content = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        # An unclosed quote or bracket, or a key without its colon, is noticed only further down.
+        is_unclosed = any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
+        mark = error.context_mark if is_unclosed and error.context_mark else error.problem_mark
+        raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{path}, line {line}: not valid YAML: {str(error).splitlines()[0]}.") from None
+    except (ValueError, LookupError, AttributeError) as error:  # a value that does not fit its tag, such as !!int
+        raise ConfigError(f"{path} is not valid YAML: a value does not fit its type: {error}.") from None
+    if content is None or root is None:
+        return YamlFile(path, text, {}, {})
+    if not isinstance(content, dict) or root.tag != yaml.SafeLoader.DEFAULT_MAPPING_TAG:
+        raise ConfigError(f"{path}, line {root.start_mark.line + 1}: expected lines such as `precision: bf16`.")
+    file = YamlFile(path, text, {str(key): value for key, value in content.items()}, dict(_lines(root, path)))
+    for key, value in leaves(file.content) if not encoding.lower().startswith("utf") else ():
+        if not str(value).isascii():
+            warnings.warn(f"{file.place(key)}: this file is not UTF-8, so {key} was read as {encoding}.", stacklevel=2)
+    return file
+
+
+def leaves(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that holds no further keys, with its dotted key."""
+    for key, value in content.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _read_text(path: Path) -> tuple[str, str]:
+    """Also returns the encoding."""
+    import chardet  # here, since most processes that import this module read no file
+
     try:
         with path.expanduser().open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -22,35 +74,22 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config.")
-    text = _decode(raw)
-    try:
-        _check_limits(text, path)
-        root, content = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    if content is None or root is None:
-        return {}, {}
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path}, line {root.start_mark.line + 1}: expected lines such as `precision: bf16`.")
-    lines: dict[str, int] = {}
-    for key, _ in root.value:
-        line = key.start_mark.line + 1
-        if lines.setdefault(key.value, line) != line:
-            raise ConfigError(f"{path}, line {line}: {key.value} is already set on line {lines[key.value]}.")
-    return {str(key): value for key, value in content.items()}, lines
-
-
-def _decode(raw: bytes) -> str:
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    if not (encoding := chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=MAX_BYTES)["encoding"]):
+        raise ConfigError(f"{path} is not a text file. Give a YAML file, saved as UTF-8.")
     # Text pasted from a web page brings no-break spaces.
-    return text.replace("\xa0", " ")
+    return raw.decode(encoding, errors="replace").replace("\xa0", " "), encoding
+
+
+def _lines(mapping: yaml.Node, path: Path, prefix: str = "") -> Iterator[tuple[str, int]]:
+    seen: dict[str, int] = {}
+    for key, value in mapping.value:
+        name, line = f"{prefix}{key.value}", key.start_mark.line + 1
+        if name in seen and key.value != "<<":
+            raise ConfigError(f"{path}, line {line}: {name} is already set on line {seen[name]}.")
+        seen[name] = line
+        yield name, line
+        if isinstance(value, yaml.MappingNode):
+            yield from _lines(value, path, f"{name}.")
 
 
 def _check_limits(text: str, path: Path) -> None:

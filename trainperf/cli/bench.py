@@ -6,7 +6,6 @@ from dataclasses import replace
 from trainperf.api import bench_trials
 from trainperf.cli.compare import show_comparison
 from trainperf.cli.compose import Composer, Point
-from trainperf.cli.run import label_of
 from trainperf.settings import Settings
 
 # What a lone configuration's baseline keeps: these say what is trained and where, and not how.
@@ -14,7 +13,7 @@ _KEPT = ("batch_size", "accelerator", "devices", "num_nodes")
 
 
 def bench(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:
-    trials, names = [point.trial for point in points], [label_of(point) for point in points]
+    trials, names = [point.trial for point in points], [point.label for point in points]
     given = trials[0].settings.given()
     if len(trials) == 1 and given.keys() - _KEPT:
         plain = Settings(**{key: value for key, value in given.items() if key in _KEPT})

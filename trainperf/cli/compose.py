@@ -1,36 +1,34 @@
 """Compose configs with Hydra: its groups, override grammar and sweeps, and the user's own files."""
 
-import itertools
+import contextlib
 import re
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
 
-from trainperf import conf
-from trainperf.cli import schema
+from trainperf import nodes
+from trainperf.cli import overrides as grammar
+from trainperf.cli import resolving, schema, unused
 from trainperf.cli.hydra_internals import HydraApp, expand_sweep
-from trainperf.errors import ConfigError, did_you_mean
-from trainperf.settings import DEFAULTS, without_header
+from trainperf.cli.resolving import Origins
+from trainperf.cli.users_configs import OUR_FOLDER, UsersConfigs, UsersFolder
+from trainperf.errors import ConfigError, TrainperfError, did_you_mean
+from trainperf.settings import DEFAULTS
 from trainperf.tracking.secrets import hide
-from trainperf.trial import Options, Trial
+from trainperf.trial import Options, Trial, labels
+from trainperf.trial import overrides as as_overrides
 from trainperf.values import parse_key
-from trainperf.yamlfile import read_yaml
-
-MAX_TRIALS = 10_000
-_GROUPS = ("recipe", "data", "preset")
-_TEXT_KEYS = ("experiment", "tracking_uri", "checkpoint", "data.root", "recipe.target", "recipe.metric")
-_BASE, _USERS = "config", "trainperf_user_config"
+from trainperf.yamlfile import leaves
 
 
 @dataclass
@@ -40,230 +38,216 @@ class Point:
     trial: Trial
     varied: dict[str, str]
 
+    @property
+    def label(self) -> str:
+        return as_overrides(hide(self.varied)) or labels([self.trial.config()])[0]
+
+    @property
+    def is_first_node(self) -> bool:
+        return self.trial.settings.num_nodes == 1 or nodes.node_rank() == 0
+
 
 class Composer:
-    def __init__(self, config_dir: str | None, config_name: str | None, command: list[str] | None = None) -> None:
-        self.command = command
+    def __init__(
+        self,
+        config_dir: str | None,
+        config_name: str | None,
+        command: list[str] | None = None,
+        config_path: str | None = None,
+    ) -> None:
+        self.command, self._has_config_dir = command, bool(config_dir or config_path)
         # Settings start as None, so that a composed config shows which of them an override, a file or a preset gave.
-        keys = dict.fromkeys(DEFAULTS) | vars(Options()) | {"recipe": schema.COMMON}
-        ConfigStore.instance().store("keys", keys)
-        folder = Path(config_dir).expanduser().resolve() if config_dir else None
-        if folder:
-            if not folder.is_dir():
-                raise ConfigError(f"--config-dir {config_dir} is not a folder.")
-            for group in _GROUPS:
-                for file in folder.glob(f"{group}/*.yaml"):
-                    read_yaml(file)  # for its limits and its error messages
-        self.hydra = HydraApp(Path(conf.__file__).parent, folder)
-        self.parser = OverridesParser.create(self.hydra.config_loader)
-        self.name, self.has_users_groups = _BASE, bool(config_dir)
-        self.named: set[str] = set()  # the keys in the user's file and overrides, even those set to null
-        if config_name and (users_file := _find_file(config_dir, config_name)):
-            self._layer(users_file)
-
-    def _layer(self, file: Path) -> None:
-        """Put the user's file over the defaults, whether or not it lists them itself."""
-        content, lines = read_yaml(file)
-        content = without_header(content, file)
-        self.named |= content.keys()
-        listed = content.pop("defaults", None) or []
-        listed += [{group: content.pop(group)} for group in _GROUPS if isinstance(content.get(group), str)]
-        for group in schema.GROUP_KEYS:
-            for key in content.get(group) or ():
-                self._refuse_with_command(f"{group}.{key}")
-        for key, value in content.items():
-            if key not in ("recipe", "data", "hydra") and "${" not in str(value):
-                try:
-                    parse_key(key, value, schema.TOP_LEVEL)
-                except ConfigError as error:
-                    raise ConfigError(f"{file}, line {lines.get(key, 1)}: {error}") from None
-        files = [entry for entry in listed if isinstance(entry, str) and entry.lstrip("/") not in (_BASE, "_self_")]
-        choices = [item for entry in listed if isinstance(entry, dict) for item in entry.items()]
-        for group, _ in choices:
-            self._refuse_with_command(group.removeprefix("override ").lstrip("/"))
-        overrides = [{f"override {group.removeprefix('override ')}": choice} for group, choice in choices]
-        ConfigStore.instance().store(_USERS, {"defaults": [_BASE, *files, "_self_", *overrides], **content})
-        self.name = _USERS
-
-    def _refuse_with_command(self, key: str) -> None:
-        group, _, inner = key.partition(".")
-        if self.command and group in schema.GROUP_KEYS and not (group == "recipe" and inner in schema.FOR_COMMANDS):
-            raise ConfigError(
-                f"{key} cannot go with a command, which brings its own model and data. "
-                "Put the command's own arguments after the --."
-            )
+        keys = dict.fromkeys((*DEFAULTS, schema.OPTIMIZED)) | vars(Options()) | {"recipe": schema.COMMON}
+        ConfigStore.instance().store("trainperf_keys", keys)
+        self._users = UsersFolder.current = UsersConfigs.find(config_dir, config_name, config_path)
+        Plugins.instance().register(UsersFolder)
+        sources = [f"{UsersFolder.scheme()}://{folder.resolve()}" for folder in self._users.folders]
+        self.hydra = HydraApp(self._users.name, OUR_FOLDER, sources)
+        self._parser = OverridesParser.create(self.hydra.config_loader)
+        self.resolver_cache: dict[str, Any] = defaultdict(dict)
+        # What `sweep` finds out.
+        self.overrides: list[Override] = []
+        self.head = DictConfig({})  # the first trial's config, for its `hydra` part
+        self.fixed: set[str] = set()  # the keys of the overrides that have one value
+        self.named: set[str] = set()  # the keys in the user's files and overrides, even those set to null
+        self.environment: dict[str, str] = {}
+        self.optimized: list[str] | None = None
+        self.has_sweeper = self.has_launcher = self.reads_hydra = False
 
     def parse(self, arguments: list[str]) -> list[Override]:
-        return [self._parse(argument) for argument in arguments]
+        """Checked, and spelled as Hydra needs them."""
+        parsed = [grammar.parse(self._parser, argument) for argument in arguments]
+        paths = [o.input_line or "" for o in parsed if o.key_or_group == "hydra.searchpath"]
+        with self._explaining([]):
+            options = {o.key_or_group: self.hydra.options(o.key_or_group, paths) for o in parsed}
+            parsed = [self._checked(o, options[o.key_or_group], parsed) for o in parsed]
+            chosen = [o for o in parsed if options[o.key_or_group] and o.key_or_group not in self._users.plain_keys]
+            earlier = paths + [grammar.first_of(o) for o in chosen if o.is_add()]
+            for override in (o for o in chosen if not o.is_add() and not o.is_delete()):
+                added = self._added_unless_listed(override, earlier)
+                parsed[parsed.index(override)] = added
+                earlier.append(grammar.first_of(added))
+        return parsed
 
-    def _parse(self, argument: str) -> Override:
-        key, equals, value = argument.partition("=")
-        if not equals and not key.startswith("~"):
-            raise ConfigError(f"{argument} is not an override: write KEY=VALUE.{did_you_mean(key, schema.TOP_LEVEL)}")
-        quoted = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-        # Hydra's grammar would turn 007 into 7, and refuses ~, brackets and other scripts in a bare path.
-        is_text = key in _TEXT_KEYS and value != "null" and not re.search(r"""^['"]|,|\$\{""", value)
-        if is_text:
-            attempts = [quoted]
-        elif re.search(r"""[,(\[{'"]""", value):  # a sweep, a list or quotes: a mistake in it is not plain text
-            attempts = [argument]
-        else:
-            attempts = [argument, quoted]
-        for attempt in attempts:
-            try:
-                return self.parser.parse_override(attempt)
-            except HydraException as error:
-                problem = str(error).splitlines()[0]
-        raise ConfigError(f"Cannot read the override for {key}: {problem}. Put odd values in quotes: \"{key}='...'\".")
+    def _checked(self, override: Override, options: list[str], others: list[Override]) -> Override:
+        key = override.key_or_group
+        if self.command:
+            unused.refuse_with_command(key)
+        grammar.check_sweep(override)
+        if options and key in schema.TOP_LEVEL and self._is_plain_value(override, options):
+            if sum(other.key_or_group == key for other in others) > 1:
+                raise ConfigError(f"{key} is both a key and a group. Give one of the two in a config file.")
+            self._users.plain_keys.add(key)
+        elif options:
+            clash = f" A folder makes {key} a group. For the key, write ++{key}=..." if key in schema.TOP_LEVEL else ""
+            grammar.check_options(override, options, clash)
+            return override
+        grammar.check_values(override)
+        return override
+
+    def _is_plain_value(self, override: Override, options: list[str]) -> bool:
+        """For a key that shares its name with a folder of the user's, as `experiment` often does."""
+        key = override.key_or_group
+        if override.is_force_add():
+            return True
+        if self._has_config_dir or override.is_add() or any(str(v) in options for v in grammar.values_of(override)):
+            return False
+        warnings.warn(f"The folder {key} has no such config, so {override.input_line} sets the key.", stacklevel=2)
+        return True
+
+    def _added_unless_listed(self, override: Override, earlier: list[str]) -> Override:
+        """`experiment=big` means `+experiment=big` where no defaults list has that group."""
+        if override.key_or_group in schema.GROUPS or override.is_hydra_override():
+            return override
+        if override.get_key_element() in self.hydra.defaults_list(earlier).overrides.known_choices:
+            return override
+        return grammar.parse(self._parser, f"+{override.input_line}")
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-        try:
-            return self.hydra.compose(self.name, overrides, mode)
-        except (HydraException, OmegaConfBaseException) as error:
-            raise self._explain(error, overrides) from None
+        with self._explaining(overrides):
+            return self.hydra.compose(overrides, mode)
 
-    def as_yaml(self, arguments: list[str], part: str, package: str | None, resolve: bool) -> str:
-        """What Hydra's `--cfg` shows, less credentials."""
-        overrides = self.parse(arguments)
-        self._check(overrides)
-        config = self.compose([o.input_line or "" for o in overrides if not o.is_sweep_override()])
-        config.update({key: DEFAULTS[key] for key in _absent(OmegaConf.to_container(config))})
-        if self.command:
-            with open_dict(config):
-                del config["data"]
-                config.recipe = {key: config.recipe.get(key) for key in schema.FOR_COMMANDS}
-        HydraConfig.instance().set_config(config)
-        shown = {"job": task_config(config), "hydra": OmegaConf.masked_copy(config, ["hydra"]), "all": config}[part]
-        try:
-            content = OmegaConf.to_container(shown, resolve=resolve, enum_to_str=True)
-            for key in package.split(".") if package else ():
-                content = content[key]  # type: ignore[index,call-overload]
-        except (KeyError, TypeError, OmegaConfBaseException) as error:
-            raise ConfigError(f"Cannot show {package or 'the config'}: {str(error).splitlines()[0]}") from None
-        return yaml.safe_dump(hide(content), sort_keys=False, allow_unicode=True)
+    def origins(self, config: DictConfig, overrides: list[str]) -> Origins:
+        origins = Origins(set(), {}, dict(config.hydra.runtime.choices))
+        sources = config.hydra.runtime.config_sources
+        more = [Path(s.path) for s in sources if s.provider.startswith("hydra.searchpath") and s.schema == "file"]
+        for default in self.hydra.defaults_list(overrides).defaults if self._users.folders or more else ():
+            if users := self._users.load(default.config_path or "", more):
+                prefix = f"{default.package}." if default.package else ""
+                origins.places |= {prefix + key: users.file.place(key) for key in users.file.lines}
+                origins.places |= {group: users.file.place(key) for group, key in users.choices.items()}
+                origins.named |= {prefix + key for key, value in leaves(users.content) if value != {}}
+                origins.named |= users.choices.keys()
+        for text in overrides:
+            key = text.partition("=")[0].lstrip("+~")
+            if key in origins.choices and key in schema.TOP_LEVEL and key not in self._users.plain_keys:
+                continue  # the group, and not the key
+            override = self._parser.parse_override(text)
+            origins.named |= dict(leaves({key: override.value()})).keys()
+            origins.places.pop(key, None)
+        return origins
 
     def sweep(self, arguments: list[str], multirun: bool) -> list[Point]:
-        """Every trial, checked. Whatever can be refused without composing is refused first, which is quick."""
-        overrides = self.parse(arguments)
-        self._check(overrides)
-        first = expand_sweep(overrides)[0]
-        head = self.compose(first, RunMode.MULTIRUN)
-        if "BasicSweeper" not in head.hydra.sweeper._target_:
-            raise ConfigError("Only Hydra's basic sweeper is supported: every trial is checked before the first runs.")
-        if head.hydra.sweeper.params:
-            overrides = self.parse([f"{k}={v}" for k, v in head.hydra.sweeper.params.items()]) + overrides
-            self._check(overrides)
+        """Every trial, checked. A sweeper plugin chooses its trials as it goes, so this then gives only one."""
+        self.overrides = overrides = self.parse(arguments)
+        first = [grammar.first_of(override) for override in overrides]
+        self.head = self.compose(first, RunMode.MULTIRUN)
+        hydra: Any = OmegaConf.to_container(self.head.hydra)
+        sweeper, launcher = (
+            hydra.get(key) if isinstance(hydra.get(key), dict) else {} for key in ("sweeper", "launcher")
+        )
+        self.has_sweeper = "BasicSweeper" not in sweeper.get("_target_", "BasicSweeper")
+        self.has_launcher = "BasicLauncher" not in launcher.get("_target_", "BasicLauncher")
+        if sweeper.get("params"):
+            with self._explaining([]):
+                params = [f"{key}={value}" for key, value in self.head.hydra.sweeper.params.items()]
+            overrides = self.parse(params + arguments)
+        overrides = list({override.get_key_element(): override for override in overrides}.values())
+        self.fixed = {o.get_key_element() for o in overrides if not o.is_sweep_override()}
         swept = [o.get_key_element() for o in overrides if o.is_sweep_override()]
-        if swept and not multirun and not head.hydra.sweeper.params:
+        multirun = (
+            multirun or self.has_sweeper or bool(sweeper.get("params")) or self.head.hydra.mode == RunMode.MULTIRUN
+        )
+        if swept and not multirun:
             raise ConfigError(f"{swept[0]} has several values. Add -m to run a sweep.")
-        self.named |= {override.key_or_group for override in overrides}
-        self.launcher = head.hydra.launcher._target_
-        self.arguments = [o.input_line or "" for o in overrides]
-        combinations = expand_sweep(overrides)
+        if self.has_sweeper:
+            return self._points([[grammar.first_of(override) for override in overrides]], multirun)
+        grammar.check_grid(overrides)
+        return self._points(expand_sweep(overrides), multirun)
+
+    def _points(self, combinations: list[list[str]], multirun: bool) -> list[Point]:
         # Composing takes a tenth of a second, so it is done once for all trials that differ only in plain values.
         plain = {text: self._plain_value(text) for text in {text for texts in combinations for text in texts}}
-        composed = {}
-        for texts in combinations:
-            if (rest := tuple(text for text in texts if plain[text] is None)) not in composed:
-                composed[rest] = task_config(self.compose(list(rest)))
-                schema.to_trial(resolved(composed[rest], {}), self.command)
+        composed: dict[tuple[str, ...], tuple[dict[str, Any], Origins]] = {}
         points = []
-        for texts in combinations:
-            rest = tuple(text for text in texts if plain[text] is None)
-            pairs = [text.partition("=")[::2] for text in texts]
-            trial = schema.to_trial(resolved(composed[rest], dict(filter(None, map(plain.get, texts)))), self.command)
-            varied = {key.lstrip("+"): _as_typed(value) for key, value in pairs if key in swept}
-            points.append(Point(trial, varied))
+        for number, texts in enumerate(combinations):
+            if (rest := tuple(text for text in texts if plain[text] is None)) in composed:
+                content, origins = composed[rest]
+                content = content | dict(filter(None, map(plain.get, texts)))
+            else:
+                content, origins, is_reusable = self._job(texts, number, multirun)
+                if is_reusable:
+                    composed[rest] = content, origins
+            points.append(Point(resolving.trial_of(content, origins, self.command), varied(texts, self.fixed)))
+            self.optimized = parse_key(schema.OPTIMIZED, content[schema.OPTIMIZED], schema.TOP_LEVEL)
         return points
+
+    def _job(self, texts: list[str], number: int, multirun: bool) -> tuple[dict[str, Any], Origins, bool]:
+        """A resolved config, its origins, and whether it is free of interpolations."""
+        config = self.compose(texts)
+        origins, raw = self.origins(config, texts), resolving.unresolved(config)
+        resolving.check_keys(raw, origins, self.command)
+        self.named |= origins.named
+        self.reads_hydra |= "${hydra" in str(raw)
+        interpolates = "${" in f"{raw} {OmegaConf.to_container(config.hydra.job.env_set)}"
+        if interpolates:
+            resolving.begin_job(config, number, multirun, self.resolver_cache)
+        content = resolving.resolved(config, origins, self.resolver_cache)
+        if not self.has_launcher:  # which sets each job's variables itself
+            with self._explaining([]):
+                environment = dict(config.hydra.job.env_set)
+            if number and environment != self.environment:
+                raise ConfigError("hydra.job.env_set must be the same for all trials, which start from one process.")
+            self.environment = environment
+        return content, origins, not interpolates
 
     def _plain_value(self, text: str) -> tuple[str, Any] | None:
         key = text.partition("=")[0]
-        return (key, self.parser.parse_override(text).value()) if key in schema.TOP_LEVEL and "${" not in text else None
+        is_plain = key in schema.TOP_LEVEL and "${" not in text and key not in self.head.hydra.runtime.choices
+        return (key, self._parser.parse_override(text).value()) if is_plain else None
 
-    def _check(self, overrides: list[Override]) -> None:
-        trials = 1
-        for override in overrides:
-            key = override.key_or_group
-            self._refuse_with_command(key)
-            if override.is_sweep_override() and not override.is_discrete_sweep():
-                raise ConfigError(f"{key} must sweep over a list or a range of values.")
-            choices = list(itertools.islice(_values(override), MAX_TRIALS + 1))
-            trials *= len(choices)
-            if trials > MAX_TRIALS:
-                raise ConfigError(f"The sweep has more than {MAX_TRIALS:,} trials, which is the limit. Split it.")
-            for value in [] if override.is_delete() else choices:
-                self._check_value(key, getattr(value, "text", value))
+    @contextlib.contextmanager
+    def _explaining(self, overrides: list[str]) -> Iterator[None]:
+        """Hydra meets a bad config with errors of many types, from KeyError to AssertionError."""
+        try:
+            yield
+        except TrainperfError:
+            raise
+        except RecursionError:
+            raise ConfigError("The defaults lists include each other without end.") from None
+        except Exception as error:
+            raise ConfigError(self._explain(error, overrides)) from None
 
-    def _check_value(self, key: str, value: Any) -> None:
-        group, _, inner = key.partition(".")
-        is_group = key in _GROUPS or (self.has_users_groups and key not in schema.TOP_LEVEL and "." not in key)
-        if is_group and (options := self.hydra.config_loader.get_group_options(key)):
-            if value not in options:
-                raise ConfigError(
-                    f"{key}={value} is not valid: use one of {', '.join(options)}.{did_you_mean(value, options)}"
-                )
-        elif group.startswith("hydra") or "${" in str(value):
-            return
-        elif group not in schema.GROUP_KEYS:
-            dotted = {f"{name}.{inner_key}": str for name, keys in schema.GROUP_KEYS.items() for inner_key in keys}
-            if nested := [name for name in dotted if name.endswith(f".{key}")]:
-                raise ConfigError(f"Unknown key {key}. Did you mean {' or '.join(nested)}?")
-            parse_key(key, value, schema.TOP_LEVEL | dotted | dict.fromkeys(_GROUPS, str))
-        elif inner in schema.GROUP_KEYS[group] and not self.has_users_groups:
-            parse_key(inner, value, schema.GROUP_KEYS[group], f"{group}.")
-
-    def _explain(self, error: Exception, overrides: list[str]) -> ConfigError:
+    def _explain(self, error: Exception, overrides: list[str]) -> str:
         message = " ".join(str(error).split("Config search path")[0].split())
-        match = re.search(r"Could not override '([^']+)'", message)
-        if not match or not any(text.startswith(f"{match[1]}=") for text in overrides) or match[1] in _GROUPS:
+        match = re.search(r"Could not override '([^']+)'\. To append", message)
+        if not match or match[1].startswith("hydra"):
+            if missing := re.search(r"Could not find '(.*)/(.*?)'", message):
+                message += did_you_mean(missing[2], self.hydra.config_loader.get_group_options(missing[1]))
             cause = " ".join(str(error.__cause__ or "").split())
-            return ConfigError(f"{message} {cause}".strip()[:500])
+            return f"{message} {cause}".strip()[:500] or f"Hydra cannot compose this config: {type(error).__name__}."
         key = match[1]
         if key.startswith(("recipe.args.", "recipe.trainer.")):
-            return ConfigError(f"{key} is a new key, so it needs a plus sign: +{key}=...")
-        config = self.compose([text for text in overrides if text.partition("=")[0] in _GROUPS])
-        known = [f"{group}.{inner_key}" for group in schema.GROUP_KEYS for inner_key in config[group]]
-        group = key.partition(".")[0]
-        where = f" for {group}={config[group].get('name')}" if group in schema.GROUP_KEYS else ""
-        return ConfigError(f"Unknown key {key}{where}.{did_you_mean(key, known)}")
+            return f"{key} is a new key, so it needs a plus sign: +{key}=..."
+        groups = [text for text in overrides if self.hydra.options(text.partition("=")[0].lstrip("+"), [])]
+        return unused.unknown_key(key, resolving.unresolved(self.compose(groups)))
+
+
+def varied(overrides: list[str], fixed: set[str]) -> dict[str, str]:
+    """The overrides of one trial that tell it from the others, as they are typed."""
+    pairs = [text.partition("=")[::2] for text in overrides]
+    return {key.lstrip("+"): _as_typed(value) for key, value in pairs if key not in fixed}
 
 
 def _as_typed(value: str) -> str:
     return value.lower() if value in ("True", "False") else value.strip("'\"")
-
-
-def _values(override: Override) -> Iterator[Any]:
-    return override.sweep_iterator() if override.is_sweep_override() else iter([override.value()])
-
-
-def _find_file(config_dir: str | None, name: str) -> Path | None:
-    folder = Path(config_dir or ".").expanduser()
-    for path in (folder / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")):
-        if path.is_file() and (config_dir or name != _BASE):
-            return path
-    if name == _BASE:
-        return None
-    known = [path.stem for path in folder.glob("*.y*ml")]
-    raise ConfigError(f"--config-name {name}: there is no such file in {folder}.{did_you_mean(name, known)}")
-
-
-def task_config(config: DictConfig) -> DictConfig:
-    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-
-
-def _absent(content: Any) -> list[str]:
-    return [key for key in DEFAULTS if key in content and content[key] is None]
-
-
-def resolved(config: DictConfig, changes: dict[str, Any]) -> dict[str, Any]:
-    try:
-        content: Any = OmegaConf.to_container(config, throw_on_missing=True)
-        if "${" not in str(content):
-            return content | changes
-        # `${precision}` reads the default of a setting that was not given.
-        absent = _absent(content | changes)
-        filled = OmegaConf.create(content | changes | {key: DEFAULTS[key] for key in absent})
-        content = OmegaConf.to_container(filled, resolve=True)
-        return content | dict.fromkeys(absent)
-    except OmegaConfBaseException as error:
-        raise ConfigError(" ".join(str(error).split())[:300]) from None

@@ -16,9 +16,8 @@ from trainperf import values
 from trainperf.errors import ConfigError
 from trainperf.hook import plan
 from trainperf.rules import check_rules
-from trainperf.settings import PARSERS, Settings, without_header
+from trainperf.settings import PARSERS, Settings, read_settings_file
 from trainperf.trial import Options
-from trainperf.yamlfile import read_yaml
 
 _USAGE = "trainperf exec [FILE.yaml] [KEY=VALUE ...] -- COMMAND ..."
 _HELP = f"""usage: {_USAGE}
@@ -93,17 +92,10 @@ def _value(key: str, text: str) -> Any:
 
 
 def _from_file(path: Path) -> dict[str, Any]:
-    content, lines = read_yaml(path)
     with warnings.catch_warnings(record=True, action="always") as warned:
-        content = without_header(content, path)
+        given = read_settings_file(path, lambda key, value: _parsed({key: value})[key])
     for warning in warned or ():
         _say(str(warning.message))
-    given: dict[str, Any] = {}
-    for key, value in content.items():
-        try:
-            given |= _parsed({key: value})
-        except ConfigError as error:
-            raise ConfigError(f"{path}, line {lines.get(key, 1)}: {error}") from None
     return given
 
 

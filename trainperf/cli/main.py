@@ -66,13 +66,15 @@ _COMMANDS = {
     ),
 }
 _COMPOSED = ("run", "bench", "diagnose", "tune")
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _YOUR_COMMAND = """your own command:
   After --, the command that you train with. Its first Trainer.fit is the workload, in place of a recipe.
   A setting that you give overrides the command's own choice; one that you leave out, or set to null, does not."""
 _GROUPS = """groups:
   recipe            convnet, resnet, vit, gpt, custom (see their keys with --cfg job)
   data              digits, fashion_mnist, cifar10, image_folder, text, synthetic
-  preset            baseline, fast, low_memory"""
+  preset            baseline, fast, low_memory
+  hydra/sweeper     basic; with the optuna extra, optuna, on optimized_metric=NAME"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -100,12 +102,16 @@ def _parser(command: str) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     if command in _COMPOSED:
+        add("--hydra-help", action="help", help=argparse.SUPPRESS)
         add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+        add("--run", action="store_true", help=argparse.SUPPRESS)  # Hydra's name for the default
         add("-m", "--multirun", action="store_true", help="sweep over the values between commas")
         add("-c", "--cfg", choices=["job", "hydra", "all"], nargs="?", const="job", help="show the config and stop")
         add("--resolve", action="store_true", help="with --cfg, fill in interpolations")
         add("-p", "--package", help="with --cfg, show only this part")
-        add("-cd", "--config-dir", "-cp", "--config-path", metavar="DIR", help="a folder of your own configs")
+        add("-i", "--info", choices=_INFO, nargs="?", const="all", help="show how Hydra composes the config and stop")
+        add("-cd", "--config-dir", metavar="DIR", help="a folder of your own configs and groups")
+        add("-cp", "--config-path", metavar="DIR", help="the same, and its config.yaml is read")
         add("-cn", "--config-name", metavar="FILE", help="a config or settings file of your own")
     elif command == "compare":
         add(
@@ -146,19 +152,24 @@ def _overview() -> str:
     return (
         "usage: trainperf COMMAND [KEY=VALUE ...] [-- python train.py ...]\n\n"
         "Make PyTorch training faster without making it worse.\n\n"
-        f"commands:\n{commands}\n\nexamples:\n{examples}\n\n`trainperf COMMAND --help` lists the settings."
+        f"commands:\n{commands}\n\nexamples:\n{examples}\n\n`trainperf COMMAND --help` lists the settings.\n"
+        'For tab completion: eval "$(trainperf -sc install=bash)"'
     )
 
 
 def _dispatch(argv: list[str]) -> int:
-    if not argv or argv[0] in ("-h", "--help", "--version"):
+    if not argv or argv[0] in ("-h", "--help", "--hydra-help", "--version"):
         print(__version__ if "--version" in argv else _overview())
         return 0 if argv else 2
     command = argv[0]
+    for position, word in enumerate(argv[:2]):
+        if word in ("-sc", "--shell-completion"):
+            parsers = {name: _parser(name) for name in _COMMANDS}
+            return importlib.import_module("trainperf.cli.completion").complete(argv[position + 1 :], parsers)
     if command not in _COMMANDS:
         advice = (
             " Did you mean `trainperf run ...`?"
-            if "=" in command or command == "-m"
+            if "=" in command or command.startswith("-")
             else did_you_mean(command, _COMMANDS)
         )
         raise ConfigError(f"Unknown command {command}.{advice}")
@@ -173,13 +184,30 @@ def _dispatch(argv: list[str]) -> int:
         _check_output(getattr(arguments, output, None))
     if command not in _COMPOSED:
         return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments)
+    return _compose_and_run(command, arguments, users_command)
+
+
+def _compose_and_run(command: str, arguments: argparse.Namespace, users_command: list[str] | None) -> int:
+    from trainperf.cli import showing, unused
     from trainperf.cli.compose import Composer
 
-    composer = Composer(arguments.config_dir, arguments.config_name, users_command)
+    if not arguments.cfg and (arguments.resolve or arguments.package):
+        raise ConfigError("--resolve and --package go with --cfg, as in: --cfg job --resolve")
+    composer = Composer(arguments.config_dir, arguments.config_name, users_command, arguments.config_path)
     if arguments.cfg:
-        print(composer.as_yaml(arguments.overrides, arguments.cfg, arguments.package, arguments.resolve), end="")
+        print(
+            showing.as_yaml(composer, arguments.overrides, arguments.cfg, arguments.package, arguments.resolve), end=""
+        )
+        return 0
+    if arguments.info:
+        print(showing.info(composer, arguments.overrides, arguments.info), end="")
         return 0
     points = composer.sweep(arguments.overrides, arguments.multirun or command != "run")
+    if composer.has_sweeper and command != "run":
+        raise ConfigError(f"A sweeper plugin is for `trainperf run`. {command} chooses its own trials.")
+    for text in unused.without_effect(command, composer, points):
+        _warn(text)
+    os.environ.update(composer.environment)
     return getattr(importlib.import_module(f"trainperf.cli.{command}"), command)(arguments, composer, points)
 
 

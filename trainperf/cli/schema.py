@@ -3,19 +3,21 @@
 import functools
 import importlib.util
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainperf import values
+from trainperf import conf, values
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.settings import PARSERS, Settings
 from trainperf.trial import Options, Recipe, Trial
 from trainperf.values import Parser, optional, parse_key, parsers, whole
 
-TOP_LEVEL = PARSERS | parsers(Options)
+GROUPS = ("recipe", "data", "preset")
+RECIPES = "trainperf.recipes."
 # The keys that every recipe has, and that are trainperf's and not arguments of its function.
 COMMON: dict[str, Any] = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
+RECIPE_FIELDS = (*COMMON, "name", "target", "args")
 FOR_COMMANDS = ("metric", "goal", "blocks")
 
 
@@ -24,7 +26,7 @@ def _names(value: Any) -> list[str]:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
         raise ValueError("use keys below it, as in +recipe.args.width=64.")
     return value
 
@@ -54,6 +56,9 @@ def _model(value: Any) -> str:
     raise ValueError(f"neither torchvision nor timm has such a model.{advice}")
 
 
+# What a sweeper plugin optimizes. It belongs to the sweep, and so is no part of a Trial.
+OPTIMIZED = "optimized_metric"
+TOP_LEVEL = PARSERS | parsers(Options) | {OPTIMIZED: optional(_names)}
 GROUP_KEYS: dict[str, dict[str, Parser]] = {
     "recipe": {
         "name": values.text,
@@ -82,11 +87,39 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
 }
 
 
-def to_trial(config: Mapping[str, Any], command: list[str] | None = None) -> Trial:
-    """A setting that is None in `config` was not given."""
+def built_in(group: str) -> dict[str, Path]:
+    """The options of one of our config groups, with their files."""
+    return {file.stem: file for file in sorted(Path(conf.__file__).parent.glob(f"{group}/*.yaml"))}
+
+
+def is_built_in(recipe: Mapping[str, Any]) -> bool:
+    return str(recipe.get("target")).startswith(RECIPES)
+
+
+def check_values(config: Mapping[str, Any], places: Mapping[str, str]) -> None:
+    """Refuse a bad value, with the file and line that `places` has for its key. Interpolations are left for later."""
     if missing := [key for key in (*TOP_LEVEL, *GROUP_KEYS) if key not in config]:
         raise ConfigError(f"{missing[0]} cannot be deleted from the config. Leave it at its default instead.")
-    top = {key: parse_key(key, value, TOP_LEVEL) for key, value in config.items() if key not in GROUP_KEYS}
+    for key, value, parse in _parsers_for(config):
+        if "${" not in str(value) and value != "???":
+            try:
+                values.parsed(key, value, parse)
+            except ConfigError as error:
+                raise ConfigError(f"{places[key]}: {error}" if key in places else str(error)) from None
+
+
+def _parsers_for(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Parser]]:
+    yield from ((key, config[key], parse) for key, parse in TOP_LEVEL.items())
+    yield from ((group, config[group], _mapping) for group in GROUP_KEYS)
+    for group, known in GROUP_KEYS.items():
+        for key, value in config[group].items():
+            if key in known and (is_built_in(config["recipe"]) or (group == "recipe" and key in RECIPE_FIELDS)):
+                yield f"{group}.{key}", value, known[key]
+
+
+def to_trial(config: Mapping[str, Any], command: list[str] | None = None) -> Trial:
+    """`config` is resolved, and its keys are checked. A setting that is None in it was not given."""
+    top = {key: parse_key(key, config[key], TOP_LEVEL) for key in TOP_LEVEL}
     if top["checkpoint"]:
         top["checkpoint"] = values.parsed("checkpoint", top["checkpoint"], values.existing_path)
     return Trial(
@@ -102,24 +135,21 @@ def _command_recipe(config: Mapping[str, Any], command: list[str]) -> Recipe:
 
 
 def _recipe(config: Mapping[str, Any]) -> Recipe:
-    built_in = str(config["recipe"].get("target")).startswith("trainperf.recipes.")
-    ours = (*COMMON, "name", "target", "args")
+    is_ours = is_built_in(config["recipe"])
     # A recipe from the user's own config folder may have keys of its own.
     recipe = {
-        key: parse_key(key, value, GROUP_KEYS["recipe"], "recipe.") if built_in or key in ours else value
+        key: parse_key(key, value, GROUP_KEYS["recipe"], "recipe.") if is_ours or key in RECIPE_FIELDS else value
         for key, value in config["recipe"].items()
     }
-    fields = {key: recipe.pop(key) for key in ours if key in recipe}
+    fields = {key: recipe.pop(key) for key in RECIPE_FIELDS if key in recipe}
     if not fields.get("target"):
         raise ConfigError("recipe=custom needs the function that builds your model: recipe.target=train.py:build.")
     fields.setdefault("name", "custom")
     if fields["name"] == "custom":
-        for key in recipe:
-            raise ConfigError(f"Unknown key recipe.{key}. Arguments of your function go in +recipe.args.{key}.")
         return Recipe(**fields)
     data = dict(config["data"])
-    if built_in:
+    if is_ours:
         data = {key: parse_key(key, value, GROUP_KEYS["data"], "data.") for key, value in data.items()}
-        if data["name"] == "image_folder" and not data["root"]:
+        if data.get("name") == "image_folder" and not data.get("root"):
             raise ConfigError("data=image_folder needs the folder: data.root=PATH.")
     return Recipe(**fields | {"args": recipe | fields.get("args", {}) | {"data": data}})

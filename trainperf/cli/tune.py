@@ -39,7 +39,7 @@ def _ways_to_train(arguments: argparse.Namespace, trial: Trial) -> list[str]:
     if trial.recipe.command:
         return [exec_line(arguments.output, hide_command(trial.recipe.command, secrets))]
     lines = [f"trainperf.Trainer({arguments.output!r}, ...)"]
-    if not arguments.config_name and not arguments.config_dir:
+    if not (arguments.config_name or arguments.config_dir or arguments.config_path):
         words = [word for word in arguments.overrides if word.lstrip("+").partition("=")[0] not in _ONLY_FOR_TUNE]
         lines.append(hide(shlex.join(["trainperf", "run", "--config-name", arguments.output, *words]), secrets))
     return lines

@@ -87,7 +87,7 @@ class Display(Watcher):
 
     def trial_done(self, text: str) -> None:
         self.finished, self._finished_at = self.finished + 1, pauses.clock()
-        self.say(f"[{self.finished}/{self.trials}] {text}")
+        self.say(f"[{self.finished}/{self.trials or '?'}] {text}")
 
     def progress(self, text: str, done: float = 0, total: float | None = None) -> None:
         now = pauses.clock()
@@ -108,7 +108,7 @@ class Display(Watcher):
             return ""
         pace = (now - self._first[0]) / (done - self._first[1])
         text = f"{done / total:.0%}, {duration(pace * (total - done))} left"
-        if later := self.trials - self.finished - 1:
+        if (later := self.trials - self.finished - 1) > 0:
             each = (self._finished_at - self._began) / self.finished if self.finished else pace * total
             text += f", {duration(pace * (total - done) + later * max(0, each))} in all"
         return text
