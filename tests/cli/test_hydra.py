@@ -52,17 +52,18 @@ def test_interpolations_and_resolvers(monkeypatch):
         "micro_batch_size=${batch_size}",
         "workers=${oc.env:LOADERS}",
         "threads=${oc.env:NOT_SET,${seed}}",
-        "experiment=é ${seed}-${hydra:job.num}-${hydra:runtime.choices.recipe}-${precision}-${hydra:job.override_dirname}",
+        "experiment=é ${seed}-${hydra:job.num}-${hydra:runtime.choices.recipe}-${precision}-${hydra:job.name}",
         "tracking_uri=${hydra:runtime.cwd}/${now:%Y-%f}",
     )
-    assert [trial.options.experiment.split("-batch")[0] for trial in found] == [
+    assert [trial.options.experiment.removesuffix("-trainperf") for trial in found] == [
         "é 5-0-convnet-fp32",
         "é 6-1-convnet-fp32",
     ]
-    assert "seed=6" in found[1].options.experiment
     assert found[1].settings.given() == {"batch_size": 16, "micro_batch_size": 16, "workers": 3, "threads": 6}
     (uri,) = {trial.options.tracking_uri for trial in found}
     assert re.fullmatch(rf"{re.escape(os.getcwd())}/20\d\d-\d+", uri)
+    write({"m.yaml": "experiment: ${hydra:job.override_dirname}"})
+    assert [trial.options.experiment for trial in trials("seed=1,2", name="m")] == ["seed=1", "seed=2"]
     assert config("experiment=${hydra:runtime.output_dir}")["experiment"].startswith(f"{os.getcwd()}/multirun/")
 
 
@@ -152,7 +153,7 @@ def test_experiment_groups():
 
 def test_folders_beside_a_settings_file_take_no_key_away():
     write({"tuned.yaml": "workers: 1\n", "cache/a.bin": "", "data/x.png": "", "experiment/hparams.yaml": "a: 1\n"})
-    with pytest.warns(UserWarning, match="experiment=mine sets the key"):
+    with pytest.warns(UserWarning, match="experiment= sets the key"):
         found = config("cache=disk", "experiment=mine", name="tuned.yaml")
     assert (found["cache"], found["experiment"], found["data"]) == ("disk", "mine", "digits")
 
@@ -173,7 +174,7 @@ def test_folders_beside_a_settings_file_take_no_key_away():
         ("", "defaults: [m]", "without end"),
         ("", "defaults: base", "line 1: defaults is a list"),
         ("", "recipe: resnett", "Did you mean resnet?"),
-        ("", "recipe: [a]", "recipe"),
+        ("", "recipe: [a]", "line 1: recipe takes"),
         ("", "a: {b: 1, c: 2}\nseed: ${a.b}", "Unknown key a.c"),
         ("", "\nseed: ???", "line 2: seed is ???"),
         ("", "\nseed: ${oops", "line 2"),

@@ -112,7 +112,7 @@ class Composer:
             return True
         if self._has_config_dir or override.is_add() or any(str(v) in options for v in grammar.values_of(override)):
             return False
-        warnings.warn(f"The folder {key} has no such config, so {override.input_line} sets the key.", stacklevel=2)
+        warnings.warn(f"The folder {key} has no such config, so {key}= sets the key of that name.", stacklevel=2)
         return True
 
     def _added_unless_listed(self, override: Override, earlier: list[str]) -> Override:
@@ -136,7 +136,8 @@ class Composer:
                 prefix = f"{default.package}." if default.package else ""
                 origins.places |= {prefix + key: users.file.place(key) for key in users.file.lines}
                 origins.places |= {group: users.file.place(key) for group, key in users.choices.items()}
-                origins.named |= {prefix + key for key, value in leaves(users.content) if value != {}}
+                for key, value in leaves(users.content, prefix):
+                    (origins.required if value == "???" else origins.named).add(key)
                 origins.named |= users.choices.keys()
         for text in overrides:
             key = text.partition("=")[0].lstrip("+~")

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -22,6 +22,7 @@ class Origins:
     named: set[str]  # in an override or a file, even to null; a group's name stands for the choice of an option
     places: dict[str, str]  # the file and line, unless an override came after it
     choices: dict[str, Any]  # the option of each group
+    required: set[str] = field(default_factory=set)  # `???` in a file, which OmegaConf lets a default answer
 
     def error(self, key: str, message: str) -> ConfigError:
         return ConfigError(f"{self.places[key]}: {message}" if key in self.places else message)
@@ -64,6 +65,8 @@ def absent_settings(content: dict[str, Any]) -> list[str]:
 
 def resolved(config: DictConfig, origins: Origins, cache: dict[str, Any]) -> dict[str, Any]:
     """`cache` is that of OmegaConf's resolvers, and is added to. With one for a sweep, `${now:...}` has one value."""
+    for key in origins.required - origins.named:
+        raise origins.error(key, _needs_value(key))
     absent = absent_settings(unresolved(config))
     config = copy.deepcopy(config)
     OmegaConf.set_cache(config, cache)
@@ -78,10 +81,14 @@ def resolved(config: DictConfig, origins: Origins, cache: dict[str, Any]) -> dic
         except (OmegaConfBaseException, RecursionError) as error:
             failed = getattr(error, "full_key", None) or key
             if isinstance(error, MissingMandatoryValue):
-                raise origins.error(failed, f"{failed} is ???, so it needs a value: {failed}=...") from None
+                raise origins.error(failed, _needs_value(failed)) from None
             raise origins.error(failed, f"Cannot resolve {failed}: {str(error).splitlines()[0]}") from None
     cache.update(OmegaConf.get_cache(config))
     return content | dict.fromkeys(absent)
+
+
+def _needs_value(key: str) -> str:
+    return f"{key} is ???, so it needs a value: {key}=..."
 
 
 def trial_of(content: dict[str, Any], origins: Origins, command: list[str] | None) -> Trial:

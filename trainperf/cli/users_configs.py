@@ -148,10 +148,12 @@ class UsersConfigs:
 def _choices_in_content(config: UsersConfig) -> list[tuple[str, str]]:
     """Take out `recipe: vit` and `recipe: {name: vit}`, and return each group with its option."""
     chosen = []
-    for group in (*schema.GROUPS, "hydra"):
+    for group in (*schema.GROUPS, "hydra"):  # an empty one would wipe out the defaults
         value, option = config.content.get(group), None
-        if value is None or (isinstance(value, str) and group != "hydra" and "${" not in value):
+        if value in (None, {}) or (isinstance(value, str) and group != "hydra" and "${" not in value):
             option = config.content.pop(group, None)
+        elif not isinstance(value, dict):
+            raise ConfigError(f"{config.file.place(group)}: {group} takes the name of an option, or keys below it.")
         elif (
             group in schema.GROUP_KEYS and isinstance(value, dict) and str(value.get("name")) in schema.built_in(group)
         ):
