@@ -149,9 +149,10 @@ class Comparison:
             return f"the {kinds[0]} differs between these runs. Run the baseline and its rivals again, as it is now."
         if not others or self.rows[0].status != "ok":
             return "there is nothing to set against it." if self.rows[0].status == "ok" else "it did not run."
-        if any(row.verdict == "inconclusive" and (row.speedup or 0) > 1 + stats.MARGIN for row in others):
+        fastest = max(others, key=lambda row: (row.verdict == "inconclusive" and row.speedup) or 0)
+        if fastest.verdict == "inconclusive" and (fastest.speedup or 0) > 1 + stats.MARGIN:
             more = "Raise budget" if self.kind == "bench" else "Add seeds, or run `trainperf bench`,"
-            return f"nothing is shown to be faster yet. {more} to find out."
+            return f"{fastest.label} ran at {fastest.speedup:.2f}x, which may yet be noise. {more} to find out."
         return "nothing else is faster."
 
     def quality_sentence(self, row: Row) -> str:

@@ -1,6 +1,7 @@
 """Compare stored runs, grouped by configuration over seeds."""
 
 import copy
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -85,11 +86,14 @@ def compare_runs(
     target: float | None = None,
     limits: dict[str, float] | None = None,
     goal: str | None = None,
+    kind: str = "compare",
 ) -> Comparison:
     """`sources` are named lists of runs, oldest first. `limits` are for the gates `slower`, `larger` and `worse`."""
     sources = [(name, list(map(copy.copy, runs))) for name, runs in sources]
     on_one_scale([run for _, runs in sources for run in runs])
     groups = _grouped(sources)
+    if kind == "sweep":
+        _name_as_swept(groups)
     base = _baseline(groups, baseline)
     groups = [base, *(group for group in groups if group is not base)]
     metric = base.first.metric
@@ -108,7 +112,7 @@ def compare_runs(
     if target is not None:
         for row in rows:
             row.time_to_target_s = _time_to_target(row.curves, target, goal)
-    comparison = Comparison.against(base.first, kind="compare", rows=rows, target=target, goal=goal)
+    comparison = Comparison.against(base.first, kind=kind, rows=rows, target=target, goal=goal)
     if any(row.runs == 1 for row in rows) and len(rows) > 1:
         comparison.notes.append("One run is too few for an interval. Add seeds, as in seed=0,1,2.")
     if limits:
@@ -138,6 +142,14 @@ def _grouped(sources: list[tuple[str, list[Result]]]) -> list[Group]:
     for group in groups:
         group.label = group.first.label if len(groups) == 1 else group.label or "defaults"
     return groups
+
+
+def _name_as_swept(groups: list[Group]) -> None:
+    """`preset=fast` says in one word what its settings say in five."""
+    names = [re.sub(r"(?:^| )seed=\d+(?= |$)", "", group.first.label).strip() for group in groups]
+    if all(names) and len(set(names)) == len(groups):
+        for group, name in zip(groups, names, strict=True):
+            group.label = name
 
 
 def _split_by_applied(group: Group) -> list[Group]:

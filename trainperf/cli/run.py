@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from trainperf import metrics
@@ -72,4 +71,4 @@ def _conclude(session: Session, results: list[Result]) -> None:
     for result in results:
         if (efficiency := scaling_efficiency(result, results)) is not None:
             session.add_metrics(result, {metrics.SCALING_EFFICIENCY: efficiency})
-    publish(session, replace(compare_runs([("", results)]), kind="sweep"), results)
+    publish(session, compare_runs([("", results)], kind="sweep"), results)

@@ -3,6 +3,7 @@
 import io
 import textwrap
 import warnings
+from collections import Counter
 from typing import Any
 
 import matplotlib
@@ -57,8 +58,21 @@ def _svg(figure: Figure) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _name(number: int, row: Row, width: int) -> str:
-    return "\n".join(textwrap.wrap(f"#{number} {row.label}", width, max_lines=2, placeholder=" …"))
+def _names(rows: Numbered, width: int) -> list[str]:
+    """A label that is too long loses the words that it shares with most others, and the start of long paths."""
+    uses = Counter(word for _, row in rows for word in set(row.label.split()))
+    names = []
+    for number, row in rows:
+        lines = textwrap.wrap(f"#{number} {row.label}", width)
+        if len(lines) > 2:
+            words = [_shortened(word, width - 4) for word in sorted(row.label.split(), key=uses.__getitem__)]
+            lines = textwrap.wrap(f"#{number} {' '.join(words)}", width, max_lines=2, placeholder=" …")
+        names.append("\n".join(lines))
+    return names
+
+
+def _shortened(word: str, width: int) -> str:
+    return word if len(word) <= width else f"{word[: width // 3]}…{word[-2 * width // 3 + 2 :]}"
 
 
 def _speedups(rows: Numbered, margin: float) -> Figure:
@@ -74,7 +88,7 @@ def _speedups(rows: Numbered, margin: float) -> Figure:
     # One wild interval must not squeeze the others into a dot.
     left, right = axes.get_xlim()
     axes.set_xlim(max(left, 0.5 * min(speedups)), min(right, 1.5 * max(speedups)))
-    axes.set_yticks(range(len(rows)), [_name(number, row, 48) for number, row in rows])
+    axes.set_yticks(range(len(rows)), _names(rows, 48))
     axes.set_ylim(len(rows) - 0.5, -0.8)
     axes.grid(False, axis="y")
     axes.set_xlabel("times the baseline's speed (bar: 95% interval; hollow: too few runs for one; band: no difference)")
@@ -102,11 +116,11 @@ def _trade_offs(rows: Numbered, comparison: Comparison) -> Figure:
 def _curves(rows: Numbered, comparison: Comparison) -> Figure:
     figure = Figure((9.4, 3.2 + 0.17 * len(rows)), layout="constrained")
     by_time, by_samples = figure.subplots(1, 2, sharey=True)
-    for (number, row), colour in zip(rows, _LINES, strict=False):
+    for (_, row), name, colour in zip(rows, _names(rows, 60), _LINES, strict=False):
         for seed, curve in enumerate(row.curves[:5]):
             samples, seconds, values = zip(*curve, strict=True)
             style: Any = {"color": colour, "marker": "." if len(curve) < 15 else "", "alpha": 0.35 if seed else 1}
-            by_time.plot(seconds, values, **style, label=None if seed else _name(number, row, 60))
+            by_time.plot(seconds, values, **style, label=None if seed else name)
             by_samples.plot(samples, values, **style)
     for axes in (by_time, by_samples) if comparison.target is not None else ():
         axes.axhline(comparison.target, color=_GREY, linestyle=":")

@@ -8,9 +8,11 @@ from rich.console import Console
 from trainperf import metrics
 from trainperf.analysis.contrast import can_differ, workload
 from trainperf.analysis.goals import direction_sentence
+from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.seeds import same_seed_notes
 from trainperf.analysis.versions import Versions
 from trainperf.equivalence import NOT_CHECKED
+from trainperf.report.comparison import cells, legend
 from trainperf.report.terminal import figure, quality_header, table
 from trainperf.trial import LOG_FILE, Result, overrides
 
@@ -26,7 +28,7 @@ def one_line(result: Result) -> str:
 
 def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]]) -> None:
     """`varied` holds, for each result, the overrides that tell it from the others."""
-    keys, cells = _settings_columns(results, varied)
+    keys, settings = _settings_columns(results, varied)
     named = {result.metric for result in results if result.metric}
     quality = quality_header(named.pop() if len(named) == 1 else None)
     headers = ["#", *keys, "samples/s", "vs 1st", "peak MB", "wait", "warm-up", quality, "training"]
@@ -34,7 +36,7 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
     works = [frozenset((workload(result) | versions.of(result)).items()) for result in results]
     several_workloads = len(set(works)) > 1
     ratios = _ratios(results, works)
-    rows = [[str(i + 1), *cells[i], *_figures(result, ratios[i])] for i, result in enumerate(results)]
+    rows = [[str(i + 1), *settings[i], *_figures(result, ratios[i])] for i, result in enumerate(results)]
     out.print()
     out.print(table(headers, rows, text_columns=1 + len(keys)))
     out.print()
@@ -49,41 +51,52 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
             shown.add(result.traceback)
             out.print(f"\n#{i + 1}: {result.traceback.rstrip()}", soft_wrap=True)
     if sum(result.status == "ok" for result in results) > 1:
+        _print_verdicts(out, results)
+
+
+def _print_verdicts(out: Console, results: list[Result]) -> None:
+    comparison = compare_runs([("", results)], kind="sweep")
+    if len(comparison.rows) < 2 or all(row.runs < 2 for row in comparison.rows):
         out.print("Each row is one run, too few for an interval: identical runs can differ by 10%.")
+        return
+    out.print("\nOver the seeds:\n")
+    out.print(table(*cells(comparison), text_columns=2))
+    out.print(f"\n{legend(comparison)}\n")
+    out.print(comparison.recommendation, style="bold")
 
 
 def _settings_columns(results: list[Result], varied: list[dict[str, str]]) -> tuple[list[str], list[list[str]]]:
     """A column for each swept key if they fit, and else one of labels. A star marks a setting without effect."""
     keys = list(varied[0]) if varied else []
-    cells = [
+    rows = [
         [f"{value}*" if key in result.no_effect else value for key, value in swept.items()]
         for result, swept in zip(results, varied, strict=False)
     ]
-    widths = [max(len(key), *(len(row[i]) for row in cells)) + 2 for i, key in enumerate(keys)]
+    widths = [max(len(key), *(len(row[i]) for row in rows)) + 2 for i, key in enumerate(keys)]
     if not keys or sum(widths) > _ROOM_FOR_SETTINGS:
         return ["settings"], [[result.label] for result in results]
-    return keys, cells
+    return keys, rows
 
 
 def _ratios(results: list[Result], works: list[frozenset[tuple[str, str]]]) -> list[str]:
     """Each run's speed over the first of its workload. Among several workloads, the cell names that row."""
     timed: dict[object, dict[int, Result]] = defaultdict(dict)
-    cells, several_workloads = [], len(set(works)) > 1
+    ratios, several_workloads = [], len(set(works)) > 1
     for number, result in enumerate(results, 1):
         peers = timed[works[number - 1]]
         if result.status != "ok" or metrics.SAMPLES_PER_S not in result.metrics:
-            cells.append("-")
+            ratios.append("-")
             continue
         if not peers:
-            cells.append("-" if several_workloads else "1.00x")
+            ratios.append("-" if several_workloads else "1.00x")
         elif result.no_effect and not all(can_differ(peer, result) for peer in peers.values()):
-            cells.append("no effect")
+            ratios.append("no effect")
         else:
             first = min(peers)
             ratio = result.metrics[metrics.SAMPLES_PER_S] / peers[first].metrics[metrics.SAMPLES_PER_S]
-            cells.append(f"{ratio:.2f}x #{first}" if several_workloads else f"{ratio:.2f}x")
+            ratios.append(f"{ratio:.2f}x #{first}" if several_workloads else f"{ratio:.2f}x")
         peers[number] = result
-    return cells
+    return ratios
 
 
 def _figures(result: Result, ratio: str) -> list[str]:

@@ -129,7 +129,7 @@ class Tracker:
             run = earlier[0]
         else:
             run_name = self._run_name(experiment, spool, params)
-            tags[_LABEL_TAG] = digest([spool.asked["label"], spool.tags.get("trainperf.task")])
+            tags[_LABEL_TAG] = digest(spool.asked["label"])
             run = self.client.create_run(experiment, int(1000 * spool.started), tags, run_name[:_MAX_NAME])
         self.client.log_batch(run.info.run_id, params=[Param(key, value) for key, value in params.items()])
         spool.run_id = run.info.run_id
@@ -138,7 +138,7 @@ class Tracker:
     def _run_name(self, experiment: str, spool: Spool, params: dict[str, str]) -> str:
         """Its label, and what sets it apart from the first run of that label, as from an earlier command."""
         label = spool.asked["label"]
-        same_label = f"tags.`{_LABEL_TAG}` = '{digest([label, spool.tags.get('trainperf.task')])}'"
+        same_label = f"tags.`{_LABEL_TAG}` = '{digest(label)}'"
         namesakes = self.client.search_runs([experiment], same_label, max_results=1, order_by=["start_time ASC"])
         if not namesakes:
             return label
@@ -148,6 +148,8 @@ class Tracker:
         now = Result(status="", inputs=spool.asked.get("inputs", {}))
         for kind in (kind for kind in now.inputs if now.changed_inputs(before, kind)):
             apart[kind] = digest(now.inputs[kind])[:4]
+        if (task := spool.tags.get("trainperf.task")) != first.tags.get("trainperf.task"):
+            label = f"{task}: {label}"
         return f"{label} {overrides(apart)}".strip()
 
     def _close(self, spool: Spool, result: Result) -> None:

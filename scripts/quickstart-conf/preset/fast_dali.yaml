@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - fast
+  - _self_
+
+loader: dali
