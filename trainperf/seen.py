@@ -31,6 +31,8 @@ class Seen:
     layer_batch: int = 0
     layer_length: int = 0  # the second dimension of its output
     layer_dtype: str = ""
+    # Of the last step: whether that layer's output is held until the backward pass.
+    result_is_kept: bool = True
 
     # Of the training loader.
     workers: int | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from trainperf import machine
+from trainperf import machine, recomputing
 from trainperf.errors import ConfigError
 from trainperf.files import write_atomically
 from trainperf.searching import Arithmetic, LeftOut, Searched, Stage
@@ -67,9 +67,9 @@ class Settings:
     )
     checkpointing: str = setting(
         "none",
-        choice("none", "selective", "full", aliases=_when_on("full")),
-        "recompute activations: none, selective (every other block), full",
-        Searched(Stage.MINOR, Arithmetic.ROUNDING, ("none", "selective")),
+        recomputing.parse,
+        "recompute activations: none, ops (the cheap ones), selective (every other block), full, auto (to fit)",
+        Searched(Stage.MINOR, Arithmetic.ROUNDING, ("none", "ops", "selective")),
     )
     batch_size: int | None = setting(
         None, whole(1), "samples in one optimizer step, over all devices", LeftOut("it changes the maths")
@@ -82,9 +82,9 @@ class Settings:
     )
     compile: str = setting(
         "none",
-        choice("none", "default", "reduce-overhead", "max-autotune", aliases=_when_on("default")),
-        "torch.compile: none, default, reduce-overhead, max-autotune",
-        Searched(Stage.LAST, Arithmetic.KERNELS, ("default", "reduce-overhead", "max-autotune")),
+        choice("none", "default", "blocks", "reduce-overhead", "max-autotune", aliases=_when_on("default")),
+        "torch.compile: none, default, blocks (the repeated block, once), reduce-overhead, max-autotune",
+        Searched(Stage.LAST, Arithmetic.KERNELS, ("blocks", "default", "reduce-overhead", "max-autotune")),
     )
     fused_optimizer: bool = setting(
         False, flag, "one kernel for the optimizer step", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,))

@@ -85,6 +85,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The indices and values of a COO tensor. The public accessors refuse one that is not coalesced."""
     return [tensor._indices(), tensor._values()]
@@ -103,6 +108,14 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
+# Matrix products, convolutions and attention, as `aten` names them.
+COSTLY_OPERATORS = (
+    *("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grouped_mm"),
+    *("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu"),
+    *("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"),
+)
+
+
 # Nodes of the autograd graph
 
 MEAN_REDUCTION, _SUM_REDUCTION = 1, 2  # at::Reduction
@@ -112,6 +125,20 @@ def input_size(node: Any, slot: int) -> int:
     """The number of elements in one of the tensors that a node's operator was given."""
     source, output = node.next_functions[slot]
     return math.prod(source._input_metadata[output].shape)
+
+
+def can_save(node: Any, name: str) -> bool:
+    return hasattr(type(node), f"_raw_saved_{name}")
+
+
+def saved_operand(node: Any, name: str) -> Any:
+    """What a pack hook made of an operand that a node saved, or without one the tensor. None if it saved none."""
+    return getattr(node, f"_raw_saved_{name}").data if can_save(node, name) else None
+
+
+def saved_option(node: Any, name: str, default: Any) -> Any:
+    """An argument of the node's operator that is no tensor."""
+    return getattr(node, f"_saved_{name}", default)
 
 
 def is_mean(node: Any) -> bool:
@@ -187,6 +214,10 @@ def is_being_checkpointed() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     in_backward = torch._C._current_graph_task_id() != -1
     return in_backward or (hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def in_function_transform() -> bool:

@@ -159,6 +159,7 @@ def train(make, step=lambda model, x: model(x).backward(), steps=3, **settings):
 def assert_same_training(make, **options):
     model, outcome = train(make, **options, checkpointing="full")
     assert outcome == train(make, **options)[1] and "nan" not in outcome
+    assert outcome == train(make, **options, checkpointing="ops")[1]
     return model
 
 

@@ -8,6 +8,8 @@ from torch import nn
 
 from trainperf.errors import ConfigError, did_you_mean
 
+NO_BLOCKS = "the model has no repeated blocks; name some with recipe.blocks or blocks="
+
 
 def find_blocks(model: nn.Module, names: Sequence[str] | None = None) -> list[nn.Module]:
     """The blocks in order, none inside another. `names` are class names or paths such as `layers.*`."""

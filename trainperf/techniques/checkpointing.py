@@ -14,7 +14,10 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from trainperf import torch_internals
 from trainperf.errors import NoEffect, Unsupported
+from trainperf.recomputing import block_modes
 from trainperf.techniques import places
+from trainperf.techniques.blocks import NO_BLOCKS
+from trainperf.techniques.cheap_operators import Recomputing, keep_costly_results
 from trainperf.techniques.replay import Record
 from trainperf.techniques.undo import Undo, override, together
 
@@ -31,15 +34,23 @@ def checkpointing(
 ) -> Undo:
     """`warn` is told if a block turns out, after its first step, not to repeat itself."""
     if not blocks:
-        raise NoEffect("the model has no repeated blocks; name some with recipe.blocks or blocks=")
+        raise NoEffect(NO_BLOCKS)
     covered = {inner for module, _ in _switched_on(model) for inner in module.modules()}
-    chosen = [block for block in (blocks if mode == "full" else blocks[::2]) if block not in covered]
+    modes = dict(zip(blocks, block_modes(mode, len(blocks)), strict=True))
+    if set(modes.values()) == {"none"}:
+        raise NoEffect("it names no block")
+    chosen = [block for block in blocks if modes[block] != "none" and block not in covered]
     if not chosen:
         raise NoEffect("the project checkpoints its blocks already")
     names = {module: name for name, module in model.named_modules()}
-    # No wrapper module, so parameter names stay. A partial, unlike a closure, follows a deep copy of the block.
-    forwards = [functools.partial(_forward, b, vars(b).get("forward"), _Habits(names[b], warn)) for b in chosen]
-    return together([override(block, "forward", forward) for block, forward in zip(chosen, forwards, strict=True)])
+
+    def forward_of(block: nn.Module) -> Callable[..., Any]:
+        """No wrapper module, so parameter names stay. A partial, unlike a closure, follows a deep copy of the block."""
+        if modes[block] == "ops":
+            return functools.partial(_forward_by_operator, block, vars(block).get("forward"), Recomputing(block))
+        return functools.partial(_forward, block, vars(block).get("forward"), _Habits(names[block], warn))
+
+    return together([override(block, "forward", forward_of(block)) for block in chosen])
 
 
 def is_checkpointed(model: nn.Module) -> bool:
@@ -53,6 +64,32 @@ def no_checkpointing(model: nn.Module) -> Undo:
 
 def _switched_on(model: nn.Module) -> list[tuple[nn.Module, str]]:
     return [(module, switch) for module in model.modules() for switch in _SWITCHES if vars(module).get(switch) is True]
+
+
+def _forward_by_operator(
+    block: nn.Module, original: Callable[..., Any] | None, recomputing: Recomputing, /, *args: Any, **kwargs: Any
+) -> Any:
+    def forward(*args: Any) -> Any:
+        return original(*args, **kwargs) if original else type(block).forward(block, *args, **kwargs)
+
+    def compiled(*args: Any) -> Any:
+        # If the compiler gives the block back, the recipes hide everything from the checkpoint around this function.
+        return forward(*args) if torch.compiler.is_compiling() else _with_recipes(forward, recomputing, args)
+
+    if not torch.is_grad_enabled():
+        return forward(*args)
+    if torch.compiler.is_compiling():
+        return checkpoint(compiled, *args, use_reentrant=False, context_fn=keep_costly_results)
+    # The project's own hooks, such as those of `save_on_cpu` or `checkpoint`, must go on seeing each tensor.
+    if torch_internals.has_saved_tensor_hooks() or torch_internals.in_function_transform():
+        return forward(*args)
+    return _with_recipes(forward, recomputing, args)
+
+
+@torch_internals.never_compiled
+def _with_recipes(forward: Callable[..., Any], recomputing: Recomputing, args: Any) -> Any:
+    with recomputing.hooks():
+        return forward(*args)
 
 
 @dataclass

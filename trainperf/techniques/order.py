@@ -20,7 +20,14 @@ from trainperf.techniques.attention import attention
 from trainperf.techniques.blocks import find_blocks, parts
 from trainperf.techniques.channels_last import channels_first, channels_last, is_channels_last
 from trainperf.techniques.checkpointing import checkpointing, is_checkpointed, no_checkpointing
-from trainperf.techniques.compile import WITHOUT_GRAPHS, compile_mode, compile_model, no_compiling, records_graphs
+from trainperf.techniques.compile import (
+    WITHOUT_GRAPHS,
+    compile_blocks,
+    compile_mode,
+    compile_model,
+    no_compiling,
+    records_graphs,
+)
 from trainperf.techniques.cudnn_benchmark import cudnn_benchmark, set_cudnn_benchmark
 from trainperf.techniques.fsdp import fsdp
 from trainperf.techniques.fused_optimizer import (
@@ -115,12 +122,18 @@ def apply_to_model(
         "checkpointing", "full" if is_checkpointed(model) else "none", lambda: no_checkpointing(model)
     ):
         warn = functools.partial(techniques.ledger.note, NoteKind.DIFFERENT_TRAINING)
-        techniques.attempt("checkpointing", checkpointing, model, blocks, settings.checkpointing, warn)
+        # The trainer has settled `auto` by now, unless there is no backward pass to plan for.
+        mode = techniques.ledger.applied.checkpointing if settings.checkpointing == "auto" else settings.checkpointing
+        if mode not in ("auto", "none"):
+            techniques.attempt("checkpointing", checkpointing, model, blocks, mode, warn)
     by_block = mesh is not None or keep_loss_visible
     with techniques.over("compile", compile_mode(model)):
         targets = (blocks or parts(model)) if by_block else None
         mode = _compile_mode(techniques.ledger, device, why_no_graphs)
-        techniques.attempt("compile", compile_model, model, mode, targets)
+        if mode == "blocks":
+            techniques.attempt("compile", compile_blocks, blocks)
+        else:
+            techniques.attempt("compile", compile_model, model, mode, targets)
     if settings.given().get("compile") == "none":  # also for functions outside the model, which we cannot see
         techniques.undo.callback(no_compiling())
     if mesh is not None and sharding:
@@ -182,6 +195,8 @@ def optimize(
     chosen = Settings(**Settings(**settings).changed())
     if chosen.fused_optimizer and optimizer is None:
         raise ConfigError("fused_optimizer needs the optimizer: optimize(model, optimizer, fused_optimizer=True).")
+    if chosen.checkpointing == "auto":
+        raise ConfigError("checkpointing=auto rehearses steps, which needs a Trainer. Use ops, selective or full here.")
     techniques = Techniques(Ledger(chosen, announce=warnings.warn))
     device = next(model.parameters(), torch.empty(0)).device
     apply_to_model(techniques, model, device, blocks)

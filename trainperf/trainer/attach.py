@@ -12,7 +12,7 @@ from trainperf.settings import Settings
 from trainperf.trainer import lightning_internals as internals
 from trainperf.trainer.amp import precision_of, set_precision
 from trainperf.trainer.attachment import Attachment
-from trainperf.trainer.autosize import largest_micro_batch
+from trainperf.trainer.autosize import fit_to_memory
 from trainperf.trainer.checkpoints import save_sharded
 from trainperf.trainer.monitor import Monitor
 from trainperf.trainer.placement import Placement, place
@@ -38,7 +38,7 @@ def attach(
         trainer: Any Trainer that is not running. On one that is attached already, the new keys join the old.
         settings: Settings, or the path of a settings file. The default changes nothing.
         blocks: Class names or paths (`layers.*`) of the modules to checkpoint and shard. Default: the repeated ones.
-        memory_budget: A limit on `memory/peak_mb`, such as "16GB". `micro_batch_size="auto"` keeps within it.
+        memory_budget: A limit on `memory/peak_mb`, such as "16GB". The settings at "auto" keep within it.
         sharded_checkpoints: Save folders to which each rank writes its own shards, in place of single files.
     """
     attach_in(None, trainer, Settings.of(settings), blocks, memory_budget, sharded_checkpoints)
@@ -86,7 +86,7 @@ def _first_attachment(trainer: Any) -> Attachment:
 
 def enter_run(undo: ExitStack, trainer: Any) -> None:
     """Put an attached trainer's settings in force until `undo` closes."""
-    apply_for_run(undo, trainer, functools.partial(largest_micro_batch, attach_in))
+    apply_for_run(undo, trainer, functools.partial(fit_to_memory, attach_in))
 
 
 def _run(run: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:

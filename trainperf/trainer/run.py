@@ -36,8 +36,8 @@ from trainperf.trainer.world import World
 _OUT_OF_SHARED_MEMORY = ("unable to allocate shared memory", "unable to write to file </torch_", "out of shared memory")
 
 
-def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[Any, Loaders], int]) -> None:
-    """`size_micro_batches` settles `micro_batch_size=auto`."""
+def apply_for_run(undo: ExitStack, trainer: Any, fit_to_memory: Callable[[Any, Loaders], None]) -> None:
+    """`fit_to_memory` settles `micro_batch_size=auto` and `checkpointing=auto`."""
     attachment: Attachment = trainer.trainperf
     settings, fitting = attachment.settings, trainer.state.fn == "fit"
     if fitting:
@@ -63,8 +63,8 @@ def apply_for_run(undo: ExitStack, trainer: Any, size_micro_batches: Callable[[A
     @wrap(undo, trainer.strategy, "setup")
     def set_up(original: Any, trainer: Any) -> None:
         # configure_model has run and weights are restored; DDP and the optimizers are yet to come.
-        if settings.micro_batch_size == "auto" and fitting:
-            loaders.limit_micro_batches(size_micro_batches(trainer, loaders))
+        if fitting and "auto" in (settings.micro_batch_size, settings.checkpointing):
+            fit_to_memory(trainer, loaders)
         _prepare_model(trainer, techniques, loaders)
         if settings.trim_padding:
             trimmer.cover_evaluation(undo)

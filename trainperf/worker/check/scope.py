@@ -80,6 +80,8 @@ def scope_of(run: Any) -> Scope:
     settings = attachment.settings
     if settings.micro_batch_size:
         settings = settings.with_changes(micro_batch_size=ran.micro_batch_size)
+    if settings.checkpointing == "auto":
+        settings = settings.with_changes(checkpointing=ran.checkpointing)
     suspects = _suspects(run)
     kept = {}
     if world.is_ours and world.own_ranks > 1:

@@ -83,6 +83,19 @@ def mlp(samples: int = 21) -> tuple[Any, ...]:
     return Classifier(_Widening(8), _Widening(8), nn.Linear(8, _CLASSES)), *_loaders((8,), 8, samples)
 
 
+class _Normed(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.up, self.watched, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.down(self.watched(self.up(self.norm(x))))
+
+
+def normed() -> tuple[Any, ...]:
+    return Classifier(_Normed(), _Normed(), nn.Linear(8, _CLASSES)), *_loaders((8,), 8)
+
+
 class InParts(Classifier):
     """Its steps call each layer by itself, so that each is compiled apart and gets a CUDA graph of its own."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 from lightning.pytorch import Callback
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from trainperf.data.images.image_loader import ImageLoader
 from trainperf.measure.clock import compilations
@@ -25,6 +26,7 @@ class Spy(Callback):
         self._workers: set[int] = set()
         # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
         self._outputs: queue.SimpleQueue[tuple[torch.Size, torch.dtype]] = queue.SimpleQueue()
+        self._storages: queue.SimpleQueue[StorageWeakRef] = queue.SimpleQueue()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         seen, device, weights = self.seen, pl_module.device, list(pl_module.parameters())
@@ -39,6 +41,8 @@ class Spy(Callback):
         if layer and self._settings.compile == "none":  # a hook would break the compiled graph
             outputs = self._outputs
             layer.register_forward_hook(lambda _, args, output: outputs.put((output.shape, output.dtype)))
+            storages = self._storages
+            layer.register_forward_hook(lambda _, args, output: storages.put(StorageWeakRef(output.untyped_storage())))
 
     def _look_at(self, loader: Any) -> None:
         if isinstance(loader, ImageLoader):
@@ -59,6 +63,8 @@ class Spy(Callback):
         device = pl_module.device
         held = torch.cuda.memory_allocated(device) if device.type == "cuda" else heap_bytes()
         self.seen.allocator_mb = (held - self._before) / MB
+        if storages := [self._storages.get() for _ in range(self._storages.qsize())]:
+            self.seen.result_is_kept = not storages[-1].expired()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         seen, outputs = self.seen, [self._outputs.get() for _ in range(self._outputs.qsize())]

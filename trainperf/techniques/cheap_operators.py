@@ -1,0 +1,216 @@
+"""`checkpointing=ops`: where autograd would keep the result of a cheap operator, keep the way to compute it again.
+
+Compiled code gets this from torch's selective checkpointing. Outside it, that runs the block's Python a second time and
+each operator through a dispatch mode, which on a small model costs more than the operators do. So here the recipe for
+a tensor is read from its node in the graph, whose own operands autograd keeps anyway. The block runs once.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import functional
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+from trainperf import torch_internals
+from trainperf.techniques.places import same
+
+_aten = torch.ops.aten
+_COSTLY = [getattr(_aten, name).default for name in torch_internals.COSTLY_OPERATORS]
+# A `context_fn` for torch's `checkpoint`.
+keep_costly_results = functools.partial(create_selective_checkpoint_contexts, _COSTLY)
+
+# A longer chain of operators would be computed again for each of its links.
+_MOST_OPERATORS = 8
+# In a checked call, each recipe is tried at once. The first is checked, and then one in this many.
+_CHECK_EVERY = 100
+# A node, and which of its outputs.
+Edge = tuple[Any, int]
+
+
+@dataclass(frozen=True)
+class _Operator:
+    """`compute` takes the operands and then the options, each named as the node names what it saves."""
+
+    compute: Callable[..., torch.Tensor]
+    operands: tuple[str, ...] = ("self",)
+    options: tuple[str, ...] = ()
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, eps: float) -> torch.Tensor:
+    statistics = (None, None) if training else (mean, variance)  # they must not move a second time
+    return functional.batch_norm(x, *statistics, weight, bias, training, 0.0, eps)
+
+
+_BATCH_NORM = "input", "weight", "bias", "running_mean", "running_var"
+_OPERATORS = {
+    "GeluBackward0": _Operator(lambda x, form: functional.gelu(x, approximate=form), options=("approximate",)),
+    "SiluBackward0": _Operator(functional.silu),
+    "MishBackward0": _Operator(functional.mish),
+    "HardswishBackward0": _Operator(functional.hardswish),
+    "SoftplusBackward0": _Operator(functional.softplus, options=("beta", "threshold")),
+    "LeakyReluBackward0": _Operator(functional.leaky_relu, options=("negative_slope",)),
+    "HardtanhBackward0": _Operator(functional.hardtanh, options=("min_val", "max_val")),
+    "ReluBackward0": _Operator(torch.relu),
+    "SigmoidBackward0": _Operator(torch.sigmoid),
+    "TanhBackward0": _Operator(torch.tanh),
+    "PowBackward0": _Operator(torch.pow, options=("exponent",)),
+    "MulBackward0": _Operator(torch.mul, ("self", "other")),
+    "ToCopyBackward0": _Operator(lambda x, dtype: x.to(dtype), options=("dtype",)),  # autocast's casts
+    "NativeDropoutBackward0": _Operator(lambda x, mask, p: x * mask * (1 / (1 - p)), ("input", "result1"), ("p",)),
+    "NativeLayerNormBackward0": _Operator(
+        lambda x, weight, bias, shape, eps: functional.layer_norm(x, shape, weight, bias, eps),
+        ("input", "weight", "bias"),
+        ("normalized_shape", "eps"),
+    ),
+    "NativeGroupNormBackward0": _Operator(
+        lambda x, weight, bias, groups, eps: functional.group_norm(x, groups, weight, bias, eps),
+        ("input", "weight", "bias"),
+        ("group", "eps"),
+    ),
+    "FusedRmsNormBackward0": _Operator(
+        lambda x, weight, shape, eps: functional.rms_norm(x, shape, weight, eps),
+        ("input", "weight"),
+        ("normalized_shape", "eps"),
+    ),
+    "NativeBatchNormBackward0": _Operator(_batch_norm, _BATCH_NORM, ("training", "eps")),
+    "CudnnBatchNormBackward0": _Operator(_batch_norm, _BATCH_NORM, ("training", "epsilon")),
+}
+_MAY_BE_IN_PLACE = ("ReluBackward0", "SiluBackward0", "HardswishBackward0", "HardtanhBackward0")
+
+
+class _Kept:
+    """A tensor that stays in memory. Under hooks, autograd no longer checks it for changes in place."""
+
+    operators = 0
+
+    def __init__(self, tensor: torch.Tensor, call: object) -> None:
+        self.tensor, self.version, self.call = tensor.detach(), torch_internals.version_of(tensor), call
+
+    def value(self) -> torch.Tensor:
+        if torch_internals.version_of(self.tensor) != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a {self.tensor.dtype} tensor of shape {list(self.tensor.shape)}"
+            )
+        return self.tensor
+
+
+class _Recipe:
+    """It holds no node, and so nothing that holds it."""
+
+    def __init__(self, compute: Callable[..., torch.Tensor], arguments: list[Any], call: object) -> None:
+        self.compute, self.arguments, self.call = compute, arguments, call
+        self.operators: int = 1 + sum(each.operators for each in arguments if isinstance(each, _Kept | _Recipe))
+
+    def value(self) -> torch.Tensor:
+        return self.compute(*(each.value() if isinstance(each, _Kept | _Recipe) else each for each in self.arguments))
+
+
+def _unpack(packed: _Kept | _Recipe) -> torch.Tensor:
+    return packed.value()  # autograd gives it its place in the graph
+
+
+def _viewed(base: torch.Tensor, base_strides: tuple[int, ...], *view: Any) -> torch.Tensor:
+    if base.stride() != base_strides:
+        base = base.new_empty_strided(base.shape, base_strides).copy_(base)
+    return base.as_strided(*view)
+
+
+class Recomputing:
+    """For one block."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.calls = 0
+        # The kinds of node whose recipe once gave other values, as after a write through `.data`.
+        self.inexact: set[str] = set()
+        # Most norms' nodes do not keep this. A wrong one shows in the first call.
+        values = (getattr(layer, "eps", None) for layer in block.modules())
+        self.eps = next((value for value in values if isinstance(value, float)), 1e-5)
+
+    def hooks(self) -> "_Hooks":
+        """The context for one call."""
+        self.calls += 1
+        return _Hooks(self.inexact, self.eps, is_checked=self.calls % _CHECK_EVERY == 1)
+
+
+class _Hooks(saved_tensors_hooks):
+    def __init__(self, inexact: set[str], eps: float, is_checked: bool) -> None:
+        super().__init__(self._pack, _unpack)
+        self.inexact, self.eps, self.is_checked = inexact, eps, is_checked
+        # A recipe uses only what this call saved: by the backward pass, another block's weights may be sharded again.
+        self.call = object()
+        self.known: dict[Edge, _Kept | _Recipe] = {}
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        self.known.clear()  # each saved tensor holds these hooks
+
+    def _pack(self, tensor: torch.Tensor) -> _Kept | _Recipe:
+        base = torch_internals.base_of(tensor)
+        node = base.grad_fn
+        if node is None or type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+            return _Kept(tensor, self.call)
+        edge = node, base.output_nr
+        whole = self.known.get(edge) or self._recipe_for(base, edge) or _Kept(base, self.call)
+        self.known[edge] = whole
+        if isinstance(whole, _Kept) or tensor.dtype != base.dtype or not _is_as_computed(base):
+            return _Kept(tensor, self.call)
+        layout = base.stride(), tensor.shape, tensor.stride(), tensor.storage_offset()
+        return _Recipe(_viewed, [whole, *layout], self.call)
+
+    def _recipe_for(self, tensor: torch.Tensor, edge: Edge) -> _Recipe | None:
+        if edge[0].name() in self.inexact or not (recipe := self._recipe(edge, tensor.dtype)):
+            return None
+        if self.is_checked:
+            with torch.no_grad():
+                is_exact = same(recipe.value(), tensor.detach())
+            if not is_exact:
+                self.inexact.add(edge[0].name())
+                return None
+        return recipe
+
+    def _recipe(self, edge: Edge, dtype: torch.dtype | None = None, depth: int = _MOST_OPERATORS) -> _Recipe | None:
+        node, output = edge
+        operator = _OPERATORS.get(node.name())
+        if operator is None or output or not depth:
+            return None
+        try:
+            arguments = [self._operand(node, slot, name, depth) for slot, name in enumerate(operator.operands)]
+        except LookupError:
+            return None
+        for name in operator.options:
+            unsaved = {"dtype": dtype, "eps": self.eps}.get(name)
+            arguments.append(torch_internals.saved_option(node, name, unsaved))
+            if arguments[-1] is None:
+                return None
+        recipe = _Recipe(operator.compute, arguments, self.call)
+        return recipe if recipe.operators <= _MOST_OPERATORS else None
+
+    def _operand(self, node: Any, slot: int, name: str, depth: int) -> Any:
+        """What the node saved, or else what gives the same values. Raises LookupError if there is neither."""
+        saved = torch_internals.saved_operand(node, name)
+        if isinstance(saved, _Kept | _Recipe) and saved.call is self.call:
+            return saved
+        if torch.is_tensor(saved) and not saved.dim() and saved.is_cpu and not saved.requires_grad:
+            return saved.item()  # a Python number, which hooks are not shown
+        edges = node.next_functions
+        source, output = edges[slot] if slot < len(edges) else (None, 0)
+        if saved is None and source is not None:
+            if slot and hasattr(source, "variable"):  # a weight, such as BatchNorm's bias
+                return _Kept(source.variable, self.call)
+            if found := self.known.get((source, output)) or self._recipe((source, output), depth=depth - 1):
+                return found
+        elif saved is None and slot and torch_internals.can_save(node, name):  # a layer without that weight
+            return None
+        raise LookupError(name)
+
+
+def _is_as_computed(tensor: torch.Tensor) -> bool:
+    """A change in place outside autograd leaves the tensor its node. An activation in place gives it a new one."""
+    changes = torch_internals.version_of(tensor)
+    return not changes or (changes == 1 and tensor.grad_fn is not None and tensor.grad_fn.name() in _MAY_BE_IN_PLACE)
