@@ -25,6 +25,10 @@ _CHUNK = 1 << 20
 # How much of a file its encoding is told from.
 _SAMPLE = 64 << 20
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# Backspace, the escape of colour codes, and field separators. chardet takes a file with many of them for binary.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\x08\x1b\x1c\x1d\x1e\x1f", b" " * 6)
+# Valid UTF-8, and the encodings that chardet names from a byte-order mark.
+_SELF_EVIDENT = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 _WAY_OUT = "Repair it, or name its encoding with data.encoding."
 
 
@@ -79,7 +83,7 @@ def _convert(root: Path, paths: list[Path], named: str | None, out: IO[bytes]) -
                 out.writelines(text.encode() for text in _decoded(file, encoding, path))
         except (gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, PermissionError) as error:
             raise ConfigError(f"Cannot read {path}: {error}. Repair or remove it.") from None
-        if not named and not encoding.startswith("utf"):
+        if not named and encoding not in _SELF_EVIDENT:
             guessed[encoding].append(name)
     notes = [f"Text files read: {len(paths) - left_out.count:,}. {left_out.sentence()}"]
     for encoding, names in guessed.items():
@@ -92,7 +96,7 @@ def _convert(root: Path, paths: list[Path], named: str | None, out: IO[bytes]) -
 def _encoding_of(sample: bytes, path: Path) -> str | None:
     """None for a file that is not text."""
     encoding = chardet.detect(
-        sample,
+        sample.translate(_CONTROLS_AS_SPACES),
         max_bytes=_SAMPLE,
         compat_names=False,
         encoding_era=chardet.EncodingEra.MODERN_WEB,

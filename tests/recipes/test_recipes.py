@@ -108,6 +108,7 @@ def test_cifar10_from_a_folder(monkeypatch):
     ("encoding", "line"),
     [
         *((name, "Où est le café? 猫がいる。") for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+        ("utf-8", "\x1b[32mok\x1b[0m\x1f3"),
         ("utf-16-le", "Où est le café? It is over there."),
         ("cp1252", "Où est le café? It\u2019s over there, in the “old” town."),
         ("shift_jis", "吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。"),
