@@ -277,6 +277,33 @@ def test_our_data_module_reuses_its_cache_under_another_seed():
     assert written == {file: file.stat().st_mtime_ns for file in stored()}
 
 
+def test_our_data_module_replaces_its_cache_and_what_a_killed_fill_left():
+    def fill():
+        data = ImageFolderDataModule("tree", 8, 8, cache="disk")
+        data.train_dataloader().prepare(), data.val_dataloader().prepare()
+        return {file: file.stat().st_size for file in stored()}
+
+    Path("tree").mkdir(), write_photos(8, "tree/a")
+    before = fill()
+    write_photos(9, "tree/a")
+    (left := cache_dir("samples") / f".{stored()[0].name}.abcd.partial").touch()
+    after = fill()
+    assert before.keys() == after.keys() and all(after[file] > before[file] for file in after) and not left.exists()
+    assert len(list(cache_dir("index").iterdir())) == 1
+
+
+@pytest.mark.parametrize("kind", ["ours", "the user's"])
+def test_training_with_a_cache_in_memory_and_no_writable_home(kind, monkeypatch):
+    def make():
+        return ImageFolderDataModule("tree", 8, 4) if kind == "ours" else DataLoader(Photos(), 4)
+
+    Path("tree").mkdir(), write_photos(8, "tree/a"), Path("file").touch()
+    monkeypatch.setenv("TRAINPERF_CACHE", "file/cache")
+    batches, trainer = look(make, {"cache": "ram"})
+    assert trainer.trainperf.applied["cache"] == "ram"
+    assert_alike(look(make)[0], batches, levels=9)
+
+
 def test_without_a_writable_home(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("TRAINPERF_CACHE", "file/cache")
@@ -285,8 +312,8 @@ def test_without_a_writable_home(monkeypatch):
         open_cache("disk", "name", 1, 2, lambda i: (np.full(2, i), ""), 10)
 
 
-def test_a_full_dev_shm_is_explained():
-    def read(self, i):
+def test_a_full_dev_shm_is_explained(monkeypatch):
+    def read(*_, **__):
         raise RuntimeError(
             "unable to allocate shared memory(shm) for file </torch_1_2_3>: No space left on device (28)"
         )
@@ -294,6 +321,10 @@ def test_a_full_dev_shm_is_explained():
     data = photos_with(read)
     with pytest.raises(Unsupported, match="Enlarge /dev/shm"):
         look(lambda: DataLoader(data), {})
+    monkeypatch.setattr("trainperf.data.images.with_torch.render", read)
+    Path("tree").mkdir(), write_photos(4, "tree/a")
+    with pytest.raises(Unsupported, match="Enlarge /dev/shm"):
+        look(lambda: ImageFolderDataModule("tree", 8, 2), {"workers": 1})
 
 
 def test_the_command_lists_and_clears_only_what_is_ours(capsys):
