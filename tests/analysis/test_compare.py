@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 from helpers import PROJECTS, browser, stored_runs, trial
+from rich.console import Console
 
 import trainperf
 from trainperf import Settings
 from trainperf.cli.main import main
+from trainperf.report.charts import charts
 from trainperf.report.comparison import as_csv, as_markdown
+from trainperf.report.sweep import print_sweep
 from trainperf.supervisor.session import Session
 from trainperf.tracking.spool import Spool
 from trainperf.tracking.store import resolve_uri
@@ -126,6 +129,28 @@ def test_another_workload_has_no_ratio_in_a_table():
     found = trainperf.compare(seeds(100), seeds(300, config={"data.size": 8}))
     assert not re.search(r"\d\.\d\dx", as_markdown(found)) and "other work" in as_markdown(found)
     assert [row["speedup"] for row in csv.DictReader(io.StringIO(as_csv(found)))] == ["1.0", ""]
+
+
+def test_a_sweep_over_seeds_ends_with_verdicts_under_the_names_that_were_swept():
+    runs = seeds(100) + seeds(150, channels_last=True, fused_optimizer=True)
+    for run, preset in zip(runs, ["baseline"] * 3 + ["fast"] * 3, strict=True):
+        run.label = f"seed={run.config['seed']} preset={preset}"
+    print_sweep(Console(file=(out := io.StringIO()), width=120), runs, [])
+    assert re.search(r"2 +preset=fast † +3 +151 +1\.50x \(1\.4\d-1\.5\d\) +faster", out.getvalue())
+
+
+def test_a_sweep_has_no_ratio_across_an_edit():
+    runs = [*version([result(100)], code="1"), *version([result(515, threads=1)], code="2")]
+    print_sweep(Console(file=(out := io.StringIO()), width=120), runs, [])
+    assert not re.search(r"\d\.\d\dx", out.getvalue()) and "train different things" in out.getvalue()
+
+
+def test_long_names_can_be_told_apart_in_the_charts():
+    shared = {"precision": "bf16", "channels_last": True, "fused_optimizer": True, "allocator": "pooled"}
+    shared |= {"cache": "disk", "transforms": "fused", "checkpointing": "selective", "cudnn_benchmark": True}
+    found = trainperf.compare(seeds(100), *(seeds(150, **shared, threads=count) for count in (1, 2)))
+    chart = charts(found)["Speedup over the baseline"]
+    assert "threads=1" in chart and "threads=2" in chart
 
 
 def test_an_unset_key_that_an_older_run_lacks_is_the_same_workload():

@@ -100,5 +100,5 @@ def test_runs_of_one_label_get_names_that_tell_them_apart():
         left(opened(tracker, inputs={"code": {"train.py": content}}, **config))
         next_command()
     names = [run.info.run_name for run in runs(tracker)]
-    assert names[:3] == ["a run", "a run seed=1", "a run recipe.lr=0.1"] and names[3].startswith("a run code=")
+    assert names[:3] == ["a run", "seed=1 a run", "recipe.lr=0.1 a run"] and names[3].startswith("code=")
     assert history.load_sources(["trainperf"], tracker)[0][1][3].inputs == {"code": {"train.py": "b"}}

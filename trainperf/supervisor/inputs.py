@@ -130,7 +130,8 @@ def _named_by_arguments(trial: Trial) -> list[Path]:
 
 def _named_in(files: list[str], pattern: re.Pattern[str], folders: list[Path]) -> list[Path]:
     """The existing paths that are spelled out in these files, less those that any line seems to write to."""
-    names, outputs = set(), set()
+    names: set[str] = set()
+    outputs: set[str] = set()
     for line in (line for file in files for line in _text(file).splitlines()):
         if spelled := pattern.findall(line):
             (outputs if _is_output(line) else names).update(spelled)

@@ -30,7 +30,7 @@ NOTES_TAG = "trainperf.notes"
 INPUTS_TAG = "trainperf.inputs"
 EQUIVALENCE_TAG = "trainperf.equivalence"
 _FOLDER_TAG, _NAME_TAG, _HOST_TAG = "trainperf.folder", "trainperf.trial", "trainperf.host"
-_LABEL_TAG = "trainperf.label_digest"
+_LABEL_TAG, _TASK_TAG = "trainperf.label_digest", "trainperf.task"
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE")
 # MLflow's limits.
@@ -136,21 +136,20 @@ class Tracker:
         spool.save()
 
     def _run_name(self, experiment: str, spool: Spool, params: dict[str, str]) -> str:
-        """Its label, and what sets it apart from the first run of that label, as from an earlier command."""
-        label = spool.asked["label"]
+        """Its label, after what sets it apart from the first run of that label. MLflow shows only a name's start."""
+        label, task = spool.asked["label"], spool.tags.get(_TASK_TAG)
         same_label = f"tags.`{_LABEL_TAG}` = '{digest(label)}'"
-        namesakes = self.client.search_runs([experiment], same_label, max_results=1, order_by=["start_time ASC"])
-        if not namesakes:
+        namesakes = self.client.search_runs([experiment], same_label, max_results=20, order_by=["start_time ASC"])
+        if namesakes and namesakes[0].data.tags.get(_TASK_TAG) != task:
+            label = f"{task}: {label}"
+        first = next((run.data for run in namesakes if run.data.tags.get(_TASK_TAG) == task), None)
+        if first is None:
             return label
-        first = namesakes[0].data
         apart = {key: params[key] for key in differing_keys([first.params, params]) if key in params}
         before = Result(status="", inputs=json.loads(first.tags.get(INPUTS_TAG, "{}")))
         now = Result(status="", inputs=spool.asked.get("inputs", {}))
-        for kind in (kind for kind in now.inputs if now.changed_inputs(before, kind)):
-            apart[kind] = digest(now.inputs[kind])[:4]
-        if (task := spool.tags.get("trainperf.task")) != first.tags.get("trainperf.task"):
-            label = f"{task}: {label}"
-        return f"{label} {overrides(apart)}".strip()
+        apart |= {kind: digest(now.inputs[kind])[:4] for kind in now.inputs if now.changed_inputs(before, kind)}
+        return f"{overrides(apart)[: _MAX_NAME // 2]} {label}".strip()
 
     def _close(self, spool: Spool, result: Result) -> None:
         from mlflow.entities import Param, RunTag

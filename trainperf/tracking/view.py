@@ -25,7 +25,7 @@ def saved_view(quality: str = metrics.VAL_ACCURACY) -> str:
     return json.dumps(
         {
             "selectedColumns": [*columns, "tags.`status`", "tags.`reason`"],
-            "columnWidths": dict.fromkeys(columns, 175) | {"tags.`mlflow.runName`": 380},
+            "columnWidths": dict.fromkeys(columns, 175),
             "runsHiddenMode": "SHOW_ALL",
             "orderByKey": f"metrics.`{metrics.SAMPLES_PER_S}`",
             "orderByAsc": False,
