@@ -15,9 +15,14 @@ from trainperf.errors import TrainperfError
 RESULT_FOLDERS = ("trainperf-runs", "mlartifacts")
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` for the home folder. Unlike `Path.expanduser`, it leaves a slip such as `~data` as it is."""
+    return Path(os.path.expanduser(path))
+
+
 def cache_home() -> Path:
     home = os.environ.get("TRAINPERF_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainperf")
-    return Path(home).expanduser()
+    return expanded(home)
 
 
 def cache_dir(*parts: str) -> Path:

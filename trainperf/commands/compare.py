@@ -4,6 +4,7 @@ import warnings
 
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.grouping import compare_runs
+from trainperf.errors import ConfigError
 from trainperf.tracking import history, store
 from trainperf.tracking.recovery import deliver_abandoned
 from trainperf.tracking.tracker import Tracker
@@ -14,7 +15,12 @@ def tracker_for(names: list[str], tracking_uri: str | None) -> Tracker | None:
     """None if every source is a file, so that no store is needed."""
     if all(map(history.is_file, names)):
         return None
-    tracker = Tracker(store.resolve_uri(tracking_uri), create=False, warn=warnings.warn)
+    try:
+        tracker = Tracker(store.resolve_uri(tracking_uri), create=False, warn=warnings.warn)
+    except ConfigError:
+        for name in (name for name in names if name.endswith(".json") and not history.is_file(name)):
+            raise ConfigError(f"There is no file {name}.") from None
+        raise
     deliver_abandoned(tracker)
     return tracker
 

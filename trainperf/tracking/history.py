@@ -1,5 +1,6 @@
 """Read stored runs back, from MLflow or from the JSON that `trainperf run` writes."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -51,9 +52,12 @@ def load_sources(names: list[str], tracker: Tracker | None) -> list[tuple[str, l
 
 def _from_file(path: Path) -> list[Result]:
     content = read_json(path)
-    if not isinstance(content, dict) or "trials" not in content:
-        raise ConfigError(f"{path} was not written by `trainperf run --json`.")
-    return [Result.from_json(trial) for trial in content["trials"]]
+    with contextlib.suppress(KeyError, TypeError, AttributeError):  # JSON of another shape
+        results = [Result.from_json(trial) for trial in content["trials"]]
+        figures = [figure for result in results for figure in result.metrics.values()]
+        if all(isinstance(r.config, dict) for r in results) and all(isinstance(f, int | float) for f in figures):
+            return results
+    raise ConfigError(f"{path} was not written by `trainperf run --json`.")
 
 
 def _one_run(tracker: Tracker, run_id: str) -> Result:

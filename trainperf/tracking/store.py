@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from filelock import FileLock
 
 from trainperf.errors import ConfigError, TrainperfError
-from trainperf.files import writing
+from trainperf.files import expanded, writing
 from trainperf.tracking.mlflow_internals import create_tables, move_artifacts
 from trainperf.tracking.secrets import hide, secrets_in
 
@@ -45,7 +45,7 @@ def resolve_uri(given: str | None) -> str:
 
 
 def sqlite_path(uri: str) -> Path | None:
-    return Path(unquote(uri.removeprefix(_SQLITE))).expanduser().resolve() if uri.startswith(_SQLITE) else None
+    return expanded(unquote(uri.removeprefix(_SQLITE))).resolve() if uri.startswith(_SQLITE) else None
 
 
 def is_same_store(earlier: str, uri: str) -> bool:
