@@ -1,4 +1,6 @@
 import dataclasses
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from trainperf import ConfigError, Settings, Unsupported, values
 from trainperf.rules import check_rules, split_batch
 from trainperf.trial import Options, Result, labels
+from trainperf.yamlfile import read_yaml
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)
 
@@ -37,13 +40,40 @@ def test_save_and_load():
     assert "version: 1" in Path("a/b.yaml").read_text()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 def test_files_as_people_type_them(encoding):
     text = "# réglages\r\nprecision: BF16\r\nchannels_last: yes\r\nfused_optimizer: On\r\nbatch_size: 1e3\r\ncompile: no\r\n"
     Path("s.yaml").write_bytes(text.encode(encoding))
     assert Settings.load("s.yaml") == Settings(
         precision="bf16", channels_last=True, fused_optimizer=True, batch_size=1000
     )
+
+
+@quick
+@given(
+    st.text("abéüñ\u2019€ßÉЖ語\xa0 ", max_size=8),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "sjis"]),
+)
+def test_a_comment_in_any_encoding_changes_nothing(comment, encoding):
+    Path("s.yaml").write_bytes(f"workers: 2  # {comment}\ncache: ram\n".encode(encoding, "ignore"))
+    assert Settings.load("s.yaml").given() == {"workers": 2, "cache": "ram"}
+
+
+def test_text_that_is_not_utf_8_is_pointed_out():
+    Path("s.yaml").write_bytes("seed: 1\nexperiment: été\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="line 2: this file is not UTF-8"):
+        assert read_yaml(Path("s.yaml")).content["experiment"] == "été"
+
+
+def test_a_settings_file_may_hold_interpolations_and_needs_no_hydra():
+    Path("plain.yaml").write_text("workers: 1")
+    Path("s.yaml").write_text("batch_size: ${oc.env:BATCH}\nmicro_batch_size: ${batch_size}\n")
+    script = (
+        "import os, sys; from trainperf import Settings; os.environ['BATCH'] = '8'\n"
+        "assert Settings.load('plain.yaml').workers == 1 and 'omegaconf' not in sys.modules\n"
+        "assert Settings.load('s.yaml').micro_batch_size == 8 and 'hydra' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(
@@ -54,13 +84,17 @@ def test_files_as_people_type_them(encoding):
         ("workers: 1\nworkers: 2\n", "line 2: workers is already set on line 1"),
         ("workers: 1\n\tcache: ram\n", "line 2: not valid YAML"),
         ("precision=bf16\n", "line 1: expected lines such as"),
+        ("cache: 'ram\nworkers: 1\n\n", "line 1: not valid YAML"),
+        ("workers: 1\ncache: ram\x1a", "line 2: a control character"),
+        ("\nworkers: 2024-13-01", "line 2: not valid YAML"),
+        ("\nworkers: ${nothing}", "line 2: Cannot resolve workers"),
         ("version: 2\n", "Upgrade trainperf"),
         ("a: " + "[" * 5000, "over the limit"),
         ("a: &a [*a]", "over the limit"),
         ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30)), "over the limit"),
         ("#" * 2_000_000, "over the limit"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_bad_files_name_the_line(text, message):
     Path("s.yaml").write_text(text)

@@ -225,23 +225,28 @@ TUNING: dict[str, Searched | LeftOut] = {field.name: field.metadata["tuning"] fo
 PARSERS: dict[str, Parser] = {key: nullable(parse) for key, parse in parsers(Settings).items()}
 
 
-def read_settings_file(path: Path, parse: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """Each key's value as `parse` returns it. An error names the line."""
+def read_settings_file(
+    path: Path, parse: Callable[[str, Any], Any], overrides: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Each key's value as `parse` returns it. An error names the line. Interpolations see the `overrides`."""
     file = read_yaml(path)
     content, parsed = without_header(file.content, path), {}
     for key, value in content.items():
         try:
-            parsed[key] = parse(key, _interpolated(key, content) if "${" in str(value) else value)
+            parsed[key] = parse(key, interpolated(key, value, content | (overrides or {})))
         except ConfigError as error:
             raise ConfigError(f"{file.place(key)}: {error}") from None
     return parsed
 
 
-def _interpolated(key: str, content: dict[str, Any]) -> Any:
-    from omegaconf import OmegaConf, errors  # only for a file that asks for it
+def interpolated(key: str, value: Any, others: dict[str, Any]) -> Any:
+    """The value, with `${batch_size}`, `${oc.env:NAME}` and the like filled in."""
+    if "${" not in str(value):
+        return value
+    from omegaconf import OmegaConf, errors  # only now: a training process has no other use for it
 
     try:
-        resolved: Any = OmegaConf.create({"value": content[key]}, parent=OmegaConf.create(DEFAULTS | content))
+        resolved: Any = OmegaConf.create({"value": value}, parent=OmegaConf.create(DEFAULTS | others))
         return OmegaConf.to_container(resolved, resolve=True)["value"]  # type: ignore[index,call-overload]
     except errors.OmegaConfBaseException as error:
         raise ConfigError(f"Cannot resolve {key}: {str(error).splitlines()[0]}") from None

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
-from pathlib import Path
 from typing import Any
 
 from trainperf.errors import ConfigError, did_you_mean
+from trainperf.files import expanded
 
 # Returns the value in its one canonical form, or raises ValueError to say what was expected.
 Parser = Callable[[Any], Any]
@@ -112,15 +113,15 @@ def share(value: Any) -> float:
 
 
 def text(value: Any) -> str:
-    if isinstance(value, dict | list) or not str(value).strip():
+    if isinstance(value, dict | list) or not str(value).strip() or "\0" in str(value):
         raise ValueError("use a piece of text.")
     return str(value)
 
 
 def existing_path(value: Any) -> str:
-    path = Path(text(value)).expanduser()
-    if not path.exists():
-        siblings = [sibling.name for sibling in path.parent.glob("*")][:5000] if path.parent.is_dir() else []
+    path = expanded(text(value))
+    if not os.path.exists(path):
+        siblings = [sibling.name for sibling in path.parent.glob("*")][:5000] if os.path.isdir(path.parent) else []
         raise ValueError(f"there is no such file or folder.{did_you_mean(path.name, siblings)}")
     return str(path.resolve())
 

@@ -1,5 +1,6 @@
 """Read YAML as editors save it, within limits, with errors that name the line."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from trainperf.errors import ConfigError
+from trainperf.files import expanded
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
@@ -28,11 +30,21 @@ class YamlFile:
         return f"{self.path}, line {self.lines.get(key, 1)}"
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML gives no line for a value that does not fit its type, such as a date in the thirteenth month."""
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):
+            problem = f"{node.value} is no {node.tag.rpartition(':')[2]}. For text, put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
 def read_yaml(path: Path) -> YamlFile:
     text, encoding = _read_text(path)
     try:
         _check_limits(text, path)
-        root, content = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+        root, content = yaml.compose(text, yaml.SafeLoader), yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         # An unclosed quote or bracket, or a key without its colon, is noticed only further down.
         is_unclosed = any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
@@ -41,8 +53,6 @@ def read_yaml(path: Path) -> YamlFile:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{path}, line {line}: not valid YAML: {str(error).splitlines()[0]}.") from None
-    except (ValueError, LookupError, AttributeError) as error:  # a value that does not fit its tag, such as !!int
-        raise ConfigError(f"{path} is not valid YAML: a value does not fit its type: {error}.") from None
     if content is None or root is None:
         return YamlFile(path, text, {}, {})
     if not isinstance(content, dict) or root.tag != yaml.SafeLoader.DEFAULT_MAPPING_TAG:
@@ -68,14 +78,15 @@ def _read_text(path: Path) -> tuple[str, str]:
     import chardet  # here, since most processes that import this module read no file
 
     try:
-        with path.expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config.")
     if not (encoding := chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=MAX_BYTES)["encoding"]):
-        raise ConfigError(f"{path} is not a text file. Give a YAML file, saved as UTF-8.")
+        line = re.split(rb"[\x00-\x08\x0e-\x1f]", raw, maxsplit=1)[0].count(b"\n") + 1
+        raise ConfigError(f"{path}, line {line}: a control character, so this is not a text file. Save it as UTF-8.")
     # Text pasted from a web page brings no-break spaces.
     return raw.decode(encoding, errors="replace").replace("\xa0", " "), encoding
 

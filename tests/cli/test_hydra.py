@@ -96,6 +96,7 @@ def test_sweep_functions(word, key, expected):
 
 def test_a_config_may_ask_for_the_sweep():
     assert len(trials("hydra.mode=MULTIRUN", "seed=1,2", multirun=False)) == 2
+    assert len(trials("+hydra.sweeper.params.recipe.lr='1,2,3'", multirun=False)) == 3
     write({"m.yaml": "hydra:\n  mode: MULTIRUN\n  sweeper:\n    params:\n      seed: range(2)\n      workers: 1,2\n"})
     found = trials("workers=4", name="m", multirun=False)
     assert [(trial.options.seed, trial.settings.workers) for trial in found] == [(0, 4), (1, 4)]
@@ -195,6 +196,7 @@ def test_folders_beside_a_settings_file_take_no_key_away():
         ("hydra/sweeper=nevergrad", "", "use one of basic"),
         ("-m hydra/sweeper=optuna seed=1,2", "", "optimized_metric=val/accuracy"),
         ("-m hydra/sweeper=optuna seed=1,2 optimized_metric=f1", "", "hydra.sweeper.direction=maximize"),
+        ("+recipe.args.lr=1 recipe.lr=2", "", "set the same argument"),
         ("--resolve", "", "go with --cfg"),
         ("~recipe", "", "recipe"),
         ("tuned.yaml", "", "-cn tuned.yaml"),

@@ -61,7 +61,8 @@ def trials():
     return json.loads(Path("out.json").read_text())["trials"]
 
 
-@pytest.mark.parametrize("controls", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["own", "detached"])
+@pytest.mark.slow
+@pytest.mark.parametrize("controls", [True, False], ids=["own", "detached"])
 def test_the_terminal_closes_during_run(controls):
     Path("hold").touch()
     words = *custom("faulty", fault="null,hold"), "max_epochs=3", "check=false", "--json", "out.json"

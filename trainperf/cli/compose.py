@@ -76,7 +76,7 @@ class Composer:
 
     def parse(self, arguments: list[str]) -> list[Override]:
         """Checked, and spelled as Hydra needs them."""
-        parsed = [grammar.parse(self._parser, argument) for argument in arguments]
+        parsed = [grammar.parse(self._parser, grammar.sweeper_param(word) or word) for word in arguments]
         paths = [o.input_line or "" for o in parsed if o.key_or_group == "hydra.searchpath"]
         with self._explaining([]):
             options = {o.key_or_group: self.hydra.options(o.key_or_group, paths) for o in parsed}
@@ -169,6 +169,7 @@ class Composer:
         multirun = (
             multirun or self.has_sweeper or bool(sweeper.get("params")) or self.head.hydra.mode == RunMode.MULTIRUN
         )
+        multirun = multirun or any(map(grammar.sweeper_param, arguments))
         if swept and not multirun:
             raise ConfigError(f"{swept[0]} has several values. Add -m to run a sweep.")
         if self.has_sweeper:
@@ -230,6 +231,8 @@ class Composer:
             raise ConfigError(self._explain(error, overrides)) from None
 
     def _explain(self, error: Exception, overrides: list[str]) -> str:
+        if type(error) is KeyError:
+            return f"The config needs {error}, which is not set. Is it a variable of hydra.job.env_copy?"
         message = " ".join(str(error).split("Config search path")[0].split())
         match = re.search(r"Could not override '([^']+)'\. To append", message)
         if not match or match[1].startswith("hydra"):

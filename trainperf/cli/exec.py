@@ -16,7 +16,7 @@ from trainperf import values
 from trainperf.errors import ConfigError
 from trainperf.hook import plan
 from trainperf.rules import check_rules
-from trainperf.settings import PARSERS, Settings, read_settings_file
+from trainperf.settings import PARSERS, Settings, interpolated, read_settings_file
 from trainperf.trial import Options
 
 _USAGE = "trainperf exec [FILE.yaml] [KEY=VALUE ...] -- COMMAND ..."
@@ -75,7 +75,8 @@ def _read(words: list[str]) -> dict[str, Any]:
     for word in (word for word in words if word not in files):
         key, _, text = word.lstrip("+").partition("=")
         typed[key] = _value(key, text)
-    layers = [_from_file(Path(file)) for file in files] + [_parsed(typed)]
+    in_file = _from_file(Path(files[0]), typed) if files else {}
+    layers = [in_file, _parsed({key: interpolated(key, value, in_file | typed) for key, value in typed.items()})]
     given: dict[str, Any] = {}
     for layer in layers:
         given |= _preset(layer.pop("preset")) if "preset" in layer else {}
@@ -86,14 +87,14 @@ def _read(words: list[str]) -> dict[str, Any]:
 def _value(key: str, text: str) -> Any:
     if text.startswith("[") and text.endswith("]"):
         return [item.strip(" '\"") for item in text[1:-1].split(",")]
-    if "," in text:
+    if "," in text and "${" not in text:
         raise ConfigError(f"{key}={text} has several values, and exec runs the command once.")
     return text
 
 
-def _from_file(path: Path) -> dict[str, Any]:
+def _from_file(path: Path, typed: dict[str, Any]) -> dict[str, Any]:
     with warnings.catch_warnings(record=True, action="always") as warned:
-        given = read_settings_file(path, lambda key, value: _parsed({key: value})[key])
+        given = read_settings_file(path, lambda key, value: _parsed({key: value})[key], typed)
     for warning in warned or ():
         _say(str(warning.message))
     return given

@@ -20,7 +20,6 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.plugins.completion_plugin import DefaultCompletionPlugin
-from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -73,8 +72,3 @@ class HydraApp:
 def expand_sweep(overrides: list[Override]) -> list[list[str]]:
     """The overrides of each trial."""
     return BasicSweeper.split_arguments(overrides, None)[0]
-
-
-def header_of(text: str) -> dict[str, str | None]:
-    """The `# @package` line of a config file."""
-    return ConfigSource._get_header_dict(text)

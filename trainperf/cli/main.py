@@ -1,8 +1,10 @@
 """Read the command line, and turn errors into a message and an exit status."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
+import math
 import os
 import sys
 import warnings
@@ -82,6 +84,13 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+def _finite(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise argparse.ArgumentTypeError(f"use a number, and not {text}")
+
+
 def _keys(title: str, cls: Any) -> str:
     lines = [f"  {f.name:<17} {f.metadata['doc']} [{show(f.default)}]" for f in dataclasses.fields(cls)]
     return "\n".join([f"{title}:", *lines])
@@ -121,7 +130,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
             help="experiments, run ids or JSON files; tracking_uri=, recipe.goal=",
         )
         add("--baseline", metavar="LABEL", help="a label or run id; default: the first source's plainest settings")
-        add("--target", type=float, help="the quality to time; default: within 1%% of the baseline's")
+        add("--target", type=_finite, help="the quality to time; default: within 1%% of the baseline's")
         add("--report", metavar="FILE", help="where to write the HTML report")
         add("--fail-if-slower", metavar="SHARE", help="exit with 1 if throughput fell by more, as in 5%%")
         add("--fail-if-larger", metavar="SHARE", help="the same, if peak memory grew by more")
@@ -230,12 +239,13 @@ def _check_output(path: str | None) -> None:
     """Now, and not after a night of training."""
     if path is None:
         return
-    nearest = next(place for place in (Path(path).absolute(), *Path(path).absolute().parents) if place.exists())
-    if (
-        Path(path).is_dir()
-        or not os.access(nearest, os.W_OK)
-        or (nearest != Path(path).absolute() and nearest.is_file())
-    ):
+    file = Path(path).absolute()
+    try:
+        file.resolve()
+    except RuntimeError:
+        raise ConfigError(f"Cannot write the file {path}: it is a loop of links.") from None
+    nearest = next(place for place in (file, *file.parents) if place.exists())
+    if file.is_dir() or not os.access(nearest, os.W_OK) or (nearest != file and nearest.is_file()):
         raise ConfigError(f"Cannot write the file {path}.")
 
 

@@ -21,7 +21,7 @@ _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag)\(")
 
 def parse(parser: OverridesParser, argument: str) -> Override:
     key, equals, value = argument.partition("=")
-    if not equals and not key.startswith("~"):
+    if not key or (not equals and not key.startswith("~")):
         advice = did_you_mean(key, schema.TOP_LEVEL)
         if key.endswith((".yaml", ".yml")):
             advice = f" A file goes after --config-name: -cn {key}"
@@ -41,8 +41,14 @@ def parse(parser: OverridesParser, argument: str) -> Override:
         try:
             return parser.parse_overrides([attempt])[0]
         except HydraException as error:
-            problem = " ".join(line for line in str(error).splitlines() if not line.startswith(("See ", "Error pars")))
+            problem = next(line for line in str(error).splitlines() if not line.startswith("Error parsing"))
     raise ConfigError(f"Cannot read the override for {key}: {problem}. Put odd values in quotes: \"{key}='...'\".")
+
+
+def sweeper_param(argument: str) -> str | None:
+    """The override that `+hydra.sweeper.params.KEY=VALUES` stands for. Hydra cannot add to null `params`."""
+    match = re.fullmatch(r"""\+*hydra\.sweeper\.params\.([^=]+)=(['"]?)(.*)\2""", argument)
+    return f"{match[1]}={match[3]}" if match else None
 
 
 def count(override: Override) -> float:

@@ -75,6 +75,10 @@ def refused(config: Mapping[str, Any], named: set[str], choices: Mapping[str, An
                 yield key, f"{key} cannot go with recipe=custom, whose function makes the data. Use +recipe.args.NAME=."
     elif schema.is_built_in(recipe):
         yield from _refused_by_built_in(config, choices)
+        for key in sorted(key for key in named if key.startswith("recipe.args.")):
+            twin = "data" if key.split(".")[2] == "data" else key.replace(".args.", ".", 1)
+            if twin in named or twin == "data":
+                yield key, f"{key} and {twin} set the same argument. Give only {twin}."
 
 
 def _why_unknown(key: str, top: str, has_keys: bool, is_group: bool) -> str:

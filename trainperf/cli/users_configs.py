@@ -5,6 +5,7 @@ through `read_yaml`, and rewrites each file's `defaults` list so that the file l
 """
 
 import functools
+import re
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +18,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainperf import conf
 from trainperf.cli import schema
-from trainperf.cli.hydra_internals import header_of
 from trainperf.errors import ConfigError, did_you_mean
+from trainperf.files import expanded
 from trainperf.settings import without_header
 from trainperf.yamlfile import YamlFile, read_yaml
 
 BASE, OUR_FOLDER = "config", Path(conf.__file__).parent
 _SUFFIXES = (".yaml", ".yml")
+# Hydra would overlook this line below another comment, and would refuse a comment such as `# @author A B`.
+_PACKAGE = re.compile(r"(?:[ \t]*(?:#.*|---)?\r?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)")
 _SELF, _GLOBAL = "_self_", "_global_"
 
 
@@ -60,9 +63,9 @@ class UsersConfigs:
         """The folder of the primary config is searched first, as in any Hydra program."""
         given = {"--config-path": config_path, "--config-dir": config_dir}
         for flag, folder in given.items():
-            if folder and not Path(folder).expanduser().is_dir():
+            if folder and not expanded(folder).is_dir():
                 raise ConfigError(f"{flag} {folder} is not a folder.")
-        folders = [Path(folder).expanduser() for folder in given.values() if folder]
+        folders = [expanded(folder) for folder in given.values() if folder]
         if config_name:
             primary = _find_primary(config_name, [*folders, Path()])
         else:
@@ -89,10 +92,11 @@ class UsersConfigs:
 
     def _adapted(self, file: YamlFile, group: str) -> UsersConfig:
         try:
-            package = header_of(file.text)["package"]
             content: Any = OmegaConf.to_container(OmegaConf.create(file.text if file.content else {}))
-        except (OmegaConfBaseException, ValueError) as error:
-            raise ConfigError(f"{file.place(getattr(error, 'full_key', ''))}: {str(error).splitlines()[0]}") from None
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"{file.place(error.full_key)}: {str(error).splitlines()[0]}") from None
+        header = _PACKAGE.match(file.text) if file.path != self.primary else None
+        package = header[1] if header else None
         # Under the name of one of these groups, the file's keys could only be refused.
         if package is None and (group == "preset" or group in schema.TOP_LEVEL):
             package = _GLOBAL
@@ -171,14 +175,16 @@ def _file_in(folder: Path, name: str) -> Path | None:
 
 
 def _find_primary(name: str, folders: list[Path]) -> Path | None:
-    wanted = Path(name).expanduser()
+    wanted = expanded(name)
     for folder in folders:
         if file := _file_in(folder, str(wanted)) or (folder / wanted if (folder / wanted).is_file() else None):
             return file
     if name == BASE:
         return None
     known = [path.stem for path in (folders[0] / wanted).parent.glob("*.y*ml")]
-    raise ConfigError(f"--config-name {name}: there is no such file in {folders[0]}.{did_you_mean(wanted.name, known)}")
+    raise ConfigError(
+        f"--config-name {name}: there is no such file in {folders[0].absolute()}.{did_you_mean(wanted.name, known)}"
+    )
 
 
 @functools.cache
