@@ -86,7 +86,10 @@ class Evidence:
     unsynced_ms: float | None = None  # the same with gradient sync off, on several ranks
     loader_ms: float = 0.0  # the loader alone
     loader_cpu: float = 0.0  # the share of that in which a loading process computes
+    own_data_module: bool = False  # trainperf's
     decodes_files: bool = False  # in trainperf's data module
+    padding_share: float | None = None  # of the tokens, that `trim_padding` would cut; None without a mask
+    has_convolutions: bool = True
     pipeline: InputPipeline | None = None  # None where it was not measured
     page_faults: float = 0.0
     recompiles: int = 0

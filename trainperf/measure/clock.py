@@ -56,14 +56,14 @@ class StepClock:
     _step: Totals = field(default_factory=Totals)
 
     def resume(self) -> None:
-        self._last = self._mark()
+        self._last = mark(self.device)
 
     def batch_arrived(self) -> None:
-        self._arrived = self._mark()
+        self._arrived = mark(self.device)
 
     def batch_done(self, samples: int, ends_step: bool, steady: bool) -> None:
         """`steady` is read from the batch that ends the step."""
-        now = self._mark()
+        now = mark(self.device)
         arrived = self._arrived or now
         self._open.append((self._last or arrived, arrived, now, samples, ends_step, steady))
         self._last, self._arrived = now, None
@@ -78,8 +78,8 @@ class StepClock:
                 end.event.synchronize()
             self._open.popleft()
             step = self._step
-            step.seconds += _between(start, end)
-            step.waited += _between(start, arrived)
+            step.seconds += between(start, end)
+            step.waited += between(start, arrived)
             step.samples += samples
             if ends_step:
                 totals, self._step = self.steady if steady else self.warmup, Totals()
@@ -88,12 +88,14 @@ class StepClock:
                 totals.samples += step.samples
                 totals.steps += 1
 
-    def _mark(self) -> Mark:
-        if has_queue(self.device):
-            return DeviceMark(queue_event(self.device))
-        if self.device.type == "mps":  # its events cannot be polled
-            torch.mps.synchronize()
-        return pauses.clock()
+
+def mark(device: torch.device) -> Mark:
+    """The moment at which the device has done all that it has been given."""
+    if has_queue(device):
+        return DeviceMark(queue_event(device))
+    if device.type == "mps":  # its events cannot be polled
+        torch.mps.synchronize()
+    return pauses.clock()
 
 
 def has_queue(device: torch.device) -> bool:
@@ -108,7 +110,7 @@ def queue_event(device: torch.device) -> torch.cuda.Event:
     return event
 
 
-def _between(start: Mark, end: Mark) -> float:
+def between(start: Mark, end: Mark) -> float:
     if isinstance(start, float) and isinstance(end, float):
         return end - start
     return start.seconds_until(end)  # type: ignore[union-attr,arg-type]

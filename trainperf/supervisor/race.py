@@ -68,7 +68,10 @@ class Runner:
         self.signal(signal.SIGSTOP)
 
     def steps(self) -> list[tuple[float, float]]:
-        """The seconds and samples of each timed step."""
+        """The seconds and samples of each timed step. One that counts no samples is not to be timed."""
+        return [(seconds, samples) for seconds, samples in self._all_steps() if samples]
+
+    def _all_steps(self) -> list[tuple[float, float]]:
         ticked = read_ticks(self.folder)
         if self.settle:
             steps = []
@@ -111,5 +114,5 @@ def race(runners: list[Runner], seconds: float) -> None:
                 runner.take_turn(longest)
         # Where one turn each fills the round, the way back is left to the next round, which reverses the order.
         is_balanced = passes % 2 == 0 or longest >= seconds
-        if is_balanced and all(r.seconds >= seconds and r.ticks_in_turns > _MIN_STEPS for r in runners):
+        if is_balanced and all(r.seconds >= seconds and r.ticks_in_turns > _MIN_STEPS and r.steps() for r in runners):
             return

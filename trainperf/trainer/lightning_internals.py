@@ -182,6 +182,42 @@ def stop_validating_by_time(trainer: Any) -> bool:
     return was_timed
 
 
+def end_epoch_here(trainer: Any) -> None:
+    """For the end of a step, before Lightning decides whether to validate."""
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
+def validate_after_each_epoch_only(undo: ExitStack, trainer: Any) -> None:
+    def is_due(*_: Any) -> bool:
+        return trainer.enable_validation and trainer.is_last_batch
+
+    undo.callback(override(trainer.fit_loop.epoch_loop, "_should_check_val_fx", is_due))
+
+
+def limit_validation(undo: ExitStack, trainer: Any, limits: Callable[[list[float]], list[float]]) -> None:
+    """Before each validation of a fit, `limits` is given each loader's batches, and returns how many to use."""
+    loop, restore = trainer.fit_loop.epoch_loop.val_loop, ExitStack()
+
+    @wrap(undo, loop, "reset")
+    def reset(original: Any) -> None:
+        restore.callback(override(loop, "_max_batches", limits(loop._max_batches)))
+        original()
+
+    @wrap(undo, loop, "run")
+    def run(original: Any) -> Any:
+        with restore:
+            return original()
+
+
+def checkpoint_periods(callback: Any, trainer: Any) -> tuple[int, int, Any, bool]:
+    """A ModelCheckpoint's steps, epochs and time between saves, and whether an epoch's end or a validation saves."""
+    at_epoch_end = callback._save_on_train_epoch_end
+    if at_epoch_end is None:
+        validates_each_epoch = trainer.check_val_every_n_epoch == 1 and trainer.val_check_interval == 1.0
+        at_epoch_end = validates_each_epoch or not trainer.enable_validation
+    return callback._every_n_train_steps, callback.every_n_epochs or 0, callback._train_time_interval, at_epoch_end
+
+
 def ignore_signals(trainer: Any) -> None:
     override(trainer._signal_connector, "register_signal_handlers", lambda: None)
 

@@ -79,10 +79,10 @@ class Worker:
             return environments.LightningEnvironment()
         return None
 
-    def attach(self, workload: Workload, callbacks: list[Any]) -> Any:
+    def attach(self, workload: Workload, callbacks: list[Any], keeps_bar: bool = False) -> Any:
         """The workload's trainer, with the trial's settings, reporting to the trial's folder."""
         trial, trainer = self.trial, workload.trainer
-        quieten(trainer, self.log.log_metrics)
+        quieten(trainer, self.log.log_metrics, keeps_bar)
         options = trial.recipe.blocks, trial.options.memory_budget, trial.options.save == "sharded"
         monitor = attach_in(self.environment(trainer), trainer, self._settings(trainer), *options).monitor
         trainer.callbacks += [*callbacks, self.recorder, self._seed_digest]
@@ -100,9 +100,10 @@ class Worker:
         self.length = Length(self.attach(workload, callbacks), self.trial.options)
         return self.length
 
-    def attach_for_timing(self, workload: Workload, steps: int | None = None) -> Any:
+    def attach_for_timing(self, workload: Workload, steps: int | None = None, validates: bool = False) -> Any:
         """For steps that are only timed. The caller ends the fit, after `steps` if it knows how many it wants."""
-        trainer = self.attach(workload, [endless := Endless(steps)])
+        # A progress bar can take a third of a short step, and no setting makes it faster.
+        trainer = self.attach(workload, [endless := Endless(steps, validates)], keeps_bar=True)
         self.length = Length(trainer, self.trial.options, endless=True)
         self.length.goes_on_past_checkpoint = True
         endless.prepare(trainer)

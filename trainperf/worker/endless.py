@@ -1,4 +1,4 @@
-"""Training steps that are only timed: no validation, no checkpoints, and nothing that ends the run."""
+"""Training steps that are only timed: no checkpoints, as a rule no validation, and nothing that ends the run."""
 
 import math
 from contextlib import ExitStack
@@ -13,31 +13,35 @@ _NEVER = 10**9
 
 
 class Endless(Callback):
-    """`steps` is how many the caller will let run, if it knows."""
+    """`steps` is how many the caller will let run, if it knows. With `validates`, validation is left as it is."""
 
-    def __init__(self, steps: int | None) -> None:
-        self.steps = steps
+    def __init__(self, steps: int | None, validates: bool = False) -> None:
+        self.steps, self.validates = steps, validates
         self._validation_metrics: dict[str, Any] = {}
         self._uncompiled = ExitStack()
 
     def prepare(self, trainer: Any) -> None:
         # Lightning then ignores `should_stop`, whether early stopping, `max_time` or the module sets it.
         trainer.fit_loop.min_epochs = _NEVER
+        if self.validates:
+            return
         # Hooks at the end of an epoch often read what validation logged. One batch of the sanity check supplies it.
         trainer.num_sanity_val_steps = min(1, trainer.num_sanity_val_steps)
         if not trainer.num_sanity_val_steps:
             trainer.limit_val_batches = 0
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
-        self._uncompiled.enter_context(torch.compiler.set_stance("force_eager"))
+        if not self.validates:
+            self._uncompiled.enter_context(torch.compiler.set_stance("force_eager"))
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         self._uncompiled.close()
         self._validation_metrics = dict(trainer.callback_metrics)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        trainer.limit_val_batches = 0
-        trainer.callback_metrics.update(self._validation_metrics)
+        if not self.validates:
+            trainer.limit_val_batches = 0
+            trainer.callback_metrics.update(self._validation_metrics)
         trainer.trainperf.monitor.expect(self.steps or math.inf)
         # Only now, because the module's `configure_callbacks` may add some. They stay, since hooks may look them up.
         for callback in trainer.early_stopping_callbacks:

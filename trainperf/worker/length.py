@@ -45,8 +45,11 @@ class Length(Callback):
         self._wrap_loop()
         trainer.callbacks.append(self)
 
-    def planned_steps(self) -> int | None:
-        """The steps that the whole training would take from where this fit began. For after its first steps."""
+    def planned_steps(self, steps_per_epoch: int | None = None) -> int | None:
+        """The steps that the whole training would take from where this fit began. For after its first steps.
+
+        `steps_per_epoch` is for a stream, whose length the Trainer does not know.
+        """
         trainer, (max_steps, max_epochs, first_step, first_update) = self.trainer, self._at_start
         timers = (c for c in trainer.callbacks if isinstance(c, internals.part_of(trainer, "callbacks").Timer))
         if not self._is_known or any(timer.time_remaining() is not None for timer in timers):
@@ -58,7 +61,7 @@ class Length(Callback):
             updates_per_step = (trainer.global_step - first_update) / trainer.trainperf.monitor.steps
             by_steps = (max_steps - first_update) / updates_per_step
         if self.epochs or (max_epochs > 0 and not self.steps):
-            by_epochs = (self.epochs or max_epochs) * self._steps_per_epoch() - first_step
+            by_epochs = (self.epochs or max_epochs) * (steps_per_epoch or self._steps_per_epoch()) - first_step
         planned = min(by_steps, by_epochs)
         return math.ceil(planned) if 0 < planned < math.inf else None
 

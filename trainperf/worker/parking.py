@@ -20,10 +20,15 @@ from trainperf.worker.request import Request
 from trainperf.worker.targets.parked import Parked
 
 
-def park(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None) -> NoReturn:
-    """`arguments` are those of `fit`. `is_rank` says that the command was started as one rank of one trial."""
+def park(
+    folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None, seconds: float
+) -> NoReturn:
+    """`arguments` are those of `fit`, which the script called after `seconds`.
+
+    `is_rank` says that the command was started as one rank of one trial.
+    """
     try:
-        _take_trials(folder, trainer, arguments, is_rank, refusal)
+        _take_trials(folder, trainer, arguments, is_rank, refusal, seconds)
     except EOFError:
         if is_rank:  # its group is the whole trial, whose other ranks may not have finished
             with contextlib.suppress(psutil.Error):
@@ -37,11 +42,13 @@ def park(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, r
         os._exit(1)
 
 
-def _take_trials(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None) -> None:
+def _take_trials(
+    folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None, seconds: float
+) -> None:
     frames = ""
     if not refusal:
         try:
-            parked = Parked(folder, trainer, arguments, sets_up_data=not is_rank)
+            parked = Parked(folder, trainer, arguments, sets_up_data=not is_rank, seconds=seconds)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             refusal, frames = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", users_frames(error)

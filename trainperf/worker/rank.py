@@ -1,6 +1,7 @@
 """The life of one rank: set the process up, run its task, and say why if that fails."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -24,7 +25,7 @@ from trainperf.worker.harmless.checkpoints import strictly
 from trainperf.worker.harmless.protect import divert_to, protect
 from trainperf.worker.request import IMPORTS_FILE, Request
 from trainperf.worker.targets.parked import Parked
-from trainperf.worker.tasks import check, diagnose, selftest, timing, train
+from trainperf.worker.tasks import check, diagnose, selftest, survey, timing, train
 
 _TASKS = {
     "train": train.train,
@@ -32,9 +33,13 @@ _TASKS = {
     "check": check.check,
     "pilot": timing.pilot,
     "timed": timing.timed,
+    "timed_steps": functools.partial(timing.timed, epoch_starts=False),
+    "survey": survey.survey,
+    "survey_without_saving": functools.partial(survey.survey, saves=False),
     "inference_pilot": timing.inference_pilot,
     "inference_timed": timing.inference_timed,
     "diagnose": diagnose.diagnose,
+    "glance": functools.partial(diagnose.diagnose, inspects=False),
     "prove": selftest.prove,
     "stopwatch": selftest.stopwatch,
 }

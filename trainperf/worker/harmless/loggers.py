@@ -141,11 +141,24 @@ class Muted:
 ON_CONSTRUCTION: dict[str, Any] = {}
 
 
+_exceptions: list[None] = []
+
+
+@contextlib.contextmanager
+def unmuted() -> Iterator[None]:
+    """What is constructed meanwhile is real, and stays so."""
+    _exceptions.append(None)
+    try:
+        yield
+    finally:
+        _exceptions.pop()
+
+
 def mute_class(base: type) -> None:
     """From now on, `base` and its subclasses construct muted objects, for which `isinstance` still holds."""
 
     def construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(cls if Muted in cls.__mro__ else _muted(cls))
+        return object.__new__(cls if Muted in cls.__mro__ or _exceptions else _muted(cls))
 
     base.__new__ = staticmethod(construct)  # type: ignore[assignment]
 

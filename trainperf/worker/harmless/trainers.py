@@ -9,14 +9,14 @@ from trainperf.worker.harmless.checkpoints import guard_folders_of
 from trainperf.worker.harmless.loggers import Muted
 
 
-def quieten(trainer: Any, log_metrics: Callable[..., None]) -> None:
+def quieten(trainer: Any, log_metrics: Callable[..., None], keeps_bar: bool = False) -> None:
     """What the module logs then goes to `log_metrics`, and nowhere else."""
     _keep_checkpoint_folders(trainer)
     guard_folders_of(trainer)
     loggers = [logger for logger in trainer.loggers if isinstance(logger, Muted)]
     trainer.loggers = loggers or [internals.part_of(trainer, "loggers.logger").DummyLogger()]
     trainer.loggers[0].log_metrics = log_metrics
-    if trainer.progress_bar_callback:  # it would add a line to the trial's log for each step
+    if trainer.progress_bar_callback and not keeps_bar:  # it would add a line to the trial's log for each step
         trainer.progress_bar_callback.disable()
 
 

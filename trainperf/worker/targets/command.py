@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import signal
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,10 @@ def install(folder: str, seed: int, is_rank: bool, launched_by: dict[str, str | 
     protect(folder)
     shift_seeds(seed)
     rank_readers.watch_environment(os.environ)
-    when_lightning_is_imported(functools.partial(_patch, Path(folder), is_rank, launched_by))
+    when_lightning_is_imported(functools.partial(_patch, Path(folder), is_rank, launched_by, time.monotonic()))
 
 
-def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], package: Any) -> None:
+def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], started: float, package: Any) -> None:
     rescue_construction(package)
     rank_readers.watch_trainers(package)
 
@@ -53,6 +54,7 @@ def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], pack
             return original(trainer, *args, **kwargs)
         arguments = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
         del arguments["self"]
+        seconds = time.monotonic() - started
         refusal = None
         if os.environ.get("TORCHELASTIC_RUN_ID") != launched_by["TORCHELASTIC_RUN_ID"]:
             refusal = str(plan.launcher_refusal("torchrun"))
@@ -63,7 +65,7 @@ def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], pack
         _within.append(trainer)
         with keeping_random_state():  # importing a library can draw numbers
             parking = import_or_exit("trainperf.worker.parking")
-        parking.park(folder, trainer, arguments, is_rank, refusal)
+        parking.park(folder, trainer, arguments, is_rank, refusal, seconds)
 
 
 @contextlib.contextmanager

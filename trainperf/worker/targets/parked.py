@@ -1,5 +1,6 @@
 """What a script passed to `fit`, as the workload of each trial."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,12 @@ _HOST = torch.device("cpu")
 
 
 class Parked:
-    """`folder` is private to this start of the command, and `arguments` are those of `fit`."""
+    """`folder` is private to this start of the command, and `arguments` are those of `fit`, called after `seconds`."""
 
-    def __init__(self, folder: Path, trainer: Any, arguments: dict[str, Any], sets_up_data: bool) -> None:
+    def __init__(
+        self, folder: Path, trainer: Any, arguments: dict[str, Any], sets_up_data: bool, seconds: float = 0
+    ) -> None:
+        began = time.monotonic()
         package = internals.package_of(trainer)
         self.folder, self.trainer, self.is_forked = folder, trainer, False
         self._model = arguments["model"]
@@ -42,6 +46,7 @@ class Parked:
         self._random = self._random_after_setup = random_state()
         if sets_up_data and isinstance(trainer.strategy, package.strategies.SingleDeviceStrategy):
             self._set_up_data()
+        self.seconds_to_fit = seconds + time.monotonic() - began
 
     def settings(self, asked: Settings) -> Settings:
         settings = rescue.settings_for(self.trainer, asked)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import traceback
 from typing import Any
 
@@ -29,47 +30,55 @@ from trainperf.trainer.rehearsal import Done, rehearse, side_trainer
 from trainperf.trial import EVIDENCE_FILE, TRACE_FILE
 from trainperf.worker.context import Worker
 from trainperf.worker.recorder import rounded
-from trainperf.worker.tasks.phases import Experiments
+from trainperf.worker.tasks.phases import SECONDS, Experiments
 from trainperf.worker.tasks.train import peak_rate
 
 _OUR_PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 
 
-def diagnose(worker: Worker) -> None:
+def diagnose(worker: Worker, inspects: bool = True) -> None:
+    """Each stage reports what is known so far, since the budget or the host's memory may end the process at any."""
     workload = worker.build()
     trainer = worker.attach_for_timing(workload)
-    experiments = Experiments(trainer)
+    evidence, monitor = Evidence(), trainer.trainperf.monitor
+    figures: dict[str, float] = {}
+
+    def report(*notes: Note) -> None:
+        if not worker.rank:
+            write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
+            result = worker.result("ok", notes=list(notes))
+            result.metrics = rounded(figures)
+            worker.report(result)
+
+    def publish() -> None:
+        loader, device = monitor.loaders.train, trainer.strategy.root_device
+        figures.update(monitor.worst_rank())
+        evidence.best_precision = best_precision(device)
+        evidence.graph_breaks = [reason.strip().splitlines()[0] for reason in dynamo_counters().get("graph_break", ())]
+        evidence.own_data_module = isinstance(loader, ImageLoader)
+        evidence.decodes_files = isinstance(loader, ImageLoader) and not isinstance(loader.plan.source, Arrays)
+        evidence.allocated_mb = device_peak(device) / MB or None
+        evidence.has_convolutions = any(weight.dim() in (4, 5) for weight in workload.module.parameters())
+        report(*([_not_inspected("the budget or the memory ran out first")] if inspects else []))
+
+    seconds = min(SECONDS, (worker.trial.seconds or math.inf) / 4)
+    experiments = Experiments(trainer, seconds, looks_for_leaks=inspects, publish=publish, evidence=evidence)
     worker.log.write(phase="timing the step")
     with contextlib.ExitStack() as undo, contextlib.suppress(Done):
         experiments.install(undo)
         worker.fit(workload)
     if not experiments.finished:
         raise Unsupported("The module stopped the training before it could be measured.")
-    worst = trainer.trainperf.monitor.worst_rank()
+    publish()
     if worker.rank:
         return
-    worker.log.write(phase="profiling")
-    evidence, device, loader = (
-        experiments.evidence,
-        trainer.strategy.root_device,
-        trainer.trainperf.monitor.loaders.train,
-    )
-    evidence.best_precision = best_precision(device)
-    evidence.graph_breaks = [reason.strip().splitlines()[0] for reason in dynamo_counters().get("graph_break", ())]
-    evidence.decodes_files = isinstance(loader, ImageLoader) and not isinstance(loader.plan.source, Arrays)
-    evidence.allocated_mb = device_peak(device) / MB or None
-
-    def report(*notes: Note) -> None:
-        write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
-        result = worker.result("ok", notes=list(notes))
-        result.metrics = rounded(worst)
-        worker.report(result)
-
-    # A host that runs out of memory kills the process. The timed phases then still hold.
-    report(_not_inspected("their process ran out of memory or time"))
-    if isinstance(loader, DataLoader):
+    if isinstance(monitor.loaders.train, DataLoader):
         with contextlib.suppress(Exception):  # such as a data set whose keys are no positions
-            evidence.pipeline = input_pipeline(loader)
+            evidence.pipeline = input_pipeline(monitor.loaders.train)
+        write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
+    if not inspects:
+        return
+    worker.log.write(phase="profiling")
     try:
         _inspect_what_fits(worker, trainer, evidence)
         report()

@@ -18,6 +18,7 @@ from trainperf.errors import Unsupported
 from trainperf.evidence import Evidence
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
+from trainperf.measure.growth import container_sizes
 from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.trainer.lightning_internals import training_loaders, wrap
@@ -25,7 +26,7 @@ from trainperf.trainer.rehearsal import Done
 from trainperf.trainer.splitting.pieces import with_tensors_copied
 
 PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
-_SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400
+SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400
 _BLOCKS = 3
 _GROWTH_STEPS = 4
 
@@ -72,6 +73,10 @@ class Experiments:
     """Drives one endless fit through its stages, a step at a time. What it measured ends up in `evidence`."""
 
     trainer: Any
+    seconds: float = SECONDS  # for timing the step as it is. The other stages take as long again
+    looks_for_leaks: bool = True
+    # Called whenever a stage has added to the evidence.
+    publish: Callable[[], None] = lambda: None
     evidence: Evidence = field(default_factory=Evidence)
     finished: bool = False
     replaying: bool = False
@@ -138,7 +143,7 @@ class Experiments:
         step_ms = max(monitor.from_all_ranks(step_ms))
         drain = monitor.loaders.in_flight if step_ms < 200 else 0
         step_ms = max(monitor.from_all_ranks(sum((yield from self._steps(drain + 1)).values())))
-        count = min(_MAX_STEPS, max(_MIN_STEPS, round(1000 * _SECONDS / step_ms)))
+        count = min(_MAX_STEPS, max(_MIN_STEPS, round(1000 * self.seconds / step_ms)))
         per_block = -(-count // _BLOCKS)
 
         compiled, faults, samples = compilations(), _faults(), monitor.samples
@@ -153,6 +158,10 @@ class Experiments:
         evidence.recompiles = compilations() - compiled
         evidence.host_growth = min(b - a for a, b in itertools.pairwise(resident)) / per_block
         evidence.steps = steps
+        # Until the experiments say better.
+        evidence.loader_ms, evidence.loader_cpu = evidence.phases["input"], 1.0
+        evidence.replayed_ms = sum(evidence.phases.values()) - evidence.loader_ms
+        self.publish()
 
         self.replaying = True
         yield from self._steps(2)  # Lightning has fetched one batch ahead, and the workers are filling their queues
@@ -163,16 +172,17 @@ class Experiments:
             evidence.unsynced_ms = sum((yield from self._steps(max(2, count // 2))).values())
             self.syncing = True
             yield from self._steps(1)
-        yield from self._growth(device)
         evidence.loader_ms, evidence.loader_cpu = self._loader_alone(max(2, count // 2))
+        self.publish()
+        if self.looks_for_leaks:
+            yield from self._growth(device)
         if self.trainer.world_size > 1:
             monitor.total_steps = monitor.steps + 1  # on GPUs, it traces the exchanges of the last step
             yield
         self.finished = True
 
     def _growth(self, device: torch.device) -> Iterator[None]:
-        module = self.trainer.lightning_module
-        trace, held, before = StepTrace(device), [], _container_sizes(module)
+        trace, held, before = StepTrace(device), [], container_sizes(self.trainer)
         for _ in range(_GROWTH_STEPS):
             yield
             trace.mark("step")
@@ -180,7 +190,7 @@ class Experiments:
         trace.stop()
         held = [size for _, size in trace.allocations()[1]] if device.type == "cpu" else held
         self.evidence.tensor_growth = min(b - a for a, b in itertools.pairwise(held))
-        after = _container_sizes(module)
+        after = container_sizes(self.trainer)
         self.evidence.growing = [name for name, size in after.items() if size >= before.get(name, 0) + _GROWTH_STEPS]
 
     def _loader_alone(self, count: int) -> tuple[float, float]:
@@ -245,12 +255,3 @@ class _Replayable:
 
 def _faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-
-def _container_sizes(model: torch.nn.Module) -> dict[str, int]:
-    return {
-        f"{path}.{name}".lstrip("."): len(value)
-        for path, layer in model.named_modules()
-        for name, value in vars(layer).items()
-        if isinstance(value, list | dict | set)
-    }

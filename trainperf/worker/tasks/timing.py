@@ -24,11 +24,13 @@ from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile import stop_compiling
 from trainperf.ticks import LONG_TURN_SECONDS, ask_to_drain
 from trainperf.trainer.rehearsal import Done
+from trainperf.trial import Result
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
 from trainperf.worker.recorder import rounded
 
 _PILOT_STEPS = 4
+_LEAST_EPOCH = 2  # steps, for its first to be told from the others
 _WARMUP_SECONDS, _DRAIN_SECONDS = 0.2, 1.0
 # The most that a run may gain, as a share of a turn, from waits that go on while it is frozen.
 _TOLERATED_GAIN = 0.005
@@ -100,6 +102,12 @@ def pilot(worker: Worker) -> None:
     monitor.on_step.append(end_after_last_step)
     with contextlib.suppress(Done):
         worker.fit(workload)
+    worker.report(pilot_result(worker, samples_before))
+
+
+def pilot_result(worker: Worker, samples_before: int) -> Result:
+    """What a few steps can tell: not the speed."""
+    trainer, monitor = worker.trainer, worker.trainer.trainperf.monitor
     if monitor.samples == samples_before:
         raise Unsupported("There is nothing to time: no whole batch, or no telling how many samples one holds.")
     result = worker.result("ok")
@@ -110,15 +118,17 @@ def pilot(worker: Worker) -> None:
         result.metrics[metrics.STEPS_PER_EPOCH] = math.ceil(batches / trainer.accumulate_grad_batches)
     if worker.length and (planned := worker.length.planned_steps()):
         result.metrics[metrics.PLANNED_STEPS] = planned
-    worker.report(result)
+    return result
 
 
-def timed(worker: Worker) -> None:
+def timed(worker: Worker, epoch_starts: bool = True) -> None:
+    """Without `epoch_starts`, an epoch's first step counts no samples, and is left out. A survey times those."""
     workload = worker.build()
     trainer = worker.attach_for_timing(workload)
     monitor = trainer.trainperf.monitor
     monitor.probes = False
     began, steps = 0.0, None
+    counted = seen = steps_in_epoch = 0
 
     def set_up(*_: Any, **__: Any) -> None:
         nonlocal began
@@ -128,15 +138,29 @@ def timed(worker: Worker) -> None:
         if steps and not monitor.steps:
             steps.first_batch_seconds = pauses.clock() - began
 
+    def start_epoch(*_: Any) -> None:
+        nonlocal steps_in_epoch
+        steps_in_epoch = 0
+
+    def end_step() -> None:
+        nonlocal counted, seen, steps_in_epoch
+        has_later_steps = trainer.num_training_batches >= _LEAST_EPOCH * trainer.accumulate_grad_batches
+        is_left_out = not epoch_starts and not steps_in_epoch and has_later_steps and not trainer.is_last_batch
+        counted += 0 if is_left_out else monitor.samples - seen
+        seen, steps_in_epoch = monitor.samples, steps_in_epoch + 1
+        assert steps
+        steps.done(counted)
+
     def start(*_: Any) -> None:
         nonlocal steps
         applied = trainer.trainperf.ledger.applied
         # DALI's threads work on one batch together; torch's workers each make their own.
         workers = (applied.workers or 0) if applied.loader == "torch" else 0
         steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
-        monitor.on_step[:] = [lambda: steps.done(monitor.samples)] if worker.rank == 0 else []
+        monitor.on_step[:] = [end_step] if worker.rank == 0 else []
 
-    trainer.callbacks.append(LambdaCallback(setup=set_up, on_train_start=start, on_train_batch_start=receive_batch))
+    hooks = {"on_train_start": start, "on_train_epoch_start": start_epoch, "on_train_batch_start": receive_batch}
+    trainer.callbacks.append(LambdaCallback(setup=set_up, **hooks))
     worker.fit(workload)
     raise Unsupported("The training data ran out for good after a few steps, so it cannot be timed.")
 

@@ -1,0 +1,95 @@
+"""The time of a user's whole run, as a short survey of its parts predicts it. docs/diagnose.md has the method."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+# The length that is assumed for a run when it is unknown.
+LONG_RUN_SECONDS = 3600
+
+
+@dataclass(kw_only=True)
+class Counts:
+    """How often each thing happens in the run."""
+
+    steps: int
+    epochs: int
+    validations: int
+    checkpoints: float
+    is_known: bool  # or else the run is taken to be a long one
+
+
+@dataclass(kw_only=True)
+class Pace:
+    """Seconds for each step, for each epoch beyond its steps, and for each whole validation."""
+
+    step: float = 0.0
+    epoch: float = 0.0
+    validation: float = 0.0
+
+    def seconds(self, counts: Counts) -> float:
+        return self.step * counts.steps + self.epoch * counts.epochs + self.validation * counts.validations
+
+
+@dataclass(kw_only=True)
+class Hook:
+    """A hook of a callback or of the module, such as `Plotter.on_validation_end`."""
+
+    name: str
+    line: str | None
+    pace: Pace
+    is_progress_bar: bool = False
+
+
+@dataclass(kw_only=True)
+class WholeRun:
+    counts: Counts
+    start_s: float  # from the start of the command to `fit`
+    setup_s: float  # once, within `fit`: loaders, caches, the sanity check, compiling and warming up
+    loop: Pace  # without the hooks and the loggers
+    logging: Pace = field(default_factory=Pace)
+    hooks: list[Hook] = field(default_factory=list)
+    checkpoint_s: float = 0.0
+    checkpoint_mb: float = 0.0
+    # What the advice refers to.
+    steps_per_epoch: int | None = None
+    validation_batches: int = 0
+    is_validation_whole: bool = True  # False for a stream that was cut short, whose cost is then too low
+    log_every_n_steps: int = 0
+    reloads_loaders: bool = False
+    unmeasured_loggers: list[str] = field(default_factory=list)
+    # What outlasts the end of an epoch: the lists and dicts that kept growing, and the bytes for each step.
+    kept_containers: list[str] = field(default_factory=list)
+    kept_bytes: float = 0.0
+
+    @property
+    def pace(self) -> Pace:
+        paces = [self.loop, self.logging, *(hook.pace for hook in self.hooks)]
+        return Pace(**{part.name: sum(getattr(pace, part.name) for pace in paces) for part in dataclasses.fields(Pace)})
+
+    def parts(self) -> dict[str, float]:
+        """Seconds in the whole run."""
+        counts = self.counts
+        return {
+            "start": self.start_s + self.setup_s,
+            "steps": self.loop.step * counts.steps,
+            "epoch start": self.loop.epoch * counts.epochs,
+            "validation": self.loop.validation * counts.validations,
+            "checkpoints": self.checkpoint_s * counts.checkpoints,
+            "logging": self.logging.seconds(counts),
+            "callbacks": sum(hook.pace.seconds(counts) for hook in self.hooks),
+        }
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts().values())
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "WholeRun":
+        typed: dict[str, Any] = {key: Pace(**content[key]) for key in ("loop", "logging")}
+        typed["counts"] = Counts(**content["counts"])
+        typed["hooks"] = [Hook(**hook | {"pace": Pace(**hook["pace"])}) for hook in content["hooks"]]
+        return cls(**content | typed)

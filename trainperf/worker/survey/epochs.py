@@ -1,0 +1,177 @@
+"""Cut each epoch and each validation short, and keep the time of every step and batch."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from trainperf import pauses
+from trainperf.measure.clock import compilations
+from trainperf.measure.growth import container_sizes, held_bytes
+from trainperf.measure.stopwatch import Stopwatch, Stretch
+from trainperf.trainer import lightning_internals as internals
+from trainperf.trainer.lightning_internals import wrap
+from trainperf.trainer.rehearsal import Done
+
+# By then the monitor has measured the memory.
+WARMUP_STEPS = 3
+_WARMUP_BATCHES = 2
+_LEAST_TIMED = 2  # steps or batches, beyond an epoch's first
+_MOST_EPOCHS, _MOST_COMPILING_EPOCHS = 30, 4
+# Shares of the survey's seconds: for one epoch's steps, for one validation, and after which no epoch is begun.
+_STEPS_SHARE, _VALIDATION_SHARE, _LAST_START = 0.3, 0.15, 0.55
+_LONGEST_REST_SECONDS = 0.5
+
+
+@dataclass
+class Epoch:
+    steps: list[Stretch] = field(default_factory=list)  # the first includes starting the epoch
+    ending: list[Stretch] = field(default_factory=list)
+    # For each validation loader, its batches. The first includes starting the loader.
+    batches: dict[int, list[Stretch]] = field(default_factory=dict)
+    validation_end: list[Stretch] = field(default_factory=list)
+    was_cut: bool = False
+
+
+class ShortEpochs(Callback):
+    """Ends the fit with `Done` after about `seconds` beyond the warm-up. The ranks take each decision together."""
+
+    def __init__(self, trainer: Any, seconds: float) -> None:
+        self.trainer, self.seconds, self.monitor = trainer, seconds, trainer.trainperf.monitor
+        self.watch = Stopwatch(trainer.strategy.root_device)
+        self.before_training: Stretch = []
+        self.warmup: list[Epoch] = []
+        self.timed: list[Epoch] = []
+        self.real_batches: list[float] = []  # in each validation loader; infinite for a stream that was cut
+        # The module's containers and the bytes held, after the warm-up and after the last epoch.
+        self.held: list[tuple[dict[str, int], int]] = []
+        self._epoch, self._batches = Epoch(), _WARMUP_BATCHES
+        self._is_warm, self._compilations = False, compilations()
+
+    def install(self, undo: ExitStack, finish: Callable[[], None]) -> None:
+        """`finish` is called after the last epoch, within the fit."""
+        self._finish = finish
+        trainer, loop = self.trainer, self.trainer.fit_loop
+        trainer.callbacks.insert(0, self)
+        self.monitor.on_step.append(self._after_step)
+        internals.validate_after_each_epoch_only(undo, trainer)
+        internals.limit_validation(undo, trainer, self._batches_to_validate)
+
+        @wrap(undo, loop.epoch_loop.val_loop, "run")
+        def validate(original: Any) -> Any:
+            if trainer.sanity_checking:
+                return original()
+            self._epoch.ending.append(self.watch.take())
+            began = pauses.clock()
+            results = original()
+            self._epoch.validation_end.append(self.watch.take())
+            self._after_validation(pauses.clock() - began)
+            return results
+
+        @wrap(undo, loop, "on_advance_end")
+        def end_epoch(original: Any) -> None:
+            original()
+            self._epoch.ending.append(self.watch.take())
+            self._after_epoch()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.before_training = self.watch.take()
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if not trainer.sanity_checking:
+            self._epoch.batches.setdefault(dataloader_idx, []).append(self.watch.take())
+
+    def _after_step(self) -> None:
+        self._epoch.steps.append(self.watch.take())
+        later_steps = len(self._epoch.steps) - 1
+        if not later_steps:
+            self._first_step_done, self._next_look = pauses.clock(), _whole_bursts(_LEAST_TIMED, self._workers())
+        if self.trainer.is_last_batch:
+            return
+        if not self._is_warm and self.monitor.steps >= WARMUP_STEPS:
+            self._cut_epoch()
+        elif self._is_warm and later_steps >= self._next_look:
+            self._next_look = _whole_bursts(1.25 * later_steps, self._workers())
+            is_nearly_over = 1.5 * len(self._epoch.steps) * self._accumulated() >= self.trainer.num_training_batches
+            if (
+                self._longest(pauses.clock() - self._first_step_done) > _STEPS_SHARE * self.seconds
+                and not is_nearly_over
+            ):
+                self._cut_epoch()
+
+    def _cut_epoch(self) -> None:
+        internals.end_epoch_here(self.trainer)
+        self._epoch.was_cut = True
+        # At an epoch's real end the workers have nothing left to load.
+        step_seconds = (pauses.clock() - self._first_step_done) / max(1, len(self._epoch.steps) - 1)
+        self._rest(self.monitor.loaders.in_flight * step_seconds)
+
+    def _batches_to_validate(self, real: list[float]) -> list[float]:
+        if not self.trainer.sanity_checking and len(self.real_batches) != len(real):
+            self.real_batches = list(real)
+        return [count if count <= 1.5 * self._batches else self._batches for count in real]
+
+    def _after_validation(self, seconds: float) -> None:
+        done = {index: len(batches) for index, batches in self._epoch.batches.items()}
+        for index, count in done.items():
+            if count < self._batches:  # which tells a stream's length
+                self.real_batches[index] = count
+        batch_seconds = self._longest(seconds) / max(1, sum(done.values()))
+        workers = max((getattr(loader, "num_workers", 0) for loader in self._validation_loaders()), default=0)
+        if sum(done.values()) < sum(self.real_batches):
+            self._rest(2 * workers * batch_seconds)
+        affordable = _VALIDATION_SHARE * self.seconds / batch_seconds / max(1, len(done))
+        self._batches = 1 + _whole_bursts(max(_LEAST_TIMED, affordable), workers)
+
+    def _after_epoch(self) -> None:
+        epoch, self._epoch = self._epoch, Epoch()
+        has_compiled, self._compilations = compilations() != self._compilations, compilations()
+        if not epoch.steps:  # as after a checkpoint from an epoch's end
+            return
+        if not self._is_warm or (self._longest(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
+            self.warmup += [*self.timed, epoch]
+            self.timed, self._is_warm = [], self.monitor.steps >= WARMUP_STEPS
+            self.monitor.probes = not self._is_warm
+            self.held, self._warm_since = [self._holding()], pauses.clock()
+            self.watch.take()
+            return
+        self.timed.append(epoch)
+        spent = self._longest(pauses.clock() - self._warm_since)
+        if spent > _LAST_START * self.seconds or len(self.timed) == _MOST_EPOCHS:
+            self.held.append(self._holding())
+            self._finish()
+            raise Done
+        self.watch.take()
+
+    def _rest(self, seconds: float) -> None:
+        """Untimed. The caller has just taken the stopwatch's laps."""
+        time.sleep(min(seconds, _LONGEST_REST_SECONDS))
+        self.watch.take()
+
+    def _holding(self) -> tuple[dict[str, int], int]:
+        return container_sizes(self.trainer), held_bytes(self.trainer.strategy.root_device)
+
+    def _longest(self, value: float) -> float:
+        return max(self.monitor.from_all_ranks(value))
+
+    def _accumulated(self) -> int:
+        return self.trainer.accumulate_grad_batches
+
+    def _workers(self) -> int:
+        applied = self.trainer.trainperf.ledger.applied
+        return (applied.workers or 0) if applied.loader == "torch" else 0
+
+    def _validation_loaders(self) -> list[Any]:
+        return internals.validation_loaders(self.trainer) if self._epoch.batches else []
+
+
+def _whole_bursts(count: float, workers: int) -> int:
+    """Workers deliver their batches together, so only a multiple of their number has a true mean."""
+    burst = max(1, workers)
+    return burst * math.ceil(count / burst)
