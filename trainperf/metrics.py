@@ -29,6 +29,8 @@ MEMORY_PARTS = {
 }
 
 TRAIN_LOSS = "train/loss"
+FIRST_LOSS = "train/first_loss"
+LATE_LOSS = "train/late_loss"
 TRAIN_SAMPLES = "train/samples"
 TRAIN_SECONDS = "train/seconds"
 SAMPLES_PER_STEP = "train/samples_per_step"
@@ -51,6 +53,10 @@ SPEEDUP_LOW = "bench/speedup_low"
 SPEEDUP_HIGH = "bench/speedup_high"
 ROUNDS = "bench/rounds"
 TUNE_GAIN = "tune/gain"
+
+
+def run_seconds(part: str) -> str:
+    return f"run/{part.replace(' ', '_')}_s"
 
 
 def latency_ms(percentile: int) -> str:

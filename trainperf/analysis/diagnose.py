@@ -30,6 +30,12 @@ class Diagnosis:
     applied: dict[str, Any]
     evidence: dict[str, Any]  # an `Evidence`, as JSON
     trace: str
+    # The predicted seconds of the whole run, and of its parts. Where its length is unknown, only the parts' shares.
+    run_seconds: float | None = None
+    run_parts: dict[str, float] = field(default_factory=dict)
+    run_shares: dict[str, float] = field(default_factory=dict)
+    whole_run: dict[str, Any] | None = None  # a `WholeRun`, as JSON
+    stopped: bool = False
     notes: list[str] = field(default_factory=list)
     run_id: str | None = None
     report: str | None = None
@@ -102,7 +108,9 @@ def facts_for_tuning(evidence: Evidence, result: Result) -> Facts:
         # Workers that hide their work behind the step still take a CPU's cores, and a faster step may wait for them.
         input_share=max(phases["input"] / step_ms, min(1, evidence.loader_ms / step_ms)),
         optimizer_share=phases["optimizer"] / step_ms,
-        convolutions=evidence.kernel_ms is None or any(row.convolution for row in evidence.layouts),
+        convolutions=evidence.has_convolutions,
+        own_data_module=evidence.own_data_module,
+        padding_share=evidence.padding_share,
         decodes_files=evidence.suits_dali,
         why_not_fused=evidence.pipeline.why_not_fused if evidence.pipeline else None,
         in_memory=evidence.in_memory,

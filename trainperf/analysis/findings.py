@@ -9,12 +9,16 @@ from trainperf.applied import Applied
 from trainperf.evidence import OUTSIDE_THE_MODEL, Evidence, LayerLayout
 from trainperf.settings import Settings
 from trainperf.trial import Result
+from trainperf.whole_run import WholeRun
 
 # A phase or a copy that takes a smaller share of the step than this is not worth a finding.
 _LEAST_SHARE = 0.05
+_LEAST_GAIN = 1.02
 _MANY_PAGE_FAULTS = 500
 # Bytes a step that count as a leak. The heap also grows by itself, so it must grow by a total as well.
 _TENSOR_LEAK, _HOST_LEAK, _HOST_LEAK_TOTAL = 1024, 2**16, 4 * 2**20
+# A leak matters from this size at the end of the run, which is taken to have this many steps if that is unknown.
+_HARMFUL_LEAK, _USUAL_STEPS = 100 * 2**20, 20_000
 _LONGEST_FILL_SECONDS = 20
 _DOUBLE = "64-true"
 
@@ -29,6 +33,7 @@ class Finding:
     gain: float = 1.0
     measured: bool = False
     line: str | None = None
+    part: str | None = None  # of the whole run, for a finding that is not about the step
 
 
 @dataclass
@@ -46,6 +51,9 @@ class Idea:
 def ideas(evidence: Evidence, shares: dict[str, float], bottleneck: str, ran: Applied, asked: Settings) -> list[Idea]:
     """`shares` holds each phase's share of the step."""
     suggested = []
+    if (evidence.padding_share or 0) > 2 * _LEAST_SHARE:
+        text = f"{evidence.padding_share:.0%} of the tokens are padding that every row of their batch has."
+        suggested.append(Idea({"trim_padding": True}, text))
     if shares["input"] > 2 * _LEAST_SHARE:
         suggested += _for_input(evidence, shares["input"], ran)
     if ran.on_gpu and ran.pin_memory is False and shares["copy"] > _LEAST_SHARE:
@@ -150,9 +158,11 @@ def _short(line: str | None) -> str | None:
     return line and line.removeprefix(os.getcwd() + os.sep)
 
 
-def faults_in_code(evidence: Evidence, shares: dict[str, float], result: Result) -> list[Finding]:
+def faults_in_code(
+    evidence: Evidence, shares: dict[str, float], result: Result, run: WholeRun | None = None
+) -> list[Finding]:
     """What no override can mend. The gain is that of taking the cost away, which a fix may not reach."""
-    faults = _layout_faults(evidence, shares, result.ran) + _leaks(evidence)
+    faults = _layout_faults(evidence, shares, result.ran) + _leaks(evidence, run)
     if result.ran.on_gpu:
         for line, count in evidence.syncs.items():
             text = f"{_short(line)} waits for the GPU {count} times in each step. Keep the value as a tensor."
@@ -178,6 +188,13 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
     faults = []
     for name, row in lost.items():
         gain = 1 / (1 - min(0.9, share_of(name) + unnamed_share / len(lost)))
+        if not ran.channels_last and evidence.bandwidth:
+            # The profile has no such copies yet. They are two in each pass, and each reads and writes.
+            passes = evidence.samples_per_step / max(1, evidence.profiled_samples) / ran.ranks
+            ms = 1000 * passes * 8 * row.bytes / evidence.bandwidth
+            gain = max(gain, 1 / (1 - min(0.9, ms / sum(evidence.phases.values()))))
+        if gain < _LEAST_GAIN:
+            continue
         when = "" if ran.channels_last else "With channels_last=true, "
         text = f"{when}{name} ({row.type}) drops channels-last: it takes NHWC and returns {row.returns}, "
         text += f"so {row.bytes / 2**20:.3g} MB are reordered there and again at the next convolution. Replace it."
@@ -193,14 +210,21 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
     return faults
 
 
-def _leaks(evidence: Evidence) -> list[Finding]:
+def _leaks(evidence: Evidence, run: WholeRun | None) -> list[Finding]:
     if evidence.tensor_growth > _TENSOR_LEAK:
         growth = evidence.tensor_growth
     elif evidence.host_growth > _HOST_LEAK and evidence.host_growth * evidence.steps > _HOST_LEAK_TOTAL:
         growth = evidence.host_growth
     else:
         return []
-    text = f"Memory grows by {growth / 2**20:.3g} MB with every step, which is a leak."
-    if holder := next(iter(evidence.growing), None):
+    holders = [name for name in evidence.growing if not run or name in run.kept_containers]
+    steps = run.counts.steps if run and run.counts.is_known else _USUAL_STEPS
+    if run and run.steps_per_epoch and not holders and run.kept_bytes < growth / 4:  # each epoch clears it
+        return []
+    if growth * steps < _HARMFUL_LEAK:
+        return []
+    text = f"Memory grows by {growth / 2**20:.3g} MB with every step, which is a leak: "
+    text += f"{growth * steps / 2**30:,.1f} GB after {steps:,} steps."
+    if holder := next(iter(holders), None):
         text += f" {holder} gets longer each step: keep plain numbers in it, or clear it."
     return [Finding(message=text, module=holder)]

@@ -1,4 +1,4 @@
-"""Whether settings keep the model's quality, from runs against the baseline on paired seeds."""
+"""Whether settings keep the model's quality, from runs against a reference on paired seeds."""
 
 import statistics
 from collections.abc import Sequence
@@ -16,8 +16,12 @@ ARITHMETIC = tuple(
     if entry.arithmetic is not Arithmetic.UNCHANGED
 )
 LEAST_SEEDS = 3
+# Runs that are shorter than this, and than the user's, cannot show that the quality is kept.
+LEAST_STEPS = 30
 # A loss of this share of the quality, on every seed, needs no interval to be believed.
 _GROSS = 0.1
+# A score within this share of a perfect one has no room to tell two models apart.
+_SATURATED = 0.99
 
 
 @dataclass(kw_only=True)
@@ -33,13 +37,21 @@ class Check:
     difference: float | None = None
     difference_low: float | None = None
     difference_high: float | None = None
+    # The second measure: the validation loss, or else the mean training loss in the second half of each run.
+    loss: str | None = None
+    baseline_losses: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
     # The settings are not to be used: they are worse, or they move a metric whose direction is unknown.
     rejected: bool = False
 
+    @property
+    def seeds(self) -> int:
+        return max(len(self.values), len(self.losses))
 
-def judge(values: Sequence[float], baseline: Sequence[float], goal: str, tolerance: float) -> str:
-    """`tolerance` is a share of the baseline's quality. It may be asked again after every seed."""
-    sign, scale = -1 if goal == "min" else 1, abs(statistics.fmean(baseline))
+
+def judge(values: Sequence[float], baseline: Sequence[float], goal: str, tolerance: float, scale: float = 0) -> str:
+    """`tolerance` is a share of the baseline's quality, or of `scale` if that is more. Ask again after every seed."""
+    sign, scale = -1 if goal == "min" else 1, max(scale, abs(statistics.fmean(baseline)))
     gains = [sign * (value - reference) for value, reference in zip(values, baseline, strict=True)]
     mean, low, high = stats.mean_of(gains, stats.SEQUENTIAL_ALPHA)
     if low is None or high is None:
@@ -56,49 +68,105 @@ class Criterion:
     metric: str | None
     goal: str | None
     tolerance: float
-    untrained: float  # the baseline's quality after one step
     whole_run: bool  # whether the runs are as long as the user's
+    untrained: float | None = None  # the baseline's quality after a few steps
+    first_loss: float | None = None  # the training loss of its first step
 
     def update(self, check: Check) -> bool:
         """Judge the seeds that `check` holds so far. True if more of them would not change the verdict."""
-        verdicts = {judge(check.values, check.baseline, goal, self.tolerance) for goal in self._possible_goals()}
-        check.rejected = "worse" in verdicts
-        check.verdict = next(iter(verdicts)) if self.goal else "inconclusive"
-        differences = [value - reference for value, reference in zip(check.values, check.baseline, strict=True)]
-        check.difference, check.difference_low, check.difference_high = stats.mean_of(
-            differences, stats.SEQUENTIAL_ALPHA
-        )
-        check.reason = self._describe(check, any(differences))
-        if check.verdict == "kept" and not self.whole_run and not self._has_learned(check):
-            check.verdict, check.reason = "inconclusive", f"{check.reason}, but neither had learned anything yet"
-        return check.rejected or verdicts == {"kept"}
+        by_metric = {judge(check.values, check.baseline, goal, self.tolerance) for goal in self._goals(check)}
+        by_loss = None
+        if check.losses:
+            by_loss = judge(check.losses, check.baseline_losses, "min", self.tolerance, self._loss_gained(check))
+        if check.values:
+            check.difference, check.difference_low, check.difference_high = _difference(check.values, check.baseline)
+        check.rejected = "worse" in {*by_metric, by_loss}
+        check.reason, check.verdict = self._describe(check), "inconclusive"
+        if check.rejected:
+            check.verdict = "worse" if self.goal or by_loss == "worse" else "inconclusive"
+            return True
+        metric_tells = by_metric == {"kept"} and self.goal is not None and not self._is_saturated(check)
+        # A metric that counts whole samples is often too coarse for a narrow interval, where the loss is not.
+        loss_tells = by_loss == "kept" and self._shortfall(check) <= self.tolerance
+        if not metric_tells and not loss_tells:
+            if check.values and self._is_saturated(check) and not check.losses:
+                check.reason += ", which leaves it no room to move"
+            return by_metric == {"kept"} and not check.losses
+        if not self.whole_run and check.steps < LEAST_STEPS:
+            check.reason += ", which is too short to tell"
+        elif not self.whole_run and not self._has_learned(check):
+            check.reason += ", but neither had learned anything yet"
+        else:
+            check.verdict = "kept"
+        return True
+
+    def is_alarming(self, check: Check, times: float = 1) -> bool:
+        """Whether the runs so far lose that many times the gross share, by either measure."""
+        worst = self._shortfall(check)
+        if check.losses:
+            reference = statistics.fmean(check.baseline_losses)
+            scale = max(abs(reference), self._loss_gained(check)) or 1
+            worst = max(worst, (statistics.fmean(check.losses) - reference) / scale)
+        return worst > times * _GROSS
 
     def finish(self, check: Check) -> None:
         """One seed proves nothing, but a loss of twice the gross share is not worth the risk."""
-        if len(check.values) != 1:
-            return
-        change = check.values[0] - check.baseline[0]
-        loss = max(change if goal == "min" else -change for goal in self._possible_goals())
-        if loss > 2 * _GROSS * abs(check.baseline[0]):
+        if check.seeds == 1 and self.is_alarming(check, times=2):
             check.rejected = True
-            if self.goal:
+            if self.goal or not check.values:
                 check.verdict = "worse"
 
-    def _possible_goals(self) -> list[str]:
+    def _goals(self, check: Check) -> list[str]:
+        if not check.values:
+            return []
         return [self.goal] if self.goal else ["min", "max"]
 
+    def _shortfall(self, check: Check) -> float:
+        """What the metric loses on average, as a share of the baseline's."""
+        if not check.values:
+            return 0
+        reference = statistics.fmean(check.baseline)
+        change = (statistics.fmean(check.values) - reference) / (abs(reference) or 1)
+        return max(change if goal == "min" else -change for goal in self._goals(check))
+
+    def _is_saturated(self, check: Check) -> bool:
+        scores = [*check.values, *check.baseline]
+        is_perfect = any(all(_SATURATED * top <= score <= top for score in scores) for top in (1, 100))
+        return (self.goal == "max" and is_perfect) or (check.seeds > 1 and len(set(scores)) == 1)
+
+    def _loss_gained(self, check: Check) -> float:
+        """A loss near zero is no scale for a tolerance. How far it has fallen is."""
+        if self.first_loss is None or not check.baseline_losses:
+            return 0
+        return self.first_loss - statistics.fmean(check.baseline_losses)
+
     def _has_learned(self, check: Check) -> bool:
+        if check.losses and self._loss_gained(check) > self.tolerance * abs(statistics.fmean(check.baseline_losses)):
+            return True
+        if not check.values or self.untrained is None:
+            return False
         trained = statistics.fmean(check.baseline)
         progress = self.untrained - trained if self.goal == "min" else trained - self.untrained
         return progress > self.tolerance * abs(trained)
 
-    def _describe(self, check: Check, differs: bool) -> str:
+    def _describe(self, check: Check) -> str:
+        measures = [
+            (named_with_direction(self.metric, self.goal), check.values, check.baseline),
+            (check.loss, check.losses if check.loss != self.metric else [], check.baseline_losses),
+        ]
+        compared = " and ".join(f"{name} {_compared(values, other)}" for name, values, other in measures if values)
         length = "the whole run" if self.whole_run else f"{check.steps:,} steps"
-        seeds = "1 seed" if len(check.values) == 1 else f"{len(check.values)} seeds"
-        means = f"{statistics.fmean(check.values):.4g} against {statistics.fmean(check.baseline):.4g}"
-        text = f"{named_with_direction(self.metric, self.goal)} {means} after {length} on {seeds}"
-        if check.difference_low is None:
-            return text
-        if not differs:
-            return f"{text}, equal on each"
-        return f"{text}, difference {check.difference_low:+.2g} to {check.difference_high:+.2g}"
+        return f"{compared} after {length} on " + ("1 seed" if check.seeds == 1 else f"{check.seeds} seeds")
+
+
+def _difference(values: Sequence[float], baseline: Sequence[float]) -> stats.Estimate:
+    pairs = zip(values, baseline, strict=True)
+    return stats.mean_of([value - reference for value, reference in pairs], stats.SEQUENTIAL_ALPHA)
+
+
+def _compared(values: list[float], baseline: list[float]) -> str:
+    text = f"{statistics.fmean(values):.4g} against {statistics.fmean(baseline):.4g}"
+    _, low, high = _difference(values, baseline)
+    if low is None:
+        return text
+    return f"{text} (equal on each)" if values == baseline else f"{text} (difference {low:+.2g} to {high:+.2g})"

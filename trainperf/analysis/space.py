@@ -1,7 +1,8 @@
 """The values that `tune` tries next. Each field of Settings says whether it is searched, and in which stage."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf import machine
@@ -16,6 +17,8 @@ SEARCHED = {key: entry for key, entry in TUNING.items() if isinstance(entry, Sea
 LEFT_OUT = {key: entry.reason for key, entry in TUNING.items() if isinstance(entry, LeftOut)}
 # These gain most, so they lead their stages. The others follow in the order of their fields.
 _SOONEST = ("channels_last", "precision", "allocator", "transforms", "cache", "workers", "threads")
+# These lose as often as they gain, so each gets a race of its own.
+_CONTESTED = ("precision", "strategy", "loader", "workers")
 # Tried where the value before it cannot work. A RAM cache is no faster than a file that the kernel holds in memory,
 # and every process fills it again.
 STAND_INS = {("cache", "disk"): "ram"}
@@ -36,7 +39,16 @@ class Facts:
     why_not_fused: str | None = None
     in_memory: bool = False
     fill_seconds: float = 0.0
-    loader_waits: bool = True  # on a disk or a network, and not on a core
+    loader_waits: bool = False  # on a disk or a network, and not on a core
+    own_data_module: bool = True  # trainperf's
+    padding_share: float | None = 1.0  # None without an attention mask
+    # From the survey: shares of the run, and its length.
+    epoch_share: float = 0.0
+    validation_share: float = 0.0
+    epochs: int | None = None
+    affordable_seconds: float = math.inf  # for filling a cache
+    # Settings that have been refused or had no effect, each with the reason.
+    ruled_out: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -53,6 +65,11 @@ class State:
     @property
     def cores(self) -> int:
         return max(1, machine.cores() // self.ran.devices)
+
+    @property
+    def loading_share(self) -> float:
+        """At most. Validation loads too, and may do little else."""
+        return max(self.facts.input_share * self.speedup, self.facts.validation_share / 5)
 
 
 # The values to try, or the reason for trying none.
@@ -91,6 +108,8 @@ def _fused_optimizer(state: State) -> Offer:
 def _attention(state: State) -> Offer:
     if state.ran.attention == "auto":
         return "the model does not use scaled_dot_product_attention"
+    if not state.ran.on_gpu and state.ran.attention == "flash":
+        return "it runs on the fused kernel already"
     return _declared("attention") if state.ran.on_gpu else ["flash", "math"]
 
 
@@ -142,6 +161,8 @@ def _loader(state: State) -> Offer:
 
 def _workers(state: State) -> Offer:
     most = min(state.cores, 16)
+    if state.loading_share < _LEAST_SHARE:  # then they only cost
+        return [0] if state.ran.workers and not state.ran.on_gpu else f"loading takes under {_LEAST_SHARE:.0%}"
     counts = {max(1, most // 2), most}
     if state.facts.loader_waits:  # a worker that waits needs no core
         counts.add(min(4 * most, 32))
@@ -151,6 +172,8 @@ def _workers(state: State) -> Offer:
 
 
 def _prefetch(state: State) -> Offer:
+    if not state.ran.on_gpu and not state.facts.loader_waits:
+        return "only a loader that waits gains from a longer queue"
     return _declared("prefetch") if state.ran.workers else "there are no workers"
 
 
@@ -163,6 +186,8 @@ def _cache(state: State) -> Offer:
         return "the data is in memory already"
     if state.facts.fill_seconds > _LONGEST_FILL_SECONDS:
         return f"filling it takes about {state.facts.fill_seconds:,.0f} s; give cache=none,disk to try it"
+    if state.facts.epochs == 1:
+        return "the run reads each sample once; give cache=none,disk to try it"
     return _declared("cache")
 
 
@@ -171,11 +196,21 @@ def _pin_memory(state: State) -> Offer:
 
 
 def _persistent_workers(state: State) -> Offer:
+    if state.facts.epochs == 1:
+        return "the run has one epoch"
     return _declared("persistent_workers") if state.ran.workers else "there are no workers"
 
 
+def _trim_padding(state: State) -> Offer:
+    if state.facts.padding_share is None:
+        return "the batches have no attention mask"
+    if state.facts.padding_share < _LEAST_SHARE:
+        return f"under {_LEAST_SHARE:.0%} of the tokens could be cut"
+    return _declared("trim_padding")
+
+
 def _compile(state: State) -> Offer:
-    return _declared("compile") if state.ran.on_gpu else ["default"]
+    return [mode for mode in _declared("compile") if state.ran.on_gpu or mode in ("blocks", "default")]
 
 
 # The settings whose values depend on the run. Any other is tried at the values that its field declares.
@@ -197,12 +232,15 @@ _FITTED_TO_THE_RUN: dict[str, Callable[[State], Offer]] = {
     "pin_memory": _pin_memory,
     "persistent_workers": _persistent_workers,
     "compile": _compile,
+    "trim_padding": _trim_padding,
 }
 
 
 def _offer(key: str, state: State) -> Offer:
-    loads = SEARCHED[key].stage is Stage.INPUT or key in ("prefetch", "persistent_workers")
-    if loads and state.facts.input_share * state.speedup < _LEAST_SHARE:
+    if key in state.facts.ruled_out:
+        return state.facts.ruled_out[key]
+    loads = key == "prefetch" or (SEARCHED[key].stage is Stage.INPUT and key != "workers")
+    if loads and state.loading_share < _LEAST_SHARE:
         return f"loading takes under {_LEAST_SHARE:.0%}"
     return _FITTED_TO_THE_RUN[key](state) if key in _FITTED_TO_THE_RUN else _declared(key)
 
@@ -227,7 +265,30 @@ def moves(key: str, state: State, choices: dict[str, list[Any]]) -> list[Changes
     if key == "workers" and not state.ran.on_gpu and "threads" not in choices and not state.facts.loader_waits:
         # Workers and compute threads compete, so either change alone can lose where the two together gain.
         changes += [{key: count, "threads": max(1, state.cores // 2)} for count in values if count]
+    if key == "workers" and state.facts.epochs != 1 and "persistent_workers" not in choices:
+        # Or else starting them for each epoch could cost more than they gain.
+        changes = [
+            move | {"persistent_workers": True} if move[key] and not state.ran.workers else move for move in changes
+        ]
     if key == "transforms" and state.ran.workers and not state.ran.on_gpu and "workers" not in choices:
         # Once loading is cheap, workers may cost more than they save.
         changes += [{key: value, "workers": 0} for value in values if value != state.ran.transforms]
     return [move for move in changes if state.ran.differs_in(move)]
+
+
+def suggested(state: State, choices: dict[str, list[Any]]) -> Changes:
+    """The settings that nothing speaks against, and that have only one value to try. They are tried all at once."""
+    changes: Changes = {}
+    for key in order(state.facts):
+        is_plain = SEARCHED[key].stage in (Stage.MODEL, Stage.INPUT) or key in ("pin_memory", "persistent_workers")
+        offer = _offer(key, state) if is_plain and key not in (*choices, *_CONTESTED) else []
+        values = [] if isinstance(offer, str) else [value for value in offer if state.ran.differs_in({key: value})]
+        if len(values) == 1:
+            changes[key] = values[0]
+    if state.facts.fill_seconds > state.facts.affordable_seconds:
+        changes.pop("cache", None)
+    # Loading that stays as it is written gains from workers, if it waits or a GPU leaves the cores free.
+    is_starved = state.facts.bottleneck == "input" and (state.ran.on_gpu or state.facts.loader_waits)
+    if is_starved and "workers" not in choices and isinstance(counts := _workers(state), list):
+        changes |= {"workers": counts[-1]} if counts[-1] > (state.ran.workers or 0) else {}
+    return changes

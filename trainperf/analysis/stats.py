@@ -46,9 +46,21 @@ def paired_ratio(rates: Sequence[float], baseline: Sequence[float], comparisons:
     return mean_of(logs, SEQUENTIAL_ALPHA / comparisons).exp()
 
 
-def is_tight(ratio: Estimate, rounds: int) -> bool:
+def is_tight(ratio: Estimate, rounds: int, width: float = TIGHT) -> bool:
     """Reads the width only, never which side is ahead: stopping on a lead would make leads out of noise."""
-    return rounds >= MIN_ROUNDS and ratio.high is not None and ratio.high / ratio.value <= 1 + TIGHT
+    return rounds >= MIN_ROUNDS and ratio.high is not None and ratio.high / ratio.value <= 1 + width
+
+
+def round_seconds(log_ratios: Sequence[float], drifts: Sequence[float], seconds: float, overhead: float) -> float:
+    """The timed seconds in a round that narrow an interval soonest, if starting its process takes `overhead`.
+
+    Each process has a bias of its own, which only more rounds average out. The rest of the noise shrinks with a round's
+    length, and shows in `drifts`: the change in a round's log ratio from its first half to its second. The rounds so
+    far lasted `seconds`. Like `is_tight`, this reads only the spread.
+    """
+    within = statistics.fmean(drift**2 for drift in drifts) / 4
+    between = max(statistics.variance(log_ratios) - within, within / 10)
+    return math.sqrt(overhead * seconds * within / between) if between else seconds
 
 
 def ratio_of(values: Sequence[float], baseline: Sequence[float], comparisons: int = 1) -> Estimate:

@@ -13,7 +13,7 @@ from trainperf.trial import SCHEMA
 
 @dataclass(kw_only=True)
 class Tried:
-    """`gain` is over the best settings of its time, from the search's short rounds."""
+    """`gain` is in the whole run, over the settings that it was raced against, from the search's short rounds."""
 
     label: str
     status: str
@@ -31,10 +31,15 @@ class Tuning:
     settings: Settings
     overrides: list[str]
     file: str | None = None
-    # Against the baseline, measured after the search. None if it was stopped before that.
+    # Of the training against the baseline's, measured after the search. None if it was stopped before that.
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
+    # The predicted wall time of the whole run, and the gain in it. None if the run's length is unknown.
+    run_speedup: float | None = None
+    run_seconds: float | None = None
+    baseline_run_seconds: float | None = None
+    hours_saved: float | None = None
     samples_per_s: float | None = None
     baseline_samples_per_s: float | None = None
     peak_mb: float | None = None
@@ -55,8 +60,11 @@ class Tuning:
     checks: list[Check] = field(default_factory=list)
     trials: list[Tried] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    # Of the skipped settings, those that a larger budget would have tried.
+    # The settings and the stages that a larger budget would have reached, and one that would do with `resume=true`.
     out_of_time: list[str] = field(default_factory=list)
+    finished: bool = True
+    suggested_budget: int | None = None
+    first_answer_s: float | None = None
     bottleneck: str | None = None
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0

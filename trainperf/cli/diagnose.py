@@ -18,4 +18,4 @@ def diagnose(arguments: argparse.Namespace, composer: Composer, points: list[Poi
     if arguments.json:
         write_json(Path(arguments.json), diagnosis.to_json())
     print_diagnosis(console(), diagnosis)
-    return 0
+    return int(diagnosis.stopped)

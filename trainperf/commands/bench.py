@@ -3,6 +3,7 @@
 A side is one configuration. In a round, each side gets a fresh process, and they are timed against each other.
 """
 
+import math
 import statistics
 from dataclasses import replace
 
@@ -16,11 +17,12 @@ from trainperf.supervisor.session import Session
 from trainperf.tracking.secrets import hide
 
 _SECONDS_PER_COMPARISON = 60
-# Each side's timed seconds in a round. Many short rounds beat a few long ones: each process has a bias of its own.
-_SHORTEST, _LONGEST, _ROUNDS_WANTED = 0.8, 3.0, 12
+# Each side's timed seconds in a round: at first, and the least and the most once the noise is known.
+_FIRST, _SHORTEST, _LONGEST = 0.4, 0.2, 3.0
+_ROUNDS_TO_JUDGE, _FEWEST_ROUNDS = 4, 12
 
 
-def bench_sides(session: Session, sides: list[Side], started: float) -> Comparison:
+def bench_sides(session: Session, sides: list[Side], started: float, tight: float = stats.TIGHT) -> Comparison:
     """The first side is the baseline. `started` is when the budget began, by `pauses.clock`."""
     budget = sides[0].trial.options.budget or _SECONDS_PER_COMPARISON * max(1, len(sides) - 1)
     notes: list[str] = []
@@ -32,7 +34,7 @@ def bench_sides(session: Session, sides: list[Side], started: float) -> Comparis
                 if side in waiting:
                     pilot(session, side, spool.folder)
                     waiting.remove(side)
-            measure(session, sides, started + session.waited + budget, notes)
+            measure(session, sides, started + session.waited + budget, notes, tight=tight)
         except (KeyboardInterrupt, OutOfTime) as stop:
             notes.append("Stopped early. The round that was under way is not counted.")
             session.stopped = isinstance(stop, KeyboardInterrupt)
@@ -46,21 +48,28 @@ def bench_sides(session: Session, sides: list[Side], started: float) -> Comparis
     return Comparison.against(sides[0].result, kind="bench", rows=rows, notes=notes)
 
 
-def measure(session: Session, sides: list[Side], deadline: float, notes: list[str], most: int | None = None) -> None:
+def measure(
+    session: Session,
+    sides: list[Side],
+    deadline: float,
+    notes: list[str],
+    most: int | None = None,
+    tight: float = stats.TIGHT,
+) -> None:
     """Run rounds until every interval is tight, the next would pass the deadline, or there have been `most`."""
     baseline = sides[0]
     if obstacle := why_not_together([side for side in sides if side.ok]):
         notes.append(f"The sides ran one after another, which is noisier, since {obstacle}.")
     began, cost = pauses.clock(), 0.0
-    seconds = min(_LONGEST, max(_SHORTEST, (deadline - began) / len(sides) / _ROUNDS_WANTED - _SHORTEST))
-    if obstacle:  # without turns, only length averages the drift out, and such processes are slow to start
-        seconds = _LONGEST
+    longest = min(_LONGEST, max(_FIRST, (deadline - began) / len(sides) / _FEWEST_ROUNDS - _FIRST))
     while baseline.ok and len(baseline.rates) != most:
         if baseline.rates and pauses.clock() + cost > deadline:
             notes.append("The budget ran out before every interval was tight. A larger one would narrow them.")
             return
         rounds, running, start = len(baseline.rates), [side for side in sides if side.ok], pauses.clock()
         session.watcher.progress(f"round {rounds + 1}", start - began, max(1, deadline - began))
+        # Without turns, only length averages the drift out, and such processes are slow to start.
+        seconds = _LONGEST if obstacle else longest if most else min(longest, _round_seconds(running))
         # The side that starts first lies frozen longest, so every other round reverses the order.
         if not run_round(session, running[:: -1 if rounds % 2 else 1], seconds, together=not obstacle):
             failed = ", ".join(side.label for side in running if not side.ok)
@@ -68,8 +77,25 @@ def measure(session: Session, sides: list[Side], deadline: float, notes: list[st
         cost = pauses.clock() - start
         others = [side for side in sides[1:] if side.ok]
         enough = len(baseline.rates) >= stats.MIN_ROUNDS
-        if enough and all(stats.is_tight(_speedup(s, baseline, len(others)), len(s.rates)) for s in others):
+        if enough and all(stats.is_tight(_speedup(s, baseline, len(others)), len(s.rates), tight) for s in others):
             return
+
+
+def _round_seconds(sides: list[Side]) -> float:
+    baseline, *others = sides
+    if len(baseline.rates) < _ROUNDS_TO_JUDGE or not others or baseline.infers:  # a latency needs many batches
+        return _LONGEST if baseline.infers else _FIRST
+    overhead = statistics.fmean(side.ready_seconds for side in sides)
+    best = [
+        stats.round_seconds(
+            [math.log(rate / reference) for rate, reference in zip(side.rates, baseline.rates, strict=False)],
+            [drift - reference for drift, reference in zip(side.drifts, baseline.drifts, strict=False)],
+            side.timed_seconds / len(side.rates),
+            overhead,
+        )
+        for side in others
+    ]
+    return max(_SHORTEST, statistics.median(best))
 
 
 def _speedup(side: Side, baseline: Side, comparisons: int) -> stats.Estimate:

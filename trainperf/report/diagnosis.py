@@ -11,7 +11,8 @@ from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.findings import Finding
 from trainperf.evidence import Evidence, InputStep
 from trainperf.report.html import write_page
-from trainperf.report.terminal import figure
+from trainperf.report.terminal import duration, figure
+from trainperf.whole_run import WholeRun
 
 _ON_SCREEN = 4
 _MEANING = {
@@ -25,7 +26,9 @@ _MEANING = {
 
 def write_diagnosis(path: Path, diagnosis: Diagnosis) -> None:
     evidence = Evidence.from_json(diagnosis.evidence)
-    write_page(path, "diagnosis.html", about=diagnosis, meaning=_MEANING[diagnosis.bottleneck], seen=evidence)
+    run = WholeRun.from_json(diagnosis.whole_run) if diagnosis.whole_run else None
+    meaning = _MEANING[diagnosis.bottleneck]
+    write_page(path, "diagnosis.html", about=diagnosis, meaning=meaning, seen=evidence, run=run, duration=duration)
     diagnosis.report = str(path)
 
 
@@ -42,17 +45,27 @@ def _costliest_input(steps: list[InputStep]) -> str:
     return f"A sample takes {figure(total)} ms as written: {', '.join(shown)}"
 
 
+def _whole_run(diagnosis: Diagnosis) -> str:
+    length = f"about {duration(diagnosis.run_seconds)}" if diagnosis.run_seconds else "of unknown length"
+    shares = sorted(diagnosis.run_shares.items(), key=lambda item: -item[1])
+    return f"Whole run, {length}: " + ", ".join(f"{part} {share:.0%}" for part, share in shares if share >= 0.005)
+
+
 def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     measured, step_ms = diagnosis.metrics, diagnosis.step_ms
     out.print(f"\nBottleneck: {diagnosis.bottleneck} ({_MEANING[diagnosis.bottleneck]})", style="bold")
     mfu = f", MFU {measured[metrics.MFU]:.0%}" if metrics.MFU in measured else ""
     out.print(f"Step {figure(step_ms)} ms, {figure(measured[metrics.SAMPLES_PER_S])} samples/s{mfu}")
     out.print("Time: " + ", ".join(f"{name} {ms / step_ms:.0%}" for name, ms in diagnosis.phases.items() if ms))
+    if diagnosis.run_shares:
+        out.print(_whole_run(diagnosis))
     parts = ", ".join(f"{part} {figure(measured.get(name))}" for part, name in metrics.MEMORY_PARTS.items())
     out.print(f"Memory: peak {figure(measured.get(metrics.PEAK_MB))} MB; {parts}")
     evidence = Evidence.from_json(diagnosis.evidence)
     if diagnosis.bottleneck == "input" and evidence.pipeline and evidence.pipeline.steps:
         out.print(_costliest_input(evidence.pipeline.steps))
+    if evidence.padding_share:
+        out.print(f"Padding: {evidence.padding_share:.0%} of the tokens could be cut")
     total = evidence.operator_ms or 1
     top = ", ".join(f"{module.name} {module.ms / total:.0%} ({module.bound})" for module in evidence.modules[:3])
     out.print(f"Costliest: {top}\n" if top else "")
@@ -60,7 +73,9 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
         out.print("Nothing was found that would make this run faster here.", style="bold")
     for number, finding in enumerate(diagnosis.findings[:_ON_SCREEN], 1):
         gain = _gain(finding)
-        what = " ".join(finding.overrides) or f"In the code: {finding.module or finding.line or ''}".strip(": ")
+        what = " ".join(
+            finding.overrides
+        ) or f"In the code: {finding.module or finding.line or finding.part or ''}".strip(": ")
         out.print(f"{number}. {what}  {gain}", style="bold")
         out.print(textwrap.indent(textwrap.fill(finding.message, out.width - 3, break_long_words=False), "   "))
     out.print()

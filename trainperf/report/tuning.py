@@ -19,8 +19,17 @@ from trainperf.trial import overrides
 
 
 def headline(tuning: Tuning) -> str:
+    if tuning.finished:
+        return _result(tuning)
+    return (
+        f"{_result(tuning)} The plan was not finished: run it again with resume=true budget={tuning.suggested_budget}."
+    )
+
+
+def _result(tuning: Tuning) -> str:
     if not tuning.overrides:
-        return "Keep your baseline: nothing was found that is better."
+        found = "was found that is better" if tuning.finished else "is shown to be better so far"
+        return f"Keep your baseline: nothing {found}."
     if tuning.speedup is None:
         speed = "Its speed was not measured again, so there is no figure for it."
     elif tuning.speedup_low is None:
@@ -33,7 +42,7 @@ def headline(tuning: Tuning) -> str:
 
 
 def facts(tuning: Tuning) -> list[str]:
-    sentences = [_quality(tuning)]
+    sentences = [*_whole_run(tuning), _quality(tuning)]
     if tuning.equivalence and (tuning.overrides or tuning.equivalence.verdict != SAME):
         sentences.append(_equivalence(tuning.equivalence))
     if tuning.overrides:
@@ -44,7 +53,7 @@ def facts(tuning: Tuning) -> list[str]:
     if tuning.setup_s:
         chosen = _chosen(tuning)
         work = [name for key, name in (("compile", "compiling"), ("cache", "filling the cache")) if key in chosen]
-        text = f"Set-up ({' and '.join(work)}) takes about {figure(tuning.setup_s)} s"
+        text = f"Set-up ({' and '.join(work)}) takes about {figure(tuning.setup_s)} s the first time"
         if steps := tuning.break_even_steps:
             text += ", and breaks even after " + ("1 step" if steps == 1 else f"{steps:,} steps")
             text += f" of your {tuning.run_steps:,}" if tuning.run_steps else ""
@@ -52,15 +61,25 @@ def facts(tuning: Tuning) -> list[str]:
     return sentences
 
 
+def _whole_run(tuning: Tuning) -> list[str]:
+    if not tuning.overrides or not tuning.run_seconds or not tuning.baseline_run_seconds:
+        return []
+    times = f"about {duration(tuning.run_seconds)} in place of {duration(tuning.baseline_run_seconds)}"
+    saved = f", which saves {tuning.hours_saved:.2g} h" if (tuning.hours_saved or 0) >= 0.01 else ""
+    return [f"Your whole run, with its start and its validation: {tuning.run_speedup:.2f}x, {times}{saved}."]
+
+
 def _quality(tuning: Tuning) -> str:
     text = f"Quality {tuning.quality}: {tuning.quality_reason}."
-    lacks_goal = tuning.metric and tuning.goal is None
+    lacks_goal = tuning.metric and tuning.goal is None and tuning.quality != "kept"
     if tuning.quality == "inconclusive" and not lacks_goal:
         way_out = "" if has_note(tuning.notes, NoteKind.SAME_SEED) else "; raise budget to tell"
         text += f" A loss of over {100 * tuning.tolerance:g}% is neither shown nor ruled out{way_out}."
     # The reason of a check that was made has given the direction already.
     if lacks_goal or (
-        tuning.metric and not any(check.reason == tuning.quality_reason and check.values for check in tuning.checks)
+        tuning.metric
+        and tuning.quality != "kept"
+        and not any(check.reason == tuning.quality_reason and check.values for check in tuning.checks)
     ):
         text += f" {direction_sentence(tuning.metric, tuning.goal)}"
     return text
@@ -101,12 +120,12 @@ def print_tuning(out: Console, tuning: Tuning) -> None:
     if tuning.added:
         rows = [(overrides(step.settings), _factor(step.gain), _factor(step.memory)) for step in tuning.added]
         out.print()
-        out.print(table(["what each added, in the search", "speed", "memory"], rows))
+        out.print(table(["what each is worth, in the search", "speed", "memory"], rows))
     out.print()
     for note in tuning.notes:
         out.print(note)
     if tuning.out_of_time:
-        out.print(f"The budget left no time to try {', '.join(tuning.out_of_time)}.")
+        out.print(f"The budget left no time for {', '.join(tuning.out_of_time)}.")
     out.print(f"{len(tuning.trials)} configurations in {duration(tuning.seconds)}.", end=" ")
     out.print(f"Report: {os.path.relpath(tuning.report or '.')}", soft_wrap=True)
 
@@ -136,10 +155,7 @@ def as_settings_file(tuning: Tuning, name: str = "tuned.yaml") -> str:
 
 
 def write_tuning(path: Path, tuning: Tuning) -> None:
-    total, bars = 1.0, []
-    for step in tuning.added:
-        before, total = total, total * (step.gain or 1)
-        bars.append((overrides(step.settings), _factor(step.gain), _factor(step.memory), before, total))
+    bars = [(overrides(s.settings), _factor(s.gain), _factor(s.memory), 1, s.gain or 1) for s in tuning.added]
     scale = max([1, *(bar[-1] for bar in bars)])
     write_page(
         path, "tuning.html", about=tuning, headline=headline(tuning), facts=facts(tuning), bars=bars, scale=scale

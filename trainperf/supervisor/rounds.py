@@ -25,8 +25,11 @@ class Side:
     trial: Trial
     label: str
     result: Result = field(default_factory=lambda: Result(status="ok"))
+    steps_only: bool = False  # the start of each epoch is left out of its rates
     rates: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
+    # For each round, the logarithm of its rate in the first half over that in the second.
+    drifts: list[float] = field(default_factory=list)
     timed_seconds: float = 0.0
     ready_seconds: float = math.inf  # the least that a process took to start and warm up
 
@@ -100,9 +103,18 @@ def run_round(session: Session, sides: list[Side], seconds: float, together: boo
             measured += [(side, runner.rate(), runner.steps()) for side, (_, runner) in started.items() if side.ok]
     for side, rate, steps in measured:
         side.rates.append(rate)
+        side.drifts.append(_drift(steps))
         side.timed_seconds += sum(seconds for seconds, _ in steps)
         side.step_seconds += [seconds for seconds, _ in steps] if side.infers else []
     return True
+
+
+def _drift(steps: list[tuple[float, float]]) -> float:
+    if len(steps) < 2:
+        return 0.0
+    halves = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+    first, second = (sum(samples for _, samples in half) / sum(seconds for seconds, _ in half) for half in halves)
+    return math.log(first / second)
 
 
 def _outcome(session: Session, side: Side, job: Job) -> Result:
@@ -115,7 +127,8 @@ def _outcome(session: Session, side: Side, job: Job) -> Result:
 def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]:
     launcher, timeout = session.launcher, side.trial.options.timeout
     with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch:
-        job = launcher.start(replace(side.trial, task="inference_timed" if side.infers else "timed"), Path(scratch))
+        task = "inference_timed" if side.infers else "timed_steps" if side.steps_only else "timed"
+        job = launcher.start(replace(side.trial, task=task), Path(scratch))
         runner, requested = None, pauses.clock()
 
         def is_alive() -> bool:

@@ -31,6 +31,20 @@ class Sameness:
             return Equivalence(verdict=SAME)
         return self._outcomes.get(candidate) or Equivalence(verdict=NOT_CHECKED, reason="no time was left for it")
 
+    def has_checked(self, candidate: Candidate) -> bool:
+        return candidate in self._outcomes or not _may_differ(candidate)
+
+    def proved(self, candidate: Candidate) -> set[str]:
+        """Those of its changes that are shown to leave the training as it is."""
+        outcome = self._outcomes.get(candidate)
+        if not outcome or outcome.verdict != SAME:
+            return set()
+        return candidate.changes.keys() - outcome.left_out.keys() - self._staying.keys()
+
+    def prove(self, candidate: Candidate) -> None:
+        if not self.has_checked(candidate):
+            self._outcomes[candidate] = self._check(candidate)
+
     def settle(self, without: Without) -> None:
         """Leaves an answer in `search.best` at every moment, since time may run out at any."""
         search = self.search

@@ -3,20 +3,17 @@
 import math
 
 from trainperf import metrics
-from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.contrast import shown_workload
-from trainperf.analysis.gate import Check
-from trainperf.analysis.search import LONG_RUN_SECONDS
 from trainperf.analysis.tuning import Tried, Tuning
 from trainperf.commands.tune.candidates import Candidate, Search
-from trainperf.commands.tune.quality import Gate
+from trainperf.commands.tune.confirming import Confirmation
+from trainperf.commands.tune.vetting import Vetting
 from trainperf.trial import Trial, overrides
+from trainperf.whole_run import LONG_RUN_SECONDS
 
 
-def conclude(
-    search: Search, asked: Trial, quality: Check, gate: Gate, bench: Comparison | None, notes: list[str], seconds: float
-) -> Tuning:
-    best, baseline = search.best, search.baseline
+def conclude(search: Search, asked: Trial, vetting: Vetting, confirmed: Confirmation | None, seconds: float) -> Tuning:
+    best, baseline, gate, quality = search.best, search.baseline, vetting.gate, vetting.quality
     skipped = {key: why for key, why in search.skipped.items() if not search.has_tried(key)}
     tuning = Tuning(
         settings=asked.settings.with_changes(**best.changes),
@@ -25,19 +22,19 @@ def conclude(
         baseline_peak_mb=_peak(baseline),
         quality=quality.verdict,
         quality_reason=quality.reason,
-        metric=gate.first.metric if gate.first else None,
-        goal=gate.first.goal if gate.first else None,
+        metric=gate.first.metric,
+        goal=gate.first.goal,
+        equivalence=vetting.sameness.of(best),
         tolerance=asked.options.tolerance,
         objective=asked.options.objective,
         setup_s=round(search.setup_seconds(best), 1),
-        run_steps=round(search.run_samples / _batch(search)) if search.run_samples else None,
+        run_steps=search.run_steps,
         added=best.added,
         checks=gate.checks,
         trials=[_tried(candidate, best) for candidate in search.tried],
         skipped=skipped,
-        out_of_time=[key for key in skipped if key in search.out_of_time],
         bottleneck=search.facts.bottleneck,
-        notes=notes + gate.notes + best.result.notes,
+        notes=[*search.notes, *vetting.notes, *vetting.sameness.notes, *gate.notes, *best.result.notes],
         seconds=round(seconds, 1),
         stopped=search.session.stopped,
         workload=shown_workload(baseline.result),
@@ -47,9 +44,13 @@ def conclude(
     if best is baseline:
         tuning.speedup = tuning.speedup_low = tuning.speedup_high = 1.0
         tuning.samples_per_s = tuning.baseline_samples_per_s = baseline.rate
-    elif bench and (row := bench.rows[1]).speedup:
-        tuning.speedup, tuning.speedup_low, tuning.speedup_high = row.speedup, row.speedup_low, row.speedup_high
-        tuning.samples_per_s, tuning.baseline_samples_per_s = row.samples_per_s, bench.rows[0].samples_per_s
+        if baseline.survey and search.run_steps:
+            _add_run(tuning, baseline.survey.seconds, baseline.survey.seconds)
+    elif confirmed and (forecast := confirmed.forecast):
+        tuning.speedup, tuning.speedup_low, tuning.speedup_high = forecast.training
+        tuning.baseline_samples_per_s, tuning.samples_per_s = (row.samples_per_s for row in confirmed.bench.rows)
+        if forecast.baseline_seconds and forecast.seconds:
+            _add_run(tuning, forecast.baseline_seconds, forecast.seconds)
     if tuning.setup_s and tuning.samples_per_s and tuning.baseline_samples_per_s:
         saved = _batch(search) * (1 / tuning.baseline_samples_per_s - 1 / tuning.samples_per_s)
         tuning.break_even_steps = math.ceil(tuning.setup_s / saved) if saved > 0 else None
@@ -57,6 +58,11 @@ def conclude(
         hours = LONG_RUN_SECONDS / 3600
         tuning.notes.append(f"A run of {hours:g} h was assumed. Give max_epochs or max_steps for the length of yours.")
     return tuning
+
+
+def _add_run(tuning: Tuning, before: float, after: float) -> None:
+    tuning.baseline_run_seconds, tuning.run_seconds = round(before, 1), round(after, 1)
+    tuning.run_speedup, tuning.hours_saved = before / after, (before - after) / 3600
 
 
 def _batch(search: Search) -> float:

@@ -1,10 +1,12 @@
 """The tasks that train and validate. That behind `trainperf run` also saves, and runs the equivalence check."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf import metrics
 from trainperf.errors import Diverged, TrainperfError, Unsupported
@@ -14,7 +16,9 @@ from trainperf.notes import Note, NoteKind
 from trainperf.techniques.precision import has_hardware, tf32
 from trainperf.techniques.threads import threads
 from trainperf.torch_internals import local
+from trainperf.trainer.amp import skipped_last_step
 from trainperf.trainer.checkpoints import load_checkpoint
+from trainperf.trainer.lightning_internals import limit_validation
 from trainperf.trial import RESUME_FILE, Result
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
@@ -55,9 +59,24 @@ def train(worker: Worker) -> None:
 def quality(worker: Worker) -> None:
     """For `tune`, which only wants to know what is learned. It validates compiled, as the real run will."""
     workload = worker.build()
-    worker.attach_for_training(workload, []).counts_from_checkpoint = True
-    worker.fit(workload)
-    worker.report(_result(worker, workload))
+    losses: list[torch.Tensor] = []
+    most = worker.trial.validation_batches
+
+    def keep_loss(trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+        if torch.is_tensor(loss) and loss.numel() == 1 and not skipped_last_step(trainer):
+            losses.append(loss.detach().reshape(()).float() * trainer.accumulate_grad_batches)
+
+    worker.attach_for_training(workload, [LambdaCallback(on_train_batch_end=keep_loss)]).counts_from_checkpoint = True
+    with ExitStack() as undo:
+        if most:
+            limit_validation(undo, worker.trainer, lambda real: [min(count, most) for count in real])
+        worker.fit(workload)
+    result = _result(worker, workload)
+    if losses:
+        late = float(torch.stack(losses[len(losses) // 2 :]).mean())
+        result.metrics |= rounded({metrics.FIRST_LOSS: float(losses[0]), metrics.LATE_LOSS: late})
+    worker.report(result)
 
 
 def _result(worker: Worker, workload: Workload) -> Result:
