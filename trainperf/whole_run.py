@@ -51,6 +51,7 @@ class WholeRun:
     hooks: list[Hook] = field(default_factory=list)
     checkpoint_s: float = 0.0
     checkpoint_mb: float = 0.0
+    data_wait: float | None = None  # the share of a step
     # What the advice refers to.
     steps_per_epoch: int | None = None
     validation_batches: int = 0

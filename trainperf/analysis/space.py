@@ -24,6 +24,8 @@ _CONTESTED = ("precision", "strategy", "loader", "workers")
 STAND_INS = {("cache", "disk"): "ram"}
 # A phase that takes a smaller share of the step than this cannot repay a trial.
 _LEAST_SHARE = 0.02
+# On a CPU, workers take their cores from the model, and each batch must be passed on.
+_LEAST_FOR_WORKERS = 0.15
 _LONGEST_FILL_SECONDS = 150
 
 
@@ -61,6 +63,7 @@ class State:
     ran: Applied
     facts: Facts
     speedup: float = 1.0
+    data_wait: float | None = None  # as a share of the step now, if that was measured
 
     @property
     def cores(self) -> int:
@@ -69,7 +72,10 @@ class State:
     @property
     def loading_share(self) -> float:
         """At most. Validation loads too, and may do little else."""
-        return max(self.facts.input_share * self.speedup, self.facts.validation_share / 5)
+        share = self.facts.input_share * self.speedup
+        if self.data_wait is not None and not self.ran.workers:  # then all loading is waited for
+            share = self.data_wait
+        return max(share, self.facts.validation_share / 5)
 
 
 # The values to try, or the reason for trying none.
@@ -161,8 +167,9 @@ def _loader(state: State) -> Offer:
 
 def _workers(state: State) -> Offer:
     most = min(state.cores, 16)
-    if state.loading_share < _LEAST_SHARE:  # then they only cost
-        return [0] if state.ran.workers and not state.ran.on_gpu else f"loading takes under {_LEAST_SHARE:.0%}"
+    least = _LEAST_SHARE if state.ran.on_gpu or state.facts.loader_waits else _LEAST_FOR_WORKERS
+    if state.loading_share < least:
+        return [0] if state.ran.workers and not state.ran.on_gpu else f"loading takes under {least:.0%}"
     counts = {max(1, most // 2), most}
     if state.facts.loader_waits:  # a worker that waits needs no core
         counts.add(min(4 * most, 32))

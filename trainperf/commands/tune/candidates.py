@@ -175,9 +175,12 @@ class Search:
             steps, chores = counts.steps, pace.epoch * counts.epochs + pace.validation * counts.validations
         return Cost(steps * candidate.step_seconds, chores, self.setup_seconds(candidate))
 
+    def state(self) -> space.State:
+        best = self.best
+        return space.State(best.result.ran, self.facts, best.speedup, best.survey.data_wait if best.survey else None)
+
     def moves(self, key: str) -> list[Changes]:
-        state = space.State(self.best.result.ran, self.facts, self.best.speedup)
-        if isinstance(moves := space.moves(key, state, self.choices), str):
+        if isinstance(moves := space.moves(key, self.state(), self.choices), str):
             self.skipped.setdefault(key, moves)
             return []
         self.skipped.pop(key, None)

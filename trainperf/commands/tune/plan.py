@@ -21,8 +21,8 @@ TOGETHER, TAKING_AWAY, COMPILE = "the suggested settings together", "taking each
 _VERSION = 1
 # What a compile is taken to cost until one has been measured.
 _COMPILE_SECONDS = 40
-# These share the cores, so their best values depend on the rest. They are settled before anything is taken away.
-_CORES = ("workers", "threads")
+# Of the search's time that is left, for a stage that others follow. Its race then ends with the rounds that it has.
+_STAGE_SHARE = 0.55
 
 
 @dataclass
@@ -37,8 +37,7 @@ class Plan:
 
     def left(self) -> list[str]:
         """The stages that are still worth their time."""
-        keys = [key for key in space.order(self.search.facts) if key not in _CORES]
-        names = [name for name in (TOGETHER, *_CORES, TAKING_AWAY, *keys) if name not in self.done]
+        names = [name for name in (TOGETHER, TAKING_AWAY, *space.order(self.search.facts)) if name not in self.done]
         return [name for name in names if self._has_work(name)]
 
     def go_on(self, deadline: Callable[[], float]) -> None:
@@ -46,9 +45,13 @@ class Plan:
         passed: set[str] = set()
         while name := next((name for name in self.left() if name not in passed), None):
             passed.add(name)
-            with contextlib.suppress(OutOfTime), self.search.session.until(deadline()):
-                if self._least_seconds(name) < self.search.session.seconds_left():
-                    self._run(name)
+            left, least = deadline() - pauses.clock(), self._least_seconds(name)
+            if least > left:
+                continue
+            is_followed = name != TOGETHER and set(self.left()) - passed - {COMPILE}
+            seconds = min(left, max(_STAGE_SHARE * left, 4 * least)) if is_followed else left
+            with contextlib.suppress(OutOfTime), self.search.session.until(pauses.clock() + seconds):
+                self._run(name)
 
     def seconds_needed(self) -> float:
         """For the stages that are left."""
@@ -65,8 +68,7 @@ class Plan:
             search.skipped[name] = "the run is too short to repay it"
             return False
         if TOGETHER not in self.done:
-            state = space.State(search.best.result.ran, search.facts)
-            return name not in space.suggested(state, search.choices) and bool(search.moves(name))
+            return name not in space.suggested(search.state(), search.choices) and bool(search.moves(name))
         return bool(self._moves(name))
 
     def _moves(self, key: str) -> list[Changes]:

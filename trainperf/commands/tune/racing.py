@@ -69,11 +69,12 @@ def _run_rounds(
         for entrant in alive:
             scores[entrant] = 0 if entrant is yardstick else _score(search, entrant, yardstick, sides, defends)
         margin, lead = _margin(search, reference), max(scores[entrant] for entrant in alive)
-        if defends:
-            alive[:] = [entrant for entrant in alive if scores[entrant] >= lead - margin]
-        else:  # only those that are close to the yardstick are still in doubt
-            alive[:] = [entrant for entrant in alive if scores[entrant] >= min(0, lead) - margin]
-        if len(alive) == 1 or not margin or (not defends and margin <= MARGINS[2]):
+        # Without a place to defend, only those that are close to the yardstick are still in doubt.
+        bar = (lead if defends else 0) - margin
+        close = [entrant for entrant in alive if scores[entrant] >= bar]
+        # The yardstick runs in each round anyway, and a leader may yet fall behind it.
+        alive[:] = [entrant for entrant in alive if entrant in close or entrant is yardstick]
+        if len(close) == 1 or not margin or (not defends and margin <= MARGINS[2]):
             return
 
 

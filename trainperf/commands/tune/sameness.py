@@ -70,7 +70,7 @@ class Sameness:
     def _check(self, candidate: Candidate) -> Equivalence:
         """Without the settings that are known to differ, which would hide the others."""
         trial, label = candidate.side.trial, candidate.side.label
-        self.say(f"Checking that {label} trains as plain Lightning does")
+        self.say(f"Checking the training against plain Lightning's: {label}")
         trial = replace(trial, settings=trial.settings.without(*self._staying), task="check")
         result = self.search.session.run(trial.with_options(resume=False), f"check: {label}")
         outcome = result.equivalence or Equivalence(verdict=NOT_CHECKED, reason=f"its trial is {result.status}")

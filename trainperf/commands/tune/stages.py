@@ -11,8 +11,7 @@ from trainperf.trial import overrides
 def try_together(search: Search) -> Changes:
     """Returns the settings that came together, whether or not they won."""
     start = search.best
-    state = space.State(start.result.ran, search.facts, start.speedup)
-    together = _working(search, start.changes, space.suggested(state, search.choices))
+    together = _working(search, start.changes, space.suggested(search.state(), search.choices))
     rivals = [together] if together is not start else []
     # The precision is raced apart from the rest: it costs a quality check, so it must earn its place.
     for move in search.moves("precision")[:1]:
@@ -43,9 +42,7 @@ def take_away(search: Search, together: Changes) -> None:
     """Time the settings without each of these, and leave out those that the run is no slower without."""
     whole = search.candidate(together | search.best.changes)
     keys = [key for key in together if key in whole.changes]
-    if not search.fits(whole) or not keys or (len(keys) == 1 and whole is not search.best):
-        return
-    if len(whole.changes) == 1:
+    if not search.fits(whole) or not keys or len(whole.changes) == 1:  # a single setting has had its race
         return
     rivals = {key: search.candidate(whole.without(key)) for key in keys}
     rivals = {key: rival for key, rival in rivals.items() if search.fits(rival)}

@@ -46,12 +46,14 @@ def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, Hook]:
 
 def _own_hooks(owner: Any, base: type, prefix: str) -> dict[str, Hook]:
     hooks = {}
-    for name in (name for name in dir(base) if name.startswith("on_") and name not in _NO_CHORES):
+    for name, inherited in inspect.getmembers(base, inspect.isfunction):
+        if not name.startswith("on_") or name in _NO_CHORES:
+            continue
         method = getattr(owner, name)
         function = inspect.unwrap(getattr(method, "__func__", method))
         home = getattr(function, "__module__", None) or ""
         is_ours = home.startswith("trainperf.") and not home.startswith("trainperf.recipes")
-        is_inherited = getattr(function, "__qualname__", "") == getattr(base, name).__qualname__
+        is_inherited = getattr(function, "__qualname__", "") == inherited.__qualname__
         if not is_ours and not is_inherited:
             code = getattr(function, "__code__", None)
             line = f"{code.co_filename}:{code.co_firstlineno}" if code else None

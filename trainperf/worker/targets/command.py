@@ -8,11 +8,11 @@ import functools
 import inspect
 import os
 import signal
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainperf import pauses
 from trainperf.hook import plan
 from trainperf.hook.imports import around, import_or_exit, when_lightning_is_imported
 from trainperf.hook.startup import HOOKED_FILE
@@ -32,7 +32,7 @@ def install(folder: str, seed: int, is_rank: bool, launched_by: dict[str, str | 
     protect(folder)
     shift_seeds(seed)
     rank_readers.watch_environment(os.environ)
-    when_lightning_is_imported(functools.partial(_patch, Path(folder), is_rank, launched_by, time.monotonic()))
+    when_lightning_is_imported(functools.partial(_patch, Path(folder), is_rank, launched_by, pauses.clock()))
 
 
 def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], started: float, package: Any) -> None:
@@ -54,7 +54,7 @@ def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], star
             return original(trainer, *args, **kwargs)
         arguments = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
         del arguments["self"]
-        seconds = time.monotonic() - started
+        seconds = pauses.clock() - started
         refusal = None
         if os.environ.get("TORCHELASTIC_RUN_ID") != launched_by["TORCHELASTIC_RUN_ID"]:
             refusal = str(plan.launcher_refusal("torchrun"))

@@ -1,11 +1,11 @@
 """What a script passed to `fit`, as the workload of each trial."""
 
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainperf import pauses
 from trainperf.errors import Unsupported
 from trainperf.measure.memory import tensor_bytes
 from trainperf.settings import Settings
@@ -26,7 +26,7 @@ class Parked:
     def __init__(
         self, folder: Path, trainer: Any, arguments: dict[str, Any], sets_up_data: bool, seconds: float = 0
     ) -> None:
-        began = time.monotonic()
+        began = pauses.clock()
         package = internals.package_of(trainer)
         self.folder, self.trainer, self.is_forked = folder, trainer, False
         self._model = arguments["model"]
@@ -46,7 +46,7 @@ class Parked:
         self._random = self._random_after_setup = random_state()
         if sets_up_data and isinstance(trainer.strategy, package.strategies.SingleDeviceStrategy):
             self._set_up_data()
-        self.seconds_to_fit = seconds + time.monotonic() - began
+        self.seconds_to_fit = seconds + pauses.clock() - began
 
     def settings(self, asked: Settings) -> Settings:
         settings = rescue.settings_for(self.trainer, asked)

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf import pauses
 from trainperf.data.loaders.tap import Arrival
@@ -21,6 +22,7 @@ from trainperf.measure.flops import synchronize
 from trainperf.measure.growth import container_sizes
 from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
+from trainperf.techniques.padding import padding_share
 from trainperf.trainer.lightning_internals import training_loaders, wrap
 from trainperf.trainer.rehearsal import Done
 from trainperf.trainer.splitting.pieces import with_tensors_copied
@@ -29,6 +31,7 @@ PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", 
 SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400
 _BLOCKS = 3
 _GROWTH_STEPS = 4
+_PADDING_STEPS = 16
 
 
 class Phases:
@@ -82,6 +85,7 @@ class Experiments:
     replaying: bool = False
     syncing: bool = True
     sources: list["_Replayable"] = field(default_factory=list)
+    _paddings: list[float] = field(default_factory=list)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         trainer, strategy = self.trainer, self.trainer.strategy
@@ -101,11 +105,23 @@ class Experiments:
             original(run, loaders)
             self._take_over_loading(run, loaders)
 
+        def look_at_batch(trainer: Any, module: Any, batch: Any, *_: Any) -> None:
+            if self.monitor.steps < _PADDING_STEPS:
+                with contextlib.suppress(Exception):  # a batch that cannot be read has no mask
+                    self.phases.apart(self._note_padding, batch)
+
+        trainer.callbacks.append(LambdaCallback(on_train_batch_start=look_at_batch))
+
         def advance() -> None:
             if next(script, Done) is Done:
                 raise Done
 
         self.monitor.on_step.append(advance)
+
+    def _note_padding(self, batch: Any) -> None:
+        if (share := padding_share(batch)) is not None:
+            self._paddings.append(share)
+            self.evidence.padding_share = sum(self._paddings) / len(self._paddings)
 
     def _take_over_loading(self, undo: contextlib.ExitStack, loaders: Any) -> None:
         @wrap(undo, loaders, "prepare")

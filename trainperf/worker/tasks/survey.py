@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import pauses
+from trainperf import metrics, pauses
 from trainperf.errors import Unsupported
 from trainperf.files import write_json
 from trainperf.measure.flops import synchronize
@@ -99,6 +99,7 @@ def _predict(
         loop=paces[LOOP],
         logging=logging,
         hooks=[hook for hook in hooks.values() if hook.pace != Pace()],
+        data_wait=trainer.trainperf.monitor.clock.steady.speed().get(metrics.DATA_WAIT),
         steps_per_epoch=steps_per_epoch,
         validation_batches=int(sum(filter(math.isfinite, short.real_batches))),
         is_validation_whole=all(map(math.isfinite, short.real_batches)),
