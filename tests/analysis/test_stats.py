@@ -30,6 +30,28 @@ def test_stopping_when_tight_keeps_the_error_rate(spread, kind):
     assert covered / (TRIES // 2) >= 0.945
 
 
+@pytest.mark.parametrize(("between", "within", "shortest", "longest"), [(0.07, 0.02, 0, 0.3), (0.005, 0.1, 0.8, 9)])
+def test_rounds_are_short_where_the_noise_lies_between_processes(between, within, shortest, longest):
+    rng = np.random.default_rng(3)
+    halves = rng.normal(0, between, (60, 1)) + rng.normal(0, within * 2**0.5, (60, 2))
+    seconds = stats.round_seconds(halves.mean(1).tolist(), (halves[:, 0] - halves[:, 1]).tolist(), 0.4, overhead=0.4)
+    assert shortest < seconds < longest
+
+
+def test_rounds_whose_length_follows_the_noise_keep_the_error_rate():
+    rng, covered = np.random.default_rng(4), 0
+    for _ in range(300):
+        ratios, drifts, lengths = [], [], []
+        while sum(lengths) + 0.4 * len(lengths) < 16:
+            seconds = stats.round_seconds(ratios, drifts, np.mean(lengths), 0.4) if len(ratios) >= 4 else 0.4
+            lengths.append(min(1, max(0.2, seconds)))
+            first, second = rng.normal(0, 0.04) + rng.normal(0, 0.03 / (lengths[-1] / 2) ** 0.5, 2)
+            ratios.append((first + second) / 2)
+            drifts.append(first - second)
+        covered += holds(stats.paired_ratio(np.exp(ratios).tolist(), [1] * len(ratios)), 1)
+    assert covered / 300 >= 0.95
+
+
 def test_many_comparisons_share_the_error_rate():
     rng, wrong = np.random.default_rng(1), 0
     for _ in range(500):

@@ -1,8 +1,12 @@
 """Projects with ways of their own, which `diagnose` and `tune` must respect."""
 
+import time
+from pathlib import Path
+
+import lightning
 import torch
-from projects import Supervised, loaders, mlp
-from torch.utils.data import DataLoader, TensorDataset
+from projects import Supervised, Tempting, loaders, mlp, tempting
+from torch.utils.data import DataLoader, Dataset, SequentialSampler, TensorDataset
 
 
 def doubled():
@@ -31,3 +35,124 @@ def without_randomness():
         torch.nn.init.zeros_(parameter)
     loader = DataLoader(TensorDataset(torch.eye(6).repeat(4, 1), torch.arange(24) % 6 % 4), 8)
     return Supervised(model), loader, loader
+
+
+class Pausing(Dataset):
+    def __init__(self, count, seconds=0.0):
+        self.count, self.seconds = count, seconds
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.full((6,), index % 4 / 4), index % 4
+
+
+class SlowToStart(SequentialSampler):
+    def __iter__(self):
+        time.sleep(0.3)
+        return super().__iter__()
+
+
+class Plotter(lightning.Callback):
+    def on_validation_end(self, trainer, pl_module):
+        time.sleep(0.3)
+
+
+class Collecting(Supervised):
+    """Keeps 2 MB from each step."""
+
+    def __init__(self, model, clears):
+        super().__init__(model)
+        self.outputs, self.clears = [], clears
+
+    def training_step(self, batch, batch_idx):
+        self.outputs.append(torch.zeros(2**19))
+        time.sleep(0.01)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        if self.clears:
+            self.outputs.clear()
+
+
+class SlowToSave(Supervised):
+    def on_save_checkpoint(self, checkpoint):
+        time.sleep(0.3)
+
+
+class NeedsAll(Supervised):
+    """Its validation cannot be cut short."""
+
+    seen = 0
+
+    def validation_step(self, batch, batch_idx):
+        self.seen += 1
+
+    def on_validation_epoch_end(self):
+        assert self.seen % 50 == 0, "some batches are missing"
+
+
+def with_a_chore(chore):
+    """Twenty epochs of ten steps, in which one thing takes most of the time."""
+    train = Pausing(80)
+    modules = {"checkpoints": SlowToSave, "whole validation": NeedsAll}
+    trainer = lightning.Trainer(
+        max_epochs=20,
+        callbacks=[Plotter()] if chore == "callbacks" else [],
+        accelerator="cpu",
+        enable_progress_bar=False,
+        num_sanity_val_steps=0,
+    )
+    val = DataLoader(Pausing(400, 0.005) if "validation" in chore else Pausing(8), 8)
+    sampler = SlowToStart(train) if chore == "epoch start" else None
+    return modules.get(chore, Supervised)(mlp()[0].model), DataLoader(train, 8, sampler=sampler), val, trainer
+
+
+def collecting(clears):
+    return Collecting(mlp()[0].model, clears), DataLoader(Pausing(800), 8)
+
+
+class Late(Tempting):
+    """Only after the equivalence check's few steps does channels-last harm it."""
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step >= 14:
+            return super().training_step(batch, batch_idx)
+        time.sleep(0.012 * self.model[0].weight.is_contiguous())
+        time.sleep(0.012 * (not self.trainer.optimizers[0].param_groups[0].get("fused")))
+        return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def late_harm():
+    module, *data = tempting()
+    return Late(module.model), *data
+
+
+def without_validation():
+    module, train, _ = tempting()
+    return Supervised(module.model, lr=0.01), train
+
+
+class Stalling(Supervised):
+    def training_step(self, batch, batch_idx):
+        has_reported = any(Path(self.trainer.default_root_dir).glob("outcome.json"))
+        time.sleep(600 if has_reported or self.global_step > 1000 else 0.01)
+        return super().training_step(batch, batch_idx)
+
+
+def stalling():
+    return Stalling(mlp()[0].model), *loaders(6)
+
+
+class Hanging(Supervised):
+    def on_train_start(self):
+        time.sleep(600 if self.trainer.optimizers[0].param_groups[0].get("fused") else 0)
+
+
+def hanging_when_fused():
+    return Hanging(mlp()[0].model), *loaders(6)

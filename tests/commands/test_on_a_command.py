@@ -10,7 +10,6 @@ from helpers import PROJECTS, start
 
 import trainperf
 from trainperf.analysis import space
-from trainperf.commands.tune.course import run_length
 from trainperf.supervisor.identity import Identities
 from trainperf.supervisor.session import Session, check_before_launch
 from trainperf.trial import Options, Recipe, Trial
@@ -34,12 +33,6 @@ trainer.fit(SlowInDouble(mlp()[0].model), *loaders(6))
 def on(*words, settings=None, **options):
     recipe = Recipe.for_command([sys.executable, *words])
     return Trial(recipe=recipe, settings=trainperf.Settings(**settings or {}), options=Options(**options))
-
-
-def test_the_length_of_the_run_is_the_projects_unless_it_is_given():
-    measured = {"train/planned_steps": 900, "train/steps_per_epoch": 10}
-    assert run_length(on("train.py"), measured) == 900 and run_length(on("train.py"), {}) is None
-    assert run_length(on("train.py", max_epochs=3), measured) == 30
 
 
 def test_a_command_may_have_the_devices_that_a_setting_needs():

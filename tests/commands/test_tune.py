@@ -4,27 +4,27 @@ import dataclasses
 import json
 import random
 import signal
-import time
 from pathlib import Path
 
 import pytest
 from helpers import command, custom, start, stored_runs, trial, until
 
 import trainperf
-from trainperf import machine
+from trainperf import machine, pauses
 from trainperf.analysis import gate, space
 from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
 from trainperf.applied import Applied
 from trainperf.cli.compose import Composer
-from trainperf.commands.tune import fitting
+from trainperf.commands.tune import fitting, stages
 from trainperf.commands.tune.candidates import Search
 from trainperf.commands.tune.course import tune_trial
 from trainperf.commands.tune.quality import Gate
 from trainperf.notes import NoteKind, has_note
-from trainperf.report.tuning import as_settings_file, write_tuning
+from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
 
+OWN_WAYS = Path(__file__).with_name("own_ways.py")
 # What the first release searched. A later setting answers for itself, in its field.
 RELEASED = [
     *("precision", "channels_last", "checkpointing", "micro_batch_size", "compile", "fused_optimizer"),
@@ -68,11 +68,57 @@ def test_the_diagnosis_orders_the_search_and_rules_settings_out():
     assert space.order(space.Facts("input"))[:2] == ["transforms", "cache"]
     assert space.order(space.Facts("optimizer"))[0] == "fused_optimizer"
     cheap = state(space.Facts("compute", input_share=0.01, convolutions=False))
+    assert "under 15%" in space.moves("workers", cheap, {})
+    assert space.moves("workers", state(cheap.facts, workers=8), {}) == [{"workers": 0}]
     assert "under 2%" in space.moves("cache", cheap, {}) and "no convolutions" in space.moves(
         "channels_last", cheap, {}
     )
     # Once the rest is four times as fast, loading matters.
     assert space.moves("cache", dataclasses.replace(cheap, speedup=4), {}) == [{"cache": "disk"}]
+
+
+def test_all_that_the_diagnosis_suggests_is_tried_together():
+    images = space.Facts("input", input_share=0.7, padding_share=None)
+    assert space.suggested(state(images), {"allocator": ["default"]}) == {
+        "transforms": "fused",
+        "cache": "disk",
+        "channels_last": True,
+        "fused_optimizer": True,
+    }
+    text = space.Facts("compute", input_share=0.01, convolutions=False, padding_share=0.8, optimizer_share=0.001)
+    assert space.suggested(state(text), {}) == {"allocator": "pooled", "trim_padding": True}
+    on_a_gpu = space.suggested(state(images, accelerator="cuda"), {})
+    assert on_a_gpu["workers"] > 0 and on_a_gpu["pin_memory"] and "precision" not in on_a_gpu
+
+
+def test_what_is_refused_or_has_no_effect_is_set_apart_and_not_tried_again(session):
+    search = Search(session, trial("mlp"), {}, survey_seconds=0.1)
+    search.best = search.baseline = search.candidate({})
+    together = stages._working(search, {}, {"tensor_parallel": 2, "channels_last": True, "fused_optimizer": True})
+    search.record()
+    assert together.changes == {"fused_optimizer": True} and together.side.label == "fused_optimizer=true"
+    assert set(search.facts.ruled_out) == {"tensor_parallel", "channels_last"} and not search.moves("channels_last")
+
+
+def check_of(criterion, steps=100, **measures):
+    check = gate.Check(verdict="unchecked", reason="", steps=steps, loss="val/loss", **measures)
+    gate.Criterion(
+        **{"metric": "val/accuracy", "goal": "max", "tolerance": 0.01, "whole_run": False} | criterion
+    ).update(check)
+    return check
+
+
+def test_the_verdict_rests_on_a_measure_that_can_move():
+    learned, perfect = {"untrained": 0.1, "first_loss": 2.3}, {"values": [0.9941] * 3, "baseline": [0.9941] * 3}
+    assert "no room to move" in (alone := check_of(learned, **perfect)).reason and alone.verdict == "inconclusive"
+    losses = {"baseline_losses": [0.020, 0.021, 0.019], "losses": [0.021, 0.021, 0.020]}
+    assert check_of(learned, **perfect, **losses).verdict == "kept"
+    assert check_of(learned, **perfect, **losses | {"losses": [0.10, 0.11, 0.10]}).verdict == "worse"
+    assert "too short" in check_of(learned, steps=10, **perfect, **losses).reason
+    assert "learned anything" in check_of({"metric": None, "goal": None, "first_loss": 0.02}, **losses).reason
+    assert check_of(learned | {"metric": None, "goal": None}, **losses).verdict == "kept"
+    # A loss that holds does not excuse a metric that falls.
+    assert check_of(learned, values=[0.7, 0.8, 0.75], baseline=[0.8, 0.79, 0.8], **losses).verdict == "inconclusive"
 
 
 def test_the_users_values_fix_or_narrow_a_setting():
@@ -106,12 +152,15 @@ def test_the_gate_needs_seeds_to_say_kept_and_few_to_see_a_collapse():
 def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
     Path("tuned.yaml").write_text("# mine\n")
     fixed = as_words(only("channels_last", "fused_optimizer") | {"threads": [1]})
-    status, text, found = command("tune", *custom("tempting"), *fixed, "budget=150", "max_epochs=3")
+    status, text, found = command(
+        "tune", "recipe=custom", f"recipe.target={OWN_WAYS}:late_harm", *fixed, "budget=150", "max_epochs=4"
+    )
     assert status == 0, text
     assert found["overrides"] == ["fused_optimizer=true"] and found["quality"] == "kept", text
-    assert [check["verdict"] for check in found["checks"]] == ["worse", "kept"]
+    assert found["checks"][0]["verdict"] == "worse" and found["finished"] and found["first_answer_s"]
+    assert found["run_speedup"] == pytest.approx(found["baseline_run_seconds"] / found["run_seconds"], rel=0.15)
     assert found["speedup_low"] <= found["speedup"] <= found["speedup_high"] and found["speedup"] > 1
-    assert found["schema"] == 1 and found["run_steps"] == 30 and "was rejected" in text and "Plan for 150 s" in text
+    assert found["schema"] == 1 and found["run_steps"] == 40 and "was rejected" in text and "Plan for 150 s" in text
     assert [step["settings"] for step in found["added"]] == [{"fused_optimizer": True}]
     assert trainperf.Settings.load(found["file"]) == trainperf.Settings(fused_optimizer=True, threads=1)
     assert trainperf.Settings(**found["settings"]) == trainperf.Settings.load("tuned.yaml")
@@ -122,7 +171,9 @@ def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
     assert {run.data.tags["trainperf.task"] for run in runs} >= {"tune", "quality", "bench"}
     assert all(run.info.status != "RUNNING" for run in runs)
     (winner,) = (run for run in runs if "bench/speedup" in run.data.metrics)
-    assert winner.data.metrics["bench/speedup"] == pytest.approx(found["speedup"], rel=1e-3)
+    assert winner.data.metrics["bench/speedup"] == pytest.approx(
+        found["samples_per_s"] / found["baseline_samples_per_s"], rel=1e-3
+    )
     assert {"report.html", "tuned.yaml"} <= {file.path for file in client.list_artifacts(winner.info.run_id)}
 
 
@@ -130,7 +181,7 @@ def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
 def test_settings_are_found_that_fit_and_a_real_run_stays_inside(session):
     peak = session.run(trial("deep"), "plain").metrics["memory/peak_mb"]
     asked = trial("deep", memory_budget=f"{0.3 * peak}MiB", budget=25, max_steps=10)
-    found = tune_trial(session, asked, only("checkpointing", "micro_batch_size"), time.monotonic())
+    found = tune_trial(session, asked, only("checkpointing", "micro_batch_size"), pauses.clock())
     real = session.run(dataclasses.replace(asked, settings=found.settings), "tuned")
     assert found.overrides and found.baseline_peak_mb == pytest.approx(peak, rel=0.02)
     assert real.status == "ok" and real.metrics["memory/peak_mb"] <= 0.3 * peak
@@ -153,26 +204,61 @@ def test_batch_norm_is_split_only_if_nothing_else_fits(session):
 
 
 def test_set_up_counts_against_the_length_of_the_run(session):
-    def choose(samples):
-        search = Search(session, trial("tempting"), {}, run_samples=samples)
+    def choose(steps):
+        search = Search(session, trial("tempting", max_steps=steps), {}, survey_seconds=0.3)
         search.best = search.baseline = search.candidate({})
-        search._one_off["fused_optimizer", True] = 60
-        search.improve([{"fused_optimizer": True}])
+        search.one_off["fused_optimizer=true"] = 60
+        stages.try_moves(search, [{"fused_optimizer": True}])
         return search.record()[-1].outcome
 
-    assert choose(800) == "the run is too short to repay its set-up" and choose(10**7) == "adopted"
+    assert choose(100) == "the run is too short to repay its set-up" and choose(10**6) == "adopted"
 
 
 def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
-    search = Search(session, trial(f"{Path(__file__).with_name('own_ways.py')}:without_randomness"), {})
+    search = Search(session, trial(f"{OWN_WAYS}:without_randomness"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
     search.record()
-    quality = Gate(session, 0.01)
-    quality.prepare(pair[0])
+    quality = Gate(session, 0.01, pair[0].result)
     quality.plan(pair, 1000, run_steps=3)
     check = quality.check(*pair)
     assert check.verdict == "inconclusive" and "on 1 seed" in check.reason and "higher is better" in check.reason
     assert has_note(quality.notes, NoteKind.SAME_SEED)
+
+
+def test_without_validation_the_training_loss_decides(session):
+    search = Search(session, trial(f"{OWN_WAYS}:without_validation"), {}, survey_seconds=0.1)
+    pair = search.candidate({}), search.candidate({"fused_optimizer": True})
+    search.record()
+    quality = Gate(session, 0.01, pair[0].result)
+    quality.plan(pair, 1000, run_steps=30)
+    check = quality.check(*pair)
+    assert (check.verdict, check.loss, check.values) == ("kept", "train/late_loss", []) and len(set(check.losses)) == 3
+
+
+@pytest.mark.slow
+def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(session, monkeypatch):
+    asked, choices = (
+        trial("tempting", {"channels_last": False}, max_epochs=30, budget=60),
+        only("fused_optimizer", "threads"),
+    )
+
+    def run_out(*_):
+        raise trainperf.errors.OutOfTime
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "try_moves", run_out)
+        first = tune_trial(session, asked, choices | {"threads": [None, 1]}, pauses.clock())
+    assert first.overrides == ["fused_optimizer=true"] and first.quality == "kept" and not first.checks
+    assert "no seeds are needed" in first.quality_reason and first.hours_saved > 0
+    assert (first.finished, first.out_of_time) == (False, ["threads"])
+    assert f"resume=true budget={first.suggested_budget}" in headline(first)
+
+    monkeypatch.setattr(stages, "try_together", run_out)  # that stage is done
+    second = tune_trial(
+        session, asked.with_options(resume=True, budget=70), choices | {"threads": [None, 1]}, pauses.clock()
+    )
+    assert second.finished and "fused_optimizer=true" in second.overrides
+    assert any("threads=1" in tried.label for tried in second.trials)
 
 
 @pytest.mark.slow
@@ -200,9 +286,11 @@ def test_ctrl_c_returns_the_best_so_far():
 
 
 def test_the_deadline_ends_a_trial_that_hangs(session):
-    hanging = trial("faulty", args={"fault": "hang"}, budget=20)  # from its fifth step on
-    found = tune_trial(session, hanging, only("allocator"), time.monotonic())
-    assert not found.overrides and session.deadline == float("inf") and not session.launcher._jobs
+    hanging = trial(f"{OWN_WAYS}:hanging_when_fused", budget=20)
+    found = tune_trial(session, hanging, only("fused_optimizer") | {"fused_optimizer": [False, True]}, pauses.clock())
+    assert (
+        not found.overrides and not found.finished and session.deadline == float("inf") and not session.launcher._jobs
+    )
 
 
 @pytest.mark.parametrize(
