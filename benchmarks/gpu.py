@@ -46,8 +46,8 @@ def rivals(device="cuda", model="resnet50", shape=(64, 3, 224, 224), budget=180)
         with tempfile.TemporaryDirectory() as folder:
             choice = loops.autotune_choice(make, Path(folder, "choice.json"), budget, device)
         contenders["pytorch-autotune"] = lambda step: loops.autotuned(*make(), step, choice, device)
-    # A GPU works off its queue while a process is frozen, so the first steps of a turn are not timed.
-    rates = side_by_side(contenders, rounds=2, seconds=5, warmup=20, settle=20 if device == "cuda" else 0)
+    # Steps are timed on the device, which is idle at the start of a turn. So the first of each turn is left out.
+    rates = side_by_side(contenders, rounds=2, seconds=5, warmup=20, settle=int(device == "cuda"), device=device)
     print(f"\n{model}, batch {shape[0]}, on {machine.hardware()}; trainperf has {settings.changed()}")
     for name, own in rates.items():
         ratios = ", ".join(f"{a / b:.2f}x" for a, b in zip(own, rates["PyTorch's defaults"], strict=True))

@@ -13,8 +13,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from trainperf.measure.completion import ticker_for
 from trainperf.supervisor.race import Runner, race
-from trainperf.ticks import Ticker, count_ticks
+from trainperf.ticks import ask_to_drain, count_ticks
 
 # Runs for ever, and calls its argument with the number of samples in each step.
 Contender = Callable[[Callable[[int], None]], object]
@@ -24,9 +27,9 @@ def forever(loader: Iterable[Any]) -> Iterable[Any]:
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
-def _main(contender: Contender, folder: Path) -> None:
+def _main(contender: Contender, folder: Path, device: str) -> None:
     os.setpgid(0, 0)
-    ticker, total = Ticker(folder), 0
+    ticker, total = ticker_for(folder, torch.device(device)), 0
 
     def step(samples: int) -> None:
         nonlocal total
@@ -36,9 +39,9 @@ def _main(contender: Contender, folder: Path) -> None:
     contender(step)
 
 
-def _start(contender: Contender, stack: ExitStack, warmup: int, settle: int) -> Runner:
+def _start(contender: Contender, stack: ExitStack, warmup: int, settle: int, device: str) -> Runner:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    process = multiprocessing.get_context("fork").Process(target=_main, args=(contender, folder))
+    process = multiprocessing.get_context("fork").Process(target=_main, args=(contender, folder, device))
     process.start()
     os.setpgid(process.pid, process.pid)
     stack.callback(process.join)
@@ -47,19 +50,28 @@ def _start(contender: Contender, stack: ExitStack, warmup: int, settle: int) -> 
         if not process.is_alive():
             raise SystemExit("A contender failed.")
         time.sleep(0.02)
-    os.killpg(process.pid, signal.SIGSTOP)
-    return Runner(folder, lambda number: os.killpg(process.pid, number), process.is_alive, settle)
+    runner = Runner(folder, lambda number: os.killpg(process.pid, number), process.is_alive, settle)
+    runner.queues = device == "cuda"
+    if runner.queues:
+        ask_to_drain(folder)
+    runner.freeze()
+    return runner
 
 
 def side_by_side(
-    contenders: dict[str, Contender], rounds: int = 4, seconds: float = 3, warmup: int = 4, settle: int = 0
+    contenders: dict[str, Contender],
+    rounds: int = 4,
+    seconds: float = 3,
+    warmup: int = 4,
+    settle: int = 0,
+    device: str = "cpu",
 ) -> dict[str, list[float]]:
     """Samples a second for each contender, in each round. The caller must not have computed with torch yet."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         names = list(contenders)[:: -1 if turn % 2 else 1]
         with ExitStack() as stack:
-            runners = [_start(contenders[name], stack, warmup, settle) for name in names]
+            runners = [_start(contenders[name], stack, warmup, settle, device) for name in names]
             race(runners, seconds)
             for name, runner in zip(names, runners, strict=True):
                 rates[name].append(runner.rate())

@@ -113,6 +113,13 @@ def healthy():
     return project(mlp(1024), (1024,), 256)
 
 
+def small_cnn():
+    blocks = [(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in ((3, 16), (16, 32), (32, 32))]
+    return nn.Sequential(
+        *(layer for block in blocks for layer in block), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 8)
+    )
+
+
 def slowed(by=0.0):
     """Each step takes longer by exactly the share `by`: it spins for that share of its own processor time."""
 
@@ -126,7 +133,7 @@ def slowed(by=0.0):
                     pass
             self.mark = time.thread_time()
 
-    return project(mlp(512), (512,), 128, kind=Slowed)
+    return project(small_cnn(), (3, 24, 24), 32, kind=Slowed)
 
 
 # For each fault: the overrides it needs, the bottleneck, and what a finding must say.

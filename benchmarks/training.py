@@ -23,11 +23,19 @@ from trainperf.data import ImageFolderDataModule
 FAST = trainperf.Settings(precision="auto", channels_last=True, fused_optimizer=True, allocator="pooled")
 
 
-def command(*words, folder=None):
+def command(*words, folder=None, program=()):
     """Run a trainperf command in an empty folder, and return its JSON."""
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(
-            [sys.executable, "-m", "trainperf", *map(str, words), "--json", "out.json"],
+            [
+                sys.executable,
+                "-m",
+                "trainperf",
+                *map(str, words),
+                "--json",
+                "out.json",
+                *(["--", *program] if program else []),
+            ],
             cwd=folder or scratch,
             capture_output=True,
             text=True,

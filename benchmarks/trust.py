@@ -1,5 +1,6 @@
 """Whether `bench` and `diagnose` can be believed: known answers are planted, and then asked for."""
 
+import collections
 import contextlib
 import os
 import random
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import planted
+from training import command
 
 from trainperf.cli.compose import Composer
 from trainperf.commands.bench import bench_sides
@@ -20,7 +22,7 @@ from trainperf.supervisor.session import Session
 from trainperf.trial import Options, Recipe, Trial
 
 # Starting torch and MLflow takes a command about this long. Here they start once, so each try is charged for it.
-START_SECONDS = 10
+START_SECONDS = 7
 
 
 def trial(function, *overrides):
@@ -55,18 +57,15 @@ def describe(row):
 
 
 def itself():
-    print("\nA configuration against itself, 14 s each")
-    same = trial("slowed")
+    print("\nA configuration against itself, budget=45")
+    same, verdicts = trial("slowed", "threads=1"), collections.Counter()
     with session() as opened:
         for name, neighbour in (("alone", contextlib.nullcontext), ("beside a busy process", busy_process)):
             with neighbour():
-                rows = [bench(opened, same, same, 14) for _ in range(20)]
-            verdicts = {
-                verdict: sum(row.verdict == verdict for row in rows) for verdict in {row.verdict for row in rows}
-            }
-            print(
-                f"  {name}: {verdicts}; rounds {min(r.runs for r in rows)} to {max(r.runs for r in rows)}", flush=True
-            )
+                for _ in range(20):
+                    verdicts[(row := bench(opened, same, same, 45 - START_SECONDS)).verdict] += 1
+                    print(f"  {name}: {describe(row)}", flush=True)
+    print(f"  {dict(verdicts)}")
 
 
 def slowdown():
@@ -75,7 +74,12 @@ def slowdown():
     with session() as opened:
         for _ in range(tries := 10):
             start = time.monotonic()
-            row = bench(opened, trial("slowed"), trial("slowed", "+recipe.args.by=0.1"), 45 - START_SECONDS)
+            row = bench(
+                opened,
+                trial("slowed", "threads=1"),
+                trial("slowed", "threads=1", "+recipe.args.by=0.1"),
+                45 - START_SECONDS,
+            )
             found += row.verdict == "slower"
             covered += row.speedup_low <= 1 / 1.1 <= row.speedup_high
             print(f"  {describe(row)}, {time.monotonic() - start + START_SECONDS:.0f} s", flush=True)
@@ -136,3 +140,19 @@ def many_runs():
         start = time.monotonic()
         subprocess.run([sys.executable, "-m", "trainperf", "compare"], check=True, capture_output=True)
         print(f"\n`trainperf compare` on 1,000 stored runs: {time.monotonic() - start:.1f} s")
+
+
+def exhaustive():
+    """Eight combinations, searched by `tune` and all measured by `bench`."""
+    space = "channels_last=false,true", "allocator=default,pooled", "threads=2,1"
+    fixed = "precision=fp32", "compile=none", "fused_optimizer=false", "workers=0", "micro_batch_size=null"
+    project = "recipe=custom", f"recipe.target={Path(__file__).with_name('planted.py')}:heavy_model"
+    found = command("tune", *project, *space, *fixed, "budget=60")
+    rows = command("bench", *project, *space, "budget=80")["rows"]
+    (pick,) = (row for row in rows if sorted(row["overrides"]) == sorted(found["overrides"]))
+    best = max(rows, key=lambda row: row["speedup"])
+    print(f"\n`tune` took {found['seconds']:.0f} s of 60 and reported {found['speedup']:.2f}x")
+    for title, row in (("its pick", pick), ("the best of all", best)):
+        print(
+            f"  {title}: {row['label']}, {row['speedup']:.2f}x ({row['speedup_low']:.2f} to {row['speedup_high']:.2f})"
+        )

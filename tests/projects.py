@@ -392,6 +392,25 @@ def tempting():
     return Tempting(nn.Sequential(nn.Conv2d(2, 2, 3), nn.Flatten())), loader(80), loader(16)
 
 
+class Late(Tempting):
+    """Only after the equivalence check's few steps does channels-last harm it."""
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step >= 14:
+            return super().training_step(batch, batch_idx)
+        time.sleep(0.012 * self.model[0].weight.is_contiguous())
+        time.sleep(0.012 * (not self.trainer.optimizers[0].param_groups[0].get("fused")))
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def late_harm():
+    module, *data = tempting()
+    return Late(module.model), *data
+
+
 def deep(norm=False):
     """Most of its memory is activations."""
     blocks = [Residual("batch" if norm else "group", 0) for _ in range(6)]

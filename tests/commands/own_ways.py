@@ -5,7 +5,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from projects import Supervised, Tempting, loaders, mlp, tempting
+from projects import Supervised, loaders, mlp, tempting
 from torch.utils.data import DataLoader, Dataset, SequentialSampler, TensorDataset
 
 
@@ -112,25 +112,6 @@ def with_a_chore(chore):
 
 def collecting(clears):
     return Collecting(mlp()[0].model, clears), DataLoader(Pausing(800), 8)
-
-
-class Late(Tempting):
-    """Only after the equivalence check's few steps does channels-last harm it."""
-
-    def training_step(self, batch, batch_idx):
-        if self.global_step >= 14:
-            return super().training_step(batch, batch_idx)
-        time.sleep(0.012 * self.model[0].weight.is_contiguous())
-        time.sleep(0.012 * (not self.trainer.optimizers[0].param_groups[0].get("fused")))
-        return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.05)
-
-
-def late_harm():
-    module, *data = tempting()
-    return Late(module.model), *data
 
 
 def without_validation():

@@ -115,7 +115,8 @@ def test_the_verdict_rests_on_a_measure_that_can_move():
     assert check_of(learned, **perfect, **losses).verdict == "kept"
     assert check_of(learned, **perfect, **losses | {"losses": [0.10, 0.11, 0.10]}).verdict == "worse"
     assert "too short" in check_of(learned, steps=10, **perfect, **losses).reason
-    assert "learned anything" in check_of({"metric": None, "goal": None, "first_loss": 0.02}, **losses).reason
+    stuck = {"baseline_losses": [2.3] * 3, "losses": [2.3] * 3}
+    assert "learned anything" in check_of({"metric": None, "goal": None, "first_loss": 2.3}, **stuck).reason
     assert check_of(learned | {"metric": None, "goal": None}, **losses).verdict == "kept"
     # A loss that holds does not excuse a metric that falls.
     assert check_of(learned, values=[0.7, 0.8, 0.75], baseline=[0.8, 0.79, 0.8], **losses).verdict == "inconclusive"
@@ -123,7 +124,9 @@ def test_the_verdict_rests_on_a_measure_that_can_move():
 
 def test_the_users_values_fix_or_narrow_a_setting():
     assert space.moves("workers", state(), {"workers": [None]}) == "you set it"
-    assert space.moves("workers", state(workers=2), {"workers": [2, 7]}) == [{"workers": 7}]
+    assert space.moves("workers", state(space.Facts(loader_waits=True), workers=2), {"workers": [2, 7]}) == [
+        {"workers": 7}
+    ]
     busy = state(space.Facts(loader_waits=False), threads=99)
     assert all("threads" not in move for move in space.moves("workers", busy, {"threads": [99]}))
 
@@ -152,9 +155,7 @@ def test_the_gate_needs_seeds_to_say_kept_and_few_to_see_a_collapse():
 def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
     Path("tuned.yaml").write_text("# mine\n")
     fixed = as_words(only("channels_last", "fused_optimizer") | {"threads": [1]})
-    status, text, found = command(
-        "tune", "recipe=custom", f"recipe.target={OWN_WAYS}:late_harm", *fixed, "budget=150", "max_epochs=4"
-    )
+    status, text, found = command("tune", *custom("late_harm"), *fixed, "budget=150", "max_epochs=4")
     assert status == 0, text
     assert found["overrides"] == ["fused_optimizer=true"] and found["quality"] == "kept", text
     assert found["checks"][0]["verdict"] == "worse" and found["finished"] and found["first_answer_s"]
@@ -238,7 +239,7 @@ def test_without_validation_the_training_loss_decides(session):
 @pytest.mark.slow
 def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(session, monkeypatch):
     asked, choices = (
-        trial("tempting", {"channels_last": False}, max_epochs=30, budget=60),
+        trial("tempting", {"channels_last": False}, max_epochs=30, budget=30),
         only("fused_optimizer", "threads"),
     )
 
@@ -255,7 +256,7 @@ def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(sessi
 
     monkeypatch.setattr(stages, "try_together", run_out)  # that stage is done
     second = tune_trial(
-        session, asked.with_options(resume=True, budget=70), choices | {"threads": [None, 1]}, pauses.clock()
+        session, asked.with_options(resume=True, budget=35), choices | {"threads": [None, 1]}, pauses.clock()
     )
     assert second.finished and "fused_optimizer=true" in second.overrides
     assert any("threads=1" in tried.label for tried in second.trials)

@@ -71,15 +71,13 @@ def _whole_run(tuning: Tuning) -> list[str]:
 
 def _quality(tuning: Tuning) -> str:
     text = f"Quality {tuning.quality}: {tuning.quality_reason}."
-    lacks_goal = tuning.metric and tuning.goal is None and tuning.quality != "kept"
+    lacks_goal = tuning.metric and tuning.goal is None
     if tuning.quality == "inconclusive" and not lacks_goal:
         way_out = "" if has_note(tuning.notes, NoteKind.SAME_SEED) else "; raise budget to tell"
         text += f" A loss of over {100 * tuning.tolerance:g}% is neither shown nor ruled out{way_out}."
     # The reason of a check that was made has given the direction already.
     if lacks_goal or (
-        tuning.metric
-        and tuning.quality != "kept"
-        and not any(check.reason == tuning.quality_reason and check.values for check in tuning.checks)
+        tuning.metric and not any(check.reason == tuning.quality_reason and check.values for check in tuning.checks)
     ):
         text += f" {direction_sentence(tuning.metric, tuning.goal)}"
     return text

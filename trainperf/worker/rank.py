@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -27,7 +28,7 @@ from trainperf.worker.request import IMPORTS_FILE, Request
 from trainperf.worker.targets.parked import Parked
 from trainperf.worker.tasks import check, diagnose, selftest, survey, timing, train
 
-_TASKS = {
+_TASKS: dict[str, Callable[[Worker], None]] = {
     "train": train.train,
     "quality": train.quality,
     "check": check.check,

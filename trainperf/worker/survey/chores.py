@@ -123,7 +123,8 @@ def savings(trainer: Any) -> list[Saving]:
 
 def time_checkpoint(trainer: Any, folder: Path, weights_only: bool) -> tuple[float, float]:
     """The seconds and the MB of one. Each rank must call this."""
-    path, seconds = folder / "survey.ckpt", []
+    path = folder / "survey.ckpt"
+    seconds: list[float] = []
     while len(seconds) < 2 and sum(trainer.trainperf.monitor.from_all_ranks(sum(seconds))) < 0.5:
         began = pauses.clock()  # the first time also imports what it needs
         trainer.save_checkpoint(path, weights_only=weights_only)
