@@ -392,7 +392,7 @@ def tempting():
     return Tempting(nn.Sequential(nn.Conv2d(2, 2, 3), nn.Flatten())), loader(80), loader(16)
 
 
-class Late(Tempting):
+class HarmedLate(Tempting):
     """Only after the equivalence check's few steps does channels-last harm it."""
 
     def training_step(self, batch, batch_idx):
@@ -408,7 +408,7 @@ class Late(Tempting):
 
 def late_harm():
     module, *data = tempting()
-    return Late(module.model), *data
+    return HarmedLate(module.model), *data
 
 
 def deep(norm=False):
