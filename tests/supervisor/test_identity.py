@@ -14,6 +14,7 @@ from trainperf.trial import Options, Recipe, Trial
 
 SCRIPT = """
 import nets
+import yaml
 from shared_code import layers
 @hydra.main(config_path="conf")
 def main():
@@ -32,7 +33,15 @@ INPUTS = {
     "by_config/1.npy": "data",
     "by_argument.txt": "data",
 }
-OTHERS = ["scores.csv", "stuff/x.bin", "elsewhere/a.csv", "tuned.yaml", "trainperf-runs/a/result.json", "mlflow.db"]
+OTHERS = [
+    "yaml/run/copy.py",
+    "scores.csv",
+    "stuff/x.bin",
+    "elsewhere/a.csv",
+    "tuned.yaml",
+    "trainperf-runs/a/result.json",
+    "mlflow.db",
+]
 COMMAND = Trial(
     recipe=Recipe.for_command(["python", "app/train.py", "--vocab", "by_argument.txt", "--out-dir", "elsewhere"])
 )

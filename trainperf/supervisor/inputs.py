@@ -41,7 +41,9 @@ def entry_of(recipe: Recipe) -> Path | None:
     if place.endswith(".py"):
         return Path(place).resolve() if os.path.isfile(place) else None
     top = os.path.basename(place).partition(".")[0]
-    return _module(top, [os.getcwd()]) if top != "trainperf" else None
+    module = _module(top, [os.getcwd()]) if top != "trainperf" else None
+    # An installed program takes the user's code from the folder that it is run in.
+    return None if module and recipe.command and _is_installed(module) else module
 
 
 def code_folder(recipe: Recipe) -> Path | None:
@@ -102,7 +104,9 @@ def _module(name: str, places: list[str]) -> Path | None:
     if not name.isidentifier() or name in sys.stdlib_module_names:
         return None
     with contextlib.suppress(ImportError, ValueError):
-        if spec := PathFinder.find_spec(name, places) or find_spec(name):
+        specs = [spec for spec in (PathFinder.find_spec(name, places), find_spec(name)) if spec]
+        # As in an import, a package goes before a mere folder of its name, such as the `wandb/` of its runs.
+        for spec in sorted(specs, key=lambda spec: spec.origin is None):
             location = next(iter(spec.submodule_search_locations or ()), spec.origin)
             return Path(location).resolve() if location and os.path.exists(location) else None
     return None
