@@ -113,7 +113,7 @@ def share(value: Any) -> float:
 
 
 def text(value: Any) -> str:
-    if isinstance(value, dict | list) or not str(value).strip() or "\0" in str(value):
+    if isinstance(value, dict | list | None) or not str(value).strip() or "\0" in str(value):
         raise ValueError("use a piece of text.")
     return str(value)
 

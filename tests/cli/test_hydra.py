@@ -44,6 +44,11 @@ def test_a_number_in_a_file_is_the_number_of_the_command_line():
     assert trials(name="mine")[0].recipe.args == {"lr": 0.001, "eps": 1e8, "day": "2024-01-31"}
 
 
+def test_a_name_in_a_file_stays_as_it_is_typed():
+    write({"mine.yaml": "# @author A B\nexperiment: 1.10\n"})
+    assert config(name="mine")["experiment"] == "1.10"
+
+
 def test_interpolations_and_resolvers(monkeypatch):
     monkeypatch.setenv("LOADERS", "3")
     found = trials(
@@ -171,10 +176,11 @@ def test_folders_beside_a_settings_file_take_no_key_away():
         ("", "data: {root: .}", "line 1: Unknown key data.root for data=digits"),
         ("", "recipe.lr: 0.1", "indented below `recipe:`"),
         ("", "defaults: [bad]", "bad.yaml, line 2: Unknown key precison. Did you mean precision?"),
-        ("", "defaults: [nowhere]", "Could not load 'nowhere'"),
+        ("", "defaults: [nowhere]", "m.yaml, line 1: There is no config nowhere"),
         ("", "defaults: [m]", "without end"),
         ("", "defaults: base", "line 1: defaults is a list"),
-        ("", "recipe: resnett", "Did you mean resnet?"),
+        ("", "\nrecipe: resnett", "line 2: recipe=resnett is not valid: use one of"),
+        ("", "\nexperiment:", "line 2: experiment=null is not valid"),
         ("", "recipe: [a]", "line 1: recipe takes"),
         ("", "a: {b: 1, c: 2}\nseed: ${a.b}", "Unknown key a.c"),
         ("", "\nseed: ???", "line 2: seed is ???"),

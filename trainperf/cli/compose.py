@@ -13,6 +13,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
+from hydra.errors import MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -235,9 +236,9 @@ class Composer:
             return f"The config needs {error}, which is not set. Is it a variable of hydra.job.env_copy?"
         message = " ".join(str(error).split("Config search path")[0].split())
         match = re.search(r"Could not override '([^']+)'\. To append", message)
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+            return self._explain_missing(error.missing_cfg_file)
         if not match or match[1].startswith("hydra"):
-            if missing := re.search(r"Could not find '(.*)/(.*?)'", message):
-                message += did_you_mean(missing[2], self.hydra.config_loader.get_group_options(missing[1]))
             cause = " ".join(str(error.__cause__ or "").split())
             return f"{message} {cause}".strip()[:500] or f"Hydra cannot compose this config: {type(error).__name__}."
         key = match[1]
@@ -245,6 +246,15 @@ class Composer:
             return f"{key} is a new key, so it needs a plus sign: +{key}=..."
         groups = [text for text in overrides if self.hydra.options(text.partition("=")[0].lstrip("+"), [])]
         return unused.unknown_key(key, resolving.unresolved(self.compose(groups)))
+
+    def _explain_missing(self, path: str) -> str:
+        group, _, name = path.rpartition("/")
+        options = self.hydra.config_loader.get_group_options(group)
+        message = f"There is no config {path}."
+        if group and options:
+            message = f"{group}={name} is not valid: use one of {', '.join(options)}."
+        place = self._users.place_of(name)
+        return (f"{place}: {message}" if place else message) + did_you_mean(name, options)
 
 
 def varied(overrides: list[str], fixed: set[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
@@ -90,6 +91,14 @@ class UsersConfigs:
             self._loaded[path] = self._adapted(read_yaml(path), name.rpartition("/")[0])
         return self._loaded[path] if path else None
 
+    def place_of(self, option: str) -> str | None:
+        """The file and line where a config is asked for by this name."""
+        mention = re.compile(rf"^[^#\n]*(?<![\w.-]){re.escape(option)}(?![\w.-])", re.MULTILINE)
+        for file in (config.file for config in self._loaded.values()):
+            if match := mention.search(file.text):
+                return f"{file.path}, line {len(file.text[: match.end()].splitlines())}"
+        return None
+
     def _adapted(self, file: YamlFile, group: str) -> UsersConfig:
         try:
             content: Any = OmegaConf.to_container(OmegaConf.create(file.text if file.content else {}))
@@ -107,6 +116,8 @@ class UsersConfigs:
             listed.append(_SELF)
         if file.path != self.primary and package != _GLOBAL and (package or group):
             return UsersConfig(file, package, content, listed)
+        if isinstance(content.get("experiment"), int | float):  # a name such as 007 or 1.10, as on the command line
+            content["experiment"] = yaml.load(file.text, yaml.BaseLoader).get("experiment", content["experiment"])
         config = UsersConfig(file, package, without_header(content, file.path))
         self._rewrite_defaults(config, listed or [_SELF], is_in_group=bool(group))
         return config
