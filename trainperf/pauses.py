@@ -70,7 +70,7 @@ def _state() -> Any:
         # On another machine, or after the supervisor's end, the path may lead to any other file.
         if _NAME in os.readlink(path):
             with open(path, "r+b") as file:
-                return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("d")  # type: ignore[call-overload]
+                return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("d")
     except OSError:
         pass
     return [0.0]

@@ -154,10 +154,7 @@ class Composer:
         self.overrides = overrides = self.parse(arguments)
         first = [grammar.first_of(override) for override in overrides]
         self.head = self.compose(first, RunMode.MULTIRUN)
-        hydra: Any = OmegaConf.to_container(self.head.hydra)
-        sweeper, launcher = (
-            hydra.get(key) if isinstance(hydra.get(key), dict) else {} for key in ("sweeper", "launcher")
-        )
+        sweeper, launcher = self._plugin("sweeper"), self._plugin("launcher")
         self.has_sweeper = "BasicSweeper" not in sweeper.get("_target_", "BasicSweeper")
         self.has_launcher = "BasicLauncher" not in launcher.get("_target_", "BasicLauncher")
         if sweeper.get("params"):
@@ -177,6 +174,10 @@ class Composer:
             return self._points([[grammar.first_of(override) for override in overrides]], multirun)
         grammar.check_grid(overrides)
         return self._points(expand_sweep(overrides), multirun)
+
+    def _plugin(self, kind: str) -> dict[str, Any]:
+        hydra: Any = OmegaConf.to_container(self.head.hydra)
+        return hydra[kind] if isinstance(hydra.get(kind), dict) else {}
 
     def _points(self, combinations: list[list[str]], multirun: bool) -> list[Point]:
         # Composing takes a tenth of a second, so it is done once for all trials that differ only in plain values.

@@ -117,7 +117,7 @@ class _Job:
     def __call__(self, config: DictConfig) -> Any:
         os.chdir(self.cwd)
         hydra = HydraConfig.get()
-        texts: Any = OmegaConf.to_container(hydra.overrides.task)  # type: ignore[arg-type]
+        texts: Any = OmegaConf.to_container(hydra.overrides.task)
         origins = resolving.Origins(set(), {}, dict(hydra.runtime.choices))
         resolving.check_keys(resolving.unresolved(config), origins, self.command)
         trial = resolving.trial_of(resolving.resolved(config, origins, self.resolver_cache), origins, self.command)

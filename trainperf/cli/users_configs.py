@@ -101,9 +101,9 @@ class UsersConfigs:
 
     def _adapted(self, file: YamlFile, group: str) -> UsersConfig:
         try:
-            content: Any = OmegaConf.to_container(OmegaConf.create(file.text if file.content else {}))
+            content: Any = OmegaConf.to_container(OmegaConf.create(file.text if file.content else ""))
         except OmegaConfBaseException as error:
-            raise ConfigError(f"{file.place(error.full_key)}: {str(error).splitlines()[0]}") from None
+            raise ConfigError(f"{file.place(str(error.full_key))}: {str(error).splitlines()[0]}") from None
         header = _PACKAGE.match(file.text) if file.path != self.primary else None
         package = header[1] if header else None
         # Under the name of one of these groups, the file's keys could only be refused.
@@ -126,7 +126,8 @@ class UsersConfigs:
         """Our defaults already choose an option of each of our groups, so a second choice must be an override."""
         is_primary = config.file.path == self.primary
         ours = [e for e in read_yaml(OUR_FOLDER / f"{BASE}.yaml").content["defaults"] if e != _SELF and is_primary]
-        entries, overrides = [], []
+        entries: list[Any] = []
+        overrides = []
         for entry in listed:
             if entry == _SELF:
                 entries += [*(self._choosing(*choice) for choice in _choices_in_content(config)), _SELF]
