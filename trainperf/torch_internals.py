@@ -252,6 +252,15 @@ def hide_from_compiler(function: types.FunctionType) -> None:
     skip_code(function.__code__)
 
 
+def multiply_recompile_limit(factor: int) -> Callable[[], None]:
+    """Past this many graphs for one function, torch runs new cases uncompiled. Returns the way back."""
+    from torch._dynamo import config
+
+    before = config.recompile_limit
+    config.recompile_limit = before * factor
+    return lambda: setattr(config, "recompile_limit", before)
+
+
 def compile_mode_of(function: Any) -> str | None:
     """The mode of a function that torch.compile returned, or None for any other object."""
     attributes = vars(function) if isinstance(function, types.FunctionType) else {}

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from trainperf.errors import NoEffect, Unsupported
-from trainperf.techniques.blocks import NO_BLOCKS, parts
+from trainperf.errors import Unsupported
+from trainperf.techniques.blocks import parts
 from trainperf.techniques.undo import Undo, override, together
 from trainperf.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
 
@@ -18,13 +18,6 @@ def compile_model(model: nn.Module, mode: str, blocks: list[nn.Module] | None = 
     """Compile `blocks` if given. Otherwise the model, and its parts for steps that call them directly."""
     targets = blocks or [model, *parts(model)]
     return together([override(m, COMPILED_CALL, torch.compile(uncompiled_call(m), mode=mode)) for m in targets])
-
-
-def compile_blocks(blocks: list[nn.Module]) -> Undo:
-    """torch keeps compiled code by function and takes weights as inputs, so that equal blocks share one graph."""
-    if not blocks:
-        raise NoEffect(NO_BLOCKS)
-    return compile_model(blocks[0], "default", blocks)
 
 
 def records_graphs(mode: str, device: torch.device) -> bool:

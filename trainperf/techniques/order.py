@@ -22,12 +22,12 @@ from trainperf.techniques.channels_last import channels_first, channels_last, is
 from trainperf.techniques.checkpointing import checkpointing, is_checkpointed, no_checkpointing
 from trainperf.techniques.compile import (
     WITHOUT_GRAPHS,
-    compile_blocks,
     compile_mode,
     compile_model,
     no_compiling,
     records_graphs,
 )
+from trainperf.techniques.compile_blocks import compile_blocks
 from trainperf.techniques.cudnn_benchmark import cudnn_benchmark, set_cudnn_benchmark
 from trainperf.techniques.fsdp import fsdp
 from trainperf.techniques.fused_optimizer import (
