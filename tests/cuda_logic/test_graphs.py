@@ -99,7 +99,9 @@ def test_the_peak_counts_the_graphs_pool():
 )
 def test_a_replay_does_not_pass_for_a_model_without_attention(mode, is_missed):
     ledger = Ledger(trainperf.Settings(compile=mode, attention="flash"))
-    note_what_ran(ledger, SimpleNamespace(device=CUDA, attention_kernels=set, ran_compiled_code=lambda: True))
+    note_what_ran(
+        ledger, SimpleNamespace(device=CUDA, attention_kernels=set, ran_compiled_code=lambda: True), torch.nn.Module()
+    )
     assert ("attention" in ledger.no_effect) == is_missed
 
 

@@ -76,6 +76,7 @@ def test_on_a_gpu(name, untracked):
         {"precision": "tf32"},
         {"channels_last": True},
         {"checkpointing": "full"},
+        {"trim_padding": True},
         {"attention": "math"},
         {"prefetch": 4},
         {"cudnn_benchmark": True},

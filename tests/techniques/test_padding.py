@@ -7,7 +7,7 @@ import lightning
 import pytest
 import torch
 import transformers
-from helpers import QUIET, distance, fit
+from helpers import QUIET, distance, exhaustive, fit, trial
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, default_collate
@@ -248,6 +248,22 @@ def test_validate_by_itself_and_the_hooks_keep_the_users_batch():
     assert module.shapes()["val"] == {8} and widths == [LENGTH] * 2
     (plain,) = lightning.Trainer(accelerator="cpu", **QUIET).validate(module, loader, verbose=False)
     assert ours == pytest.approx(plain, abs=1e-5)
+
+
+def with_dropout():
+    module, *data = classifier()
+    for layer in module.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.2
+    return module, *data
+
+
+@pytest.mark.parametrize("more", [pytest.param({}, marks=pytest.mark.slow), *exhaustive({"devices": 2})], ids=str)
+def test_the_equivalence_check_allows_for_other_dropout_masks(untracked, more):
+    result = untracked.run(trial(f"{__file__}:with_dropout", TRIM | more, check=True, max_epochs=2), "trimmed")
+    assert result.applied["trim_padding"], result.reason
+    assert (result.equivalence.verdict, result.equivalence.left_out) == ("same", {})
+    assert result.equivalence.gradient_error < 1e-5
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,27 +4,33 @@ import copy
 import gc
 import random
 import weakref
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
 import torchvision
 import transformers
-from helpers import QUIET, distance, fit
+from helpers import QUIET, distance, fit, trial
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import trainperf
+from trainperf import pauses
+from trainperf.analysis.space import SEARCHED
+from trainperf.commands.tune.course import tune_trial
 from trainperf.errors import ConfigError, OverBudget
 from trainperf.measure.trace import StepTrace
 from trainperf.recipes.gpt import GPT
 from trainperf.recipes.transformer import Block
 from trainperf.recipes.vit import ViT
 from trainperf.recomputing import block_modes, ladder
+from trainperf.report.tuning import write_tuning
+from trainperf.settings import DEFAULTS
 from trainperf.trainer.autosize import last_that_fits
-from trainperf.worker.selftest.projects import Classifier
+from trainperf.worker.selftest.projects import Classifier, mlp
 
 SMALL = {"vocab_size": 30, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -195,6 +201,29 @@ def test_auto_recomputes_as_little_as_fits():
         run(0.8 * peaks["full"], checkpointing="auto")
     _, trainer, peak = run(0.8 * peaks["full"], checkpointing="auto", micro_batch_size="auto")
     assert peak <= 0.8 * peaks["full"] and trainer.applied["micro_batch_size"] < 8
+
+
+def test_ops_says_when_it_finds_nothing_to_recompute():
+    with pytest.warns(UserWarning, match="checkpointing had no effect: the blocks keep no result"):
+        assert fit(mlp, {"checkpointing": "ops"})[1].applied["checkpointing"] == "none"
+
+
+@pytest.mark.exhaustive
+def test_auto_in_a_trial_is_checked_as_it_settled_and_tune_finds_it_too(untracked):
+    session = untracked
+
+    def asked(settings=None, **options):
+        return trial(f"{__file__}:stack", settings, max_steps=4, **options)
+
+    peaks = [session.run(asked({"checkpointing": value}), value).metrics["memory/peak_mb"] for value in ("full", "ops")]
+    budget = f"{0.3 * peaks[0] + 0.7 * peaks[1]}MiB"
+    result = session.run(asked({"checkpointing": "auto"}, check=True, memory_budget=budget), "auto")
+    assert "full+" in result.applied["checkpointing"] and result.equivalence.verdict == "same"
+    fixed = {key: [DEFAULTS[key]] for key in SEARCHED if key != "checkpointing"}
+    tuning = tune_trial(session, asked(memory_budget=budget, budget=90), fixed, pauses.clock())
+    assert any("full+" in tried.label for tried in tuning.trials)
+    write_tuning(Path("tuning.html"), tuning)
+    assert "peak memory, MB" in Path("tuning.html").read_text()
 
 
 def test_auto_needs_a_backward_pass_and_a_trainer():

@@ -22,6 +22,7 @@ class Tried:
     samples_per_s: float | None
     peak_mb: float | None
     run_id: str | None
+    step_ms: float | None = None  # from its races, or else from its survey
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""A comparison's charts, as inline SVG."""
+"""The charts of a comparison and of a tuning, as inline SVG."""
 
 import io
 import textwrap
@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter
 
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.goals import named_with_direction
+from trainperf.analysis.tuning import Tried
 
 _MAX_ROWS, _MAX_CURVES = 20, 8
 _GREY, _INK = "#7b8494", "#1c2330"
@@ -50,6 +51,24 @@ def charts(comparison: Comparison) -> dict[str, str]:
         if learners := [(number, row) for number, row in rows if row.curves][:_MAX_CURVES]:
             figures["Learning curves"] = _curves(learners, comparison)
         return {title: _svg(figure) for title, figure in figures.items()}
+
+
+def speed_against_memory(trials: list[Tried]) -> str:
+    """Those that have a time and a peak, each numbered by its row in the table."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((9.4, 3.4), layout="constrained")
+        axes = figure.subplots()
+        for number, trial in enumerate(trials, 1):
+            if not trial.step_ms or not trial.peak_mb:
+                continue
+            point = trial.peak_mb, 1000 / trial.step_ms
+            colour = {"chosen": "faster", "too much memory": "slower"}.get(trial.outcome, "")
+            axes.plot(*point, "o", color=_VERDICTS.get(colour, _GREY), markersize=6)
+            axes.annotate(f"#{number}", point, (5, 5), textcoords="offset points")
+        axes.margins(0.15)
+        axes.set(xlabel="peak memory, MB (green: chosen; red: too much)", ylabel="steps a second")
+        axes.set_xlim(left=0)
+        return _svg(figure)
 
 
 def _svg(figure: Figure) -> str:

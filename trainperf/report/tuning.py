@@ -152,10 +152,27 @@ def as_settings_file(tuning: Tuning, name: str = "tuned.yaml") -> str:
     return "\n".join([*lines, ""])
 
 
+def _memory_chart(tuning: Tuning) -> str | None:
+    """Only where the choices differ in memory, since matplotlib is slow to load."""
+    peaks = [trial.peak_mb for trial in tuning.trials if trial.peak_mb and trial.step_ms]
+    if not peaks or min(peaks) > 0.95 * max(peaks):
+        return None
+    from trainperf.report.charts import speed_against_memory
+
+    return speed_against_memory(tuning.trials)
+
+
 def write_tuning(path: Path, tuning: Tuning) -> None:
     bars = [(overrides(s.settings), _factor(s.gain), _factor(s.memory), 1, s.gain or 1) for s in tuning.added]
     scale = max([1, *(bar[-1] for bar in bars)])
     write_page(
-        path, "tuning.html", about=tuning, headline=headline(tuning), facts=facts(tuning), bars=bars, scale=scale
+        path,
+        "tuning.html",
+        about=tuning,
+        headline=headline(tuning),
+        facts=facts(tuning),
+        bars=bars,
+        scale=scale,
+        chart=_memory_chart(tuning),
     )
     tuning.report = str(path)

@@ -126,6 +126,7 @@ class Recomputing:
 
     def __init__(self, block: nn.Module) -> None:
         self.calls = 0
+        self.has_saved = False
         # The kinds of node whose recipe once gave other values, as after a write through `.data`.
         self.inexact: set[str] = set()
         # Most norms' nodes do not keep this. A wrong one shows in the first call.
@@ -135,13 +136,13 @@ class Recomputing:
     def hooks(self) -> "_Hooks":
         """The context for one call."""
         self.calls += 1
-        return _Hooks(self.inexact, self.eps, is_checked=self.calls % _CHECK_EVERY == 1)
+        return _Hooks(self, is_checked=self.calls % _CHECK_EVERY == 1)
 
 
 class _Hooks(saved_tensors_hooks):
-    def __init__(self, inexact: set[str], eps: float, is_checked: bool) -> None:
+    def __init__(self, block: Recomputing, is_checked: bool) -> None:
         super().__init__(self._pack, _unpack)
-        self.inexact, self.eps, self.is_checked = inexact, eps, is_checked
+        self.block, self.is_checked = block, is_checked
         # A recipe uses only what this call saved: by the backward pass, another block's weights may be sharded again.
         self.call = object()
         self.known: dict[Edge, _Kept | _Recipe] = {}
@@ -160,17 +161,18 @@ class _Hooks(saved_tensors_hooks):
         self.known[edge] = whole
         if isinstance(whole, _Kept) or tensor.dtype != base.dtype or not _is_as_computed(base):
             return _Kept(tensor, self.call)
+        self.block.has_saved = True
         layout = base.stride(), tensor.shape, tensor.stride(), tensor.storage_offset()
         return _Recipe(_viewed, [whole, *layout], self.call)
 
     def _recipe_for(self, tensor: torch.Tensor, edge: Edge) -> _Recipe | None:
-        if edge[0].name() in self.inexact or not (recipe := self._recipe(edge, tensor.dtype)):
+        if edge[0].name() in self.block.inexact or not (recipe := self._recipe(edge, tensor.dtype)):
             return None
         if self.is_checked:
             with torch.no_grad():
                 is_exact = same(recipe.value(), tensor.detach())
             if not is_exact:
-                self.inexact.add(edge[0].name())
+                self.block.inexact.add(edge[0].name())
                 return None
         return recipe
 
@@ -184,7 +186,7 @@ class _Hooks(saved_tensors_hooks):
         except LookupError:
             return None
         for name in operator.options:
-            unsaved = {"dtype": dtype, "eps": self.eps}.get(name)
+            unsaved = {"dtype": dtype, "eps": self.block.eps}.get(name)
             arguments.append(torch_internals.saved_option(node, name, unsaved))
             if arguments[-1] is None:
                 return None

@@ -58,6 +58,13 @@ def is_checkpointed(model: nn.Module) -> bool:
     return bool(_switched_on(model))
 
 
+def found_no_cheap_operator(model: nn.Module) -> bool:
+    """Whether blocks have run under `ops`, outside compiled code, and have kept all that they would have without it."""
+    arguments = (argument for layer in model.modules() for argument in getattr(vars(layer).get("forward"), "args", ()))
+    ran = [each for each in arguments if isinstance(each, Recomputing) and each.calls]
+    return bool(ran) and not any(each.has_saved for each in ran)
+
+
 def no_checkpointing(model: nn.Module) -> Undo:
     return together([override(module, switch, False) for module, switch in _switched_on(model)])
 

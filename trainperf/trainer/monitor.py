@@ -297,7 +297,7 @@ class Monitor(Callback):
             with self._measuring("Memory"):
                 self.metrics |= probe.finish()
                 self._probe = None
-                note_what_ran(self.ledger, probe.trace)
+                note_what_ran(self.ledger, probe.trace, self.trainer.lightning_module)
         if self.memory_budget:
             self._check_budget(max(self.from_all_ranks(self.metrics.get(metrics.PEAK_MB, 0))))
 

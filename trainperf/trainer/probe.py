@@ -12,6 +12,7 @@ from trainperf.measure import clock
 from trainperf.measure.batches import tensors_in
 from trainperf.measure.memory import MB, device_peak, graph_pool_bytes, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
+from trainperf.techniques.checkpointing import found_no_cheap_operator
 from trainperf.techniques.compile import records_graphs
 from trainperf.torch_internals import is_view
 
@@ -70,7 +71,9 @@ class Probe:
         ]
 
 
-def note_what_ran(ledger: Ledger, trace: StepTrace) -> None:
+def note_what_ran(ledger: Ledger, trace: StepTrace, module: torch.nn.Module) -> None:
+    if ledger.applied.checkpointing == "ops" and found_no_cheap_operator(module):
+        ledger.skip("checkpointing", "the blocks keep no result that a cheap operator could give again; try full")
     kernels = trace.attention_kernels()
     if ledger.asked.compile != "none" and ledger.applied.compile != "none" and not trace.ran_compiled_code():
         ledger.skip("compile", "the step calls neither the module's forward nor that of a child")

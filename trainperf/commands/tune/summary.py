@@ -83,4 +83,5 @@ def _tried(candidate: Candidate, best: Candidate) -> Tried:
         samples_per_s=candidate.rate,
         peak_mb=_peak(candidate),
         run_id=candidate.result.run_id,
+        step_ms=1000 * candidate.step_seconds if candidate.side.ok and (candidate.rate or candidate.survey) else None,
     )

@@ -40,7 +40,9 @@ class Trimmer:
     def __init__(self, loaders: Loaders) -> None:
         self.loaders, self.trainer, self.ledger = loaders, loaders.trainer, loaders.ledger
         self._streams: dict[tuple[Any, ...], _Stream] = defaultdict(_Stream)
-        self._has_trimmed = False
+        # An evaluation adds to the ledger of the fit before it.
+        follows_fit = self.trainer.state.fn != "fit" and self.trainer.trainperf.monitor.steps > 0
+        self._has_trimmed = follows_fit and self.ledger.applied.trim_padding
         self._loader_index = 0
 
     def cover_evaluation(self, undo: ExitStack) -> None:
