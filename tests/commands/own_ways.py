@@ -137,3 +137,11 @@ class Hanging(Supervised):
 
 def hanging_when_fused():
     return Hanging(mlp()[0].model), *loaders(6)
+
+
+def in_percent_near_one():
+    """Its accuracy passes 1% only on the second seed."""
+    module, *data = mlp()
+    percent = 1.2 if torch.initial_seed() == 1 else 0.9
+    module.validation_step = lambda *_: module.log("val_acc", percent, batch_size=1)
+    return module, *data

@@ -226,6 +226,16 @@ def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
     assert has_note(quality.notes, NoteKind.SAME_SEED)
 
 
+def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session):
+    search = Search(session, trial(f"{OWN_WAYS}:in_percent_near_one"), {}, survey_seconds=0.1)
+    pair = search.candidate({}), search.candidate({"fused_optimizer": True})
+    search.record()
+    quality = Gate(session, 0.01, pair[0].result)
+    quality.plan(pair, 1000, run_steps=3)
+    check = quality.check(*pair)
+    assert check.baseline[:3] == check.values[:3] == pytest.approx([0.009, 0.012, 0.009])
+
+
 def test_without_validation_the_training_loss_decides(session):
     search = Search(session, trial(f"{OWN_WAYS}:without_validation"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})

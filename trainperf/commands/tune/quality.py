@@ -64,7 +64,6 @@ class Gate:
             metric=self.first.metric,
             goal=self.first.goal,
             tolerance=self.tolerance,
-            untrained=self.first.curve[0][2] if self.first.curve else None,
             whole_run=self._whole_run,
         )
         with contextlib.suppress(OutOfTime):
@@ -106,9 +105,11 @@ class Gate:
             check.verdict, check.reason, check.rejected = "worse", f"its training is {why}", True
             return True
         check.steps = self._steps
+        # All are read afresh: a later run can show that the earlier accuracies were percentages.
         for name, references, values in measures:
-            references.append(reference.metrics[name or ""])
-            values.append(result.metrics[name or ""])
+            references[:] = [self._run(first, earlier).metrics[name or ""] for earlier in range(seed + 1)]
+            values[:] = [self._run(second, earlier).metrics[name or ""] for earlier in range(seed + 1)]
+        criterion.untrained = self.first.curve[0][2] if self.first.curve else None
         return criterion.update(check)
 
     def _cost(self, reference: Candidate, candidate: Candidate, seed: int) -> float:
