@@ -5,8 +5,11 @@ import os
 from pathlib import Path
 
 import pytest
+from helpers import stored_runs, trial
 
 from trainperf.cli.main import main
+from trainperf.supervisor.session import Session
+from trainperf.trial import Options, Result
 
 
 @pytest.mark.parametrize(
@@ -54,3 +57,13 @@ def test_exec_resolves_a_files_interpolations_after_the_overrides(monkeypatch):
     monkeypatch.setattr(os, "execvpe", lambda program, words, environment: environments.append(environment))
     main(["exec", "s.yaml", "batch_size=16", "workers=${oc.env:NOT_SET,3}", "--", "python"])
     assert '"micro_batch_size": 16' in str(environments) and '"workers": 3' in str(environments)
+
+
+def test_a_name_that_is_not_utf_8_reaches_mlflow():
+    name = os.fsdecode(b"caf\xe9")
+    with Session(Options(), preload=False) as session:
+        odd = trial("mlp", args={"root": name})
+        session.close_trial(session.open(odd, name), odd, Result(status="crashed", reason=name))
+    (run,) = stored_runs()[1]
+    assert (run.info.status, run.data.params["recipe.args.root"]) == ("FAILED", "caf\\udce9")
+    assert main(["compare", name]) == 2

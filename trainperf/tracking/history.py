@@ -74,7 +74,7 @@ def _one_run(tracker: Tracker, run_id: str) -> Result:
 
 def _experiment(tracker: Tracker, name: str) -> list[Result]:
     client = tracker.client
-    if (experiment := client.get_experiment_by_name(name)) is None:
+    if (experiment := client.get_experiment_by_name(name.encode(errors="replace").decode())) is None:
         known = [other.name for other in client.search_experiments()]
         raise ConfigError(f"There is no experiment, run or file {name}.{did_you_mean(name, known)}")
     runs, token = [], None

@@ -45,7 +45,8 @@ def resolve_uri(given: str | None) -> str:
 
 
 def sqlite_path(uri: str) -> Path | None:
-    return expanded(unquote(uri.removeprefix(_SQLITE))).resolve() if uri.startswith(_SQLITE) else None
+    path = expanded(unquote(uri.removeprefix(_SQLITE)))
+    return Path(os.path.realpath(path)) if uri.startswith(_SQLITE) else None
 
 
 def is_same_store(earlier: str, uri: str) -> bool:

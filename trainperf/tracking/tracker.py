@@ -124,13 +124,14 @@ class Tracker:
         spool.save()
         tags = spool.tags | {FORMAT_TAG: str(SCHEMA), "status": "running"}
         tags |= {_NAME_TAG: name, _FOLDER_TAG: str(spool.folder), _HOST_TAG: socket.gethostname()}
-        params = {mlflow_name(key): show(value)[:_MAX_PARAM] for key, value in spool.asked["config"].items()}
+        params = {mlflow_name(key): _storable(show(value))[:_MAX_PARAM] for key, value in spool.asked["config"].items()}
         if earlier:
             run = earlier[0]
         else:
             run_name = self._run_name(experiment, spool, params)
             tags[_LABEL_TAG] = digest(spool.asked["label"])
-            run = self.client.create_run(experiment, int(1000 * spool.started), tags, run_name[:_MAX_NAME])
+            tags = {key: _storable(value) for key, value in tags.items()}
+            run = self.client.create_run(experiment, int(1000 * spool.started), tags, _storable(run_name)[:_MAX_NAME])
         self.client.log_batch(run.info.run_id, params=[Param(key, value) for key, value in params.items()])
         spool.run_id = run.info.run_id
         spool.save()
@@ -172,7 +173,7 @@ class Tracker:
         self.client.log_batch(
             run_id,
             params=[Param(f"applied.{key}", show(value)) for key, value in result.applied.items()],
-            tags=[RunTag(key, value[:_MAX_TAG]) for key, value in tags.items() if value],
+            tags=[RunTag(key, _storable(value)[:_MAX_TAG]) for key, value in tags.items() if value],
         )
         if result.run_id != run_id:
             result.run_id = run_id
@@ -201,6 +202,11 @@ class Tracker:
         batch = [Metric(mlflow_name(key), value, int(1000 * when), step) for key, value, when, step in points]
         for start in range(0, len(batch), _MAX_METRICS):
             self.client.log_batch(run_id, metrics=batch[start : start + _MAX_METRICS])
+
+
+def _storable(text: str) -> str:
+    """A file's name need not be valid Unicode, and no store takes text that is not."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _summary(result: Result) -> str:
