@@ -203,6 +203,7 @@ def test_folders_beside_a_settings_file_take_no_key_away():
         ("-m hydra/sweeper=optuna seed=1,2", "", "optimized_metric=val/accuracy"),
         ("-m hydra/sweeper=optuna seed=1,2 optimized_metric=f1", "", "hydra.sweeper.direction=maximize"),
         ("+recipe.args.lr=1 recipe.lr=2", "", "set the same argument"),
+        ("hydra/sweeper=optuna optimized_metric=val/loss hydra.sweeper.storage=sqlite:///a", "", "SQLAlchemy 1"),
         ("--resolve", "", "go with --cfg"),
         ("~recipe", "", "recipe"),
         ("tuned.yaml", "", "-cn tuned.yaml"),

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ class Objective:
                 f"Name the metric for the sweeper to optimize, as in {schema.OPTIMIZED}={metrics.VAL_ACCURACY} "
                 f"or {schema.OPTIMIZED}={metrics.SAMPLES_PER_S}."
             )
+        _check_storage(composer.head.hydra.sweeper)
         if "direction" not in composer.head.hydra.sweeper:
             return cls(names, [])
         # Optuna's own default is to minimize, which would search for the worst accuracy.
@@ -83,6 +85,17 @@ class Objective:
         pick, word = (max, "Highest") if self.directions == ["maximize"] else (min, "Lowest")
         best = pick(scored, key=lambda result: result.metrics[name])
         return f"{word} {name}: {best.metrics[name]:.6g}, in #{results.index(best) + 1}: {best.label}"
+
+
+def _check_storage(sweeper: DictConfig) -> None:
+    """Optuna 2, which its sweeper requires, fails with a bare AssertionError under SQLAlchemy 2."""
+    if "optuna" not in sweeper._target_ or not sweeper.get("storage"):
+        return
+    if version("optuna").startswith("2.") and not version("sqlalchemy").startswith("1."):
+        raise ConfigError(
+            "hydra.sweeper.storage cannot work: Optuna 2 stores studies only with SQLAlchemy 1. "
+            "Leave it out; every trial is in MLflow."
+        )
 
 
 def _direction(name: str, trial: Trial) -> str:
@@ -164,6 +177,8 @@ def sweep_with_plugins(
         except TrainperfError:
             raise
         except Exception as error:
+            if session.results and all(result.status != "ok" for result in session.results):
+                raise TrainperfError("No trial succeeded, so the sweeper has no best one.") from None
             cause = " ".join(str(error).split())[:400] or type(error).__name__
             raise TrainperfError(f"Hydra's sweeper or launcher ended the sweep: {cause}") from None
         finally:
