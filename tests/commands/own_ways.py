@@ -1,5 +1,6 @@
 """Projects with ways of their own, which `diagnose` and `tune` must respect."""
 
+import os
 import time
 from pathlib import Path
 
@@ -145,3 +146,14 @@ def in_percent_near_one():
     percent = 1.2 if torch.initial_seed() == 1 else 0.9
     module.validation_step = lambda *_: module.log("val_acc", percent, batch_size=1)
     return module, *data
+
+
+class Computing(Pausing):
+    def __getitem__(self, index):
+        sum(range(50_000))
+        return super().__getitem__(index)
+
+
+def computing_on(core):
+    os.sched_setaffinity(0, [core])
+    return mlp()[0], DataLoader(Computing(10_000), 8)

@@ -1,6 +1,9 @@
 import gzip
 import json
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -119,3 +122,16 @@ def test_a_step_that_changes_its_batch_can_be_replayed(work):
     result = work(trial("overwriting", {"micro_batch_size": 4}, task="diagnose"))
     assert result.status == "ok", result.traceback
     assert json.loads(Path(result.folder, EVIDENCE_FILE).read_text())["samples_per_step"] == 8
+
+
+def test_a_loader_that_queues_for_a_core_is_not_taken_to_wait_on_a_disk(work):
+    crowd = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3)]
+    try:
+        for process in crowd:
+            os.sched_setaffinity(process.pid, [core := min(os.sched_getaffinity(0))])
+        result = work(trial(f"{OWN_WAYS}:computing_on", {"threads": 1}, {"core": core}, task="glance"))
+    finally:
+        for process in crowd:
+            process.kill()
+            process.wait()
+    assert not Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text())).loader_waits

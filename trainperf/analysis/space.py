@@ -114,9 +114,7 @@ def _fused_optimizer(state: State) -> Offer:
 def _attention(state: State) -> Offer:
     if state.ran.attention == "auto":
         return "the model does not use scaled_dot_product_attention"
-    if not state.ran.on_gpu and state.ran.attention == "flash":
-        return "it runs on the fused kernel already"
-    return _declared("attention") if state.ran.on_gpu else ["flash", "math"]
+    return _declared("attention") if state.ran.on_gpu else "on a CPU, torch takes its one fused kernel wherever it can"
 
 
 def _threads(state: State) -> Offer:

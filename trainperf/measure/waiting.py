@@ -13,11 +13,16 @@ _LOOK_SECONDS = 0.01
 _SPIN_SECONDS = 0.006
 
 
+def queued_seconds(task: int | str) -> float:
+    """How long a thread, or a process's first, has been ready to run and without a core."""
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{task}/schedstat").read_text().split()[1]) / 1e9
+    return 0.0
+
+
 def _busy_seconds() -> float:
     """This thread's time on a core or in the queue for one."""
-    with contextlib.suppress(OSError):
-        return time.thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    return time.thread_time()
+    return time.thread_time() + queued_seconds("thread-self")
 
 
 def _another_thread_runs() -> bool:

@@ -33,7 +33,6 @@ class Plan:
     tell: Callable[[Candidate], None]
     done: list[str] = field(default_factory=list)
     together: Changes = field(default_factory=dict)
-    stage_seconds: list[float] = field(default_factory=list)
 
     def left(self) -> list[str]:
         """The stages that are still worth their time."""
@@ -55,8 +54,7 @@ class Plan:
 
     def seconds_needed(self) -> float:
         """For the stages that are left."""
-        usual = max(self.stage_seconds, default=0) / 2
-        return sum(max(usual, 3 * self._least_seconds(name)) for name in self.left())
+        return sum(3 * self._least_seconds(name) for name in self.left())
 
     def _has_work(self, name: str) -> bool:
         search = self.search
@@ -93,7 +91,7 @@ class Plan:
         return bool(self.search.run_steps) and cost.steps + cost.chores < 2 * self._compile_seconds()
 
     def _run(self, name: str) -> None:
-        search, before, began = self.search, self.search.best, pauses.clock()
+        search, before = self.search, self.search.best
         try:
             if name == TOGETHER:
                 self.together = stages.try_together(search)
@@ -104,7 +102,6 @@ class Plan:
             else:
                 stages.try_moves(search, self._moves(name))
             self.done.append(name)
-            self.stage_seconds.append(pauses.clock() - began)
         finally:
             self.tell(before)
             self._save()

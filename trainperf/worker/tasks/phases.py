@@ -22,6 +22,7 @@ from trainperf.measure.flops import synchronize
 from trainperf.measure.growth import container_sizes
 from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
+from trainperf.measure.waiting import queued_seconds
 from trainperf.techniques.padding import padding_share
 from trainperf.trainer.lightning_internals import training_loaders, wrap
 from trainperf.trainer.rehearsal import Done
@@ -214,7 +215,8 @@ class Experiments:
         rank, pieces = psutil.Process(), self.trainer.accumulate_grad_batches
 
         def cpu_seconds() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in (rank, *rank.children()))
+            # On a busy machine a process also queues for a core, which is no wait that more workers could hide.
+            return sum(sum(each.cpu_times()[:2]) + queued_seconds(each.pid) for each in (rank, *rank.children()))
 
         # A project that reloads its loaders has left earlier ones in the list.
         in_use = self.sources[-len(training_loaders(self.trainer)) :]
