@@ -99,26 +99,56 @@ class _Kept:
             )
         return self.tensor
 
+    read = value
+
 
 class _Recipe:
     """It holds no node, and so nothing that holds it."""
 
     def __init__(self, compute: Callable[..., torch.Tensor], arguments: list[Any], call: object) -> None:
         self.compute, self.arguments, self.call = compute, arguments, call
-        self.operators: int = 1 + sum(each.operators for each in arguments if isinstance(each, _Kept | _Recipe))
+        self.operators: int = 1 + sum(each.operators for each in arguments if isinstance(each, _PACKED))
+        self.readers = 0
+        self._shared: torch.Tensor | None = None
 
     def value(self) -> torch.Tensor:
-        return self.compute(*(each.value() if isinstance(each, _Kept | _Recipe) else each for each in self.arguments))
+        if self._shared is not None:
+            return self._shared
+        return self.compute(*[each.value() if isinstance(each, _PACKED) else each for each in self.arguments])
+
+    def read(self) -> torch.Tensor:
+        """Computed once for all the nodes that saved it, as the query, key and value layers do."""
+        tensor = self.value()
+        self.readers -= 1
+        self._shared = tensor if self.readers > 0 else None
+        return tensor
 
 
-def _unpack(packed: _Kept | _Recipe) -> torch.Tensor:
-    return packed.value()  # autograd gives it its place in the graph
+class _Recomputed:
+    """One node's view of a recipe's result."""
+
+    def __init__(self, recipe: _Recipe, tensor: torch.Tensor, base: torch.Tensor) -> None:
+        self.recipe, self.call, self.operators = recipe, recipe.call, recipe.operators
+        self.base_strides, self.view = base.stride(), (tensor.shape, tensor.stride(), tensor.storage_offset())
+        recipe.readers += 1
+
+    def value(self) -> torch.Tensor:
+        return self._viewed(self.recipe.value())
+
+    def read(self) -> torch.Tensor:
+        return self._viewed(self.recipe.read())
+
+    def _viewed(self, base: torch.Tensor) -> torch.Tensor:
+        if base.stride() != self.base_strides:
+            base = base.new_empty_strided(base.shape, self.base_strides).copy_(base)
+        return base.as_strided(*self.view)
 
 
-def _viewed(base: torch.Tensor, base_strides: tuple[int, ...], *view: Any) -> torch.Tensor:
-    if base.stride() != base_strides:
-        base = base.new_empty_strided(base.shape, base_strides).copy_(base)
-    return base.as_strided(*view)
+_PACKED = (_Kept, _Recipe, _Recomputed)
+
+
+def _unpack(packed: _Kept | _Recomputed) -> torch.Tensor:
+    return packed.read()  # autograd gives it its place in the graph
 
 
 class Recomputing:
@@ -151,7 +181,7 @@ class _Hooks(saved_tensors_hooks):
         super().__exit__(*error)
         self.known.clear()  # each saved tensor holds these hooks
 
-    def _pack(self, tensor: torch.Tensor) -> _Kept | _Recipe:
+    def _pack(self, tensor: torch.Tensor) -> _Kept | _Recomputed:
         base = torch_internals.base_of(tensor)
         node = base.grad_fn
         if node is None or type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
@@ -162,8 +192,7 @@ class _Hooks(saved_tensors_hooks):
         if isinstance(whole, _Kept) or tensor.dtype != base.dtype or not _is_as_computed(base):
             return _Kept(tensor, self.call)
         self.block.has_saved = True
-        layout = base.stride(), tensor.shape, tensor.stride(), tensor.storage_offset()
-        return _Recipe(_viewed, [whole, *layout], self.call)
+        return _Recomputed(whole, tensor, base)
 
     def _recipe_for(self, tensor: torch.Tensor, edge: Edge) -> _Recipe | None:
         if edge[0].name() in self.block.inexact or not (recipe := self._recipe(edge, tensor.dtype)):
@@ -196,7 +225,7 @@ class _Hooks(saved_tensors_hooks):
     def _operand(self, node: Any, slot: int, name: str, depth: int) -> Any:
         """What the node saved, or else what gives the same values. Raises LookupError if there is neither."""
         saved = torch_internals.saved_operand(node, name)
-        if isinstance(saved, _Kept | _Recipe) and saved.call is self.call:
+        if isinstance(saved, _PACKED) and saved.call is self.call:
             return saved
         if torch.is_tensor(saved) and not saved.dim() and saved.is_cpu and not saved.requires_grad:
             return saved.item()  # a Python number, which hooks are not shown
