@@ -139,4 +139,4 @@ def compile_blocks():
         for mode, taken in seconds.items():
             print(f"  compile={mode:<8} {taken:5.1f} s  {taken / seconds['default']:.2f}x", flush=True)
         contenders = {f"compile={mode}": functools.partial(_compiled, mode, cache) for mode, cache in caches.items()}
-        report("Steady speed", side_by_side(contenders, seconds=5))
+        report("Steady speed", side_by_side(contenders, rounds=3, seconds=5))

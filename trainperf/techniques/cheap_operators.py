@@ -42,8 +42,9 @@ class _Operator:
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, eps: float) -> torch.Tensor:
-    statistics = (None, None) if training else (mean, variance)  # they must not move a second time
-    return functional.batch_norm(x, *statistics, weight, bias, training, 0.0, eps)
+    if training:  # the statistics must not move a second time
+        mean = variance = None
+    return functional.batch_norm(x, mean, variance, weight, bias, training, 0.0, eps)
 
 
 _BATCH_NORM = "input", "weight", "bias", "running_mean", "running_var"

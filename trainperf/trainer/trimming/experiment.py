@@ -62,7 +62,7 @@ class Experiment:
         if not masks:
             return batch
         ends = masks[0].ends()
-        count = min(len(ends), _SAMPLES, max(2, self.loaders.micro) if self.loaders.splits_steps else _SAMPLES)
+        count = min(len(ends), _SAMPLES, max(2, self.loaders.micro or _SAMPLES))
         start = int(ends.unfold(0, count, 1).amax(1).argmin())
         return some_samples(batch, len(ends), (start, start + count))
 
