@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import alive, custom, distance, fit, free_port, start, stored_runs, trial, until
 
+from trainperf.analysis.space import SEARCHED
 from trainperf.supervisor.launcher import Launcher
 
 
@@ -67,6 +68,17 @@ def test_bench_on_two_nodes():
     assert 0 < first["samples_per_s"] <= 100 < second["samples_per_s"] <= 400 * 1.05
     assert "since they span several nodes" in content["notes"][0]
     assert [run.data.params["applied.num_nodes"] for run in stored_runs()[1]] == ["2", "2"]
+    assert "follows the first node" in texts[1] and not Path("1.json").exists()
+
+
+@pytest.mark.exhaustive
+def test_tune_on_two_nodes():
+    fixed = [f"{key}=null" for key in SEARCHED if key != "workers"]
+    started = nodes(*custom("slow_data", seconds=0.02), *fixed, "workers=0,4", "budget=120", command=["tune"])
+    texts = [node.communicate(timeout=300)[0] for node in started]
+    assert [node.returncode for node in started] == [0, 0], texts
+    content = json.loads(Path("0.json").read_text())
+    assert content["overrides"] == ["workers=4"] and content["speedup"] > 1 and content["bottleneck"] == "input", texts
     assert "follows the first node" in texts[1] and not Path("1.json").exists()
 
 
