@@ -109,6 +109,10 @@ class _Course:
             if not job.ended:
                 with self._within(_EVIDENCE_SHARE):
                     outcome = session.watch(job, trial, side.label)
+        except (KeyboardInterrupt, OutOfTime) as stop:
+            if not has_evidence():
+                raise
+            session.stopped = isinstance(stop, KeyboardInterrupt)
         finally:
             session.launcher.kill(job)
         side.result = outcome or job.outcome()

@@ -69,7 +69,7 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     total = evidence.operator_ms or 1
     top = ", ".join(f"{module.name} {module.ms / total:.0%} ({module.bound})" for module in evidence.modules[:3])
     out.print(f"Costliest: {top}\n" if top else "")
-    if not diagnosis.findings:
+    if not diagnosis.findings and not diagnosis.stopped:
         out.print("Nothing was found that would make this run faster here.", style="bold")
     for number, finding in enumerate(diagnosis.findings[:_ON_SCREEN], 1):
         gain = _gain(finding)

@@ -23,6 +23,7 @@ from trainperf.trial import Trial
 
 # The options that a command changes from trial to trial.
 _OPTIONS = ("seed", "max_steps", "max_epochs", "memory_budget", "save")
+_TASK = ("task", "seconds", "validation_batches")
 # When a rank fails, the nodes tell each other why within this long. One that failed before they met cannot.
 _GRACE_SECONDS = 10
 
@@ -53,8 +54,9 @@ class Leader(Launcher):
         job = super().start(trial, folder, number)
         options = {key: getattr(trial.options, key) for key in _OPTIONS}
         order = {"workload": _workload(trial), "settings": trial.settings.given(), "options": options}
+        order |= {key: getattr(trial, key) for key in _TASK}
         for follower in self._taking_part(job) if not job.ended else ():
-            follower.send(start=job.number, task=trial.task, **order)
+            follower.send(start=job.number, **order)
         return job
 
     def wait(self, seconds: float) -> None:
@@ -164,9 +166,8 @@ def _ordered(trials: list[Trial], message: dict[str, Any]) -> Trial:
     own = next(trial for trial in trials if _workload(trial) == message["workload"])
     options = {key: message["options"][key] for key in _OPTIONS}
     options["memory_budget"] = options["memory_budget"] and values.Bytes(options["memory_budget"])
-    return dataclasses.replace(
-        own.with_options(**options), settings=Settings(**message["settings"]), task=message["task"]
-    )
+    task = {key: message[key] for key in _TASK}
+    return dataclasses.replace(own.with_options(**options), settings=Settings(**message["settings"]), **task)
 
 
 def _connect(host: str, port: int) -> Channel:
