@@ -15,7 +15,7 @@ from training import command
 
 HERE = Path(__file__).parent
 BUDGET = 180
-RIVALS = ("expert", "pytorch-autotune", "loadtune")
+RIVALS = os.environ.get("TRAINPERF_RIVALS", "expert pytorch-autotune loadtune").split()
 ALONE, OURS = "the script", "trainperf"
 # The first four are the input-bound and padded ones.
 NAMES = ("table", "arrays", "jpegs", "text", "resnet", "gpt")
@@ -23,7 +23,7 @@ ROUNDS = int(os.environ.get("TRAINPERF_ROUNDS", 2))
 
 
 def script(name, *arguments):
-    usual = {"jpegs": ["--data", photos()], "resnet": ["--data", photos()], "text": ["--epochs", 4]}
+    usual = {"jpegs": ["--data", photos()], "resnet": ["--data", photos()]}
     return [str(word) for word in (HERE / "projects" / f"{name}.py", *usual.get(name, ()), *arguments)]
 
 
@@ -89,9 +89,9 @@ def describe(found):
 
 
 def headline():
-    """TRAINPERF_CHOICES names a folder that keeps what is done, and TRAINPERF_SCRIPTS picks some of the scripts."""
+    """TRAINPERF_CHOICES names a folder that keeps what is done. TRAINPERF_SCRIPTS and TRAINPERF_RIVALS list some."""
     print(f"\nWhole runs over the script alone, each tuner with {BUDGET} s")
-    names = os.environ.get("TRAINPERF_SCRIPTS", ",".join(NAMES)).split(",")
+    names = os.environ.get("TRAINPERF_SCRIPTS", " ".join(NAMES)).split()
     with tempfile.TemporaryDirectory() as scratch:
         kept = Path(os.environ.get("TRAINPERF_CHOICES", scratch)).resolve()
         gains = [one_script(name, kept / name) for name in names]
@@ -130,7 +130,7 @@ def predictions():
                 Path(scratch, name, split).symlink_to(photos() / part)
         projects = {
             "a table": script("table", "--epochs", 10),
-            "padded text": script("text", "--epochs", 2),
+            "padded text": script("text", "--samples", 1200),
             "mostly validation": script("jpegs", "--data", f"{scratch}/swapped", "--epochs", 6),
             "short epochs": script("jpegs", "--data", f"{scratch}/small", "--epochs", 40, "--workers", 2),
         }

@@ -167,3 +167,9 @@ def test_a_version_1_result_opens():
 def test_the_reference_lists_every_key():
     reference = (Path(__file__).parents[1] / "docs/settings.md").read_text()
     assert [key for key in values.parsers(Settings) | values.parsers(Options) if f"`{key}`" not in reference] == []
+
+
+def test_a_damaged_byte_in_a_value_is_never_read_as_something_else():
+    Path("own.yaml").write_bytes(b"\xef\xbb\xbf# caf\xe9\nexperiment: caf\xe9\n")
+    with pytest.raises(ConfigError, match="line 2"):
+        read_yaml(Path("own.yaml"))

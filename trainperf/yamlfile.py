@@ -58,8 +58,10 @@ def read_yaml(path: Path) -> YamlFile:
     if not isinstance(content, dict) or root.tag != yaml.SafeLoader.DEFAULT_MAPPING_TAG:
         raise ConfigError(f"{path}, line {root.start_mark.line + 1}: expected lines such as `precision: bf16`.")
     file = YamlFile(path, text, {str(key): value for key, value in content.items()}, dict(_lines(root, path)))
-    for key, value in leaves(file.content) if not encoding.lower().startswith("utf") else ():
-        if not str(value).isascii():
+    for key, value in leaves(file.content):
+        if "\ufffd" in f"{key}{value}":  # in a comment it does no harm
+            raise ConfigError(f"{file.place(key)}: {key} holds a byte that is not valid {encoding}. Type it again.")
+        if not encoding.lower().startswith("utf") and not str(value).isascii():
             warnings.warn(f"{file.place(key)}: this file is not UTF-8, so {key} was read as {encoding}.", stacklevel=2)
     return file
 

@@ -84,7 +84,7 @@ def _reached_code(trial: Trial) -> list[Path]:
     waiting = [entry] if entry else list(neighbours.values())
     waiting += [neighbours[word] for word in re.findall(r"\w+", settings) if word in neighbours]
     reached: dict[Path, None] = {}
-    looked_up = set()
+    looked_up: set[str] = set()
     while waiting:
         if (unit := waiting.pop(0)) in reached or (entry and entry != unit and unit.is_relative_to(entry)):
             continue

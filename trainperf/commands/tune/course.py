@@ -57,7 +57,7 @@ def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], st
         finally:
             search.record()
     tuning = conclude(search, trial, tuner.vetting, tuner.confirmation, pauses.clock() - tuner.started)
-    tuning.out_of_time = [*tuner.plan.left(), *tuner.cut_short]
+    tuning.out_of_time = [*tuner.stages_left(), *tuner.cut_short]
     tuning.finished, tuning.first_answer_s = not tuning.out_of_time, tuner.first_answer_s
     for key in tuning.out_of_time:
         if key in space.SEARCHED and not search.has_tried(key):
@@ -75,6 +75,7 @@ class _Tuner:
     has_answer: bool = False
     first_answer_s: float | None = None
     confirmation: confirming.Confirmation | None = None
+    left_by_search: list[str] | None = None
     cut_short: list[str] = field(default_factory=list)  # what had too little time after the search
 
     def __post_init__(self) -> None:
@@ -103,10 +104,14 @@ class _Tuner:
             self._tell()
         self._search_began = pauses.clock()
         self.plan.go_on(self._end_of_search)
+        self.left_by_search = self.plan.left()  # the checks may yet change the best, and with it what could be tried
         if self.asked.options.objective == "memory":
             search.limit_mb = _USABLE * (self.asked.options.memory_budget or math.inf) / _MB
         self._vet()
         self._confirm()
+
+    def stages_left(self) -> list[str]:
+        return self.plan.left() if self.left_by_search is None else self.left_by_search
 
     def suggested_budget(self) -> int:
         """For a run with `resume=true`, in whole minutes."""

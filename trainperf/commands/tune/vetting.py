@@ -49,7 +49,8 @@ class Vetting:
 
     def lacked_time(self) -> bool:
         is_untried = self.quality.verdict == "unchecked" and self.quality.reason == NO_TIME
-        return is_untried or not self.sameness.has_checked(self.search.best)
+        best = self.search.best
+        return is_untried or (best is not self.search.baseline and not self.sameness.has_checked(best))
 
     def unchecked(self, candidate: Candidate) -> Check:
         if candidate is self.search.baseline:

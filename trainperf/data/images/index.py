@@ -117,7 +117,7 @@ def readable(index: Index, skip: bool) -> tuple[Index, list[str]]:
     if not len(bad):
         return index, []
     if skip and len(bad) < len(index):
-        return index.select(np.flatnonzero(index.kinds != Kind.UNREADABLE)), [index.path(i) for i in bad]
+        return index.select(np.flatnonzero(index.kinds != Kind.UNREADABLE)), [index.path(int(i)) for i in bad]
     named = "; ".join(f"{index.path(i)} ({why_unreadable(os.fsencode(index.path(i)))})" for i in bad[:5])
     more = f", and {len(bad) - 5} more" if len(bad) > 5 else ""
     raise TrainperfError(f"Cannot read {named}{more}. Repair or remove, or set data.skip_unreadable=true.")
