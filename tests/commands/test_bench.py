@@ -87,7 +87,7 @@ def test_inference_from_a_checkpoint_with_int8(session):
 @pytest.mark.slow
 def test_the_command():
     status, text, content = command(
-        "bench", *custom("slow_data", seconds=0.01), "workers=0,4", "precision=fp32,int8", "budget=80"
+        "bench", *custom("slow_data", seconds=0.01), "workers=0,4", "precision=fp32,int8", "budget=40"
     )
     assert status == 0, text
     first, refused, workers, _ = content["rows"]

@@ -30,6 +30,7 @@ def examine(work):
         assert result.status == "ok", result.traceback
         evidence = json.loads(Path(result.folder, EVIDENCE_FILE).read_text())
         typed = Evidence.from_json(evidence)
+        typed.bandwidth = 1e9  # whether a lost layout is worth naming must not depend on this machine
         phases = split_step(typed, result.metrics.get("speed/comm_wait", 0))
         assert sum(phases.values()) == pytest.approx(sum(evidence["phases"].values()))
         shares = {name: ms / sum(phases.values()) for name, ms in phases.items()}

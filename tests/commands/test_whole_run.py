@@ -20,7 +20,6 @@ from trainperf.analysis.stats import Estimate
 from trainperf.applied import Applied
 from trainperf.commands.diagnose import diagnose_trial
 from trainperf.commands.tune.candidates import Search
-from trainperf.errors import TrainperfError
 from trainperf.evidence import Evidence, LayerLayout
 from trainperf.trial import WHOLE_RUN_FILE, Result
 from trainperf.whole_run import Counts, Hook, Pace, WholeRun
@@ -162,8 +161,6 @@ def test_diagnose_shows_what_it_has_when_its_budget_ends(session):
     found = diagnose_trial(session, trial(f"{OWN_WAYS}:stalling", budget=12), pauses.clock())
     assert found.phases["forward"] > 0 and any("not measured" in note for note in found.notes)
     assert not session.launcher._jobs
-    with pytest.raises(TrainperfError, match="budget=2 ended before a step was timed"):
-        diagnose_trial(session, trial("faulty", args={"fault": "hang"}, budget=2), pauses.clock())
 
 
 @pytest.mark.exhaustive

@@ -192,7 +192,7 @@ def with_hooks(self, loss):
 
 
 def starting_early(original):
-    return lambda self, undo, loader, first, wanted, _, rank: original(self, undo, loader, first, wanted, False, rank)
+    return lambda self, undo, loader, first, wanted, _, *rest: original(self, undo, loader, first, wanted, False, *rest)
 
 
 @dataclass

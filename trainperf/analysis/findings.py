@@ -189,9 +189,10 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
     for name, row in lost.items():
         gain = 1 / (1 - min(0.9, share_of(name) + unnamed_share / len(lost)))
         if not ran.channels_last and evidence.bandwidth:
-            # The profile has no such copies yet. They are two in each pass, and each reads and writes.
+            # The profile has no such copies yet. There are two in each pass. Each reads and writes, at about half
+            # the rate of a straight copy.
             passes = evidence.samples_per_step / max(1, evidence.profiled_samples) / ran.ranks
-            ms = 1000 * passes * 8 * row.bytes / evidence.bandwidth
+            ms = 1000 * passes * 16 * row.bytes / evidence.bandwidth
             gain = max(gain, 1 / (1 - min(0.9, ms / sum(evidence.phases.values()))))
         if gain < _LEAST_GAIN:
             continue

@@ -1,7 +1,6 @@
 """Find what limits a training run, and try the settings that should help before recommending them."""
 
 import contextlib
-import math
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -49,12 +48,8 @@ def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
             course.gather_evidence()
             if side.ok:
                 diagnosis = course.conclude()
-        except (KeyboardInterrupt, OutOfTime) as stop:
+        except KeyboardInterrupt as stop:
             side.interrupt(stop)
-            if isinstance(stop, OutOfTime):
-                raise TrainperfError(
-                    f"budget={trial.options.budget:g} ended before a step was timed. Raise it."
-                ) from None
             raise
         finally:
             result = session.close_trial(spool, trial, side.result)
@@ -89,8 +84,9 @@ class _Course:
     notes: list[str] = field(default_factory=list)
 
     def gather_evidence(self) -> None:
-        session, side, is_strict = self.session, self.side, bool(self.side.trial.options.budget)
-        trial = replace(side.trial, task="diagnose", seconds=(self.end - pauses.clock()) / 4)
+        """The first steps are timed even if that passes the budget, since without them there is nothing to show."""
+        session, side = self.session, self.side
+        trial = replace(side.trial, task="diagnose", seconds=max(1, (self.end - pauses.clock()) / 4))
         try:
             check_before_launch(trial)
         except Unsupported as refusal:
@@ -99,20 +95,17 @@ class _Course:
         job, has_evidence = session.launcher.start(trial, self.folder), (self.folder / OUTCOME_FILE).exists
         outcome = None
         try:
-            with session.until(self.end if is_strict else math.inf):
-                while not job.ended and not has_evidence():
-                    with contextlib.suppress(OutOfTime), session.until(pauses.clock() + 0.5):
-                        outcome = session.watch(job, trial, side.label)
-                    session.check_time()
-            if not is_strict:
+            outcome = session.watch(job, trial, side.label, enough=has_evidence)
+            if not trial.options.budget:
                 self.end = max(self.end, pauses.clock() + _SECONDS_AFTER_START)
             if not job.ended:
+                outcome = None  # a later stage may report more
                 with self._within(_EVIDENCE_SHARE):
                     outcome = session.watch(job, trial, side.label)
-        except (KeyboardInterrupt, OutOfTime) as stop:
+        except KeyboardInterrupt:
             if not has_evidence():
                 raise
-            session.stopped = isinstance(stop, KeyboardInterrupt)
+            session.stopped = True
         finally:
             session.launcher.kill(job)
         side.result = outcome or job.outcome()

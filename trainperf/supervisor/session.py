@@ -154,12 +154,14 @@ class Session(contextlib.ExitStack):
         result.run_id = spool.run_id
         return result
 
-    def watch(self, job: Job, trial: Trial, label: str, spool: Spool | None = None) -> Result:
-        """Wait for a job to end, and end it at its timeout."""
+    def watch(
+        self, job: Job, trial: Trial, label: str, spool: Spool | None = None, enough: Callable[[], bool] = bool
+    ) -> Result:
+        """Wait for a job to end, or to have reported `enough`, and end it at its timeout."""
         offset, timeout = 0, trial.options.timeout
         requested = delivered = pauses.clock()
         self.watcher.progress(label)
-        while not job.ended:
+        while not job.ended and not enough():
             self.check_time()
             self.launcher.wait(_POLL_SECONDS)
             for event, offset in read_events(job.folder, offset):  # noqa: B007, B020
