@@ -164,7 +164,8 @@ def test_diagnose_shows_what_it_has_when_its_budget_ends(session):
 
 
 @pytest.mark.exhaustive
-def test_diagnose_shows_what_it_has_after_ctrl_c():
+def test_diagnose_shows_what_it_has_after_ctrl_c(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(OWN_WAYS.parents[1]))
     process = start(
         "diagnose", "recipe=custom", f"recipe.target={OWN_WAYS}:stalling", "budget=600", "--json", "out.json"
     )
