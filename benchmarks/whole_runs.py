@@ -129,13 +129,13 @@ def predictions():
             for split, part in zip(("train", "val"), parts, strict=True):
                 Path(scratch, name, split).symlink_to(photos() / part)
         projects = {
-            "a table": script("table", "--epochs", 10),
+            "a table": script("table", "--epochs", 6),
             "padded text": script("text", "--samples", 1200),
-            "mostly validation": script("jpegs", "--data", f"{scratch}/swapped", "--epochs", 6),
-            "short epochs": script("jpegs", "--data", f"{scratch}/small", "--epochs", 40, "--workers", 2),
+            "mostly validation": script("jpegs", "--data", f"{scratch}/swapped", "--epochs", 4),
+            "short epochs": script("jpegs", "--data", f"{scratch}/small", "--epochs", 20, "--workers", 2),
         }
         for title, words in projects.items():
-            found = command("diagnose", "budget=30", program=[sys.executable, *words])
+            found = command("diagnose", program=[sys.executable, *words])
             real, shares = wall_seconds(words), found["run_shares"]
             parts = ", ".join(f"{part} {share:.0%}" for part, share in shares.items() if share >= 0.05)
             error = found["run_seconds"] / real - 1

@@ -29,8 +29,9 @@ _BUDGET, _ROUNDS = 50, 3
 _REPORT_SECONDS = 1.5
 # Without a budget of the user's, a project that is slow to start still gets this long for the rest.
 _SECONDS_AFTER_START = 35
-# Of the time that is left, for the evidence on the step once its first part is there, and then for the survey.
-_EVIDENCE_SHARE, _SURVEY_SHARE = 0.6, 0.6
+# Of the time that is left, for the evidence on the step once its first part is there.
+_EVIDENCE_SHARE = 0.5
+_SURVEY_SECONDS = 8
 # So few rounds cannot tell a smaller gain from noise.
 _LEAST_GAIN, _LEAST_IN_EVERY_ROUND = 1.08, 1.02
 
@@ -164,8 +165,8 @@ class _Course:
     def _survey(self) -> WholeRun | None:
         run, side = None, Side(self.side.trial, "timing validation and the rest of the run")
         if not self.session.stopped:
-            with tempfile.TemporaryDirectory(dir=self.folder) as folder, self._within(_SURVEY_SHARE):
-                run = survey(self.session, side, Path(folder), min(6, self.session.seconds_left() / 3))
+            with tempfile.TemporaryDirectory(dir=self.folder) as folder, self._within(1):
+                run = survey(self.session, side, Path(folder), min(_SURVEY_SECONDS, self.session.seconds_left() / 3))
         if not side.ok:
             self.notes.append(not_surveyed(side.result.reason))
         elif not run:

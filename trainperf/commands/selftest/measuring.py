@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainperf import metrics, pauses
@@ -25,6 +26,7 @@ _PRODUCTS, _MORE_PRODUCTS = 10, 15
 _BENCH_SECONDS = {"cpu": 25, "cuda": 45}
 # These checks look for a figure that is wrong in kind, on a machine that may be busy. The benchmarks give precision.
 _SPEED_TOLERANCE, _MEMORY_TOLERANCE = 0.15, 0.05
+_TRIES = 3
 _BALLAST_MB = {"cpu": 64, "cuda": 256}
 
 
@@ -45,13 +47,11 @@ class Measuring:
         return PASSED if is_right else FAILED, detail
 
     def bench_agrees_with_a_stopwatch(self) -> tuple[str, str]:
-        before = self._stopwatch()
-        return self._against_stopwatch(self._bench.rows[0].samples_per_s or 0, before)
+        return self._against_stopwatch(lambda: self._bench.rows[0].samples_per_s or 0)
 
     def run_agrees_with_a_stopwatch(self) -> tuple[str, str]:
-        before = self._stopwatch()
-        result = finished(self.session, self._busy("train", _PRODUCTS).with_options(max_steps=80), "run")
-        return self._against_stopwatch(result.metrics[metrics.SAMPLES_PER_S], before)
+        trial = self._busy("train", _PRODUCTS).with_options(max_steps=80)
+        return self._against_stopwatch(lambda: finished(self.session, trial, "run").metrics[metrics.SAMPLES_PER_S])
 
     def memory_matches_the_allocator(self) -> tuple[str, str]:
         result = finished(self.session, self._ballast(), "memory")
@@ -103,9 +103,16 @@ class Measuring:
     def _stopwatch(self) -> float:
         return finished(self.session, self._busy("stopwatch", _PRODUCTS), "stopwatch").metrics[metrics.SAMPLES_PER_S]
 
-    def _against_stopwatch(self, rate: float, before: float) -> tuple[str, str]:
-        """The machine may have changed its pace in between, so the stopwatch is read before and after."""
-        low, high = sorted((before, self._stopwatch()))
-        is_right = (1 - _SPEED_TOLERANCE) * low <= rate <= (1 + _SPEED_TOLERANCE) * high
-        detail = f"It gave {rate:,.0f} samples/s. A synchronised stopwatch gave {low:,.0f} and {high:,.0f}."
-        return PASSED if is_right else FAILED, detail
+    def _against_stopwatch(self, measure: Callable[[], float]) -> tuple[str, str]:
+        """The machine may change its pace in between, so the stopwatch is read before and after.
+
+        A shared machine does so from second to second, and a figure that is wrong in kind is wrong on every try.
+        """
+        after = self._stopwatch()
+        for _ in range(_TRIES):
+            before, rate, after = after, measure(), self._stopwatch()
+            low, high = sorted((before, after))
+            detail = f"It gave {rate:,.0f} samples/s. A synchronised stopwatch gave {low:,.0f} and {high:,.0f}."
+            if (1 - _SPEED_TOLERANCE) * low <= rate <= (1 + _SPEED_TOLERANCE) * high:
+                return PASSED, detail
+        return FAILED, detail

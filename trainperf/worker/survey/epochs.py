@@ -18,7 +18,7 @@ from trainperf.trainer.lightning_internals import wrap
 from trainperf.trainer.rehearsal import Done
 
 # By then the monitor has measured the memory.
-WARMUP_STEPS = 3
+_WARMUP_STEPS = 3
 _WARMUP_BATCHES = 2
 _LEAST_TIMED = 2  # steps or batches, beyond an epoch's first
 _MOST_EPOCHS, _MOST_COMPILING_EPOCHS = 30, 4
@@ -94,7 +94,7 @@ class ShortEpochs(Callback):
             self._first_step_done, self._next_look = pauses.clock(), _whole_bursts(_LEAST_TIMED, self._workers())
         if self.trainer.is_last_batch:
             return
-        if not self._is_warm and self.monitor.steps >= WARMUP_STEPS:
+        if not self._is_warm and self.monitor.steps >= _WARMUP_STEPS:
             self._cut_epoch()
         elif self._is_warm and later_steps >= self._next_look:
             self._next_look = _whole_bursts(1.25 * later_steps, self._workers())
@@ -136,7 +136,7 @@ class ShortEpochs(Callback):
             return
         if not self._is_warm or (self._longest(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
             self.warmup += [*self.timed, epoch]
-            self.timed, self._is_warm = [], self.monitor.steps >= WARMUP_STEPS
+            self.timed, self._is_warm = [], self.monitor.steps >= _WARMUP_STEPS
             self.monitor.probes = not self._is_warm
             self.held, self._warm_since = [self._holding()], pauses.clock()
             self.watch.take()

@@ -17,7 +17,7 @@ from trainperf.whole_run import LONG_RUN_SECONDS, Hook, Pace, WholeRun
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
 from trainperf.worker.survey import chores, prediction
-from trainperf.worker.survey.epochs import WARMUP_STEPS, Epoch, ShortEpochs
+from trainperf.worker.survey.epochs import Epoch, ShortEpochs
 from trainperf.worker.tasks.timing import pilot_result
 
 _SECONDS = 4.0
@@ -28,7 +28,7 @@ def survey(worker: Worker, saves: bool = True) -> None:
     began = pauses.clock()
     workload = worker.build()
     start_s = worker.parked.seconds_to_fit if worker.parked else pauses.clock() - began
-    trainer = worker.attach_for_timing(workload, WARMUP_STEPS + 1, validates=True)
+    trainer = worker.attach_for_timing(workload, validates=True)
     monitor, short = trainer.trainperf.monitor, ShortEpochs(trainer, worker.trial.seconds or _SECONDS)
     hooks: dict[str, Hook] = {}
     saving: list[chores.Saving] = []
