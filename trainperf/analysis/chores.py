@@ -1,9 +1,8 @@
 """Advice on what takes a run's time besides its steps."""
 
 import math
-import os
 
-from trainperf.analysis.findings import Finding
+from trainperf.analysis.findings import Finding, short_line
 from trainperf.applied import Applied
 from trainperf.whole_run import Hook, WholeRun
 
@@ -88,7 +87,7 @@ def _callbacks(run: WholeRun) -> list[Finding]:
     findings = []
     for name in [name for name in shares if shares[name] > _LEAST_SHARE] or [max(shares, key=lambda n: shares[n])]:
         top, share = by_class[name][0], shares[name]
-        line = None if top.is_progress_bar or not top.line else top.line.removeprefix(os.getcwd() + os.sep)
+        line = None if top.is_progress_bar else short_line(top.line)
         if top.is_progress_bar:
             text = f"The progress bar takes {share:.0%} of the run. "
             text += f"Try {name}(refresh_rate=50) as a callback, or Trainer(enable_progress_bar=False)."

@@ -154,7 +154,7 @@ def _lost(layouts: list[LayerLayout]) -> list[LayerLayout]:
     return [row for i, row in enumerate(layouts) if row.lost and any(later.convolution for later in layouts[i + 1 :])]
 
 
-def _short(line: str | None) -> str | None:
+def short_line(line: str | None) -> str | None:
     return line and line.removeprefix(os.getcwd() + os.sep)
 
 
@@ -165,8 +165,8 @@ def faults_in_code(
     faults = _layout_faults(evidence, shares, result.ran) + _leaks(evidence, run)
     if result.ran.on_gpu:
         for line, count in evidence.syncs.items():
-            text = f"{_short(line)} waits for the GPU {count} times in each step. Keep the value as a tensor."
-            faults.append(Finding(message=text, line=_short(line)))
+            text = f"{short_line(line)} waits for the GPU {count} times in each step. Keep the value as a tensor."
+            faults.append(Finding(message=text, line=short_line(line)))
     if evidence.recompiles:
         faults.append(Finding(message=f"It compiled {evidence.recompiles} more times after the warm-up: shapes vary."))
     return faults
@@ -199,11 +199,11 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
         when = "" if ran.channels_last else "With channels_last=true, "
         text = f"{when}{name} ({row.type}) drops channels-last: it takes NHWC and returns {row.returns}, "
         text += f"so {row.bytes / 2**20:.3g} MB are reordered there and again at the next convolution. Replace it."
-        line = _short(copies[name].line) if name in copies else None
+        line = short_line(copies[name].line) if name in copies else None
         faults.append(Finding(message=text, module=name, gain=gain, line=line))
     for copy in costly:
         if copy.line or not has_named_fault:
-            line = _short(copy.line)
+            line = short_line(copy.line)
             place = f" at {line}" if line else ""
             text = f"{copy.module} makes a hidden copy of a transposed or sliced tensor{place}: "
             text += f"{copy.mb:.3g} MB and {copy.ms:.3g} ms a step, backward pass included."

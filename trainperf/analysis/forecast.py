@@ -7,7 +7,7 @@ from trainperf.analysis.stats import Estimate
 from trainperf.whole_run import WholeRun
 
 # A gain that rests on a single round has no interval. From here on, no round has been seen to stray so far.
-_EVIDENT = 1.3
+EVIDENT = 1.3
 
 
 @dataclass(kw_only=True)
@@ -20,7 +20,7 @@ class Forecast:
     @property
     def is_shown(self) -> bool:
         low = self.recurring.low
-        return self.recurring.value >= _EVIDENT if low is None else low > 1
+        return self.recurring.value >= EVIDENT if low is None else low > 1
 
 
 def forecast(step_seconds: float, step_gain: Estimate, surveys: list[tuple[WholeRun, WholeRun]]) -> Forecast:

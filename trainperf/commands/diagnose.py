@@ -154,10 +154,7 @@ class _Course:
     def _within(self, share: float) -> Iterator[None]:
         """Of the time that is left. Neither its end nor Ctrl-C loses what has been found."""
         try:
-            with (
-                contextlib.suppress(OutOfTime),
-                self.session.until(pauses.clock() + share * (self.end - pauses.clock())),
-            ):
+            with self.session.attempt(share * (self.end - pauses.clock())):
                 yield
         except KeyboardInterrupt:
             self.session.stopped = True

@@ -185,6 +185,12 @@ class Session(contextlib.ExitStack):
         finally:
             self.deadline = before
 
+    @contextlib.contextmanager
+    def attempt(self, seconds: float) -> Iterator[None]:
+        """What is under way after that long is given up, and the caller goes on."""
+        with contextlib.suppress(OutOfTime), self.until(pauses.clock() + seconds):
+            yield
+
     def seconds_left(self) -> float:
         return self.deadline - pauses.clock()
 

@@ -33,6 +33,14 @@ from trainperf.trainer.probe import Probe, note_what_ran
 _PROBE_STEP = 2
 
 
+def batch_loss(trainer: Any, outputs: Any) -> torch.Tensor | None:
+    """From what `on_train_batch_end` is given. Lightning has divided it by the number of batches in a step."""
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+    if not torch.is_tensor(loss) or loss.numel() != 1:
+        return None
+    return loss.detach().reshape(()).float() * trainer.accumulate_grad_batches
+
+
 @dataclass(eq=False)
 class Monitor(Callback):
     """Lightning calls a callback's hooks by name, so this one serves a Trainer of either import."""
@@ -163,10 +171,8 @@ class Monitor(Callback):
             self.mark("forward")
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-        if torch.is_tensor(loss) and loss.numel() == 1:
-            # Lightning has divided it by the number of batches in a step.
-            self._step_losses.append(loss.detach().reshape(()).float() * trainer.accumulate_grad_batches)
+        if (loss := batch_loss(trainer, outputs)) is not None:
+            self._step_losses.append(loss)
 
     def _batch_finished(self) -> None:
         """Called once every hook has run, so that only loading lies between this and the next batch."""

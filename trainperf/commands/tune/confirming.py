@@ -1,6 +1,5 @@
 """Measure the winner again. The figure that won the search is the luckiest of many, so it is not the one to report."""
 
-import contextlib
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,6 @@ from trainperf.analysis.stats import Estimate
 from trainperf.commands.bench import bench_sides
 from trainperf.commands.survey import survey
 from trainperf.commands.tune.candidates import Candidate, Search
-from trainperf.errors import OutOfTime
 from trainperf.supervisor.rounds import Side
 from trainperf.whole_run import WholeRun
 
@@ -40,7 +38,7 @@ def confirm(search: Search, end: float, grace: float) -> Confirmation:
     surveys: list[tuple[WholeRun, WholeRun]] = []
     if pair[0].survey and pair[1].survey:
         surveys.append((pair[0].survey, pair[1].survey))
-        with contextlib.suppress(OutOfTime), session.until(pauses.clock() + _SURVEY_SHARE * (end - pauses.clock())):
+        with session.attempt(_SURVEY_SHARE * (end - pauses.clock())):
             _survey_again(search, surveys)
     now = pauses.clock()
     sides = [

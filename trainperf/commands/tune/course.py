@@ -7,6 +7,7 @@ from typing import Any
 
 from trainperf import pauses
 from trainperf.analysis import space, stats
+from trainperf.analysis.forecast import EVIDENT
 from trainperf.analysis.tuning import Tuning
 from trainperf.commands.diagnose import examine
 from trainperf.commands.tune import confirming, fitting
@@ -27,8 +28,6 @@ _USABLE = 0.95
 _REPORT_SECONDS, _CONFIRM_SECONDS = 3, 30
 # Of the time after the diagnosis, for the search: once there is a winner to vet, one that needs seeds, or none.
 _SEARCH_SHARE, _SEARCH_SHARE_BEFORE_SEEDS, _SEARCH_SHARE_EMPTY_HANDED = 0.62, 0.45, 0.85
-# A search's gain from here on stands even if no time is left to measure it again.
-_EVIDENT = 1.3
 
 
 def check_request(trial: Trial, choices: dict[str, list[Any]]) -> None:
@@ -121,12 +120,8 @@ class _Tuner:
             needed = max(needed, 2 * self.budget)
         return 60 * math.ceil((self._start_seconds + needed) / 60)
 
-    def _within(self, share: float) -> contextlib.ExitStack:
-        """A share of the time that is left. What is under way when it ends is given up."""
-        stack = contextlib.ExitStack()
-        stack.enter_context(contextlib.suppress(OutOfTime))
-        stack.enter_context(self.session.until(pauses.clock() + share * (self.end - pauses.clock())))
-        return stack
+    def _within(self, share: float) -> contextlib.AbstractContextManager[None]:
+        return self.session.attempt(share * (self.end - pauses.clock()))
 
     def _say(self, text: str) -> None:
         self.session.watcher.say(f"[{pauses.clock() - self.started:3.0f} s] {text}")
@@ -243,7 +238,7 @@ class _Tuner:
             return f"it is {row.status}: {row.notes[0]}"
         if not forecast:
             self.cut_short.append("measuring the winner again")
-            return None if self.search.best.speedup >= _EVIDENT else "no time was left to measure it again"
+            return None if self.search.best.speedup >= EVIDENT else "no time was left to measure it again"
         if forecast.is_shown:
             return None
         value, low, high = forecast.recurring

@@ -49,7 +49,7 @@ class Plan:
                 continue
             is_followed = name != TOGETHER and set(self.left()) - passed - {COMPILE}
             seconds = min(left, max(_STAGE_SHARE * left, 4 * least)) if is_followed else left
-            with contextlib.suppress(OutOfTime), self.search.session.until(pauses.clock() + seconds):
+            with self.search.session.attempt(seconds):
                 self._run(name)
 
     def seconds_needed(self) -> float:

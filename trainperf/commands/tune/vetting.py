@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trainperf import pauses
 from trainperf.analysis.gate import ARITHMETIC, Check
 from trainperf.analysis.search import apportioned
 from trainperf.analysis.space import SEARCHED
@@ -39,7 +38,7 @@ class Vetting:
         search = self.search
         self.quality = self.unchecked(search.best)
         needs_seeds = "precision" in self._suspects(search.best)
-        with self._within(_PROOF_SHARE if needs_seeds else 1):
+        with search.session.attempt((_PROOF_SHARE if needs_seeds else 1) * search.session.seconds_left()):
             self.sameness.settle(self.without)
         winner = search.best
         self.quality = self.unchecked(winner)
@@ -72,12 +71,6 @@ class Vetting:
             reduced.added = apportioned(kept, [], reduced.changes)
         return reduced if search.fits(reduced) else None
 
-    def _within(self, share: float) -> contextlib.ExitStack:
-        session, stack = self.search.session, contextlib.ExitStack()
-        stack.enter_context(contextlib.suppress(OutOfTime))
-        stack.enter_context(session.until(pauses.clock() + share * session.seconds_left()))
-        return stack
-
     def _suspects(self, candidate: Candidate) -> list[str]:
         baseline = self.search.baseline
         return [key for key in ARITHMETIC if candidate.changes.get(key) != baseline.changes.get(key)]
@@ -93,10 +86,9 @@ class Vetting:
         """What is proved equal to the baseline serves in its place: it is faster, and draws the same random numbers."""
         unproved, baseline = self._unproved(candidate), self.search.baseline
         proved = self.without(candidate, unproved) if unproved else None
-        if (
-            proved and "precision" in unproved and self._suspects(proved)
-        ):  # so far only within that precision's rounding
-            with self._within(0.3):
+        # So far the rest has been compared only within that precision's rounding.
+        if proved and "precision" in unproved and self._suspects(proved):
+            with self.search.session.attempt(0.3 * self.search.session.seconds_left()):
                 self.sameness.prove(proved)
             return baseline if self._unproved(proved) else proved
         return proved or baseline

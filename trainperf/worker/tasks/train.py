@@ -1,6 +1,5 @@
 """The tasks that train and validate. That behind `trainperf run` also saves, and runs the equivalence check."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from trainperf.torch_internals import local
 from trainperf.trainer.amp import skipped_last_step
 from trainperf.trainer.checkpoints import load_checkpoint
 from trainperf.trainer.lightning_internals import limit_validation
+from trainperf.trainer.monitor import batch_loss
 from trainperf.trial import RESUME_FILE, Result
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
@@ -63,9 +63,8 @@ def quality(worker: Worker) -> None:
     most = worker.trial.validation_batches
 
     def keep_loss(trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-        if torch.is_tensor(loss) and loss.numel() == 1 and not skipped_last_step(trainer):
-            losses.append(loss.detach().reshape(()).float() * trainer.accumulate_grad_batches)
+        if (loss := batch_loss(trainer, outputs)) is not None and not skipped_last_step(trainer):
+            losses.append(loss)
 
     worker.attach_for_training(workload, [LambdaCallback(on_train_batch_end=keep_loss)]).counts_from_checkpoint = True
     with ExitStack() as undo:
