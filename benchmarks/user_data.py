@@ -27,7 +27,9 @@ from trainperf.worker import real_run
 
 FASHION = os.environ.get("TRAINPERF_FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 FUSED, CACHED = "transforms=fused", "transforms=fused cache=disk"
-MODEL = "channels_last=true allocator=pooled"
+MODEL = "channels_last=true allocator=pooled fused_optimizer=true"
+# Loading beside the step, each on a core of its own.
+BESIDE = "persistent_workers=true threads=1 workers="
 
 
 def _script(kind, workers, data, settings=""):
@@ -45,7 +47,7 @@ def _script(kind, workers, data, settings=""):
 def _unedited(title, kind, data, settings, workers=(0, 2)):
     contenders = {f"alone, num_workers={count}": _script(kind, count, data) for count in workers}
     contenders |= {text: _script(kind, 0, data, text) for text in settings}
-    rates = side_by_side(contenders, rounds=3, seconds=2, warmup=8)
+    rates = side_by_side(contenders, rounds=4, seconds=2, warmup=12)
     report(title, rates)
     if len(workers) > 1:
         report("The same, over the script with two workers", rates, list(rates)[1])
@@ -64,12 +66,9 @@ def jpegs():
 
 
 def folder():
-    _unedited(
-        "ImageFolder with RandomResizedCrop",
-        "folder",
-        photos(),
-        [FUSED, f"{FUSED} {MODEL}", CACHED, f"{CACHED} {MODEL}"],
-    )
+    uncached = [FUSED, f"{FUSED} {BESIDE}2", f"{FUSED} {BESIDE}2 {MODEL}"]
+    cached = [CACHED, f"{CACHED} {BESIDE}1", f"{CACHED} {BESIDE}1 {MODEL}"]
+    _unedited("ImageFolder with RandomResizedCrop", "folder", photos(), uncached + cached)
 
 
 def _drain(make):

@@ -159,14 +159,16 @@ def _match_strides(param: torch.Tensor, state: dict[str, Any]) -> bool:
     """Fused kernels walk raw memory, so a gradient and the state must lie as their weight does."""
 
     def matched(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if _lies_like(tensor, param) else torch.empty_like(param).copy_(tensor.detach())
+        return torch.empty_like(param).copy_(tensor.detach())
 
+    shape = param.shape
     for key, value in state.items():
-        if torch.is_tensor(value) and value.shape == param.shape and value.dtype == param.dtype:
+        is_alike = isinstance(value, torch.Tensor) and value.shape == shape
+        if is_alike and not _lies_like(value, param) and value.dtype == param.dtype:
             state[key] = matched(value)
-    if param.grad is None or _lies_like(param.grad, param):
+    if (gradient := param.grad) is None or _lies_like(gradient, param):
         return True
-    param.grad = matched(param.grad)
+    param.grad = matched(gradient)
     return _lies_like(param.grad, param)  # not if the weight is a slice with gaps
 
 
@@ -189,5 +191,7 @@ def _place_steps(optimizer: Optimizer) -> None:
 
 
 def _place_step(state: dict[str, Any], device: torch.device) -> None:
-    if "step" in state:
-        state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=device)
+    step = state.get("step")
+    is_placed = isinstance(step, torch.Tensor) and step.dtype == torch.float32 and step.device == device
+    if step is not None and not is_placed:
+        state["step"] = torch.as_tensor(step, dtype=torch.float32, device=device)

@@ -50,7 +50,7 @@ class Transform:
         """Its parameters are a box with the output's size, and a flip."""
         crop = RandomResizedCrop("bilinear", True, (self.size, self.size), (self.min_area, 1), _RATIOS)
         flip = Flip(vertical=False, probability=0.5 if self.flip else 0)
-        return Pipeline((crop, flip), (TO_UNIT_RANGE.then(Normalize.by(self.mean, self.std)),))
+        return Pipeline((crop, flip), (TO_UNIT_RANGE.then(Normalize.by(tuple(self.mean), tuple(self.std))),))
 
 
 def _centred(sizes: np.ndarray, shapes: np.ndarray) -> np.ndarray:

@@ -102,13 +102,13 @@ class Crop(Operation):
         beyond = max(0, -min(tops), -min(lefts), max(tops) + height - images.shape[2])
         beyond = max(beyond, max(lefts) + width - images.shape[3])
         if beyond:
-            images = functional.pad(images, [beyond] * 4, value=self.fill)
+            images = _padded(images, (beyond,) * 4, self.fill)
         if len(images) == 1 or not images.is_cpu:
             corners = zip(images.split(1), tops, lefts, strict=True)
             crops = [_inside(image, (top + beyond, left + beyond, height, width)) for image, top, left in corners]
             return torch.cat(crops) if len(crops) > 1 else crops[0]
         # NumPy copies whole rows of each window, where torch would index every value.
-        windows = np.lib.stride_tricks.sliding_window_view(images.numpy(), self.size, (2, 3))
+        windows = images.unfold(2, height, 1).unfold(3, width, 1).numpy()
         return torch.from_numpy(windows[np.arange(len(images)), :, np.add(tops, beyond), np.add(lefts, beyond)])
 
 
@@ -148,7 +148,9 @@ class Pad(Operation):
         return None, (size[0] + top + bottom, size[1] + left + right)
 
     def apply(self, images: torch.Tensor, parameters: Sequence[None]) -> torch.Tensor:
-        return vision.pad(images, list(self.sides), self.fill, self.mode)
+        if self.mode == "constant":
+            return _padded(images, self.sides, self.fill)
+        return vision.pad(images, list(self.sides), padding_mode=self.mode)
 
 
 @dataclass(frozen=True)
@@ -199,11 +201,14 @@ class Normalize(Operation):
     scale: tuple[float, ...]
     shift: tuple[float, ...]
 
+    # Both are cached, since a pipeline is recognised anew for each batch.
     @classmethod
-    def by(cls, mean: Any, std: Any) -> "Normalize":
-        mean, std = np.broadcast_arrays(np.array(mean, float, ndmin=1), np.array(std, float, ndmin=1))
-        return cls(tuple((1 / std).tolist()), tuple((-mean / std).tolist()))
+    @functools.lru_cache(16)
+    def by(cls, mean: tuple[float, ...], std: tuple[float, ...]) -> "Normalize":
+        means, deviations = np.broadcast_arrays(np.array(mean, float), np.array(std, float))
+        return cls(tuple((1 / deviations).tolist()), tuple((-means / deviations).tolist()))
 
+    @functools.lru_cache(16)  # noqa: B019  # it keeps only a few small tuples alive
     def then(self, later: "Normalize") -> "Normalize":
         scale, shift = np.multiply(self.scale, later.scale), np.multiply(self.shift, later.scale) + later.shift
         return Normalize(tuple(scale.tolist()), tuple(shift.tolist()))
@@ -238,6 +243,17 @@ class Pipeline:
 def _inside(images: torch.Tensor, box: Box) -> torch.Tensor:
     top, left, height, width = box
     return images[..., top : top + height, left : left + width]
+
+
+def _padded(images: torch.Tensor, sides: tuple[int, ...], fill: float) -> torch.Tensor:
+    left, top, right, bottom = sides
+    if not images.is_cpu:
+        return functional.pad(images, [left, right, top, bottom], value=fill)
+    # On small images NumPy takes a fifth of torch's time.
+    count, channels, height, width = images.shape
+    padded = np.full_like(images.numpy(), fill, shape=(count, channels, top + height + bottom, left + width + right))
+    padded[:, :, top : top + height, left : left + width] = images.numpy()
+    return torch.from_numpy(padded)
 
 
 def where(chosen: Sequence[bool], changed: torch.Tensor, images: torch.Tensor) -> torch.Tensor:

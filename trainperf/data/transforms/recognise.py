@@ -70,12 +70,15 @@ def recognise(steps: Sequence[Any], form: Form, is_tv_image: bool = False) -> Re
 
 
 def _converted(so_far: Recognised, name: str, step: Any) -> Recognised | None:
-    form, pipeline = so_far.form, so_far.pipeline
+    form, operations = so_far.form, so_far.pipeline.operations
     is_tensor = form in (Form.BYTES, Form.FLOATS)
-    scaled = replace(so_far, form=Form.FLOATS, pipeline=replace(pipeline, finishing=(ops.TO_UNIT_RANGE,)))
+
+    def as_floats(conversion: ops.Normalize) -> Recognised:
+        return replace(so_far, form=Form.FLOATS, pipeline=Pipeline(operations, (conversion,)))
+
     match name:
         case "ToTensor" if not is_tensor and torch.get_default_dtype() == torch.float32:
-            return scaled
+            return as_floats(ops.TO_UNIT_RANGE)
         case "PILToTensor" if form is Form.PILLOW:
             return replace(so_far, form=Form.BYTES)
         case "ToImage":
@@ -85,9 +88,7 @@ def _converted(so_far: Recognised, name: str, step: Any) -> Recognised | None:
         case "ToPILImage" if form in (Form.ARRAY, Form.BYTES) and step.mode is None:
             return replace(so_far, form=Form.PILLOW, is_tv_image=False)
         case "ToDtype" | "ConvertImageDtype" if form is Form.BYTES and step.dtype == torch.float32:
-            if getattr(step, "scale", True):
-                return scaled
-            return replace(scaled, pipeline=replace(pipeline, finishing=(ops.Normalize((1.0,), (0.0,)),)))
+            return as_floats(ops.TO_UNIT_RANGE if getattr(step, "scale", True) else ops.Normalize((1.0,), (0.0,)))
         case "ToDtype" if is_tensor and step.dtype == (torch.uint8 if form is Form.BYTES else torch.float32):
             return so_far
         case "Identity":
@@ -168,14 +169,20 @@ def _operations(name: str, step: Any, form: Form) -> list[Operation] | None:
             values = [step.value] if isinstance(step.value, int | float) else step.value
             return [ops.RandomErasing(float(step.p), *_area_and_ratio(step), tuple(map(float, values)))]
         case "Normalize" if form is Form.FLOATS:
-            mean, std = (torch.as_tensor(part, dtype=torch.float64).tolist() for part in (step.mean, step.std))
-            return [ops.Normalize.by(mean, std)] if torch.tensor(std).all() and torch.tensor(mean).dim() < 2 else None
+            mean, std = _per_channel(step.mean), _per_channel(step.std)
+            return [ops.Normalize.by(mean, std)] if all(std) else None
     return None
 
 
 def _pair(size: Any) -> tuple[int, int]:
     height, width = size
     return int(height), int(width)
+
+
+def _per_channel(values: Any) -> tuple[float, ...]:
+    """Raises TypeError for values of more than one dimension."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    return tuple(map(float, listed)) if isinstance(listed, Sequence) else (float(listed),)
 
 
 def _area_and_ratio(step: Any) -> tuple[ops.Range, ops.Range]:
