@@ -1,8 +1,10 @@
 """The files through which a timed process and its supervisor talk during a race."""
 
 import os
+import resource
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 from trainperf import pauses
 
@@ -13,8 +15,13 @@ TICKS_FILE = "ticks.bin"
 _DRAIN_FILE, _DRAINED_FILE = "drain", "drained"
 # The shortest turn in a race for a process whose first steps in each turn are not timed.
 LONG_TURN_SECONDS = 0.25
-# The reading of `pauses.clock`, and the samples so far.
-_TICK = struct.Struct("dd")
+_TICK = struct.Struct("ddd")
+
+
+class Tick(NamedTuple):
+    when: float  # by `pauses.clock`
+    samples: float  # so far
+    faults: float  # the process's page faults so far
 
 
 class Ticker:
@@ -22,7 +29,8 @@ class Ticker:
         self._fd = os.open(folder / TICKS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
     def tick(self, samples: float, when: float | None = None) -> None:
-        os.write(self._fd, _TICK.pack(pauses.clock() if when is None else when, samples))
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        os.write(self._fd, _TICK.pack(pauses.clock() if when is None else when, samples, faults))
 
 
 def count_ticks(folder: Path) -> int:
@@ -32,9 +40,10 @@ def count_ticks(folder: Path) -> int:
         return 0
 
 
-def read_ticks(folder: Path) -> list[tuple[float, float]]:
+def read_ticks(folder: Path) -> list[Tick]:
     count = count_ticks(folder)
-    return list(_TICK.iter_unpack((folder / TICKS_FILE).read_bytes()[: count * _TICK.size])) if count else []
+    whole_ticks = (folder / TICKS_FILE).read_bytes()[: count * _TICK.size] if count else b""
+    return [Tick(*fields) for fields in _TICK.iter_unpack(whole_ticks)]
 
 
 def ask_to_drain(folder: Path) -> None:

@@ -46,6 +46,7 @@ class WholeRun:
     counts: Counts
     start_s: float  # from the start of the command to `fit`
     setup_s: float  # once, within `fit`: loaders, caches, the sanity check, compiling and warming up
+    exit_s: float = 0.0  # for a command: Python's own exit
     loop: Pace  # without the hooks and the loggers
     logging: Pace = field(default_factory=Pace)
     hooks: list[Hook] = field(default_factory=list)
@@ -72,7 +73,7 @@ class WholeRun:
         """Seconds in the whole run."""
         counts = self.counts
         return {
-            "start": self.start_s + self.setup_s,
+            "start": self.start_s + self.setup_s + self.exit_s,
             "steps": self.loop.step * counts.steps,
             "epoch start": self.loop.epoch * counts.epochs,
             "validation": self.loop.validation * counts.validations,

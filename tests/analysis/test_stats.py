@@ -52,6 +52,29 @@ def test_rounds_whose_length_follows_the_noise_keep_the_error_rate():
     assert covered / 300 >= 0.95
 
 
+def faulting_rounds(rng, count, extra_faults=0):
+    """Each page fault costs a step 0.006% more. Without them the speedup is 0.9."""
+    faults = rng.gamma(4, 600, (2, count)) + [[extra_faults], [0]]
+    side, baseline = np.exp(0.03 * noise(rng, "heavy", 2 * count)).reshape(2, -1) / (1 + 6e-5 * faults)
+    return (0.9 * side).tolist(), baseline.tolist(), (faults[0] - faults[1]).tolist()
+
+
+@pytest.mark.parametrize("count", [8, 25])
+def test_allowing_for_luck_narrows_the_interval_and_keeps_the_error_rate(count):
+    rng = np.random.default_rng(5)
+    tries = [faulting_rounds(rng, count) for _ in range(TRIES // 2)]
+    plain = [stats.paired_ratio(side, baseline) for side, baseline, _ in tries]
+    allowed = [stats.paired_ratio(side, baseline, luck=luck) for side, baseline, luck in tries]
+    assert np.mean([holds(estimate, 0.9) for estimate in allowed]) >= 0.945
+    assert np.median([(a.high - a.low) / (p.high - p.low) for a, p in zip(allowed, plain, strict=True)]) < 0.6
+
+
+def test_a_side_that_truly_faults_more_pays_for_it():
+    side, baseline, luck = faulting_rounds(np.random.default_rng(6), 25, extra_faults=3000)
+    assert stats.paired_ratio(side, baseline, luck=luck) == stats.paired_ratio(side, baseline)
+    assert stats.paired_ratio(side, baseline, luck=[0] * 25) == stats.paired_ratio(side, baseline)
+
+
 def test_many_comparisons_share_the_error_rate():
     rng, wrong = np.random.default_rng(1), 0
     for _ in range(500):

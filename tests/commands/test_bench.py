@@ -8,7 +8,7 @@ import psutil
 import pytest
 from helpers import alive, command, custom, start, stored_runs, trial, until
 
-from trainperf.commands.bench import bench_sides
+from trainperf.commands.bench import _extra_faults, bench_sides
 from trainperf.supervisor.race import Runner
 from trainperf.supervisor.rounds import Side, run_round, why_not_together
 from trainperf.ticks import _TICK, TICKS_FILE
@@ -16,13 +16,30 @@ from trainperf.trial import Result
 
 
 def runner(ticks, turns, **options):
-    Path(TICKS_FILE).write_bytes(b"".join(_TICK.pack(when, 8 * i) for i, when in enumerate(ticks)))
+    Path(TICKS_FILE).write_bytes(b"".join(_TICK.pack(when, 8 * i, 100 * i) for i, when in enumerate(ticks)))
     return Runner(Path(), print, bool, turns=turns, **options)
 
 
 def test_frozen_time_is_not_counted():
     # Steps of 0.4 s of thawed time. The first tick is from the warm-up.
     assert runner([5, 10.3, 10.7, 20.1, 20.5], [(10, 11), (20, 21)]).rate() == pytest.approx(8 / 0.4)
+
+
+def test_page_faults_are_counted_from_the_first_turn_on():
+    assert runner([5, 6, 10.3, 10.7, 20.1], [(10, 11), (20, 21)]).faults_per_step() == 100
+
+
+@pytest.mark.parametrize(
+    ("applied", "activations", "is_allowed_for"),
+    [({}, 10, True), ({"allocator": "pooled"}, 10, False), ({}, 11, False)],
+)
+def test_page_faults_are_luck_only_between_sides_that_allocate_alike(applied, activations, is_allowed_for):
+    def side(applied, activations, faults):
+        result = Result(status="ok", applied={"threads": 1} | applied, metrics={"memory/activations_mb": activations})
+        return Side(trial("mlp"), "", result, faults=faults)
+
+    extra = _extra_faults(side(applied, activations, [5, 1]), side({}, 10, [2, 3]))
+    assert extra == ([3, -2] if is_allowed_for else [])
 
 
 def test_steps_that_may_have_gained_from_a_freeze_are_not_timed():

@@ -40,7 +40,7 @@ def forecast(step_seconds: float, step_gain: Estimate, surveys: list[tuple[Whole
     recurring = _ratio(steps, step_gain, [(chores(before), chores(after)) for before, after in surveys])
     if not counts.is_known:
         return Forecast(training=training, recurring=recurring)
-    fixed = first.start_s + first.checkpoint_s * counts.checkpoints
+    fixed = first.start_s + first.exit_s + first.checkpoint_s * counts.checkpoints
     # The least set-up is that of a run which finds the caches filled, as the user's next one will.
     totals = [
         fixed + min(run.setup_s for run in runs) + steps / gain + statistics.fmean(map(chores, runs))

@@ -13,6 +13,8 @@ TIGHT = 0.01
 # Stopping once an interval is tight favours rounds that happened to agree. Spending only this share of the error
 # rate makes up for it at every level of noise; the tests simulate that.
 SEQUENTIAL_ALPHA = 0.6 * ALPHA
+# Luck is allowed for from this many rounds on, unless its mean is this many standard errors from 0.
+_ROUNDS_FOR_LUCK, _NOT_LUCK = 8, 3.0
 
 
 class Estimate(NamedTuple):
@@ -40,10 +42,30 @@ def mean_of(samples: Sequence[float], alpha: float = ALPHA) -> Estimate:
     return _interval(mean, statistics.stdev(samples) / math.sqrt(len(samples)), len(samples) - 1, alpha)
 
 
-def paired_ratio(rates: Sequence[float], baseline: Sequence[float], comparisons: int = 1) -> Estimate:
-    """From rounds in which both were measured, where the rounds went on until `is_tight`."""
+def paired_ratio(
+    rates: Sequence[float], baseline: Sequence[float], comparisons: int = 1, luck: Sequence[float] = ()
+) -> Estimate:
+    """From rounds in which both were measured, where the rounds went on until `is_tight`.
+
+    `luck` holds a figure for each round that sways its ratio, and that is 0 in the long run. The ratio is then read
+    where the figure is 0, as in an analysis of covariance.
+    """
     logs = [math.log(rate / reference) for rate, reference in zip(rates, baseline, strict=False)]
-    return mean_of(logs, SEQUENTIAL_ALPHA / comparisons).exp()
+    alpha = SEQUENTIAL_ALPHA / comparisons
+    if not is_luck(luck):
+        return mean_of(logs, alpha).exp()
+    slope, value = statistics.linear_regression(luck, logs)
+    count, freedom = len(logs), len(logs) - 2
+    unexplained = sum((log - value - slope * figure) ** 2 for log, figure in zip(logs, luck, strict=True)) / freedom
+    leverage = 1 / count + statistics.fmean(luck) ** 2 / (count * statistics.pvariance(luck))
+    return _interval(value, math.sqrt(unexplained * leverage), freedom, alpha).exp()
+
+
+def is_luck(figures: Sequence[float]) -> bool:
+    """Whether there are enough to allow for, and they scatter around 0."""
+    if len(figures) < _ROUNDS_FOR_LUCK:
+        return False
+    return abs(statistics.fmean(figures)) < _NOT_LUCK * statistics.stdev(figures) / math.sqrt(len(figures))
 
 
 def is_tight(ratio: Estimate, rounds: int, width: float = TIGHT) -> bool:

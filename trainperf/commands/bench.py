@@ -20,6 +20,7 @@ _SECONDS_PER_COMPARISON = 60
 # Each side's timed seconds in a round: at first, and the least and the most once the noise is known.
 _FIRST, _SHORTEST, _LONGEST = 0.4, 0.2, 3.0
 _ROUNDS_TO_JUDGE, _FEWEST_ROUNDS = 4, 12
+_TENSOR_MEMORY = (metrics.PEAK_MB, metrics.WEIGHTS_MB, metrics.OPTIMIZER_MB, metrics.ACTIVATIONS_MB)
 
 
 def bench_sides(session: Session, sides: list[Side], started: float, tight: float = stats.TIGHT) -> Comparison:
@@ -99,7 +100,19 @@ def _round_seconds(sides: list[Side]) -> float:
 
 
 def _speedup(side: Side, baseline: Side, comparisons: int) -> stats.Estimate:
-    return stats.paired_ratio(side.rates, baseline.rates, comparisons)
+    return stats.paired_ratio(side.rates, baseline.rates, comparisons, _extra_faults(side, baseline))
+
+
+def _extra_faults(side: Side, baseline: Side) -> list[float]:
+    """For each round, the side's page faults in a step beyond the baseline's. Empty unless only luck sets them apart.
+
+    How often glibc returns memory and faults it in again hangs on where a process's first blocks happened to fall.
+    """
+    first, second = baseline.result, side.result
+    allocate_alike = all(first.metrics.get(name) == second.metrics.get(name) for name in _TENSOR_MEMORY)
+    if first.ran != second.ran or first.ran.on_gpu or not allocate_alike or metrics.ACTIVATIONS_MB not in first.metrics:
+        return []
+    return [faults - reference for faults, reference in zip(side.faults, baseline.faults, strict=False)]
 
 
 def _metrics(side: Side, baseline: Side, comparisons: int) -> dict[str, float]:
@@ -137,6 +150,8 @@ def _row(side: Side, baseline: Side, comparisons: int) -> Row:
     )
     if 0 < len(side.step_seconds) < 100:
         row.notes.append(f"Only {len(side.step_seconds)} batches were timed, so p99 is the slowest of them.")
+    if side is not baseline and stats.is_luck(_extra_faults(side, baseline)):
+        row.notes.append("Both sides allocate alike, so the speedup is read at equal page faults.")
     if side is baseline:
         row.verdict = "baseline"
         row.speedup = row.speedup_low = row.speedup_high = 1.0 if side.ok else None

@@ -72,7 +72,7 @@ class Runner:
         return [(seconds, samples) for seconds, samples in self._all_steps() if samples]
 
     def _all_steps(self) -> list[tuple[float, float]]:
-        ticked = read_ticks(self.folder)
+        ticked = [(tick.when, tick.samples) for tick in read_ticks(self.folder)]
         if self.settle:
             steps = []
             for start, end in self.turns:
@@ -87,6 +87,10 @@ class Runner:
             return earlier[turn] + min(when, self.turns[turn][1]) - starts[turn]
 
         return _differences([(thawed(when), samples) for when, samples in ticked if when > starts[0]])
+
+    def faults_per_step(self) -> float:
+        counts = [tick.faults for tick in read_ticks(self.folder) if tick.when > self.turns[0][0]]
+        return (counts[-1] - counts[0]) / (len(counts) - 1)
 
     def rate(self) -> float:
         steps = self.steps()

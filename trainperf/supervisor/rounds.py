@@ -3,7 +3,7 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Side:
     step_seconds: list[float] = field(default_factory=list)
     # For each round, the logarithm of its rate in the first half over that in the second.
     drifts: list[float] = field(default_factory=list)
+    faults: list[float] = field(default_factory=list)  # for each round, the page faults in a step
     timed_seconds: float = 0.0
     ready_seconds: float = math.inf  # the least that a process took to start and warm up
 
@@ -93,20 +94,35 @@ def run_round(session: Session, sides: list[Side], seconds: float, together: boo
     measured = []
     for group in [sides] if together else [[side] for side in sides]:
         with contextlib.ExitStack() as stack:
-            started = {side: entry for side in group if (entry := stack.enter_context(_frozen(session, side)))}
+            launches: Iterable[_Launch] = (stack.enter_context(_launched(session, side)) for side in group)
+            if _have_cores_of_their_own(group):
+                launches = list(launches)  # they start and warm up at the same time
+            started = {launch.side: (launch.job, runner) for launch in launches if (runner := _frozen(session, launch))}
             race([runner for _, runner in started.values()], seconds)
             for side, (job, runner) in started.items():
                 if not runner.is_alive():
                     side.fail(_outcome(session, side, job))
             if together and not all(side.ok for side in started):
                 return False
-            measured += [(side, runner.rate(), runner.steps()) for side, (_, runner) in started.items() if side.ok]
-    for side, rate, steps in measured:
+            measured += [
+                (side, runner.rate(), runner.steps(), runner.faults_per_step())
+                for side, (_, runner) in started.items()
+                if side.ok
+            ]
+    for side, rate, steps, faults in measured:
         side.rates.append(rate)
+        side.faults.append(faults)
         side.drifts.append(_drift(steps))
         side.timed_seconds += sum(seconds for seconds, _ in steps)
         side.step_seconds += [seconds for seconds, _ in steps] if side.infers else []
     return True
+
+
+def _have_cores_of_their_own(sides: list[Side]) -> bool:
+    applied = [side.result.ran for side in sides if side.result.applied]
+    if len(applied) < len(sides) or any(ran.on_gpu or ran.compile != "none" for ran in applied):
+        return False
+    return sum(ran.devices * (ran.threads + (ran.workers or 0)) for ran in applied) <= machine.cores()
 
 
 def _drift(steps: list[tuple[float, float]]) -> float:
@@ -123,34 +139,44 @@ def _outcome(session: Session, side: Side, job: Job) -> Result:
     return Result(status="timeout", reason=f"A round was still running after timeout={side.trial.options.timeout:g} s.")
 
 
+@dataclass
+class _Launch:
+    side: Side
+    job: Job
+    requested: float
+
+
 @contextlib.contextmanager
-def _frozen(session: Session, side: Side) -> Iterator[tuple[Job, Runner] | None]:
-    launcher, timeout = session.launcher, side.trial.options.timeout
+def _launched(session: Session, side: Side) -> Iterator[_Launch]:
     with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch:
         task = "inference_timed" if side.infers else "timed_steps" if side.steps_only else "timed"
-        job = launcher.start(replace(side.trial, task=task), Path(scratch))
-        runner, requested = None, pauses.clock()
-
-        def is_alive() -> bool:
-            session.check_time()
-            launcher.wait(0)
-            spent = runner.seconds if runner else seconds_running(job, side.trial, requested)
-            return not job.ended and not (timeout and spent > timeout)
-
+        job = session.launcher.start(replace(side.trial, task=task), Path(scratch))
         try:
-            ready = None
-            while ready is None and is_alive():
-                launcher.wait(0.01)
-                ready = next((event["ready"] for event, _ in read_events(job.folder, 0) if "ready" in event), None)
-            if ready is None:
-                side.fail(_outcome(session, side, job))
-                yield None
-                return
-            side.ready_seconds = min(side.ready_seconds, pauses.clock() - requested)
-            runner = Runner(job.folder, job.signal, is_alive, **ready)
-            runner.freeze()
-            # A latency is a step within one turn, never one that was frozen half-way.
-            runner.settle = max(runner.settle, side.infers)
-            yield job, runner
+            yield _Launch(side, job, pauses.clock())
         finally:
-            launcher.kill(job)
+            session.launcher.kill(job)
+
+
+def _frozen(session: Session, launch: _Launch) -> Runner | None:
+    """Once it has warmed up. None if it failed before that."""
+    side, job, launcher = launch.side, launch.job, session.launcher
+    runner, ready, timeout = None, None, side.trial.options.timeout
+
+    def is_alive() -> bool:
+        session.check_time()
+        launcher.wait(0)
+        spent = runner.seconds if runner else seconds_running(job, side.trial, launch.requested)
+        return not job.ended and not (timeout and spent > timeout)
+
+    while ready is None and is_alive():
+        launcher.wait(0.01)
+        ready = next((event["ready"] for event, _ in read_events(job.folder, 0) if "ready" in event), None)
+    if ready is None:
+        side.fail(_outcome(session, side, job))
+        return None
+    side.ready_seconds = min(side.ready_seconds, pauses.clock() - launch.requested)
+    runner = Runner(job.folder, job.signal, is_alive, **ready)
+    runner.freeze()
+    # A latency is a step within one turn, never one that was frozen half-way.
+    runner.settle = max(runner.settle, side.infers)
+    return runner

@@ -18,7 +18,7 @@ def race(search: Search, rivals: list[Candidate], holder: Candidate | None = Non
     """
     holder = holder or search.best
     entrants = [entrant for entrant in (holder, *_with_a_chance(search, rivals, holder)) if entrant.side.ok]
-    sides = {entrant: replace(entrant.side, rates=[], drifts=[], timed_seconds=0) for entrant in entrants}
+    sides = {entrant: replace(entrant.side, rates=[], drifts=[], faults=[], timed_seconds=0) for entrant in entrants}
     alive = [entrant for entrant in entrants if search.fits(entrant)]
     scores: dict[Candidate, float] = {}
     if len(entrants) > 1:

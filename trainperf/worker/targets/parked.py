@@ -1,5 +1,6 @@
 """What a script passed to `fit`, as the workload of each trial."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from trainperf.worker.targets.workload import Workload
 
 _DATA = ("train_dataloaders", "val_dataloaders", "datamodule")
 _HOST = torch.device("cpu")
+# Python collects its garbage three times as it exits, and frees every module. That takes as long as about this many
+# collections. A trial cannot time it, since the script's finalizers must not run.
+_COLLECTIONS_IN_AN_EXIT = 5
 
 
 class Parked:
@@ -46,7 +50,10 @@ class Parked:
         self._random = self._random_after_setup = random_state()
         if sets_up_data and isinstance(trainer.strategy, package.strategies.SingleDeviceStrategy):
             self._set_up_data()
-        self.seconds_to_fit = seconds + pauses.clock() - began
+        at_fit = pauses.clock()
+        self.seconds_to_fit = seconds + at_fit - began
+        gc.collect()
+        self.seconds_to_exit = _COLLECTIONS_IN_AN_EXIT * (pauses.clock() - at_fit)
 
     def settings(self, asked: Settings) -> Settings:
         settings = rescue.settings_for(self.trainer, asked)

@@ -96,6 +96,7 @@ def _predict(
         counts=counts,
         start_s=start_s,
         setup_s=prediction.one_off_seconds(short.before_training, short.warmup, short.timed),
+        exit_s=worker.parked.seconds_to_exit if worker.parked else 0,
         loop=paces[LOOP],
         logging=logging,
         hooks=[hook for hook in hooks.values() if hook.pace != Pace()],
