@@ -53,7 +53,7 @@ class Classifier(lightning.LightningModule):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="holds train/ and val/, each with a folder for each class")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=14)
     parser.add_argument("--workers", type=int, default=0)
     args = parser.parse_args()
 

@@ -30,7 +30,7 @@ class Mlp(lightning.LightningModule):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=45)
     args = parser.parse_args()
 
     lightning.seed_everything(0)

@@ -54,7 +54,7 @@ def test_rounds_whose_length_follows_the_noise_keep_the_error_rate():
 
 def faulting_rounds(rng, count, extra_faults=0):
     """Each page fault costs a step 0.006% more. Without them the speedup is 0.9."""
-    faults = rng.gamma(4, 600, (2, count)) + [[extra_faults], [0]]
+    faults = rng.gamma(4, 600, (2, count)) + np.array([[extra_faults], [0]])
     side, baseline = np.exp(0.03 * noise(rng, "heavy", 2 * count)).reshape(2, -1) / (1 + 6e-5 * faults)
     return (0.9 * side).tolist(), baseline.tolist(), (faults[0] - faults[1]).tolist()
 

@@ -78,7 +78,7 @@ class Search:
 
     def candidate(self, changes: Changes) -> Candidate:
         """It is surveyed once, which shows whether it works, its memory, and roughly its speed."""
-        changes = {key: value for key, value in changes.items() if value != self._starting_value(key)}
+        changes = self.real_changes(changes)
         if known := next((candidate for candidate in self.tried if candidate.changes == changes), None):
             return known
         self.session.check_time()
@@ -111,6 +111,9 @@ class Search:
         start = pauses.clock()
         pilot(self.session, side, spool.folder)
         candidate.seconds = pauses.clock() - start
+
+    def real_changes(self, changes: Changes) -> Changes:
+        return {key: value for key, value in changes.items() if value != self._starting_value(key)}
 
     def _starting_value(self, key: str) -> Any:
         """The value at which a setting is no change: the one that the user gave, or else the project's own."""

@@ -73,7 +73,7 @@ class Plan:
         """Less those that came with the suggested settings, or that have lost already."""
         search, lost = self.search, [candidate.changes for candidate in self.search.beaten]
         moves = [move for move in search.moves(key) if not move.items() <= self.together.items()]
-        return [move for move in moves if search.best.changes | move not in lost]
+        return [move for move in moves if search.real_changes(search.best.changes | move) not in lost]
 
     def _least_seconds(self, name: str) -> float:
         best = self.search.best

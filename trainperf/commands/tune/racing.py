@@ -85,8 +85,13 @@ def _score(
     rival.rate = statistics.geometric_mean(sides[rival].rates)
     gain = _credit(search, rival, yardstick, statistics.geometric_mean([rate / other for rate, other in pairs]))
     if not defends:
-        return math.log(gain)
+        return math.log(lean_gain(rival, yardstick))
     return math.log(gain / (LEAST_RISKY_GAIN if _is_risky(rival, yardstick) else LEAST_GAIN))
+
+
+def lean_gain(rival: Candidate, holder: Candidate) -> float:
+    """The gain of a rival that has fewer settings than the holder. One that is rid of a risk may be a little slower."""
+    return (rival.gain or 0) * (LEAST_RISKY_GAIN if _is_risky(holder, rival) else 1)
 
 
 def _credit(search: Search, rival: Candidate, yardstick: Candidate, step_gain: float) -> float:

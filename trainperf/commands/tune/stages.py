@@ -1,10 +1,13 @@
 """The stages of the search: all that the diagnosis suggests at once, then taking away, then each setting left."""
 
+import contextlib
+
 from trainperf.analysis import space
 from trainperf.analysis.search import Added, apportioned
 from trainperf.analysis.space import Changes
 from trainperf.commands.tune.candidates import Candidate, Search, memory_factor
-from trainperf.commands.tune.racing import race
+from trainperf.commands.tune.racing import lean_gain, race
+from trainperf.errors import OutOfTime
 from trainperf.trial import overrides
 
 
@@ -41,7 +44,8 @@ def _working(search: Search, base: Changes, changes: Changes) -> Candidate:
 def take_away(search: Search, together: Changes) -> None:
     """Time the settings without each of these, and leave out those that the run is no slower without."""
     whole = search.candidate(together | search.best.changes)
-    keys = [key for key in together if key in whole.changes]
+    # The precision won against the baseline, in a race too short to tell what it adds to the rest.
+    keys = [key for key in whole.changes if key in together or (key == "precision" and key not in search.choices)]
     if not search.fits(whole) or not keys or len(whole.changes) == 1:  # a single setting has had its race
         return
     rivals = {key: search.candidate(whole.without(key)) for key in keys}
@@ -54,12 +58,13 @@ def take_away(search: Search, together: Changes) -> None:
         for key, rival in rivals.items()
         if rival.gain
     ]
-    idle = [key for key, rival in rivals.items() if rival.side.ok and (rival.gain or 0) >= 1]
+    idle = [key for key, rival in rivals.items() if rival.side.ok and lean_gain(rival, whole) >= 1]
     for key in rivals.keys() - idle:
         rivals[key].outcome = f"{overrides({key: whole.changes[key]})} stays"
     # Two settings may each be idle only because the other does the same work.
-    if len(idle) > 1 and search.fits(bare := search.candidate(whole.without(*idle))):
-        leanest = race(search, [bare], leanest, defends=False)
+    with contextlib.suppress(OutOfTime):  # what has been measured so far stands
+        if len(idle) > 1 and search.fits(bare := search.candidate(whole.without(*idle))):
+            leanest = race(search, [bare], leanest, defends=False)
     if whole is search.best:
         earlier = whole.added
         search.adopt(leanest)
