@@ -23,7 +23,7 @@ from trainperf import machine
 
 
 def expert(words, budget):
-    """Channels-last, a fused optimizer and bf16 where there are instructions; then the best workers and threads."""
+    """Channels-last and a fused optimizer; the best workers and threads; bf16 and compiling only where they help."""
 
     def contender(chosen, step):
         def fit(original, trainer, *project):
@@ -37,12 +37,16 @@ def expert(words, budget):
         rates = side_by_side(contenders, rounds=1, seconds=1.5, warmup=8)
         return [statistics.geometric_mean(own) for own in rates.values()]
 
-    usual = {"channels_last": True, "fused": True, "precision": "bf16-mixed" if machine.cpu_supports("bf16") else None}
+    def fastest(options):
+        rates = rates_of(options)
+        return options[rates.index(max(rates))]
+
+    usual = {"channels_last": True, "fused": True}
     cores = machine.cores()
     pairs = itertools.product(sorted({0, cores // 2, cores}), sorted({max(1, cores // 2), cores}))
-    options = [usual | {"workers": workers, "threads": threads} for workers, threads in pairs]
-    rates = rates_of(options)
-    best = options[rates.index(max(rates))]
+    best = fastest([usual | {"workers": workers, "threads": threads} for workers, threads in pairs])
+    if machine.cpu_supports("bf16"):
+        best = fastest([best, best | {"precision": "bf16-mixed"}])
     eager, compiled = rates_of([best, best | {"compile": "default"}])
     return [best, best | {"compile": "default"}] if compiled > 1.03 * eager else [best]
 

@@ -1,6 +1,7 @@
 """The settings that `tune` has tried, and what each would cost in the user's run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -72,6 +73,8 @@ class Search:
     beaten: set[Candidate] = field(default_factory=set)
     # Seconds that `cache=disk`, say, cost the first time. Later trials find the caches warm.
     one_off: dict[str, float] = field(default_factory=dict)
+    # Told who is ahead of the best settings, after each round of a race.
+    on_lead: Callable[[Candidate], None] = lambda leader: None
     baseline: Candidate = field(init=False)
     best: Candidate = field(init=False)
     _surveys: bool = True

@@ -26,6 +26,8 @@ _MB = 2**20
 # The share of `memory_budget` that is used. The rest is for batches that are larger than those tried.
 _USABLE = 0.95
 _REPORT_SECONDS, _CONFIRM_SECONDS = 3, 30
+# From then on, the first answer does not wait for the end of a close race.
+_PATIENCE_SECONDS = 40
 # Of the time after the diagnosis, for the search: once there is a winner to vet, one that needs seeds, or none.
 _SEARCH_SHARE, _SEARCH_SHARE_BEFORE_SEEDS, _SEARCH_SHARE_EMPTY_HANDED = 0.62, 0.45, 0.85
 
@@ -101,7 +103,7 @@ class _Tuner:
                 fitting.shrink(search)
             search.limit_mb = min(search.limit_mb, 1.02 * search.best.peak_mb)
             self._tell()
-        self._search_began = pauses.clock()
+        self._search_began, search.on_lead = pauses.clock(), self._tell_leader
         self.plan.go_on(self._end_of_search)
         self.left_by_search = self.plan.left()  # the checks may yet change the best, and with it what could be tried
         if self.asked.options.objective == "memory":
@@ -140,9 +142,17 @@ class _Tuner:
             elif not before:
                 outcome = f"{candidate.peak_mb:,.1f} MB, {outcome}"
             self._say(f"{_difference(before.changes if before else {}, candidate.changes)}: {outcome}")
-        if before and search.best is not before and self.first_answer_s is None:
+        if before and search.best is not before:
+            self._give_first_answer(search.best)
+
+    def _tell_leader(self, leader: Candidate) -> None:
+        if pauses.clock() - self.started > _PATIENCE_SECONDS:
+            self._give_first_answer(leader)
+
+    def _give_first_answer(self, candidate: Candidate) -> None:
+        if self.first_answer_s is None:
             self.first_answer_s = round(pauses.clock() - self.started, 1)
-            self._say(f"A first answer, not yet checked: {search.best.side.label}")
+            self._say(f"A first answer, not yet checked: {candidate.side.label}")
 
     def _start(self) -> None:
         search = self.search

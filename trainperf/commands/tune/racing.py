@@ -17,7 +17,7 @@ def race(search: Search, rivals: list[Candidate], holder: Candidate | None = Non
     If it `defends` its place, a rival must beat it clearly. If not, every rival is timed for a few rounds.
     """
     holder = holder or search.best
-    entrants = [entrant for entrant in (holder, *_with_a_chance(search, rivals, holder)) if entrant.side.ok]
+    entrants = [entrant for entrant in (holder, *_with_a_chance(search, rivals, holder, defends)) if entrant.side.ok]
     sides = {entrant: replace(entrant.side, rates=[], drifts=[], faults=[], timed_seconds=0) for entrant in entrants}
     alive = [entrant for entrant in entrants if search.fits(entrant)]
     scores: dict[Candidate, float] = {}
@@ -39,7 +39,7 @@ def race(search: Search, rivals: list[Candidate], holder: Candidate | None = Non
     return winner
 
 
-def _with_a_chance(search: Search, rivals: list[Candidate], holder: Candidate) -> list[Candidate]:
+def _with_a_chance(search: Search, rivals: list[Candidate], holder: Candidate, defends: bool) -> list[Candidate]:
     """Those whose surveys do not put them far behind."""
     if not holder.survey or not search.fits(holder):
         return rivals
@@ -47,7 +47,9 @@ def _with_a_chance(search: Search, rivals: list[Candidate], holder: Candidate) -
         if rival.survey:
             _credit(search, rival, holder, holder.survey.pace.step / rival.survey.pace.step)
     lead = max(1, *(rival.gain or 1 for rival in rivals))
-    return [rival for rival in rivals if (rival.gain or lead) * BEYOND_DOUBT > lead]
+    # Taking a setting away seldom costs more than all of them gained, so such a survey has probably met a stall.
+    doubted = [] if defends else [rival for rival in rivals if rival.speedup < 1]
+    return [rival for rival in rivals if rival in doubted or (rival.gain or lead) * BEYOND_DOUBT > lead]
 
 
 def _run_rounds(
@@ -69,6 +71,8 @@ def _run_rounds(
         for entrant in alive:
             scores[entrant] = 0 if entrant is yardstick else _score(search, entrant, yardstick, sides, defends)
         margin, lead = _margin(search, reference), max(scores[entrant] for entrant in alive)
+        if defends and lead > 0:
+            search.on_lead(max(alive, key=lambda entrant: scores[entrant]))
         # Without a place to defend, only those that are close to the yardstick are still in doubt.
         bar = (lead if defends else 0) - margin
         close = [entrant for entrant in alive if scores[entrant] >= bar]
