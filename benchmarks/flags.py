@@ -3,6 +3,7 @@
 This is how the rivals' choices get into a script. It uses nothing of trainperf.
 """
 
+import functools
 import json
 import runpy
 import sys
@@ -49,4 +50,4 @@ def fit_with(flags, fit, trainer, module, train, val):
 
 
 if __name__ == "__main__":
-    at_fit(sys.argv[2:], lambda *arguments: fit_with(json.loads(sys.argv[1]), *arguments))
+    at_fit(sys.argv[2:], functools.partial(fit_with, json.loads(sys.argv[1])))
