@@ -30,6 +30,7 @@ class Candidate:
     spool: Spool | None
     survey: WholeRun | None = None
     seconds: float = 0.0  # that a trial takes to start and warm up, once the caches are warm
+    survey_took: float = 0.0  # seconds, without filling a cache
     rate: float | None = None
     speedup: float = 1.0  # of its steps, over the baseline's
     gain: float | None = None  # in the whole run, over the settings that it was raced against
@@ -73,7 +74,7 @@ class Search:
     beaten: set[Candidate] = field(default_factory=set)
     # Seconds that `cache=disk`, say, cost the first time. Later trials find the caches warm.
     one_off: dict[str, float] = field(default_factory=dict)
-    # Told who is ahead of the best settings, after each round of a race.
+    # Told who is ahead of the best settings, as soon as a survey or a round shows it.
     on_lead: Callable[[Candidate], None] = lambda leader: None
     baseline: Candidate = field(init=False)
     best: Candidate = field(init=False)
@@ -101,10 +102,11 @@ class Search:
     def _look_at(self, candidate: Candidate, spool: Spool) -> None:
         side, is_first = candidate.side, len(self.tried) == 1
         if self._surveys:
-            seconds = self.survey_seconds * (2 if is_first else 1)
+            began, seconds = pauses.clock(), self.survey_seconds * (2 if is_first else 1)
             candidate.survey = survey(self.session, side, spool.folder, seconds, saves=is_first)
             if run := candidate.survey:
                 candidate.seconds = 0.5 + 2 * run.pace.step + run.pace.epoch
+                candidate.survey_took = pauses.clock() - began - side.result.metrics.get(metrics.CACHE_FILL_S, 0)
             if not is_first or side.result.status not in ("crashed", "diverged"):
                 return
             # Its hooks may need a whole validation or a whole epoch. Its steps can still be tuned.

@@ -26,6 +26,7 @@ _MB = 2**20
 # The share of `memory_budget` that is used. The rest is for batches that are larger than those tried.
 _USABLE = 0.95
 _REPORT_SECONDS, _CONFIRM_SECONDS = 3, 30
+_CHECK_STEPS = 60  # the equivalence check takes about as long as this many of the baseline's
 # From then on, the first answer does not wait for the end of a close race.
 _PATIENCE_SECONDS = 40
 # Of the time after the diagnosis, for the search: once there is a winner to vet, one that needs seeds, or none.
@@ -213,12 +214,12 @@ class _Tuner:
             self._say(f"The bottleneck is {search.facts.bottleneck}.")
 
     def _end_of_search(self) -> float:
-        best, share = self.search.best, _SEARCH_SHARE
-        if best is self.search.baseline:
-            share = _SEARCH_SHARE_EMPTY_HANDED
-        elif "precision" in best.changes:
-            share = _SEARCH_SHARE_BEFORE_SEEDS
-        return self._search_began + share * (self.end - self._search_began)
+        search, seconds = self.search, self.end - self._search_began
+        if search.best is search.baseline:
+            return self._search_began + _SEARCH_SHARE_EMPTY_HANDED * seconds
+        share = _SEARCH_SHARE_BEFORE_SEEDS if "precision" in search.best.changes else _SEARCH_SHARE
+        afterwards = _CHECK_STEPS * search.baseline.step_seconds + confirming.seconds_wanted(search, stats.MIN_ROUNDS)
+        return min(self._search_began + share * seconds, self.end - afterwards)
 
     def _vet(self) -> None:
         left = self.end - pauses.clock()

@@ -49,6 +49,9 @@ class Plan:
                 continue
             is_followed = name != TOGETHER and set(self.left()) - passed - {COMPILE}
             seconds = min(left, max(_STAGE_SHARE * left, 4 * least)) if is_followed else left
+            # Cut off before its race, it would have shown nothing.
+            if name == TAKING_AWAY and len(self.together) * self.search.best.survey_took > seconds:
+                continue
             with self.search.session.attempt(seconds):
                 self._run(name)
 

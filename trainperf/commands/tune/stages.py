@@ -3,7 +3,7 @@
 import contextlib
 
 from trainperf.analysis import space
-from trainperf.analysis.search import Added, apportioned
+from trainperf.analysis.search import SURVEY_NOISE, Added, apportioned
 from trainperf.analysis.space import Changes
 from trainperf.commands.tune.candidates import Candidate, Search, memory_factor
 from trainperf.commands.tune.racing import lean_gain, race
@@ -16,6 +16,8 @@ def try_together(search: Search) -> Changes:
     start = search.best
     together = _working(search, start.changes, space.suggested(search.state(), search.choices))
     rivals = [together] if together is not start else []
+    if start.survey and together.survey and start.survey.pace.step > SURVEY_NOISE * together.survey.pace.step:
+        search.on_lead(together)
     # The precision is raced apart from the rest: it costs a quality check, so it must earn its place.
     for move in search.moves("precision")[:1]:
         rivals.append(search.candidate(together.changes | move))

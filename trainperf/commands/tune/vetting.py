@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trainperf.analysis.gate import ARITHMETIC, Check
+from trainperf.analysis.gate import ARITHMETIC, LEAST_SEEDS, LEAST_STEPS, Check
 from trainperf.analysis.search import apportioned
 from trainperf.analysis.space import SEARCHED
 from trainperf.commands.tune import fitting
@@ -37,8 +37,11 @@ class Vetting:
     def run(self) -> None:
         search = self.search
         self.quality = self.unchecked(search.best)
-        needs_seeds = "precision" in self._suspects(search.best)
-        with search.session.attempt((_PROOF_SHARE if needs_seeds else 1) * search.session.seconds_left()):
+        left = search.session.seconds_left()
+        # Time is kept for seeds only if they could tell. Or else both checks would be cut off.
+        seed_seconds = 2 * LEAST_SEEDS * LEAST_STEPS * search.best.step_seconds
+        seeds_follow = "precision" in self._suspects(search.best) and seed_seconds < left
+        with search.session.attempt((_PROOF_SHARE if seeds_follow else 1) * left):
             self.sameness.settle(self.without)
         winner = search.best
         self.quality = self.unchecked(winner)
