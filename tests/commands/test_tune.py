@@ -11,7 +11,8 @@ from helpers import command, custom, start, stored_runs, trial, until
 
 import trainperf
 from trainperf import machine, pauses
-from trainperf.analysis import gate, space
+from trainperf.analysis import gate, space, stats
+from trainperf.analysis.forecast import forecast, gain_of
 from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
 from trainperf.applied import Applied
@@ -23,6 +24,7 @@ from trainperf.commands.tune.quality import Gate
 from trainperf.notes import NoteKind, has_note
 from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
+from trainperf.whole_run import Counts, Pace, WholeRun
 
 OWN_WAYS = Path(__file__).with_name("own_ways.py")
 # What the first release searched. A later setting answers for itself, in its field.
@@ -98,6 +100,39 @@ def test_what_is_refused_or_has_no_effect_is_set_apart_and_not_tried_again(sessi
     search.record()
     assert together.changes == {"fused_optimizer": True} and together.side.label == "fused_optimizer=true"
     assert set(search.facts.ruled_out) == {"tensor_parallel", "channels_last"} and not search.moves("channels_last")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("together", "beside"),
+    [({"channels_last": True, "fused_optimizer": True}, {}), ({"fused_optimizer": True}, {"precision": "bf16"})],
+)
+def test_taking_away_credits_what_does_the_work_and_drops_an_idle_precision(session, together, beside):
+    search = Search(session, trial("either_way", {"threads": 1}), {}, survey_seconds=0.1)
+    search.best = search.baseline = search.candidate({})
+    stages.improve_on(search, [search.candidate(together | beside)])
+    stages.take_away(search, together)
+    search.record()
+    (added,) = search.best.added
+    assert added.settings == search.best.changes and "precision" not in added.settings and added.gain > 1.5
+
+
+@pytest.mark.parametrize(
+    ("gains", "is_shown"), [([2.0], True), ([1.8, 2.2], True), ([1.1, 2.2], False), ([1.2], False), ([1.1] * 3, True)]
+)
+def test_a_gain_is_shown_by_its_interval_or_by_rounds_that_are_all_evident(gains, is_shown):
+    gain = gain_of(stats.paired_ratio(gains, [1] * len(gains)), gains)
+    assert forecast(1, gain, []).is_shown == is_shown
+
+
+def test_a_forecast_counts_the_start_and_the_exit_on_both_sides():
+    counts = Counts(steps=100, epochs=2, validations=2, checkpoints=0, is_known=True)
+    before, after = (
+        WholeRun(counts=counts, start_s=6, exit_s=2, setup_s=setup, loop=Pace(validation=validation))
+        for setup, validation in ((0, 5), (1, 1))
+    )
+    found = forecast(0.8, stats.Estimate(4), [(before, after)])
+    assert (found.baseline_seconds, found.seconds) == pytest.approx((8 + 80 + 10, 9 + 20 + 2))
 
 
 def check_of(criterion, steps=100, **measures):
@@ -259,7 +294,7 @@ def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(sessi
     with monkeypatch.context() as patch:
         patch.setattr(stages, "try_moves", run_out)
         first = tune_trial(session, asked, choices | {"threads": [None, 1]}, pauses.clock())
-    assert first.overrides == ["fused_optimizer=true"] and first.quality == "kept" and not first.checks
+    assert first.overrides == ["fused_optimizer=true"] and first.quality == "kept" and not first.checks, first
     assert "no seeds are needed" in first.quality_reason and first.hours_saved > 0
     assert (first.finished, first.out_of_time) == (False, ["threads"])
     assert f"resume=true budget={first.suggested_budget}" in headline(first)

@@ -23,6 +23,13 @@ class Forecast:
         return self.recurring.value >= EVIDENT if low is None else low > 1
 
 
+def gain_of(estimate: Estimate, round_gains: list[float]) -> Estimate:
+    """Two rounds can give an interval so wide that a second evident gain would count for less than the first alone."""
+    if estimate.low is not None and estimate.low <= 1 and min(round_gains) >= EVIDENT:
+        return Estimate(estimate.value)
+    return estimate
+
+
 def forecast(step_seconds: float, step_gain: Estimate, surveys: list[tuple[WholeRun, WholeRun]]) -> Forecast:
     """`step_seconds` is the baseline's. Each pair of `surveys` is of the baseline and the winner, the oldest first."""
     if not surveys:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainperf import metrics, pauses
 from trainperf.analysis.comparison import Comparison
-from trainperf.analysis.forecast import Forecast, forecast
+from trainperf.analysis.forecast import Forecast, forecast, gain_of
 from trainperf.analysis.stats import Estimate
 from trainperf.commands.bench import bench_sides
 from trainperf.commands.survey import survey
@@ -56,9 +56,9 @@ def confirm(search: Search, end: float, grace: float) -> Confirmation:
     if not row.speedup or not reference.samples_per_s:
         return Confirmation(bench, None)
     step_seconds = pair[0].result.metrics[metrics.SAMPLES_PER_STEP] / reference.samples_per_s
-    return Confirmation(
-        bench, forecast(step_seconds, Estimate(row.speedup, row.speedup_low, row.speedup_high), surveys)
-    )
+    round_gains = [rate / baseline for rate, baseline in zip(row.rates, reference.rates, strict=False)]
+    gain = gain_of(Estimate(row.speedup, row.speedup_low, row.speedup_high), round_gains)
+    return Confirmation(bench, forecast(step_seconds, gain, surveys))
 
 
 def _survey_again(search: Search, surveys: list[tuple[WholeRun, WholeRun]]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 
 from trainperf.analysis import space
-from trainperf.analysis.search import SURVEY_NOISE, Added, apportioned
+from trainperf.analysis.search import LEAST_GAIN, SURVEY_NOISE, Added, apportioned
 from trainperf.analysis.space import Changes
 from trainperf.commands.tune.candidates import Candidate, Search, memory_factor
 from trainperf.commands.tune.racing import lean_gain, race
@@ -60,13 +60,17 @@ def take_away(search: Search, together: Changes) -> None:
         for key, rival in rivals.items()
         if rival.gain
     ]
-    idle = [key for key, rival in rivals.items() if rival.side.ok and lean_gain(rival, whole) >= 1]
-    for key in rivals.keys() - idle:
-        rivals[key].outcome = f"{overrides({key: whole.changes[key]})} stays"
+    idle = [key for key, rival in rivals.items() if rival.side.ok and lean_gain(rival, whole) * LEAST_GAIN >= 1]
     # Two settings may each be idle only because the other does the same work.
     with contextlib.suppress(OutOfTime):  # what has been measured so far stands
         if len(idle) > 1 and search.fits(bare := search.candidate(whole.without(*idle))):
             leanest = race(search, [bare], leanest, defends=False)
+            if leanest is not bare and bare.gain:
+                staying = {key: leanest.changes[key] for key in idle if key in leanest.changes}
+                singles = [single for single in singles if not single.settings.keys() & idle]
+                singles.append(Added(settings=staying, gain=1 / bare.gain, memory=memory_factor(leanest, bare) or None))
+    for key in rivals.keys() & leanest.changes.keys():
+        rivals[key].outcome = f"{overrides({key: whole.changes[key]})} stays"
     if whole is search.best:
         earlier = whole.added
         search.adopt(leanest)
