@@ -374,6 +374,12 @@ def hungry(group):
     return mlp()
 
 
+def with_a_pause(configured):
+    """On a fast machine a tiny model's optimizer takes too little of the step for `tune` to try fusing it."""
+    configured["optimizer"].register_step_post_hook(lambda *_: time.sleep(0.002))
+    return configured
+
+
 class Tempting(Supervised):
     """Two settings spare it a pause. With channels-last it also learns the wrong labels."""
 
@@ -382,6 +388,9 @@ class Tempting(Supervised):
         harmed = not self.model[0].weight.is_contiguous()
         time.sleep(0.012 * (not harmed) + 0.012 * (not fused))
         return F.cross_entropy(self(batch[0]), (batch[1] + harmed) % 2)
+
+    def configure_optimizers(self):
+        return with_a_pause(super().configure_optimizers())
 
 
 def tempting():
@@ -403,7 +412,7 @@ class HarmedLate(Tempting):
         return F.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.05)
+        return with_a_pause({"optimizer": torch.optim.SGD(self.parameters(), 0.05)})
 
 
 def late_harm():

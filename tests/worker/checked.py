@@ -113,6 +113,9 @@ class Tempting(Supervised):
         time.sleep(0.03 * (not harmed) + 0.03 * (not fused))
         return (2 if harmed else 1) * super().training_step(batch, batch_idx)
 
+    def configure_optimizers(self):
+        return projects.with_a_pause(super().configure_optimizers())
+
     validation_step = None
 
 

@@ -56,7 +56,13 @@ def test_passing_the_memory_budget_is_oom(work):
         ("batchnorm_cnn", {"micro_batch_size": 2}, {}, True),
         ("cnn", {"micro_batch_size": 2, "channels_last": True}, {"dropout": 0.5}, False),
         ("cnn", {"precision": "fp16"}, {}, False),
-        ("trainperf.recipes.resnet:build", {"precision": "bf16", "batch_size": 8}, {}, False),
+        # At 16 px, torch's bf16 gradients are really wrong on some CPUs: see docs/troubleshooting.md.
+        (
+            "trainperf.recipes.resnet:build",
+            {"precision": "bf16", "batch_size": 8},
+            {"data": {"name": "digits", "size": 32}},
+            False,
+        ),
     ],
 )
 def test_the_equivalence_check_warns_of_real_changes_only(name, settings, args, warns, work):
