@@ -249,7 +249,7 @@ def _padded(images: torch.Tensor, sides: tuple[int, ...], fill: float) -> torch.
     left, top, right, bottom = sides
     if not images.is_cpu:
         return functional.pad(images, [left, right, top, bottom], value=fill)
-    # On small images NumPy takes a fifth of torch's time.
+    # On small images NumPy is faster than torch.
     count, channels, height, width = images.shape
     padded = np.full_like(images.numpy(), fill, shape=(count, channels, top + height + bottom, left + width + right))
     padded[:, :, top : top + height, left : left + width] = images.numpy()
