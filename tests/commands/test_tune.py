@@ -186,6 +186,24 @@ def test_the_gate_needs_seeds_to_say_kept_and_few_to_see_a_collapse():
     assert gate.judge([0.5, 0.1], [0.9, 0.9], "min", 0.01) == "inconclusive"
 
 
+def test_a_gross_loss_within_what_seeds_differ_by_calls_for_more_seeds_and_is_rejected_without_them():
+    criterion = gate.Criterion(metric="val/accuracy", goal="max", tolerance=0.01, whole_run=False)
+    check = gate.Check(verdict="unchecked", reason="", steps=30, values=[0.38, 0.40], baseline=[0.45, 0.76])
+    assert not criterion.update(check) and not check.rejected
+    longer = gate.Check(verdict="unchecked", reason="", steps=30, values=[0.38, 0.4, 0.7], baseline=[0.45, 0.76, 0.5])
+    criterion.update(longer)
+    for ended in (check, longer):
+        criterion.finish(ended)
+    assert (check.verdict, check.rejected, longer.verdict, longer.rejected) == ("worse", True, "inconclusive", False)
+
+
+def test_what_was_chosen_for_workers_goes_with_them():
+    before = {"workers": 2, "persistent_workers": True, "prefetch": 4, "cache": "ram"}
+    assert space.moved(before, {"workers": 0}, {}) == {"workers": 0, "cache": "ram"}
+    assert space.moved(before, {"workers": 1}, {}) == before | {"workers": 1}
+    assert space.moved(before, {"workers": 0}, {"prefetch": [4]}) == {"workers": 0, "prefetch": 4, "cache": "ram"}
+
+
 @pytest.mark.slow
 def test_a_faster_setting_that_harms_accuracy_is_rejected_for_the_next():
     Path("tuned.yaml").write_text("# mine\n")

@@ -49,14 +49,26 @@ class Check:
         return max(len(self.values), len(self.losses))
 
 
-def judge(values: Sequence[float], baseline: Sequence[float], goal: str, tolerance: float, scale: float = 0) -> str:
-    """`tolerance` is a share of the baseline's quality, or of `scale` if that is more. Ask again after every seed."""
+def judge(
+    values: Sequence[float],
+    baseline: Sequence[float],
+    goal: str,
+    tolerance: float,
+    scale: float = 0,
+    last: bool = False,
+) -> str:
+    """`tolerance` is a share of the baseline's quality, or of `scale` if that is more.
+
+    Ask again after every seed, and with `last` when no more will come.
+    """
     sign, scale = -1 if goal == "min" else 1, max(scale, abs(statistics.fmean(baseline)))
     gains = [sign * (value - reference) for value, reference in zip(values, baseline, strict=True)]
     mean, low, high = stats.mean_of(gains, stats.SEQUENTIAL_ALPHA)
     if low is None or high is None:
         return "inconclusive"
-    if max(gains) < -max(_GROSS, tolerance) * scale or (high < 0 and mean < -tolerance * scale):
+    # Early in a training, rounding alone can move a score as far as another seed does. More seeds tell the two apart.
+    chance = 0 if last else max(baseline) - min(baseline)
+    if max(gains) < -max(max(_GROSS, tolerance) * scale, chance) or (high < 0 and mean < -tolerance * scale):
         return "worse"
     return "kept" if len(gains) >= LEAST_SEEDS and low >= -tolerance * scale else "inconclusive"
 
@@ -72,12 +84,13 @@ class Criterion:
     untrained: float | None = None  # the baseline's quality after a few steps
     first_loss: float | None = None  # the training loss of its first step
 
-    def update(self, check: Check) -> bool:
+    def update(self, check: Check, last: bool = False) -> bool:
         """Judge the seeds that `check` holds so far. True if more of them would not change the verdict."""
-        by_metric = {judge(check.values, check.baseline, goal, self.tolerance) for goal in self._goals(check)}
+        goals = self._goals(check)
+        by_metric = {judge(check.values, check.baseline, goal, self.tolerance, last=last) for goal in goals}
         by_loss = None
         if check.losses:
-            by_loss = judge(check.losses, check.baseline_losses, "min", self.tolerance, self._loss_gained(check))
+            by_loss = judge(check.losses, check.baseline_losses, "min", self.tolerance, self._loss_gained(check), last)
         if check.values:
             check.difference, check.difference_low, check.difference_high = _difference(check.values, check.baseline)
         check.rejected = "worse" in {*by_metric, by_loss}
@@ -110,7 +123,9 @@ class Criterion:
         return worst > times * _GROSS
 
     def finish(self, check: Check) -> None:
-        """One seed proves nothing, but a loss of twice the gross share is not worth the risk."""
+        """No more seeds will come. One proves nothing, but a loss of twice the gross share is not worth the risk."""
+        if check.seeds > 1 and check.verdict == "inconclusive":
+            self.update(check, last=True)
         if check.seeds == 1 and self.is_alarming(check, times=2):
             check.rejected = True
             if self.goal or not check.values:

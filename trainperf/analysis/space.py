@@ -281,6 +281,12 @@ def moves(key: str, state: State, choices: dict[str, list[Any]]) -> list[Changes
     return [move for move in changes if state.ran.differs_in(move)]
 
 
+def moved(changes: Changes, move: Changes, choices: dict[str, list[Any]]) -> Changes:
+    """The changes after a move. Without workers, what was chosen for them goes too."""
+    idle = {"persistent_workers", "prefetch"} - choices.keys() if move.get("workers") == 0 else set()
+    return {key: value for key, value in (changes | move).items() if key not in idle}
+
+
 def suggested(state: State, choices: dict[str, list[Any]]) -> Changes:
     """The settings that nothing speaks against, and that have only one value to try. They are tried all at once."""
     changes: Changes = {}

@@ -51,7 +51,7 @@ def figure(value: float | None, percent: bool = False) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 90:
+    if seconds < 600:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 

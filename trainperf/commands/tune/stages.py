@@ -86,7 +86,7 @@ def try_moves(search: Search, moves: list[Changes]) -> None:
     """Race the best settings against themselves with each of these changes."""
     best, rivals = search.best, []
     for move in moves:
-        rival = search.candidate(best.changes | move)
+        rival = search.candidate(space.moved(best.changes, move, search.choices))
         for key, value in move.items():
             if rival.result.status == "unsupported" and key not in search.choices and (key, value) in space.STAND_INS:
                 rival = search.candidate(best.changes | {key: space.STAND_INS[key, value]})
