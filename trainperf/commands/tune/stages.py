@@ -55,20 +55,11 @@ def take_away(search: Search, together: Changes) -> None:
     if not rivals:
         return
     leanest = race(search, list(rivals.values()), whole, defends=False)
-    singles = [
-        Added(settings={key: whole.changes[key]}, gain=1 / rival.gain, memory=memory_factor(whole, rival) or None)
-        for key, rival in rivals.items()
-        if rival.gain
-    ]
+    singles = [_worth({key: whole.changes[key]}, whole, rival) for key, rival in rivals.items() if rival.gain]
     idle = [key for key, rival in rivals.items() if rival.side.ok and lean_gain(rival, whole) * LEAST_GAIN >= 1]
-    # Two settings may each be idle only because the other does the same work.
-    with contextlib.suppress(OutOfTime):  # what has been measured so far stands
-        if len(idle) > 1 and search.fits(bare := search.candidate(whole.without(*idle))):
-            leanest = race(search, [bare], leanest, defends=False)
-            if leanest is not bare and bare.gain:
-                staying = {key: leanest.changes[key] for key in idle if key in leanest.changes}
-                singles = [single for single in singles if not single.settings.keys() & idle]
-                singles.append(Added(settings=staying, gain=1 / bare.gain, memory=memory_factor(leanest, bare) or None))
+    if len(idle) > 1:
+        with contextlib.suppress(OutOfTime):  # what has been measured so far stands
+            leanest, singles = _take_away_at_once(search, whole, idle, leanest, singles)
     for key in rivals.keys() & leanest.changes.keys():
         rivals[key].outcome = f"{overrides({key: whole.changes[key]})} stays"
     if whole is search.best:
@@ -80,6 +71,25 @@ def take_away(search: Search, together: Changes) -> None:
         improve_on(search, [leanest])
     if search.best is leanest:
         leanest.added = apportioned(earlier, singles, leanest.changes)
+
+
+def _take_away_at_once(
+    search: Search, whole: Candidate, idle: list[str], leanest: Candidate, singles: list[Added]
+) -> tuple[Candidate, list[Added]]:
+    """Two settings may each be idle only because the other does the same work. Those that stay then share one gain."""
+    if not search.fits(bare := search.candidate(whole.without(*idle))):
+        return leanest, singles
+    leanest = race(search, [bare], leanest, defends=False)
+    if leanest is bare or not bare.gain:
+        return leanest, singles
+    staying = {key: leanest.changes[key] for key in idle if key in leanest.changes}
+    others = [single for single in singles if not single.settings.keys() & idle]
+    return leanest, [*others, _worth(staying, leanest, bare)]
+
+
+def _worth(settings: Changes, having: Candidate, lacking: Candidate) -> Added:
+    assert lacking.gain
+    return Added(settings=settings, gain=1 / lacking.gain, memory=memory_factor(having, lacking) or None)
 
 
 def try_moves(search: Search, moves: list[Changes]) -> None:
