@@ -190,6 +190,15 @@ def test_a_model_that_reads_its_padding_is_refused(build, sign):
         fit(build, TRIM)
 
 
+@pytest.mark.filterwarnings("ignore:trim_padding leaves")
+def test_a_step_that_fails_with_its_padding_too_raises_its_own_error():
+    def broken(model, batch):
+        raise KeyError("targets")
+
+    with pytest.raises(KeyError, match="targets"):
+        fit(lambda: own_model(broken), TRIM)
+
+
 def test_validation_that_joins_its_tokens_is_left_whole():
     class Joining(Project):
         def on_validation_start(self):

@@ -20,10 +20,11 @@ _SAMPLES = 4
 
 @dataclass
 class Outcome:
-    """A plan that leaves the step's results as they are, or else the problem. Neither: this batch could not tell."""
+    """A plan that leaves the step's results as they are, or else why there is none. Empty: this batch cannot tell."""
 
     plan: Plan | None = None
-    problem: str | None = None
+    problem: str | None = None  # of the step without its padding
+    failure: str | None = None  # of the step with its padding, for which trimming is not to blame
     changed_figure: str | None = None  # one that training logs or keeps, and does not learn from
 
 
@@ -47,7 +48,8 @@ class Experiment:
             if not all(plans_by_rank):
                 return Outcome()
             whole = self._read(samples, autocasts)
-            if all(gather(isinstance(whole, Reading))):
+            failures = [failure for failure in gather(None if isinstance(whole, Reading) else whole) if failure]
+            if not failures:
                 assert isinstance(whole, Reading)
                 has_loss = self.stage != "train" or (whole.loss is not None and math.isfinite(whole.loss))
                 return (
@@ -55,7 +57,7 @@ class Experiment:
                     if all(gather(has_loss))
                     else Outcome()
                 )
-        return Outcome(problem="it fails when it is run as an experiment")
+        return Outcome(failure=failures[0])
 
     def _shortest_samples(self, batch: Any) -> Any:
         masks = find_masks(batch)

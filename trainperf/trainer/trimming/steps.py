@@ -109,6 +109,10 @@ class Trimmer:
                 self.ledger.note(NoteKind.OTHER, text)
         elif outcome.problem:
             self._give_up(stage, stream, outcome.problem)
+        elif outcome.failure:
+            # If the fault is the step's own or another setting's, the real step now raises it.
+            stream.plan, stream.given_up = None, True
+            self._leave(stage, f"run as an experiment, {outcome.failure}")
         elif not self._has_trimmed:
             self.ledger.skip(_KEY, _why_nothing_is_cut(batch))
 
