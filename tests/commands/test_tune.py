@@ -372,6 +372,23 @@ def test_a_wrong_request_is_refused_before_any_training(words, message):
     assert status == 2 and message in text and not Path("mlflow.db").exists()
 
 
+def test_the_headline_tells_the_whole_run_from_the_training():
+    found = Tuning(
+        settings=trainperf.Settings(cache="disk"),
+        overrides=["cache=disk"],
+        speedup=5.6,
+        speedup_low=5.4,
+        speedup_high=5.8,
+        quality="kept",
+        quality_reason="",
+        tolerance=0.01,
+        objective="speed",
+    )
+    assert headline(found) == "5.60x the baseline's speed in training (5.40 to 5.80)."
+    found.run_speedup = 4.2
+    assert headline(found) == "4.20x for your whole run, and 5.60x in training (5.40 to 5.80)."
+
+
 def test_the_file_and_the_report_keep_users_text_as_text_and_other_hardware_warns():
     settings = trainperf.Settings(precision="bf16", devices=(0, 2), compile="max-autotune")
     odd = {"recipe.args.name": "<b>a</b>\nthreads: 3\x07\u2028workers: 1"}

@@ -30,15 +30,21 @@ def _result(tuning: Tuning) -> str:
     if not tuning.overrides:
         found = "was found that is better" if tuning.finished else "is shown to be better so far"
         return f"Keep your baseline: nothing {found}."
-    if tuning.speedup is None:
-        speed = "Its speed was not measured again, so there is no figure for it."
-    elif tuning.speedup_low is None:
-        speed = f"{tuning.speedup:.2f}x the baseline's speed (one round, so no interval)."
-    else:
-        speed = f"{tuning.speedup:.2f}x the baseline's speed ({tuning.speedup_low:.2f} to {tuning.speedup_high:.2f})."
     if tuning.objective == "memory" and tuning.peak_mb and tuning.baseline_peak_mb:
-        return f"{tuning.peak_mb / tuning.baseline_peak_mb:.0%} of the baseline's memory. {speed}"
-    return speed
+        return f"{tuning.peak_mb / tuning.baseline_peak_mb:.0%} of the baseline's memory. {_speed(tuning)}"
+    return _speed(tuning)
+
+
+def _speed(tuning: Tuning) -> str:
+    """The whole run comes first, since that is what a wall clock will show."""
+    if tuning.speedup is None:
+        return "Its speed was not measured again, so there is no figure for it."
+    interval = "one round, so no interval"
+    if tuning.speedup_low is not None:
+        interval = f"{tuning.speedup_low:.2f} to {tuning.speedup_high:.2f}"
+    if tuning.run_speedup:
+        return f"{tuning.run_speedup:.2f}x for your whole run, and {tuning.speedup:.2f}x in training ({interval})."
+    return f"{tuning.speedup:.2f}x the baseline's speed in training ({interval})."
 
 
 def facts(tuning: Tuning) -> list[str]:
@@ -66,7 +72,7 @@ def _whole_run(tuning: Tuning) -> list[str]:
         return []
     times = f"about {duration(tuning.run_seconds)} in place of {duration(tuning.baseline_run_seconds)}"
     saved = f", which saves {tuning.hours_saved:.2g} h" if (tuning.hours_saved or 0) >= 0.01 else ""
-    return [f"Your whole run, with its start and its validation: {tuning.run_speedup:.2f}x, {times}{saved}."]
+    return [f"With its start and its validation, your run will take {times}{saved}."]
 
 
 def _quality(tuning: Tuning) -> str:
