@@ -19,7 +19,7 @@ import stock
 import torch
 from harness import side_by_side
 
-from trainperf import machine
+from trainperf._utils import machine
 
 
 def expert(words, budget):

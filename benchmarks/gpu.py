@@ -12,7 +12,7 @@ import torch
 from harness import side_by_side
 
 import trainperf
-from trainperf import machine, nvml
+from trainperf._utils import machine, nvml
 
 # Unless TRAINPERF_TUNED names a file from `trainperf tune`, which needs Hydra and MLflow to write.
 SETTINGS = trainperf.Settings(

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from trainperf.measure.completion import ticker_for
+from trainperf.records.step_log import ask_to_drain, count_ticks
 from trainperf.supervisor.race import Runner, race
-from trainperf.ticks import ask_to_drain, count_ticks
 
 # Runs for ever, and calls its argument with the number of samples in each step.
 Contender = Callable[[Callable[[int], None]], object]

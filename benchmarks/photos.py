@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from trainperf.files import cache_dir
+from trainperf._utils.files import cache_dir
 
 SOURCE = Path(os.environ.get("TRAINPERF_PHOTOS", "/usr/share/backgrounds/mate/nature"))
 COUNTS = {"train": 200, "val": 20}

@@ -14,12 +14,12 @@ from pathlib import Path
 import planted
 from training import command
 
-from trainperf.cli.compose import Composer
 from trainperf.commands.bench import bench_sides
 from trainperf.commands.diagnose import diagnose_trial
+from trainperf.config.compose import Composer
+from trainperf.records.trial import Options, Recipe, Trial
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options, Recipe, Trial
 
 # Starting torch and MLflow takes a command about this long. Here they start once, so each try is charged for it.
 START_SECONDS = 7

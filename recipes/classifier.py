@@ -7,8 +7,8 @@ from lightning import LightningModule
 from torch import nn
 from torch.nn import functional
 
-from trainperf import metrics
 from trainperf.recipes.optimization import adamw_with_schedule
+from trainperf.records import metrics
 
 
 class Classifier(LightningModule):

@@ -16,9 +16,9 @@ import chardet
 import numpy as np
 from filelock import FileLock
 
+from trainperf._utils.files import RESULT_FOLDERS, cache_dir, digest, read_json, replacing, write_json
 from trainperf.data.left_out import LeftOut
 from trainperf.errors import ConfigError
-from trainperf.files import RESULT_FOLDERS, cache_dir, digest, read_json, replacing, write_json
 
 _VERSION = 2
 _CHUNK = 1 << 20

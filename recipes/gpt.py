@@ -8,11 +8,11 @@ from lightning import LightningModule
 from torch import nn
 from torch.nn import functional
 
-from trainperf import metrics
 from trainperf.errors import ConfigError, Unsupported, did_you_mean
 from trainperf.recipes.optimization import adamw_with_schedule
 from trainperf.recipes.text import IGNORED, VOCABULARY, TextData, text_data
 from trainperf.recipes.transformer import Block
+from trainperf.records import metrics
 
 # Width, depth and heads. `gpt2` has the blocks of GPT-2's smallest model.
 SIZES = {"tiny": (128, 6, 4), "small": (256, 8, 8), "medium": (512, 8, 8), "gpt2": (768, 12, 12)}

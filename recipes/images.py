@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torchvision
 
-from trainperf.data.images.module import ImageDataModule, ImageFolderDataModule
-from trainperf.data.images.sources import Arrays
+from trainperf._utils.files import cache_dir, replacing
+from trainperf.data.image_folder.module import ImageDataModule, ImageFolderDataModule
+from trainperf.data.image_folder.sources import Arrays
 from trainperf.data.transforms.crops import Transform
 from trainperf.errors import ConfigError
-from trainperf.files import cache_dir, replacing
 from trainperf.settings import Settings
 
 Pair = tuple[Arrays, Arrays]

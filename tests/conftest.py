@@ -11,8 +11,8 @@ import helpers
 import pytest
 import torch
 
+from trainperf.records.trial import Options
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options
 
 
 def pytest_configure():

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 import trainperf
-from trainperf.trial import Options, Recipe, Trial
+from trainperf.records.trial import Options, Recipe, Trial
 
 PROJECTS = Path(__file__).with_name("projects.py")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -15,7 +15,7 @@ import pynvml
 import torch
 import torch.distributed as dist
 
-from trainperf import machine, nvml
+from trainperf._utils import machine, nvml
 from trainperf.measure import clock
 
 _TIME = struct.Struct("d")

@@ -44,8 +44,8 @@ def with_a_new_technique():
 def test_the_command_line_and_tune_follow_from_the_field(with_a_new_technique):
     shown = with_a_new_technique("""
 from trainperf.analysis import gate, space
-from trainperf.applied import Applied
-from trainperf.cli.compose import Composer
+from trainperf.records.applied import Applied
+from trainperf.config.compose import Composer
 from trainperf.cli.main import main
 
 points = Composer(None, None).sweep(["mark=no,yes"], multirun=True)

@@ -17,12 +17,12 @@ from helpers import QUIET, distance
 import trainperf
 from trainperf.analysis import comparison, diagnose, tuning
 from trainperf.cli.main import main
+from trainperf.records.trial import Result
 from trainperf.tracking import history
 from trainperf.tracking.recovery import deliver_abandoned
-from trainperf.tracking.spool import stored_result
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
-from trainperf.trial import Result
+from trainperf.tracking.trial_folder import stored_result
 
 RELEASED = Path(__file__).with_name("released")
 TRIALS = json.loads((RELEASED / "run.json").read_text())["trials"]

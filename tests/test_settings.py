@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainperf import ConfigError, Settings, Unsupported, values
-from trainperf.rules import check_rules, split_batch
-from trainperf.trial import Options, Result, labels
-from trainperf.yamlfile import read_yaml
+from trainperf import ConfigError, Settings, Unsupported
+from trainperf._utils import values
+from trainperf._utils.yaml_file import read_yaml
+from trainperf.records.rules import check_rules, split_batch
+from trainperf.records.trial import Options, Result, labels
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)
 

@@ -9,15 +9,15 @@ if TYPE_CHECKING:
     from trainperf.analysis.tuning import Tuning
     from trainperf.api import bench, compare, diagnose, run, tune
     from trainperf.errors import ConfigError, Unsupported
+    from trainperf.integrations.lightning.attach import attach
+    from trainperf.integrations.lightning.callback import ApplySettings
+    from trainperf.integrations.lightning.checkpoints import export_weights
+    from trainperf.integrations.lightning.trainer import Trainer
     from trainperf.measure.layout import describe_layout
     from trainperf.measure.meter import Meter
+    from trainperf.records.trial import Result
     from trainperf.settings import Settings
     from trainperf.techniques.order import optimize
-    from trainperf.trainer.attach import attach
-    from trainperf.trainer.callback import ApplySettings
-    from trainperf.trainer.checkpoints import export_weights
-    from trainperf.trainer.trainer import Trainer
-    from trainperf.trial import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,22 +44,22 @@ __all__ = [
 
 # Loaded on first use, so that the command line does not wait for torch.
 _HOMES = {
-    "ApplySettings": "trainer.callback",
+    "ApplySettings": "integrations.lightning.callback",
     "Comparison": "analysis.comparison",
     "ConfigError": "errors",
     "Diagnosis": "analysis.diagnose",
     "Meter": "measure.meter",
-    "Result": "trial",
+    "Result": "records.trial",
     "Settings": "settings",
-    "Trainer": "trainer.trainer",
+    "Trainer": "integrations.lightning.trainer",
     "Tuning": "analysis.tuning",
     "Unsupported": "errors",
-    "attach": "trainer.attach",
+    "attach": "integrations.lightning.attach",
     "bench": "api",
     "compare": "api",
     "describe_layout": "measure.layout",
     "diagnose": "api",
-    "export_weights": "trainer.checkpoints",
+    "export_weights": "integrations.lightning.checkpoints",
     "optimize": "techniques.order",
     "run": "api",
     "tune": "api",

@@ -6,28 +6,29 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainperf import nodes, pauses, values
+from trainperf._utils import pauses, values
+from trainperf._utils.files import replacing, write_atomically, write_json
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.tuning import Tuning
 from trainperf.commands.bench import bench_sides
 from trainperf.commands.compare import compare_sources, tracker_for
 from trainperf.commands.diagnose import diagnose_trial
-from trainperf.commands.tune.course import check_request, tune_trial
+from trainperf.commands.tune.tuner import check_request, tune_trial
 from trainperf.errors import TrainperfError
-from trainperf.files import replacing, write_atomically, write_json
+from trainperf.records import nodes
+from trainperf.records.trial import Options, Result, Trial, labels, trial_labels
 from trainperf.report.diagnosis import write_diagnosis
 from trainperf.report.html import REPORT_FILE, write_comparison
 from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import PARSERS, Settings
 from trainperf.supervisor import cluster
+from trainperf.supervisor.pickling import recipe_for
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
-from trainperf.supervisor.shipping import recipe_for
 from trainperf.tracking import store
-from trainperf.tracking.spool import RUNS_FOLDER, new_folder
-from trainperf.trial import Options, Result, Trial, labels, trial_labels
+from trainperf.tracking.trial_folder import RUNS_FOLDER, new_folder
 
 Build = Callable[..., Any] | str
 SettingsOrPath = Settings | str | os.PathLike[str]

@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from trainperf import machine, recomputing
+from trainperf._utils import checkpointing_modes, machine
+from trainperf._utils.files import write_atomically
+from trainperf._utils.search_hints import Arithmetic, LeftOut, Searched, Stage
+from trainperf._utils.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsers, whole
+from trainperf._utils.yaml_file import read_yaml
 from trainperf.errors import ConfigError
-from trainperf.files import write_atomically
-from trainperf.searching import Arithmetic, LeftOut, Searched, Stage
-from trainperf.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsers, whole
-from trainperf.yamlfile import read_yaml
 
 FILE_VERSION = 1
 
@@ -67,7 +67,7 @@ class Settings:
     )
     checkpointing: str = setting(
         "none",
-        recomputing.parse,
+        checkpointing_modes.parse,
         "recompute activations: none, ops (the cheap ones), selective (every other block), full, auto (to fit)",
         Searched(Stage.MINOR, Arithmetic.ROUNDING, ("none", "ops", "selective")),
     )

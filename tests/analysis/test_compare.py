@@ -11,14 +11,14 @@ from rich.console import Console
 import trainperf
 from trainperf import Settings
 from trainperf.cli.main import main
+from trainperf.records.trial import Options, Result
 from trainperf.report.charts import charts
 from trainperf.report.comparison import as_csv, as_markdown
 from trainperf.report.sweep import print_sweep
 from trainperf.supervisor.session import Session
-from trainperf.tracking.spool import Spool
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
-from trainperf.trial import Options, Result
+from trainperf.tracking.trial_folder import Spool
 
 NASTY = "=cmd|'/c' \"x\" <img src=x onerror=document.title='run'> $\\frac$ [red]"
 

@@ -9,21 +9,22 @@ import pytest
 from rich.console import Console
 
 import trainperf
-from trainperf import Settings, machine
+from trainperf import Settings
+from trainperf._utils import machine
 from trainperf.analysis import space
 from trainperf.analysis.contrast import can_differ, overrides_from
 from trainperf.analysis.findings import ideas
 from trainperf.analysis.gate import Check, Criterion
 from trainperf.analysis.grouping import compare_runs
-from trainperf.applied import Applied
-from trainperf.evidence import Evidence
-from trainperf.notes import Note, NoteKind, has_note, kind_of
+from trainperf.records.applied import Applied
+from trainperf.records.evidence import Evidence
+from trainperf.records.notes import Note, NoteKind, has_note, kind_of
+from trainperf.records.trial import Options, Recipe, Result, Trial
 from trainperf.report.comparison import as_markdown
 from trainperf.report.sweep import print_sweep
 from trainperf.report.tuning import as_settings_file, exec_line, facts
 from trainperf.supervisor.session import Session
 from trainperf.tracking import history
-from trainperf.trial import Options, Recipe, Result, Trial
 
 COMMAND = Recipe.for_command(["python", "train.py"])
 FUNCTION = Recipe(name="custom", target="train:build")

@@ -8,8 +8,8 @@ import pytest
 from helpers import stored_runs, trial
 
 from trainperf.cli.main import main
+from trainperf.records.trial import Options, Result
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options, Result
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from trainperf import Settings
-from trainperf.cli.compose import Composer
 from trainperf.cli.main import main
+from trainperf.config.compose import Composer
 
 
 def trials(*words, folder=None, name=None):

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from trainperf.cli.compose import Composer
 from trainperf.cli.main import main
+from trainperf.config.compose import Composer
+from trainperf.records.trial import Recipe, Trial, labels, trial_labels
 from trainperf.supervisor.identity import Identities
 from trainperf.tracking.secrets import hide, secrets_in
-from trainperf.trial import Recipe, Trial, labels, trial_labels
 
 COMMAND = ["python", "src/train.py", "--name", "a b", "lr=0.1"]
 

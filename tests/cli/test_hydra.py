@@ -10,9 +10,9 @@ import pytest
 import yaml
 from helpers import custom
 
-from trainperf.cli import unused
-from trainperf.cli.compose import Composer
 from trainperf.cli.main import main
+from trainperf.config import unused
+from trainperf.config.compose import Composer
 
 CUSTOM = "recipe: custom\n", "recipe=custom recipe.target=a.b:c"
 

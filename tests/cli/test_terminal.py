@@ -17,7 +17,7 @@ from helpers import STARTED, alive, custom, exhaustive, start, until
 
 from trainperf.cli.main import main
 from trainperf.measure.clock import DeviceMark
-from trainperf.trial import Result
+from trainperf.records.trial import Result
 
 TRAINPERF = sys.executable, "-m", "trainperf"
 

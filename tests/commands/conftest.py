@@ -1,7 +1,7 @@
 import pytest
 
+from trainperf.records.trial import Options
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options
 
 
 @pytest.fixture(scope="module")

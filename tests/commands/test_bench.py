@@ -9,10 +9,10 @@ import pytest
 from helpers import alive, command, custom, start, stored_runs, trial, until
 
 from trainperf.commands.bench import _extra_faults, bench_sides
+from trainperf.records.step_log import _TICK, TICKS_FILE
+from trainperf.records.trial import Result
 from trainperf.supervisor.race import Runner
 from trainperf.supervisor.rounds import Side, run_round, why_not_together
-from trainperf.ticks import _TICK, TICKS_FILE
-from trainperf.trial import Result
 
 
 def runner(ticks, turns, **options):

@@ -14,9 +14,9 @@ from helpers import command, trial
 import trainperf
 from trainperf.analysis.diagnose import bottleneck_of, phases_and_bottleneck, split_step
 from trainperf.analysis.findings import faults_in_code
-from trainperf.evidence import Evidence
-from trainperf.notes import NoteKind, has_note
-from trainperf.trial import EVIDENCE_FILE
+from trainperf.records.evidence import Evidence
+from trainperf.records.notes import NoteKind, has_note
+from trainperf.records.trial import EVIDENCE_FILE
 
 PLANTED = Path(__file__).parents[2] / "benchmarks/planted.py"
 OWN_WAYS = Path(__file__).with_name("own_ways.py")

@@ -10,9 +10,9 @@ from helpers import PROJECTS, start
 
 import trainperf
 from trainperf.analysis import space
+from trainperf.records.trial import Options, Recipe, Trial
 from trainperf.supervisor.identity import Identities
 from trainperf.supervisor.session import Session, check_before_launch
-from trainperf.trial import Options, Recipe, Trial
 
 SCRIPT = f"""
 import sys, time

@@ -10,21 +10,21 @@ import pytest
 from helpers import command, custom, start, stored_runs, trial, until
 
 import trainperf
-from trainperf import machine, pauses
+from trainperf._utils import machine, pauses
 from trainperf.analysis import gate, space, stats
 from trainperf.analysis.forecast import forecast, gain_of
 from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
-from trainperf.applied import Applied
-from trainperf.cli.compose import Composer
 from trainperf.commands.tune import fitting, stages
 from trainperf.commands.tune.candidates import Search
-from trainperf.commands.tune.course import tune_trial
 from trainperf.commands.tune.quality import Gate
-from trainperf.notes import NoteKind, has_note
+from trainperf.commands.tune.tuner import tune_trial
+from trainperf.config.compose import Composer
+from trainperf.records.applied import Applied
+from trainperf.records.notes import NoteKind, has_note
+from trainperf.records.whole_run import Counts, Pace, WholeRun
 from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
-from trainperf.whole_run import Counts, Pace, WholeRun
 
 OWN_WAYS = Path(__file__).with_name("own_ways.py")
 # What the first release searched. A later setting answers for itself, in its field.

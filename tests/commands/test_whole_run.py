@@ -12,18 +12,18 @@ from helpers import QUIET, start, stored_runs, trial, until
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from projects import loaders, mlp
 
-from trainperf import pauses
-from trainperf.analysis.chores import costly_chores
+from trainperf._utils import pauses
 from trainperf.analysis.findings import faults_in_code
 from trainperf.analysis.forecast import forecast
+from trainperf.analysis.overhead import costly_chores
 from trainperf.analysis.stats import Estimate
-from trainperf.applied import Applied
 from trainperf.commands.diagnose import diagnose_trial
 from trainperf.commands.tune.candidates import Search
-from trainperf.evidence import Evidence, LayerLayout
-from trainperf.trial import WHOLE_RUN_FILE, Result
-from trainperf.whole_run import Counts, Hook, Pace, WholeRun
-from trainperf.worker.survey.chores import savings
+from trainperf.records.applied import Applied
+from trainperf.records.evidence import Evidence, LayerLayout
+from trainperf.records.trial import WHOLE_RUN_FILE, Result
+from trainperf.records.whole_run import Counts, Hook, Pace, WholeRun
+from trainperf.worker.survey.overhead import savings
 from trainperf.worker.survey.prediction import counts_of
 
 OWN_WAYS = Path(__file__).with_name("own_ways.py")

@@ -6,10 +6,11 @@ import pytest
 from helpers import trial
 from simulated import board, nvml_with
 
-from trainperf import Settings, machine, nvml
+from trainperf import Settings
+from trainperf._utils import machine, nvml
+from trainperf.records.trial import Recipe, Result, Trial
 from trainperf.supervisor.devices import locks_for
 from trainperf.supervisor.rounds import Side, why_not_together
-from trainperf.trial import Recipe, Result, Trial
 
 EIGHT = [board(f"GPU-{i}f{i}a-77", f"Card {i}") for i in range(8)]
 SPLIT = board("GPU-aa", instances=[board("MIG-1", "A100 MIG 1g", 10), None, board("MIG-2", "A100 MIG 3g", 40)])

@@ -10,13 +10,13 @@ import torch
 from helpers import fit, trial
 
 import trainperf
-from trainperf.applied import Ledger
+from trainperf.integrations.lightning import graphs, run
+from trainperf.integrations.lightning.probe import note_what_ran
+from trainperf.integrations.lightning.sharding import Sharded
 from trainperf.measure.memory import MB, device_peak
+from trainperf.records.applied import Ledger
 from trainperf.techniques import compile as compiling
 from trainperf.techniques import order
-from trainperf.trainer import graphs, run
-from trainperf.trainer.probe import note_what_ran
-from trainperf.trainer.sharding import Sharded
 
 pytestmark = pytest.mark.filterwarnings("ignore:compile")
 CUDA = torch.device("cuda", 0)

@@ -19,14 +19,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import trainperf
-from trainperf import nodes
+from trainperf.integrations.lightning import monitor
+from trainperf.integrations.lightning.attach import attach_in
+from trainperf.integrations.lightning.checkpoints import gathered
+from trainperf.integrations.lightning.rehearsal import side_trainer
 from trainperf.measure import clock
 from trainperf.measure.trace import StepTrace
+from trainperf.records import nodes
 from trainperf.supervisor.launcher import Launcher
-from trainperf.trainer import monitor
-from trainperf.trainer.attach import attach_in
-from trainperf.trainer.checkpoints import gathered
-from trainperf.trainer.rehearsal import side_trainer
 
 
 @pytest.mark.parametrize("precision", ["auto", "bf16", "fp16", "tf32"])
@@ -84,9 +84,11 @@ def first_of_two_ranks(monkeypatch):
     variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr("trainperf.trainer.world.World.gather", lambda _, value: [value, value])
+    monkeypatch.setattr("trainperf.integrations.lightning.world.World.gather", lambda _, value: [value, value])
     monkeypatch.setattr(torch.distributed, "broadcast_object_list", lambda *_, **__: None)
-    monkeypatch.setattr("trainperf.trainer.run.allow_partial_use", lambda *_: None)  # it would wait for a real peer
+    monkeypatch.setattr(
+        "trainperf.integrations.lightning.run.allow_partial_use", lambda *_: None
+    )  # it would wait for a real peer
 
     def make(module, **settings):
         trainer = side_trainer(module, accelerator="cpu", limit_val_batches=1, num_sanity_val_steps=0)

@@ -18,13 +18,13 @@ from torchvision.transforms import v2
 from user_datasets import Looking, Photos, assert_alike, augment, look, photos_with, write_photos
 
 from trainperf import Unsupported
+from trainperf._utils.files import cache_dir
 from trainperf.cli.cache import cache
 from trainperf.data import ImageFolderDataModule
 from trainperf.data.cache import open_cache
-from trainperf.data.loaders.cutting import NotFixed
-from trainperf.data.loaders.sample_cache import open_sample_cache
+from trainperf.data.loader.cutting import NotFixed
+from trainperf.data.loader.sample_cache import open_sample_cache
 from trainperf.errors import TrainperfError
-from trainperf.files import cache_dir
 
 DISK = {"cache": "disk"}
 
@@ -321,7 +321,7 @@ def test_a_full_dev_shm_is_explained(monkeypatch):
     data = photos_with(read)
     with pytest.raises(Unsupported, match="Enlarge /dev/shm"):
         look(lambda: DataLoader(data), {})
-    monkeypatch.setattr("trainperf.data.images.with_torch.render", read)
+    monkeypatch.setattr("trainperf.data.image_folder.with_torch.render", read)
     Path("tree").mkdir(), write_photos(4, "tree/a")
     with pytest.raises(Unsupported, match="Enlarge /dev/shm"):
         look(lambda: ImageFolderDataModule("tree", 8, 2), {"workers": 1})

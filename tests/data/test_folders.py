@@ -16,11 +16,11 @@ from helpers import distance, fit, photo, photo_folder
 from PIL import Image
 
 from trainperf import ConfigError, Unsupported
+from trainperf._utils.files import cache_dir
 from trainperf.data import ImageFolderDataModule
 from trainperf.data.cache import open_cache
-from trainperf.data.images import index
+from trainperf.data.image_folder import index
 from trainperf.errors import TrainperfError
-from trainperf.files import cache_dir
 
 
 def turned(orientation):

@@ -20,11 +20,11 @@ from user_datasets import Arrays, Looking, Photos, assert_alike, augment, look, 
 
 from trainperf import Settings, Unsupported
 from trainperf.analysis.findings import ideas
-from trainperf.applied import Applied
-from trainperf.data.loaders import in_memory
-from trainperf.data.loaders.costs import input_pipeline
+from trainperf.data.loader import in_memory
+from trainperf.data.loader.costs import input_pipeline
 from trainperf.data.transforms import operations
-from trainperf.evidence import Evidence
+from trainperf.records.applied import Applied
+from trainperf.records.evidence import Evidence
 
 FUSED = {"transforms": "fused"}
 MODULE_LEVEL = augment()

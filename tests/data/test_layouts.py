@@ -9,7 +9,7 @@ from PIL import Image
 
 from trainperf import ConfigError
 from trainperf.data import ImageFolderDataModule
-from trainperf.data.images.decode import decode
+from trainperf.data.image_folder.decode import decode
 from trainperf.errors import TrainperfError
 from trainperf.recipes import convnet
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from trainperf.data import ImageFolderDataModule, shares
 from trainperf.data.transforms.crops import Transform
 from trainperf.data.transforms.with_dali import Graph, define_pipeline
-from trainperf.rules import Split
+from trainperf.records.rules import Split
 
 needs_dali = pytest.mark.skipif(not importlib.util.find_spec("nvidia.dali"), reason="needs DALI")
 LOADERS = ["torch", pytest.param("dali", marks=needs_dali)]

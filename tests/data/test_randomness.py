@@ -10,7 +10,7 @@ import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from trainperf.data.loaders.randomness import fresh_randomness, generators_in
+from trainperf.data.loader.randomness import fresh_randomness, generators_in
 
 MODULE_LEVEL = np.random.default_rng(0)
 

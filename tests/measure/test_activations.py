@@ -7,10 +7,10 @@ import torch
 from lightning_fabric.utilities.apply_func import convert_tensors_to_scalars
 from torch import nn
 
-from trainperf import metrics
+from trainperf.integrations.lightning.probe import Probe
 from trainperf.measure.audit import Audit
 from trainperf.measure.trace import StepTrace
-from trainperf.trainer.probe import Probe
+from trainperf.records import metrics
 
 MB_OF_FLOATS = 2**18
 

@@ -214,7 +214,7 @@ def test_the_command_line_knows_the_models_that_the_libraries_list():
     import timm
     import torchvision
 
-    from trainperf.cli.schema import _model_names
+    from trainperf.config.schema import _model_names
 
     assert _model_names("torchvision") == set(torchvision.models.list_models(torchvision.models))
     assert set(timm.list_models()) <= _model_names("timm")

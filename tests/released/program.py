@@ -17,7 +17,7 @@ from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tried, Tuning
 from trainperf.data import ImageFolderDataModule
 from trainperf.recipes import classifier, convnet, gpt, images, resnet, text, vit, zoo
-from trainperf.trial import Result
+from trainperf.records.trial import Result
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 SETTINGS = {

@@ -18,7 +18,7 @@ import pytest
 import torch
 from helpers import alive, command, custom, distance, free_port, photo_folder, start, stored_runs, trial, until
 
-from trainperf import machine
+from trainperf._utils import machine
 from trainperf.tracking.secrets import hide, secrets_in
 
 # The second trial stops in its second epoch for as long as the file `hold` exists.

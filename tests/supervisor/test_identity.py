@@ -8,9 +8,9 @@ import pytest
 from helpers import PROJECTS, trial
 
 from trainperf.analysis.grouping import compare_runs
+from trainperf.records.trial import Options, Recipe, Trial
 from trainperf.supervisor.identity import Identities
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options, Recipe, Trial
 
 SCRIPT = """
 import nets

@@ -15,8 +15,8 @@ from torch.utils.data import get_worker_info
 from trainperf import Settings
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import Devices
-from trainperf.commands.selftest.course import NAMES, verdicts
 from trainperf.commands.selftest.proving import prove_cases
+from trainperf.commands.selftest.runner import NAMES, verdicts
 
 # This needs several launchers. The named test checks the same two things.
 ELSEWHERE = {"num_nodes": "supervisor/test_nodes.py::test_two_nodes_make_one_run"}

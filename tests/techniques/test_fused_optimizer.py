@@ -11,7 +11,7 @@ from helpers import distance, fit
 from torch import nn
 
 import trainperf
-from trainperf.applied import Ledger
+from trainperf.records.applied import Ledger
 from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers
 
 OPTIMIZERS = {

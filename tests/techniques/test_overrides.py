@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from trainperf import Settings
-from trainperf.applied import Ledger
-from trainperf.notes import NoteKind
+from trainperf.records.applied import Ledger
+from trainperf.records.notes import NoteKind
 from trainperf.techniques import order
 
 

@@ -220,7 +220,7 @@ def test_validation_that_joins_its_tokens_is_left_whole():
 
 
 def test_a_term_that_reads_the_padding_in_a_later_epoch_ends_the_trimming(monkeypatch):
-    monkeypatch.setattr("trainperf.trainer.trimming.steps._BATCHES_BETWEEN_EXPERIMENTS", 2)
+    monkeypatch.setattr("trainperf.integrations.lightning.trimming.steps._BATCHES_BETWEEN_EXPERIMENTS", 2)
 
     def build():
         module, train, _ = tagger()

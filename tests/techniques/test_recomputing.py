@@ -18,18 +18,18 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import trainperf
-from trainperf import pauses
+from trainperf._utils import pauses
+from trainperf._utils.checkpointing_modes import block_modes, ladder
 from trainperf.analysis.space import SEARCHED
-from trainperf.commands.tune.course import tune_trial
+from trainperf.commands.tune.tuner import tune_trial
 from trainperf.errors import ConfigError, OverBudget
+from trainperf.integrations.lightning.autosize import last_that_fits
 from trainperf.measure.trace import StepTrace
 from trainperf.recipes.gpt import GPT
 from trainperf.recipes.transformer import Block
 from trainperf.recipes.vit import ViT
-from trainperf.recomputing import block_modes, ladder
 from trainperf.report.tuning import write_tuning
 from trainperf.settings import DEFAULTS
-from trainperf.trainer.autosize import last_that_fits
 from trainperf.worker.selftest.projects import Classifier, mlp
 
 SMALL = {"vocab_size": 30, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from torch import nn
 
-from trainperf.generators import global_random_state
+from trainperf._utils.rng import global_random_state
 from trainperf.techniques import places
 from trainperf.techniques.state import Snapshot
 

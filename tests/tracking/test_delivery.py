@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from trainperf.records.trial import Result
 from trainperf.tracking import history
 from trainperf.tracking.recovery import deliver_abandoned
-from trainperf.tracking.spool import Spool, open_folders, stored_result
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
-from trainperf.trial import Result
+from trainperf.tracking.trial_folder import Spool, open_folders, stored_result
 
 
 @pytest.fixture(scope="module")

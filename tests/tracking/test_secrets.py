@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainperf.cli.main import main
+from trainperf.records.trial import Result
 from trainperf.tracking.secrets import hidden_digest, hide, hide_command, hide_config, secrets_in
-from trainperf.tracking.spool import Spool
-from trainperf.trial import Result
+from trainperf.tracking.trial_folder import Spool
 
 HARMLESS = {
     "experts_per_token": 16,

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import trainperf
+from trainperf.records.trial import Options, Recipe, Trial
 from trainperf.supervisor.launcher import Launcher
-from trainperf.trial import Options, Recipe, Trial
 
 SCRIPTS = Path(__file__).with_name("scripts")
 

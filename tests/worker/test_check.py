@@ -12,15 +12,15 @@ from helpers import photo_folder, start, trial
 from rich.console import Console
 
 from trainperf.analysis import space
-from trainperf.commands.tune.course import tune_trial
-from trainperf.equivalence import Equivalence
-from trainperf.notes import NoteKind, has_note
+from trainperf.commands.tune.tuner import tune_trial
+from trainperf.records.equivalence import Equivalence
+from trainperf.records.notes import NoteKind, has_note
+from trainperf.records.trial import Options, Result
 from trainperf.report.sweep import print_sweep
 from trainperf.report.tuning import facts
 from trainperf.settings import DEFAULTS
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options, Result
-from trainperf.worker.check.trajectory import sketch
+from trainperf.worker.equivalence.trajectory import sketch
 
 CHECKED = Path(__file__).with_name("checked.py")
 

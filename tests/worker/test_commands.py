@@ -13,10 +13,10 @@ import pytest
 import torch
 from helpers import alive, distance, until, weights
 
+from trainperf.bootstrap import startup
 from trainperf.errors import ConfigError
-from trainperf.hook import startup
-from trainperf.notes import NoteKind, has_note
-from trainperf.ticks import count_ticks
+from trainperf.records.notes import NoteKind, has_note
+from trainperf.records.step_log import count_ticks
 
 
 def real_weights(project, line, tmp_path_factory):

@@ -6,8 +6,8 @@ import sys
 SCRIPT = """
 import glob, os, pickle, shutil, tempfile
 from pathlib import Path
-from trainperf.worker.harmless.checkpoints import strictly
-from trainperf.worker.harmless.protect import protect
+from trainperf.sandbox.checkpoints import strictly
+from trainperf.sandbox.protect import protect
 
 def prepare_data():
     Path("features.pt").write_text("data")

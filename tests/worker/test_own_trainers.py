@@ -8,8 +8,8 @@ import pytest
 from helpers import trial, until, weights
 from lightning.pytorch.loggers import WandbLogger
 
-from trainperf.supervisor.shipping import recipe_for
-from trainperf.ticks import count_ticks
+from trainperf.records.step_log import count_ticks
+from trainperf.supervisor.pickling import recipe_for
 
 FILE = Path(__file__).with_name("own_trainers.py")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import distance, fit, trial, weights
 
-from trainperf.trial import RESUME_FILE
+from trainperf.records.trial import RESUME_FILE
 from trainperf.worker.quality import goal_of, plain_names
 
 

@@ -16,11 +16,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Sampler, default_collate
 
-from trainperf.data.loaders import rebuild, samplers, tap
+from trainperf.data.loader import rebuild, samplers, tap
+from trainperf.integrations.lightning import amp, lightning_internals, ranks, run, world
+from trainperf.integrations.lightning import loaders as trainer_loaders
+from trainperf.integrations.lightning.splitting import experiment, step, terms, weights
 from trainperf.techniques import checkpointing, fused_optimizer, places
-from trainperf.trainer import amp, lightning_internals, ranks, run, world
-from trainperf.trainer import loaders as trainer_loaders
-from trainperf.trainer.splitting import experiment, step, terms, weights
 
 MICRO, RANKS, WORKERS = {"micro_batch_size": 2}, {"devices": 2}, {"workers": 2}
 RECOMPUTE = {"checkpointing": "full"}

@@ -8,7 +8,7 @@ from typing import Any
 from trainperf.analysis import stats
 from trainperf.analysis.contrast import shown_workload
 from trainperf.analysis.goals import ASK_FOR_GOAL, named_with_direction
-from trainperf.trial import SCHEMA, Result
+from trainperf.records.trial import SCHEMA, Result
 
 # The loss of quality, as a share of the baseline's, that a recommendation may cost.
 QUALITY_TOLERANCE = 0.01

@@ -1,8 +1,8 @@
 """What sets one run apart from another: its workload, what it asked for, and what really ran."""
 
+from trainperf._utils.values import show
+from trainperf.records.trial import Result
 from trainperf.settings import DEFAULTS
-from trainperf.trial import Result
-from trainperf.values import show
 
 _NOT_WORKLOAD = (*DEFAULTS, "seed", "memory_budget")
 INPUT_KINDS = ("code", "data", "hidden")

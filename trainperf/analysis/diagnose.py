@@ -4,11 +4,11 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainperf import metrics
 from trainperf.analysis.findings import Finding
 from trainperf.analysis.space import Facts
-from trainperf.evidence import Evidence
-from trainperf.trial import SCHEMA, Result
+from trainperf.records import metrics
+from trainperf.records.evidence import Evidence
+from trainperf.records.trial import SCHEMA, Result
 
 # A step whose kernels take less than this share of it is waiting on Python.
 _KERNEL_SHARE = 0.35

@@ -3,13 +3,13 @@
 import os
 from dataclasses import dataclass, field
 
-from trainperf import machine
+from trainperf._utils import machine
 from trainperf.analysis.space import Changes
-from trainperf.applied import Applied
-from trainperf.evidence import OUTSIDE_THE_MODEL, Evidence, LayerLayout
+from trainperf.records.applied import Applied
+from trainperf.records.evidence import OUTSIDE_THE_MODEL, Evidence, LayerLayout
+from trainperf.records.trial import Result
+from trainperf.records.whole_run import WholeRun
 from trainperf.settings import Settings
-from trainperf.trial import Result
-from trainperf.whole_run import WholeRun
 
 # A phase or a copy that takes a smaller share of the step than this is not worth a finding.
 _LEAST_SHARE = 0.05

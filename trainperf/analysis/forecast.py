@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from trainperf.analysis.stats import Estimate
-from trainperf.whole_run import WholeRun
+from trainperf.records.whole_run import WholeRun
 
 # A gain that rests on a single round has no interval. From here on, no round has been seen to stray so far.
 EVIDENT = 1.3

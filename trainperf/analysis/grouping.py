@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainperf import metrics
-from trainperf.accuracy import on_one_scale
+from trainperf._utils.values import show
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import QUALITY_TOLERANCE, Comparison, Row
 from trainperf.analysis.contrast import (
@@ -26,10 +25,11 @@ from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.seeds import distinct_seeds, same_seed_notes
 from trainperf.analysis.versions import Versions
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.notes import NoteKind, has_note, kind_of
+from trainperf.records import metrics
+from trainperf.records.accuracy import on_one_scale
+from trainperf.records.notes import NoteKind, has_note, kind_of
+from trainperf.records.trial import Result, differing_keys, overrides
 from trainperf.settings import DEFAULTS
-from trainperf.trial import Result, differing_keys, overrides
-from trainperf.values import show
 
 
 @dataclass(eq=False)

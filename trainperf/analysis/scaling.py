@@ -1,7 +1,7 @@
 """How well a run on several ranks uses them."""
 
-from trainperf import metrics
-from trainperf.trial import Result
+from trainperf.records import metrics
+from trainperf.records.trial import Result
 
 _PARALLELISM = ("devices", "num_nodes", "strategy", "tensor_parallel")
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from trainperf.notes import Note, NoteKind
-from trainperf.trial import Result
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import Result
 
 
 def seed_of(run: Result) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainperf import machine
-from trainperf.applied import Applied
-from trainperf.rules import divisors
-from trainperf.searching import LeftOut, Searched, Stage
+from trainperf._utils import machine
+from trainperf._utils.search_hints import LeftOut, Searched, Stage
+from trainperf.records.applied import Applied
+from trainperf.records.rules import divisors
 from trainperf.settings import TUNING
 
 Changes = dict[str, Any]

@@ -6,9 +6,9 @@ from typing import Any
 
 from trainperf.analysis.gate import Check
 from trainperf.analysis.search import Added
-from trainperf.equivalence import Equivalence
+from trainperf.records.equivalence import Equivalence
+from trainperf.records.trial import SCHEMA
 from trainperf.settings import Settings
-from trainperf.trial import SCHEMA
 
 
 @dataclass(kw_only=True)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from trainperf.analysis.contrast import INPUT_KINDS, workload
-from trainperf.trial import Result
+from trainperf.records.trial import Result
 
 
 class Versions:

@@ -1,1 +1,1 @@
-"""The `trainperf` command. Hydra and its DictConfig go no further than this package."""
+"""The `trainperf` command."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from trainperf.api import bench_trials
 from trainperf.cli.compare import show_comparison
-from trainperf.cli.compose import Composer, Point
+from trainperf.config.compose import Composer, Point
 from trainperf.settings import Settings
 
 # What a lone configuration's baseline keeps: these say what is trained and where, and not how.

@@ -3,8 +3,8 @@
 import argparse
 from datetime import datetime
 
-from trainperf import caches
-from trainperf.files import cache_home
+from trainperf._utils import caches
+from trainperf._utils.files import cache_home
 
 
 def cache(arguments: argparse.Namespace) -> int:

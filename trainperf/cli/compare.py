@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 
 from trainperf import api
+from trainperf._utils.files import write_atomically, write_json
 from trainperf.analysis.comparison import Comparison
 from trainperf.cli.ui import store_arguments
-from trainperf.files import write_atomically, write_json
 from trainperf.report.comparison import as_csv, as_markdown, print_comparison
 from trainperf.report.terminal import console
 

@@ -8,7 +8,7 @@ import sys
 import warnings
 from unittest import mock
 
-from trainperf.cli.compose import Composer
+from trainperf.config.compose import Composer
 from trainperf.errors import ConfigError
 
 

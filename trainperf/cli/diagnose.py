@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from trainperf._utils.files import write_json
 from trainperf.api import diagnose_one
-from trainperf.cli.compose import Composer, Point
+from trainperf.config.compose import Composer, Point
 from trainperf.errors import ConfigError
-from trainperf.files import write_json
 from trainperf.report.diagnosis import print_diagnosis
 from trainperf.report.terminal import console
 

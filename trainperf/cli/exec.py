@@ -12,12 +12,12 @@ from typing import Any
 
 import yaml
 
-from trainperf import values
+from trainperf._utils import values
+from trainperf.bootstrap import plan
 from trainperf.errors import ConfigError
-from trainperf.hook import plan
-from trainperf.rules import check_rules
+from trainperf.records.rules import check_rules
+from trainperf.records.trial import Options
 from trainperf.settings import PARSERS, Settings, interpolated, read_settings_file
-from trainperf.trial import Options
 
 _USAGE = "trainperf exec [FILE.yaml] [KEY=VALUE ...] -- COMMAND ..."
 _HELP = f"""usage: {_USAGE}

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainperf import __version__
+from trainperf._utils.streams import outlets
+from trainperf._utils.values import show
 from trainperf.cli.signals import stop_as_on_ctrl_c
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
+from trainperf.records.trial import Options
 from trainperf.settings import Settings
-from trainperf.streams import outlets
 from trainperf.tracking.secrets import hide
-from trainperf.trial import Options
-from trainperf.values import show
 
 # Each command: its job, and examples.
 _COMMANDS = {
@@ -197,8 +197,8 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _compose_and_run(command: str, arguments: argparse.Namespace, users_command: list[str] | None) -> int:
-    from trainperf.cli import showing, unused
-    from trainperf.cli.compose import Composer
+    from trainperf.config import showing, unused
+    from trainperf.config.compose import Composer
 
     if not arguments.cfg and (arguments.resolve or arguments.package):
         raise ConfigError("--resolve and --package go with --cfg, as in: --cfg job --resolve")

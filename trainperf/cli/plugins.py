@@ -16,16 +16,16 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from trainperf import metrics
-from trainperf.cli import resolving, schema
-from trainperf.cli.compose import Composer, Point, varied
+from trainperf._utils.files import read_json, write_json
+from trainperf.config import resolving, schema
+from trainperf.config.compose import Composer, Point, varied
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
-from trainperf.files import read_json, write_json
+from trainperf.records import metrics
+from trainperf.records.trial import Result, Trial
 from trainperf.report.sweep import one_line
 from trainperf.report.terminal import Display
 from trainperf.supervisor.session import Session
 from trainperf.tracking.secrets import hide
-from trainperf.trial import Result, Trial
 
 _HIGHER_IS_BETTER = (metrics.SAMPLES_PER_S, metrics.TOKENS_PER_S, metrics.MFU, metrics.VAL_ACCURACY)
 _LOWER_IS_BETTER = {metrics.STEP_MS, metrics.DATA_WAIT, metrics.WARMUP_S, metrics.TRAIN_SECONDS}

@@ -4,20 +4,20 @@ import argparse
 import os
 from pathlib import Path
 
-from trainperf import metrics
+from trainperf._utils.files import write_json
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
 from trainperf.api import publish
-from trainperf.cli.compose import Composer, Point
 from trainperf.cli.plugins import Objective, sweep_with_plugins
+from trainperf.config.compose import Composer, Point
 from trainperf.errors import ConfigError
-from trainperf.files import write_json
+from trainperf.records import metrics
+from trainperf.records.trial import SCHEMA, Result
 from trainperf.report.html import REPORT_FILE
 from trainperf.report.sweep import one_line, print_sweep
 from trainperf.report.terminal import Display, console
 from trainperf.supervisor.session import Session
 from trainperf.tracking.secrets import hide
-from trainperf.trial import SCHEMA, Result
 
 
 def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:

@@ -5,12 +5,12 @@ import dataclasses
 from collections import Counter
 from pathlib import Path
 
-from trainperf import machine
+from trainperf._utils import machine
+from trainperf._utils.files import write_json
 from trainperf.commands.selftest.checks import FAILED, PASSED, SKIPPED, Verdict
-from trainperf.commands.selftest.course import chosen_names, run_checks
-from trainperf.files import write_json
+from trainperf.commands.selftest.runner import chosen_names, run_checks
+from trainperf.records.trial import SCHEMA
 from trainperf.report.terminal import Display, console
-from trainperf.trial import SCHEMA
 
 
 def selftest(arguments: argparse.Namespace) -> int:

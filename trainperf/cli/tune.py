@@ -4,15 +4,15 @@ import argparse
 import shlex
 from pathlib import Path
 
+from trainperf._utils.files import write_json
 from trainperf.api import tune_one
-from trainperf.cli.compose import Composer, Point
+from trainperf.config.compose import Composer, Point
 from trainperf.errors import ConfigError
-from trainperf.files import write_json
+from trainperf.records.trial import Trial
 from trainperf.report.terminal import console
 from trainperf.report.tuning import exec_line, print_tuning
 from trainperf.settings import DEFAULTS
 from trainperf.tracking.secrets import hide, hide_command, secrets_in
-from trainperf.trial import Trial
 
 _ONLY_FOR_TUNE = (*DEFAULTS, "budget", "objective", "tolerance")
 

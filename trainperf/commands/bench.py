@@ -7,11 +7,12 @@ import math
 import statistics
 from dataclasses import replace
 
-from trainperf import metrics, pauses
+from trainperf._utils import pauses
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.contrast import can_differ, differences, overrides_from, remarks
 from trainperf.errors import OutOfTime
+from trainperf.records import metrics
 from trainperf.supervisor.rounds import Side, pilot, run_round, why_not_together
 from trainperf.supervisor.session import Session
 from trainperf.tracking.secrets import hide

@@ -7,23 +7,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainperf import metrics, pauses
-from trainperf.analysis.chores import costly_chores
+from trainperf._utils import pauses
+from trainperf._utils.files import read_json
 from trainperf.analysis.contrast import shown_workload
 from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_bottleneck, step_metrics
 from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
+from trainperf.analysis.overhead import costly_chores
 from trainperf.analysis.space import Facts
 from trainperf.commands.bench import measure
 from trainperf.commands.survey import not_surveyed, survey
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
-from trainperf.evidence import Evidence
-from trainperf.files import read_json
-from trainperf.notes import Note, NoteKind
+from trainperf.records import metrics
+from trainperf.records.evidence import Evidence
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import EVIDENCE_FILE, OUTCOME_FILE, TRACE_FILE, Result, Trial, labels, overrides
+from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.rounds import Side, pilot
 from trainperf.supervisor.session import Session, check_before_launch
 from trainperf.tracking.secrets import hide
-from trainperf.trial import EVIDENCE_FILE, OUTCOME_FILE, TRACE_FILE, Result, Trial, labels, overrides
-from trainperf.whole_run import WholeRun
 
 _BUDGET, _ROUNDS = 50, 3
 _REPORT_SECONDS = 1.5

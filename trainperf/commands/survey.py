@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trainperf.files import read_json
-from trainperf.notes import Note, NoteKind
+from trainperf._utils.files import read_json
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import WHOLE_RUN_FILE
+from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.rounds import Side, pilot
 from trainperf.supervisor.session import Session
-from trainperf.trial import WHOLE_RUN_FILE
-from trainperf.whole_run import WholeRun
 
 
 def survey(session: Session, side: Side, folder: Path, seconds: float, saves: bool = True) -> WholeRun | None:

@@ -1,5 +1,5 @@
 """The file index, the two loaders and the caches."""
 
-from trainperf.data.images.module import ImageFolderDataModule
+from trainperf.data.image_folder.module import ImageFolderDataModule
 
 __all__ = ["ImageFolderDataModule"]

@@ -16,11 +16,11 @@ from typing import IO, Any
 import numpy as np
 from filelock import FileLock
 
-from trainperf import machine
-from trainperf.caches import SAMPLES, describe, remove_partial_files
+from trainperf._utils import machine
+from trainperf._utils.caches import SAMPLES, describe, remove_partial_files
+from trainperf._utils.files import cache_dir, digest, replacing, write_atomically, writing
 from trainperf.data.ahead import on_threads
 from trainperf.errors import TrainperfError, Unsupported
-from trainperf.files import cache_dir, digest, replacing, write_atomically, writing
 
 # The file: the records, a table of (offset, form) for each, the forms as JSON, then this footer.
 _VERSION = 1

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from trainperf.rules import Split
+from trainperf.records.rules import Split
 
 Item = TypeVar("Item")
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainperf._utils.torch_internals import Convolution, TorchDispatchMode
 from trainperf.measure.batches import tensors_in
 from trainperf.measure.flops import flops_of
 from trainperf.measure.layout import describe_layout
 from trainperf.measure.memory import logical_bytes
-from trainperf.torch_internals import Convolution, TorchDispatchMode
 
 MODULE_SCOPE = "module: "
 _SYNCS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal")

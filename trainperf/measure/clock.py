@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainperf import metrics, pauses
-from trainperf.torch_internals import dynamo_counters
+from trainperf._utils import pauses
+from trainperf._utils.torch_internals import dynamo_counters
+from trainperf.records import metrics
 
 
 @dataclass

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from trainperf import pauses, ticks
+from trainperf._utils import pauses
 from trainperf.measure import clock
+from trainperf.records import step_log
 
 # The host may run this far ahead of the device, or by two steps. A turn ends only when all of that is done.
 _AHEAD_SECONDS = 1.0
@@ -22,14 +23,14 @@ class QueueTicker:
     _last_time: float
 
     def __init__(self, folder: Path, device: torch.device) -> None:
-        self._folder, self._device, self._ticker = folder, device, ticks.Ticker(folder)
+        self._folder, self._device, self._ticker = folder, device, step_log.Ticker(folder)
         self._queued: deque[tuple[clock.DeviceMark, float]] = deque()
         self._step_seconds = _AHEAD_SECONDS
         self._set_clocks()
 
     def tick(self, samples: float) -> None:
         self._queued.append((clock.DeviceMark(clock.queue_event(self._device)), samples))
-        if ticks.is_asked_to_drain(self._folder):
+        if step_log.is_asked_to_drain(self._folder):
             self._drain()
             return
         most = max(_LEAST_AHEAD, _AHEAD_SECONDS / self._step_seconds)
@@ -49,8 +50,8 @@ class QueueTicker:
         while self._queued:
             self._tick_oldest()
         torch.cuda.synchronize(self._device)  # the streams of loaders and collectives too
-        ticks.report_drained(self._folder)
-        while ticks.is_drained(self._folder):
+        step_log.report_drained(self._folder)
+        while step_log.is_drained(self._folder):
             time.sleep(0.001)
         self._set_clocks()
 
@@ -60,5 +61,5 @@ class QueueTicker:
         self._last_time, self._last_mark = pauses.clock(), clock.DeviceMark(clock.queue_event(self._device))
 
 
-def ticker_for(folder: Path, device: torch.device) -> ticks.Ticker | QueueTicker:
-    return QueueTicker(folder, device) if clock.has_queue(device) else ticks.Ticker(folder)
+def ticker_for(folder: Path, device: torch.device) -> step_log.Ticker | QueueTicker:
+    return QueueTicker(folder, device) if clock.has_queue(device) else step_log.Ticker(folder)

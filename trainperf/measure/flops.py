@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from trainperf import pauses
-from trainperf.torch_internals import TorchDispatchMode
+from trainperf._utils import pauses
+from trainperf._utils.torch_internals import TorchDispatchMode
 
 # Matrix products, and the position of the left factor among their arguments.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_int_mm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}

@@ -26,7 +26,7 @@ class Layout:
 def describe_layout(x: Any) -> Layout:
     """The shape, strides, contiguity and order in memory of a torch tensor or NumPy array, and whether it is a view."""
     if hasattr(x, "stride"):
-        from trainperf import torch_internals  # a NumPy array needs no torch
+        from trainperf._utils import torch_internals
 
         strides, is_view = tuple(x.stride()), torch_internals.is_view(x)
     elif hasattr(x, "strides"):

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import nn
 
-from trainperf.torch_internals import sparse_parts
+from trainperf._utils.torch_internals import sparse_parts
 
 MB = 2**20
 # The host's allocator, cuBLAS and cuDNN raise plain errors.

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from trainperf import metrics
 from trainperf.measure.batches import count_samples
 from trainperf.measure.clock import StepClock, compilations
 from trainperf.measure.memory import MB, device_peak, host_bytes
+from trainperf.records import metrics
 
 Batch = TypeVar("Batch")
 

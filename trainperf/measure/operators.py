@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from trainperf.evidence import OUTSIDE_THE_MODEL, Copy, Cost, Evidence
 from trainperf.measure.audit import MODULE_SCOPE, Audit
+from trainperf.records.evidence import OUTSIDE_THE_MODEL, Copy, Cost, Evidence
 
 _TOP = 12
 # A call that is shorter than this spends its time on dispatch, and not on arithmetic.

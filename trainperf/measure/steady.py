@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainperf import torch_internals
+from trainperf._utils import torch_internals
 
 _GOLDEN_RATIO = 0.6180339887
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")

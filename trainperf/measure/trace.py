@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType, profiler
 
-from trainperf import torch_internals
+from trainperf._utils import torch_internals
 
 Span = tuple[int, int]
 _MARK = "trainperf::"

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from trainperf import pauses
+from trainperf._utils import pauses
 
 _LOOK_SECONDS = 0.01
 # OpenMP's threads spin this long before they sleep, and so hide a wait from a look at the whole process.

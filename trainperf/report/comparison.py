@@ -10,9 +10,9 @@ from typing import Any
 
 from rich.console import Console
 
-from trainperf import metrics
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.goals import direction_sentence
+from trainperf.records import metrics
 from trainperf.report.terminal import figure, quality_header, table
 
 _NOT_IN_CSV = ("rates", "curves")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from trainperf import metrics
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.findings import Finding
-from trainperf.evidence import Evidence, InputStep
+from trainperf.records import metrics
+from trainperf.records.evidence import Evidence, InputStep
+from trainperf.records.whole_run import WholeRun
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure
-from trainperf.whole_run import WholeRun
 
 _ON_SCREEN = 4
 _MEANING = {

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainperf import metrics
+from trainperf._utils.files import write_atomically
 from trainperf.analysis.comparison import Comparison
-from trainperf.files import write_atomically
+from trainperf.records import metrics
 from trainperf.report.comparison import cells, footnotes, legend
 from trainperf.report.terminal import figure
 

@@ -5,16 +5,16 @@ from collections import defaultdict
 
 from rich.console import Console
 
-from trainperf import metrics
 from trainperf.analysis.contrast import can_differ, workload
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.seeds import same_seed_notes
 from trainperf.analysis.versions import Versions
-from trainperf.equivalence import NOT_CHECKED
+from trainperf.records import metrics
+from trainperf.records.equivalence import NOT_CHECKED
+from trainperf.records.trial import LOG_FILE, Result, overrides
 from trainperf.report.comparison import cells, legend
 from trainperf.report.terminal import figure, quality_header, table
-from trainperf.trial import LOG_FILE, Result, overrides
 
 _ROOM_FOR_SETTINGS = 40
 

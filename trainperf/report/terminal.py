@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 
-from trainperf import pauses
-from trainperf.streams import Outlet
+from trainperf._utils import pauses
+from trainperf._utils.streams import Outlet
 from trainperf.supervisor.session import Watcher
 
 WIDTH = 100

@@ -10,12 +10,12 @@ from rich.console import Console
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
-from trainperf.equivalence import DIFFERS, SAME, Equivalence
-from trainperf.notes import NoteKind, has_note
+from trainperf.records.equivalence import DIFFERS, SAME, Equivalence
+from trainperf.records.notes import NoteKind, has_note
+from trainperf.records.trial import overrides
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure, table
 from trainperf.settings import FILE_VERSION
-from trainperf.trial import overrides
 
 
 def headline(tuning: Tuning) -> str:

@@ -13,13 +13,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainperf import nodes, pauses, values
+from trainperf._utils import pauses, values
+from trainperf.bootstrap.channel import Channel
+from trainperf.bootstrap.startup import StartFailed
 from trainperf.errors import ConfigError, TrainperfError
-from trainperf.hook.channel import Channel
-from trainperf.hook.startup import StartFailed
+from trainperf.records import nodes
+from trainperf.records.trial import Trial
 from trainperf.settings import DEFAULTS, Settings
 from trainperf.supervisor.launcher import Job, Launcher
-from trainperf.trial import Trial
 
 # The options that a command changes from trial to trial.
 _OPTIONS = ("seed", "max_steps", "max_epochs", "memory_budget", "save")

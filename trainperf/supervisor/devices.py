@@ -6,9 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trainperf import nvml
-from trainperf.files import digest
-from trainperf.trial import Trial
+from trainperf._utils import nvml
+from trainperf._utils.files import digest
+from trainperf.records.trial import Trial
 
 
 def gpus_of(trial: Trial) -> list[nvml.Gpu]:

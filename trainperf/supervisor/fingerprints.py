@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainperf.files import RESULT_FOLDERS
+from trainperf._utils.files import RESULT_FOLDERS
 
 _MAX_CODE_FILES = 5000
 # Data up to these sizes is known by its content, which a copy or a fresh clone keeps; more, by sizes and times.

@@ -7,11 +7,11 @@ import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
-from trainperf import machine
-from trainperf.files import digest
+from trainperf._utils import machine
+from trainperf._utils.files import digest
+from trainperf.records.trial import Recipe, Trial
 from trainperf.supervisor.fingerprints import folder_digest
 from trainperf.supervisor.inputs import code_folder, find_inputs, is_config
-from trainperf.trial import Recipe, Trial
 
 Digests = dict[str, dict[str, str]]
 # Of each kind. With these, the digests fit in a tag of MLflow's.

@@ -10,8 +10,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from trainperf.records.trial import Recipe, Trial, program_of
 from trainperf.supervisor.fingerprints import python_files, read
-from trainperf.trial import Recipe, Trial, program_of
 
 _IMPORT = re.compile(r"^\s*(?:from|import) +(\w+)", re.MULTILINE)
 _QUOTED = re.compile(r"""["']([^"'\n]{1,200})["']""")

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainperf import machine, pauses
+from trainperf._utils import machine, pauses
+from trainperf._utils.files import read_json
+from trainperf.bootstrap import folders, plan
+from trainperf.bootstrap.startup import StartFailed
 from trainperf.errors import TrainperfError
-from trainperf.files import read_json
-from trainperf.hook import folders, plan
-from trainperf.hook.startup import StartFailed
+from trainperf.records.trial import LOG_FILE, OUTCOME_FILE, Result, Trial
 from trainperf.supervisor.compile_cache import remove_unfinished_kernels
 from trainperf.supervisor.pauser import Pauser
 from trainperf.supervisor.servers import CommandServer, FunctionServer
-from trainperf.trial import LOG_FILE, OUTCOME_FILE, Result, Trial
 
 Server = FunctionServer | CommandServer
 

@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-from trainperf import pauses
+from trainperf._utils import pauses
 
 _POLL_SECONDS = 0.05
 

@@ -12,8 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainperf import pauses, ticks
-from trainperf.ticks import LONG_TURN_SECONDS, count_ticks, read_ticks
+from trainperf._utils import pauses
+from trainperf.records import step_log
+from trainperf.records.step_log import LONG_TURN_SECONDS, count_ticks, read_ticks
 
 _TURN_SECONDS = 0.1
 _MIN_STEPS = 3
@@ -49,13 +50,13 @@ class Runner:
         before = count_ticks(self.folder)
         wanted = self.settle + 1 + self.stride if self.settle else 0
         start = self._thawed_at = pauses.clock()
-        ticks.let_queue(self.folder)
+        step_log.let_queue(self.folder)
         self.signal(signal.SIGCONT)
         time.sleep(least)
         while count_ticks(self.folder) - before < wanted and self.is_alive():
             time.sleep(0.01)
         if self.queues:
-            ticks.ask_to_drain(self.folder)
+            step_log.ask_to_drain(self.folder)
         self.freeze()
         self._thawed_at = None
         self.turns.append((start, pauses.clock()))
@@ -63,7 +64,7 @@ class Runner:
         return self.turns[-1][1] - start
 
     def freeze(self) -> None:
-        while self.queues and not ticks.is_drained(self.folder) and self.is_alive():
+        while self.queues and not step_log.is_drained(self.folder) and self.is_alive():
             time.sleep(0.002)
         self.signal(signal.SIGSTOP)
 

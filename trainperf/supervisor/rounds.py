@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainperf import machine, metrics, pauses
+from trainperf._utils import machine, pauses
 from trainperf.errors import Unsupported
+from trainperf.records import metrics
+from trainperf.records.trial import Result, Trial
 from trainperf.supervisor.devices import gpus_of
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.race import Runner, race
 from trainperf.supervisor.session import Session, check_before_launch, seconds_running
-from trainperf.tracking.spool import read_events
-from trainperf.trial import Result, Trial
+from trainperf.tracking.trial_folder import read_events
 
 _MB = 2**20
 _HEADROOM = 0.8

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from trainperf.hook.channel import Channel
-from trainperf.hook.startup import StartFailed, Startup
+from trainperf.bootstrap.channel import Channel
+from trainperf.bootstrap.startup import StartFailed, Startup
 
 # Its input ends when the supervisor dies. A server that notices first gets a second to end its trials itself.
 _WATCHDOG = 'read _; sleep 1; kill -s KILL -- "-$1"; rm -rf -- "$2"'

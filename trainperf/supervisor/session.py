@@ -10,11 +10,13 @@ from typing import Any
 
 from filelock import Timeout
 
-from trainperf import machine, metrics, pauses
-from trainperf.accuracy import on_one_scale
+from trainperf._utils import machine, pauses
+from trainperf._utils.files import write_atomically, write_json
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
-from trainperf.files import write_atomically, write_json
-from trainperf.rules import check_rules, known_ranks
+from trainperf.records import metrics
+from trainperf.records.accuracy import on_one_scale
+from trainperf.records.rules import check_rules, known_ranks
+from trainperf.records.trial import OUTCOME_FILE, RESULT_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
 from trainperf.supervisor.cluster import Leader, node_count
 from trainperf.supervisor.devices import locks_for
 from trainperf.supervisor.identity import Identities, git_tags
@@ -22,9 +24,8 @@ from trainperf.supervisor.launcher import Job, Launcher
 from trainperf.tracking import store
 from trainperf.tracking.recovery import abandoned, left_behind
 from trainperf.tracking.secrets import hidden_digest, hide_config, secrets_in
-from trainperf.tracking.spool import RUNS_FOLDER, Spool, open_folders, read_events, stored_result
 from trainperf.tracking.tracker import Tracker
-from trainperf.trial import OUTCOME_FILE, RESULT_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
+from trainperf.tracking.trial_folder import RUNS_FOLDER, Spool, open_folders, read_events, stored_result
 
 _POLL_SECONDS = 0.5
 # Logging takes CPU time from the trial that is being timed, so it is rare.

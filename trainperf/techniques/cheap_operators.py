@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from trainperf import torch_internals
+from trainperf._utils import torch_internals
 from trainperf.techniques.places import same
 
 _aten = torch.ops.aten

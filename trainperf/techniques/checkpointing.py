@@ -12,9 +12,9 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from trainperf import torch_internals
+from trainperf._utils import torch_internals
+from trainperf._utils.checkpointing_modes import block_modes
 from trainperf.errors import NoEffect, Unsupported
-from trainperf.recomputing import block_modes
 from trainperf.techniques import places
 from trainperf.techniques.blocks import NO_BLOCKS
 from trainperf.techniques.cheap_operators import Recomputing, keep_costly_results

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
+from trainperf._utils.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
 from trainperf.errors import Unsupported
 from trainperf.techniques.blocks import parts
 from trainperf.techniques.undo import Undo, override, together
-from trainperf.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
 
 # The modes that record CUDA graphs, each with the nearest that does not.
 WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}

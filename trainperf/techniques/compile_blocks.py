@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainperf._utils.torch_internals import COMPILED_CALL, multiply_recompile_limit, uncompiled_call
 from trainperf.errors import NoEffect
 from trainperf.techniques.blocks import NO_BLOCKS, parts
 from trainperf.techniques.undo import Undo, override, together
-from trainperf.torch_internals import COMPILED_CALL, multiply_recompile_limit, uncompiled_call
 
 # Blocks of one shape may come in this many variants, as with local and global attention in turn.
 _MOST_VARIANTS = 2

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
-from trainperf import torch_internals
+from trainperf._utils import torch_internals
 from trainperf.errors import NoEffect
 from trainperf.techniques.undo import Undo, together
 

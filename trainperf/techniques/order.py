@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainperf.applied import Ledger
 from trainperf.errors import ConfigError, NoEffect, did_you_mean
-from trainperf.notes import NoteKind
+from trainperf.records.applied import Ledger
+from trainperf.records.notes import NoteKind
 from trainperf.settings import DEFAULTS, Settings
 from trainperf.techniques.allocator import pooled_allocator
 from trainperf.techniques.attention import attention

@@ -1,7 +1,7 @@
 """Find the padding at the end of a batch's sequences, and cut it off.
 
 A plan says which tensors run along the sequence. Shapes only suggest that, so `likely_plans` gives several, and
-`trainer/trimming/` finds the right one by running the step.
+`integrations/lightning/trimming/` finds the right one by running the step.
 """
 
 import itertools

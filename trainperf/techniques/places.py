@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainperf.torch_internals import local, set_version, version_of
+from trainperf._utils.torch_internals import local, set_version, version_of
 
 Changes = Iterator[tuple[str, Any]]
 CONTAINERS = (list, dict, set, deque)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import nn
 
-from trainperf import machine
+from trainperf._utils import machine
 from trainperf.errors import NoEffect, Unsupported
 from trainperf.techniques.undo import Undo
 

@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainperf import torch_internals
-from trainperf.source import globals_used, is_library
+from trainperf._utils import torch_internals
+from trainperf._utils.source import globals_used, is_library
 from trainperf.techniques import places
 from trainperf.techniques.state import MAX_DEPTH, Snapshot
 

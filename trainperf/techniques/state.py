@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainperf import torch_internals
+from trainperf._utils import torch_internals
 from trainperf.techniques import places
 
 # What Lightning keeps on a LightningModule. A test compares this with the installed version.

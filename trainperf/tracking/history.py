@@ -6,11 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainperf.applied import parse_applied
-from trainperf.equivalence import Equivalence
+from trainperf._utils.files import read_json
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.files import read_json
-from trainperf.notes import Note, stored_note
+from trainperf.records.applied import parse_applied
+from trainperf.records.equivalence import Equivalence
+from trainperf.records.notes import Note, stored_note
+from trainperf.records.trial import SCHEMA, Result
 from trainperf.tracking.tracker import (
     EQUIVALENCE_TAG,
     FORMAT_TAG,
@@ -20,7 +21,6 @@ from trainperf.tracking.tracker import (
     Tracker,
     mlflow_name,
 )
-from trainperf.trial import SCHEMA, Result
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _PAGE = 1000

@@ -3,12 +3,12 @@
 import contextlib
 from pathlib import Path
 
-from trainperf.files import read_json
+from trainperf._utils.files import read_json
+from trainperf.records.trial import OUTCOME_FILE, Result
 from trainperf.tracking.secrets import secrets_in
-from trainperf.tracking.spool import RUNS_FOLDER, Spool, open_folders
 from trainperf.tracking.store import is_same_store
 from trainperf.tracking.tracker import Tracker
-from trainperf.trial import OUTCOME_FILE, Result
+from trainperf.tracking.trial_folder import RUNS_FOLDER, Spool, open_folders
 
 
 def abandoned(store_name: str, folders: list[Path]) -> list[Spool]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from trainperf.values import show
+from trainperf._utils.values import show
 
 HIDDEN = "***"
 

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
+from trainperf._utils.files import expanded, writing
 from trainperf.errors import ConfigError, TrainperfError
-from trainperf.files import expanded, writing
 from trainperf.tracking.mlflow_internals import create_tables, move_artifacts
 from trainperf.tracking.secrets import hide, secrets_in
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import yaml
 
-from trainperf import metrics
+from trainperf._utils.files import digest, write_json
+from trainperf._utils.values import show
 from trainperf.errors import ConfigError
-from trainperf.files import digest, write_json
-from trainperf.notes import kind_of
+from trainperf.records import metrics
+from trainperf.records.notes import kind_of
+from trainperf.records.trial import LOG_FILE, RESULT_FILE, SCHEMA, STACKS_FILE, Result, differing_keys, overrides
 from trainperf.tracking import store
 from trainperf.tracking.secrets import hide
-from trainperf.tracking.spool import RUNS_FOLDER, Spool, read_events
+from trainperf.tracking.trial_folder import RUNS_FOLDER, Spool, read_events
 from trainperf.tracking.view import VIEW_TAG, saved_view
-from trainperf.trial import LOG_FILE, RESULT_FILE, SCHEMA, STACKS_FILE, Result, differing_keys, overrides
-from trainperf.values import show
 
 FORMAT_TAG = "trainperf.format"
 SUMMARY_TAG = "trainperf.summary"

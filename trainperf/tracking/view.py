@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from trainperf import metrics
+from trainperf.records import metrics
 
 VIEW_NAME = "trainperf"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_NAME}"

@@ -9,20 +9,21 @@ from typing import Any
 
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import machine, metrics
+from trainperf._utils import machine
+from trainperf._utils.files import write_json
 from trainperf.errors import ConfigError, Unsupported
-from trainperf.files import write_json
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.attach import attach_in
+from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
 from trainperf.measure.memory import MB
-from trainperf.notes import Note, NoteKind
+from trainperf.records import metrics
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
 from trainperf.settings import Settings
-from trainperf.trainer import lightning_internals as internals
-from trainperf.trainer.attach import attach_in
-from trainperf.trainer.checkpoints import load_checkpoint, weights_in
-from trainperf.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
-from trainperf.worker import rescue
+from trainperf.worker import cpu_fallback
 from trainperf.worker.endless import Endless
-from trainperf.worker.harmless.trainers import quieten
 from trainperf.worker.length import Length
+from trainperf.worker.muted_trainer import quieten
 from trainperf.worker.recorder import EventLog, Recorder, rounded
 from trainperf.worker.seed_digest import SeedDigest
 from trainperf.worker.seeds import separate_unseeded
@@ -148,7 +149,7 @@ class Worker:
         result.applied, result.no_effect = attachment.applied, attachment.no_effect
         result.notes = [*attachment.ledger.notes, *(self.length.notes if self.length else []), *result.notes]
         result.notes += _data_notes(self.trainer.datamodule)
-        if asked := rescue.missing_devices(self.trainer):
+        if asked := cpu_fallback.missing_devices(self.trainer):
             result.notes.append(Note(f"The settings override the project's own {asked}.", NoteKind.OVERRIDE))
         measured = attachment.metrics
         if self.parked and metrics.HOST_MB in measured:

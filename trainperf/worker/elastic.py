@@ -18,10 +18,11 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from trainperf import machine, pauses
+from trainperf._utils import machine, pauses
+from trainperf._utils.files import read_json, write_json
 from trainperf.errors import ConfigError, Unsupported
-from trainperf.files import read_json, write_json
-from trainperf.nodes import (
+from trainperf.integrations.lightning.placement import device_count, device_type
+from trainperf.records.nodes import (
     JOIN_SECONDS,
     LOOPBACK,
     differing,
@@ -31,11 +32,10 @@ from trainperf.nodes import (
     meeting_point,
     node_rank,
 )
-from trainperf.rules import check_rules
-from trainperf.trainer.placement import device_count, device_type
-from trainperf.trial import OUTCOME_FILE, Result
-from trainperf.worker.afresh import run_afresh
+from trainperf.records.rules import check_rules
+from trainperf.records.trial import OUTCOME_FILE, Result
 from trainperf.worker.rank import failure_file, run_rank
+from trainperf.worker.relaunch import run_afresh
 from trainperf.worker.request import Request
 from trainperf.worker.targets.parked import Parked
 

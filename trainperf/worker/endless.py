@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
-from trainperf.trainer import lightning_internals as internals
+from trainperf.integrations.lightning import lightning_internals as internals
 
 _NEVER = 10**9
 

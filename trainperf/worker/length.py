@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from trainperf.notes import Note, NoteKind
-from trainperf.trainer import lightning_internals as internals
-from trainperf.trainer.checkpoints import ENTRY
-from trainperf.trial import Options
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.checkpoints import ENTRY
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import Options
 from trainperf.worker.targets.workload import STAND_IN_LENGTH
 
 _MONITORING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")

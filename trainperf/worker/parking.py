@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import psutil
 
+from trainperf.bootstrap import folders
+from trainperf.bootstrap.channel import Channel, connect
 from trainperf.errors import ConfigError
-from trainperf.hook import folders
-from trainperf.hook.channel import Channel, connect
 from trainperf.worker import rank_readers, server
 from trainperf.worker.elastic import run_trial
 from trainperf.worker.forking import flush_output, why_not_forkable

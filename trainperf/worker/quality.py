@@ -7,10 +7,10 @@ from typing import Any
 
 import torchmetrics
 
-from trainperf import metrics
 from trainperf.errors import ConfigError, Diverged, did_you_mean
-from trainperf.notes import Note, NoteKind
-from trainperf.trial import Recipe, Result
+from trainperf.records import metrics
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import Recipe, Result
 from trainperf.worker.recorder import Recorder, rounded
 
 _PREFIXES = r"(?:(?:val|valid|validation|eval|dev)[/_ .-]?)?"

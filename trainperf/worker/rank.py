@@ -15,15 +15,15 @@ from pathlib import Path
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from trainperf import machine, nvml
+from trainperf._utils import machine, nvml
+from trainperf._utils.files import write_json
 from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
-from trainperf.files import write_json
 from trainperf.measure.memory import is_out_of_memory
-from trainperf.trial import Result
+from trainperf.records.trial import Result
+from trainperf.sandbox.checkpoints import strictly
+from trainperf.sandbox.protect import divert_to, protect
 from trainperf.worker.context import Worker
 from trainperf.worker.forking import flush_output, reopen_files
-from trainperf.worker.harmless.checkpoints import strictly
-from trainperf.worker.harmless.protect import divert_to, protect
 from trainperf.worker.request import IMPORTS_FILE, Request
 from trainperf.worker.targets.parked import Parked
 from trainperf.worker.tasks import check, diagnose, selftest, survey, timing, train

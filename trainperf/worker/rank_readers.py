@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from trainperf.hook.imports import around
+from trainperf.bootstrap.imports import around
 
 _VARIABLES = ("RANK", "LOCAL_RANK")
 _LIBRARY_PATHS = ("site-packages", "dist-packages")

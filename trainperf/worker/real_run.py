@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any
 
-from trainperf.hook.imports import around, import_or_exit, when_lightning_is_imported
-from trainperf.worker import rescue
+from trainperf.bootstrap.imports import around, import_or_exit, when_lightning_is_imported
+from trainperf.worker import cpu_fallback
 from trainperf.worker.seeds import keeping_random_state
 
 _RUNS = ("fit", "validate", "test", "predict")
@@ -37,7 +37,7 @@ def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int,
 
     def patch(package: Any) -> None:
         if "accelerator" in settings or "devices" in settings:
-            rescue.rescue_construction(package)
+            cpu_fallback.rescue_construction(package)
         for name in _RUNS:
             around(package.Trainer, name)(functools.partial(_run, attach_once))
 
@@ -61,15 +61,15 @@ def _is_side_run(trainer: Any) -> bool:
 
 
 def _attach(trainer: Any, given: dict[str, Any], options: dict[str, Any]) -> None:
-    attach = import_or_exit("trainperf.trainer.attach").attach
+    attach = import_or_exit("trainperf.integrations.lightning.attach").attach
+    from trainperf._utils.values import Bytes
     from trainperf.errors import ConfigError
     from trainperf.settings import Settings
-    from trainperf.values import Bytes
 
     if options.get("memory_budget"):
         options = options | {"memory_budget": Bytes(options["memory_budget"])}
     try:
-        attach(trainer, rescue.settings_for(trainer, Settings(**given)), **options)
+        attach(trainer, cpu_fallback.settings_for(trainer, Settings(**given)), **options)
     except ConfigError as error:
         sys.exit(f"trainperf: {error}")
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 
-from trainperf import metrics
+from trainperf._utils.files import writing
 from trainperf.errors import Diverged
-from trainperf.files import writing
-from trainperf.trainer import lightning_internals as internals
-from trainperf.trainer.amp import skipped_last_step
-from trainperf.trainer.monitor import Monitor
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.amp import skipped_last_step
+from trainperf.integrations.lightning.monitor import Monitor
+from trainperf.records import metrics
 
 _PROGRESS_SECONDS = 0.5
 # From 65536, this many halvings leave a loss scale far below 1: the gradients themselves are not finite.

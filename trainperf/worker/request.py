@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainperf.trial import Trial
+from trainperf.records.trial import Trial
 
 # In a trial's folder: the slow imports that it made, for the server to make before the next trial.
 IMPORTS_FILE = "imports.json"

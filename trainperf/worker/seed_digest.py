@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
+from trainperf._utils.torch_internals import local
 from trainperf.measure.batches import tensors_in
-from trainperf.torch_internals import local
 from trainperf.worker.seeds import random_state
 
 # Evenly spaced values of each tensor. A large model's weights would take seconds to read whole.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainperf.hook.imports import around, when_imported
+from trainperf.bootstrap.imports import around, when_imported
 
 _SEEDS = 2**32
 # Far from the seeds that people choose, so that a rank's stream is not that of another trial.
@@ -53,7 +53,7 @@ def shift_seeds(shift: int) -> None:
             original(data, *args, **kwargs)
             data.seed += shift
 
-    when_imported("trainperf.data.images.module", take_over_images)
+    when_imported("trainperf.data.image_folder.module", take_over_images)
     take_over("python", random, "seed", "a")
     when_imported("numpy.random", lambda module: take_over("numpy", module, "seed", "seed"))
     when_imported("torch", take_over_torch)

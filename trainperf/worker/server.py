@@ -22,10 +22,10 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainperf.files import read_json
-from trainperf.hook import folders
-from trainperf.hook.channel import Channel
-from trainperf.trial import LOG_FILE, STACKS_FILE
+from trainperf._utils.files import read_json
+from trainperf.bootstrap import folders
+from trainperf.bootstrap.channel import Channel
+from trainperf.records.trial import LOG_FILE, STACKS_FILE
 from trainperf.worker.request import IMPORTS_FILE, Request
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainperf import metrics
-from trainperf.seen import Seen
-from trainperf.trial import Result, overrides
+from trainperf.records import metrics
+from trainperf.records.observations import Seen
+from trainperf.records.trial import Result, overrides
 
 
 @dataclass(frozen=True)

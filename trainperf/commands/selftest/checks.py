@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainperf.files import read_json
-from trainperf.seen import SEEN_FILE, Seen
+from trainperf._utils.files import read_json
+from trainperf.records.observations import SEEN_FILE, Seen
+from trainperf.records.trial import Options, Recipe, Result, Trial
 from trainperf.settings import Settings
 from trainperf.supervisor.session import Session
-from trainperf.trial import Options, Recipe, Result, Trial
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 _PROJECTS = "trainperf.worker.selftest.projects"

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainperf import metrics, pauses
+from trainperf._utils import pauses
 from trainperf.analysis.comparison import Comparison
 from trainperf.commands.bench import bench_sides
 from trainperf.commands.selftest.checks import (
@@ -18,9 +18,10 @@ from trainperf.commands.selftest.checks import (
     project_trial,
     seen_in,
 )
+from trainperf.records import metrics
+from trainperf.records.trial import Trial
 from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
-from trainperf.trial import Trial
 
 _PRODUCTS, _MORE_PRODUCTS = 10, 15
 _BENCH_SECONDS = {"cpu": 25, "cuda": 45}

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainperf import pauses
+from trainperf._utils import pauses
 from trainperf.commands.selftest.cases import Case
 from trainperf.commands.selftest.checks import (
     FAILED,
@@ -16,10 +16,10 @@ from trainperf.commands.selftest.checks import (
     project_trial,
     seen_in,
 )
-from trainperf.seen import Seen
+from trainperf.records.observations import Seen
+from trainperf.records.trial import Result
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.session import Session, seconds_running
-from trainperf.trial import Result
 
 # A GPU's kernels add in an order that changes from run to run.
 _GPU_TOLERANCE = 1e-4

@@ -5,19 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainperf import metrics, pauses
+from trainperf._utils import pauses
 from trainperf.analysis import space
 from trainperf.analysis.search import Added, Cost, with_step
 from trainperf.analysis.space import Changes, Facts
 from trainperf.commands.survey import not_surveyed, survey
 from trainperf.errors import OutOfTime
-from trainperf.notes import NoteKind, has_note
+from trainperf.records import metrics
+from trainperf.records.notes import NoteKind, has_note
+from trainperf.records.trial import OUTCOME_FILE, Result, Trial, overrides
+from trainperf.records.whole_run import LONG_RUN_SECONDS, WholeRun
 from trainperf.settings import DEFAULTS
 from trainperf.supervisor.rounds import Side, pilot
 from trainperf.supervisor.session import Session
-from trainperf.tracking.spool import Spool
-from trainperf.trial import OUTCOME_FILE, Result, Trial, overrides
-from trainperf.whole_run import LONG_RUN_SECONDS, WholeRun
+from trainperf.tracking.trial_folder import Spool
 
 # A real run compiles again for a short last batch, which a survey seldom reaches.
 _COMPILES = 1.5

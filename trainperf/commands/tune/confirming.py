@@ -4,15 +4,16 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainperf import metrics, pauses
+from trainperf._utils import pauses
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.forecast import Forecast, forecast, gain_of
 from trainperf.analysis.stats import Estimate
 from trainperf.commands.bench import bench_sides
 from trainperf.commands.survey import survey
 from trainperf.commands.tune.candidates import Candidate, Search
+from trainperf.records import metrics
+from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.rounds import Side
-from trainperf.whole_run import WholeRun
 
 # The rounds end once the interval is this narrow, either way.
 _TIGHT = 0.025

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trainperf import machine
+from trainperf._utils import machine
+from trainperf._utils.values import Bytes
 from trainperf.analysis.space import Changes, smaller_micro_batches
 from trainperf.commands.tune.candidates import Candidate, Search
 from trainperf.supervisor.rounds import Side, pilot
-from trainperf.values import Bytes
 
 # A step down a ladder that leaves more than this share of the peak is not worth its cost in speed.
 _WORTHWHILE = 0.95

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainperf import pauses
+from trainperf._utils import pauses
+from trainperf._utils.files import digest, read_json, write_json
 from trainperf.analysis import space
 from trainperf.analysis.search import Added
 from trainperf.analysis.space import Changes, Facts
 from trainperf.commands.tune import stages
 from trainperf.commands.tune.candidates import Candidate, Search
 from trainperf.errors import OutOfTime, TrainperfError
-from trainperf.files import digest, read_json, write_json
-from trainperf.trial import Trial
+from trainperf.records.trial import Trial
 
 TOGETHER, TAKING_AWAY, COMPILE = "the suggested settings together", "taking each away", "compile"
 _VERSION = 1

@@ -4,14 +4,15 @@ import contextlib
 import math
 from dataclasses import dataclass, field, replace
 
-from trainperf import metrics, pauses
+from trainperf._utils import pauses
 from trainperf.analysis.gate import LEAST_SEEDS, LEAST_STEPS, Check, Criterion
 from trainperf.analysis.seeds import same_seed_notes
 from trainperf.commands.tune.candidates import Candidate
 from trainperf.errors import OutOfTime
-from trainperf.notes import Note
+from trainperf.records import metrics
+from trainperf.records.notes import Note
+from trainperf.records.trial import Result
 from trainperf.supervisor.session import Session
-from trainperf.trial import Result
 
 NO_TIME = "the budget left no time for it"
 _MOST_SEEDS = 8

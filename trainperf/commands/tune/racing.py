@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import replace
 
-from trainperf import machine
+from trainperf._utils import machine
 from trainperf.analysis.search import BEYOND_DOUBT, LEAST_GAIN, LEAST_RISKY_GAIN, MARGINS, NOISE, gain_over
 from trainperf.commands.tune.candidates import Candidate, Search
 from trainperf.errors import OutOfTime

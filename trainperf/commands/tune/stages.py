@@ -8,7 +8,7 @@ from trainperf.analysis.space import Changes
 from trainperf.commands.tune.candidates import Candidate, Search, memory_factor
 from trainperf.commands.tune.racing import lean_gain, race
 from trainperf.errors import OutOfTime
-from trainperf.trial import overrides
+from trainperf.records.trial import overrides
 
 
 def try_together(search: Search) -> Changes:

@@ -2,14 +2,14 @@
 
 import math
 
-from trainperf import metrics
 from trainperf.analysis.contrast import shown_workload
 from trainperf.analysis.tuning import Tried, Tuning
 from trainperf.commands.tune.candidates import Candidate, Search
 from trainperf.commands.tune.confirming import Confirmation
-from trainperf.commands.tune.vetting import Vetting
-from trainperf.trial import Trial, overrides
-from trainperf.whole_run import LONG_RUN_SECONDS
+from trainperf.commands.tune.verify import Vetting
+from trainperf.records import metrics
+from trainperf.records.trial import Trial, overrides
+from trainperf.records.whole_run import LONG_RUN_SECONDS
 
 
 def conclude(search: Search, asked: Trial, vetting: Vetting, confirmed: Confirmation | None, seconds: float) -> Tuning:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainperf import torch_internals
+from trainperf._utils import torch_internals
 from trainperf.data.transforms import operations as ops
 from trainperf.data.transforms.colours import ColorJitter, Grayscale
 from trainperf.data.transforms.operations import Operation, Pipeline

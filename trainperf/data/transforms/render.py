@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from trainperf._utils.torch_internals import shared_storage
 from trainperf.data.transforms.operations import Crop, Pipeline, Resampling, Size
 from trainperf.data.transforms.pictures import Picture, as_batch
 from trainperf.data.transforms.threads import for_each
-from trainperf.torch_internals import shared_storage
 
 # For images of up to this many pixels the cost is mostly Python's. They go by the batch, and on one thread.
 _SMALL = 96 * 96

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainperf import machine
+from trainperf._utils import machine
 from trainperf.data.transforms import operations as ops
 from trainperf.data.transforms.operations import Box, Size
 from trainperf.data.transforms.pictures import Picture

@@ -11,12 +11,12 @@ import torch
 from lightning.pytorch import Callback
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from trainperf.data.images.image_loader import ImageLoader
+from trainperf._utils.torch_internals import is_sharded
+from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.measure.clock import compilations
 from trainperf.measure.memory import MB, graph_pool_bytes, heap_bytes
-from trainperf.seen import Seen
+from trainperf.records.observations import Seen
 from trainperf.settings import Settings
-from trainperf.torch_internals import is_sharded
 from trainperf.worker.selftest.projects import OwnPhotos
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from trainperf import pauses
+from trainperf._utils import pauses
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.lightning_internals import wrap
+from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.clock import compilations
 from trainperf.measure.growth import container_sizes, held_bytes
 from trainperf.measure.stopwatch import Stopwatch, Stretch
-from trainperf.trainer import lightning_internals as internals
-from trainperf.trainer.lightning_internals import wrap
-from trainperf.trainer.rehearsal import Done
 
 # By then the monitor has measured the memory.
 _WARMUP_STEPS = 3

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trainperf.measure.stopwatch import Stretch, seconds_by_owner
-from trainperf.whole_run import Counts, Pace
-from trainperf.worker.survey.chores import Saving
+from trainperf.records.whole_run import Counts, Pace
 from trainperf.worker.survey.epochs import Epoch
+from trainperf.worker.survey.overhead import Saving
 
 
 def paces(epochs: list[Epoch], real_batches: Sequence[float]) -> dict[str, Pace]:

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainperf import pauses
-from trainperf.hook import plan
-from trainperf.hook.imports import around, import_or_exit, when_lightning_is_imported
-from trainperf.hook.startup import HOOKED_FILE
+from trainperf._utils import pauses
+from trainperf.bootstrap import plan
+from trainperf.bootstrap.imports import around, import_or_exit, when_lightning_is_imported
+from trainperf.bootstrap.startup import HOOKED_FILE
+from trainperf.sandbox.checkpoints import guard_folders_of, strictly
+from trainperf.sandbox.protect import protect
 from trainperf.worker import rank_readers
-from trainperf.worker.harmless.checkpoints import guard_folders_of, strictly
-from trainperf.worker.harmless.protect import protect
-from trainperf.worker.rescue import rescue_construction
+from trainperf.worker.cpu_fallback import rescue_construction
 from trainperf.worker.seeds import keeping_random_state, shift_seeds
 
 # While this is not empty, a fit is a tuner's, a callback's or a trial's, and not the workload.

@@ -13,8 +13,8 @@ from typing import Any
 import lightning
 
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.trainer import lightning_internals as internals
-from trainperf.trial import Recipe
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.records.trial import Recipe
 from trainperf.worker.seeds import keeping_random_state
 from trainperf.worker.targets.arguments import trainer_arguments
 from trainperf.worker.targets.workload import STAND_IN_LENGTH, Workload

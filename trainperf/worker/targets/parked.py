@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from trainperf import pauses
+from trainperf._utils import pauses
 from trainperf.errors import Unsupported
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.placement import Placement
 from trainperf.measure.memory import tensor_bytes
 from trainperf.settings import Settings
-from trainperf.trainer import lightning_internals as internals
-from trainperf.trainer.placement import Placement
-from trainperf.worker import rescue
+from trainperf.worker import cpu_fallback
 from trainperf.worker.seeds import random_state, set_random_state
 from trainperf.worker.targets.copies import attributes_of, copy_of
 from trainperf.worker.targets.workload import Workload
@@ -56,7 +56,7 @@ class Parked:
         self.seconds_to_exit = _COLLECTIONS_IN_AN_EXIT * (pauses.clock() - at_fit)
 
     def settings(self, asked: Settings) -> Settings:
-        settings = rescue.settings_for(self.trainer, asked)
+        settings = cpu_fallback.settings_for(self.trainer, asked)
         if self.placement.num_nodes > 1 and "num_nodes" not in settings.given():
             nodes = self.placement.num_nodes
             raise Unsupported(f"The command trains on {nodes} nodes. Give num_nodes=1, or num_nodes={nodes} on each.")

@@ -4,14 +4,15 @@ import gc
 import itertools
 from contextlib import ExitStack, suppress
 
-from trainperf import metrics, pauses
-from trainperf.equivalence import NOT_CHECKED, Equivalence
-from trainperf.trainer.rehearsal import Done
-from trainperf.trial import Result
-from trainperf.worker.check.scratch import writing_to_scratch
-from trainperf.worker.check.sides import Watcher, make_harmless
-from trainperf.worker.check.verdict import check_equivalence
+from trainperf._utils import pauses
+from trainperf.integrations.lightning.rehearsal import Done
+from trainperf.records import metrics
+from trainperf.records.equivalence import NOT_CHECKED, Equivalence
+from trainperf.records.trial import Result
 from trainperf.worker.context import Worker
+from trainperf.worker.equivalence.scratch import writing_to_scratch
+from trainperf.worker.equivalence.sides import Watcher, make_harmless
+from trainperf.worker.equivalence.verdict import check_equivalence
 from trainperf.worker.recorder import rounded
 
 # By then the monitor has measured the memory.

@@ -10,24 +10,24 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
-from trainperf.data.images.image_loader import ImageLoader
-from trainperf.data.images.sources import Arrays
-from trainperf.data.loaders.costs import input_pipeline
+from trainperf._utils.files import write_json
+from trainperf._utils.torch_internals import dynamo_counters
+from trainperf.data.image_folder.image_loader import ImageLoader
+from trainperf.data.image_folder.sources import Arrays
+from trainperf.data.loader.costs import input_pipeline
 from trainperf.errors import Unsupported
-from trainperf.evidence import Evidence, LayerLayout
-from trainperf.files import write_json
+from trainperf.integrations.lightning.attach import attach
+from trainperf.integrations.lightning.lightning_internals import wrap
+from trainperf.integrations.lightning.rehearsal import Done, rehearse, side_trainer
 from trainperf.measure.audit import MODULE_SCOPE, Audit, misaligned, module_scopes, scope
 from trainperf.measure.flops import bandwidth
 from trainperf.measure.memory import MB, device_peak, is_out_of_memory
 from trainperf.measure.operators import Roof, add_profile
-from trainperf.notes import Note, NoteKind
+from trainperf.records.evidence import Evidence, LayerLayout
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import EVIDENCE_FILE, TRACE_FILE
 from trainperf.settings import Settings
 from trainperf.techniques.precision import best_precision
-from trainperf.torch_internals import dynamo_counters
-from trainperf.trainer.attach import attach
-from trainperf.trainer.lightning_internals import wrap
-from trainperf.trainer.rehearsal import Done, rehearse, side_trainer
-from trainperf.trial import EVIDENCE_FILE, TRACE_FILE
 from trainperf.worker.context import Worker
 from trainperf.worker.recorder import rounded
 from trainperf.worker.tasks.phases import SECONDS, Experiments

@@ -13,20 +13,20 @@ import psutil
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import pauses
-from trainperf.data.loaders.tap import Arrival
+from trainperf._utils import pauses
+from trainperf.data.loader.tap import Arrival
 from trainperf.errors import Unsupported
-from trainperf.evidence import Evidence
+from trainperf.integrations.lightning.lightning_internals import training_loaders, wrap
+from trainperf.integrations.lightning.rehearsal import Done
+from trainperf.integrations.lightning.splitting.pieces import with_tensors_copied
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
 from trainperf.measure.growth import container_sizes
 from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.measure.waiting import queued_seconds
+from trainperf.records.evidence import Evidence
 from trainperf.techniques.padding import padding_share
-from trainperf.trainer.lightning_internals import training_loaders, wrap
-from trainperf.trainer.rehearsal import Done
-from trainperf.trainer.splitting.pieces import with_tensors_copied
 
 PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
 SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import metrics, pauses
-from trainperf.files import write_json
+from trainperf._utils import pauses
+from trainperf._utils.files import write_json
+from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
+from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.flops import synchronize
-from trainperf.seen import SEEN_FILE
-from trainperf.trainer.checkpoints import load_checkpoint, weights_in
-from trainperf.trainer.rehearsal import Done
+from trainperf.records import metrics
+from trainperf.records.observations import SEEN_FILE
 from trainperf.worker.context import Worker
 from trainperf.worker.selftest.spy import Spy
 from trainperf.worker.targets.function import build_workload

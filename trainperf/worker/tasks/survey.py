@@ -6,17 +6,18 @@ from typing import Any
 
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import metrics, pauses
+from trainperf._utils import pauses
+from trainperf._utils.files import write_json
 from trainperf.errors import Unsupported
-from trainperf.files import write_json
+from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.flops import synchronize
 from trainperf.measure.stopwatch import LOOP
-from trainperf.trainer.rehearsal import Done
-from trainperf.trial import WHOLE_RUN_FILE
-from trainperf.whole_run import LONG_RUN_SECONDS, Hook, Pace, WholeRun
+from trainperf.records import metrics
+from trainperf.records.trial import WHOLE_RUN_FILE
+from trainperf.records.whole_run import LONG_RUN_SECONDS, Hook, Pace, WholeRun
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
-from trainperf.worker.survey import chores, prediction
+from trainperf.worker.survey import overhead, prediction
 from trainperf.worker.survey.epochs import Epoch, ShortEpochs
 from trainperf.worker.tasks.timing import pilot_result
 
@@ -31,14 +32,14 @@ def survey(worker: Worker, saves: bool = True) -> None:
     trainer = worker.attach_for_timing(workload, validates=True)
     monitor, short = trainer.trainperf.monitor, ShortEpochs(trainer, worker.trial.seconds or _SECONDS)
     hooks: dict[str, Hook] = {}
-    saving: list[chores.Saving] = []
+    saving: list[overhead.Saving] = []
     samples_before, whole_run = 0, None
 
     def start(*_: Any) -> None:  # only now are the module's own callbacks there
         nonlocal samples_before
         samples_before = monitor.samples
-        hooks.update(chores.time_hooks(trainer, short.watch))
-        saving.extend(chores.savings(trainer))
+        hooks.update(overhead.time_hooks(trainer, short.watch))
+        saving.extend(overhead.savings(trainer))
 
     def finish() -> None:
         """Within the fit, while the settings are in force."""
@@ -48,12 +49,12 @@ def survey(worker: Worker, saves: bool = True) -> None:
         monitor.on_train_end(trainer, workload.module)
         if saves and whole_run.counts.checkpoints:
             weights_only = all(plan.weights_only for plan in saving)
-            whole_run.checkpoint_s, whole_run.checkpoint_mb = chores.time_checkpoint(
+            whole_run.checkpoint_s, whole_run.checkpoint_mb = overhead.time_checkpoint(
                 trainer, worker.folder, weights_only
             )
 
     with ExitStack() as undo, suppress(Done):
-        loggers = chores.Loggers(undo, trainer, short.watch, worker.folder)
+        loggers = overhead.Loggers(undo, trainer, short.watch, worker.folder)
         trainer.callbacks.insert(0, LambdaCallback(on_train_start=start))
         short.install(undo, finish)
         worker.fit(workload)
@@ -73,15 +74,15 @@ def _predict(
     worker: Worker,
     short: ShortEpochs,
     hooks: dict[str, Hook],
-    loggers: chores.Loggers,
-    saving: list[chores.Saving],
+    loggers: overhead.Loggers,
+    saving: list[overhead.Saving],
     start_s: float,
 ) -> WholeRun:
     trainer, epochs = worker.trainer, [*short.warmup, *short.timed]
     paces = prediction.paces(short.timed, short.real_batches)
     for owner, hook in hooks.items():
         hook.pace = paces[owner]
-    logging = paces[chores.LOGGING]
+    logging = paces[overhead.LOGGING]
     if sum(len(epoch.steps) - 1 for epoch in short.timed) < trainer.log_every_n_steps:  # so none may have come up
         logging.step = logging.validation / trainer.log_every_n_steps
     steps_per_epoch = _steps_per_epoch(trainer, epochs)

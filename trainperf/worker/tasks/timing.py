@@ -10,8 +10,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import metrics, pauses
+from trainperf._utils import pauses
 from trainperf.errors import Unsupported
+from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.batches import count_samples, tensors_in
 from trainperf.measure.clock import compilations
 from trainperf.measure.completion import QueueTicker, ticker_for
@@ -19,12 +20,12 @@ from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import MB, device_peak, host_bytes, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.measure.waiting import Waiting
+from trainperf.records import metrics
+from trainperf.records.step_log import LONG_TURN_SECONDS, ask_to_drain
+from trainperf.records.trial import Result
 from trainperf.settings import DEFAULTS
 from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile import stop_compiling
-from trainperf.ticks import LONG_TURN_SECONDS, ask_to_drain
-from trainperf.trainer.rehearsal import Done
-from trainperf.trial import Result
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
 from trainperf.worker.recorder import rounded

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from trainperf import metrics
+from trainperf._utils.files import writing
+from trainperf._utils.torch_internals import local
 from trainperf.errors import Diverged, TrainperfError, Unsupported
-from trainperf.files import writing
+from trainperf.integrations.lightning.amp import skipped_last_step
+from trainperf.integrations.lightning.checkpoints import load_checkpoint
+from trainperf.integrations.lightning.lightning_internals import limit_validation
+from trainperf.integrations.lightning.monitor import batch_loss
 from trainperf.measure.flops import matmul_rate
-from trainperf.notes import Note, NoteKind
+from trainperf.records import metrics
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import RESUME_FILE, Result
 from trainperf.techniques.precision import has_hardware, tf32
 from trainperf.techniques.threads import threads
-from trainperf.torch_internals import local
-from trainperf.trainer.amp import skipped_last_step
-from trainperf.trainer.checkpoints import load_checkpoint
-from trainperf.trainer.lightning_internals import limit_validation
-from trainperf.trainer.monitor import batch_loss
-from trainperf.trial import RESUME_FILE, Result
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
 from trainperf.worker.recorder import rounded

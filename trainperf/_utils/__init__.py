@@ -1,0 +1,1 @@
+"""Helpers that know nothing of training runs: one for each job."""

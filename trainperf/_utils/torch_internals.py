@@ -1,0 +1,323 @@
+"""Every private name of torch that trainperf uses. A test fails by name when one is gone."""
+
+import math
+import sys
+import types
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+# Modules
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Convolution = nn.modules.conv._ConvNd
+# The attribute in which `Module.compile` keeps the compiled call.
+COMPILED_CALL = "_compiled_call_impl"
+# What torch itself keeps in a module's `__dict__`: its parameters, children, hooks and mode.
+# Recurrent layers also list their weights, and FSDP changes those lists whenever it gathers the weights.
+MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL, "_flat_weights", "_flat_weight_refs"})
+FSDP_ATTRIBUTE_PREFIXES = ("__composable_api_", "_is_fsdp_", "_fsdp_")
+
+
+def buffers_of(module: nn.Module) -> MutableMapping[str, Any]:
+    """The module's own table of buffers, including those that are None."""
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether a buffer goes into the state dict."""
+    return name not in module._non_persistent_buffers_set
+
+
+def is_registered(module: nn.Module, name: str) -> bool:
+    """Whether the name is that of a parameter or a child."""
+    return name in module._parameters or name in module._modules
+
+
+def tables_of(module: nn.Module) -> list[Any]:
+    """The module's own tables of parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def forward_hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """The module's own tables of the hooks that run before and after its `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside what `torch.compile` returned, or the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def uncompiled_call(module: nn.Module) -> Any:
+    """What calling the module runs: its hooks and its `forward`."""
+    return module._call_impl
+
+
+# Tensors
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    # Importing DTensor takes a second, and there can be none before it is imported.
+    dtensor = sys.modules.get("torch.distributed.tensor")
+    return dtensor is not None and isinstance(tensor, dtensor.DTensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a sharded tensor, outside autograd. Any other tensor is returned as it is."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Autograd's count of changes in place. Writes through `.data`, and BatchNorm's to its statistics, escape it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a COO tensor. The public accessors refuse one that is not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def shared_storage(size: int) -> torch.UntypedStorage:
+    """Bytes in shared memory, without the copy that `share_memory_` makes."""
+    return torch.UntypedStorage._new_shared(size)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: Any) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+# Matrix products, convolutions and attention, as `aten` names them.
+COSTLY_OPERATORS = (
+    *("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grouped_mm"),
+    *("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu"),
+    *("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"),
+)
+
+
+# Nodes of the autograd graph
+
+MEAN_REDUCTION, _SUM_REDUCTION = 1, 2  # at::Reduction
+
+
+def input_size(node: Any, slot: int) -> int:
+    """The number of elements in one of the tensors that a node's operator was given."""
+    source, output = node.next_functions[slot]
+    return math.prod(source._input_metadata[output].shape)
+
+
+def can_save(node: Any, name: str) -> bool:
+    return hasattr(type(node), f"_raw_saved_{name}")
+
+
+def saved_operand(node: Any, name: str) -> Any:
+    """What a pack hook made of an operand that a node saved, or without one the tensor. None if it saved none."""
+    return getattr(node, f"_raw_saved_{name}").data if can_save(node, name) else None
+
+
+def saved_option(node: Any, name: str, default: Any) -> Any:
+    """An argument of the node's operator that is no tensor."""
+    return getattr(node, f"_saved_{name}", default)
+
+
+def is_mean(node: Any) -> bool:
+    return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == MEAN_REDUCTION
+
+
+def reduction_divisor(node: Any) -> float | torch.Tensor | None:
+    """What a sum, a mean or a loss function divides its total by. None for any other node."""
+    if node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", None) == _SUM_REDUCTION:
+        return 1.0
+    if not is_mean(node):
+        return None
+    if node.name().startswith("NllLoss"):  # it allows for ignored labels and class weights
+        return node._saved_total_weight.float()
+    return float(input_size(node, next(i for i, (source, _) in enumerate(node.next_functions) if source)))
+
+
+# Loss scaling
+
+
+class WatchedScaler(torch.amp.GradScaler):
+    """Says when it skips a step, and makes ranks that hold different shards skip together."""
+
+    skipped = False
+
+    def _maybe_opt_step(self, optimizer: Any, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self.skipped = any(overflow.item() for overflow in optimizer_state["found_inf_per_device"].values())
+        return None if self.skipped else optimizer.step(*args, **kwargs)
+
+    def _unscale_grads_(self, optimizer: Any, inv_scale: Any, found_inf: Any, allow_fp16: bool) -> Any:
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not any(map(is_sharded, grads)):
+            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        with torch.no_grad():
+            torch._amp_foreach_non_finite_check_and_unscale_([local(grad) for grad in grads], found_inf, inv_scale)
+        torch.distributed.all_reduce(found_inf, torch.distributed.ReduceOp.MAX)
+        return {found_inf.device: found_inf}
+
+
+def unscale_before_step(optimizer: Any) -> None:
+    """Tell GradScaler and Lightning not to leave the unscaling to a fused optimizer's kernel."""
+    optimizer._step_supports_amp_scaling = False
+
+
+# Attributes of a DataLoader
+
+NO_LOADER_ITERATOR = {"_iterator": None}  # the one that persistent workers keep
+NO_WORKER_CONTEXT = {"_DataLoader__multiprocessing_context": None}
+MAP_STYLE_LOADER = {"_dataset_kind": torch.utils.data._DatasetKind.Map}
+
+
+def new_loader_iterator(loader: Any) -> Any:
+    return type(loader)._get_iterator(loader)
+
+
+def replace_loader_iterator(loader: Any, make: Callable[[], Any]) -> Callable[[], None]:
+    """`DataLoader.__iter__` then calls `make`. Returns the way back."""
+    attributes = vars(loader)
+    attributes.update(_get_iterator=make, **NO_LOADER_ITERATOR)
+
+    def undo() -> None:
+        del attributes["_get_iterator"]
+        attributes.update(NO_LOADER_ITERATOR)
+
+    return undo
+
+
+# Autograd's state, the allocator and optimizers
+
+
+def is_being_checkpointed() -> bool:
+    """Whether `torch.utils.checkpoint` is running the calling code, or a backward pass is recomputing it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    in_backward = torch._C._current_graph_task_id() != -1
+    return in_backward or (hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_function_transform() -> bool:
+    """Whether the calling code runs under `vmap`, `grad` or another transform of torch.func."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def configure_cuda_allocator(options: str) -> None:
+    if torch.__version__ < "2.10":
+        torch.cuda.memory._set_allocator_settings(options)
+    else:
+        torch._C._accelerator_setAllocatorSettings(options)
+
+
+def fuses_unscaling(optimizer: torch.optim.Optimizer, fuses: bool) -> bool:
+    """Tell GradScaler whether the optimizer unscales gradients in its own kernel. Returns the former answer."""
+    before = vars(optimizer).get("_step_supports_amp_scaling", False)  # absent unless it was made fused
+    vars(optimizer)["_step_supports_amp_scaling"] = fuses
+    return before
+
+
+# The compiler and the profiler
+
+# Like `torch.compiler.disable`, but it imports the compiler at the first call and not where it decorates.
+never_compiled = torch._disable_dynamo
+
+
+def hide_from_compiler(function: types.FunctionType) -> None:
+    """For a function that the interpreter itself calls, and often: a wrapper would cost too much."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def multiply_recompile_limit(factor: int) -> Callable[[], None]:
+    """Past this many graphs for one function, torch runs new cases uncompiled. Returns the way back."""
+    from torch._dynamo import config
+
+    before = config.recompile_limit
+    config.recompile_limit = before * factor
+    return lambda: setattr(config, "recompile_limit", before)
+
+
+def compile_mode_of(function: Any) -> str | None:
+    """The mode of a function that torch.compile returned, or None for any other object."""
+    attributes = vars(function) if isinstance(function, types.FunctionType) else {}
+    if "get_compiler_config" not in attributes:
+        return None
+    config = attributes["get_compiler_config"]() or {}  # only the default backend has one
+    if config.get("max_autotune"):
+        return "max-autotune"
+    return "reduce-overhead" if config.get("triton.cudagraphs") else "default"
+
+
+def allocation_events(results: Any, device: torch.device) -> list[tuple[int, int, int]]:
+    """From a profile's `kineto_results`: each allocation's time in ns, address and bytes. A free has negative bytes."""
+    events, waiting = [], list(results.experimental_event_tree())
+    while waiting:
+        event = waiting.pop()
+        waiting += event.children
+        if event.tag == torch._C._profiler._EventType.Allocation and event.extra_fields.device.type == device.type:
+            events.append((event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size))
+    return sorted(events)
+
+
+def dynamo_counters() -> dict[str, Any]:
+    """torch.compile's counts of frames and graph breaks. Empty until it is imported, which takes seconds."""
+    return sys.modules["torch._dynamo.utils"].counters if "torch._dynamo.utils" in sys.modules else {}
+
+
+def profiler_is_running() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+# Fetching and collating
+
+
+def collate_with(samples: list[Any], columns: dict[type, Callable[[list[Any]], Any]]) -> Any:
+    """`default_collate`, but for the values of these types, which are given to their functions."""
+    module = torch.utils.data._utils.collate
+    own = {kind: lambda column, collate_fn_map, join=join: join(column) for kind, join in columns.items()}
+    return module.collate(samples, collate_fn_map=module.default_collate_fn_map | own)
+
+
+class RestartableIterator:
+    """With persistent workers, a DataLoader keeps its iterator, and asks it to start each later epoch."""
+
+    def restart(self, loader: Any) -> Any:
+        """Returns the iterator for the new epoch, which may be another."""
+        raise NotImplementedError
+
+    def _reset(self, loader: Any) -> None:
+        loader._iterator = self.restart(loader)
+
+
+def restart_workers(iterator: Any, loader: Any) -> None:
+    """Begin a new epoch on the iterator of a loader with persistent workers."""
+    iterator._reset(loader)
+
+
+def batches_given(iterator: Any) -> int:
+    """By a DataLoader's iterator, in its current epoch."""
+    return iterator._num_yielded

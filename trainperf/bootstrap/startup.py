@@ -1,0 +1,95 @@
+"""A command that was started for trials, on its way to `Trainer.fit`."""
+
+import os
+import select
+import signal
+import subprocess
+from pathlib import Path
+
+from trainperf._utils import pauses
+from trainperf.bootstrap import plan
+from trainperf.bootstrap.channel import Channel, listen
+
+# In the private folder. The hook creates the first as soon as Python starts.
+HOOKED_FILE, OUTPUT_FILE = "hooked", "output.txt"
+HOOK_SECONDS = 20.0
+_SHOWN_LINES, _SHOWN_BYTES = 30, 8000
+
+
+class StartFailed(Exception):
+    """The command will not reach `fit`. `output` is the end of what it printed, and `quote` adds its last line."""
+
+    def __init__(self, reason: str, output: str = "", quote: bool = False) -> None:
+        super().__init__(f"{reason} Its last line: {output.splitlines()[-1][:300]}" if output and quote else reason)
+        self.output = output
+
+
+class Startup:
+    """`folder` is private to this start. A rank stays in its trial's process group; a server leads its own."""
+
+    def __init__(self, command: list[str], seed: int, folder: Path, is_rank: bool = False) -> None:
+        self.command, self.folder = command, folder
+        self._deadline = pauses.clock() + HOOK_SECONDS
+        self._listener = listen(folder)
+        launched_by = {name: os.environ.get(name) for name in ("LOCAL_RANK", "TORCHELASTIC_RUN_ID")}
+        environment = plan.environment_with(
+            plan.TRIAL, folder=str(folder), seed=seed, is_rank=is_rank, launched_by=launched_by
+        )
+        # `torch.cuda.is_available()` then leaves CUDA uninitialised, so that the process can still fork.
+        environment |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONUNBUFFERED": "1"}
+        try:
+            with (folder / OUTPUT_FILE).open("ab") as output:
+                self.process = subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=not is_rank,
+                )
+        except OSError as error:
+            self._listener.close()
+            raise StartFailed(plan.why_not_started(command, error)) from None
+
+    def fileno(self) -> int:
+        """Readable once the command is at `fit`."""
+        return self._listener.fileno()
+
+    def poll(self, seconds: float = 0) -> Channel | None:
+        """The channel to the process that has reached `fit`, or None while the command is on its way there."""
+        if select.select([self._listener], [], [], seconds)[0]:
+            return Channel(self._listener.accept()[0])
+        status, hooked = self.process.poll(), (self.folder / HOOKED_FILE).exists()
+        if status is not None:
+            raise self._ended(status, hooked)
+        if not hooked and pauses.clock() > self._deadline:
+            raise StartFailed(
+                f"{self.command[0]} started no Python that trainperf could reach within {HOOK_SECONDS:g} s, so it "
+                "was ended. Give the Python command itself, as in -- python train.py",
+                self._last_output(),
+                quote=True,
+            )
+        return None
+
+    def take_output(self, log: Path) -> None:
+        """Add all that the command has printed to a trial's log."""
+        with log.open("ab") as file:
+            file.write((self.folder / OUTPUT_FILE).read_bytes())
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _ended(self, status: int, hooked: bool) -> StartFailed:
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if not hooked:
+            reason = f"{self.command[0]} is not Python, and started no Python that trainperf could reach. It {how}."
+        elif status:
+            reason = f"The command failed before Trainer.fit: it {how}."
+        else:
+            reason = "The command ended without calling Trainer.fit of lightning or pytorch_lightning."
+        return StartFailed(reason, self._last_output(), quote=True)
+
+    def _last_output(self) -> str:
+        with (self.folder / OUTPUT_FILE).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _SHOWN_BYTES))
+            return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:])

@@ -1,0 +1,168 @@
+"""Which folders of a data set are its splits and which are its classes, and what lies outside them."""
+
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainperf.data.image_folder.index import is_data, is_image
+from trainperf.errors import ConfigError
+
+# Validation is the first of the held-out roles that there is a folder for.
+_ROLES = {
+    "train": ("train", "training", "trn"),
+    "val": ("val", "valid", "validation", "validate", "dev", "eval", "evaluation", "holdout"),
+    "test": ("test", "testing"),
+    "unlabelled": ("pred", "predict", "prediction", "predictions", "unlabeled", "unlabelled"),
+}
+_FILLER = re.compile(r"dataset|data|set|split|images?|imgs?|[\W\d_]")
+_PREFERRED = ("train", "val", "valid", "validation", "test")
+_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each of the two folders holds class folders."""
+
+    train: Path
+    val: Path | None = None
+
+
+class _Folder:
+    """Read only as far as it is asked about."""
+
+    def __init__(self, path: Path, above: frozenset[str] = frozenset()) -> None:
+        self.path, self.name = path, unicodedata.normalize("NFC", path.name)
+        self._visited = above | {os.path.realpath(path)}
+
+    def entries(self) -> Iterator[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.path) as entries:
+                yield from (entry for entry in entries if is_data(os.fsencode(entry.name)))
+        except OSError as error:
+            raise ConfigError(f"Cannot read the folder {self.path}: {error.strerror}.") from None
+
+    @functools.cached_property
+    def children(self) -> list["_Folder"]:
+        """Without links back to a parent."""
+        paths = sorted(Path(entry.path) for entry in self.entries() if entry.is_dir())
+        return [_Folder(path, self._visited) for path in paths if os.path.realpath(path) not in self._visited]
+
+    @functools.cached_property
+    def has_images(self) -> bool:
+        return any(is_image(os.fsencode(entry.name)) and not entry.is_dir() for entry in self.entries())
+
+    @functools.cached_property
+    def parts(self) -> dict[str, "_Folder"]:
+        """The subfolders that have images, at any depth."""
+        return {child.name: child for child in self.children if child.has_images or child.parts}
+
+
+def find_layout(root: Path) -> Layout:
+    top = _unwrapped(_Folder(root))
+    roles = _roles(top)
+    train = _choose(top, [folder for folder in roles["train"] if folder.parts], "train")
+    if train is None:
+        _check_classes(top, roles)
+        return Layout(top.path)
+    splits = [folder for folders in roles.values() for folder in folders]
+    if len(splits) == 1 and len(top.parts) > 1:
+        raise _ambiguous(top, f"{train.name} may be the training split or a class")
+    train = _unwrapped(train)
+    _check_classes(train, _roles(train))
+    held_out = [_unwrapped(folder, train.parts) for folder in roles["val"]]
+    # A test folder is often unlabelled: its images lie loose, or in one folder that is no class.
+    tests = [_unwrapped(folder, train.parts) for folder in roles["test"]]
+    tests = [test for test in tests if len(test.parts) > 1 or test.parts.keys() & train.parts.keys()]
+    val = _choose(top, held_out or tests, "validate")
+    return Layout(train.path, val.path if val else None)
+
+
+def files_left_out(root: Path, layout: Layout) -> Iterator[tuple[str, str]]:
+    """Every file below `root` that is not an image in a class of the layout, and why. Hidden files do not count."""
+
+    def walk(folder: _Folder, in_class: bool) -> Iterator[tuple[str, str]]:
+        for entry in folder.entries():
+            if entry.is_dir():
+                continue
+            if not is_image(os.fsencode(entry.name)):
+                yield entry.path, f"of type {os.path.splitext(entry.name)[1].lower() or 'unknown'}"
+            elif not in_class:
+                yield entry.path, "outside the classes in use"
+        for child in folder.children:
+            if os.access(child.path, os.R_OK | os.X_OK):
+                yield from walk(child, in_class or folder.path in (layout.train, layout.val))
+
+    return walk(_Folder(root), False)
+
+
+def listed(names: Iterable[str], most: int = _NAMED) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _unwrapped(folder: _Folder, classes: Iterable[str] = ()) -> _Folder:
+    """Archives unpack into a folder that holds nothing but the next one."""
+    while len(folder.parts) == 1:
+        (only,) = folder.parts.values()
+        is_class = only.name in classes or len(only.parts) < (2 if only.has_images else 1)
+        if is_class:
+            break
+        folder = only
+    return folder
+
+
+def _roles(top: _Folder) -> dict[str, list[_Folder]]:
+    """The folders that are named like splits. `seg_train` is one beside `seg_test`, and `train_station` is a class."""
+    exact: dict[str, list[_Folder]] = {role: [] for role in _ROLES}
+    loose: dict[str, list[_Folder]] = {role: [] for role in _ROLES}
+    for name, folder in top.parts.items():
+        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+        for role, spellings in _ROLES.items():
+            if _FILLER.sub("", name.lower()) in spellings:
+                exact[role].append(folder)
+            if folder in exact[role] or set(words) & set(spellings):
+                loose[role].append(folder)
+                break
+    named = {folder for folders in loose.values() for folder in folders}
+    is_paired = loose["train"] and (loose["val"] or loose["test"])
+    return loose if is_paired and 2 * len(named) >= len(top.parts) else exact
+
+
+def _choose(top: _Folder, candidates: list[_Folder], verb: str) -> _Folder | None:
+    if len(candidates) < 2:
+        return next(iter(candidates), None)
+    names = [folder.path.relative_to(top.path).parts[0] for folder in candidates]
+    for preferred in _PREFERRED:
+        matches = [folder for folder, name in zip(candidates, names, strict=True) if name.lower() == preferred]
+        if len(matches) == 1:
+            return matches[0]
+    raise ConfigError(
+        f"{top.path} has several folders to {verb} on: {listed(names)}. Rename the one to use to train or val."
+    )
+
+
+def _check_classes(top: _Folder, roles: dict[str, list[_Folder]]) -> None:
+    """Refuse folders that would pass for classes, and are more likely something else."""
+    named_like_splits = sum(map(len, roles.values()))
+    if len(top.parts) > 1 and (named_like_splits == len(top.parts) or (roles["train"] and roles["val"])):
+        raise _ambiguous(top, "these look like splits, but there is no training folder with class folders in it")
+    nested = [folder for folder in top.parts.values() if folder.parts]
+    for folder in nested:
+        if len(folder.parts.keys() & top.parts.keys()) > 1:
+            raise _ambiguous(top, f"{folder.name} repeats the folders beside it")
+    groups = [set(folder.parts) for folder in nested if not folder.has_images]
+    if len(groups) > 1 and len(set.intersection(*groups)) > 1:
+        raise _ambiguous(top, "the classes may be the outer folders or the inner ones")
+
+
+def _ambiguous(top: _Folder, why: str) -> ConfigError:
+    found = (f"{name}/{{{listed(part.parts, 3)}}}" if part.parts else f"{name}/" for name, part in top.parts.items())
+    return ConfigError(
+        f"{top.path} holds {listed(found)}: {why}.\nArrange it as train/CLASS and val/CLASS, point data.root at "
+        "the folder of the classes, or set data.layout=classes if these folders are the classes."
+    )

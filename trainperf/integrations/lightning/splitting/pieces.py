@@ -1,0 +1,121 @@
+"""Cut a batch of any shape into pieces that hold some of its samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainperf.data.loader.tap import Arrival
+from trainperf.data.spans import Span
+from trainperf.errors import Unsupported
+from trainperf.techniques.members import members_of, with_members
+from trainperf.techniques.places import same
+
+# The way to a member of a batch, and the dimension along which its samples lie; None if all samples share it.
+Path = tuple[Any, ...]
+SampleDims = dict[Path, int | None]
+_MAX_DEPTH = 8
+
+
+@dataclass
+class Cutter:
+    """Slicing keeps what the collate function and the hooks did to the whole batch, such as padding and mixing.
+
+    Where a batch cannot be sliced, as with graphs, the pieces that were collated by themselves stand in.
+    """
+
+    transfer: Callable[[Any], Any]
+    dims: SampleDims | None = None
+    slices: bool = True
+
+    def cut(self, batch: Any, arrival: Arrival, samples: int, span: Span) -> Any:
+        if span == (0, samples):
+            return batch
+        if self.dims is None and arrival.parts:
+            (start, stop), part = next(iter(arrival.parts.items()))
+            self.dims = {}
+            self.slices &= _find_dims(arrival.batch, samples, part, stop - start, self.dims, ())
+        piece = _slice(batch, samples, span, self.dims or {}, ()) if self.slices else batch
+        if piece is batch and span in arrival.parts:  # also where the collate function has left a sample out
+            return self.transfer(arrival.parts[span])
+        if piece is batch:
+            raise Unsupported(
+                f"A batch of {samples} samples, a {type(batch).__name__}, cannot be cut into micro-batches. "
+                "Leave micro_batch_size out."
+            )
+        return piece
+
+
+def some_samples(batch: Any, samples: int, span: Span) -> Any:
+    """Of a batch that has `samples` of them, cut by its shapes alone."""
+    return _slice(batch, samples, span, {}, ())
+
+
+def with_tensors_copied(batch: Any, depth: int = _MAX_DEPTH) -> Any:
+    """For a pass that must leave no trace, since a step may change its batch in place."""
+    if isinstance(batch, torch.Tensor):
+        return batch.clone() if not batch.requires_grad else batch.detach().clone().requires_grad_()
+    if callable(batch) and hasattr(batch, "clone"):  # as graph batches are; other callables hold no samples
+        return batch.clone()
+    members = members_of(batch) if depth else {}
+    return with_members(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
+
+
+def _find_dims(whole: Any, samples: int, part: Any, fewer: int, dims: SampleDims, path: Path) -> bool:
+    """Fill `dims` by comparing a batch with one of `fewer` samples. False if slicing cannot give the latter."""
+    if type(whole) is not type(part) or len(path) > _MAX_DEPTH:
+        return False
+    if isinstance(whole, torch.Tensor | np.ndarray):
+        shrunk = [
+            dim for dim, sizes in enumerate(zip(whole.shape, part.shape, strict=False)) if sizes == (samples, fewer)
+        ]
+        dims[path] = shrunk[0] if shrunk else None
+        is_dense = not isinstance(whole, torch.Tensor) or whole.layout == torch.strided
+        return is_dense and whole.ndim == part.ndim and (len(shrunk) == 1 or same(whole, part))
+    if isinstance(whole, list | tuple):
+        dims[path] = 0 if (len(whole), len(part)) == (samples, fewer) else None
+        if dims[path] == 0:
+            return True
+    members, others = members_of(whole), members_of(part)
+    if not members:
+        return not isinstance(whole, int | float) or whole == part
+    return members.keys() == others.keys() and all(
+        _find_dims(members[key], samples, others[key], fewer, dims, (*path, key)) for key in members
+    )
+
+
+def _slice(node: Any, samples: int, span: Span, dims: SampleDims, path: Path) -> Any:
+    dim = dims[path] if path in dims else _likely_dim(node, samples)
+    if isinstance(node, torch.Tensor | np.ndarray):
+        if dim is None or node.ndim <= dim or node.shape[dim] != samples:  # a transfer hook may have reshaped it
+            dim = None if dim is None else _likely_dim(node, samples)
+        if dim is None:
+            return node
+        piece = node[(slice(None),) * dim + (slice(*span),)]
+        return piece.contiguous() if dim and isinstance(piece, torch.Tensor) else piece
+    if isinstance(node, list | tuple) and dim == 0 and len(node) == samples:
+        return node[slice(*span)]
+    members = members_of(node) if len(path) < _MAX_DEPTH else {}
+    return with_members(
+        node, {key: _slice(member, samples, span, dims, (*path, key)) for key, member in members.items()}
+    )
+
+
+def _likely_dim(node: Any, samples: int) -> int | None:
+    """For torch's default collation, and for what a transfer hook adds."""
+    if isinstance(node, torch.Tensor | np.ndarray):
+        return next((dim for dim, size in enumerate(node.shape) if size == samples), None)
+    if not isinstance(node, list | tuple) or len(node) != samples:
+        return None
+    # With two samples, `[images, labels]` has that length too.
+    return None if all(_holds_samples(member, samples) for member in node) else 0
+
+
+def _holds_samples(node: Any, samples: int, depth: int = _MAX_DEPTH) -> bool:
+    if isinstance(node, torch.Tensor | np.ndarray):
+        return node.shape[:1] == (samples,)
+    if isinstance(node, list | tuple) and len(node) == samples:
+        return True
+    return depth > 0 and any(_holds_samples(member, samples, depth - 1) for member in members_of(node).values())

@@ -1,0 +1,93 @@
+"""What the settings really did."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainperf._utils import values
+from trainperf.records.notes import Note, NoteKind
+from trainperf.settings import DEFAULTS, PARSERS, Settings
+
+
+class Applied(Settings):
+    """The value that each setting had in a run, whether we or the project chose it.
+
+    It is not validated: a project may choose what no setting offers, such as the precision `64-true`.
+    """
+
+    micro_batch_size: int | None
+    threads: int
+    devices: int
+
+    def __post_init__(self, _origin: Any) -> None:
+        pass
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Applied":
+        """From a result's `applied`."""
+        known = {key: value for key, value in parse_applied(stored).items() if key in DEFAULTS and value is not None}
+        return cls(**{"threads": 1, "devices": 1} | known)  # type: ignore[arg-type]
+
+    def differs_in(self, changes: Mapping[str, Any]) -> bool:
+        return any(getattr(self, key) != value for key, value in changes.items())
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.accelerator == "cuda"
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.num_nodes
+
+
+def parse_applied(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """MLflow returns each value as text. One that no setting offers stays as it is."""
+    parsed = dict(stored)
+    for key in stored.keys() & PARSERS.keys():
+        with contextlib.suppress(ValueError):
+            parsed[key] = PARSERS[key](stored[key])
+    return parsed
+
+
+@dataclass
+class Ledger:
+    """Filled in as a run goes on. `announce` is told each new note."""
+
+    asked: Settings
+    announce: Callable[[Note], object] | None = None
+    no_effect: dict[str, str] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    applied: Applied = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.applied = Applied(**self.asked.as_dict())
+
+    def record(self, **ran: Any) -> None:
+        self.applied = Applied(**self.applied.as_dict() | ran)
+
+    def skip(self, key: str, reason: str) -> None:
+        """The setting was asked for, and changed nothing."""
+        self.record(**{key: DEFAULTS[key]})
+        self.no_effect[key] = reason
+
+    def resume(self, key: str) -> None:
+        """A setting that was skipped has found something to change after all."""
+        self.record(**{key: getattr(self.asked, key)})
+        self.no_effect.pop(key, None)
+
+    def note_override(self, key: str, own: Any) -> None:
+        """Say so if the key was given, and what runs is not the project's own choice."""
+        if key in self.asked.given() and getattr(self.applied, key) != own:
+            self.note_overriding(key, own)
+
+    def note_overriding(self, key: str, own: Any) -> None:
+        asked = values.show(getattr(self.asked, key))
+        self.note(NoteKind.OVERRIDE, f"{key}={asked} overrides the project's own {values.show(own)}.")
+
+    def note(self, kind: NoteKind, text: str) -> None:
+        if text in self.notes:
+            return
+        self.notes.append(Note(text, kind))
+        if self.announce:
+            self.announce(self.notes[-1])

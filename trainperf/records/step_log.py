@@ -1,0 +1,66 @@
+"""The files through which a timed process and its supervisor talk during a race."""
+
+import os
+import resource
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from trainperf._utils import pauses
+
+# The process appends the time at which each step was done.
+TICKS_FILE = "ticks.bin"
+# A GPU works off its queue while its process is frozen. So the supervisor first creates one file, and the process gives
+# it the other name once the device is idle. It then queues nothing more until that file is gone.
+_DRAIN_FILE, _DRAINED_FILE = "drain", "drained"
+# The shortest turn in a race for a process whose first steps in each turn are not timed.
+LONG_TURN_SECONDS = 0.25
+_TICK = struct.Struct("ddd")
+
+
+class Tick(NamedTuple):
+    when: float  # by `pauses.clock`
+    samples: float  # so far
+    faults: float  # the process's page faults so far
+
+
+class Ticker:
+    def __init__(self, folder: Path) -> None:
+        self._fd = os.open(folder / TICKS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+    def tick(self, samples: float, when: float | None = None) -> None:
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        os.write(self._fd, _TICK.pack(pauses.clock() if when is None else when, samples, faults))
+
+
+def count_ticks(folder: Path) -> int:
+    try:
+        return (folder / TICKS_FILE).stat().st_size // _TICK.size
+    except FileNotFoundError:
+        return 0
+
+
+def read_ticks(folder: Path) -> list[Tick]:
+    count = count_ticks(folder)
+    whole_ticks = (folder / TICKS_FILE).read_bytes()[: count * _TICK.size] if count else b""
+    return [Tick(*fields) for fields in _TICK.iter_unpack(whole_ticks)]
+
+
+def ask_to_drain(folder: Path) -> None:
+    (folder / _DRAIN_FILE).touch()
+
+
+def is_asked_to_drain(folder: Path) -> bool:
+    return (folder / _DRAIN_FILE).exists()
+
+
+def report_drained(folder: Path) -> None:
+    (folder / _DRAIN_FILE).rename(folder / _DRAINED_FILE)
+
+
+def is_drained(folder: Path) -> bool:
+    return (folder / _DRAINED_FILE).exists()
+
+
+def let_queue(folder: Path) -> None:
+    (folder / _DRAINED_FILE).unlink(missing_ok=True)

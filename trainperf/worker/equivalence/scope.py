@@ -1,0 +1,168 @@
+"""Which settings the check compares, and for how long. All of it follows from a run under those settings."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainperf._utils import machine
+from trainperf.data.image_folder.image_loader import ImageLoader
+from trainperf.data.loader.rebuild import shards_itself
+from trainperf.integrations.lightning.placement import Placement
+from trainperf.measure.memory import MB
+from trainperf.records import metrics
+from trainperf.settings import Settings
+
+# These choose memory, threads or hardware for the same operations. Every side has the run's accelerator.
+_INERT = ("allocator", "threads", "cudnn_benchmark", "accelerator")
+# Recorded samples pass these by, so only the check of the data sees them.
+INPUT = ("loader", "workers", "prefetch", "cache", "pin_memory", "persistent_workers", "transforms")
+RANKS = ("devices", "num_nodes", "tensor_parallel")
+# Any other setting may draw other dropout masks, and be right.
+KEEP_RANDOMNESS = ("checkpointing", "fused_optimizer", "batch_size")
+_SLOW_STEP_MS = 500
+_SLOW_FILL_SECONDS = 5
+# How much more memory a step may need without a setting.
+_SAVINGS = {"checkpointing": 4, "precision": 2}
+
+
+@dataclass(frozen=True)
+class Scope:
+    settings: Settings  # with `auto` settled
+    suspects: tuple[str, ...]  # the keys that could change the training
+    kept: dict[str, str]  # the keys that the reference has too, each with the reason
+    placement: Placement
+    own_placement: Placement
+    data_ranks: int
+    accumulate: int
+    adds_ranks: bool  # the settings chose the ranks
+    equal_shares: bool  # the loader gives every rank as many samples
+    batch: int | None  # the global batch for every side, in place of the project's
+    real_batch: int | None
+    real_batches: float  # in an epoch
+    real_epochs: float
+    planned_steps: float
+    precision: str  # the coarsest on either side
+    epochs: int
+    steps: int  # full ones in an epoch
+
+    @property
+    def training_suspects(self) -> tuple[str, ...]:
+        return tuple(key for key in self.suspects if key not in INPUT)
+
+    @property
+    def shares(self) -> int:
+        """The loader batches that make up one step, over all ranks."""
+        return self.data_ranks * self.accumulate
+
+    def settings_with(self, keys: Collection[str]) -> Settings:
+        given = self.settings.given()
+        chosen = {key: given[key] for key in (*keys, *self.kept) if key in given}
+        return Settings(**chosen).with_changes(batch_size=self.batch)
+
+    def shrunk(self) -> "Scope | None":
+        """With less to hold in memory: half the batch, or else a reference that saves memory as the settings do."""
+        given, batch = self.settings.given(), self.batch or self.real_batch
+        if batch and batch >= 4 * self.shares:
+            half = batch // self.shares // 4  # of a rank's new batch
+            settings = self.settings.with_changes(micro_batch_size=half if "micro_batch_size" in given else None)
+            return replace(self, batch=2 * half * self.shares, settings=settings)
+        for keys in ((*RANKS, "strategy"), ("checkpointing",), ("precision",)):
+            if needed := [key for key in keys if key in self.suspects]:
+                kept = self.kept | dict.fromkeys(needed, "plain Lightning does not fit in memory without it")
+                return replace(self, kept=kept, suspects=tuple(key for key in self.suspects if key not in needed))
+        return None
+
+
+def scope_of(run: Any) -> Scope:
+    """`run` is an attached trainer that has prepared its loaders. Each rank must call this."""
+    attachment = run.trainperf
+    monitor, ran, world = attachment.monitor, attachment.ledger.applied, attachment.monitor.loaders.world
+    settings = attachment.settings
+    if settings.micro_batch_size:
+        settings = settings.with_changes(micro_batch_size=ran.micro_batch_size)
+    if settings.checkpointing == "auto":
+        settings = settings.with_changes(checkpointing=ran.checkpointing)
+    suspects = _suspects(run)
+    kept = {}
+    if world.is_ours and world.own_ranks > 1:
+        reason = f"plain Lightning would need the project's own {world.own_ranks} ranks"
+        kept = {key: reason for key in suspects if key in (*RANKS, "strategy")}
+    batch = settings.batch_size
+    if "micro_batch_size" in suspects and ran.batch_size:
+        # Two micro-batches show what splitting does, and the plain step has a chance to fit.
+        two_pieces = 2 * ran.micro_batch_size * world.ranks * run.accumulate_grad_batches
+        batch = two_pieces if two_pieces < ran.batch_size else batch
+    loader = monitor.loaders.train
+    step_ms = world.gather(monitor.metrics.get(metrics.STEP_MS, 0))[0]
+    epochs, steps = (2, 1) if step_ms > _SLOW_STEP_MS else (4, 2)
+    if 0 < run.max_epochs < epochs:
+        epochs, steps = run.max_epochs, steps * (epochs // run.max_epochs)
+    scope = Scope(
+        settings=settings,
+        suspects=tuple(key for key in suspects if key not in kept),
+        kept=kept,
+        placement=Placement.of(run),
+        own_placement=attachment.own_placement,
+        data_ranks=world.ranks,
+        accumulate=run.accumulate_grad_batches,
+        adds_ranks=world.is_ours,
+        equal_shares=isinstance(loader, ImageLoader) or (hasattr(loader, "batch_sampler") and shards_itself(loader)),
+        batch=batch,
+        real_batch=ran.batch_size,
+        real_batches=run.num_training_batches,
+        real_epochs=run.max_epochs if run.max_epochs > 0 else math.inf,
+        planned_steps=run.estimated_stepping_batches,
+        precision=_coarsest(run),
+        epochs=epochs,
+        steps=steps,
+    )
+    return _within_host_memory(scope, run)
+
+
+def cache_is_slow(run: Any) -> bool:
+    loaders = run.trainperf.monitor.loaders
+    return (
+        run.trainperf.settings.cache == "ram" and max(loaders.world.gather(loaders.fill_seconds)) > _SLOW_FILL_SECONDS
+    )
+
+
+def _suspects(run: Any) -> list[str]:
+    """The given keys that had an effect, with the likeliest to do harm first."""
+    attachment = run.trainperf
+    settings, ran, own = attachment.settings, attachment.ledger.applied, attachment.own_placement
+    is_ours = attachment.monitor.loaders.world.is_ours
+    # A default value changes something only where it overrides the project's own choice.
+    changes = dict.fromkeys(settings.changed(), True) | {
+        "precision": ran.precision != (attachment.own_precision or "fp32"),
+        "devices": is_ours,
+        "num_nodes": run.num_nodes != own.num_nodes,
+        "strategy": ran.strategy != own.strategy and run.world_size > 1,
+    }
+    keys = [key for key in settings.given() if changes.get(key) and key not in (*_INERT, *attachment.no_effect)]
+    return sorted(keys, key=lambda key: key not in ("micro_batch_size", "checkpointing", "workers"))
+
+
+def _coarsest(run: Any) -> str:
+    used = f"{run.trainperf.ledger.applied.precision} {run.trainperf.own_precision}"
+    if "bf16" in used or "transformer-engine" in used:
+        return "bf16"
+    if "16" in used:
+        return "fp16"
+    # On CUDA, torch's default already runs convolutions in TF32.
+    return "tf32" if "tf32" in used or run.strategy.root_device.type == "cuda" else "fp32"
+
+
+def _within_host_memory(scope: Scope, run: Any) -> Scope:
+    """A host that runs out of memory kills the process, so the plain side's need is estimated beforehand."""
+    monitor = run.trainperf.monitor
+    samples = run.trainperf.ledger.applied.micro_batch_size
+    if scope.placement.accelerator != "cpu" or not samples:
+        return scope
+    saving = math.prod(factor for key, factor in _SAVINGS.items() if key in scope.suspects)
+    per_sample = saving * monitor.metrics.get(metrics.ACTIVATIONS_MB, 0) * MB / samples
+    free = min(machine.free_memory(), monitor.memory_budget or math.inf)
+    most = min(monitor.from_all_ranks(free / per_sample if per_sample else math.inf)) * run.accumulate_grad_batches
+    while (scope.batch or scope.real_batch or 0) > max(most, 4 * scope.shares - 1):
+        scope = scope.shrunk() or scope
+    return scope

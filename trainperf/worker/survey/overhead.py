@@ -1,0 +1,136 @@
+"""Time what a run does besides computing: its hooks, its loggers and its checkpoints."""
+
+import inspect
+import os
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainperf._utils import pauses
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.measure.memory import MB
+from trainperf.measure.stopwatch import Stopwatch
+from trainperf.records.whole_run import Hook, Pace
+from trainperf.sandbox.loggers import Muted, unmuted
+
+LOGGING = "logging"
+# These write to local files only, so a survey can run them.
+_LOCAL_LOGGERS = ("CSVLogger", "TensorBoardLogger")
+# These belong to the step: they move its batch.
+_NO_CHORES = ("on_before_batch_transfer", "on_after_batch_transfer")
+
+
+def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, Hook]:
+    """Through Lightning's profiler. Returns the project's own hooks, each by its name as an owner of time."""
+    package, module = internals.package_of(trainer), trainer.lightning_module
+    hooks = _own_hooks(module, package.LightningModule, f"[LightningModule]{type(module).__name__}")
+    for callback in trainer.callbacks:
+        found = _own_hooks(callback, package.Callback, f"[Callback]{callback.state_key}")
+        for hook in found.values():
+            hook.is_progress_bar = isinstance(callback, package.callbacks.ProgressBar)
+        hooks |= found
+
+    def start(action: str) -> None:
+        if action in hooks:
+            watch.enter(action)
+
+    def stop(action: str) -> None:
+        if action in hooks:
+            watch.leave()
+
+    trainer.profiler.start, trainer.profiler.stop = start, stop
+    return hooks
+
+
+def _own_hooks(owner: Any, base: type, prefix: str) -> dict[str, Hook]:
+    hooks = {}
+    for name, inherited in inspect.getmembers(base, inspect.isfunction):
+        if not name.startswith("on_") or name in _NO_CHORES:
+            continue
+        method = getattr(owner, name)
+        function = inspect.unwrap(getattr(method, "__func__", method))
+        home = getattr(function, "__module__", None) or ""
+        is_ours = home.startswith("trainperf.") and not home.startswith("trainperf.recipes")
+        is_inherited = getattr(function, "__qualname__", "") == inherited.__qualname__
+        if not is_ours and not is_inherited:
+            code = getattr(function, "__code__", None)
+            line = f"{code.co_filename}:{code.co_firstlineno}" if code else None
+            hooks[f"{prefix}.{name}"] = Hook(name=f"{type(owner).__name__}.{name}", line=line, pace=Pace())
+    return hooks
+
+
+class Loggers:
+    """The project's loggers are muted in a trial. Twins of those that are local write to the trial's folder."""
+
+    def __init__(self, undo: ExitStack, trainer: Any, watch: Stopwatch, folder: Path) -> None:
+        self.calls, self._watch = 0, watch
+        kinds = [type(logger).muted_class for logger in trainer.loggers if isinstance(logger, Muted)]
+        local = [getattr(internals.part_of(trainer, "loggers"), name) for name in _LOCAL_LOGGERS]
+        self.unmeasured = [kind.__name__ for kind in kinds if kind not in local and kind.__name__ != "DummyLogger"]
+        scratch = undo.enter_context(tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True))
+        with unmuted():
+            self._twins = [kind(scratch, name=str(number)) for number, kind in enumerate(kinds) if kind in local]
+            for twin in self._twins:
+                twin.experiment  # noqa: B018  # made at its first use
+        trainer.loggers[0].log_metrics = self._log
+
+    def _log(self, metrics: Any, step: int | None = None) -> None:
+        # The monitor's own figures are no part of the project's run.
+        if any(key.startswith("speed/") for key in metrics):
+            return
+        self.calls += 1
+        self._watch.enter(LOGGING)
+        for twin in self._twins:
+            twin.log_metrics(metrics, step)
+            twin.save()
+        self._watch.leave()
+
+
+@dataclass
+class Saving:
+    """When a ModelCheckpoint writes. A period of 0 is never."""
+
+    files: float
+    steps: int
+    epochs: int
+    seconds: float
+    after_each_validation: bool
+    weights_only: bool
+
+    def count(self, steps: int, epochs: int, validations: int, seconds: float) -> float:
+        times = sum(total // period for total, period in ((steps, self.steps), (seconds, self.seconds)) if period)
+        if self.epochs:
+            times += (validations if self.after_each_validation else epochs) // self.epochs
+        return self.files * times
+
+
+def savings(trainer: Any) -> list[Saving]:
+    """Before a trial switches the project's checkpoints off."""
+    found = []
+    for callback in trainer.checkpoint_callbacks:
+        if not isinstance(callback, internals.part_of(trainer, "callbacks").ModelCheckpoint):
+            continue
+        # A checkpoint that has to be among the best is taken to be so every other time.
+        files = 0.5 if callback.monitor and callback.save_top_k > 0 else 1
+        files = (files if callback.save_top_k else 0) + (callback.save_last is True)
+        steps, epochs, interval, at_epoch_end = internals.checkpoint_periods(callback, trainer)
+        seconds = interval.total_seconds() if interval else 0
+        found.append(Saving(files, steps, epochs, seconds, not at_epoch_end, callback.save_weights_only))
+    return found
+
+
+def time_checkpoint(trainer: Any, folder: Path, weights_only: bool) -> tuple[float, float]:
+    """The seconds and the MB of one. Each rank must call this."""
+    path = folder / "survey.ckpt"
+    seconds: list[float] = []
+    while len(seconds) < 2 and sum(trainer.trainperf.monitor.from_all_ranks(sum(seconds))) < 0.5:
+        began = pauses.clock()  # the first time also imports what it needs
+        trainer.save_checkpoint(path, weights_only=weights_only)
+        seconds.append(pauses.clock() - began)
+    size = 0
+    if trainer.is_global_zero and path.is_file():
+        size = os.path.getsize(path)
+        path.unlink()
+    return min(seconds), size / MB
