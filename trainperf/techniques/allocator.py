@@ -6,9 +6,9 @@ import platform
 
 import torch
 
+from trainperf._utils.patch import Undo
 from trainperf._utils.torch_internals import configure_cuda_allocator
 from trainperf.errors import NoEffect
-from trainperf.techniques.undo import Undo
 
 # mallopt's parameters, from malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trainperf._utils.patch import Undo
 from trainperf.errors import Unsupported
-from trainperf.techniques.undo import Undo
 
 _BACKENDS = {
     "math": SDPBackend.MATH,

@@ -7,8 +7,8 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import nn
 
+from trainperf._utils.patch import Undo, undo_all
 from trainperf.errors import NoEffect, Unsupported
-from trainperf.techniques.undo import Undo, together
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -20,11 +20,11 @@ def channels_last(model: nn.Module, convert_weights: bool = True) -> Undo:
     if not any(isinstance(module, _CONVOLUTIONS) for module in model.modules()):
         raise NoEffect("the model has no 2-D or 3-D convolutions")
     weights = _filters(model) if convert_weights else []
-    return together([_lay_out(weight, _FORMATS[weight.dim()]) for weight in weights])
+    return undo_all([_lay_out(weight, _FORMATS[weight.dim()]) for weight in weights])
 
 
 def channels_first(model: nn.Module) -> Undo:
-    return together([_lay_out(weight, torch.contiguous_format) for weight in _filters(model)])
+    return undo_all([_lay_out(weight, torch.contiguous_format) for weight in _filters(model)])
 
 
 def is_channels_last(model: nn.Module) -> bool:

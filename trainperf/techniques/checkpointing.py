@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from trainperf._utils import torch_internals
 from trainperf._utils.checkpointing_modes import block_modes
+from trainperf._utils.patch import Undo, override, undo_all
 from trainperf.errors import NoEffect, Unsupported
 from trainperf.techniques import places
 from trainperf.techniques.blocks import NO_BLOCKS
 from trainperf.techniques.cheap_operators import Recomputing, keep_costly_results
 from trainperf.techniques.replay import Record
-from trainperf.techniques.undo import Undo, override, together
 
 # The switches of Hugging Face's models, and of timm's.
 _SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
@@ -50,7 +50,7 @@ def checkpointing(
             return functools.partial(_forward_by_operator, block, vars(block).get("forward"), Recomputing(block))
         return functools.partial(_forward, block, vars(block).get("forward"), _Habits(names[block], warn))
 
-    return together([override(block, "forward", forward_of(block)) for block in chosen])
+    return undo_all([override(block, "forward", forward_of(block)) for block in chosen])
 
 
 def is_checkpointed(model: nn.Module) -> bool:
@@ -66,7 +66,7 @@ def found_no_cheap_operator(model: nn.Module) -> bool:
 
 
 def no_checkpointing(model: nn.Module) -> Undo:
-    return together([override(module, switch, False) for module, switch in _switched_on(model)])
+    return undo_all([override(module, switch, False) for module, switch in _switched_on(model)])
 
 
 def _switched_on(model: nn.Module) -> list[tuple[nn.Module, str]]:

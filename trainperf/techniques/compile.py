@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
+from trainperf._utils.patch import Undo, override, undo_all
 from trainperf._utils.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
 from trainperf.errors import Unsupported
 from trainperf.techniques.blocks import parts
-from trainperf.techniques.undo import Undo, override, together
 
 # The modes that record CUDA graphs, each with the nearest that does not.
 WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -17,7 +17,7 @@ WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no
 def compile_model(model: nn.Module, mode: str, blocks: list[nn.Module] | None = None) -> Undo:
     """Compile `blocks` if given. Otherwise the model, and its parts for steps that call them directly."""
     targets = blocks or [model, *parts(model)]
-    return together([override(m, COMPILED_CALL, torch.compile(uncompiled_call(m), mode=mode)) for m in targets])
+    return undo_all([override(m, COMPILED_CALL, torch.compile(uncompiled_call(m), mode=mode)) for m in targets])
 
 
 def records_graphs(mode: str, device: torch.device) -> bool:

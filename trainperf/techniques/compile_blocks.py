@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainperf._utils.patch import Undo, override, undo_all
 from trainperf._utils.torch_internals import COMPILED_CALL, multiply_recompile_limit, uncompiled_call
 from trainperf.errors import NoEffect
 from trainperf.techniques.blocks import NO_BLOCKS, parts
-from trainperf.techniques.undo import Undo, override, together
 
 # Blocks of one shape may come in this many variants, as with local and global attention in turn.
 _MOST_VARIANTS = 2
@@ -37,7 +37,7 @@ def compile_blocks(blocks: list[nn.Module]) -> Undo:
     # Blocks of one class and several widths, as in a ResNet, would use up each other's allowance of graphs.
     kinds = {(_shape(unit), _rates(unit)) for unit in units}
     undos = [override(unit, COMPILED_CALL, call) for unit, call in calls.items()]
-    return together([*undos, multiply_recompile_limit(len(kinds))])
+    return undo_all([*undos, multiply_recompile_limit(len(kinds))])
 
 
 def _units(alike: list[nn.Module]) -> list[nn.Module]:

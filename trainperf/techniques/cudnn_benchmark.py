@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from trainperf._utils.patch import Undo
 from trainperf._utils.torch_internals import Convolution
 from trainperf.errors import NoEffect
-from trainperf.techniques.undo import Undo
 
 
 def cudnn_benchmark(model: nn.Module, device: torch.device) -> Undo:

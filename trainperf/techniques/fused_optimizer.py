@@ -8,8 +8,8 @@ import torch
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from trainperf._utils import torch_internals
+from trainperf._utils.patch import Undo, undo_all
 from trainperf.errors import NoEffect
-from trainperf.techniques.undo import Undo, together
 
 Group = dict[str, Any]
 _FLAGS = ("fused", "foreach")
@@ -20,7 +20,7 @@ def fused_optimizer(optimizers: list[Optimizer]) -> Undo:
     obstacles = {optimizer: _obstacle(optimizer) for optimizer in optimizers}
     if all(obstacles.values()):
         raise NoEffect(next(iter(obstacles.values()), "the module has no optimizer"))
-    return together([_switch(optimizer, fused=True) for optimizer, obstacle in obstacles.items() if not obstacle])
+    return undo_all([_switch(optimizer, fused=True) for optimizer, obstacle in obstacles.items() if not obstacle])
 
 
 def unfused_optimizer(optimizers: list[Optimizer]) -> Undo:
@@ -31,7 +31,7 @@ def unfused_optimizer(optimizers: list[Optimizer]) -> Undo:
             functools.partial(torch_internals.fuses_unscaling, optimizer, before),
             _switch(optimizer, fused=False),
         ]
-    return together(undos)
+    return undo_all(undos)
 
 
 def is_fused(optimizer: Optimizer) -> bool:
@@ -56,7 +56,7 @@ def follow_layout(optimizer: Optimizer) -> Undo:
         }
 
     saving = optimizer.register_state_dict_post_hook(contiguous)
-    return together([saving.remove, _before_each_update(optimizer, before_update)])
+    return undo_all([saving.remove, _before_each_update(optimizer, before_update)])
 
 
 def match_layout(optimizer: Optimizer) -> None:
@@ -116,7 +116,7 @@ def _switch(optimizer: Optimizer, fused: bool) -> Undo:
     _place_steps(optimizer)
     # A checkpoint holds the project's own flags, so that it resumes without trainperf as it would have.
     saving = optimizer.register_state_dict_post_hook(lambda _, saved: put_back(saved["param_groups"]))
-    return together([undo, saving.remove, _before_each_update(optimizer, before_update)])
+    return undo_all([undo, saving.remove, _before_each_update(optimizer, before_update)])
 
 
 def _before_each_update(optimizer: Optimizer, prepare: Callable[[], None]) -> Undo:

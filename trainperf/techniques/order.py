@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from trainperf._utils.patch import Undo
 from trainperf.errors import ConfigError, NoEffect, did_you_mean
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
@@ -40,7 +41,6 @@ from trainperf.techniques.fused_optimizer import (
 from trainperf.techniques.precision import allows_tf32, has_hardware, int8, no_tf32, tf32
 from trainperf.techniques.tensor_parallel import tensor_parallel
 from trainperf.techniques.threads import threads
-from trainperf.techniques.undo import Undo
 
 Model = TypeVar("Model", bound=nn.Module)
 _FOR_PLAIN_LOOPS = ("channels_last", "checkpointing", "compile", "fused_optimizer")

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from trainperf._utils import machine
+from trainperf._utils.patch import Undo
 from trainperf.errors import NoEffect, Unsupported
-from trainperf.techniques.undo import Undo
 
 
 def has_hardware(precision: str, device: torch.device) -> bool:

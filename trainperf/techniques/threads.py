@@ -2,7 +2,7 @@
 
 import torch
 
-from trainperf.techniques.undo import Undo
+from trainperf._utils.patch import Undo
 
 
 def threads(count: int) -> Undo:

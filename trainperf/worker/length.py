@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.checkpoints import ENTRY
 from trainperf.records.notes import Note, NoteKind
@@ -111,7 +112,7 @@ class Length(Callback):
     def _wrap_loop(self) -> None:
         trainer, loop, for_good = self.trainer, self.trainer.fit_loop, ExitStack()
 
-        @internals.wrap(for_good, loop, "setup_data")
+        @wrap(for_good, loop, "setup_data")
         def load(original: Any) -> None:
             original()
             # A schedule that is sized by `estimated_stepping_batches` must last for the whole trial.
@@ -123,7 +124,7 @@ class Length(Callback):
             if self.epochs and not self.steps and trainer.max_steps > 0:
                 loop.epoch_loop.max_steps = max(trainer.max_steps, self.epochs * int(per_epoch))
 
-        @internals.wrap(for_good, loop, "run")
+        @wrap(for_good, loop, "run")
         def run(original: Any) -> None:
             self._at_start = trainer.max_steps, trainer.max_epochs, self._steps_done(), trainer.global_step
             if self.endless or not (self.steps and self._steps_done() >= self.steps):
@@ -134,7 +135,7 @@ class Length(Callback):
             with self._forgiving:
                 original()
 
-        @internals.wrap(for_good, loop.epoch_loop, "on_advance_end")
+        @wrap(for_good, loop.epoch_loop, "on_advance_end")
         def end_batch(original: Any, fetcher: Any) -> None:
             if not internals.accumulates(trainer):
                 self._after_step()
@@ -177,7 +178,7 @@ class Length(Callback):
         self._forgiving.close()
         for callback in (*self.trainer.checkpoint_callbacks, *self.trainer.early_stopping_callbacks):
             for hook in _MONITORING_HOOKS if getattr(callback, "monitor", None) else ():
-                internals.wrap(self._forgiving, callback, hook)(functools.partial(_forgive, callback, self.notes))
+                wrap(self._forgiving, callback, hook)(functools.partial(_forgive, callback, self.notes))
 
     def _was_last_step(self) -> bool:
         trainer = self.trainer

@@ -12,9 +12,9 @@ from lightning.pytorch import Callback, LightningModule
 
 from trainperf._utils import pauses
 from trainperf._utils.files import writing
+from trainperf._utils.patch import wrap
 from trainperf.errors import TrainperfError
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.lightning_internals import wrap
 
 # The next save waits this many times as long as the last one took, so that saving costs about 5% of the run.
 _TIME_SHARE = 20

@@ -13,9 +13,9 @@ from lightning.pytorch.strategies import Strategy
 from lightning_utilities import apply_to_collection
 
 from trainperf._utils.files import replacing
+from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import local
 from trainperf.errors import ConfigError
-from trainperf.integrations.lightning.lightning_internals import wrap
 
 # trainperf's own entry in a checkpoint. In version 1, Lightning's loops had counted micro-batches as batches.
 ENTRY, VERSION = "trainperf", 2

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainperf.integrations.lightning.lightning_internals import wrap
+from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning.loaders import Loaders
 from trainperf.integrations.lightning.sharding import Sharded
 

@@ -14,11 +14,9 @@ from typing import Any
 
 import torch
 
-from trainperf.techniques.undo import Undo, override
+from trainperf._utils.patch import Decorator, Undo, override, wrap
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
-# Takes a function whose first argument is the method that it replaces.
-Wrapping = Callable[[Callable[..., Any]], None]
 
 
 def package_name(thing: object) -> str | None:
@@ -50,15 +48,6 @@ def _blank(mixin: type, base: type) -> Any:
     return object.__new__(mixed_into(mixin, base))
 
 
-def wrap(undo: ExitStack, target: Any, name: str) -> Wrapping:
-    """Decorate a function to take the place of a method until `undo` closes."""
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        undo.callback(override(target, name, functools.partial(wrapper, getattr(target, name))))
-
-    return install
-
-
 # Where a run can be entered.
 
 
@@ -71,16 +60,16 @@ def _call_around(wrapper: Callable[..., Any], trainer: Any, *args: Any, **kwargs
     return wrapper(type(trainer)._run, trainer, *args, **kwargs)
 
 
-def around_loader_preparation(undo: ExitStack, trainer: Any) -> Wrapping:
+def around_loader_preparation(undo: ExitStack, trainer: Any) -> Decorator:
     """Of `(loader, shuffle, mode)`. Lightning adds its distributed sampler there."""
     return wrap(undo, trainer._data_connector, "_prepare_dataloader")
 
 
-def around_restoring_weights(undo: ExitStack, trainer: Any) -> Wrapping:
+def around_restoring_weights(undo: ExitStack, trainer: Any) -> Decorator:
     return wrap(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks")
 
 
-def around_plateau_metric(undo: ExitStack, trainer: Any) -> Wrapping:
+def around_plateau_metric(undo: ExitStack, trainer: Any) -> Decorator:
     """Of `(name)`, giving the value that a ReduceLROnPlateau scheduler steps on."""
     return wrap(undo, trainer.fit_loop.epoch_loop, "_get_monitor_value")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from trainperf._utils.patch import wrap
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.image_folder.sources import Arrays
 from trainperf.data.loader import rebuild
@@ -22,7 +23,6 @@ from trainperf.data.shares import Share
 from trainperf.data.spans import spans_to_collate
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.supplying import Supplier
 from trainperf.integrations.lightning.world import World
 from trainperf.measure.batches import count_samples

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_warn
 
+from trainperf._utils.patch import wrap
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader.rebuild import shards_itself
 from trainperf.data.shares import Share
@@ -18,7 +19,6 @@ from trainperf.errors import OverBudget
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.amp import Mixed, skipped_last_step
 from trainperf.integrations.lightning.checkpoints import ENTRY, VERSION
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.loaders import Loaders
 from trainperf.integrations.lightning.probe import Probe, note_what_ran
 from trainperf.measure import clock

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import is_sharded
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.measure.batches import tensors_in
 
 # Comparing the ranks' paths costs a message for each block, so it ends after these steps.

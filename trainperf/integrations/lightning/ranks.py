@@ -10,8 +10,8 @@ import torch.distributed as dist
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn.parallel import DistributedDataParallel
 
+from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.lightning_internals import wrap
 
 
 def act_as_one_device(undo: ExitStack, trainer: Any) -> None:

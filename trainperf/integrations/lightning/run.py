@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from trainperf._utils import torch_internals
+from trainperf._utils.patch import override, wrap
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import graphs, ranks
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.amp import precision_of, set_precision, skipped_last_step
 from trainperf.integrations.lightning.attachment import Attachment
 from trainperf.integrations.lightning.checkpoints import read_every_form
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.loaders import Loaders
 from trainperf.integrations.lightning.partial_use import allow_partial_use
 from trainperf.integrations.lightning.placement import Placement
@@ -30,7 +30,6 @@ from trainperf.techniques.channels_last import channels_last_batch, explain_brok
 from trainperf.techniques.compile import explain_overwritten_output, records_graphs
 from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers, apply_to_process
 from trainperf.techniques.precision import best_precision, has_hardware
-from trainperf.techniques.undo import override
 
 # What torch says when /dev/shm is full: as it reserves a batch, as it writes one, and as a worker dies of it.
 _OUT_OF_SHARED_MEMORY = ("unable to allocate shared memory", "unable to write to file </torch_", "out of shared memory")

@@ -11,11 +11,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
+from trainperf._utils.patch import override
 from trainperf._utils.torch_internals import is_sharded, local
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.checkpoints import gathered, placed_like
-from trainperf.techniques.undo import override
 
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
 _Base = DDPStrategy if TYPE_CHECKING else object

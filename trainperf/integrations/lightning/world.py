@@ -13,9 +13,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from trainperf._utils.patch import wrap
 from trainperf._utils.rng import global_random_state
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.placement import Placement
 
 # Readers of the world size that must always get the true one.

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from trainperf._utils.patch import wrap
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader import rebuild
-from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.batches import tensors_in
 from trainperf.worker.equivalence.scope import Scope
@@ -45,14 +45,14 @@ class Reader(Watcher):
         trainer.fit_loop.max_epochs = max(EPOCHS, trainer.max_epochs) if trainer.max_epochs > 0 else -1
         seed_all(self.seed + (0 if self.scope.adds_ranks else trainer.global_rank), trainer.strategy.root_device)
 
-        @internals.wrap(undo, trainer.fit_loop.epoch_loop, "run")
+        @wrap(undo, trainer.fit_loop.epoch_loop, "run")
         def read_epoch(original: Any, fetcher: Any) -> None:
             trainer.fit_loop.epoch_loop.on_run_start(fetcher)
             self.epochs.append(self.read(trainer, (batch for batch, *_ in iter(lambda: next(fetcher), None))))
             if len(self.epochs) == min(EPOCHS, self.scope.real_epochs):
                 raise Done
 
-        @internals.wrap(undo, trainer.fit_loop, "on_advance_end")
+        @wrap(undo, trainer.fit_loop, "on_advance_end")
         def end_epoch(original: Any) -> None:
             # The hooks for an epoch's end expect steps to have run.
             trainer.fit_loop.epoch_progress.increment_processed()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback
 
+from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.placement import Placement, place
@@ -144,18 +145,18 @@ def make_harmless(undo: ExitStack, trainer: Any) -> None:
     trainer.save_checkpoint = lambda *_, **__: None
     internals.ignore_signals(trainer)
 
-    @internals.wrap(undo, trainer.fit_loop, "run")
+    @wrap(undo, trainer.fit_loop, "run")
     def run(original: Any) -> None:
         original()
         raise Done  # there was nothing to train on
 
-    @internals.wrap(undo, trainer.fit_loop, "on_run_end")
+    @wrap(undo, trainer.fit_loop, "on_run_end")
     def end(original: Any) -> None:
         raise Done
 
 
 def _hand_over_loaders(undo: ExitStack, trainer: Any, exchange: Callable[[Any, bool], Any]) -> None:
-    @internals.wrap(undo, trainer.strategy, "setup_environment")
+    @wrap(undo, trainer.strategy, "setup_environment")
     def outside_the_settings(set_up: Any) -> None:
         # By now an attachment has wrapped the same method, and takes the wrapper below away with its own.
         set_up()

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from trainperf._utils import torch_internals
+from trainperf._utils.patch import wrap
 from trainperf.data.loader.randomness import generators_in
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
@@ -60,7 +61,7 @@ class Tracer(Watcher):
         _fit_to_short_epochs(trainer)
         seed_all(0, trainer.strategy.root_device)
 
-        @internals.wrap(undo, trainer.fit_loop, "on_advance_end")
+        @wrap(undo, trainer.fit_loop, "on_advance_end")
         def end_epoch(original: Any) -> None:
             original()
             if trainer.current_epoch >= self.scope.epochs or trainer.fit_loop.done:

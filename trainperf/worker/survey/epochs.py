@@ -10,8 +10,8 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from trainperf._utils import pauses
+from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.clock import compilations
 from trainperf.measure.growth import container_sizes, held_bytes

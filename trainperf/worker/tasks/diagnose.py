@@ -11,13 +11,13 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from trainperf._utils.files import write_json
+from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import dynamo_counters
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.image_folder.sources import Arrays
 from trainperf.data.loader.costs import input_pipeline
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning.attach import attach
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.rehearsal import Done, rehearse, side_trainer
 from trainperf.measure.audit import MODULE_SCOPE, Audit, misaligned, module_scopes, scope
 from trainperf.measure.flops import bandwidth

@@ -14,9 +14,10 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf._utils import pauses
+from trainperf._utils.patch import wrap
 from trainperf.data.loader.tap import Arrival
 from trainperf.errors import Unsupported
-from trainperf.integrations.lightning.lightning_internals import training_loaders, wrap
+from trainperf.integrations.lightning.lightning_internals import training_loaders
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.integrations.lightning.splitting.pieces import with_tensors_copied
 from trainperf.measure.clock import compilations

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from trainperf._utils import torch_internals
+from trainperf._utils.patch import override, wrap
 from trainperf._utils.rng import global_random_state
 from trainperf.data.shares import Share
 from trainperf.data.spans import micro_spans
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.loaders import Loaders
 from trainperf.integrations.lightning.monitor import Monitor
 from trainperf.integrations.lightning.sharding import Sharded
@@ -29,7 +29,6 @@ from trainperf.integrations.lightning.splitting.terms import Kind, Number, Scala
 from trainperf.integrations.lightning.splitting.weights import Weights
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.state import Snapshot
-from trainperf.techniques.undo import override
 
 Step = Callable[[Any], Any]
 # The sets of samples in the first experiment. A few samples may have no targets, or agree by chance.

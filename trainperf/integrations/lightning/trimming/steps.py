@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from trainperf._utils.patch import wrap
 from trainperf.errors import Unsupported
-from trainperf.integrations.lightning.lightning_internals import wrap
 from trainperf.integrations.lightning.loaders import Loaders
 from trainperf.integrations.lightning.trimming.experiment import Experiment
 from trainperf.records.notes import NoteKind
