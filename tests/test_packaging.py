@@ -4,12 +4,17 @@ import ast
 import inspect
 import pkgutil
 import re
+import shutil
+import subprocess
 import sys
 import tomllib
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+import trainperf
 
 ROOT = Path(__file__).parents[1]
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -42,9 +47,17 @@ def test_every_imported_package_is_declared():
     assert missing == {}
 
 
-def test_every_package_of_ours_is_shipped():
-    folders = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("trainperf/**/*.py")}
-    assert folders - set(CONFIG["tool"]["setuptools"]["packages"]) == set()
+def test_the_wheel_holds_every_file_and_has_the_packages_version(tmp_path):
+    source = tmp_path / "source"
+    for folder in ("trainperf", "conf", "recipes"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    ours = {str(file.relative_to(source)).removeprefix("trainperf/") for file in source.rglob("*") if file.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    build = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(source / f"dist/trainperf-{trainperf.__version__}-py3-none-any.whl") as wheel:
+        assert {name.removeprefix("trainperf/") for name in wheel.namelist() if ".dist-info/" not in name} == ours
 
 
 @pytest.mark.parametrize(

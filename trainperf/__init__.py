@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from trainperf.settings import Settings
     from trainperf.techniques.order import optimize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ApplySettings",
     "Comparison",
