@@ -13,6 +13,7 @@ from trainperf.errors import TrainperfError
 from trainperf.records.applied import Applied
 from trainperf.records.equivalence import Equivalence
 from trainperf.records.notes import kind_of, stored_note
+from trainperf.records.shapes import Shapes
 from trainperf.settings import DEFAULTS, Settings
 
 SCHEMA = 1
@@ -177,6 +178,8 @@ class Result:
     checkpoint: str | None = None
     # A digest of what the seed decides. Runs whose seeds differ and whose digests do not are one seed, run twice.
     seed_digest: str | None = None
+    # None if no step finished, and in older results.
+    shapes: Shapes | None = None
     equivalence: Equivalence | None = None
     # Digests by name, under `code`, `data` and `hidden` (the config's hidden values). Empty in older results.
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -218,6 +221,8 @@ class Result:
         result.notes = [stored_note(text, kind) for text, kind in stored]
         if content.get("equivalence"):
             result.equivalence = Equivalence.from_json(content["equivalence"])
+        if content.get("shapes"):
+            result.shapes = Shapes(**content["shapes"])
         return result
 
 

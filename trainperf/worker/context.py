@@ -27,6 +27,7 @@ from trainperf.worker.muted_trainer import quieten
 from trainperf.worker.recorder import EventLog, Recorder, rounded
 from trainperf.worker.seed_digest import SeedDigest
 from trainperf.worker.seeds import separate_unseeded
+from trainperf.worker.shapes import ShapeRecorder
 from trainperf.worker.targets.function import build_workload
 from trainperf.worker.targets.parked import Parked
 from trainperf.worker.targets.workload import Workload
@@ -53,6 +54,7 @@ class Worker:
         self.log = EventLog(self.folder / EVENTS_FILE if self.local_rank == 0 else None)
         self.recorder = Recorder(self.log, sets_log_interval=not self.parked)
         self._seed_digest = SeedDigest()
+        self._shapes = ShapeRecorder()
         self._first: Workload | None = None
 
     def build(self) -> Workload:
@@ -86,7 +88,7 @@ class Worker:
         quieten(trainer, self.log.log_metrics, keeps_bar)
         options = trial.recipe.blocks, trial.options.memory_budget, trial.options.save == "sharded"
         monitor = attach_in(self.environment(trainer), trainer, self._settings(trainer), *options).monitor
-        trainer.callbacks += [*callbacks, self.recorder, self._seed_digest]
+        trainer.callbacks += [*callbacks, self.recorder, self._seed_digest, self._shapes]
         if self.parked and self.ranks == self.parked.placement.ranks:
             seed = trial.options.seed
             trainer.callbacks.append(LambdaCallback(on_fit_start=lambda *_: separate_unseeded(seed, self.rank)))
@@ -143,6 +145,7 @@ class Worker:
         """With whatever has been applied and measured so far."""
         result = Result(status=status, hardware=machine.hardware(), versions=machine.versions(), **fields)
         result.seed_digest = self._seed_digest.digest
+        result.shapes = self._shapes.shapes()
         if not self.trainer:
             return result
         attachment = self.trainer.trainperf
