@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import torch
 from PIL import Image
 
 import trainperf
+from trainperf._utils.files import cache_dir
 from trainperf.records.trial import Options, Recipe, Trial
 
 PROJECTS = Path(__file__).with_name("projects.py")
@@ -51,6 +53,11 @@ def trial(function, settings=None, args=None, recipe=None, task="train", check=F
     made = Recipe(name="custom", target=target, args=args or {}, **recipe or {})
     chosen = trainperf.Settings(**{"accelerator": "cpu"} | (settings or {}))
     return Trial(recipe=made, settings=chosen, options=Options(check=check, **options), task=task)
+
+
+def outbox():
+    """A fresh folder in which a trial can leave a mark: the sandbox lets it write trainperf's own cache."""
+    return Path(tempfile.mkdtemp(dir=cache_dir("outbox")))
 
 
 def exhaustive(*cases):

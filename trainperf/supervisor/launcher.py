@@ -18,6 +18,7 @@ from trainperf.errors import TrainperfError
 from trainperf.records.trial import LOG_FILE, OUTCOME_FILE, Result, Trial
 from trainperf.supervisor.compile_cache import remove_unfinished_kernels
 from trainperf.supervisor.pauser import Pauser
+from trainperf.supervisor.scratch import scratch_folder
 from trainperf.supervisor.servers import CommandServer, FunctionServer
 
 Server = FunctionServer | CommandServer
@@ -69,6 +70,9 @@ class Launcher:
         """`preload` starts the server for build functions at once. A command has no use for it."""
         self._jobs: dict[str, Job] = {}
         self._count = 0
+        self._cleanup = contextlib.ExitStack()
+        # For the folders of trials that are not kept.
+        self.scratch = self._cleanup.enter_context(scratch_folder())
         self._pauser = Pauser()
         # Each server with the start that it stands for, or None for build functions. The last used comes last.
         self._servers: dict[Server, Any] = {self._pausable(FunctionServer()): None} if preload else {}
@@ -113,6 +117,7 @@ class Launcher:
         for server in list(self._servers):
             self._close(server)
         self._pauser.close()
+        self._cleanup.close()
 
     def _pausable(self, server: Server) -> Server:
         self._pauser.include(server.process.pid)
