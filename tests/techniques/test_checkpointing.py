@@ -21,8 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import trainperf
+from trainperf._utils.snapshot import Snapshot
 from trainperf.errors import Unsupported
-from trainperf.techniques.state import Snapshot
 
 GLOBAL_LOSSES = []
 GLOBAL_GENERATOR = random.Random()

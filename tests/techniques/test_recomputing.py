@@ -19,7 +19,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import trainperf
 from trainperf._utils import pauses
-from trainperf._utils.checkpointing_modes import block_modes, ladder
 from trainperf.analysis.space import SEARCHED
 from trainperf.commands.tune.tuner import tune_trial
 from trainperf.errors import ConfigError, OverBudget
@@ -30,6 +29,7 @@ from trainperf.recipes.transformer import Block
 from trainperf.recipes.vit import ViT
 from trainperf.report.tuning import write_tuning
 from trainperf.settings import DEFAULTS
+from trainperf.techniques.checkpointing import block_modes, modes_by_memory
 from trainperf.worker.selftest.projects import Classifier, mlp
 
 SMALL = {"vocab_size": 30, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -187,7 +187,7 @@ def run(budget=None, **settings):
 @pytest.mark.filterwarnings("ignore:checkpointing")
 @pytest.mark.slow
 def test_auto_recomputes_as_little_as_fits():
-    values = ladder(4)
+    values = modes_by_memory(4)
     peaks = {value: run(checkpointing=value)[2] for value in values}
     plain = run()[0]
     for wanted in ("full", "2full+2ops", "0full+2ops"):
@@ -237,7 +237,7 @@ def test_auto_needs_a_backward_pass_and_a_trainer():
 @pytest.mark.parametrize("may_leap", [False, True])
 def test_the_search_finds_the_last_that_fits(may_leap):
     for blocks in range(1, 14):
-        values = ladder(blocks)
+        values = modes_by_memory(blocks)
         modes = [block_modes(trainperf.Settings(checkpointing=value).checkpointing, blocks) for value in values]
         assert [2 * each.count("full") + each.count("ops") for each in modes] == list(range(2 * blocks, -1, -1))
         for last, expected in enumerate(values):

@@ -3,8 +3,11 @@
 import pkgutil
 
 import pytest
+import simulated
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from trainperf._utils import torch_internals
@@ -36,11 +39,19 @@ def test_base_classes():
     assert issubclass(nn.ConvTranspose1d, torch_internals.Convolution)
 
 
-def test_buffers_of_and_is_registered():
+def test_tables_of_a_module():
     norm = nn.BatchNorm1d(2)
-    assert torch_internals.buffers_of(norm)["running_mean"] is norm.running_mean
-    assert torch_internals.is_registered(norm, "weight") and not torch_internals.is_registered(norm, "eps")
-    assert torch_internals.is_registered(nn.Sequential(norm), "0")
+    parameters, buffers, children = torch_internals.tables_of(norm)
+    assert parameters["weight"] is norm.weight and buffers["running_mean"] is norm.running_mean and not children
+    assert torch_internals.tables_of(nn.Sequential(norm))[2] == {"0": norm}
+
+
+def test_fsdp_marks_the_modules_that_it_manages():
+    model = nn.Sequential(nn.Linear(2, 2))
+    assert not torch_internals.is_managed_by_fsdp(model[0])
+    with simulated.fake_process_group(2):
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    assert torch_internals.is_managed_by_fsdp(model[0])
 
 
 def test_compiled_call_and_uncompiled_call():

@@ -16,11 +16,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Sampler, default_collate
 
+from trainperf._utils import snapshot_entries as entries
 from trainperf.data.loader import rebuild, samplers, tap
 from trainperf.integrations.lightning import amp, lightning_internals, ranks, run, world
 from trainperf.integrations.lightning import loaders as trainer_loaders
 from trainperf.integrations.lightning.splitting import experiment, step, terms, weights
-from trainperf.techniques import checkpointing, fused_optimizer, places
+from trainperf.techniques import checkpointing, fused_optimizer
 
 MICRO, RANKS, WORKERS = {"micro_batch_size": 2}, {"devices": 2}, {"workers": 2}
 RECOMPUTE = {"checkpointing": "full"}
@@ -208,7 +209,7 @@ def supervised(kind):
 
 
 BY_SAMPLES = [(experiment.Rules, "kind_of", lambda *_: terms.Kind.SAMPLES)]
-TRUSTING = (checkpointing._Habits, "inexact", nothing)
+TRUSTING = (checkpointing._BlockHistory, "report_inexact", nothing)
 NO_LINK = [(tap.Tap, "follow_original", nothing)]
 CASES = {
     "summed loss": Case(MICRO, projects.summed_module, BY_SAMPLES),
@@ -238,13 +239,13 @@ CASES = {
         [(samplers.RankShares, "set_epoch", nothing)],
     ),
     "block's generator": Case(
-        RECOMPUTE, lambda: blocks("generator"), [TRUSTING, (places.GeneratorState, "restore", nothing)]
+        RECOMPUTE, lambda: blocks("generator"), [TRUSTING, (entries.GeneratorState, "restore", nothing)]
     ),
     "block's attribute": Case(
-        RECOMPUTE, lambda: blocks("attribute"), [TRUSTING, (places.Attributes, "restore", nothing)]
+        RECOMPUTE, lambda: blocks("attribute"), [TRUSTING, (entries.Attributes, "restore", nothing)]
     ),
     "block's buffers": Case(
-        RECOMPUTE, lambda: blocks("buffers"), [TRUSTING, (places.TensorValues, "restore", nothing)]
+        RECOMPUTE, lambda: blocks("buffers"), [TRUSTING, (entries.TensorValues, "restore", nothing)]
     ),
     "masks, beside micro-batches": Case(
         RECOMPUTE | MICRO,

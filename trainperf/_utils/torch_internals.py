@@ -3,7 +3,7 @@
 import math
 import sys
 import types
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,14 +17,18 @@ Convolution = nn.modules.conv._ConvNd
 # The attribute in which `Module.compile` keeps the compiled call.
 COMPILED_CALL = "_compiled_call_impl"
 # What torch itself keeps in a module's `__dict__`: its parameters, children, hooks and mode.
-# Recurrent layers also list their weights, and FSDP changes those lists whenever it gathers the weights.
-MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL, "_flat_weights", "_flat_weight_refs"})
+MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL})
 FSDP_ATTRIBUTE_PREFIXES = ("__composable_api_", "_is_fsdp_", "_fsdp_")
+_HOOK_TABLES = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
 
 
-def buffers_of(module: nn.Module) -> MutableMapping[str, Any]:
-    """The module's own table of buffers, including those that are None."""
-    return module._buffers
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether torch keeps this attribute of a module up to date by itself, as FSDP and recurrent layers do."""
+    return attribute.startswith((*FSDP_ATTRIBUTE_PREFIXES, "_flat_weight"))
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return vars(module).get("_is_fsdp_managed_module", False)
 
 
 def is_persistent(module: nn.Module, name: str) -> bool:
@@ -32,9 +36,12 @@ def is_persistent(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
-def is_registered(module: nn.Module, name: str) -> bool:
-    """Whether the name is that of a parameter or a child."""
-    return name in module._parameters or name in module._modules
+def hook_tables_of(owner: nn.Module | torch.Tensor) -> list[Any]:
+    """Every table of hooks. A module's also include the set of its buffers that stay out of the state dict."""
+    if isinstance(owner, torch.Tensor):
+        return [owner._backward_hooks or {}, owner._post_accumulate_grad_hooks or {}]
+    attributes = vars(owner)
+    return [attributes.get(name, {}) for name in (*_HOOK_TABLES, "_non_persistent_buffers_set")]
 
 
 def tables_of(module: nn.Module) -> list[Any]:

@@ -21,7 +21,7 @@ _SYNCS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"
 _CHANNELS_LAST = ("NHWC", "NDHWC")
 _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
-_STATE_COMPARISONS = "trainperf.techniques.places"
+_STATE_COMPARISONS = "trainperf._utils.snapshot_entries"
 # Tensor cores work on tiles of 8 half-precision numbers.
 _ALIGNMENT = 8
 

@@ -12,21 +12,37 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
-from trainperf._utils.checkpointing_modes import block_modes
+from trainperf._utils.checkpointing_modes import _COUNTS as CHECKPOINTING_COUNTS
 from trainperf._utils.patch import Undo, override, undo_all
 from trainperf.errors import NoEffect, Unsupported
-from trainperf.techniques import places
 from trainperf.techniques.blocks import NO_BLOCKS
-from trainperf.techniques.cheap_operators import Recomputing, keep_costly_results
-from trainperf.techniques.replay import Record
+from trainperf.techniques.checkpointing_ops import OperatorRecomputation, keep_costly_results
+from trainperf.techniques.checkpointing_state import BlockSnapshot
 
 # The switches of Hugging Face's models, and of timm's.
 _SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
-# A checked call compares the weights before and after it, and its output with that of its replay.
-# Each call of a block is checked until its first replay, and then one in this many.
+# A checked call compares the weights before and after it, and its output with that of its recomputation.
+# Each call of a block is checked until its first recomputation, and then one in this many.
 _CHECK_EVERY = 100
 _SAMPLE_ELEMENTS = 1024
+
+
+def block_modes(value: str, blocks: int) -> list[str]:
+    """`none`, `ops` or `full` for each block. The first blocks go first, since their activations are held longest."""
+    if counts := CHECKPOINTING_COUNTS.fullmatch(value):
+        return (["full"] * int(counts[1]) + ["ops"] * int(counts[2]) + ["none"] * blocks)[:blocks]
+    if value == "selective":
+        return ["none" if position % 2 else "full" for position in range(blocks)]
+    return [value] * blocks
+
+
+def modes_by_memory(blocks: int) -> list[str]:
+    """Values of the setting, from the least memory to the least recomputation. `ops` saves the most for its time."""
+    in_full = [f"{count}full+{blocks - count}ops" for count in range(blocks - 1, 0, -1)]
+    cheap = [f"0full+{count}ops" for count in range(blocks - 1, 0, -1)]
+    return ["full", *in_full, "ops", *cheap, "none"]
 
 
 def checkpointing(
@@ -46,9 +62,10 @@ def checkpointing(
 
     def forward_of(block: nn.Module) -> Callable[..., Any]:
         """No wrapper module, so parameter names stay. A partial, unlike a closure, follows a deep copy of the block."""
+        original = vars(block).get("forward")
         if modes[block] == "ops":
-            return functools.partial(_forward_by_operator, block, vars(block).get("forward"), Recomputing(block))
-        return functools.partial(_forward, block, vars(block).get("forward"), _Habits(names[block], warn))
+            return functools.partial(_forward_by_operator, block, original, OperatorRecomputation(block))
+        return functools.partial(_forward, block, original, _BlockHistory(names[block], warn))
 
     return undo_all([override(block, "forward", forward_of(block)) for block in chosen])
 
@@ -61,7 +78,7 @@ def is_checkpointed(model: nn.Module) -> bool:
 def found_no_cheap_operator(model: nn.Module) -> bool:
     """Whether blocks have run under `ops`, outside compiled code, and have kept all that they would have without it."""
     arguments = (argument for layer in model.modules() for argument in getattr(vars(layer).get("forward"), "args", ()))
-    ran = [each for each in arguments if isinstance(each, Recomputing) and each.calls]
+    ran = [each for each in arguments if isinstance(each, OperatorRecomputation) and each.calls]
     return bool(ran) and not any(each.has_saved for each in ran)
 
 
@@ -74,14 +91,19 @@ def _switched_on(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _forward_by_operator(
-    block: nn.Module, original: Callable[..., Any] | None, recomputing: Recomputing, /, *args: Any, **kwargs: Any
+    block: nn.Module,
+    original: Callable[..., Any] | None,
+    state: OperatorRecomputation,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     def forward(*args: Any) -> Any:
         return original(*args, **kwargs) if original else type(block).forward(block, *args, **kwargs)
 
     def compiled(*args: Any) -> Any:
-        # If the compiler gives the block back, the recipes hide everything from the checkpoint around this function.
-        return forward(*args) if torch.compiler.is_compiling() else _with_recipes(forward, recomputing, args)
+        # If the compiler falls back to eager, our hooks hide everything from the checkpoint around this function.
+        return forward(*args) if torch.compiler.is_compiling() else _with_saved_tensor_hooks(forward, state, args)
 
     if not torch.is_grad_enabled():
         return forward(*args)
@@ -90,156 +112,156 @@ def _forward_by_operator(
     # The project's own hooks, such as those of `save_on_cpu` or `checkpoint`, must go on seeing each tensor.
     if torch_internals.has_saved_tensor_hooks() or torch_internals.in_function_transform():
         return forward(*args)
-    return _with_recipes(forward, recomputing, args)
+    return _with_saved_tensor_hooks(forward, state, args)
 
 
 @torch_internals.never_compiled
-def _with_recipes(forward: Callable[..., Any], recomputing: Recomputing, args: Any) -> Any:
-    with recomputing.hooks():
+def _with_saved_tensor_hooks(forward: Callable[..., Any], state: OperatorRecomputation, args: Any) -> Any:
+    with state.hooks():
         return forward(*args)
 
 
 @dataclass
-class _Habits:
-    """What a block's calls have shown so far. Each precaution costs time or memory, and is taken only if needed."""
+class _BlockHistory:
+    """What a block's earlier calls did. Each precaution costs time or memory, and is taken only if needed."""
 
     name: str
     warn: Callable[[str], object] = warnings.warn
     calls: int = 0
-    was_replayed: bool = False
+    was_recomputed: bool = False
     inputs_change: bool = False
     weights_change: bool = False
     draws: bool = False
     modes: set[bool] = field(default_factory=set)  # the values of `training` that it has run in
-    given_up: bool = False
+    disabled: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Habits, (self.name,)  # a copy of the model is not part of this run
+        return _BlockHistory, (self.name,)  # a copy of the model is not part of this run
 
-    def inexact(self, cause: str) -> None:
-        """Refuse at the first step. Later on, a long training is worth more than one step's gradient."""
+    def report_inexact(self, cause: str) -> None:
+        """Refuse in the first step. Later, stop checkpointing this block, so that the training is not lost."""
         problem = f"checkpointing cannot recompute {self.name} exactly: {cause}."
-        if not self.was_replayed:
+        if not self.was_recomputed:
             raise Unsupported(f"{problem} Leave it out of blocks=, or use checkpointing=none.")
-        if not self.given_up:
+        if not self.disabled:
             self.warn(f"{problem} One step's gradient may be wrong, and the block is no longer checkpointed.")
-        self.given_up = True
+        self.disabled = True
 
 
 def _forward(
-    block: nn.Module, original: Callable[..., Any] | None, habits: _Habits, /, *args: Any, **kwargs: Any
+    block: nn.Module, original: Callable[..., Any] | None, history: _BlockHistory, /, *args: Any, **kwargs: Any
 ) -> Any:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if original else type(block).forward(block, *args, **kwargs)
 
     def compiled(*args: Any) -> Any:
-        if torch.compiler.is_compiling():  # the compiler applies each side effect once, or gives the block back
+        if torch.compiler.is_compiling():  # the compiler applies each side effect once, or falls back to eager
             return forward(*args, **kwargs)
-        # These hooks hide everything from the checkpoint around this function, which so has nothing to recompute.
+        # These hooks hide everything from the checkpoint around this function, so that it has nothing to recompute.
         with saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
-            return _checkpoint(block, forward, habits, args, kwargs)
+            return _checkpoint(block, forward, history, args, kwargs)
 
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():
         return checkpoint(compiled, *args, use_reentrant=False)
-    return _checkpoint(block, forward, habits, args, kwargs)
+    return _checkpoint(block, forward, history, args, kwargs)
 
 
 @torch_internals.never_compiled
-def _checkpoint(block: nn.Module, forward: Callable[..., Any], habits: _Habits, args: Any, kwargs: Any) -> Any:
+def _checkpoint(block: nn.Module, forward: Callable[..., Any], history: _BlockHistory, args: Any, kwargs: Any) -> Any:
     weights = list(block.parameters())
     is_lazy = any(map(nn.parameter.is_lazy, [*weights, *block.buffers()]))
-    if habits.given_up or is_lazy or torch_internals.is_being_checkpointed():
+    if history.disabled or is_lazy or torch_internals.is_being_checkpointed():
         return forward(*args, **kwargs)
     if torch_internals.in_function_transform():  # torch.func cannot recompute
         return forward(*args, **kwargs)
     if not any(tensor.requires_grad for tensor in [*weights, *_tensors([args, kwargs])]):
         return forward(*args, **kwargs)  # it is frozen, and keeps no activations
-    call = _Call(block, forward, habits, weights, args, kwargs)
-    # RReLU saves its noise before it draws it, so a replay that stops at the last saved tensor would leave it empty.
+    call = _Call(block, forward, history, weights, args, kwargs)
+    # RReLU saves its noise before it draws it, so stopping at the last saved tensor would leave it empty.
     # https://github.com/pytorch/pytorch/issues/193671
-    stop_early = block.training in habits.modes and not habits.draws and not call.is_checked
+    stop_early = block.training in history.modes and not history.draws and not call.is_checked
     with set_checkpoint_early_stop(stop_early):
         # torch learns from the argument which device's generator and autocast state to replay.
         return checkpoint(call, torch.empty(0, device=call.device), use_reentrant=False)
 
 
 class _Call:
-    """One call of a block. The first run is the forward pass, and each later one a replay."""
+    """One call of a block. The first run is the forward pass, and each later one a recomputation."""
 
     def __init__(
         self,
         block: nn.Module,
         forward: Callable[..., Any],
-        habits: _Habits,
+        history: _BlockHistory,
         weights: list[nn.Parameter],
         args: Any,
         kwargs: Any,
     ) -> None:
-        self.block, self.forward, self.habits, self.weights = block, forward, habits, weights
+        self.block, self.forward, self.history, self.weights = block, forward, history, weights
         self.device = next(iter([*weights, *_tensors([args, kwargs])])).device
-        self.is_checked = not habits.was_replayed or habits.calls % _CHECK_EVERY == 0
-        habits.calls += 1
-        # Until a replay has shown whether the inputs are changed in place, copies wait on the host.
-        copy_to = None if habits.was_replayed else "host"
-        self.record = Record(block, args, kwargs, "device" if habits.inputs_change else copy_to)
+        self.is_checked = not history.was_recomputed or history.calls % _CHECK_EVERY == 0
+        history.calls += 1
+        # Until a recomputation has shown whether the inputs are changed in place, copies wait on the host.
+        copy_to = None if history.was_recomputed else "host"
+        self.snapshot = BlockSnapshot(block, args, kwargs, "device" if history.inputs_change else copy_to)
         self.trainable = [weight.requires_grad for weight in weights]
         self.has_run = False
 
     def __call__(self, _: torch.Tensor) -> Any:
-        return self._replay() if self.has_run else self._run()
+        return self._recompute() if self.has_run else self._run()
 
     def _run(self) -> Any:
-        habits, record, random_state = self.habits, self.record, _random_state(self.device)
-        values = [places.TensorValues("", weight) for weight in self.weights if self._may_change(weight)]
+        history, snapshot, random_state = self.history, self.snapshot, _random_state(self.device)
+        values = [entries.TensorValues("", weight) for weight in self.weights if self._may_change(weight)]
         self.versions = {weight: torch_internals.version_of(weight) for weight in self.weights}
-        output = self.forward(*record.args, **record.kwargs)
+        output = self.forward(*snapshot.args, **snapshot.kwargs)
         self.has_run = True
-        record.finish()
+        snapshot.finish()
         if self.is_checked:
             self.samples = _samples(output)
-            habits.weights_change |= any(any(place.changes()) for place in values) or self._weights_changed()
+            history.weights_change |= any(any(entry.changes()) for entry in values) or self._weights_changed()
         # A check copies every weight, and holds the copies no longer than it must.
-        values = [place for place in values if habits.weights_change or _is_statistic(place.tensor)]
-        record.places += values
-        for place in values:
-            self.versions.pop(place.tensor, None)  # type: ignore[call-overload]
-        habits.draws = habits.draws or not torch.equal(random_state, _random_state(self.device))
-        habits.modes.add(self.block.training)
+        values = [entry for entry in values if history.weights_change or _is_statistic(entry.tensor)]
+        snapshot.entries += values
+        for entry in values:
+            self.versions.pop(entry.tensor, None)  # type: ignore[call-overload]
+        history.draws = history.draws or not torch.equal(random_state, _random_state(self.device))
+        history.modes.add(self.block.training)
         return output
 
     def _may_change(self, weight: nn.Parameter) -> bool:
-        wanted = self.is_checked or self.habits.weights_change or _is_statistic(weight)
-        return wanted and places.has_plain_memory(torch_internals.local(weight))
+        wanted = self.is_checked or self.history.weights_change or _is_statistic(weight)
+        return wanted and entries.has_plain_memory(torch_internals.local(weight))
 
     def _weights_changed(self) -> bool:
         return any(torch_internals.version_of(weight) != version for weight, version in self.versions.items())
 
-    def _replay(self) -> None:
-        habits, record = self.habits, self.record
-        changed = [watched for watched in record.inputs.values() if watched.changed]
-        habits.inputs_change |= bool(changed)
+    def _recompute(self) -> None:
+        history, snapshot = self.history, self.snapshot
+        changed = [watched for watched in snapshot.inputs.values() if watched.changed]
+        history.inputs_change |= bool(changed)
         if any(watched.copy is None for watched in changed):
-            habits.inexact("its input was changed in place")
+            history.report_inexact("its input was changed in place")
         if self._weights_changed():
-            habits.inexact("its weights were changed between its forward and backward passes")
+            history.report_inexact("its weights were changed between its forward and backward passes")
         trainable_now = _set_trainable(self.weights, self.trainable)
         try:
-            with record.replaying():
-                output = self.forward(*record.args, **record.kwargs)
-                # Now, since the output may be an object that the end of the replay puts back.
+            with snapshot.restored():
+                output = self.forward(*snapshot.args, **snapshot.kwargs)
+                # Now, since the output may be an object that the end of the recomputation puts back.
                 samples = _samples(output) if self.is_checked else []
         finally:
             _set_trainable(self.weights, trainable_now)
         if self.is_checked and not _are_close(self.samples, samples):
-            habits.inexact("it gave another output, so it reads state or randomness from outside the model")
-        habits.was_replayed = True
+            history.report_inexact("it gave another output, so it reads state or randomness from outside the model")
+        history.was_recomputed = True
 
 
 def _is_statistic(weight: torch.Tensor) -> bool:
     """Some layers keep running averages, such as a codebook, in small frozen parameters."""
-    return not weight.requires_grad and weight.numel() <= places.LARGE_ELEMENTS
+    return not weight.requires_grad and weight.numel() <= entries.LARGE_ELEMENTS
 
 
 def _set_trainable(weights: list[nn.Parameter], flags: list[bool]) -> list[bool]:
@@ -256,7 +278,7 @@ def _random_state(device: torch.device) -> torch.Tensor:
 
 
 def _tensors(value: Any, depth: int = 5) -> list[torch.Tensor]:
-    """Also those inside an object such as a graph, so that a replay which misses them is seen to differ."""
+    """Also those inside an object such as a graph, so that a recomputation which misses them is seen to differ."""
     if isinstance(value, torch.Tensor):
         return [value]
     if not depth or isinstance(value, type | nn.Module | types.ModuleType):
@@ -269,7 +291,7 @@ def _tensors(value: Any, depth: int = 5) -> list[torch.Tensor]:
 def _samples(output: Any) -> list[torch.Tensor]:
     """Some elements of each output that has a gradient."""
     tensors = [torch_internals.local(tensor).detach() for tensor in _tensors(output) if tensor.requires_grad]
-    flat = [tensor.flatten() for tensor in tensors if places.has_plain_memory(tensor)]
+    flat = [tensor.flatten() for tensor in tensors if entries.has_plain_memory(tensor)]
     # An odd stride, so that it does not meet the same channel each time.
     return [tensor[:: len(tensor) // _SAMPLE_ELEMENTS | 1].real.float().nan_to_num(0, 0, 0) for tensor in flat]
 

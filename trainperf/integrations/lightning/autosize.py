@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from trainperf._utils import machine
-from trainperf._utils.checkpointing_modes import ladder
 from trainperf.errors import OverBudget, Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.loaders import Loaders
@@ -22,7 +21,7 @@ from trainperf.records import metrics
 from trainperf.records.notes import NoteKind
 from trainperf.records.rules import divisors, split_batch
 from trainperf.techniques.blocks import NO_BLOCKS, find_blocks
-from trainperf.techniques.checkpointing import is_checkpointed
+from trainperf.techniques.checkpointing import is_checkpointed, modes_by_memory
 
 # The rest is for fragmentation, and for batches that are larger than the one rehearsed.
 _USABLE = 0.9
@@ -111,7 +110,7 @@ def _settle_checkpointing(sizing: _Sizing) -> None:
     limit = min(_USABLE * sizing.free, _USABLE_OF_BUDGET * sizing.budget)
     # A GPU recovers from running out, and a host does not. No block keeps more than the peak of recomputing it.
     may_leap = trainer.strategy.root_device.type == "cuda" or blocks * peak("full") < sizing.free
-    chosen = last_that_fits(ladder(blocks), lambda value: peak(value) <= limit, may_leap)
+    chosen = last_that_fits(modes_by_memory(blocks), lambda value: peak(value) <= limit, may_leap)
     ledger.record(checkpointing=chosen)
     if chosen != "none":
         ledger.note(NoteKind.OTHER, f"checkpointing=auto chose {chosen}, whose steps need {peak(chosen):,.0f} MiB.")

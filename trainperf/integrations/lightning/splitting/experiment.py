@@ -14,11 +14,11 @@ import torch
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import override
 from trainperf._utils.rng import global_random_state
+from trainperf._utils.snapshot import Snapshot
+from trainperf._utils.snapshot_entries import same
 from trainperf.integrations.lightning.splitting.reports import Report
 from trainperf.integrations.lightning.splitting.terms import WHOLE_LOSS, Kind, ScalarValues, Term, read_terms
 from trainperf.measure.steady import Steady, is_plain
-from trainperf.techniques.places import same
-from trainperf.techniques.state import Snapshot
 
 # An averaged copy of a model is no larger than the model. What is far larger is a frozen backbone, too costly to copy.
 _MAX_FROZEN_SHARE = 2

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainperf._utils.snapshot_entries import same
 from trainperf.data.loader.tap import Arrival
 from trainperf.data.spans import Span
 from trainperf.errors import Unsupported
 from trainperf.techniques.members import members_of, with_members
-from trainperf.techniques.places import same
 
 # The way to a member of a batch, and the dimension along which its samples lie; None if all samples share it.
 Path = tuple[Any, ...]

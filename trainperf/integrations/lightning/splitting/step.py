@@ -14,6 +14,7 @@ import torch.distributed as dist
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import override, wrap
 from trainperf._utils.rng import global_random_state
+from trainperf._utils.snapshot import Snapshot
 from trainperf.data.shares import Share
 from trainperf.data.spans import micro_spans
 from trainperf.errors import Unsupported
@@ -28,7 +29,6 @@ from trainperf.integrations.lightning.splitting.reports import Joiner, Report
 from trainperf.integrations.lightning.splitting.terms import Kind, Number, ScalarValues, Term, read_terms
 from trainperf.integrations.lightning.splitting.weights import Weights
 from trainperf.records.notes import NoteKind
-from trainperf.techniques.state import Snapshot
 
 Step = Callable[[Any], Any]
 # The sets of samples in the first experiment. A few samples may have no targets, or agree by chance.

@@ -13,10 +13,10 @@ from torch import nn
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import override
 from trainperf._utils.rng import global_random_state
+from trainperf._utils.snapshot import Snapshot
 from trainperf.integrations.lightning.splitting.pieces import with_tensors_copied
 from trainperf.integrations.lightning.splitting.reports import Report
 from trainperf.measure.steady import Steady
-from trainperf.techniques.state import Snapshot
 
 Values = dict[str, torch.Tensor]
 _GRADIENT_ELEMENTS = 4096

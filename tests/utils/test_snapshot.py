@@ -1,17 +1,18 @@
+import contextlib
 import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
 import torchmetrics
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
+from trainperf._utils import snapshot_entries as entries
 from trainperf._utils.rng import global_random_state
-from trainperf.techniques import places
-from trainperf.techniques.state import Snapshot
+from trainperf._utils.snapshot import OptimizerSnapshot, Snapshot
 
 
 @dataclass
@@ -91,7 +92,7 @@ def test_changes_names_what_differs_and_copies_it():
     expected += " norm.running_mean norm.running_var norm.num_batches_tracked"
     assert {name for name in changes if "accuracy" not in name} == {f"0.{name}" for name in expected.split()}
     assert (changes["0.calls"], changes["0.log"], changes["0.bank"][-1]) == (1, [1], 1)
-    assert changes["0.accuracy.mean_value"] == 15 and changes["0.doomed"] is places.MISSING
+    assert changes["0.accuracy.mean_value"] == 15 and changes["0.doomed"] is entries.MISSING
 
 
 def test_only_keeps_to_the_names_given():
@@ -115,22 +116,83 @@ def test_frozen_weights_are_recorded_on_request_and_trainable_ones_never(frozen_
 
 def test_a_large_constant_is_copied_once():
     model = Busy()
-    first, second = (Snapshot(model, only=["mask"]).places for _ in range(2))
-    copies = [place.saved for place in first + second if isinstance(place, places.TensorValues)]
+    first, second = (Snapshot(model, only=["mask"]).entries for _ in range(2))
+    copies = [entry.saved for entry in first + second if isinstance(entry, entries.TensorValues)]
     assert len(copies) == 2 and copies[0] is copies[1]
 
 
-def test_what_torch_and_lightning_keep_is_left_alone():
-    module = L.LightningModule()
-    module.lazy, module.head = nn.LazyLinear(2), None
-    snapshot = Snapshot(module)
-    for name in vars(L.LightningModule()).keys() - vars(nn.Module()).keys():
-        vars(module)[name] = "changed"
-    module.eval().lazy(X)
-    module.head = nn.Linear(2, 2)
+def test_a_lazy_layer_keeps_the_sizes_that_it_was_given():
+    model = nn.Sequential(nn.LazyLinear(2))
+    snapshot = Snapshot(model)
+    model(X)
     assert snapshot.changes() == {}
     snapshot.restore()
-    assert not module.training and module.lazy.in_features == 2 and isinstance(module.head, nn.Linear)
+    assert model[0].in_features == 2 and type(model[0]) is nn.Linear
+
+
+SURGERY = {
+    "replaced submodule": lambda model: model.__setitem__(1, nn.Tanh()),
+    "deleted submodule": lambda model: model.__delitem__(0),
+    "added submodule": lambda model: model.append(nn.Tanh()),
+    "submodule in place of None": lambda model: setattr(model, "head", nn.Tanh()),
+    "replaced parameter": lambda model: setattr(model[0], "bias", nn.Parameter(torch.ones(2))),
+    "deleted buffer": lambda model: delattr(model, "scratch"),
+    "frozen parameter": lambda model: model[0].requires_grad_(False),
+    "forward hook": lambda model: model[0].register_forward_hook(lambda *call: 2 * call[-1], with_kwargs=True),
+    "backward hook": lambda model: model[2].register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],)),
+    "gradient hook": lambda model: model[0].weight.register_hook(lambda grad: 2 * grad),
+    "mode": lambda model: model.eval(),
+    "pruning": lambda model: prune.l1_unstructured(model[0], "weight", 0.5),
+    "parametrization": lambda model: parametrizations.spectral_norm(model[2]),
+}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_surgery_on_the_model_is_seen_and_taken_back(seed):
+    def behaviour():
+        torch.manual_seed(0)
+        output = model(X)
+        gradients = torch.autograd.grad(output.sum(), list(model.parameters()))
+        return repr([model, model.head, model.state_dict(), model.scratch, output, gradients])
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(), nn.Linear(2, 2))
+    model.head = None
+    model.register_buffer("scratch", torch.ones(1), persistent=False)
+    names = [list(SURGERY)[seed]] if seed < len(SURGERY) else random.Random(seed).sample(list(SURGERY), 4)
+    before, snapshot = behaviour(), Snapshot(model)
+    for name in sorted(names, key=lambda name: name == "deleted submodule" or name in ("frozen parameter", "pruning")):
+        with contextlib.suppress(AttributeError, IndexError) if len(names) > 1 else contextlib.nullcontext():
+            SURGERY[name](model)
+    assert snapshot.changes()
+    snapshot.restore()
+    assert snapshot.changes() == {} and behaviour() == before
+
+
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.steps = inner, inner.param_groups, 0
+
+    def step(self):
+        self.steps += 1
+        self.inner.param_groups[0]["lr"] = 0.1 / self.steps
+        self.inner.step()
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_an_optimizers_steps_are_taken_back(earlier_steps):
+    def train(steps):
+        for _ in range(steps):
+            for weight in weights:
+                weight.grad = weight.detach().cos()
+            optimizer.step()
+        return torch.cat(weights).tolist()
+
+    weights = [nn.Parameter(torch.full((2,), float(number))) for number in range(300)]
+    optimizer = Lookahead(torch.optim.Adam(weights))
+    start, snapshot = train(earlier_steps), OptimizerSnapshot([optimizer])
+    first = train(2)
+    snapshot.restore()
+    assert train(0) == start != first and train(2) == first
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -144,11 +206,13 @@ def test_global_random_state(device):
     assert draw() == first
 
 
-def test_a_recurrent_layer_keeps_the_weights_that_were_swapped_in():
+@pytest.mark.parametrize("by_fsdp", [False, True])
+def test_a_recurrent_layers_swapped_weights_are_taken_back_unless_fsdp_swapped_them(by_fsdp):
     layer, zeros = nn.RNN(2, 2, bias=False), nn.Parameter(torch.zeros(2, 2))
-    snapshot = Snapshot(layer)
-    layer.weight_ih_l0 = zeros  # as FSDP does
+    layer._is_fsdp_managed_module = by_fsdp
+    before, snapshot = layer(X)[0], Snapshot(layer)
+    layer.weight_ih_l0 = zeros
     layer(X)
-    assert snapshot.changes() == {}
+    assert set(snapshot.changes()) == (set() if by_fsdp else {"weight_ih_l0"})
     snapshot.restore()
-    assert not layer(X)[0].any()
+    assert torch.equal(layer(X)[0], torch.zeros(3, 2) if by_fsdp else before)

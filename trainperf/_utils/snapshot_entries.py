@@ -1,4 +1,4 @@
-"""The kinds of place in which a module keeps state. Each records its content, and can put it back."""
+"""The entries of a snapshot. Each saves one kind of state, and can restore it or say how it has changed."""
 
 import copy
 import operator
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainperf._utils.torch_internals import local, set_version, version_of
+from trainperf._utils.torch_internals import hook_tables_of, local, set_version, version_of
 
 Changes = Iterator[tuple[str, Any]]
 CONTAINERS = (list, dict, set, deque)
@@ -22,18 +22,18 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "MISSING"})()
 
 LARGE_ELEMENTS = 2**16
-# The last copy of each large tensor. Most are constants, such as masks, and so all records can share one copy.
+# The last copy of each large tensor. Most are constants, such as masks, so all snapshots share one copy.
 _large_copies = WeakIdKeyDictionary()
 
 
-class Place(Protocol):
+class Entry(Protocol):
     def restore(self) -> None: ...
 
-    def again(self) -> "Place":
-        """A new record of the same place."""
+    def current(self) -> "Entry":
+        """A new entry for the same state, as it is now."""
 
     def changes(self) -> Changes:
-        """The name and present value of whatever differs from the record."""
+        """The name and present value of whatever differs from what was saved."""
 
 
 class Attributes:
@@ -43,7 +43,7 @@ class Attributes:
         self.prefix, self.table, self.wanted = prefix, table, wanted
         self.saved = dict(table.items())
 
-    def again(self) -> "Attributes":
+    def current(self) -> "Attributes":
         return Attributes(self.prefix, self.table, self.wanted)
 
     def _rebound(self) -> Changes:
@@ -55,11 +55,16 @@ class Attributes:
                 yield key, now.get(key, MISSING)
 
     def restore(self) -> None:
-        for key, _ in self._rebound():
+        was_deleted = False
+        for key, value in self._rebound():
+            was_deleted |= value is MISSING
             if key in self.saved:
                 self.table[key] = self.saved[key]
             else:
                 del self.table[key]
+        if was_deleted:  # the order of submodules is the order in which a Sequential calls them
+            for key in filter(self.table.__contains__, self.saved):
+                self.table[key] = self.table.pop(key)
 
     def changes(self) -> Changes:
         for key, value in self._rebound():
@@ -73,7 +78,7 @@ class Contents:
     def __init__(self, name: str, container: Any) -> None:
         self.name, self.container, self.saved = name, container, _flat(container)
 
-    def again(self) -> "Contents":
+    def current(self) -> "Contents":
         return Contents(self.name, self.container)
 
     def restore(self) -> None:
@@ -96,21 +101,59 @@ class Contents:
             yield self.name, self.container
 
 
+class Property:
+    """An attribute that is in no `__dict__`, such as `__class__` or `requires_grad`."""
+
+    def __init__(self, name: str, owner: Any, attribute: str) -> None:
+        self.name, self.owner, self.attribute, self.saved = name, owner, attribute, getattr(owner, attribute)
+
+    def current(self) -> "Property":
+        return Property(self.name, self.owner, self.attribute)
+
+    def restore(self) -> None:
+        if any(self.changes()):
+            setattr(self.owner, self.attribute, self.saved)
+
+    def changes(self) -> Changes:
+        if (now := getattr(self.owner, self.attribute)) is not self.saved:
+            yield self.name, now
+
+
+class Hooks:
+    """The hooks of a module or a parameter."""
+
+    def __init__(self, name: str, owner: nn.Module | torch.Tensor) -> None:
+        self.name, self.owner, self.saved = name, owner, [table.copy() for table in hook_tables_of(owner)]
+
+    def current(self) -> "Hooks":
+        return Hooks(self.name, self.owner)
+
+    def restore(self) -> None:
+        for table, saved in zip(hook_tables_of(self.owner), self.saved, strict=True):
+            if table != saved:
+                table.clear()
+                table.update(saved)
+
+    def changes(self) -> Changes:
+        if (tables := hook_tables_of(self.owner)) != self.saved:
+            yield self.name, sum(map(len, tables))  # a count, since each call of a step makes other closures
+
+
 class TensorValues:
     """The values are compared, because autograd's version count misses writes through `.data`."""
 
-    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+    def __init__(self, name: str, tensor: torch.Tensor, on_host: bool = False) -> None:
         self.name, self.tensor = name, local(tensor)
         self.memory, self.version = self.tensor.data, version_of(self.tensor)
         self.had_history = self.tensor.requires_grad
-        if self.memory.numel() <= LARGE_ELEMENTS or isinstance(tensor, nn.Parameter):
-            self.saved = self.memory.clone()
+        if on_host or self.memory.numel() <= LARGE_ELEMENTS or isinstance(tensor, nn.Parameter):
+            self.saved = self.memory.to("cpu" if on_host else self.memory.device, copy=True)
             return
         if not same(_large_copies.get(self.tensor), self.memory):
             _large_copies[self.tensor] = self.memory.clone()
         self.saved = _large_copies[self.tensor]
 
-    def again(self) -> "TensorValues":
+    def current(self) -> "TensorValues":
         return TensorValues(self.name, self.tensor)
 
     def restore(self) -> None:
@@ -126,7 +169,7 @@ class TensorValues:
         set_version(tensor, self.version)
 
     def changes(self) -> Changes:
-        if not same(self.tensor.data, self.saved):
+        if not same(self.tensor.data, self.saved.to(self.tensor.device)):
             yield self.name, self.tensor
 
 
@@ -137,7 +180,7 @@ class ArrayValues:
             _large_copies[array] = array.copy()
         self.saved = _large_copies[array]
 
-    def again(self) -> "ArrayValues":
+    def current(self) -> "ArrayValues":
         return ArrayValues(self.name, self.array)
 
     def restore(self) -> None:
@@ -152,7 +195,7 @@ class GeneratorState:
     def __init__(self, name: str, generator: Any) -> None:
         self.name, self.generator, self.saved = name, generator, _state_of(generator)
 
-    def again(self) -> "GeneratorState":
+    def current(self) -> "GeneratorState":
         return GeneratorState(self.name, self.generator)
 
     def restore(self) -> None:

@@ -1,4 +1,4 @@
-"""Record all that one call of a block reads and changes, so that the call can be run again and leave no trace."""
+"""Save what one call of a checkpointed block reads and changes, so that recomputing it is exact."""
 
 import contextlib
 import copy
@@ -16,10 +16,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
+from trainperf._utils.snapshot import MAX_DEPTH, Snapshot
 from trainperf._utils.source import globals_used, is_library
-from trainperf.techniques import places
-from trainperf.techniques.state import MAX_DEPTH, Snapshot
 
 _ATTENTION_SWITCHES = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
@@ -31,11 +31,11 @@ _ATTENTION_SWITCHES = {
 _input_copies = WeakIdKeyDictionary()
 
 
-class Input:
-    """An argument, or an activation held in an attribute. A replay gets a stand-in, and never the tensor itself."""
+class SavedInput:
+    """An argument, or an activation held in an attribute. A recomputation gets a detached tensor, never this one."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        # No reference to the tensor's graph: that holds earlier records, and so memory would grow with each step.
+        # No reference to the tensor's graph: that holds earlier snapshots, and so memory would grow with each step.
         self.values, self.requires_grad = tensor.detach(), tensor.requires_grad
         self.attributes = dict(vars(tensor)) if type(tensor) is torch.Tensor else {}
         self.device, self.version = tensor.device, torch_internals.version_of(tensor)
@@ -45,7 +45,7 @@ class Input:
     def changed(self) -> bool:
         return torch_internals.version_of(self.values) != self.version
 
-    def stand_in(self) -> torch.Tensor:
+    def rebuilt(self) -> torch.Tensor:
 
         values = self.copy.to(self.device) if self.changed and self.copy is not None else self.values
         tensor = values.detach().requires_grad_(self.requires_grad)
@@ -54,7 +54,7 @@ class Input:
         return tensor
 
 
-class Record(Snapshot):
+class BlockSnapshot(Snapshot):
     """A block's state, its arguments, and what its hooks and its code refer to, just before a call.
 
     `copy_inputs_to` keeps copies of the inputs, on the host or on their own device, in case they are changed in place.
@@ -62,7 +62,7 @@ class Record(Snapshot):
 
     def __init__(self, block: nn.Module, args: Any, kwargs: Any, copy_inputs_to: str | None) -> None:
         self.args, self.kwargs = list(args), dict(kwargs)
-        self.inputs: dict[int, Input] = {}
+        self.inputs: dict[int, SavedInput] = {}
         self._block, self._copy_inputs_to, self._in_arguments = block, copy_inputs_to, False
         self._tuples: set[int] = set()  # the identities of those that may hold a tensor
         self._hooks: list[Any] = []
@@ -75,39 +75,39 @@ class Record(Snapshot):
         self._add("args", self.args, MAX_DEPTH + 1)
         self._add("kwargs", self.kwargs, MAX_DEPTH + 1)
         self._in_arguments = False
-        self._shared = self._shared_places()
-        self.places = self._with_replaced(self.places, self.inputs)
+        self._shared = self._shared_entries()
+        self.entries = self._with_replaced(self.entries, self.inputs)
 
     def finish(self) -> None:
         """Call this once the block has run."""
         self.args.clear()
         self.kwargs.clear()
-        self.places += filter(_matters, self._shared)
+        self.entries += filter(_should_restore, self._shared)
         self._shared, self._seen = [], set()
 
     @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         """Within this, everything is as it was before the call, and `args` and `kwargs` are filled again."""
-        stand_ins = {id(watched): watched.stand_in() for watched in self.inputs.values()}
+        rebuilt_inputs = {id(watched): watched.rebuilt() for watched in self.inputs.values()}
         restorable = []
-        for place in self.places:
+        for entry in self.entries:
             # After `self.total += loss` the tensor is part of the graph, and a second sum must not reach it.
-            if isinstance(place, places.TensorValues) and place.tensor.grad_fn is not None:
-                stand_ins[id(place.tensor)] = place.saved.clone()
+            if isinstance(entry, entries.TensorValues) and entry.tensor.grad_fn is not None:
+                rebuilt_inputs[id(entry.tensor)] = entry.saved.clone()
             else:
-                restorable.append(place)
-        present = [place.again() for place in restorable]
+                restorable.append(entry)
+        present = [entry.current() for entry in restorable]
         try:
-            for place in self._with_replaced(restorable, stand_ins):
-                place.restore()
+            for entry in self._with_replaced(restorable, rebuilt_inputs):
+                entry.restore()
             with self._same_attention():
                 yield
         finally:
-            for place in present:
-                place.restore()
+            for entry in present:
+                entry.restore()
 
-    def _with_replaced(self, records: list[places.Place], replacements: dict[int, Any]) -> list[places.Place]:
-        """The records, with other objects in the place of some that they hold. `replacements` goes by identity."""
+    def _with_replaced(self, saved: list[entries.Entry], replacements: dict[int, Any]) -> list[entries.Entry]:
+        """The entries, with some of the objects that they hold replaced. `replacements` is keyed by `id`."""
         suspects = self._tuples | replacements.keys()
 
         def replace(value: Any) -> Any:
@@ -120,27 +120,29 @@ class Record(Snapshot):
             self._tuples.add(id(rebuilt))
             return rebuilt
 
-        def replaced(place: places.Place) -> places.Place:
-            if suspects.isdisjoint(map(id, _held_by(place))):
-                return place
-            twin: Any = copy.copy(place)
-            members = list(map(replace, _held_by(place)))
-            twin.saved = dict(zip(twin.saved, members, strict=True)) if isinstance(twin.saved, dict) else members
-            return twin
+        def replaced(entry: entries.Entry) -> entries.Entry:
+            if suspects.isdisjoint(map(id, _held_by(entry))):
+                return entry
+            changed: Any = copy.copy(entry)
+            members = list(map(replace, _held_by(entry)))
+            changed.saved = (
+                dict(zip(changed.saved, members, strict=True)) if isinstance(changed.saved, dict) else members
+            )
+            return changed
 
-        return list(map(replaced, records))
+        return list(map(replaced, saved))
 
     def _same_attention(self) -> contextlib.AbstractContextManager[Any]:
         now = [backend for backend, is_on in _ATTENTION_SWITCHES.items() if is_on()]
         return contextlib.nullcontext() if now == self._attention else sdpa_kernel(self._attention)
 
     def _add_module(self, prefix: str, module: nn.Module, depth: int) -> None:
-        # Also the mode, the hooks and which weights are bound, since the project may change them before the replay.
+        # Also the mode, the hooks and which weights are bound, which the project may change before the backward pass.
         parameters, buffers, children = torch_internals.tables_of(module)
         hooks = torch_internals.forward_hooks_of(module)
         tables = filter(None, (vars(module), parameters, children))
-        self.places += [places.Attributes(prefix, table, lambda _: True) for table in tables]
-        self.places += [places.Contents(prefix, table) for table in hooks]
+        self.entries += [entries.Attributes(prefix, table, lambda _: True) for table in tables]
+        self.entries += [entries.Contents(prefix, table) for table in hooks]
         if buffers:
             self._add_table(prefix, buffers, depth)
         self._add_attributes(prefix, module, depth)
@@ -162,15 +164,15 @@ class Record(Snapshot):
             self._add("hook", hook.__defaults__, MAX_DEPTH)
             for cell in hook.__closure__ or ():
                 with contextlib.suppress(ValueError):  # the variable has no value yet
-                    self.places.append(_Variable(cell))
+                    self.entries.append(_ClosureCell(cell))
                     self._add("hook", cell.cell_contents, MAX_DEPTH)
             for table, name in globals_used(hook):
-                self.places.append(places.Attributes("", table, name.__eq__))
+                self.entries.append(entries.Attributes("", table, name.__eq__))
                 self._add(name, table[name], MAX_DEPTH)
 
-    def _shared_places(self) -> list[places.Place]:
+    def _shared_entries(self) -> list[entries.Entry]:
         """What the block may share with other code: global generators, and values of its classes and their modules."""
-        kept, self.places = self.places, []
+        kept, self.entries = self.entries, []
         inputs, self.inputs = self.inputs, {}
         self._copy_inputs_to = None
         # The functions of `random` and `np.random` are methods of their global generators.
@@ -180,56 +182,56 @@ class Record(Snapshot):
             for table, name in _shared_names(kind):
                 if not issubclass(type(value := table.get(name)), torch.Tensor | np.ndarray | nn.Module):
                     self._add(name, value, 3)
-        shared, self.places, self.inputs = self.places, kept, inputs
+        shared, self.entries, self.inputs = self.entries, kept, inputs
         return shared
 
     def _holds_state(self, kind: type) -> bool:
         is_callback = any(base.__name__ == "Callback" for base in kind.__mro__)
         return super()._holds_state(kind) or (is_callback and not is_library(kind.__module__))
 
-    def _place_for(self, name: str, value: Any) -> places.Place | None:
+    def _entry_for(self, name: str, value: Any) -> entries.Entry | None:
         if issubclass(type(value), tuple) and any(issubclass(type(member), torch.Tensor | tuple) for member in value):
             self._tuples.add(id(value))
         is_activation = issubclass(type(value), torch.Tensor) and not isinstance(value, nn.Parameter)
         if not is_activation or not (self._in_arguments or value.grad_fn is not None):
-            return super()._place_for(name, value)
-        if places.has_plain_memory(torch_internals.local(value)) and not value.is_inference():
-            self.inputs[id(value)] = watched = Input(value)
+            return super()._entry_for(name, value)
+        if entries.has_plain_memory(torch_internals.local(value)) and not value.is_inference():
+            self.inputs[id(value)] = watched = SavedInput(value)
             if self._copy_inputs_to:
                 watched.copy = _copy_of_input(value, on_host=self._copy_inputs_to == "host")
         return None
 
 
-class _Variable:
+class _ClosureCell:
     """A closure's variable, which `nonlocal` can bind anew."""
 
     def __init__(self, cell: types.CellType) -> None:
         self.cell, self.saved = cell, cell.cell_contents
 
-    def again(self) -> "_Variable":
-        return _Variable(self.cell)
+    def current(self) -> "_ClosureCell":
+        return _ClosureCell(self.cell)
 
     def restore(self) -> None:
         self.cell.cell_contents = self.saved
 
-    def changes(self) -> places.Changes:
+    def changes(self) -> entries.Changes:
         if self.cell.cell_contents is not self.saved:
             yield "hook", self.cell.cell_contents
 
 
-def _matters(place: places.Place) -> bool:
-    """Of what is shared, a replay takes back the draws and the tensors of the call. Other threads may use the rest."""
-    if isinstance(place, places.GeneratorState):
-        return any(place.changes())
-    if not isinstance(place, places.Attributes | places.Contents):
+def _should_restore(entry: entries.Entry) -> bool:
+    """Shared state is restored only if the call drew from it or left tensors in it: other threads may use it."""
+    if isinstance(entry, entries.GeneratorState):
+        return any(entry.changes())
+    if not isinstance(entry, entries.Attributes | entries.Contents):
         return False
-    return any(issubclass(type(member), torch.Tensor) for member in _held_by(place.again()))
+    return any(issubclass(type(member), torch.Tensor) for member in _held_by(entry.current()))
 
 
-def _held_by(place: places.Place) -> Iterable[Any]:
-    if isinstance(place, places.Attributes):
-        return place.saved.values()
-    return place.saved if isinstance(place, places.Contents) else ()
+def _held_by(entry: entries.Entry) -> Iterable[Any]:
+    if isinstance(entry, entries.Attributes):
+        return entry.saved.values()
+    return entry.saved if isinstance(entry, entries.Contents) else ()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,9 +1,10 @@
-"""Record what a forward pass can change besides trainable weights, and put it back."""
+"""Save the state of a model or of its optimizers, and restore it into the same objects."""
 
 import argparse
 import collections
 import enum
 import functools
+import math
 import random
 import sys
 import types
@@ -14,58 +15,53 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
-from trainperf.techniques import places
 
-# What Lightning keeps on a LightningModule. A test compares this with the installed version.
-LIGHTNING_ATTRIBUTES = frozenset(
-    {
-        *("_trainer", "_fabric", "_fabric_optimizers", "_device", "_dtype", "_device_mesh", "_compiler_ctx"),
-        *("_current_fx_name", "_metric_attributes", "_param_requires_grad_state", "_automatic_optimization"),
-        *("_example_input_array", "_strict_loading", "_log_hyperparams", "_hparams_initial", "_hparams_name"),
-        *("prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"),
-    }
-)
-_LEFT_ALONE = LIGHTNING_ATTRIBUTES | torch_internals.MODULE_ATTRIBUTES
-# Objects of these packages, such as optimizers, data sets and loggers, are not part of a model's state.
-_MACHINERY = frozenset(
+# Objects of these packages, such as optimizers, datasets and loggers, are not part of a model's state.
+_INFRASTRUCTURE = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "trainperf", "numpy", "pandas", "omegaconf"}
     | {"wandb", "mlflow", "tensorboard", "tensorboardX", "tqdm", "rich", "matplotlib", "datasets"}
 )
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-# A longer container is a log or a vocabulary: what it holds is recorded, and not the inside of each member.
+# A longer container is a log or a vocabulary: its members are saved, but not their contents.
 _MAX_MEMBERS = 256
 MAX_DEPTH = 6
 
 
 class Snapshot:
-    """The attributes, containers, tensors and random generators of a module tree, as they are now.
+    """All that a forward pass can change in a module tree, apart from the values of trainable weights.
 
-    `frozen_weights` adds the parameters that need no gradient. `only` keeps to the given dotted names, as `changes`
-    spells them, and to what lies under them.
+    That is: attributes and the objects in them, buffers, random generators, submodules, which parameters are
+    registered and whether they are trainable, hooks, and the training mode.
+
+    `frozen_weights` adds the values of the parameters that need no gradient. `only` limits the snapshot to the given
+    dotted names, as `changes` spells them, and to what lies under them.
     """
+
+    _max_members: float = _MAX_MEMBERS
 
     def __init__(self, module: nn.Module, *, frozen_weights: bool = False, only: Iterable[str] | None = None) -> None:
         self._frozen_weights = frozen_weights
         self._only = None if only is None else frozenset(only)
-        self._on_the_way = {parent for name in self._only or () for parent in _parents(name)}
-        self.places: list[places.Place] = []
+        self._ancestors = {parent for name in self._only or () for parent in _parents(name)}
+        self.entries: list[entries.Entry] = []
         self._seen: set[int] = set()
         self._add_tree("", module, MAX_DEPTH)
 
     def restore(self) -> None:
         """Put everything back, into the same objects. It can be called many times."""
-        for place in self.places:
-            place.restore()
+        for entry in self.entries:
+            entry.restore()
 
     def changes(self) -> dict[str, Any]:
-        """A copy of each value that differs now, by dotted name. A deleted attribute gives `places.MISSING`."""
+        """A copy of each value that differs now, by dotted name. A deleted attribute gives `entries.MISSING`."""
         changed: dict[str, Any] = {}
-        for place in self.places:
-            for name, value in place.changes():
+        for entry in self.entries:
+            for name, value in entry.changes():
                 # A name that was bound anew comes first, and hides what became of its former value.
                 if name not in changed:
-                    changed[name] = places.copy_of(value)
+                    changed[name] = entries.copy_of(value)
         return changed
 
     def _wants(self, name: str) -> bool:
@@ -76,46 +72,63 @@ class Snapshot:
         self._seen.update(id(module) for _, module in modules)
         for name, module in modules:
             # A lazy layer's first call sets its sizes for good.
-            if not _is_lazy(module):
+            if not _is_lazy(module) and (not name or name in self._ancestors or self._wants(name)):
                 self._add_module(f"{name}." if name else "", module, depth)
 
     def _add_module(self, prefix: str, module: nn.Module, depth: int) -> None:
-        def wanted(key: str) -> bool:
-            return _is_users(key) and not torch_internals.is_registered(module, key) and self._wants(prefix + key)
+        parameters, buffers, children = torch_internals.tables_of(module)
+        # FSDP swaps parameters as it gathers them, and its own bookkeeping must stay in step with that.
+        is_sharded = torch_internals.is_managed_by_fsdp(module)
 
-        self.places.append(places.Attributes(prefix, vars(module), wanted))
-        self._add_table(prefix, torch_internals.buffers_of(module), depth)
+        def wanted(key: str) -> bool:
+            is_torchs = torch_internals.is_bookkeeping(key) or (is_sharded and key in parameters)
+            return not is_torchs and self._wants(prefix + key)
+
+        tables = [children, vars(module)] if is_sharded else [children, parameters, vars(module)]
+        self.entries += [entries.Attributes(prefix, table, wanted) for table in tables]
+        self._add_table(prefix, buffers, depth)
         self._add_attributes(prefix, module, depth)
-        if self._frozen_weights:
-            for key, weight in module.named_parameters(recurse=False):
+        self._add_flags(prefix, module, "__class__")  # a parametrization changes the class
+        for key, weight in module.named_parameters(recurse=False):
+            if not is_sharded:
+                self._add_flags(f"{prefix}{key}.", weight, "requires_grad")
+            if self._frozen_weights:
                 self._add(prefix + key, weight, depth)
 
+    def _add_flags(self, prefix: str, owner: nn.Module | torch.Tensor, attribute: str) -> None:
+        if self._wants(prefix + attribute):
+            self.entries.append(entries.Property(prefix + attribute, owner, attribute))
+        if self._wants(name := f"{prefix}_hooks"):
+            self.entries.append(entries.Hooks(name, owner))
+
     def _add_attributes(self, prefix: str, module: nn.Module, depth: int) -> None:
-        for key in [key for key in vars(module) if _is_users(key)]:
-            self._add(prefix + key, vars(module)[key], depth)
+        for key, value in list(vars(module).items()):
+            if key not in torch_internals.MODULE_ATTRIBUTES and not torch_internals.is_bookkeeping(key):
+                self._add(prefix + key, value, depth)
 
     def _add_table(self, prefix: str, table: MutableMapping[str, Any], depth: int) -> None:
-        self.places.append(places.Attributes(prefix, table, lambda key: self._wants(prefix + key)))
+        self.entries.append(entries.Attributes(prefix, table, lambda key: self._wants(prefix + key)))
         for key, value in list(table.items()):
             self._add(prefix + key, value, depth)
 
     def _add(self, name: str, value: Any, depth: int) -> None:
         kind: type = type(value)  # not isinstance, which a proxy would pass on to its target
-        if issubclass(kind, places.SCALARS) or id(value) in self._seen or not depth:
+        if issubclass(kind, entries.SCALARS) or id(value) in self._seen or not depth:
             return
         wanted = self._wants(name)
-        if not wanted and name not in self._on_the_way:
+        if not wanted and name not in self._ancestors:
             return
         if issubclass(kind, nn.Module):
             self._add_tree(name, value, depth - 1)
             return
         self._seen.add(id(value))
-        if wanted and (place := self._place_for(name, value)):
-            self.places.append(place)
+        if wanted and (entry := self._entry_for(name, value)):
+            self.entries.append(entry)
         if issubclass(kind, dict | list | tuple | collections.deque):
-            if len(value) <= _MAX_MEMBERS:
+            if len(value) <= self._max_members:
                 for key, member in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                    self._add(f"{name}.{key}", member, depth - 1)
+                    label = id(key) if isinstance(key, torch.Tensor) else key  # an optimizer's state has such keys
+                    self._add(f"{name}.{label}", member, depth - 1)
         elif self._holds_state(kind):
             if hasattr(value, "__dict__"):
                 self._add_table(f"{name}.", vars(value), depth - 1)
@@ -125,22 +138,37 @@ class Snapshot:
     def _holds_state(self, kind: type) -> bool:
         return _is_helper(kind)
 
-    def _place_for(self, name: str, value: Any) -> places.Place | None:
+    def _entry_for(self, name: str, value: Any) -> entries.Entry | None:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             trainable = value.requires_grad and value.is_leaf
             if trainable or (isinstance(value, nn.Parameter) and not self._frozen_weights):
                 return None
-            return places.TensorValues(name, value) if places.has_plain_memory(torch_internals.local(value)) else None
+            return entries.TensorValues(name, value) if entries.has_plain_memory(torch_internals.local(value)) else None
         if kind is np.ndarray and value.flags.writeable and value.dtype != object:
-            return places.ArrayValues(name, value)
-        if issubclass(kind, places.GENERATORS) and not issubclass(kind, random.SystemRandom):
-            return places.GeneratorState(name, value)
-        return places.Contents(name, value) if issubclass(kind, places.CONTAINERS) else None
+            return entries.ArrayValues(name, value)
+        if issubclass(kind, entries.GENERATORS) and not issubclass(kind, random.SystemRandom):
+            return entries.GeneratorState(name, value)
+        return entries.Contents(name, value) if issubclass(kind, entries.CONTAINERS) else None
 
 
-def _is_users(attribute: str) -> bool:
-    return attribute not in _LEFT_ALONE and not attribute.startswith(torch_internals.FSDP_ATTRIBUTE_PREFIXES)
+class OptimizerSnapshot(Snapshot):
+    """What an optimizer's step changes: its state, its groups and their weights. Tensors are copied to the host."""
+
+    _max_members = math.inf
+
+    def __init__(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        super().__init__(nn.Module())
+        for number, optimizer in enumerate(optimizers):
+            self._add(f"optimizers.{number}", optimizer, 2 * MAX_DEPTH)  # one optimizer may wrap another
+
+    def _holds_state(self, kind: type) -> bool:
+        return issubclass(kind, torch.optim.Optimizer) or super()._holds_state(kind)
+
+    def _entry_for(self, name: str, value: Any) -> entries.Entry | None:
+        if isinstance(value, torch.Tensor) and entries.has_plain_memory(torch_internals.local(value)):
+            return entries.TensorValues(name, value, on_host=True)
+        return super()._entry_for(name, value)
 
 
 def _is_lazy(module: Any) -> bool:
@@ -156,7 +184,7 @@ def _parents(name: str) -> Iterator[str]:
 def _is_helper(kind: type) -> bool:
     """Whether objects of the class are plain holders of state, such as a running mean or a key-value cache."""
     packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
-    if issubclass(kind, type | enum.Enum | types.ModuleType) or not _MACHINERY.isdisjoint(packages):
+    if issubclass(kind, type | enum.Enum | types.ModuleType) or not _INFRASTRUCTURE.isdisjoint(packages):
         return False
     # Any base counts: a class that a metaclass makes, as PyTorch Geometric's batches are, says that it is from `abc`.
     return kind in _NAMESPACES or not sys.stdlib_module_names.issuperset(packages)

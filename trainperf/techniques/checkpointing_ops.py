@@ -1,8 +1,8 @@
-"""`checkpointing=ops`: where autograd would keep the result of a cheap operator, keep the way to compute it again.
+"""`checkpointing=ops`: recompute the results of cheap operators, such as norms and activations, instead of saving them.
 
-Compiled code gets this from torch's selective checkpointing. Outside it, that runs the block's Python a second time and
-each operator through a dispatch mode, which on a small model costs more than the operators do. So here the recipe for
-a tensor is read from its node in the graph, whose own operands autograd keeps anyway. The block runs once.
+Compiled code gets this from torch's selective checkpointing. In eager mode that runs the block's Python a second time
+and sends each operator through a dispatch mode, which on a small model costs more than the operators do. So here a
+tensor's operator is read from its autograd node, whose operands autograd saves anyway. The block runs only once.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from trainperf._utils import torch_internals
-from trainperf.techniques.places import same
+from trainperf._utils.snapshot_entries import same
 
 _aten = torch.ops.aten
 _COSTLY = [getattr(_aten, name).default for name in torch_internals.COSTLY_OPERATORS]
@@ -25,8 +25,8 @@ _COSTLY = [getattr(_aten, name).default for name in torch_internals.COSTLY_OPERA
 keep_costly_results = functools.partial(create_selective_checkpoint_contexts, _COSTLY)
 
 # A longer chain of operators would be computed again for each of its links.
-_MOST_OPERATORS = 8
-# In a checked call, each recipe is tried at once. The first is checked, and then one in this many.
+_MAX_CHAIN = 8
+# A checked call recomputes each result at once and compares it. That is a block's first call, and one in this many.
 _CHECK_EVERY = 100
 # A node, and which of its outputs.
 Edge = tuple[Any, int]
@@ -84,7 +84,7 @@ _OPERATORS = {
 _MAY_BE_IN_PLACE = ("ReluBackward0", "SiluBackward0", "HardswishBackward0", "HardtanhBackward0")
 
 
-class _Kept:
+class _Stored:
     """A tensor that stays in memory. Under hooks, autograd no longer checks it for changes in place."""
 
     operators = 0
@@ -103,8 +103,8 @@ class _Kept:
     read = value
 
 
-class _Recipe:
-    """It holds no node, and so nothing that holds it."""
+class _Computation:
+    """An operator and its arguments. It refers to no autograd node, which would make a reference cycle."""
 
     def __init__(self, compute: Callable[..., torch.Tensor], arguments: list[Any], call: object) -> None:
         self.compute, self.arguments, self.call = compute, arguments, call
@@ -126,18 +126,18 @@ class _Recipe:
 
 
 class _Recomputed:
-    """One node's view of a recipe's result."""
+    """One node's view of a computation's result."""
 
-    def __init__(self, recipe: _Recipe, tensor: torch.Tensor, base: torch.Tensor) -> None:
-        self.recipe, self.call, self.operators = recipe, recipe.call, recipe.operators
+    def __init__(self, computation: _Computation, tensor: torch.Tensor, base: torch.Tensor) -> None:
+        self.computation, self.call, self.operators = computation, computation.call, computation.operators
         self.base_strides, self.view = base.stride(), (tensor.shape, tensor.stride(), tensor.storage_offset())
-        recipe.readers += 1
+        computation.readers += 1
 
     def value(self) -> torch.Tensor:
-        return self._viewed(self.recipe.value())
+        return self._viewed(self.computation.value())
 
     def read(self) -> torch.Tensor:
-        return self._viewed(self.recipe.read())
+        return self._viewed(self.computation.read())
 
     def _viewed(self, base: torch.Tensor) -> torch.Tensor:
         if base.stride() != self.base_strides:
@@ -145,20 +145,20 @@ class _Recomputed:
         return base.as_strided(*self.view)
 
 
-_PACKED = (_Kept, _Recipe, _Recomputed)
+_PACKED = (_Stored, _Computation, _Recomputed)
 
 
-def _unpack(packed: _Kept | _Recomputed) -> torch.Tensor:
+def _unpack(packed: _Stored | _Recomputed) -> torch.Tensor:
     return packed.read()  # autograd gives it its place in the graph
 
 
-class Recomputing:
-    """For one block."""
+class OperatorRecomputation:
+    """The state of `checkpointing=ops` for one block."""
 
     def __init__(self, block: nn.Module) -> None:
         self.calls = 0
         self.has_saved = False
-        # The kinds of node whose recipe once gave other values, as after a write through `.data`.
+        # The kinds of node whose computation once gave other values, as after a write through `.data`.
         self.inexact: set[str] = set()
         # Most norms' nodes do not keep this. A wrong one shows in the first call.
         values = (getattr(layer, "eps", None) for layer in block.modules())
@@ -171,42 +171,44 @@ class Recomputing:
 
 
 class _Hooks(saved_tensors_hooks):
-    def __init__(self, block: Recomputing, is_checked: bool) -> None:
+    def __init__(self, block: OperatorRecomputation, is_checked: bool) -> None:
         super().__init__(self._pack, _unpack)
         self.block, self.is_checked = block, is_checked
-        # A recipe uses only what this call saved: by the backward pass, another block's weights may be sharded again.
+        # Only what this call saved is used: by the backward pass, another block's weights may be sharded again.
         self.call = object()
-        self.known: dict[Edge, _Kept | _Recipe] = {}
+        self.known: dict[Edge, _Stored | _Computation] = {}
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         self.known.clear()  # each saved tensor holds these hooks
 
-    def _pack(self, tensor: torch.Tensor) -> _Kept | _Recomputed:
+    def _pack(self, tensor: torch.Tensor) -> _Stored | _Recomputed:
         base = torch_internals.base_of(tensor)
         node = base.grad_fn
         if node is None or type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
-            return _Kept(tensor, self.call)
+            return _Stored(tensor, self.call)
         edge = node, base.output_nr
-        whole = self.known.get(edge) or self._recipe_for(base, edge) or _Kept(base, self.call)
+        whole = self.known.get(edge) or self._checked_computation(base, edge) or _Stored(base, self.call)
         self.known[edge] = whole
-        if isinstance(whole, _Kept) or tensor.dtype != base.dtype or not _is_as_computed(base):
-            return _Kept(tensor, self.call)
+        if isinstance(whole, _Stored) or tensor.dtype != base.dtype or not _is_as_computed(base):
+            return _Stored(tensor, self.call)
         self.block.has_saved = True
         return _Recomputed(whole, tensor, base)
 
-    def _recipe_for(self, tensor: torch.Tensor, edge: Edge) -> _Recipe | None:
-        if edge[0].name() in self.block.inexact or not (recipe := self._recipe(edge, tensor.dtype)):
+    def _checked_computation(self, tensor: torch.Tensor, edge: Edge) -> _Computation | None:
+        if edge[0].name() in self.block.inexact or not (computation := self._computation(edge, tensor.dtype)):
             return None
         if self.is_checked:
             with torch.no_grad():
-                is_exact = same(recipe.value(), tensor.detach())
+                is_exact = same(computation.value(), tensor.detach())
             if not is_exact:
                 self.block.inexact.add(edge[0].name())
                 return None
-        return recipe
+        return computation
 
-    def _recipe(self, edge: Edge, dtype: torch.dtype | None = None, depth: int = _MOST_OPERATORS) -> _Recipe | None:
+    def _computation(
+        self, edge: Edge, dtype: torch.dtype | None = None, depth: int = _MAX_CHAIN
+    ) -> _Computation | None:
         node, output = edge
         operator = _OPERATORS.get(node.name())
         if operator is None or output or not depth:
@@ -220,8 +222,8 @@ class _Hooks(saved_tensors_hooks):
             arguments.append(torch_internals.saved_option(node, name, unsaved))
             if arguments[-1] is None:
                 return None
-        recipe = _Recipe(operator.compute, arguments, self.call)
-        return recipe if recipe.operators <= _MOST_OPERATORS else None
+        computation = _Computation(operator.compute, arguments, self.call)
+        return computation if computation.operators <= _MAX_CHAIN else None
 
     def _operand(self, node: Any, slot: int, name: str, depth: int) -> Any:
         """What the node saved, or else what gives the same values. Raises LookupError if there is neither."""
@@ -234,8 +236,8 @@ class _Hooks(saved_tensors_hooks):
         source, output = edges[slot] if slot < len(edges) else (None, 0)
         if saved is None and source is not None:
             if slot and hasattr(source, "variable"):  # a weight, such as BatchNorm's bias
-                return _Kept(source.variable, self.call)
-            if found := self.known.get((source, output)) or self._recipe((source, output), depth=depth - 1):
+                return _Stored(source.variable, self.call)
+            if found := self.known.get((source, output)) or self._computation((source, output), depth=depth - 1):
                 return found
         elif saved is None and slot and torch_internals.can_save(node, name):  # a layer without that weight
             return None
