@@ -8,7 +8,7 @@ from lightning_fabric.utilities.apply_func import convert_tensors_to_scalars
 from torch import nn
 
 from trainperf.integrations.lightning.probe import Probe
-from trainperf.measure.audit import Audit
+from trainperf.measure.audit import OperatorAudit
 from trainperf.measure.trace import StepTrace
 from trainperf.records import metrics
 
@@ -50,7 +50,7 @@ def test_the_largest_pass_counts_and_gradients_do_not():
 
 
 def test_a_wait_inside_pytorch_lightning_is_not_blamed_on_the_caller():
-    audit = Audit(nn.Identity())
+    audit = OperatorAudit(nn.Identity())
     with audit.watching():
         convert_tensors_to_scalars(torch.ones(()))
         assert not audit.syncs

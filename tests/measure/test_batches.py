@@ -10,7 +10,8 @@ import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from trainperf.measure.batches import count_samples, count_tokens, tensors_in
+from trainperf._utils.tree import tensors_in
+from trainperf.measure.batches import count_samples, count_tokens
 from trainperf.measure.memory import tensor_bytes
 from trainperf.techniques.channels_last import channels_last_batch
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from trainperf._utils import snapshot_entries as entries
-from trainperf._utils.rng import global_random_state
+from trainperf._utils.rng import RNGState
 from trainperf._utils.snapshot import OptimizerSnapshot, Snapshot
 
 
@@ -200,7 +200,7 @@ def test_global_random_state(device):
     def draw():
         return torch.rand(1).item(), torch.rand(1, device=device).item(), np.random.randn(), random.random()
 
-    restore = global_random_state(torch.device(device))
+    restore = RNGState(torch.device(device)).restore
     first = draw()
     restore()
     assert draw() == first

@@ -5,7 +5,6 @@ import collections
 import enum
 import functools
 import math
-import random
 import sys
 import types
 from collections.abc import Iterable, Iterator, MutableMapping
@@ -17,6 +16,8 @@ from torch import nn
 
 from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
+from trainperf._utils.crawl import slot_descriptors
+from trainperf._utils.rng import is_generator
 
 # Objects of these packages, such as optimizers, datasets and loggers, are not part of a model's state.
 _INFRASTRUCTURE = frozenset(
@@ -132,7 +133,7 @@ class Snapshot:
         elif self._holds_state(kind):
             if hasattr(value, "__dict__"):
                 self._add_table(f"{name}.", vars(value), depth - 1)
-            if _slots(kind):  # type: ignore[arg-type]
+            if slot_descriptors(kind):  # type: ignore[arg-type]
                 self._add_table(f"{name}.", _Slots(value), depth - 1)
 
     def _holds_state(self, kind: type) -> bool:
@@ -147,7 +148,7 @@ class Snapshot:
             return entries.TensorValues(name, value) if entries.has_plain_memory(torch_internals.local(value)) else None
         if kind is np.ndarray and value.flags.writeable and value.dtype != object:
             return entries.ArrayValues(name, value)
-        if issubclass(kind, entries.GENERATORS) and not issubclass(kind, random.SystemRandom):
+        if is_generator(value):
             return entries.GeneratorState(name, value)
         return entries.Contents(name, value) if issubclass(kind, entries.CONTAINERS) else None
 
@@ -190,18 +191,12 @@ def _is_helper(kind: type) -> bool:
     return kind in _NAMESPACES or not sys.stdlib_module_names.issuperset(packages)
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> dict[str, Any]:
-    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
-
-
 class _Slots(MutableMapping[str, Any]):
     """An object's `__slots__`, as `vars` gives its other attributes."""
 
     def __init__(self, holder: Any) -> None:
         kind: type = type(holder)
-        self.holder, self.slots = holder, _slots(kind)
+        self.holder, self.slots = holder, slot_descriptors(kind)
 
     def __getitem__(self, key: str) -> Any:
         return self.slots[key].__get__(self.holder)

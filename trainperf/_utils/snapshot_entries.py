@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import random
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Protocol
@@ -12,11 +11,11 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainperf._utils import rng
 from trainperf._utils.torch_internals import hook_tables_of, local, set_version, version_of
 
 Changes = Iterator[tuple[str, Any]]
 CONTAINERS = (list, dict, set, deque)
-GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 # The value of an attribute that does not exist.
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "MISSING"})()
@@ -193,34 +192,17 @@ class ArrayValues:
 
 class GeneratorState:
     def __init__(self, name: str, generator: Any) -> None:
-        self.name, self.generator, self.saved = name, generator, _state_of(generator)
+        self.name, self.generator, self.saved = name, generator, rng.get_state(generator)
 
     def current(self) -> "GeneratorState":
         return GeneratorState(self.name, self.generator)
 
     def restore(self) -> None:
-        generator = self.generator
-        if isinstance(generator, torch.Generator | np.random.RandomState):
-            generator.set_state(self.saved)
-        elif isinstance(generator, random.Random):
-            generator.setstate(self.saved)
-        else:
-            getattr(generator, "bit_generator", generator).state = self.saved
+        rng.set_state(self.generator, self.saved)
 
     def changes(self) -> Changes:
-        now = _state_of(self.generator)
-        if now != self.saved if isinstance(self.generator, random.Random) else not same(now, self.saved):
+        if not rng.same_state(rng.get_state(self.generator), self.saved):
             yield self.name, self.generator
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return getattr(generator, "bit_generator", generator).state
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
@@ -255,8 +237,8 @@ def copy_of(value: Any, depth: int = 6) -> Any:
     """A copy that later changes do not reach. That of a generator is its state."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-        return _state_of(value)
+    if rng.is_generator(value):
+        return rng.get_state(value)
     if depth and isinstance(value, dict):
         return {key: copy_of(member, depth - 1) for key, member in value.items()}
     if depth and isinstance(value, list | tuple | deque):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trainperf._utils.torch_internals import Convolution, TorchDispatchMode
-from trainperf.measure.batches import tensors_in
+from trainperf._utils.tree import tensors_in
 from trainperf.measure.flops import flops_of
 from trainperf.measure.layout import describe_layout
 from trainperf.measure.memory import logical_bytes
@@ -75,7 +75,7 @@ def _calling_line() -> str | None:
     return None
 
 
-class Audit(TorchDispatchMode):
+class OperatorAudit(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.names = named_layers(model)

@@ -1,9 +1,8 @@
 """Count what is in a batch, whatever its shape."""
 
 import contextlib
-import types
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,48 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
-_SCALARS = (str, bytes, int, float, type(None))
-_LEAVES = (torch.Tensor, np.ndarray)
-# A batch may refer to these, and what they hold is not part of it.
-_NOT_DATA = (type, types.ModuleType, types.FunctionType, nn.Module, Dataset, DataLoader)
-_MAX_DEPTH = 6
-_LONG_LIST = 1000
-
-
-def _members(value: Any) -> list[Any]:
-    """What an object stores. None of its code is run: a property may raise, and a lazy mapping may load."""
-    kind = type(value)
-    if issubclass(kind, (*_LEAVES, *_NOT_DATA)):
-        return []
-    if issubclass(kind, dict):
-        return list(dict.values(value))
-    if kind is types.MappingProxyType:
-        return list(value.values())
-    if issubclass(kind, list | tuple):
-        return [] if len(value) > _LONG_LIST and isinstance(value[0], _SCALARS) else list(value)
-    members = []
-    with contextlib.suppress(AttributeError):
-        members += object.__getattribute__(value, "__dict__").values()
-    for slot in (slot for base in kind.__mro__ if "__slots__" in vars(base) for slot in vars(base).values()):
-        if isinstance(slot, types.MemberDescriptorType):
-            with contextlib.suppress(AttributeError):  # it was never set
-                members.append(slot.__get__(value))
-    return members
-
-
-def _parts(value: Any, seen: set[int], depth: int = _MAX_DEPTH) -> Iterator[Any]:
-    """The value and all that it holds. A container that is met again, as in a cycle, is left out."""
-    if issubclass(type(value), _LEAVES):
-        yield value
-    elif not issubclass(type(value), _SCALARS) and id(value) not in seen:
-        seen.add(id(value))
-        yield value
-        for member in _members(value) if depth else ():
-            yield from _parts(member, seen, depth - 1)
-
-
-def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
-    return (part for part in _parts(batch, set()) if issubclass(type(part), torch.Tensor))
+from trainperf._utils.tree import children, walk
 
 
 def count_samples(batch: Any, loader: Any = None, position: int = 0) -> int:
@@ -70,7 +28,7 @@ def count_samples(batch: Any, loader: Any = None, position: int = 0) -> int:
             left = len(batches.sampler) - position * batches.batch_size  # type: ignore[arg-type]
             if left > 0:
                 return min(batches.batch_size, left)
-    parts = list(_parts(batch, set()))
+    parts = list(walk(batch))
     lengths = Counter(filter(None, (_stated_count(part, is_whole=part is batch) for part in parts)))
     lengths = lengths or Counter(filter(None, map(_first_dimension, parts)))
     commonest = lengths.most_common(1)[0][0] if lengths else 0
@@ -112,7 +70,7 @@ def _stated_count(part: Any, is_whole: bool) -> int | None:
         return len(part) if not is_whole and _is_uncollated(part) else None
     # PyTorch Geometric's name, and DGL's and TensorDict's.
     for name in ("num_graphs", "batch_size"):
-        if not issubclass(kind, _NOT_DATA) and isinstance(getattr(kind, name, None), property):
+        if not issubclass(kind, nn.Module | Dataset | DataLoader) and isinstance(getattr(kind, name, None), property):
             with contextlib.suppress(Exception):
                 count = getattr(part, name)
                 return int(count[0] if isinstance(count, torch.Size) else count)
@@ -147,9 +105,10 @@ def count_tokens(batch: Any) -> int | torch.Tensor:
     """Tokens without padding, in a batch that has Hugging Face's keys. A tensor, so that the device is not awaited."""
     if not issubclass(type(batch), Mapping):
         return 0
-    stored = (batch, *_members(batch))  # a BatchEncoding keeps a dict in an attribute
-    table: Any = next((table for table in stored if issubclass(type(table), dict) and "input_ids" in table), {})
-    tokens, mask = dict.get(table, "input_ids"), dict.get(table, "attention_mask")
+    table = children(batch)
+    if "input_ids" not in table:  # a mapping of the user's own keeps a dict in an attribute
+        table = next((children(inner) for inner in table.values() if type(inner) is dict and "input_ids" in inner), {})
+    tokens, mask = table.get("input_ids"), table.get("attention_mask")
     if not torch.is_tensor(tokens):
         return 0
     if torch.is_tensor(mask) and not (tokens.is_nested or mask.is_nested) and mask.shape == tokens.shape:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from trainperf.measure.audit import MODULE_SCOPE, Audit
+from trainperf.measure.audit import MODULE_SCOPE, OperatorAudit
 from trainperf.records.evidence import OUTSIDE_THE_MODEL, Copy, Cost, Evidence
 
 _TOP = 12
@@ -16,7 +16,7 @@ _BACKENDS = {"mkldnn": "oneDNN", "cudnn": "cuDNN", "slow_conv": "torch's fallbac
 
 
 @dataclass
-class Roof:
+class Roofline:
     flops: float
     bandwidth: float
 
@@ -33,7 +33,7 @@ def _width(event: Any) -> int:
     return _WIDTHS.get(name, 4)
 
 
-def add_profile(evidence: Evidence, events: list[Any], audit: Audit, roof: Roof, on_gpu: bool) -> None:
+def add_profile(evidence: Evidence, events: list[Any], audit: OperatorAudit, roofline: Roofline, on_gpu: bool) -> None:
     """`events` are those of one step. A backward operator is charged to the module whose forward pass caused it."""
     operators: dict[str, list[float]] = defaultdict(list)
     modules: dict[str, list[float]] = defaultdict(list)
@@ -66,7 +66,7 @@ def add_profile(evidence: Evidence, events: list[Any], audit: Audit, roof: Roof,
 
     def costliest(times: dict[str, list[float]], work: dict[str, list[int]]) -> list[Cost]:
         ranked = sorted(times.items(), key=lambda item: -sum(item[1]))[:_TOP]
-        return [roof.describe(name, sum(ms), len(ms), *work.get(name, (0, 1))) for name, ms in ranked]
+        return [roofline.describe(name, sum(ms), len(ms), *work.get(name, (0, 1))) for name, ms in ranked]
 
     names = {event.name for event in events}
     evidence.operators = costliest(operators, audit.operators)

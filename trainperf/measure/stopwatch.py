@@ -1,4 +1,4 @@
-"""Give each moment of a run to whoever owns it, without making a GPU wait."""
+"""Attribute each moment of a run to an owner, such as a hook, without making a GPU wait."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,8 +9,8 @@ from trainperf.measure import clock
 
 # The owner of the time that nobody has claimed.
 LOOP = ""
-# Laps, each with its start, its end and its owner.
-Stretch = list[tuple[clock.Mark, clock.Mark, str]]
+# The start, the end and the owner of each.
+Laps = list[tuple[clock.Mark, clock.Mark, str]]
 
 
 class Stopwatch:
@@ -18,7 +18,7 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._owners = device, [LOOP]
-        self._laps: Stretch = []
+        self._laps: Laps = []
         self._last = clock.mark(device)
 
     def enter(self, owner: str) -> None:
@@ -29,11 +29,11 @@ class Stopwatch:
         self._lap()
         self._owners.pop()
 
-    def take(self) -> Stretch:
+    def take(self) -> Laps:
         """All that has happened since the last call."""
         self._lap()
-        stretch, self._laps = self._laps, []
-        return stretch
+        laps, self._laps = self._laps, []
+        return laps
 
     def _lap(self) -> None:
         now = clock.mark(self._device)
@@ -41,10 +41,10 @@ class Stopwatch:
         self._last = now
 
 
-def seconds_by_owner(stretches: Iterable[Stretch]) -> dict[str, float]:
-    """It is 0 for an owner who had no time. The device must have passed every mark."""
+def seconds_by_owner(lap_lists: Iterable[Laps]) -> dict[str, float]:
+    """An absent owner gives 0. The device must have passed every mark."""
     totals: dict[str, float] = defaultdict(float)
-    for stretch in stretches:
-        for start, end, owner in stretch:
+    for laps in lap_lists:
+        for start, end, owner in laps:
             totals[owner] += clock.between(start, end)
     return totals

@@ -4,10 +4,10 @@ import traceback
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import nn
 
 from trainperf._utils.patch import Undo, undo_all
+from trainperf._utils.tree import tree_map
 from trainperf.errors import NoEffect, Unsupported
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -51,18 +51,14 @@ def _lay_out(weight: nn.Parameter, layout: torch.memory_format) -> Undo:
 
 def channels_last_batch(batch: Any) -> Any:
     """The batch with its images in NHWC. Anything else in it is left as it is."""
-    any_image = False
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
-        nonlocal any_image
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
         if not (is_dense and tensor.dim() in _FORMATS and tensor.is_floating_point() and tensor.is_contiguous()):
             return tensor
-        any_image = True
         return tensor.contiguous(memory_format=_FORMATS[tensor.dim()])
 
-    converted = apply_to_collection(batch, torch.Tensor, convert, allow_frozen=True)
-    return converted if any_image else batch
+    return tree_map(batch, torch.Tensor, convert)
 
 
 def explain_broken_view(error: BaseException) -> Unsupported | None:

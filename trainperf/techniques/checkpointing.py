@@ -1,7 +1,7 @@
 """Recompute each block's activations in the backward pass instead of keeping them."""
 
 import functools
-import types
+import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
 from trainperf._utils.checkpointing_modes import _COUNTS as CHECKPOINTING_COUNTS
 from trainperf._utils.patch import Undo, override, undo_all
+from trainperf._utils.rng import global_generators
+from trainperf._utils.tree import tensors_in
 from trainperf.errors import NoEffect, Unsupported
 from trainperf.techniques.blocks import NO_BLOCKS
 from trainperf.techniques.checkpointing_ops import OperatorRecomputation, keep_costly_results
@@ -176,7 +178,7 @@ def _checkpoint(block: nn.Module, forward: Callable[..., Any], history: _BlockHi
         return forward(*args, **kwargs)
     if torch_internals.in_function_transform():  # torch.func cannot recompute
         return forward(*args, **kwargs)
-    if not any(tensor.requires_grad for tensor in [*weights, *_tensors([args, kwargs])]):
+    if not any(tensor.requires_grad for tensor in itertools.chain(weights, tensors_in([args, kwargs]))):
         return forward(*args, **kwargs)  # it is frozen, and keeps no activations
     call = _Call(block, forward, history, weights, args, kwargs)
     # RReLU saves its noise before it draws it, so stopping at the last saved tensor would leave it empty.
@@ -200,7 +202,7 @@ class _Call:
         kwargs: Any,
     ) -> None:
         self.block, self.forward, self.history, self.weights = block, forward, history, weights
-        self.device = next(iter([*weights, *_tensors([args, kwargs])])).device
+        self.device = next(itertools.chain(weights, tensors_in([args, kwargs]))).device
         self.is_checked = not history.was_recomputed or history.calls % _CHECK_EVERY == 0
         history.calls += 1
         # Until a recomputation has shown whether the inputs are changed in place, copies wait on the host.
@@ -274,23 +276,12 @@ def _set_trainable(weights: list[nn.Parameter], flags: list[bool]) -> list[bool]
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
-def _tensors(value: Any, depth: int = 5) -> list[torch.Tensor]:
-    """Also those inside an object such as a graph, so that a recomputation which misses them is seen to differ."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if not depth or isinstance(value, type | nn.Module | types.ModuleType):
-        return []
-    members = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
-    members = members.values() if isinstance(members, dict) else members
-    return [tensor for member in members for tensor in _tensors(member, depth - 1)]
+    return global_generators(device)["torch" if device.type == "cpu" else device.type].get_state()
 
 
 def _samples(output: Any) -> list[torch.Tensor]:
     """Some elements of each output that has a gradient."""
-    tensors = [torch_internals.local(tensor).detach() for tensor in _tensors(output) if tensor.requires_grad]
+    tensors = [torch_internals.local(tensor).detach() for tensor in tensors_in(output) if tensor.requires_grad]
     flat = [tensor.flatten() for tensor in tensors if entries.has_plain_memory(tensor)]
     # An odd stride, so that it does not meet the same channel each time.
     return [tensor[:: len(tensor) // _SAMPLE_ELEMENTS | 1].real.float().nan_to_num(0, 0, 0) for tensor in flat]

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import operator
-import random
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -18,6 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
+from trainperf._utils.crawl import Slot, crawl, references
+from trainperf._utils.rng import global_generators
 from trainperf._utils.snapshot import MAX_DEPTH, Snapshot
 from trainperf._utils.source import globals_used, is_library
 
@@ -164,7 +165,7 @@ class BlockSnapshot(Snapshot):
             self._add("hook", hook.__defaults__, MAX_DEPTH)
             for cell in hook.__closure__ or ():
                 with contextlib.suppress(ValueError):  # the variable has no value yet
-                    self.entries.append(_ClosureCell(cell))
+                    self.entries.append(entries.Property("hook", cell, "cell_contents"))
                     self._add("hook", cell.cell_contents, MAX_DEPTH)
             for table, name in globals_used(hook):
                 self.entries.append(entries.Attributes("", table, name.__eq__))
@@ -175,13 +176,12 @@ class BlockSnapshot(Snapshot):
         kept, self.entries = self.entries, []
         inputs, self.inputs = self.inputs, {}
         self._copy_inputs_to = None
-        # The functions of `random` and `np.random` are methods of their global generators.
-        self._add("random", random.seed.__self__, 1)  # type: ignore[attr-defined]
-        self._add("np.random", np.random.rand.__self__, 1)  # type: ignore[attr-defined]
-        for kind in list(self._classes):
-            for table, name in _shared_names(kind):
-                if not issubclass(type(value := table.get(name)), torch.Tensor | np.ndarray | nn.Module):
-                    self._add(name, value, 3)
+        generators = global_generators(torch.device("cpu"))
+        for name in ("python", "numpy"):  # torch's checkpoint restores its own
+            self._add(name, generators[name], 1)
+        for slot in (slot for kind in list(self._classes) for slot in _shared_slots(kind)):
+            if not issubclass(type(value := slot.get()), torch.Tensor | np.ndarray | nn.Module):
+                self._add(slot.key, value, 3)
         shared, self.entries, self.inputs = self.entries, kept, inputs
         return shared
 
@@ -202,23 +202,6 @@ class BlockSnapshot(Snapshot):
         return None
 
 
-class _ClosureCell:
-    """A closure's variable, which `nonlocal` can bind anew."""
-
-    def __init__(self, cell: types.CellType) -> None:
-        self.cell, self.saved = cell, cell.cell_contents
-
-    def current(self) -> "_ClosureCell":
-        return _ClosureCell(self.cell)
-
-    def restore(self) -> None:
-        self.cell.cell_contents = self.saved
-
-    def changes(self) -> entries.Changes:
-        if self.cell.cell_contents is not self.saved:
-            yield "hook", self.cell.cell_contents
-
-
 def _should_restore(entry: entries.Entry) -> bool:
     """Shared state is restored only if the call drew from it or left tensors in it: other threads may use it."""
     if isinstance(entry, entries.GeneratorState):
@@ -235,19 +218,11 @@ def _held_by(entry: entries.Entry) -> Iterable[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_names(kind: type) -> list[tuple[Any, str]]:
-    """The table and name of a class's own values, and of the globals that its methods and their callees use."""
-    tables = [vars(base) for base in kind.__mro__ if not is_library(base.__module__)]
-    waiting: list[tuple[Any, str]] = [(table, name) for table in tables for name in table if name != "__annotations__"]
-    names, followed = [], set()
-    for table, name in waiting:
-        value = table[name].__func__ if isinstance(table[name], staticmethod | classmethod) else table[name]
-        if isinstance(value, types.FunctionType):
-            waiting += [] if value in followed else globals_used(value)
-            followed.add(value)
-        elif not isinstance(value, type):
-            names.append((table, name))
-    return names
+def _shared_slots(kind: type) -> list[Slot]:
+    """A class's own values, and the globals that its methods and their callees use."""
+    code = types.FunctionType | staticmethod | classmethod
+    found = crawl([kind], lambda value: references(value) if value is kind or issubclass(type(value), code) else ())
+    return [each.slot for _, each in found if each.slot and not issubclass(type(each.value), code | type)]
 
 
 def _copy_of_input(tensor: torch.Tensor, on_host: bool) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from trainperf.techniques.members import members_of, with_members
+from trainperf._utils.tree import children, with_children
 
 # The keys, positions and attribute names that lead to a member of a batch.
 Path = tuple[Any, ...]
@@ -73,10 +73,10 @@ def tensors_by_path(node: Any, path: Path = ()) -> Tensors:
     if isinstance(node, torch.Tensor):
         is_dense = node.layout == torch.strided and not node.is_nested
         return {path: node} if is_dense and node.dim() and node.numel() else {}
-    if len(path) >= _MAX_DEPTH or (isinstance(node, list | tuple) and len(node) > _MAX_MEMBERS):
+    if len(path) >= _MAX_DEPTH or callable(node) or (isinstance(node, list | tuple) and len(node) > _MAX_MEMBERS):
         return {}
     found: Tensors = {}
-    for key, member in members_of(node).items():
+    for key, member in children(node).items():
         found |= tensors_by_path(member, (*path, key))
     return found
 
@@ -245,5 +245,5 @@ def trimmed(node: Any, plan: Plan, kept: dict[int, int], path: Path = ()) -> Any
             node = node.narrow(dim, 0, kept.get(node.shape[dim], node.shape[dim]))
         return node.contiguous()  # steps call `.view`
     ahead = {planned[len(path)] for planned in plan if planned[: len(path)] == path}
-    members = members_of(node).items()
-    return with_members(node, {k: trimmed(m, plan, kept, (*path, k)) if k in ahead else m for k, m in members})
+    members = children(node)
+    return with_children(node, {key: trimmed(members[key], plan, kept, (*path, key)) for key in ahead})

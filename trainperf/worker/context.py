@@ -21,10 +21,10 @@ from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
 from trainperf.settings import Settings
 from trainperf.worker import cpu_fallback
-from trainperf.worker.endless import Endless
-from trainperf.worker.length import Length
+from trainperf.worker.endless import EndlessFit
 from trainperf.worker.muted_trainer import quieten
 from trainperf.worker.recorder import EventLog, Recorder, rounded
+from trainperf.worker.run_length import RunLength
 from trainperf.worker.seed_digest import SeedDigest
 from trainperf.worker.seeds import separate_unseeded
 from trainperf.worker.shapes import ShapeRecorder
@@ -48,7 +48,7 @@ class Worker:
     trainer: Any = None  # once it is attached
     log: EventLog = field(init=False)
     recorder: Recorder = field(init=False)
-    length: Length | None = None
+    length: RunLength | None = None
 
     def __post_init__(self) -> None:
         self.log = EventLog(self.folder / EVENTS_FILE if self.local_rank == 0 else None)
@@ -99,16 +99,16 @@ class Worker:
         self.trainer = trainer
         return trainer
 
-    def attach_for_training(self, workload: Workload, callbacks: list[Any]) -> Length:
-        self.length = Length(self.attach(workload, callbacks), self.trial.options)
+    def attach_for_training(self, workload: Workload, callbacks: list[Any]) -> RunLength:
+        self.length = RunLength(self.attach(workload, callbacks), self.trial.options)
         return self.length
 
     def attach_for_timing(self, workload: Workload, steps: int | None = None, validates: bool = False) -> Any:
         """For steps that are only timed. The caller ends the fit, after `steps` if it knows how many it wants."""
         # A progress bar can take a third of a short step, and no setting makes it faster.
-        trainer = self.attach(workload, [endless := Endless(steps, validates)], keeps_bar=True)
-        self.length = Length(trainer, self.trial.options, endless=True)
-        self.length.goes_on_past_checkpoint = True
+        trainer = self.attach(workload, [endless := EndlessFit(steps, validates)], keeps_bar=True)
+        self.length = RunLength(trainer, self.trial.options, endless=True)
+        self.length.extends_past_checkpoint = True
         endless.prepare(trainer)
         return trainer
 
@@ -174,6 +174,6 @@ class Worker:
 
 
 def _data_notes(datamodule: Any) -> list[str]:
-    """What trainperf's own data modules found: classes, splits and the files that they left out."""
+    """What trainperf's own DataModules found: classes, splits and the files that they left out."""
     is_ours = any(kind.__module__.startswith("trainperf.") for kind in type(datamodule).__mro__)
     return [Note(text, NoteKind.DATA) for text in getattr(datamodule, "data_notes", ())] if is_ours else []

@@ -12,7 +12,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 _NEVER = 10**9
 
 
-class Endless(Callback):
+class EndlessFit(Callback):
     """`steps` is how many the caller will let run, if it knows. With `validates`, validation is left as it is."""
 
     def __init__(self, steps: int | None, validates: bool = False) -> None:

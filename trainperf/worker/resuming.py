@@ -1,18 +1,17 @@
 """Checkpoints at the ends of epochs, from which a trial goes on exactly as if it had never stopped."""
 
 import math
-import random
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 
 from trainperf._utils import pauses
 from trainperf._utils.files import writing
 from trainperf._utils.patch import wrap
+from trainperf._utils.rng import RNGState
 from trainperf.errors import TrainperfError
 from trainperf.integrations.lightning import lightning_internals as internals
 
@@ -79,22 +78,11 @@ def _generators(trainer: Any) -> list[torch.Generator]:
 
 def _capture(trainer: Any) -> dict[str, Any]:
     """In types that load with `weights_only`."""
-    device = trainer.strategy.root_device
-    name, keys, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "loaders": [generator.get_state() for generator in _generators(trainer)],
-    }
+    loaders = [generator.get_state() for generator in _generators(trainer)]
+    return RNGState(trainer.strategy.root_device).state_dict() | {"loaders": loaders}
 
 
 def _restore(state: dict[str, Any], trainer: Any) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and trainer.strategy.root_device.type == "cuda":
-        torch.cuda.set_rng_state(state["cuda"], trainer.strategy.root_device)
+    RNGState(trainer.strategy.root_device).load_state_dict(state)
     for generator, saved in zip(_generators(trainer), state["loaders"], strict=False):
         generator.set_state(saved)

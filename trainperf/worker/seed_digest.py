@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 
 from trainperf._utils.torch_internals import local
-from trainperf.measure.batches import tensors_in
+from trainperf._utils.tree import tensors_in
 from trainperf.worker.seeds import random_state
 
 # Evenly spaced values of each tensor. A large model's weights would take seconds to read whole.

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from trainperf._utils.files import digest
-from trainperf.measure.batches import tensors_in
+from trainperf._utils.tree import tensors_in
 from trainperf.records.shapes import Shapes
 
 # Enough batches to see which dimensions vary, and few enough tensors to fit in an MLflow tag.

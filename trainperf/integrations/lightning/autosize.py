@@ -11,11 +11,11 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from trainperf._utils import machine
+from trainperf._utils.tree import tensors_in
 from trainperf.errors import OverBudget, Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.loaders import Loaders
 from trainperf.integrations.lightning.rehearsal import rehearse, side_trainer, without_input_settings
-from trainperf.measure.batches import tensors_in
 from trainperf.measure.memory import MB, tensor_bytes
 from trainperf.records import metrics
 from trainperf.records.notes import NoteKind

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch.strategies import Strategy
-from lightning_utilities import apply_to_collection
 
 from trainperf._utils.files import replacing
 from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import local
+from trainperf._utils.tree import tree_map
 from trainperf.errors import ConfigError
 
 # trainperf's own entry in a checkpoint. In version 1, Lightning's loops had counted micro-batches as batches.
@@ -34,7 +34,7 @@ def gathered(content: Any, keep: bool = True) -> Any:
         full = tensor.to(tensor.device_mesh.device_type).full_tensor()
         return full.cpu() if keep else None
 
-    return apply_to_collection(content, torch.Tensor, whole, allow_frozen=True)
+    return tree_map(content, torch.Tensor, whole, enter_objects=False)
 
 
 def placed_like(value: Any, like: Any) -> Any:
@@ -62,7 +62,7 @@ def save_sharded(checkpoint: dict[str, Any], path: str | os.PathLike[str], strat
         shards[f"{_SHARD}{len(shards)}"] = tensor
         return f"{_SHARD}{len(shards) - 1}"
 
-    rest = apply_to_collection(checkpoint, torch.Tensor, set_aside, allow_frozen=True)
+    rest = tree_map(checkpoint, torch.Tensor, set_aside, enter_objects=False)
     folder = Path(strategy.broadcast(os.fspath(path)))
     if folder.exists() and not is_sharded_checkpoint(folder) and (folder.is_file() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists and is not a sharded checkpoint. Choose another path.")
@@ -97,7 +97,7 @@ def load_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = Tr
         _check_metadata(Path(path, ".metadata"))
         with warnings.catch_warnings(action="ignore"):  # that it assumes one process
             dcp.load(shards, checkpoint_id=path, no_dist=True)
-    return apply_to_collection(meta["checkpoint"], str, lambda name: shards.get(name, name), allow_frozen=True)
+    return tree_map(meta["checkpoint"], str, lambda name: shards.get(name, name), enter_objects=False)
 
 
 def read_every_form(undo: ExitStack, trainer: Any) -> None:

@@ -10,9 +10,9 @@ from torch import nn
 
 from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import is_sharded
+from trainperf._utils.tree import tensors_in
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.measure.batches import tensors_in
 
 # Comparing the ranks' paths costs a message for each block, so it ends after these steps.
 _WATCHED_STEPS = 50

@@ -7,8 +7,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from trainperf._utils.torch_internals import is_view
+from trainperf._utils.tree import tensors_in
 from trainperf.measure import clock
-from trainperf.measure.batches import tensors_in
 from trainperf.measure.memory import MB, device_peak, graph_pool_bytes, state_bytes, tensor_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.records import metrics

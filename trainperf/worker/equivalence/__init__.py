@@ -1,4 +1,4 @@
 """The equivalence check: do the settings train as plain Lightning does?
 
-A side is one short fit of a fresh copy of the project. The plain side is the reference for each side under settings.
+Each comparison is of two short fits, on fresh copies of the project: one under the settings, and a plain one.
 """

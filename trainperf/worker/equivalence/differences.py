@@ -1,4 +1,4 @@
-"""Set two trajectories against each other, allowing for what rounding does to this model."""
+"""Compare two trajectories, allowing for what rounding does to this model."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ _MARGIN = 10
 _WEIGHT_ROUNDING = 8 * 2**-24
 
 
-class What(Enum):
+class Aspect(Enum):
     FAILURE = auto()
     BATCH = auto()
     HOOKS = auto()
@@ -35,7 +35,7 @@ class What(Enum):
 
 @dataclass
 class Difference:
-    what: What
+    aspect: Aspect
     text: str
 
 
@@ -55,7 +55,7 @@ def gradient_error(tried: Trajectory, plain: Trajectory) -> float:
 def first_difference(
     plain: Trajectory, tried: Trajectory, precision: str, noisy: Sequence[Trajectory] = ()
 ) -> Difference | None:
-    """`noisy` are plain runs that were disturbed. What they do not repeat is not held against `tried`."""
+    """`noisy` are plain runs with noise on their weights. Aspect differs in them too does not count."""
     return next(_differences(plain, tried, precision, noisy), None)
 
 
@@ -63,29 +63,31 @@ def _differences(
     plain: Trajectory, tried: Trajectory, precision: str, noisy: Sequence[Trajectory]
 ) -> Iterator[Difference]:
     if plain.batch and tried.batch and plain.batch != tried.batch:
-        yield Difference(What.BATCH, f"The global batch is {tried.batch}, and {plain.batch} in plain Lightning")
+        yield Difference(Aspect.BATCH, f"The global batch is {tried.batch}, and {plain.batch} in plain Lightning")
     if plain.calls != tried.calls and all(run.calls == plain.calls for run in noisy):
-        yield Difference(What.HOOKS, _describe_calls(plain, tried))
-    # A plateau scheduler decides by a comparison, which rounding can tip. The trainings then part for good.
+        yield Difference(Aspect.HOOKS, _describe_calls(plain, tried))
+    # A plateau scheduler decides by a comparison, which rounding can tip. The trainings then diverge.
     rates_may_part = plain.has_plateau and precision != "fp32"
     for step, (ours, reference) in enumerate(zip(tried.gradients, plain.gradients, strict=False)):
         if not _same_rates(tried.rates[step], plain.rates[step]):
             if not rates_may_part and all(run.rates[: step + 1] == plain.rates[: step + 1] for run in noisy):
                 yield from _between_ranks(plain, tried)
                 rates = f"{_shown(tried.rates[step])}, and {_shown(plain.rates[step])} in plain Lightning"
-                yield Difference(What.RATES, f"The learning rate at step {step + 1} is {rates}")
+                yield Difference(Aspect.RATES, f"The learning rate at step {step + 1} is {rates}")
             return
         noise = [run.gradients[step] for run in noisy if step < len(run.gradients)]
         if _excess(ours, reference, noise) > (_LATER if step else _FIRST)[precision]:
             where = f" at step {step + 1}" if step else ""
             text = f"Gradients differ from plain Lightning's by {error(ours, reference):.2g} of their size{where}"
             yield from _between_ranks(plain, tried) if step else ()
-            yield Difference(What.GRADIENTS, text)
+            yield Difference(Aspect.GRADIENTS, text)
     yield from _between_ranks(plain, tried)
     rounding = {name: _WEIGHT_ROUNDING * norm for name, norm in norms(plain.start).items()}
     if _excess(tried.weights, plain.weights, [run.weights for run in noisy], rounding) > _LATER[precision]:
         share = error(tried.weights, plain.weights)
-        yield Difference(What.WEIGHTS, f"Weights differ from plain Lightning's by {share:.2g} of the distance trained")
+        yield Difference(
+            Aspect.WEIGHTS, f"Weights differ from plain Lightning's by {share:.2g} of the distance trained"
+        )
     # By kind, since a count of batches would dwarf the running means.
     for kind in sorted({name.rpartition(".")[2] for name in plain.buffers | tried.buffers}):
         ours, reference, *noise = (
@@ -94,7 +96,7 @@ def _differences(
         )
         if _excess(ours, reference, noise) > _LATER[precision]:
             text = f"The buffer {kind} differs from plain Lightning's by {error(ours, reference):.2g} of its change"
-            yield Difference(What.BUFFERS, text)
+            yield Difference(Aspect.BUFFERS, text)
 
 
 def _excess(tried: Sketches, plain: Sketches, noisy: list[Sketches], rounding: dict[str, float] | None = None) -> float:
@@ -122,11 +124,11 @@ def _same_rates(first: list[float], second: list[float]) -> bool:
 
 
 def _between_ranks(plain: Trajectory, tried: Trajectory) -> Iterator[Difference]:
-    if _ranks_apart(tried) and not _ranks_apart(plain):
-        yield Difference(What.RANKS, f"The ranks end with different {_ranks_apart(tried)}")
+    if _how_ranks_differ(tried) and not _how_ranks_differ(plain):
+        yield Difference(Aspect.RANKS, f"The ranks end with different {_how_ranks_differ(tried)}")
 
 
-def _ranks_apart(run: Trajectory) -> str | None:
+def _how_ranks_differ(run: Trajectory) -> str | None:
     if any(rates != run.rates for _, rates in run.other_ranks):
         return "learning rates"
     return "weights" if any(error(weights, run.weights) > _FIRST["fp32"] for weights, _ in run.other_ranks) else None

@@ -1,4 +1,4 @@
-"""What one side's training did, in a form that is small enough to keep and to send between ranks."""
+"""Aspect one short fit did, in a form that is small enough to keep and to send between ranks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _WIDTH, _PERIOD = 1021, 4099
 Sketches = dict[str, np.ndarray]
 
 
-class Call(NamedTuple):
+class HookCall(NamedTuple):
     hook: str
     epoch: int
     step: int
@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
 @dataclass
 class Trajectory:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[HookCall] = field(default_factory=list)
     # At each optimizer step.
     gradients: list[Sketches] = field(default_factory=list)
     rates: list[list[float]] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Trajectory:
     flops_per_sample: float = 0.0
     overflowed: bool = False
     drew_random: bool = False
-    # What helps to name a cause.
+    # Aspect helps to name a cause.
     has_batch_norm: bool = False
     has_generator: bool = False
     has_plateau: bool = False

@@ -180,7 +180,7 @@ def photos() -> tuple[Any, ...]:
 
 
 class OwnPhotos(Dataset[Any]):
-    """A data set as users write it. It tells `counts` what it does, in a way that no cache takes for its state."""
+    """A dataset as users write it. It tells `counts` what it does, in a way that no cache takes for its state."""
 
     counts: ClassVar["queue.SimpleQueue[str]"] = queue.SimpleQueue()
 

@@ -82,7 +82,7 @@ class Spy(Callback):
 
 
 def _counted() -> Counter[str]:
-    """What the project's own data set has done since this was last asked."""
+    """What the project's own dataset has done since this was last asked."""
     return Counter(OwnPhotos.counts.get() for _ in range(OwnPhotos.counts.qsize()))
 
 

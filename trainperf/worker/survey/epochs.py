@@ -15,7 +15,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.clock import compilations
 from trainperf.measure.growth import container_sizes, held_bytes
-from trainperf.measure.stopwatch import Stopwatch, Stretch
+from trainperf.measure.stopwatch import Laps, Stopwatch
 
 # By then the monitor has measured the memory.
 _WARMUP_STEPS = 3
@@ -29,11 +29,11 @@ _LONGEST_REST_SECONDS = 0.5
 
 @dataclass
 class Epoch:
-    steps: list[Stretch] = field(default_factory=list)  # the first includes starting the epoch
-    ending: list[Stretch] = field(default_factory=list)
+    steps: list[Laps] = field(default_factory=list)  # the first includes starting the epoch
+    ending: list[Laps] = field(default_factory=list)
     # For each validation loader, its batches. The first includes starting the loader.
-    batches: dict[int, list[Stretch]] = field(default_factory=dict)
-    validation_end: list[Stretch] = field(default_factory=list)
+    batches: dict[int, list[Laps]] = field(default_factory=dict)
+    validation_end: list[Laps] = field(default_factory=list)
     was_cut: bool = False
 
 
@@ -43,7 +43,7 @@ class ShortEpochs(Callback):
     def __init__(self, trainer: Any, seconds: float) -> None:
         self.trainer, self.seconds, self.monitor = trainer, seconds, trainer.trainperf.monitor
         self.watch = Stopwatch(trainer.strategy.root_device)
-        self.before_training: Stretch = []
+        self.before_training: Laps = []
         self.warmup: list[Epoch] = []
         self.timed: list[Epoch] = []
         self.real_batches: list[float] = []  # in each validation loader; infinite for a stream that was cut
@@ -91,16 +91,16 @@ class ShortEpochs(Callback):
         self._epoch.steps.append(self.watch.take())
         later_steps = len(self._epoch.steps) - 1
         if not later_steps:
-            self._first_step_done, self._next_look = pauses.clock(), _whole_bursts(_LEAST_TIMED, self._workers())
+            self._first_step_done, self._next_look = pauses.clock(), _round_up_to_workers(_LEAST_TIMED, self._workers())
         if self.trainer.is_last_batch:
             return
         if not self._is_warm and self.monitor.steps >= _WARMUP_STEPS:
             self._cut_epoch()
         elif self._is_warm and later_steps >= self._next_look:
-            self._next_look = _whole_bursts(1.25 * later_steps, self._workers())
+            self._next_look = _round_up_to_workers(1.25 * later_steps, self._workers())
             is_nearly_over = 1.5 * len(self._epoch.steps) * self._accumulated() >= self.trainer.num_training_batches
             if (
-                self._longest(pauses.clock() - self._first_step_done) > _STEPS_SHARE * self.seconds
+                self._max_over_ranks(pauses.clock() - self._first_step_done) > _STEPS_SHARE * self.seconds
                 and not is_nearly_over
             ):
                 self._cut_epoch()
@@ -122,29 +122,29 @@ class ShortEpochs(Callback):
         for index, count in done.items():
             if count < self._batches:  # which tells a stream's length
                 self.real_batches[index] = count
-        batch_seconds = self._longest(seconds) / max(1, sum(done.values()))
+        batch_seconds = self._max_over_ranks(seconds) / max(1, sum(done.values()))
         workers = max((getattr(loader, "num_workers", 0) for loader in self._validation_loaders()), default=0)
         if sum(done.values()) < sum(self.real_batches):
             self._rest(2 * workers * batch_seconds)
         affordable = _VALIDATION_SHARE * self.seconds / batch_seconds / max(1, len(done))
-        self._batches = 1 + _whole_bursts(max(_LEAST_TIMED, affordable), workers)
+        self._batches = 1 + _round_up_to_workers(max(_LEAST_TIMED, affordable), workers)
 
     def _after_epoch(self) -> None:
         epoch, self._epoch = self._epoch, Epoch()
         has_compiled, self._compilations = compilations() != self._compilations, compilations()
         if not epoch.steps:  # as after a checkpoint from an epoch's end
             return
-        if not self._is_warm or (self._longest(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
+        if not self._is_warm or (self._max_over_ranks(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
             self.warmup += [*self.timed, epoch]
             self.timed, self._is_warm = [], self.monitor.steps >= _WARMUP_STEPS
             self.monitor.probes = not self._is_warm
-            self.held, self._warm_since = [self._holding()], pauses.clock()
+            self.held, self._warm_since = [self._held_now()], pauses.clock()
             self.watch.take()
             return
         self.timed.append(epoch)
-        spent = self._longest(pauses.clock() - self._warm_since)
+        spent = self._max_over_ranks(pauses.clock() - self._warm_since)
         if spent > _LAST_START * self.seconds or len(self.timed) == _MOST_EPOCHS:
-            self.held.append(self._holding())
+            self.held.append(self._held_now())
             self._finish()
             raise Done
         self.watch.take()
@@ -154,10 +154,10 @@ class ShortEpochs(Callback):
         time.sleep(min(seconds, _LONGEST_REST_SECONDS))
         self.watch.take()
 
-    def _holding(self) -> tuple[dict[str, int], int]:
+    def _held_now(self) -> tuple[dict[str, int], int]:
         return container_sizes(self.trainer), held_bytes(self.trainer.strategy.root_device)
 
-    def _longest(self, value: float) -> float:
+    def _max_over_ranks(self, value: float) -> float:
         return max(self.monitor.from_all_ranks(value))
 
     def _accumulated(self) -> int:
@@ -171,7 +171,7 @@ class ShortEpochs(Callback):
         return internals.validation_loaders(self.trainer) if self._epoch.batches else []
 
 
-def _whole_bursts(count: float, workers: int) -> int:
+def _round_up_to_workers(count: float, workers: int) -> int:
     """Workers deliver their batches together, so only a multiple of their number has a true mean."""
     burst = max(1, workers)
     return burst * math.ceil(count / burst)

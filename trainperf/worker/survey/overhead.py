@@ -19,7 +19,7 @@ LOGGING = "logging"
 # These write to local files only, so a survey can run them.
 _LOCAL_LOGGERS = ("CSVLogger", "TensorBoardLogger")
 # These belong to the step: they move its batch.
-_NO_CHORES = ("on_before_batch_transfer", "on_after_batch_transfer")
+_PART_OF_THE_STEP = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
 def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, Hook]:
@@ -47,7 +47,7 @@ def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, Hook]:
 def _own_hooks(owner: Any, base: type, prefix: str) -> dict[str, Hook]:
     hooks = {}
     for name, inherited in inspect.getmembers(base, inspect.isfunction):
-        if not name.startswith("on_") or name in _NO_CHORES:
+        if not name.startswith("on_") or name in _PART_OF_THE_STEP:
             continue
         method = getattr(owner, name)
         function = inspect.unwrap(getattr(method, "__func__", method))
@@ -62,7 +62,7 @@ def _own_hooks(owner: Any, base: type, prefix: str) -> dict[str, Hook]:
 
 
 class Loggers:
-    """The project's loggers are muted in a trial. Twins of those that are local write to the trial's folder."""
+    """A trial mutes the project's loggers. To time the local ones, new instances write to the trial's folder."""
 
     def __init__(self, undo: ExitStack, trainer: Any, watch: Stopwatch, folder: Path) -> None:
         self.calls, self._watch = 0, watch
@@ -71,9 +71,9 @@ class Loggers:
         self.unmeasured = [kind.__name__ for kind in kinds if kind not in local and kind.__name__ != "DummyLogger"]
         scratch = undo.enter_context(tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True))
         with unmuted():
-            self._twins = [kind(scratch, name=str(number)) for number, kind in enumerate(kinds) if kind in local]
-            for twin in self._twins:
-                twin.experiment  # noqa: B018  # made at its first use
+            self._copies = [kind(scratch, name=str(number)) for number, kind in enumerate(kinds) if kind in local]
+            for logger in self._copies:
+                logger.experiment  # noqa: B018  # made at its first use
         trainer.loggers[0].log_metrics = self._log
 
     def _log(self, metrics: Any, step: int | None = None) -> None:
@@ -82,14 +82,14 @@ class Loggers:
             return
         self.calls += 1
         self._watch.enter(LOGGING)
-        for twin in self._twins:
-            twin.log_metrics(metrics, step)
-            twin.save()
+        for logger in self._copies:
+            logger.log_metrics(metrics, step)
+            logger.save()
         self._watch.leave()
 
 
 @dataclass
-class Saving:
+class CheckpointSchedule:
     """When a ModelCheckpoint writes. A period of 0 is never."""
 
     files: float
@@ -106,7 +106,7 @@ class Saving:
         return self.files * times
 
 
-def savings(trainer: Any) -> list[Saving]:
+def savings(trainer: Any) -> list[CheckpointSchedule]:
     """Before a trial switches the project's checkpoints off."""
     found = []
     for callback in trainer.checkpoint_callbacks:
@@ -117,7 +117,7 @@ def savings(trainer: Any) -> list[Saving]:
         files = (files if callback.save_top_k else 0) + (callback.save_last is True)
         steps, epochs, interval, at_epoch_end = internals.checkpoint_periods(callback, trainer)
         seconds = interval.total_seconds() if interval else 0
-        found.append(Saving(files, steps, epochs, seconds, not at_epoch_end, callback.save_weights_only))
+        found.append(CheckpointSchedule(files, steps, epochs, seconds, not at_epoch_end, callback.save_weights_only))
     return found
 
 

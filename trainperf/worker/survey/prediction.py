@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from trainperf.measure.stopwatch import Stretch, seconds_by_owner
+from trainperf.measure.stopwatch import Laps, seconds_by_owner
 from trainperf.records.whole_run import Counts, Pace
 from trainperf.worker.survey.epochs import Epoch
-from trainperf.worker.survey.overhead import Saving
+from trainperf.worker.survey.overhead import CheckpointSchedule
 
 
 def paces(epochs: list[Epoch], real_batches: Sequence[float]) -> dict[str, Pace]:
@@ -29,7 +29,7 @@ def paces(epochs: list[Epoch], real_batches: Sequence[float]) -> dict[str, Pace]
     return found
 
 
-def one_off_seconds(before_training: Stretch, warmup: list[Epoch], timed: list[Epoch]) -> float:
+def one_off_seconds(before_training: Laps, warmup: list[Epoch], timed: list[Epoch]) -> float:
     """What the fit took up to the end of its warm-up, beyond what that work takes later on."""
     spent = [before_training]
     expected = 0.0
@@ -41,7 +41,9 @@ def one_off_seconds(before_training: Stretch, warmup: list[Epoch], timed: list[E
     return max(0, sum(seconds_by_owner(spent).values()) - expected)
 
 
-def counts_of(trainer: Any, steps: int, steps_per_epoch: int | None, seconds: float, saving: list[Saving]) -> Counts:
+def counts_of(
+    trainer: Any, steps: int, steps_per_epoch: int | None, seconds: float, saving: list[CheckpointSchedule]
+) -> Counts:
     """For a run of `steps` that takes about `seconds`. `steps_per_epoch` is None for a stream of unknown length."""
     whole_epochs, rest = divmod(steps, steps_per_epoch) if steps_per_epoch else (0, steps)
     epochs, interval = whole_epochs + bool(rest), trainer.val_check_batch
@@ -59,10 +61,10 @@ def counts_of(trainer: Any, steps: int, steps_per_epoch: int | None, seconds: fl
     return Counts(steps=steps, epochs=epochs, validations=int(validations), checkpoints=checkpoints, is_known=True)
 
 
-def _validation_of(epoch: Epoch) -> Iterable[Stretch]:
+def _validation_of(epoch: Epoch) -> Iterable[Laps]:
     return [*(batch for batches in epoch.batches.values() for batch in batches), *epoch.validation_end]
 
 
-def _mean(stretches: list[Stretch]) -> dict[str, float]:
-    totals = seconds_by_owner(stretches)
-    return defaultdict(float, {owner: seconds / len(stretches) for owner, seconds in totals.items()})
+def _mean(lap_lists: list[Laps]) -> dict[str, float]:
+    totals = seconds_by_owner(lap_lists)
+    return defaultdict(float, {owner: seconds / len(lap_lists) for owner, seconds in totals.items()})

@@ -11,7 +11,7 @@ from trainperf.records.equivalence import NOT_CHECKED, Equivalence
 from trainperf.records.trial import Result
 from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.scratch import writing_to_scratch
-from trainperf.worker.equivalence.sides import Watcher, make_harmless
+from trainperf.worker.equivalence.short_fits import FitObserver, disable_saving_and_end_hooks
 from trainperf.worker.equivalence.verdict import check_equivalence
 from trainperf.worker.recorder import rounded
 
@@ -23,7 +23,7 @@ def check(worker: Worker) -> None:
     """A few real steps first show what the settings come to here, and what a step costs."""
     workload, times = worker.build(), [pauses.clock()]
     trainer = workload.trainer
-    worker.attach_for_training(workload, []).goes_on_past_checkpoint = True
+    worker.attach_for_training(workload, []).extends_past_checkpoint = True
     monitor = trainer.trainperf.monitor
 
     def stop() -> None:
@@ -33,8 +33,8 @@ def check(worker: Worker) -> None:
 
     monitor.on_step.append(stop)
     with ExitStack() as undo, writing_to_scratch(), suppress(Done):
-        make_harmless(undo, trainer)
-        trainer.callbacks.insert(0, Watcher())
+        disable_saving_and_end_hooks(undo, trainer)
+        trainer.callbacks.insert(0, FitObserver())
         worker.fit(workload)
     result = worker.result("ok")
     result.metrics = {}  # so few steps measure nothing

@@ -19,10 +19,10 @@ from trainperf.data.loader.costs import input_pipeline
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning.attach import attach
 from trainperf.integrations.lightning.rehearsal import Done, rehearse, side_trainer
-from trainperf.measure.audit import MODULE_SCOPE, Audit, misaligned, module_scopes, scope
+from trainperf.measure.audit import MODULE_SCOPE, OperatorAudit, misaligned, module_scopes, scope
 from trainperf.measure.flops import bandwidth
 from trainperf.measure.memory import MB, device_peak, is_out_of_memory
-from trainperf.measure.operators import Roof, add_profile
+from trainperf.measure.operators import Roofline, add_profile
 from trainperf.records.evidence import Evidence, LayerLayout
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import EVIDENCE_FILE, TRACE_FILE
@@ -30,7 +30,7 @@ from trainperf.settings import Settings
 from trainperf.techniques.precision import best_precision
 from trainperf.worker.context import Worker
 from trainperf.worker.recorder import rounded
-from trainperf.worker.tasks.phases import SECONDS, Experiments
+from trainperf.worker.tasks.phases import SECONDS, StepBreakdown
 from trainperf.worker.tasks.train import peak_rate
 
 _OUR_PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
@@ -62,18 +62,18 @@ def diagnose(worker: Worker, inspects: bool = True) -> None:
         report(*([_not_inspected("the budget or the memory ran out first")] if inspects else []))
 
     seconds = min(SECONDS, (worker.trial.seconds or math.inf) / 4)
-    experiments = Experiments(trainer, seconds, looks_for_leaks=inspects, publish=publish, evidence=evidence)
+    breakdown = StepBreakdown(trainer, seconds, looks_for_leaks=inspects, publish=publish, evidence=evidence)
     worker.log.write(phase="timing the step")
     with contextlib.ExitStack() as undo, contextlib.suppress(Done):
-        experiments.install(undo)
+        breakdown.install(undo)
         worker.fit(workload)
-    if not experiments.finished:
+    if not breakdown.finished:
         raise Unsupported("The module stopped the training before it could be measured.")
     publish()
     if worker.rank:
         return
     if isinstance(monitor.loaders.train, DataLoader):
-        with contextlib.suppress(Exception):  # such as a data set whose keys are no positions
+        with contextlib.suppress(Exception):  # such as a dataset whose keys are no positions
             evidence.pipeline = input_pipeline(monitor.loaders.train)
         write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
     if not inspects:
@@ -94,12 +94,12 @@ def _not_inspected(reason: str) -> Note:
 def _inspect_what_fits(worker: Worker, run: Any, evidence: Evidence) -> None:
     """Unsharded and without recomputation, a step needs more memory than the run's did. So its batch may be halved."""
     ran, device = run.trainperf.ledger.applied, run.strategy.root_device
-    roof = Roof(peak_rate(run), bandwidth(device))
-    evidence.peak_flops, evidence.bandwidth = roof.flops, roof.bandwidth
+    roofline = Roofline(peak_rate(run), bandwidth(device))
+    evidence.peak_flops, evidence.bandwidth = roofline.flops, roofline.bandwidth
     batch = ran.micro_batch_size if run.trainperf.monitor.loaders.resizes else None
     while True:
         try:
-            return _inspect(worker, run, roof, evidence, batch)
+            return _inspect(worker, run, roofline, evidence, batch)
         except (RuntimeError, MemoryError) as error:
             batch = (batch or ran.micro_batch_size or 0) // 2
             if not is_out_of_memory(error) or not batch:
@@ -107,7 +107,7 @@ def _inspect_what_fits(worker: Worker, run: Any, evidence: Evidence) -> None:
         gc.collect()  # only now has the error let go of the step's tensors
 
 
-def _inspect(worker: Worker, run: Any, roof: Roof, evidence: Evidence, batch: int | None) -> None:
+def _inspect(worker: Worker, run: Any, roofline: Roofline, evidence: Evidence, batch: int | None) -> None:
     """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
     ran, device = run.trainperf.ledger.applied, run.strategy.root_device
     is_ours = ran.precision in _OUR_PRECISIONS
@@ -125,7 +125,7 @@ def _inspect(worker: Worker, run: Any, roof: Roof, evidence: Evidence, batch: in
     )
     audit, profile, samples, model = _watch(worker, settings, arguments, profiled=True)
     profile.export_chrome_trace(str(worker.folder / TRACE_FILE))
-    add_profile(evidence, list(profile.events()), audit, roof, device.type == "cuda")
+    add_profile(evidence, list(profile.events()), audit, roofline, device.type == "cuda")
     evidence.layouts, evidence.syncs, evidence.misaligned = _layouts(audit), dict(audit.syncs), misaligned(model)
     evidence.profiled_samples = samples
     evidence.flops_per_sample = sum(flops for flops, _ in audit.operators.values()) / max(1, samples)
@@ -137,22 +137,22 @@ def _inspect(worker: Worker, run: Any, roof: Roof, evidence: Evidence, batch: in
             evidence.channels_last_breaks = str(refusal)
 
 
-def _layouts(audit: Audit) -> list[LayerLayout]:
+def _layouts(audit: OperatorAudit) -> list[LayerLayout]:
     return list(map(LayerLayout.from_json, audit.layouts))
 
 
 def _watch(
     worker: Worker, settings: Settings, arguments: dict[str, Any], profiled: bool = False
-) -> tuple[Audit, Any, int, torch.nn.Module]:
+) -> tuple[OperatorAudit, Any, int, torch.nn.Module]:
     """One step under the audit. If `profiled`: a step to warm up, one under the audit and one under the profiler."""
     workload, watching = worker.build(), contextlib.ExitStack()
     audited_step, steps = (1, 3) if profiled else (0, 1)
-    audits: list[Audit] = []
+    audits: list[OperatorAudit] = []
     profile = torch.profiler.profile(record_shapes=True)
 
     def start(trainer: Any, module: torch.nn.Module, *_: Any) -> None:
         if side.trainperf.monitor.steps == audited_step:
-            audits.append(Audit(module))
+            audits.append(OperatorAudit(module))
             watching.enter_context(audits[0].watching())
         elif audits:
             watching.enter_context(profile)

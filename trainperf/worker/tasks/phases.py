@@ -36,7 +36,7 @@ _GROWTH_STEPS = 4
 _PADDING_STEPS = 16
 
 
-class Phases:
+class PhaseTimer:
     """A stopwatch for nested phases. Each moment belongs to the innermost one, so they add up to the wall time."""
 
     def __init__(self, device: torch.device) -> None:
@@ -55,7 +55,7 @@ class Phases:
         totals, self.totals = self.totals, defaultdict(float)
         return totals
 
-    def apart(self, work: Callable[..., Any], *args: Any) -> Any:
+    def untimed(self, work: Callable[..., Any], *args: Any) -> Any:
         """For our own work, which belongs to no phase."""
         self.flush()
         result = work(*args)
@@ -74,8 +74,8 @@ class Phases:
 
 
 @dataclass
-class Experiments:
-    """Drives one endless fit through its stages, a step at a time. What it measured ends up in `evidence`."""
+class StepBreakdown:
+    """Takes one endless fit through the stages of measuring, a step at a time. The results go to `evidence`."""
 
     trainer: Any
     seconds: float = SECONDS  # for timing the step as it is. The other stages take as long again
@@ -84,15 +84,15 @@ class Experiments:
     publish: Callable[[], None] = lambda: None
     evidence: Evidence = field(default_factory=Evidence)
     finished: bool = False
-    replaying: bool = False
+    repeats_batch: bool = False
     syncing: bool = True
-    sources: list["_Replayable"] = field(default_factory=list)
+    sources: list["_RepeatingLoader"] = field(default_factory=list)
     _paddings: list[float] = field(default_factory=list)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         trainer, strategy = self.trainer, self.trainer.strategy
-        self.phases, self.monitor = Phases(strategy.root_device), trainer.trainperf.monitor
-        within, script = self.phases.within, self._script()
+        self.phases, self.monitor = PhaseTimer(strategy.root_device), trainer.trainperf.monitor
+        within, stages = self.phases.within, self._stages()
         for method, phase in (("batch_to_device", "copy"), ("training_step", "forward"), ("backward", "backward")):
             wrap(undo, strategy, method)(lambda original, *a, phase=phase, **k: within(phase, original, *a, **k))
 
@@ -110,12 +110,12 @@ class Experiments:
         def look_at_batch(trainer: Any, module: Any, batch: Any, *_: Any) -> None:
             if self.monitor.steps < _PADDING_STEPS:
                 with contextlib.suppress(Exception):  # a batch that cannot be read has no mask
-                    self.phases.apart(self._note_padding, batch)
+                    self.phases.untimed(self._note_padding, batch)
 
         trainer.callbacks.append(LambdaCallback(on_train_batch_start=look_at_batch))
 
         def advance() -> None:
-            if next(script, Done) is Done:
+            if next(stages, Done) is Done:
                 raise Done
 
         self.monitor.on_step.append(advance)
@@ -131,7 +131,7 @@ class Experiments:
             prepared = original(loader, stage, *args)
             if stage != "train":
                 return prepared
-            self.sources.append(_Replayable(self, prepared))
+            self.sources.append(_RepeatingLoader(self, prepared))
             return self.sources[-1]
 
         # The backward passes of all micro-batches but the last go straight to the plugin.
@@ -144,8 +144,8 @@ class Experiments:
             nonlocal latest
             if loaders.arrival.share:
                 latest = loaders.arrival
-            if self.replaying and latest.share:
-                loaders.arrival = Arrival(batch, latest.share, self.phases.apart(with_tensors_copied, latest.parts))
+            if self.repeats_batch and latest.share:
+                loaders.arrival = Arrival(batch, latest.share, self.phases.untimed(with_tensors_copied, latest.parts))
             return original(batch)
 
     def _steps(self, count: int) -> Generator[None, None, dict[str, float]]:
@@ -154,7 +154,7 @@ class Experiments:
         yield from itertools.repeat(None, count)
         return {name: 1000 * seconds / count for name, seconds in self.phases.take().items()}
 
-    def _script(self) -> Iterator[None]:
+    def _stages(self) -> Iterator[None]:
         monitor, evidence, device = self.monitor, self.evidence, self.trainer.strategy.root_device
         yield from self._steps(2)  # to the end of the monitor's probe
         step_ms = sum((yield from self._steps(1)).values())
@@ -176,12 +176,12 @@ class Experiments:
         evidence.recompiles = compilations() - compiled
         evidence.host_growth = min(b - a for a, b in itertools.pairwise(resident)) / per_block
         evidence.steps = steps
-        # Until the experiments say better.
+        # Estimates, until the experiments below replace them.
         evidence.loader_ms, evidence.loader_cpu = evidence.phases["input"], 1.0
         evidence.replayed_ms = sum(evidence.phases.values()) - evidence.loader_ms
         self.publish()
 
-        self.replaying = True
+        self.repeats_batch = True
         yield from self._steps(2)  # Lightning has fetched one batch ahead, and the workers are filling their queues
         evidence.replayed_ms = sum((yield from self._steps(max(2, count // 2))).values())
         if self.trainer.world_size > 1:
@@ -213,7 +213,7 @@ class Experiments:
 
     def _loader_alone(self, count: int) -> tuple[float, float]:
         """Milliseconds for one step's batches, and the share of that in which a loading process was computing."""
-        rank, pieces = psutil.Process(), self.trainer.accumulate_grad_batches
+        rank, accumulated = psutil.Process(), self.trainer.accumulate_grad_batches
 
         def cpu_seconds() -> float:
             # On a busy machine a process also queues for a core, which is no wait that more workers could hide.
@@ -222,24 +222,24 @@ class Experiments:
         # A project that reloads its loaders has left earlier ones in the list.
         in_use = self.sources[-len(training_loaders(self.trainer)) :]
         batches = zip(*(source.batches for source in in_use), strict=True)
-        for _ in range(self.monitor.loaders.in_flight * pieces):
+        for _ in range(self.monitor.loaders.in_flight * accumulated):
             next(batches)
         start, used = pauses.clock(), cpu_seconds()
-        for _ in range(count * pieces):
+        for _ in range(count * accumulated):
             next(batches)
         seconds = pauses.clock() - start
         loading_processes = self.trainer.trainperf.ledger.applied.workers or 1
         return 1000 * seconds / count, (cpu_seconds() - used) / seconds / loading_processes
 
 
-class _Replayable:
-    """Stands in for a training loader, and gives its next batch, or while replaying the same one.
+class _RepeatingLoader:
+    """Stands in for a training loader, and gives its next batch, or the same one again and again.
 
     It never runs out, so Lightning ends each epoch by its length, and experiments can read from it in between.
     """
 
-    def __init__(self, experiments: Experiments, loader: Any) -> None:
-        self._experiments, self._loader = experiments, loader
+    def __init__(self, breakdown: StepBreakdown, loader: Any) -> None:
+        self._breakdown, self._loader = breakdown, loader
         self.batches = self._epochs()
         self._replayed: Any = None
 
@@ -253,14 +253,16 @@ class _Replayable:
                 raise Unsupported("The training loader gives no batch, or cannot be read a second time.")
 
     def __iter__(self) -> Iterator[Any]:
-        phases = self._experiments.phases
+        phases = self._breakdown.phases
         while True:
-            if not self._experiments.replaying:
+            if not self._breakdown.repeats_batch:
                 yield phases.within("input", next, self.batches)
                 continue
             if self._replayed is None:
                 self._replayed = next(self.batches)
-            yield phases.apart(with_tensors_copied, self._replayed)  # a step may change its batch, as graph networks do
+            yield phases.untimed(
+                with_tensors_copied, self._replayed
+            )  # a step may change its batch, as graph networks do
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -24,7 +24,7 @@ _WARMUP_STEPS, _STOPWATCH_SECONDS = 5, 1.5
 
 
 def prove(worker: Worker) -> None:
-    """Train under the settings, save as `run` does, and set what was saved against plain Lightning's weights."""
+    """Train under the settings, save as `run` does, and compare what was saved with plain Lightning's weights."""
     workload, spy, path = worker.build(), Spy(worker.trial.settings), worker.folder / "last.ckpt"
     worker.attach_for_training(workload, [spy])
     worker.fit(workload)

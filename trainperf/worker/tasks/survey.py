@@ -32,7 +32,7 @@ def survey(worker: Worker, saves: bool = True) -> None:
     trainer = worker.attach_for_timing(workload, validates=True)
     monitor, short = trainer.trainperf.monitor, ShortEpochs(trainer, worker.trial.seconds or _SECONDS)
     hooks: dict[str, Hook] = {}
-    saving: list[overhead.Saving] = []
+    saving: list[overhead.CheckpointSchedule] = []
     samples_before, whole_run = 0, None
 
     def start(*_: Any) -> None:  # only now are the module's own callbacks there
@@ -75,7 +75,7 @@ def _predict(
     short: ShortEpochs,
     hooks: dict[str, Hook],
     loggers: overhead.Loggers,
-    saving: list[overhead.Saving],
+    saving: list[overhead.CheckpointSchedule],
     start_s: float,
 ) -> WholeRun:
     trainer, epochs = worker.trainer, [*short.warmup, *short.timed]

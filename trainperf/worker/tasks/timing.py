@@ -11,9 +11,10 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf._utils import pauses
+from trainperf._utils.tree import tensors_in
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning.rehearsal import Done
-from trainperf.measure.batches import count_samples, tensors_in
+from trainperf.measure.batches import count_samples
 from trainperf.measure.clock import compilations
 from trainperf.measure.completion import QueueTicker, ticker_for
 from trainperf.measure.flops import synchronize
@@ -39,8 +40,8 @@ _TOLERATED_GAIN = 0.005
 _LOADER_SHARE = 0.5
 
 
-class _Steps:
-    """Ticks for each step, and tells the supervisor once the warm-up is over."""
+class _StepReporter:
+    """Logs each step, and tells the supervisor once the warm-up is over."""
 
     # From the start of the fit to its first batch: no less than one loader worker needs for a batch.
     first_batch_seconds = math.inf
@@ -80,8 +81,8 @@ class _Steps:
         stop_compiling()
         if queues:
             ask_to_drain(self.folder)  # at the next step, which the supervisor waits for
-        manner = {"settle": settle, "stride": self.workers, "queues": queues} if settles else {"turn": turn}
-        self.log.write(ready=manner)
+        timing = {"settle": settle, "stride": self.workers, "queues": queues} if settles else {"turn": turn}
+        self.log.write(ready=timing)
 
 
 def pilot(worker: Worker) -> None:
@@ -157,7 +158,7 @@ def timed(worker: Worker, epoch_starts: bool = True) -> None:
         applied = trainer.trainperf.ledger.applied
         # DALI's threads work on one batch together; torch's workers each make their own.
         workers = (applied.workers or 0) if applied.loader == "torch" else 0
-        steps = _Steps(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
+        steps = _StepReporter(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
         monitor.on_step[:] = [end_step] if worker.rank == 0 else []
 
     hooks = {"on_train_start": start, "on_train_epoch_start": start_epoch, "on_train_batch_start": receive_batch}
@@ -166,12 +167,12 @@ def timed(worker: Worker, epoch_starts: bool = True) -> None:
     raise Unsupported("The training data ran out for good after a few steps, so it cannot be timed.")
 
 
-class _Replay(Callback):
+class _ModelCalls(Callback):
     """Notes the model's calls in the first validation step, to repeat them without loading data or scoring."""
 
-    def __init__(self, then: Callable[["_Replay"], None]) -> None:
+    def __init__(self, then: Callable[["_ModelCalls"], None]) -> None:
         self.then = then
-        self.calls: list[tuple[torch.nn.Module, Any, Any]] = []
+        self.recorded: list[tuple[torch.nn.Module, Any, Any]] = []
         self.hooks: list[Any] = []
         self.samples = self.depth = 0
 
@@ -188,7 +189,7 @@ class _Replay(Callback):
     @torch.compiler.disable
     def _enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if not self.depth:
-            self.calls.append((module, args, kwargs))
+            self.recorded.append((module, args, kwargs))
         self.depth += 1
 
     @torch.compiler.disable
@@ -200,21 +201,21 @@ class _Replay(Callback):
             self.hooks.pop().remove()
 
     def on_validation_end(self, trainer: Any, module: LightningModule) -> None:
-        if self.calls and self.samples:
+        if self.recorded and self.samples:
             self.then(self)
 
     def __call__(self) -> None:
         with self.trainer.precision_plugin.val_step_context():
-            for module, args, kwargs in self.calls:
+            for module, args, kwargs in self.recorded:
                 module(*args, **kwargs)
         synchronize(self.trainer.strategy.root_device)
 
 
-def _validate(worker: Worker, then: Callable[[_Replay], None], batches: int | None = None) -> None:
+def _validate(worker: Worker, then: Callable[[_ModelCalls], None], batches: int | None = None) -> None:
     if worker.ranks > 1:
         raise Unsupported("mode=inference times one device. Use devices=1.")
-    workload, replay = worker.build(), _Replay(then)
-    trainer = worker.attach(workload, [replay])
+    workload, calls = worker.build(), _ModelCalls(then)
+    trainer = worker.attach(workload, [calls])
     trainer.limit_val_batches = batches or trainer.limit_val_batches
     data = workload.data
     if "train_dataloaders" in data or "val_dataloaders" in data:
@@ -225,27 +226,27 @@ def _validate(worker: Worker, then: Callable[[_Replay], None], batches: int | No
         if has_data:
             ckpt_path = None if worker.trial.options.checkpoint else workload.ckpt_path
             trainer.validate(workload.module, **data, ckpt_path=ckpt_path, verbose=False)
-    if not replay.calls or not replay.samples:
+    if not calls.recorded or not calls.samples:
         raise Unsupported("mode=inference needs validation data, and a validation_step that calls the model.")
 
 
 def inference_pilot(worker: Worker) -> None:
     figures = {}
 
-    def measure(replay: _Replay) -> None:
-        device = replay.trainer.strategy.root_device
-        replay()
+    def measure(calls: _ModelCalls) -> None:
+        device = calls.trainer.strategy.root_device
+        calls()
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        weights = state_bytes(replay.trainer.lightning_module, [], device)["weights"]
-        inputs = tensor_bytes(tensors_in([call[1:] for call in replay.calls]), device)
+        weights = state_bytes(calls.trainer.lightning_module, [], device)["weights"]
+        inputs = tensor_bytes(tensors_in([call[1:] for call in calls.recorded]), device)
         trace = StepTrace(device)
-        replay()
+        calls()
         trace.stop()
         peak = device_peak(device) or weights + inputs + trace.allocations()[0]
         sizes = {"peak": peak, "weights": weights, "host": host_bytes(also=[worker.server])}
         figures.update({f"memory/{name}_mb": size / MB for name, size in sizes.items()})
-        replay.trainer.trainperf.ledger.record(batch_size=replay.samples)
+        calls.trainer.trainperf.ledger.record(batch_size=calls.samples)
 
     _validate(worker, measure)
     result = worker.result("ok", metrics=rounded(figures))
@@ -260,10 +261,10 @@ def inference_pilot(worker: Worker) -> None:
 
 
 def inference_timed(worker: Worker) -> None:
-    def repeat(replay: _Replay) -> None:
-        steps = _Steps(worker, replay.trainer.strategy.root_device)
+    def repeat(calls: _ModelCalls) -> None:
+        steps = _StepReporter(worker, calls.trainer.strategy.root_device)
         for step in itertools.count():
-            replay()
-            steps.done(step * replay.samples)
+            calls()
+            steps.done(step * calls.samples)
 
     _validate(worker, repeat, batches=1)

@@ -40,12 +40,12 @@ def train(worker: Worker) -> None:
     elif options.checkpoint and _has_optimizer(options.checkpoint):
         start = Path(options.checkpoint)
     else:
-        length.goes_on_past_checkpoint = True
+        length.extends_past_checkpoint = True
     worker.fit(workload, start)
 
     result = _result(worker, workload)
     if was_interrupted and start != resume_file:
-        result.notes.append("Its checkpoint does not load with weights_only, so it started afresh.")
+        result.notes.append("Its checkpoint does not load with weights_only, so it started from the beginning.")
     if options.save != "none":
         _save(result, worker)
     flops_per_sample = add_check(result, worker) if options.check else 0

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from trainperf._utils import torch_internals
+from trainperf._utils.no_randomness import DisableRandomness, is_plain
 from trainperf._utils.patch import override
 from trainperf._utils.rng import global_random_state
 from trainperf._utils.snapshot import Snapshot
 from trainperf._utils.snapshot_entries import same
 from trainperf.integrations.lightning.splitting.reports import Report
 from trainperf.integrations.lightning.splitting.terms import WHOLE_LOSS, Kind, ScalarValues, Term, read_terms
-from trainperf.measure.steady import Steady, is_plain
 
 # An averaged copy of a model is no larger than the model. What is far larger is a frozen backbone, too costly to copy.
 _MAX_FROZEN_SHARE = 2
@@ -127,7 +127,7 @@ def _observe(module: Any, step: Callable[[Any], Any], batch: Any, samples: int, 
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         if module.device.type == "cuda":  # two samples may be more than a micro-batch
             undo.enter_context(torch.autograd.graph.save_on_cpu())
-        steady, scalars = undo.enter_context(Steady()), undo.enter_context(ScalarValues())
+        steady, scalars = undo.enter_context(DisableRandomness()), undo.enter_context(ScalarValues())
         report.output = step(batch)
     loss = report.output.get("loss") if isinstance(report.output, Mapping) else report.output
     if not torch.is_tensor(loss) or loss.grad_fn is None:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from trainperf._utils.snapshot_entries import same
+from trainperf._utils.tree import children, with_children
 from trainperf.data.loader.tap import Arrival
 from trainperf.data.spans import Span
 from trainperf.errors import Unsupported
-from trainperf.techniques.members import members_of, with_members
 
 # The way to a member of a batch, and the dimension along which its samples lie; None if all samples share it.
 Path = tuple[Any, ...]
@@ -59,8 +59,12 @@ def with_tensors_copied(batch: Any, depth: int = _MAX_DEPTH) -> Any:
         return batch.clone() if not batch.requires_grad else batch.detach().clone().requires_grad_()
     if callable(batch) and hasattr(batch, "clone"):  # as graph batches are; other callables hold no samples
         return batch.clone()
-    members = members_of(batch) if depth else {}
-    return with_members(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
+    members = _members(batch) if depth else {}
+    return with_children(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
+
+
+def _members(node: Any) -> dict[Any, Any]:
+    return {} if callable(node) else children(node)  # a batch of graphs is callable, and slicing would corrupt it
 
 
 def _find_dims(whole: Any, samples: int, part: Any, fewer: int, dims: SampleDims, path: Path) -> bool:
@@ -78,7 +82,7 @@ def _find_dims(whole: Any, samples: int, part: Any, fewer: int, dims: SampleDims
         dims[path] = 0 if (len(whole), len(part)) == (samples, fewer) else None
         if dims[path] == 0:
             return True
-    members, others = members_of(whole), members_of(part)
+    members, others = _members(whole), _members(part)
     if not members:
         return not isinstance(whole, int | float) or whole == part
     return members.keys() == others.keys() and all(
@@ -97,8 +101,8 @@ def _slice(node: Any, samples: int, span: Span, dims: SampleDims, path: Path) ->
         return piece.contiguous() if dim and isinstance(piece, torch.Tensor) else piece
     if isinstance(node, list | tuple) and dim == 0 and len(node) == samples:
         return node[slice(*span)]
-    members = members_of(node) if len(path) < _MAX_DEPTH else {}
-    return with_members(
+    members = _members(node) if len(path) < _MAX_DEPTH else {}
+    return with_children(
         node, {key: _slice(member, samples, span, dims, (*path, key)) for key, member in members.items()}
     )
 
@@ -118,4 +122,4 @@ def _holds_samples(node: Any, samples: int, depth: int = _MAX_DEPTH) -> bool:
         return node.shape[:1] == (samples,)
     if isinstance(node, list | tuple) and len(node) == samples:
         return True
-    return depth > 0 and any(_holds_samples(member, samples, depth - 1) for member in members_of(node).values())
+    return depth > 0 and any(_holds_samples(member, samples, depth - 1) for member in _members(node).values())

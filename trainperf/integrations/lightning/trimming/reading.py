@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from trainperf._utils import torch_internals
+from trainperf._utils.no_randomness import DisableRandomness
 from trainperf._utils.patch import override
 from trainperf._utils.rng import global_random_state
 from trainperf._utils.snapshot import Snapshot
 from trainperf.integrations.lightning.splitting.pieces import with_tensors_copied
 from trainperf.integrations.lightning.splitting.reports import Report
-from trainperf.measure.steady import Steady
 
 Values = dict[str, torch.Tensor]
 _GRADIENT_ELEMENTS = 4096
@@ -48,7 +48,7 @@ def read_step(module: Any, step: Callable[[Any], Any], batch: Any, training: boo
         with contextlib.ExitStack() as running:
             running.callback(override(module, "log", report.logger(module.log)))
             if training:
-                running.enter_context(Steady())  # dropout's masks follow the shape
+                running.enter_context(DisableRandomness())  # dropout's masks follow the shape
             else:
                 _watch_last_layer(running, module, reading)
             output = step(with_tensors_copied(batch))

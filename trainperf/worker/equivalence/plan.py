@@ -11,13 +11,11 @@ from trainperf.data.loader.rebuild import shards_itself
 from trainperf.integrations.lightning.placement import Placement
 from trainperf.measure.memory import MB
 from trainperf.records import metrics
-from trainperf.settings import Settings
+from trainperf.settings import INPUT_KEYS, Settings
 
-# These choose memory, threads or hardware for the same operations. Every side has the run's accelerator.
+# These choose memory, threads or hardware for the same operations. Every short fit has the run's accelerator.
 _INERT = ("allocator", "threads", "cudnn_benchmark", "accelerator")
-# Recorded samples pass these by, so only the check of the data sees them.
-INPUT = ("loader", "workers", "prefetch", "cache", "pin_memory", "persistent_workers", "transforms")
-RANKS = ("devices", "num_nodes", "tensor_parallel")
+RANK_KEYS = ("devices", "num_nodes", "tensor_parallel")
 # Any other setting may draw other dropout masks, and be right.
 KEEP_RANDOMNESS = ("checkpointing", "fused_optimizer", "batch_size")
 _SLOW_STEP_MS = 500
@@ -27,7 +25,7 @@ _SAVINGS = {"checkpointing": 4, "precision": 2}
 
 
 @dataclass(frozen=True)
-class Scope:
+class CheckPlan:
     settings: Settings  # with `auto` settled
     suspects: tuple[str, ...]  # the keys that could change the training
     kept: dict[str, str]  # the keys that the reference has too, each with the reason
@@ -37,18 +35,19 @@ class Scope:
     accumulate: int
     adds_ranks: bool  # the settings chose the ranks
     equal_shares: bool  # the loader gives every rank as many samples
-    batch: int | None  # the global batch for every side, in place of the project's
+    batch: int | None  # the global batch for every short fit, in place of the project's
     real_batch: int | None
     real_batches: float  # in an epoch
     real_epochs: float
     planned_steps: float
-    precision: str  # the coarsest on either side
+    precision: str  # the coarsest in either fit
     epochs: int
     steps: int  # full ones in an epoch
 
     @property
     def training_suspects(self) -> tuple[str, ...]:
-        return tuple(key for key in self.suspects if key not in INPUT)
+        """Recorded samples bypass the input settings, so only the check of the data sees those."""
+        return tuple(key for key in self.suspects if key not in INPUT_KEYS)
 
     @property
     def shares(self) -> int:
@@ -60,21 +59,21 @@ class Scope:
         chosen = {key: given[key] for key in (*keys, *self.kept) if key in given}
         return Settings(**chosen).with_changes(batch_size=self.batch)
 
-    def shrunk(self) -> "Scope | None":
+    def shrunk(self) -> "CheckPlan | None":
         """With less to hold in memory: half the batch, or else a reference that saves memory as the settings do."""
         given, batch = self.settings.given(), self.batch or self.real_batch
         if batch and batch >= 4 * self.shares:
             half = batch // self.shares // 4  # of a rank's new batch
             settings = self.settings.with_changes(micro_batch_size=half if "micro_batch_size" in given else None)
             return replace(self, batch=2 * half * self.shares, settings=settings)
-        for keys in ((*RANKS, "strategy"), ("checkpointing",), ("precision",)):
+        for keys in ((*RANK_KEYS, "strategy"), ("checkpointing",), ("precision",)):
             if needed := [key for key in keys if key in self.suspects]:
                 kept = self.kept | dict.fromkeys(needed, "plain Lightning does not fit in memory without it")
                 return replace(self, kept=kept, suspects=tuple(key for key in self.suspects if key not in needed))
         return None
 
 
-def scope_of(run: Any) -> Scope:
+def plan_check(run: Any) -> CheckPlan:
     """`run` is an attached trainer that has prepared its loaders. Each rank must call this."""
     attachment = run.trainperf
     monitor, ran, world = attachment.monitor, attachment.ledger.applied, attachment.monitor.loaders.world
@@ -87,18 +86,18 @@ def scope_of(run: Any) -> Scope:
     kept = {}
     if world.is_ours and world.own_ranks > 1:
         reason = f"plain Lightning would need the project's own {world.own_ranks} ranks"
-        kept = {key: reason for key in suspects if key in (*RANKS, "strategy")}
+        kept = {key: reason for key in suspects if key in (*RANK_KEYS, "strategy")}
     batch = settings.batch_size
     if "micro_batch_size" in suspects and ran.batch_size:
         # Two micro-batches show what splitting does, and the plain step has a chance to fit.
-        two_pieces = 2 * ran.micro_batch_size * world.ranks * run.accumulate_grad_batches
-        batch = two_pieces if two_pieces < ran.batch_size else batch
+        two_micro_batches = 2 * ran.micro_batch_size * world.ranks * run.accumulate_grad_batches
+        batch = two_micro_batches if two_micro_batches < ran.batch_size else batch
     loader = monitor.loaders.train
     step_ms = world.gather(monitor.metrics.get(metrics.STEP_MS, 0))[0]
     epochs, steps = (2, 1) if step_ms > _SLOW_STEP_MS else (4, 2)
     if 0 < run.max_epochs < epochs:
         epochs, steps = run.max_epochs, steps * (epochs // run.max_epochs)
-    scope = Scope(
+    plan = CheckPlan(
         settings=settings,
         suspects=tuple(key for key in suspects if key not in kept),
         kept=kept,
@@ -117,7 +116,7 @@ def scope_of(run: Any) -> Scope:
         epochs=epochs,
         steps=steps,
     )
-    return _within_host_memory(scope, run)
+    return _within_host_memory(plan, run)
 
 
 def cache_is_slow(run: Any) -> bool:
@@ -153,16 +152,16 @@ def _coarsest(run: Any) -> str:
     return "tf32" if "tf32" in used or run.strategy.root_device.type == "cuda" else "fp32"
 
 
-def _within_host_memory(scope: Scope, run: Any) -> Scope:
-    """A host that runs out of memory kills the process, so the plain side's need is estimated beforehand."""
+def _within_host_memory(plan: CheckPlan, run: Any) -> CheckPlan:
+    """A host that runs out of memory kills the process, so the plain fit's need is estimated beforehand."""
     monitor = run.trainperf.monitor
     samples = run.trainperf.ledger.applied.micro_batch_size
-    if scope.placement.accelerator != "cpu" or not samples:
-        return scope
-    saving = math.prod(factor for key, factor in _SAVINGS.items() if key in scope.suspects)
+    if plan.placement.accelerator != "cpu" or not samples:
+        return plan
+    saving = math.prod(factor for key, factor in _SAVINGS.items() if key in plan.suspects)
     per_sample = saving * monitor.metrics.get(metrics.ACTIVATIONS_MB, 0) * MB / samples
     free = min(machine.free_memory(), monitor.memory_budget or math.inf)
     most = min(monitor.from_all_ranks(free / per_sample if per_sample else math.inf)) * run.accumulate_grad_batches
-    while (scope.batch or scope.real_batch or 0) > max(most, 4 * scope.shares - 1):
-        scope = scope.shrunk() or scope
-    return scope
+    while (plan.batch or plan.real_batch or 0) > max(most, 4 * plan.shares - 1):
+        plan = plan.shrunk() or plan
+    return plan

@@ -1,4 +1,4 @@
-"""How the ranks go through the check together."""
+"""Keep the ranks in step during the check, also when a short fit fails on only one of them."""
 
 import contextlib
 import datetime
@@ -13,12 +13,12 @@ import torch.distributed as dist
 from trainperf.measure.memory import is_out_of_memory
 
 Value = TypeVar("Value")
-# How long a rank waits for the others at the end of a side that they ran together.
-_PATIENCE = datetime.timedelta(seconds=60)
+# How long a rank waits for the others at the end of a fit on all ranks.
+_TIMEOUT = datetime.timedelta(seconds=60)
 
 
-class SideFailed(Exception):
-    """Raised on every rank when a side raised on any."""
+class FitFailed(Exception):
+    """Raised on every rank when a short fit raised on any."""
 
     def __init__(self, text: str, out_of_memory: bool = False) -> None:
         super().__init__(text)
@@ -27,15 +27,15 @@ class SideFailed(Exception):
 
 def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())[:200].rstrip(".")
-    return text if isinstance(error, SideFailed) else f"{type(error).__name__}: {text}"
+    return text if isinstance(error, FitFailed) else f"{type(error).__name__}: {text}"
 
 
-class Peers:
+class RankGroup:
     """Every rank makes the same calls and gets the same answers, so that all of them decide alike."""
 
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
-        # A group of its own: a side that fails on one rank may leave the others within a collective of the default.
+        # A group of its own: a fit that fails on one rank may leave the others within a collective of the default.
         self._group: Any = dist.new_group(backend="gloo") if ranks > 1 else None
 
     def gather(self, value: Value) -> list[Value]:
@@ -44,32 +44,35 @@ class Peers:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def from_first(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         box = [value]
         if self.ranks > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
 
-    def run(self, side: Callable[[], Value], together: bool) -> Value | None:
-        """Run a side on every rank, or on the first as if it were the only one. The others then get None."""
+    def run(self, fit: Callable[[], Value], on_all_ranks: bool) -> Value | None:
+        """HookCall `fit` on every rank, or on the first as if it were the only one. The others then get None."""
         value, failure = None, None
         try:
-            if together:
-                value = side()
+            if on_all_ranks:
+                value = fit()
             elif self.rank == 0:
-                with self.apart(), mock.patch.dict(os.environ, {"WORLD_SIZE": "1"} if self.ranks > 1 else {}):
-                    value = side()
+                with (
+                    self.without_process_group(),
+                    mock.patch.dict(os.environ, {"WORLD_SIZE": "1"} if self.ranks > 1 else {}),
+                ):
+                    value = fit()
         except (Exception, SystemExit) as error:
             traceback.print_exc()  # into the trial's log
             failure = describe(error), is_out_of_memory(error)
-        if together and self.ranks > 1:
-            dist.monitored_barrier(self._group, _PATIENCE)
+        if on_all_ranks and self.ranks > 1:
+            dist.monitored_barrier(self._group, _TIMEOUT)
         if failures := [each for each in self.gather(failure) if each]:
-            raise SideFailed(*failures[0])
+            raise FitFailed(*failures[0])
         return value
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
+    def without_process_group(self) -> Iterator[None]:
         """Without a default group, torchmetrics and the project's own collectives behave as on one device."""
         group: Any = dist.group
         world = group.WORLD

@@ -20,8 +20,8 @@ from trainperf.integrations.lightning.placement import Placement, place
 from trainperf.integrations.lightning.rehearsal import Done, quiet
 from trainperf.settings import Settings
 from trainperf.worker.context import Worker
-from trainperf.worker.equivalence.peers import Peers
-from trainperf.worker.equivalence.scope import RANKS, Scope
+from trainperf.worker.equivalence.plan import RANK_KEYS, CheckPlan
+from trainperf.worker.equivalence.rank_group import RankGroup
 from trainperf.worker.equivalence.scratch import writing_to_scratch
 from trainperf.worker.muted_trainer import quieten
 
@@ -30,8 +30,8 @@ _UNWANTED = ["Checkpoint", "EarlyStopping", "ProgressBar", "ModelSummary", "Time
 _UNWANTED += ["BatchSizeFinder", "LearningRateFinder"]
 
 
-class Watcher(Callback):
-    """What one side is run for. It comes before the project's callbacks."""
+class FitObserver(Callback):
+    """Observes one short fit. It comes before the project's callbacks."""
 
     def prepare(self, undo: ExitStack, trainer: Any, module: Any) -> None:
         """Called before the fit. `undo` closes after it."""
@@ -44,7 +44,7 @@ class Watcher(Callback):
         _drop_callbacks(trainer)  # again, for those from `configure_callbacks`
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """Every side ends in an exception, which the project must not report as a failure of its own."""
+        """Every short fit ends in an exception, which the project must not report as a failure of its own."""
         trainer.callbacks.clear()
         trainer.datamodule = None
         to_host = pl_module.cpu
@@ -57,60 +57,60 @@ class Watcher(Callback):
 
 
 @dataclass
-class Sides:
+class ShortFits:
     worker: Worker
-    peers: Peers
-    scope: Scope
+    group: RankGroup
+    plan: CheckPlan
 
-    def is_together(self, keys: Collection[str]) -> bool:
-        """Whether a side with these settings runs on all ranks."""
-        return not self.scope.adds_ranks or any(key in RANKS for key in (*keys, *self.scope.kept))
+    def uses_all_ranks(self, keys: Collection[str]) -> bool:
+        """Whether a fit with these settings runs on all ranks."""
+        return not self.plan.adds_ranks or any(key in RANK_KEYS for key in (*keys, *self.plan.kept))
 
-    def run(self, keys: Collection[str], watcher: Watcher, settings: Settings | None = None) -> None:
-        """With no keys, nothing is attached. Each rank must call this. It raises SideFailed on all or on none."""
-        chosen = settings or self.scope.settings_with(keys)
+    def run(self, keys: Collection[str], observer: FitObserver, settings: Settings | None = None) -> None:
+        """With no keys, nothing is attached. Each rank must call this. It raises FitFailed on all or on none."""
+        chosen = settings or self.plan.settings_with(keys)
         try:
-            self.peers.run(lambda: self._fit(keys, chosen, watcher), self.is_together(keys))
+            self.group.run(lambda: self._fit(keys, chosen, observer), self.uses_all_ranks(keys))
         finally:
-            if self.scope.placement.accelerator == "cuda":
+            if self.plan.placement.accelerator == "cuda":
                 gc.collect()
                 torch.cuda.empty_cache()
 
-    def _fit(self, keys: Collection[str], settings: Settings, watcher: Watcher) -> None:
+    def _fit(self, keys: Collection[str], settings: Settings, observer: FitObserver) -> None:
         with ExitStack() as undo:
             undo.enter_context(quiet())
-            with self.peers.apart():  # as for the real run, which was built before the ranks had joined
+            with self.group.without_process_group():  # as for the real run, which was built before the ranks had joined
                 workload = self.worker.build()
             trainer, module = workload.trainer, workload.module
             self._place(trainer, keys, settings)
-            self._as_long_as_the_real_run(undo, trainer)
+            self._report_real_length(undo, trainer)
             quieten(trainer, lambda *_, **__: None)
-            make_harmless(undo, trainer)
-            trainer.callbacks.insert(0, watcher)
-            _hand_over_loaders(undo, trainer, lambda loader, training: watcher.loader(undo, trainer, loader, training))
-            watcher.prepare(undo, trainer, module)
+            disable_saving_and_end_hooks(undo, trainer)
+            trainer.callbacks.insert(0, observer)
+            _intercept_loaders(undo, trainer, lambda loader, training: observer.loader(undo, trainer, loader, training))
+            observer.prepare(undo, trainer, module)
             undo.callback(internals.release_module, trainer)
             undo.callback(module.zero_grad)
             with writing_to_scratch(), suppress(Done):
                 internals.package_of(trainer).Trainer.fit(trainer, module, **workload.data)
 
     def _place(self, trainer: Any, keys: Collection[str], settings: Settings) -> None:
-        scope, together = self.scope, self.is_together(keys)
-        environment = self.worker.environment(trainer) if together else None
-        if together and scope.adds_ranks:
-            settings = settings.with_changes(accelerator=scope.placement.accelerator)
+        plan, on_all_ranks = self.plan, self.uses_all_ranks(keys)
+        environment = self.worker.environment(trainer) if on_all_ranks else None
+        if on_all_ranks and plan.adds_ranks:
+            settings = settings.with_changes(accelerator=plan.placement.accelerator)
         else:
-            place(trainer, self._plain_placement(together), Settings(), environment)
-        if keys or scope.kept:
+            place(trainer, self._plain_placement(on_all_ranks), Settings(), environment)
+        if keys or plan.kept:
             attach_in(environment, trainer, settings, self.worker.trial.recipe.blocks).monitor.probes = False
 
-    def _plain_placement(self, together: bool) -> Placement:
-        placement = replace(self.scope.placement, strategy=self.scope.own_placement.strategy)
+    def _plain_placement(self, on_all_ranks: bool) -> Placement:
+        placement = replace(self.plan.placement, strategy=self.plan.own_placement.strategy)
         first = placement.devices[:1] if isinstance(placement.devices, tuple) else 1
-        return placement if together else replace(placement, devices=first, num_nodes=1)
+        return placement if on_all_ranks else replace(placement, devices=first, num_nodes=1)
 
-    def _as_long_as_the_real_run(self, undo: ExitStack, trainer: Any) -> None:
-        """To the project, which sizes its schedules by these."""
+    def _report_real_length(self, undo: ExitStack, trainer: Any) -> None:
+        """Report the real run's length to the project, which sizes its schedules by it."""
         options, loop = self.worker.trial.options, trainer.fit_loop
         loop.epoch_loop.max_steps = options.max_steps or trainer.max_steps
         loop.max_epochs = self.worker.trainer.max_epochs
@@ -118,7 +118,7 @@ class Sides:
 
         def planned(trainer: Any) -> float:
             estimate(trainer)  # projects rely on it to load the data
-            return self.scope.planned_steps
+            return self.plan.planned_steps
 
         undo.enter_context(mock.patch.object(type(trainer), "estimated_stepping_batches", property(planned)))
 
@@ -139,7 +139,7 @@ def _drop_callbacks(trainer: Any) -> None:
     trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, unwanted)]
 
 
-def make_harmless(undo: ExitStack, trainer: Any) -> None:
+def disable_saving_and_end_hooks(undo: ExitStack, trainer: Any) -> None:
     """The fit then saves no checkpoint, and raises Done before the hooks for the end of training."""
     _drop_callbacks(trainer)
     trainer.save_checkpoint = lambda *_, **__: None
@@ -155,7 +155,7 @@ def make_harmless(undo: ExitStack, trainer: Any) -> None:
         raise Done
 
 
-def _hand_over_loaders(undo: ExitStack, trainer: Any, exchange: Callable[[Any, bool], Any]) -> None:
+def _intercept_loaders(undo: ExitStack, trainer: Any, exchange: Callable[[Any, bool], Any]) -> None:
     @wrap(undo, trainer.strategy, "setup_environment")
     def outside_the_settings(set_up: Any) -> None:
         # By now an attachment has wrapped the same method, and takes the wrapper below away with its own.

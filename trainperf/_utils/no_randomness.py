@@ -10,7 +10,7 @@ _GOLDEN_RATIO = 0.6180339887
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
-class Steady(torch_internals.TorchDispatchMode):
+class DisableRandomness(torch_internals.TorchDispatchMode):
     """Dropout keeps everything, and each other random operator gives all samples the same values.
 
     `counted_data` says whether anything was counted or selected by value, as a mask's entries are.

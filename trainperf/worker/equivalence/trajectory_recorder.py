@@ -1,6 +1,5 @@
-"""Follow one side through a few short epochs on recorded samples."""
+"""Record the trajectory of a few short epochs on recorded samples."""
 
-import random
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -12,27 +11,27 @@ import torch
 from torch import nn
 
 from trainperf._utils import torch_internals
+from trainperf._utils.no_randomness import DisableRandomness
 from trainperf._utils.patch import wrap
-from trainperf.data.loader.randomness import generators_in
+from trainperf._utils.rng import RNGState, find_generators, reseed
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.batches import count_samples
 from trainperf.measure.flops import FlopCounter
-from trainperf.measure.steady import Steady
 from trainperf.records.notes import NoteKind
-from trainperf.worker.equivalence.scope import Scope
-from trainperf.worker.equivalence.sides import Watcher, seed_all
-from trainperf.worker.equivalence.tape import Tape
-from trainperf.worker.equivalence.trajectory import Call, Trajectory, minus, sketches
+from trainperf.worker.equivalence.plan import CheckPlan
+from trainperf.worker.equivalence.recorded_data import RecordedData
+from trainperf.worker.equivalence.short_fits import FitObserver, seed_all
+from trainperf.worker.equivalence.trajectory import HookCall, Trajectory, minus, sketches
 
 _MOST_DRAWS = 100_000
 
 
 @dataclass(frozen=True)
-class Manner:
-    """How a side is run, apart from its settings."""
+class FitOptions:
+    """How a short fit is run, apart from its settings."""
 
-    steady: bool = False  # without torch's random numbers
+    no_randomness: bool = False  # without torch's random numbers
     jitter: float = 0.0  # each weight is first moved by this share of itself
     other_draws: bool = False  # from every generator that a split step would use differently
     loss_scale: float = 2.0**10
@@ -41,22 +40,22 @@ class Manner:
 
 
 @dataclass(eq=False)
-class Tracer(Watcher):
-    scope: Scope
-    tape: Tape
-    manner: Manner
-    # The first side fills this with its weights, from which the others then start.
+class TrajectoryRecorder(FitObserver):
+    plan: CheckPlan
+    data: RecordedData
+    options: FitOptions
+    # The first fit fills this with its weights, from which the others then start.
     first_weights: dict[str, torch.Tensor]
     trajectory: Trajectory = field(default_factory=Trajectory)
 
     def prepare(self, undo: ExitStack, trainer: Any, module: Any) -> None:
         self._loads: Counter[Any] = Counter()
         self._batch: int | None = None
-        self._seeded: tuple[Any, ...] | None = None
+        self._seeded: RNGState | None = None
         self._modes = undo.enter_context(ExitStack())
-        self._rank = 0 if self.scope.adds_ranks else trainer.global_rank
+        self._rank = 0 if self.plan.adds_ranks else trainer.global_rank
         self._share_weights(module)
-        self._generators = generators_in(_attributes(module), skip=_global_generators())
+        self._generators = find_generators(_attributes(module))
         self.trajectory.has_generator = bool(self._generators)
         _fit_to_short_epochs(trainer)
         seed_all(0, trainer.strategy.root_device)
@@ -64,57 +63,57 @@ class Tracer(Watcher):
         @wrap(undo, trainer.fit_loop, "on_advance_end")
         def end_epoch(original: Any) -> None:
             original()
-            if trainer.current_epoch >= self.scope.epochs or trainer.fit_loop.done:
+            if trainer.current_epoch >= self.plan.epochs or trainer.fit_loop.done:
                 self._finish(trainer, module)
 
     def loader(self, undo: ExitStack, trainer: Any, loader: Any, training: bool) -> Any:
         load = training, trainer.current_epoch
         self._loads[load] += 1
-        return self.tape.shortened(undo, trainer, loader, (*load, self._loads[load]), training, self.scope)
+        return self.data.shortened(undo, trainer, loader, (*load, self._loads[load]), training, self.plan)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        manner, generator = self.manner, torch.Generator().manual_seed(0)
+        options, generator = self.options, torch.Generator().manual_seed(0)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
-            scaler.load_state_dict(scaler.state_dict() | {"scale": manner.loss_scale})
-        for weight in module.parameters() if manner.jitter else ():
+            scaler.load_state_dict(scaler.state_dict() | {"scale": options.loss_scale})
+        for weight in module.parameters() if options.jitter else ():
             if not nn.parameter.is_lazy(weight) and weight.is_floating_point():
                 values = torch_internals.local(weight.data)
-                values.mul_(1 + manner.jitter * torch.randn(values.shape, generator=generator).to(values.device))
-        for held in self._generators if manner.other_draws else ():
-            _draw(held)
+                values.mul_(1 + options.jitter * torch.randn(values.shape, generator=generator).to(values.device))
+        for held in self._generators if options.other_draws else ():
+            reseed(held, 0)
         self.trajectory.start, self._buffers = sketches(module.named_parameters()), _buffers(module)
         if size := getattr(trainer.train_dataloader, "batch_size", None):
-            ranks = self.scope.data_ranks if trainer.world_size > 1 else 1
+            ranks = self.plan.data_ranks if trainer.world_size > 1 else 1
             self.trajectory.batch = size * ranks * trainer.accumulate_grad_batches
         self.trajectory.has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
-        if manner.steady:
-            self._modes.enter_context(_BoundedSteady())
+        if options.no_randomness:
+            self._modes.enter_context(_BoundedDraws())
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._batch = None
-        self._note("on_train_epoch_start", trainer)
+        self._record_call("on_train_epoch_start", trainer)
         self._seed(trainer)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._batch = batch_idx
-        self._note("on_train_batch_start", trainer)
+        self._record_call("on_train_batch_start", trainer)
         self._seed(trainer)
         self._stepped: set[int] = set()
-        if self.manner.counts_flops and (trainer.current_epoch, batch_idx) == (0, 0):
+        if self.options.counts_flops and (trainer.current_epoch, batch_idx) == (0, 0):
             self._flops = self._modes.enter_context(FlopCounter())
             self._samples = count_samples(batch, trainer.train_dataloader)
 
     def on_before_zero_grad(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        self._note("on_before_zero_grad", trainer)
+        self._record_call("on_before_zero_grad", trainer)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
-        self._note("on_before_backward", trainer)
+        self._record_call("on_before_backward", trainer)
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
-        self._note("on_after_backward", trainer)
+        self._record_call("on_after_backward", trainer)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        self._note("on_before_optimizer_step", trainer)
+        self._record_call("on_before_optimizer_step", trainer)
         if id(optimizer) in self._stepped:  # LBFGS evaluates as often as its line search needs
             return
         self._stepped.add(id(optimizer))
@@ -127,13 +126,13 @@ class Tracer(Watcher):
             self.trajectory.overflowed |= not all(np.isfinite(values).all() for values in gradients.values())
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        self._note("on_train_batch_end", trainer)
+        self._record_call("on_train_batch_end", trainer)
         self._seed(trainer)
         is_first = (trainer.current_epoch, self._batch) == (0, 0)
-        if self.manner.counts_flops and is_first:
+        if self.options.counts_flops and is_first:
             self._modes.close()
             self.trajectory.flops_per_sample = self._flops.total / max(1, self._samples)
-        if self.manner.one_batch:
+        if self.options.one_batch:
             raise Done
         if "torch._dynamo" in sys.modules and is_first:
             # Compiling again, for validation and for a short batch, would take minutes.
@@ -142,37 +141,37 @@ class Tracer(Watcher):
         self.trajectory.has_batch_norm |= any(layer.training for layer in layers)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self._note("on_validation_start", trainer)
+        self._record_call("on_validation_start", trainer)
         self._seed(trainer)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        self._note("on_validation_end", trainer)
+        self._record_call("on_validation_end", trainer)
         self._seeded = None  # what validation draws does not reach the weights
         self._seed(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._note("on_train_epoch_end", trainer)
+        self._record_call("on_train_epoch_end", trainer)
 
-    def _note(self, hook: str, trainer: Any) -> None:
-        call, calls = Call(hook, trainer.current_epoch, trainer.global_step, self._batch), self.trajectory.calls
+    def _record_call(self, hook: str, trainer: Any) -> None:
+        call, calls = HookCall(hook, trainer.current_epoch, trainer.global_step, self._batch), self.trajectory.calls
         if not (any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers) and call in calls):
             calls.append(call)
 
     def _seed(self, trainer: Any) -> None:
-        """Anew at each hook, so that one side's extra draws do not shift all that follows."""
+        """Reseed at each hook, so that one fit's extra draws do not shift all that follows."""
         device = trainer.strategy.root_device
-        self.trajectory.drew_random |= self._seeded not in (None, _random_state(device))
+        self.trajectory.drew_random |= bool(self._seeded and self._seeded.changed())
         seed = 100_003 * self._rank + 1009 * trainer.current_epoch + 2 * (self._batch or 0)
         seed += self.trajectory.calls[-1].hook != "on_train_batch_start"
-        seed_all(seed + 10**7 * self.manner.other_draws, device)
-        self._seeded = _random_state(device)
+        seed_all(seed + 10**7 * self.options.other_draws, device)
+        self._seeded = RNGState(device)
 
     def _share_weights(self, module: Any) -> None:
         """A project may draw its first weights from a generator that no seed reaches."""
         named = [*module.named_parameters(), *module.named_buffers()]
         tensors = {name: each for name, each in named if not nn.parameter.is_lazy(each)}
         tensors = {name: each for name, each in tensors.items() if not each.is_meta and each.layout == torch.strided}
-        if not self.first_weights and not self.manner.one_batch:
+        if not self.first_weights and not self.options.one_batch:
             self.first_weights |= {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
             first = self.first_weights.get(name)
@@ -189,7 +188,7 @@ class Tracer(Watcher):
         raise Done
 
 
-class _BoundedSteady(Steady):
+class _BoundedDraws(DisableRandomness):
     """A loop that draws until it gets a suitable number would otherwise never end."""
 
     draws = 0
@@ -224,31 +223,10 @@ def _buffers(module: nn.Module) -> Any:
 
 
 def _attributes(module: nn.Module) -> Any:
-    """What the layers hold, short of the trainer, the data and other layers."""
+    """Aspect the layers hold, short of the trainer, the data and other layers."""
     outside = nn.Module, torch.utils.data.DataLoader, torch.utils.data.Dataset
     for layer in module.modules():
         for name, value in vars(layer).items():
             is_own = name not in torch_internals.MODULE_ATTRIBUTES and not internals.package_name(value)
             if is_own and not isinstance(value, outside) and not callable(value):
                 yield value
-
-
-def _global_generators() -> list[Any]:
-    return [torch.default_generator, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
-
-
-def _draw(generator: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        torch.rand((), generator=generator)
-    elif isinstance(generator, np.random.BitGenerator):
-        generator.random_raw()
-    else:
-        generator.random()
-
-
-def _random_state(device: torch.device) -> tuple[Any, ...]:
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    numpy: Any = np.random.get_state()
-    return *(state.numpy().tobytes() for state in states), numpy[1].tobytes(), numpy[2], random.getstate()

@@ -17,7 +17,7 @@ from trainperf.worker.targets.workload import STAND_IN_LENGTH
 _MONITORING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
 
-class Length(Callback):
+class RunLength(Callback):
     """Schedules are often sized by the Trainer's limits. So a limit that was not overridden keeps the project's value
     for as long as possible, and is raised only when the training would otherwise end too soon.
 
@@ -29,11 +29,11 @@ class Length(Callback):
         self.steps, self.epochs = options.max_steps, options.max_epochs
         self.notes: list[str] = []
         # What the checkpoint that is loaded means for `steps` and `epochs`. By default they include its training.
-        self.counts_from_checkpoint = self.goes_on_past_checkpoint = self.continues_trial = False
+        self.counts_from_checkpoint = self.extends_past_checkpoint = self.continues_trial = False
         has_limit = trainer.max_epochs is not None or trainer.max_steps > 0
         self._is_known = bool(self.steps or self.epochs or (has_limit and not hasattr(trainer, STAND_IN_LENGTH)))
         self._steps_before_epoch, self._project_counts_epochs = 0, trainer.max_steps == -1
-        self._was_fast_dev_run, self._forgiving = bool(trainer.fast_dev_run), ExitStack()
+        self._was_fast_dev_run, self._tolerating = bool(trainer.fast_dev_run), ExitStack()
         if trainer.fast_dev_run and (self.steps or self.epochs or endless):
             self._end_fast_dev_run()
         elif trainer.fast_dev_run:
@@ -72,7 +72,7 @@ class Length(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self.continues_trial:
             self.steps, self.epochs = checkpoint.get(ENTRY, {}).get("length", [self.steps, self.epochs])
-        elif self.counts_from_checkpoint or self.goes_on_past_checkpoint:
+        elif self.counts_from_checkpoint or self.extends_past_checkpoint:
             if self._project_counts_epochs:
                 internals.resume_by_epochs(trainer)
             steps, epochs = internals.progress_in(checkpoint)
@@ -87,13 +87,13 @@ class Length(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._was_fast_dev_run:  # under which Lightning looks for no monitored metric
-            self._forgive_missing_monitors()
+            self._tolerate_missing_metrics()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._steps_before_epoch = trainer.trainperf.monitor.steps
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        # A stream that has run dry would otherwise give empty epochs for ever.
+        # An exhausted stream would otherwise give empty epochs for ever.
         if trainer.trainperf.monitor.steps > self._steps_before_epoch:
             self._raise_epoch_limit(trainer.current_epoch + 1)
 
@@ -110,9 +110,9 @@ class Length(Callback):
         loop.max_epochs = self.epochs or loop.max_epochs
 
     def _wrap_loop(self) -> None:
-        trainer, loop, for_good = self.trainer, self.trainer.fit_loop, ExitStack()
+        trainer, loop = self.trainer, self.trainer.fit_loop
 
-        @wrap(for_good, loop, "setup_data")
+        @wrap(None, loop, "setup_data")
         def load(original: Any) -> None:
             original()
             # A schedule that is sized by `estimated_stepping_batches` must last for the whole trial.
@@ -124,7 +124,7 @@ class Length(Callback):
             if self.epochs and not self.steps and trainer.max_steps > 0:
                 loop.epoch_loop.max_steps = max(trainer.max_steps, self.epochs * int(per_epoch))
 
-        @wrap(for_good, loop, "run")
+        @wrap(None, loop, "run")
         def run(original: Any) -> None:
             self._at_start = trainer.max_steps, trainer.max_epochs, self._steps_done(), trainer.global_step
             if self.endless or not (self.steps and self._steps_done() >= self.steps):
@@ -132,10 +132,10 @@ class Length(Callback):
                 # A resumed fit may first finish an epoch that has no batch left.
                 if trainer.global_step:
                     self._raise_epoch_limit(loop.epoch_progress.current.processed + 1)
-            with self._forgiving:
+            with self._tolerating:
                 original()
 
-        @wrap(for_good, loop.epoch_loop, "on_advance_end")
+        @wrap(None, loop.epoch_loop, "on_advance_end")
         def end_batch(original: Any, fetcher: Any) -> None:
             if not internals.accumulates(trainer):
                 self._after_step()
@@ -172,13 +172,13 @@ class Length(Callback):
         trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
         trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
         # The project may compute a monitored metric only at the points where it validates itself.
-        self._forgive_missing_monitors()
+        self._tolerate_missing_metrics()
 
-    def _forgive_missing_monitors(self) -> None:
-        self._forgiving.close()
+    def _tolerate_missing_metrics(self) -> None:
+        self._tolerating.close()
         for callback in (*self.trainer.checkpoint_callbacks, *self.trainer.early_stopping_callbacks):
             for hook in _MONITORING_HOOKS if getattr(callback, "monitor", None) else ():
-                wrap(self._forgiving, callback, hook)(functools.partial(_forgive, callback, self.notes))
+                wrap(self._tolerating, callback, hook)(functools.partial(_tolerate, callback, self.notes))
 
     def _was_last_step(self) -> bool:
         trainer = self.trainer
@@ -190,7 +190,7 @@ class Length(Callback):
         return ends_last_epoch or (not self.epochs and 0 < trainer.max_steps <= trainer.global_step)
 
 
-def _forgive(callback: Any, notes: list[str], hook: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _tolerate(callback: Any, notes: list[str], hook: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
     """Run a callback's hook. If it raises for want of its metric, that costs a note and not the trial."""
     refusals = RuntimeError, internals.part_of(trainer, "utilities.exceptions").MisconfigurationException
     try:
