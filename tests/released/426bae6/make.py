@@ -1,4 +1,4 @@
-"""Writes this folder's fixtures. Run it with the Python of an installed trainperf 0.1.0 (commit 426bae6)."""
+"""Writes this folder's files. Run it with the Python of commit 426bae6, and with the folder above on PYTHONPATH."""
 
 import contextlib
 import os
@@ -47,7 +47,7 @@ def scrubbed(text):
 
 
 def main():
-    shutil.copy(HERE / "project.py", ".")
+    shutil.copy(HERE.parent / "project.py", ".")
     module, _ = train({"micro_batch_size": 4}, callbacks=[SaveAfterTwoSteps()])
     torch.save(module.state_dict(), HERE / "weights.pt")
     python(str(HERE / "make.py"), "sharded")
