@@ -134,7 +134,6 @@ def follow(trials: list[Trial]) -> None:
     """Take part in the first node's trials, until it is done."""
     with contextlib.ExitStack() as stack:
         launcher = Launcher(preload=not trials[0].recipe.command)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainperf-")))
         stack.callback(launcher.close)
         leader = stack.enter_context(contextlib.closing(_connect(*nodes.meeting_point(node_count(trials)))))
         leader.send(node=nodes.node_rank(), trials=[nodes.fingerprints(trial) for trial in trials])
@@ -146,7 +145,7 @@ def follow(trials: list[Trial]) -> None:
                 if "refusal" in message:
                     raise ConfigError(message["refusal"])
                 if "start" in message:
-                    folder = Path(tempfile.mkdtemp(dir=scratch))
+                    folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
                     jobs[message["start"]] = launcher.start(_ordered(trials, message), folder, message["start"])
                 elif job := jobs.pop(message["end"], None):
                     launcher.kill(job)

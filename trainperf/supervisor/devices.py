@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from trainperf._utils import nvml
-from trainperf._utils.files import digest
+from trainperf._utils.fingerprint import digest
 from trainperf.records.trial import Trial
 
 

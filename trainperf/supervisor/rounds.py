@@ -149,7 +149,7 @@ class _Launch:
 
 @contextlib.contextmanager
 def _launched(session: Session, side: Side) -> Iterator[_Launch]:
-    with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch:
+    with tempfile.TemporaryDirectory(dir=session.launcher.scratch) as scratch:
         task = "inference_timed" if side.infers else "timed_steps" if side.steps_only else "timed"
         job = session.launcher.start(replace(side.trial, task=task), Path(scratch))
         try:

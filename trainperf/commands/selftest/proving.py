@@ -36,7 +36,7 @@ def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterat
             case = waiting.pop(0)
             settings = {"accelerator": devices.accelerator} | case.settings
             trial = project_trial(case.project, settings, "prove", case.args, **case.trainer)
-            running[session.launcher.start(trial, Path(tempfile.mkdtemp(dir=session.root)))] = case
+            running[session.launcher.start(trial, Path(tempfile.mkdtemp(dir=session.launcher.scratch)))] = case
             session.watcher.progress(case.name)
         else:
             session.launcher.wait(0.5)

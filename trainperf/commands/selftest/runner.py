@@ -1,6 +1,5 @@
 """Run the checks on the devices that torch finds."""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
@@ -20,6 +19,7 @@ from trainperf.commands.selftest.measuring import Measuring
 from trainperf.commands.selftest.proving import prove_cases
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records.trial import Options
+from trainperf.supervisor.scratch import scratch_folder
 from trainperf.supervisor.session import Session, Watcher
 
 # The stopwatch comes first, so that it is read right before and after the bench that the next check shares.
@@ -45,7 +45,7 @@ def chosen_names(words: list[str]) -> list[str]:
 def run_checks(names: list[str], watcher: Watcher) -> Iterator[Verdict]:
     """It leaves nothing behind: no MLflow run, no trial folder and no cached image."""
     with (
-        tempfile.TemporaryDirectory(prefix="trainperf-") as scratch,
+        scratch_folder() as scratch,
         mock.patch.dict("os.environ", TRAINPERF_CACHE=str(Path(scratch, "cache"))),
         Session(Options(), watcher, scratch=Path(scratch)) as session,
     ):

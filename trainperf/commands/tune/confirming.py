@@ -75,6 +75,6 @@ def _survey_again(search: Search, surveys: list[tuple[WholeRun, WholeRun]]) -> N
 
 
 def _survey(search: Search, candidate: Candidate) -> WholeRun | None:
-    with tempfile.TemporaryDirectory(prefix="trainperf-") as folder:
+    with tempfile.TemporaryDirectory(dir=search.session.launcher.scratch) as folder:
         side = Side(candidate.side.trial, candidate.side.label)
         return survey(search.session, side, Path(folder), search.survey_seconds, saves=False)

@@ -56,7 +56,8 @@ def _planned(search: Search, start: Candidate) -> Candidate | None:
         trial = trial.with_options(memory_budget=Bytes(int(search.limit_mb * 2**20)))
     side = Side(trial, "checkpointing=auto")
     search.session.check_time()
-    pilot(search.session, side, Path(tempfile.mkdtemp(dir=search.session.root)))
+    with tempfile.TemporaryDirectory(dir=search.session.launcher.scratch) as folder:
+        pilot(search.session, side, Path(folder))
     return search.candidate(start.changes | {"checkpointing": side.result.ran.checkpointing}) if side.ok else None
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainperf._utils import pauses
-from trainperf._utils.files import digest, read_json, write_json
+from trainperf._utils.files import read_json, write_json
+from trainperf._utils.fingerprint import digest
 from trainperf.analysis import space
 from trainperf.analysis.search import Added
 from trainperf.analysis.space import Changes, Facts

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trainperf._utils.search_hints import Arithmetic
 from trainperf.analysis.gate import ARITHMETIC, LEAST_SEEDS, LEAST_STEPS, Check
 from trainperf.analysis.search import apportioned
 from trainperf.analysis.space import SEARCHED
@@ -13,6 +12,7 @@ from trainperf.commands.tune.candidates import Candidate, Search
 from trainperf.commands.tune.equivalence import Sameness
 from trainperf.commands.tune.quality import NO_TIME, Gate
 from trainperf.errors import OutOfTime
+from trainperf.settings import Arithmetic
 
 _PROVED = "the equivalence check shows the same training, so no seeds are needed"
 # Of the time for vetting. The first is for the equivalence check where seeds may follow; the second for one pair of
