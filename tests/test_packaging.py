@@ -68,7 +68,12 @@ def test_the_wheel_holds_every_file_and_has_the_packages_version(tmp_path):
         ("hydra._internal.hydra:Hydra.__init__", ["config_loader"]),
         ("hydra._internal.hydra:Hydra.compose_config", ["overrides", "run_mode", "validate_sweep_overrides"]),
         ("hydra._internal.hydra:Hydra.multirun", ["task_function", "overrides", "with_log_configuration"]),
-        ("hydra._internal.core_plugins.basic_sweeper:BasicSweeper.split_arguments", ["overrides", "max_batch_size"]),
+        ("hydra._internal.defaults_list:_create_defaults_tree_impl", ["root"]),
+        (
+            "hydra._internal.config_loader_impl:ConfigLoaderImpl._compose_config_from_defaults_list",
+            ["defaults", "repo"],
+        ),
+        ("omegaconf.grammar_visitor:GrammarVisitor.visitInterpolation", ["ctx"]),
         ("mlflow.store.db.utils:_initialize_tables", ["engine"]),
     ],
 )

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,7 +42,7 @@ def test_save_and_load():
     assert "version: 1" in Path("a/b.yaml").read_text()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_type_them(encoding):
     text = "# réglages\r\nprecision: BF16\r\nchannels_last: yes\r\nfused_optimizer: On\r\nbatch_size: 1e3\r\ncompile: no\r\n"
     Path("s.yaml").write_bytes(text.encode(encoding))
@@ -51,19 +52,30 @@ def test_files_as_people_type_them(encoding):
 
 
 @quick
-@given(
-    st.text("abéüñ\u2019€ßÉЖ語\xa0 ", max_size=8),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "sjis"]),
-)
-def test_a_comment_in_any_encoding_changes_nothing(comment, encoding):
-    Path("s.yaml").write_bytes(f"workers: 2  # {comment}\ncache: ram\n".encode(encoding, "ignore"))
-    assert Settings.load("s.yaml").given() == {"workers": 2, "cache": "ram"}
+@given(st.text("abéüñ\u2019€ßÉЖ語\xa0", min_size=1, max_size=8), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_text_is_read_as_it_was_written(text, encoding):
+    Path("s.yaml").write_bytes(f"# {text}\nexperiment: {text}\n".encode(encoding))
+    assert read_yaml(Path("s.yaml")).content == {"experiment": text}
 
 
-def test_text_that_is_not_utf_8_is_pointed_out():
-    Path("s.yaml").write_bytes("seed: 1\nexperiment: été\n".encode("cp1252"))
-    with pytest.warns(UserWarning, match="line 2: this file is not UTF-8"):
-        assert read_yaml(Path("s.yaml")).content["experiment"] == "été"
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16-le", 2), ("utf-32", 1)])
+def test_another_encoding_is_not_guessed(encoding, line):
+    Path("s.yaml").write_bytes("seed: 1\nexperiment: été\n".encode(encoding))
+    with pytest.raises(ConfigError, match=rf"s\.yaml, line {line}: .* Save the file as UTF-8"):
+        read_yaml(Path("s.yaml"))
+
+
+def test_a_file_and_its_content_are_read_alike():
+    content = {
+        "version": 1,
+        "checkpointing": "ops",
+        "preset": "low_memory",
+        "batch_size": 4,
+        "workers": "${batch_size}",
+    }
+    Path("s.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    meant = {"precision": "auto", "checkpointing": "ops", "batch_size": 4, "fused_optimizer": True, "workers": 4}
+    assert Settings.of("s.yaml").given() == Settings.of(content).given() == meant
 
 
 def test_a_settings_file_may_hold_interpolations_and_needs_no_hydra():
@@ -171,6 +183,6 @@ def test_the_reference_lists_every_key():
 
 
 def test_a_damaged_byte_in_a_value_is_never_read_as_something_else():
-    Path("own.yaml").write_bytes(b"\xef\xbb\xbf# caf\xe9\nexperiment: caf\xe9\n")
+    Path("own.yaml").write_bytes(b"\xef\xbb\xbf# caf\xc3\xa9\nexperiment: caf\xe9\n")
     with pytest.raises(ConfigError, match="line 2"):
         read_yaml(Path("own.yaml"))

@@ -1,7 +1,7 @@
-"""Errors whose message is all that a user needs: they are shown without a traceback."""
+"""Errors that are shown without a traceback, because their message says all that the user needs."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class TrainperfError(Exception):
@@ -25,11 +25,16 @@ class OverBudget(TrainperfError):
 
 
 class OutOfTime(TrainperfError):
-    """The part of a budget that the work was given has ended."""
+    """A task has used up its share of the time budget."""
 
 
 class NoEffect(Exception):
-    """Raised by a technique that would change nothing here. Training goes on without it."""
+    """A technique would change nothing for this model or data. Training goes on without it."""
+
+
+def error_at(places: Mapping[str, str], key: str, message: object) -> ConfigError:
+    """An error about a key. It starts with the key's file and line, if `places` has them."""
+    return ConfigError(f"{places[key]}: {message}" if key in places else str(message))
 
 
 def did_you_mean(word: object, valid: Iterable[str]) -> str:

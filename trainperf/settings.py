@@ -2,22 +2,26 @@
 
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from trainperf._utils import checkpointing_modes, machine
+from trainperf._utils import config_limits, interpolation, machine
 from trainperf._utils.files import write_atomically
 from trainperf._utils.search_hints import Arithmetic, LeftOut, Searched, Stage
-from trainperf._utils.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsers, whole
-from trainperf._utils.yaml_file import read_yaml
-from trainperf.errors import ConfigError
+from trainperf._utils.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsed, parsers, whole
+from trainperf._utils.yaml_file import YamlFile, read_yaml
+from trainperf.errors import ConfigError, error_at
 
 FILE_VERSION = 1
+# As in `2full+4ops`: 2 blocks are recomputed in full, and the next 4 recompute only their cheap operators.
+CHECKPOINTING_COUNTS = re.compile(r"(\d{1,5})full\+(\d{1,5})ops")
 
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", "float32": "fp32", "16": "fp16", "16-mixed": "fp16"}
 _PRECISIONS |= {"float16": "fp16", "bf16-mixed": "bf16", "bfloat16": "bf16"}
@@ -31,6 +35,12 @@ def setting(default: Any, parse: Parser, doc: str, tuning: Searched | LeftOut) -
 
 def _when_on(name: str) -> dict[str, str]:
     return dict.fromkeys(("true", "yes", "on"), name)
+
+
+def _checkpointing(value: Any) -> str:
+    text = str(value).strip().lower()
+    named = choice("none", "ops", "selective", "full", "auto", aliases=_when_on("full"))
+    return text if CHECKPOINTING_COUNTS.fullmatch(text) else named(value)
 
 
 def _devices(value: Any) -> int | str | tuple[int, ...]:
@@ -67,7 +77,7 @@ class Settings:
     )
     checkpointing: str = setting(
         "none",
-        checkpointing_modes.parse,
+        _checkpointing,
         "recompute activations: none, ops (the cheap ones), selective (every other block), full, auto (to fit)",
         Searched(Stage.MINOR, Arithmetic.ROUNDING, ("none", "ops", "selective")),
     )
@@ -200,8 +210,7 @@ class Settings:
     def of(cls, settings: "Settings | Mapping[str, Any] | str | os.PathLike[str] | None") -> "Settings":
         """What the functions that take settings accept: Settings, the path of a file, its content, or nothing."""
         if isinstance(settings, Mapping):  # LightningCLI reads a file that it is given the name of
-            content = without_header(settings, Path("The settings file"))
-            return cls(**{key: parse_key(key, value, PARSERS) for key, value in content.items()})
+            return cls(**load_settings(settings))
         if isinstance(settings, str | os.PathLike):
             return cls.load(settings)
         if not isinstance(settings, Settings | None):
@@ -211,7 +220,7 @@ class Settings:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Settings":
         """Read a YAML file, as written by `trainperf tune`, by `save` or by hand."""
-        return cls(**read_settings_file(Path(path), lambda key, value: parse_key(key, value, PARSERS)))
+        return cls(**load_settings(Path(path)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.given()}, sort_keys=False))
@@ -225,34 +234,43 @@ TUNING: dict[str, Searched | LeftOut] = {field.name: field.metadata["tuning"] fo
 PARSERS: dict[str, Parser] = {key: nullable(parse) for key, parse in parsers(Settings).items()}
 
 
-def read_settings_file(
-    path: Path, parse: Callable[[str, Any], Any], overrides: dict[str, Any] | None = None
+def parse_setting(key: str, value: Any) -> Any:
+    return parse_key(key, value, PARSERS)
+
+
+def load_settings(
+    source: Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    parse: Callable[[str, Any], Any] = parse_setting,
 ) -> dict[str, Any]:
-    """Each key's value as `parse` returns it. An error names the line. Interpolations see the `overrides`."""
-    file = read_yaml(path)
-    content, parsed = without_header(file.content, path), {}
-    for key, value in content.items():
-        try:
-            parsed[key] = parse(key, interpolated(key, value, content | (overrides or {})))
-        except ConfigError as error:
-            raise ConfigError(f"{file.place(key)}: {error}") from None
-    return parsed
+    """The checked values of a flat settings file or its content, with overrides over them, read without Hydra.
+
+    In the file and in the overrides alike, `preset` stands for the preset's settings, and the keys beside it win.
+    """
+    file = read_yaml(source) if isinstance(source, Path) else YamlFile(Path("The settings file"), "", dict(source), {})
+    content, overrides = strip_header(file.content, file.path), dict(overrides or {})
+    config_limits.check_values([content, overrides])
+    loaded: dict[str, Any] = {}
+    for layer, places in ((content, file.places), (overrides, {})):
+        if keys := [key for key, value in layer.items() if "${" in str(value)]:
+            import omegaconf  # noqa: F401
+
+            unresolved = DEFAULTS | content | overrides | {key: layer[key] for key in keys}
+            layer = layer | interpolation.resolve(unresolved, keys, places)
+        for key in sorted(layer, key=lambda key: key != "preset"):
+            try:
+                loaded |= _preset(layer[key]) if key == "preset" else {key: parse(key, layer[key])}
+            except ConfigError as error:
+                raise error_at(places, key, error) from None
+    return loaded
 
 
-def interpolated(key: str, value: Any, others: dict[str, Any]) -> Any:
-    """The value, with `${batch_size}`, `${oc.env:NAME}` and the like filled in."""
-    if "${" not in str(value):
-        return value
-    from omegaconf import OmegaConf, errors  # only now: a training process has no other use for it
-
-    try:
-        resolved: Any = OmegaConf.create({"value": value}, parent=OmegaConf.create(DEFAULTS | others))
-        return OmegaConf.to_container(resolved, resolve=True)["value"]  # type: ignore[index,call-overload]
-    except errors.OmegaConfBaseException as error:
-        raise ConfigError(f"Cannot resolve {key}: {str(error).splitlines()[0]}") from None
+def _preset(name: Any) -> dict[str, Any]:
+    files = {file.stem: file for file in sorted(Path(str(resources.files("trainperf.conf"))).glob("preset/*.yaml"))}
+    return load_settings(files[parsed("preset", name, choice(*files))])
 
 
-def without_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def strip_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Check a settings file's version and the hardware that it was tuned for, and return its other keys."""
     rest = dict(content)
     version = rest.pop("version", FILE_VERSION)

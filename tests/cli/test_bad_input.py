@@ -24,7 +24,7 @@ from trainperf.supervisor.session import Session
         ("run --cfg job -p data.sise", "Did you mean size?"),
         ("bench -cd ~conf", "is not a folder"),
         ("bench hydra/sweeper=optuna", "is for `trainperf run`"),
-        ("diagnose -cn picture.yaml", "not a text file"),
+        ("diagnose -cn picture.yaml", "Save the file as UTF-8 text"),
         ("tune -cn ~conf/a.yaml", "no such file"),
         ("tune -o loop", "a loop of links"),
         ("exec ~conf/a.yaml -- python", "Cannot read"),

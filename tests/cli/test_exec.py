@@ -109,7 +109,7 @@ def test_lightning_does_not_load_where_the_hook_could_not():
         ("max_epochs=3 -- false", "not a setting"),
         ("preset=quick -- false", "low_memory"),
         ("missing.yaml -- false", "Cannot read missing.yaml"),
-        ("-m -- false", "-m is not understood"),
+        ("-m -- false", "Unrecognized arguments: -m"),
         ("-- python -I train.py", "-I"),
     ],
 )

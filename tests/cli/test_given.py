@@ -82,7 +82,7 @@ def test_only_credentials_are_hidden_in_a_command():
 
 def test_exec_gets_its_words_as_they_are(monkeypatch):
     received = []
-    module = types.SimpleNamespace(exec_command=lambda words: received.append(words) or 7)
+    module = types.SimpleNamespace(main=lambda *words: received.append(words) or 7)
     monkeypatch.setitem(sys.modules, "trainperf.cli.exec", module)
     assert main(["exec", "a.yaml", "--", "python", "--help"]) == 7
-    assert received == [["a.yaml", "--", "python", "--help"]]
+    assert received == [(["a.yaml"], ["python", "--help"])]

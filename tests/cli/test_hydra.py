@@ -11,8 +11,8 @@ import yaml
 from helpers import custom
 
 from trainperf.cli.main import main
-from trainperf.config import unused
 from trainperf.config.compose import Composer
+from trainperf.config.no_effect import keys_without_effect
 
 CUSTOM = "recipe: custom\n", "recipe=custom recipe.target=a.b:c"
 
@@ -70,6 +70,11 @@ def test_interpolations_and_resolvers(monkeypatch):
     write({"m.yaml": "experiment: ${hydra:job.override_dirname}"})
     assert [trial.options.experiment for trial in trials("seed=1,2", name="m")] == ["seed=1", "seed=2"]
     assert config("experiment=${hydra:runtime.output_dir}")["experiment"].startswith(f"{os.getcwd()}/multirun/")
+
+
+def test_an_interpolation_may_be_one_value_of_a_sweep_or_hold_quotes():
+    assert [trial.options.experiment for trial in trials("seed=7", "experiment=a,${seed}")] == ["a", "7"]
+    assert config("experiment=${oc.env:NOT_SET,'a b'}")["experiment"] == "a b"
 
 
 def test_a_key_of_the_users_that_others_refer_to():
@@ -227,7 +232,7 @@ def test_what_would_be_ignored_or_cannot_work_is_refused(words, text, message, c
 )
 def test_a_key_that_this_command_does_not_read_is_named(command, words, keys):
     composer = Composer(None, None)
-    said = unused.without_effect(command, composer, composer.sweep(words.split(), False))
+    said = keys_without_effect(command, composer, composer.sweep(words.split(), False))
     assert [sentence.split()[0] for sentence in said] == keys.split()
 
 

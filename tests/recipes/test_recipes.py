@@ -214,8 +214,8 @@ def test_the_command_line_knows_the_models_that_the_libraries_list():
     import timm
     import torchvision
 
-    from trainperf.config.schema import _model_names
+    from trainperf.config.model_names import model_names
 
-    assert _model_names("torchvision") == set(torchvision.models.list_models(torchvision.models))
-    assert set(timm.list_models()) <= _model_names("timm")
-    assert all(map(timm.is_model, _model_names("timm")))
+    assert set(model_names("torchvision")) == set(torchvision.models.list_models(torchvision.models))
+    assert set(timm.list_models()) <= set(model_names("timm"))
+    assert all(map(timm.is_model, model_names("timm")))

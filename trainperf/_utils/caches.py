@@ -15,9 +15,10 @@ _DESCRIPTION_VERSION = 1
 _OTHERS = {
     "index": "lists of the files in image folders",
     "text": "text as tokens",
-    "downloads": "downloaded data sets",
+    "downloads": "downloaded datasets",
+    "models": "names of torchvision's and timm's models",
     "benchmarks": "what the benchmarks run on",
-    "digits-v1.npy": "the digits data set",
+    "digits-v1.npy": "the digits dataset",
 }
 
 

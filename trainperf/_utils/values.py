@@ -23,16 +23,16 @@ def _word(value: Any) -> str:
     return str(value).strip().lower()
 
 
-def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Parser:
-    """One of `names`. YAML's `no` and `null` mean `none` where that is one of them."""
-    known = {name: name for name in names} | dict(aliases or {})
-    if "none" in names:
+def choice(*options: str, aliases: Mapping[str, str] | None = None) -> Parser:
+    """One of `options`. YAML's `no` and `null` mean `none` where that is one of them."""
+    known = {name.replace("_", "-"): name for name in options} | dict(aliases or {})
+    if "none" in options:
         known |= {word: "none" for word, on in _FLAGS.items() if not on}
 
     def parse(value: Any) -> str:
         word = _word(value).replace("_", "-")
         if word not in known:
-            raise ValueError(f"use one of {', '.join(names)}.{did_you_mean(word, names)}")
+            raise ValueError(f"use one of {', '.join(options)}.{did_you_mean(word, options)}")
         return known[word]
 
     return parse
@@ -67,11 +67,13 @@ def whole(least: int, most: int = 2**62, words: tuple[str, ...] = ()) -> Parser:
     return parse
 
 
-def number(value: Any) -> float:
-    parsed = _decimal(value)
-    if parsed is None or parsed < 0:
-        raise ValueError("use a number of 0 or more.")
-    return float(parsed)
+def number(most: float = math.inf) -> Parser:
+    def parse(value: Any) -> float:
+        if (amount := _decimal(value)) is None or not 0 <= amount <= most:
+            raise ValueError("use a number of 0 or more." if most == math.inf else f"use a number from 0 to {most}.")
+        return float(amount)
+
+    return parse
 
 
 def _with_unit(value: Any, units: Mapping[str, int]) -> Decimal | None:
@@ -83,7 +85,7 @@ def _with_unit(value: Any, units: Mapping[str, int]) -> Decimal | None:
 
 
 class Bytes(int):
-    """A size whose unit is settled."""
+    """A size that is known to be in bytes, and so needs no unit."""
 
 
 def size(value: Any) -> Bytes:
@@ -114,8 +116,12 @@ def share(value: Any) -> float:
 
 def text(value: Any) -> str:
     if isinstance(value, dict | list | None) or not str(value).strip() or "\0" in str(value):
-        raise ValueError("use a piece of text.")
+        raise ValueError("use text that is not empty.")
     return str(value)
+
+
+def names(value: Any) -> list[str]:
+    return [text(name) for name in (value if isinstance(value, list) else [value])]
 
 
 def existing_path(value: Any) -> str:

@@ -7,7 +7,7 @@ from trainperf._utils import caches
 from trainperf._utils.files import cache_home
 
 
-def cache(arguments: argparse.Namespace) -> int:
+def main(arguments: argparse.Namespace) -> int:
     entries, home = caches.entries(), cache_home()
     if not entries:
         print(f"Nothing is cached in {home}.")
@@ -15,7 +15,7 @@ def cache(arguments: argparse.Namespace) -> int:
         removed = [entry for entry in entries if caches.remove(entry)]
         print(f"Removed {_size(sum(entry.bytes for entry in removed))} from {home}.")
         if len(removed) < len(entries):
-            print("What a running training is filling was left.")
+            print("Caches that a running job is still filling were kept.")
     else:
         for entry in entries:
             what = entry.what.encode(errors="backslashreplace").decode()
@@ -27,3 +27,6 @@ def cache(arguments: argparse.Namespace) -> int:
 def _size(count: int) -> str:
     unit, factor = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
     return f"{count / factor:.1f} {unit}"
+
+
+cache = main

@@ -8,15 +8,15 @@ from pathlib import Path
 from trainperf import api
 from trainperf._utils.files import write_atomically, write_json
 from trainperf.analysis.comparison import Comparison
-from trainperf.cli.ui import store_arguments
+from trainperf.cli.ui import split_keys
 from trainperf.report.comparison import as_csv, as_markdown, print_comparison
 from trainperf.report.terminal import console
 
 
-def compare(arguments: argparse.Namespace) -> int:
-    # The command is soon over, and collecting among MLflow's rows would take a quarter of its time.
+def main(arguments: argparse.Namespace) -> int:
+    # The command is short-lived, and garbage collection over MLflow's rows would take a quarter of its time.
     gc.disable()
-    given, names = store_arguments(arguments.overrides, "recipe.goal")
+    given, names = split_keys(arguments.sources, "recipe.goal")
     names = [given["experiment"], *names] if "experiment" in given else names
     keys = ("baseline", "target", "fail_if_slower", "fail_if_larger", "fail_if_worse", "report")
     options = {key: getattr(arguments, key) for key in keys}

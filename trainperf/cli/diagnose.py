@@ -5,16 +5,16 @@ from pathlib import Path
 
 from trainperf._utils.files import write_json
 from trainperf.api import diagnose_one
-from trainperf.config.compose import Composer, Point
+from trainperf.config.compose import Composer, Job
 from trainperf.errors import ConfigError
 from trainperf.report.diagnosis import print_diagnosis
 from trainperf.report.terminal import console
 
 
-def diagnose(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:
-    if len(points) > 1:
+def main(arguments: argparse.Namespace, composer: Composer, jobs: list[Job]) -> int:
+    if len(jobs) > 1:
         raise ConfigError("diagnose takes one configuration. To compare several, use `trainperf bench`.")
-    diagnosis = diagnose_one(points[0].trial)
+    diagnosis = diagnose_one(jobs[0].trial)
     if arguments.json:
         write_json(Path(arguments.json), diagnosis.to_json())
     print_diagnosis(console(), diagnosis)

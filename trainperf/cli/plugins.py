@@ -17,8 +17,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from trainperf._utils.files import read_json, write_json
-from trainperf.config import resolving, schema
-from trainperf.config.compose import Composer, Point, varied
+from trainperf.config import resolve, schema, unused_keys
+from trainperf.config.compose import Composer, Job
+from trainperf.config.overrides import varied
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 from trainperf.records import metrics
 from trainperf.records.trial import Result, Trial
@@ -40,23 +41,23 @@ class TrialFailed(Exception):
 @dataclass
 class Objective:
     metrics: list[str]
-    directions: list[str]  # maximize or minimize; none for a sweeper that has another way to say so
+    directions: list[str]  # maximize or minimize; empty for a sweeper that has no `direction` key
 
     @classmethod
     def of(cls, composer: Composer, trial: Trial) -> "Objective":
-        names = composer.optimized or ([trial.recipe.metric] if trial.recipe.metric else [])
+        names = composer.optimized_metrics or ([trial.recipe.metric] if trial.recipe.metric else [])
         if not names:
             raise ConfigError(
-                f"Name the metric for the sweeper to optimize, as in {schema.OPTIMIZED}={metrics.VAL_ACCURACY} "
-                f"or {schema.OPTIMIZED}={metrics.SAMPLES_PER_S}."
+                f"Name the metric for the sweeper to optimize, as in {schema.OPTIMIZED_METRIC}={metrics.VAL_ACCURACY} "
+                f"or {schema.OPTIMIZED_METRIC}={metrics.SAMPLES_PER_S}."
             )
-        _check_storage(composer.head.hydra.sweeper)
-        if "direction" not in composer.head.hydra.sweeper:
+        _check_storage(composer.hydra_config.sweeper)
+        if "direction" not in composer.hydra_config.sweeper:
             return cls(names, [])
         # Optuna's own default is to minimize, which would search for the worst accuracy.
-        if "hydra.sweeper.direction" not in composer.named:
+        if "hydra.sweeper.direction" not in composer.user_keys:
             return cls(names, [_direction(name, trial) for name in names])
-        given = composer.head.hydra.sweeper.direction
+        given = composer.hydra_config.sweeper.direction
         directions = [getattr(each, "name", each) for each in (given if OmegaConf.is_list(given) else [given])]
         if len(directions) != len(names) or any(each not in _DIRECTIONS.values() for each in directions):
             raise ConfigError(
@@ -65,7 +66,7 @@ class Objective:
         return cls(names, directions)
 
     def value(self, result: Result) -> float | list[float]:
-        """What the sweeper is told."""
+        """The value to report to the sweeper."""
         if result.status != "ok":
             raise TrialFailed(f"{result.label}: {result.status}")
         for name in (name for name in self.metrics if name not in result.metrics):
@@ -105,74 +106,74 @@ def _direction(name: str, trial: Trial) -> str:
         return "maximize"
     if name in _LOWER_IS_BETTER or name.startswith(metrics.MEMORY):
         return "minimize"
-    raise ConfigError(
-        f"It is not known whether a higher {name} is better: hydra.sweeper.direction=maximize or minimize."
-    )
+    raise ConfigError(f"Say whether a higher {name} is better: hydra.sweeper.direction=maximize or minimize.")
 
 
-class _EndOfSweep(BaseException):
+class _AbortSweep(BaseException):
     """Carries an error past Hydra, which would take an Exception for the failure of one trial."""
 
 
 @dataclass
-class _Job:
+class _Task:
     """Hydra's task function. It supervises one trial, wherever the launcher puts it."""
 
     cwd: str
     # Hydra hands a job's return value only to the sweeper, so each job leaves its Result in a file here.
     folder: Path
     command: list[str] | None
-    fixed: set[str]
+    fixed_keys: set[str]
     resolver_cache: dict[str, Any]
     objective: Objective | None
-    run: Callable[[Point], Result]
+    run: Callable[[Job], Result]
 
     def __call__(self, config: DictConfig) -> Any:
         os.chdir(self.cwd)
         hydra = HydraConfig.get()
         texts: Any = OmegaConf.to_container(hydra.overrides.task)
-        origins = resolving.Origins(set(), {}, dict(hydra.runtime.choices))
-        resolving.check_keys(resolving.unresolved(config), origins, self.command)
-        trial = resolving.trial_of(resolving.resolved(config, origins, self.resolver_cache), origins, self.command)
-        point = Point(trial, varied(texts, self.fixed))
-        result = self.run(point)
-        write_json(self.folder / f"{hydra.job.num}.json", {"varied": hide(point.varied), "result": result.to_json()})
+        origins = resolve.Origins(resolve.to_plain(hydra.runtime.choices))
+        unused_keys.check_keys(resolve.unresolved_job(config), origins, self.command)
+        trial = schema.to_trial(resolve.resolved_job(config, origins, self.resolver_cache), origins, self.command)
+        job = Job(trial, varied(texts, self.fixed_keys))
+        result = self.run(job)
+        write_json(self.folder / f"{hydra.job.num}.json", {"varied": hide(job.varied), "result": result.to_json()})
         return self.objective.value(result) if self.objective else None
 
 
-def _run_elsewhere(point: Point) -> Result:
-    with Session.like(point.trial, first_node=point.is_first_node) as session:
-        return session.run(point.trial, point.label)
+def _run_in_launched_job(job: Job) -> Result:
+    with Session.like(job.trial, first_node=job.is_first_node) as session:
+        return session.run(job.trial, job.label)
 
 
 def sweep_with_plugins(
     composer: Composer, session: Session, display: Display, objective: Objective | None, swept: list[dict[str, str]]
 ) -> None:
-    """However it ends, the Results are in the session's, and what tells each from the others is in `swept`."""
+    """However it ends, `session.results` has the results, and `swept` has each one's swept overrides."""
     stderr = sys.stderr
 
-    def run_here(point: Point) -> Result:
-        swept.append(hide(point.varied))
-        display.trial_done(one_line(result := session.run(point.trial, point.label)))
+    def run_here(job: Job) -> Result:
+        swept.append(hide(job.varied))
+        display.trial_done(one_line(result := session.run(job.trial, job.label)))
         return result
 
-    def ending_at_errors(job: _Job, config: DictConfig) -> Any:
+    def abort_on_error(task: _Task, config: DictConfig) -> Any:
         try:
             with contextlib.redirect_stderr(stderr):
-                return job(config)
+                return task(config)
         except (TrainperfError, OSError) as error:
-            raise _EndOfSweep from error
+            raise _AbortSweep from error
 
     session.root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".sweep-", dir=session.root) as folder:
-        run = _run_elsewhere if composer.has_launcher else run_here
-        job = _Job(os.getcwd(), Path(folder), composer.command, composer.fixed, composer.resolver_cache, objective, run)
+        run = _run_in_launched_job if composer.has_launcher else run_here
+        task = _Task(
+            os.getcwd(), Path(folder), composer.command, composer.fixed_keys, composer.resolver_cache, objective, run
+        )
         try:
-            # Hydra prints a failed job's overrides there, credentials and all.
+            # Hydra prints a failed job's overrides to stderr, with any credentials in them.
             with contextlib.redirect_stderr(io.StringIO()):
-                task = job if composer.has_launcher else functools.partial(ending_at_errors, job)
-                composer.hydra.multirun(task, _overrides(composer, objective))
-        except _EndOfSweep as end:
+                function = task if composer.has_launcher else functools.partial(abort_on_error, task)
+                composer.hydra.multirun(function, _overrides(composer, objective))
+        except _AbortSweep as end:
             raise end.__cause__ or end from None
         except TrainperfError:
             raise
@@ -188,7 +189,7 @@ def sweep_with_plugins(
 
 
 def _overrides(composer: Composer, objective: Objective | None) -> list[str]:
-    """The user's, and defaults that suit trainperf for what the user has left alone."""
+    """The user's overrides, plus our defaults for the Hydra keys that the user did not set."""
     # Hydra's log and its copy of each job's config would hold credentials.
     defaults = {"hydra/hydra_logging": "none", "hydra/job_logging": "none", "hydra.output_subdir": "null"}
     if objective and objective.directions:
@@ -196,7 +197,7 @@ def _overrides(composer: Composer, objective: Objective | None) -> list[str]:
         defaults["hydra.sweeper.direction"] = (
             f"[{','.join(objective.directions)}]" if several else objective.directions[0]
         )
-    if "max_failure_rate" in composer.head.hydra.sweeper:  # a failed trial is a row, as in any other sweep
+    if "max_failure_rate" in composer.hydra_config.sweeper:  # a failed trial is a row, as in any other sweep
         defaults["hydra.sweeper.max_failure_rate"] = "1.0"
-    ours = [f"{key}={value}" for key, value in defaults.items() if key not in composer.named]
+    ours = [f"{key}={value}" for key, value in defaults.items() if key not in composer.user_keys]
     return [override.input_line or "" for override in composer.overrides] + ours

@@ -9,7 +9,7 @@ from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
 from trainperf.api import publish
 from trainperf.cli.plugins import Objective, sweep_with_plugins
-from trainperf.config.compose import Composer, Point
+from trainperf.config.compose import Composer, Job
 from trainperf.errors import ConfigError
 from trainperf.records import metrics
 from trainperf.records.trial import SCHEMA, Result
@@ -20,28 +20,28 @@ from trainperf.supervisor.session import Session
 from trainperf.tracking.secrets import hide
 
 
-def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) -> int:
-    first = points[0]
-    if any(point.trial.options.tracking_uri != first.trial.options.tracking_uri for point in points):
+def main(arguments: argparse.Namespace, composer: Composer, jobs: list[Job]) -> int:
+    first = jobs[0]
+    if any(job.trial.options.tracking_uri != first.trial.options.tracking_uri for job in jobs):
         raise ConfigError("tracking_uri cannot be swept: a sweep is compared in one store.")
     objective = Objective.of(composer, first.trial) if composer.has_sweeper else None
-    planned = composer.head.hydra.sweeper.get("n_trials", 0) if objective else len(points)
+    planned = composer.hydra_config.sweeper.get("n_trials", 0) if objective else len(jobs)
     results: list[Result] = []
     swept: list[dict[str, str]] = []
     stopped = False
     try:
-        # A launcher's jobs have sessions of their own. This one creates the store before they can race to.
+        # A launcher's jobs open their own sessions. This one creates the MLflow store first, or they would race to.
         with Display(planned) as display, Session.like(first.trial, display, first.is_first_node) as session:
             session.results = results
             if composer.has_launcher:
-                display.say(f"Handing the trials to {composer.head.hydra.launcher._target_.rpartition('.')[2]}.")
+                display.say(f"Handing the trials to {composer.hydra_config.launcher._target_.rpartition('.')[2]}.")
             if composer.has_sweeper or composer.has_launcher:
                 sweep_with_plugins(composer, session, display, objective, swept)
             else:
-                swept += [hide(point.varied) for point in points]
-                for point in points:
-                    display.trial_done(one_line(session.run(point.trial, point.label)))
-            _conclude(session, results)
+                swept += [hide(job.varied) for job in jobs]
+                for job in jobs:
+                    display.trial_done(one_line(session.run(job.trial, job.label)))
+            _write_report(session, results)
     except KeyboardInterrupt:
         stopped = True
     finally:
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) 
         console().print(best, soft_wrap=True)
     if stopped:
         done = sum(result.status != "interrupted" for result in results)
-        advice = "" if objective else " To carry on, add resume=true to the command."
+        advice = "" if objective else " To continue, add resume=true to the command."
         console().print(f"Stopped after {done} of {planned or 'the'} trials.{advice}")
     elif results and first.is_first_node:
         if (report := Path(results[-1].folder or "", REPORT_FILE)).exists():
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace, composer: Composer, points: list[Point]) 
     return int(stopped or "ok" not in statuses or bool(statuses & {"crashed", "timeout"}))
 
 
-def _conclude(session: Session, results: list[Result]) -> None:
+def _write_report(session: Session, results: list[Result]) -> None:
     if len(results) < 2 or not session.first_node or all(result.status != "ok" for result in results):
         return
     for result in results:

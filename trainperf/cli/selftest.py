@@ -13,7 +13,7 @@ from trainperf.records.trial import SCHEMA
 from trainperf.report.terminal import Display, console
 
 
-def selftest(arguments: argparse.Namespace) -> int:
+def main(arguments: argparse.Namespace) -> int:
     names, out = chosen_names(arguments.names), console()
     verdicts: list[Verdict] = []
     about = {"schema": SCHEMA, "hardware": machine.hardware(), "versions": machine.versions()}
@@ -21,7 +21,7 @@ def selftest(arguments: argparse.Namespace) -> int:
     with Display() as display:
         for verdict in run_checks(names, display):
             verdicts.append(verdict)
-            # After each check, since a fault of the driver may take the machine down with it.
+            # Written after each check, since a driver fault may take the machine down.
             checks = [dataclasses.asdict(each) for each in verdicts]
             write_json(Path(arguments.json), about | {"complete": len(checks) == len(names), "checks": checks})
             # On a terminal, a line must go above the progress bar.

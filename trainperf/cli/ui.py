@@ -10,7 +10,7 @@ from trainperf.tracking.ui import serve
 _KEYS = ("experiment", "tracking_uri")
 
 
-def store_arguments(words: list[str], *more_keys: str) -> tuple[dict[str, str], list[str]]:
+def split_keys(words: list[str], *more_keys: str) -> tuple[dict[str, str], list[str]]:
     """The values of `experiment=`, `tracking_uri=` and `more_keys`, and the other words."""
     given, others = {}, []
     for word in words:
@@ -22,8 +22,8 @@ def store_arguments(words: list[str], *more_keys: str) -> tuple[dict[str, str], 
     return given, others
 
 
-def ui(arguments: argparse.Namespace) -> int:
-    given, names = store_arguments(arguments.overrides)
+def main(arguments: argparse.Namespace) -> int:
+    given, names = split_keys(arguments.overrides)
     for word in names:
         if "=" in word or len(names) > 1:
             raise ConfigError(

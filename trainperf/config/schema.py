@@ -1,29 +1,27 @@
-"""Check a composed config, without loading torch, and turn it into a Trial."""
+"""The keys of a config and their parsers, and the Trial that a config describes."""
 
-import functools
-import importlib.util
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from trainperf import conf
 from trainperf._utils import values
-from trainperf._utils.values import Parser, optional, parse_key, parsers, whole
-from trainperf.errors import ConfigError, did_you_mean
+from trainperf._utils.values import Parser, optional, parsers, whole
+from trainperf.config.model_names import check_model_name
+from trainperf.config.resolve import Origins
+from trainperf.errors import ConfigError, error_at
 from trainperf.records.trial import Options, Recipe, Trial
 from trainperf.settings import PARSERS, Settings
 
+CONF = Path(conf.__file__).parent
 GROUPS = ("recipe", "data", "preset")
-RECIPES = "trainperf.recipes."
-# The keys that every recipe has, and that are trainperf's and not arguments of its function.
-COMMON: dict[str, Any] = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
-RECIPE_FIELDS = (*COMMON, "name", "target", "args")
-FOR_COMMANDS = ("metric", "goal", "blocks")
-
-
-def _names(value: Any) -> list[str]:
-    return [values.text(name) for name in (value if isinstance(value, list) else [value])]
+RECIPES_PACKAGE = "trainperf.recipes."
+# The keys under `recipe` that trainperf reads itself. Any others are arguments of the recipe's function.
+RECIPE_DEFAULTS: dict[str, Any] = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
+RECIPE_FIELDS = (*RECIPE_DEFAULTS, "name", "target", "args")
+COMMAND_RECIPE_KEYS = ("metric", "goal", "blocks")
+# What a sweeper plugin optimizes. It belongs to the sweep, and so is no part of a Trial.
+OPTIMIZED_METRIC = "optimized_metric"
 
 
 def _mapping(value: Any) -> dict[str, Any]:
@@ -32,34 +30,7 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value
 
 
-def _fraction(value: Any) -> float:
-    if (number := values.number(value)) > 1:
-        raise ValueError("use a number from 0 to 1.")
-    return number
-
-
-@functools.cache
-def _model_names(package: str) -> frozenset[str]:
-    """What its `list_models` gives, read from the source so that a typo is refused without loading torch."""
-    spec = importlib.util.find_spec(package)
-    files = Path(spec.origin).parent.glob("models/*.py") if spec and spec.origin else ()
-    pattern = re.compile(r"^@register_model\b.*\n(?:(?!def ).*\n)*?def (\w+)", re.MULTILINE)
-    return frozenset(name for file in files for name in pattern.findall(file.read_text(encoding="utf-8")))
-
-
-def _model(value: Any) -> str:
-    name = values.text(value)
-    if name in _model_names("torchvision") or name.removeprefix("timm/").partition(".")[0] in _model_names("timm"):
-        return name
-    advice = did_you_mean(name, _model_names("torchvision") | _model_names("timm"))
-    if not _model_names("timm"):
-        raise ValueError(f"torchvision has no such model, and timm is not installed (the `timm` extra).{advice}")
-    raise ValueError(f"neither torchvision nor timm has such a model.{advice}")
-
-
-# What a sweeper plugin optimizes. It belongs to the sweep, and so is no part of a Trial.
-OPTIMIZED = "optimized_metric"
-TOP_LEVEL = PARSERS | parsers(Options) | {OPTIMIZED: optional(_names)}
+TOP_LEVEL = PARSERS | parsers(Options) | {OPTIMIZED_METRIC: optional(values.names)}
 GROUP_KEYS: dict[str, dict[str, Parser]] = {
     "recipe": {
         "name": values.text,
@@ -68,11 +39,11 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "trainer": _mapping,
         "metric": optional(values.text),
         "goal": optional(values.choice("max", "min")),
-        "blocks": optional(_names),
-        "model": optional(_model),
+        "blocks": optional(values.names),
+        "model": optional(values.text),
         "size": values.choice("tiny", "small", "medium", "gpt2"),
-        "lr": optional(values.number),
-        "weight_decay": values.number,
+        "lr": optional(values.number()),
+        "weight_decay": values.number(),
         **dict.fromkeys(("width", "depth", "heads"), whole(1)),
     },
     "data": {
@@ -82,7 +53,7 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "val_bytes": optional(whole(1)),
         "layout": optional(values.choice("auto", "classes")),
         **dict.fromkeys(("size", "samples", "classes"), whole(1)),
-        **dict.fromkeys(("val_fraction", "min_area"), _fraction),
+        **dict.fromkeys(("val_fraction", "min_area"), values.number(most=1)),
         **dict.fromkeys(("flip", "skip_unreadable"), values.flag),
     },
 }
@@ -90,26 +61,29 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
 
 def built_in(group: str) -> dict[str, Path]:
     """The options of one of our config groups, with their files."""
-    return {file.stem: file for file in sorted(Path(conf.__file__).parent.glob(f"{group}/*.yaml"))}
+    return {file.stem: file for file in sorted(CONF.glob(f"{group}/*.yaml"))}
 
 
 def is_built_in(recipe: Mapping[str, Any]) -> bool:
-    return str(recipe.get("target")).startswith(RECIPES)
+    return str(recipe.get("target")).startswith(RECIPES_PACKAGE)
 
 
-def check_values(config: Mapping[str, Any], places: Mapping[str, str]) -> None:
-    """Refuse a bad value, with the file and line that `places` has for its key. Interpolations are left for later."""
+def parse_values(config: Mapping[str, Any], places: Mapping[str, str], is_resolved: bool = True) -> dict[str, Any]:
+    """The canonical value of each dotted key that has a parser. Until it is resolved, an interpolation is skipped."""
     if missing := [key for key in (*TOP_LEVEL, *GROUP_KEYS) if key not in config]:
         raise ConfigError(f"{missing[0]} cannot be deleted from the config. Leave it at its default instead.")
-    for key, value, parse in _parsers_for(config):
-        if "${" not in str(value) and value != "???":
+    parsed = {}
+    for key, value, parse in _keys_with_parsers(config):
+        if is_resolved or ("${" not in str(value) and value != "???"):
             try:
-                values.parsed(key, value, parse)
+                parsed[key] = values.parsed(key, value, parse)
             except ConfigError as error:
-                raise ConfigError(f"{places[key]}: {error}" if key in places else str(error)) from None
+                raise error_at(places, key, error) from None
+    return parsed
 
 
-def _parsers_for(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Parser]]:
+def _keys_with_parsers(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Parser]]:
+    """A recipe of the user's may give any meaning to its own keys, so those are not parsed."""
     yield from ((key, config[key], parse) for key, parse in TOP_LEVEL.items())
     yield from ((group, config[group], _mapping) for group in GROUP_KEYS)
     for group, known in GROUP_KEYS.items():
@@ -118,39 +92,34 @@ def _parsers_for(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Parser]]
                 yield f"{group}.{key}", value, known[key]
 
 
-def to_trial(config: Mapping[str, Any], command: list[str] | None = None) -> Trial:
-    """`config` is resolved, and its keys are checked. A setting that is None in it was not given."""
-    top = {key: parse_key(key, config[key], TOP_LEVEL) for key in TOP_LEVEL}
-    if top["checkpoint"]:
-        top["checkpoint"] = values.parsed("checkpoint", top["checkpoint"], values.existing_path)
+def to_trial(config: Mapping[str, Any], origins: Origins, command: list[str] | None) -> Trial:
+    """`config` is resolved. A setting that is None in it was not given."""
+    parsed = parse_values(config, origins.places)
+    if parsed["checkpoint"]:
+        parsed["checkpoint"] = values.parsed("checkpoint", parsed["checkpoint"], values.existing_path)
+    if parsed.get("recipe.model") and "recipe.model" in origins.user_keys:
+        try:
+            check_model_name(parsed["recipe.model"])
+        except ConfigError as error:
+            raise error_at(origins.places, "recipe.model", error) from None
+    recipe, data = ({k: parsed.get(f"{group}.{k}", v) for k, v in config[group].items()} for group in GROUP_KEYS)
+    if command:
+        workload = Recipe.for_command(command, **{key: recipe.get(key) for key in COMMAND_RECIPE_KEYS})
+    else:
+        workload = _to_recipe(recipe, data)
     return Trial(
-        recipe=_command_recipe(config, command) if command else _recipe(config),
-        settings=Settings(**{key: top[key] for key in PARSERS}),
-        options=Options(**{key: top[key] for key in parsers(Options)}),
+        recipe=workload,
+        settings=Settings(**{key: parsed[key] for key in PARSERS}),
+        options=Options(**{key: parsed[key] for key in parsers(Options)}),
     )
 
 
-def _command_recipe(config: Mapping[str, Any], command: list[str]) -> Recipe:
-    fields = {key: parse_key(key, config["recipe"].get(key), GROUP_KEYS["recipe"], "recipe.") for key in FOR_COMMANDS}
-    return Recipe.for_command(command, **fields)
-
-
-def _recipe(config: Mapping[str, Any]) -> Recipe:
-    is_ours = is_built_in(config["recipe"])
-    # A recipe from the user's own config folder may have keys of its own.
-    recipe = {
-        key: parse_key(key, value, GROUP_KEYS["recipe"], "recipe.") if is_ours or key in RECIPE_FIELDS else value
-        for key, value in config["recipe"].items()
-    }
-    fields = {key: recipe.pop(key) for key in RECIPE_FIELDS if key in recipe}
+def _to_recipe(recipe: dict[str, Any], data: dict[str, Any]) -> Recipe:
+    fields: dict[str, Any] = {"name": "custom"} | {key: recipe.pop(key) for key in RECIPE_FIELDS if key in recipe}
     if not fields.get("target"):
         raise ConfigError("recipe=custom needs the function that builds your model: recipe.target=train.py:build.")
-    fields.setdefault("name", "custom")
     if fields["name"] == "custom":
         return Recipe(**fields)
-    data = dict(config["data"])
-    if is_ours:
-        data = {key: parse_key(key, value, GROUP_KEYS["data"], "data.") for key, value in data.items()}
-        if data.get("name") == "image_folder" and not data.get("root"):
-            raise ConfigError("data=image_folder needs the folder: data.root=PATH.")
+    if is_built_in(fields) and data.get("name") == "image_folder" and not data.get("root"):
+        raise ConfigError("data=image_folder needs the folder: data.root=PATH.")
     return Recipe(**fields | {"args": recipe | fields.get("args", {}) | {"data": data}})

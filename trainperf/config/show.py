@@ -1,39 +1,37 @@
-"""What Hydra's `--cfg` and `--info` show, less credentials."""
+"""The output of `--cfg` and `--info`, with credentials hidden."""
 
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from trainperf._utils.yaml_file import leaves
-from trainperf.config import resolving, schema
+from trainperf.config import resolve, schema, unused_keys
 from trainperf.config.compose import Composer
 from trainperf.config.overrides import first_of
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.settings import DEFAULTS
 from trainperf.tracking.secrets import hide, secrets_in
 
 _CONFIG_HEADING = "Config\n******\n"
 
 
-def as_yaml(composer: Composer, arguments: list[str], part: str, package: str | None, resolve: bool) -> str:
-    """Of a sweep, the first trial."""
-    overrides = [first_of(override) for override in composer.parse(arguments)]
+def config_yaml(composer: Composer, words: list[str], part: str, package: str | None, resolved: bool) -> str:
+    """For a sweep, the config of its first trial."""
+    overrides = [first_of(override) for override in composer.parse(words)]
     config = composer.compose(overrides)
-    origins, job = composer.origins(config, overrides), resolving.unresolved(config)
-    resolving.check_keys(job, origins, composer.command)
+    origins, job = composer.origins(config, overrides), resolve.unresolved_job(config)
+    unused_keys.check_keys(job, origins, composer.command)
     secrets = secrets_in(dict(leaves(job)))
-    resolving.begin_job(config, 0, False, composer.resolver_cache)
-    if resolve:
-        job = resolving.resolved(config, origins, composer.resolver_cache)
-    job |= {key: DEFAULTS[key] for key in resolving.absent_settings(job)}
+    resolve.begin_job(config, 0, False, composer.resolver_cache)
+    if resolved:
+        job = resolve.resolved_job(config, origins, composer.resolver_cache)
+    job |= resolve.unset_settings(job)
     if composer.command:
-        job["recipe"] = {key: job["recipe"].get(key) for key in schema.FOR_COMMANDS}
+        job["recipe"] = {key: job["recipe"].get(key) for key in schema.COMMAND_RECIPE_KEYS}
     if (composer.command or job["recipe"].get("name") == "custom") and "${data" not in str(job):
         del job["data"]
     content: Any = hide(job) if part != "hydra" else {}
     if part != "job":
-        content = {"hydra": _hydras_part(config, resolve, secrets)} | content
+        content = {"hydra": _hydra_part(config, resolved, secrets)} | content
     if package in (None, "_global_"):
         return _dump(content)
     for key in str(package).split("."):
@@ -44,11 +42,8 @@ def as_yaml(composer: Composer, arguments: list[str], part: str, package: str | 
     return f"# @package {package}\n{_dump(content)}" if isinstance(content, dict | list) else f"{content}\n"
 
 
-def _hydras_part(config: DictConfig, resolve: bool, secrets: list[str]) -> Any:
-    try:
-        content: Any = OmegaConf.to_container(config.hydra, resolve=resolve, enum_to_str=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
+def _hydra_part(config: DictConfig, resolved: bool, secrets: list[str]) -> Any:
+    content = resolve.resolved_hydra(config) if resolved else resolve.to_plain(config.hydra)
     del content["help"], content["hydra_help"]
     # These repeat the command line, where a credential is not under a key of its own.
     for text in content["overrides"]["task"]:
@@ -58,9 +53,9 @@ def _hydras_part(config: DictConfig, resolve: bool, secrets: list[str]) -> Any:
     return hide(content, sorted(secrets, key=len, reverse=True))
 
 
-def info(composer: Composer, arguments: list[str], topic: str) -> str:
-    config = as_yaml(composer, arguments, "job", None, resolve=False)
-    text = composer.hydra.info(topic, [first_of(override) for override in composer.parse(arguments)])
+def info(composer: Composer, words: list[str], topic: str) -> str:
+    config = config_yaml(composer, words, "job", None, resolved=False)
+    text = composer.hydra.info(topic, [first_of(override) for override in composer.parse(words)])
     before, heading, _ = text.partition(_CONFIG_HEADING)
     return before + heading + (config if heading else "")
 

@@ -1,0 +1,94 @@
+"""Refuse a key that nothing would read, since the user would believe that it had changed the training."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainperf._utils.yaml_file import leaves, read_yaml
+from trainperf.config import schema
+from trainperf.config.resolve import Origins
+from trainperf.errors import did_you_mean, error_at
+
+# The leading dots and the path of a key that an interpolation refers to.
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|dict\.\w+):\s*)?(\.*)([\w.-]+)")
+
+
+def check_keys(config: dict[str, Any], origins: Origins, command: list[str] | None) -> None:
+    """Everything that can be refused before interpolations are resolved."""
+    for key in sorted(origins.user_keys) if command else ():
+        check_allowed_with_command(key, origins.places)
+    schema.parse_values(config, origins.places, is_resolved=False)
+    for key, reason in _unused(config, origins):
+        raise error_at(origins.places, key, reason)
+
+
+def check_allowed_with_command(key: str, places: Mapping[str, str]) -> None:
+    group, _, inner = key.partition(".")
+    if group in schema.GROUP_KEYS and not (group == "recipe" and inner in schema.COMMAND_RECIPE_KEYS):
+        problem = f"{key} cannot go with a command, which brings its own model and data."
+        raise error_at(places, key, f"{problem} Put the command's own arguments after the --.")
+
+
+def unknown_key_message(key: str, config: Mapping[str, Any]) -> str:
+    """`config` tells which keys the chosen recipe and data have."""
+    group, _, inner = key.partition(".")
+    if inner and group in schema.GROUP_KEYS:
+        name = config[group].get("name")
+        if group == "recipe" and name == "custom":
+            return f"Unknown key {key}. Arguments of your function go in +recipe.args.{inner}."
+        known = [f"{group}.{other}" for other in config[group] if other != inner]
+        return f"Unknown key {key} for {group}={name}.{did_you_mean(key, known)}"
+    dotted = [f"{name}.{inner}" for name, keys in schema.GROUP_KEYS.items() for inner in keys]
+    if nested := [name for name in dotted if name.endswith(f".{key}")]:
+        return f"Unknown key {key}. Did you mean {' or '.join(nested)}?"
+    return f"Unknown key {key}.{did_you_mean(key, [*schema.TOP_LEVEL, *schema.GROUPS, *dotted])}"
+
+
+def _unused(config: Mapping[str, Any], origins: Origins) -> Iterator[tuple[str, str]]:
+    """Each key that nothing would read, with the reason."""
+    references = set(_REFERENCE.findall(str(config)))
+
+    def is_referenced(key: str) -> bool:
+        return any(f".{path}." in f".{key}." if dots else f"{key}.".startswith(f"{path}.") for dots, path in references)
+
+    for top, content in config.items():
+        if top not in schema.TOP_LEVEL and top not in schema.GROUP_KEYS:
+            for key in (key for key, _ in leaves({top: content}) if not is_referenced(key)):
+                yield key, _why_unknown(key, str(top), config, origins)
+    recipe = config["recipe"]
+    if recipe.get("name", "custom") == "custom":
+        for key in (f"recipe.{key}" for key in recipe if key not in schema.RECIPE_FIELDS):
+            if not is_referenced(key):
+                yield key, unknown_key_message(key, config)
+        reads_data = any(path.partition(".")[0] == "data" for _, path in references)
+        for key in sorted(key for key in origins.user_keys if key.partition(".")[0] == "data"):
+            if not (reads_data if key == "data" else is_referenced(key)):
+                yield key, f"{key} cannot go with recipe=custom, whose function makes the data. Use +recipe.args.NAME=."
+    elif schema.is_built_in(recipe):
+        yield from _unused_by_built_in(config, origins)
+
+
+def _why_unknown(key: str, top: str, config: Mapping[str, Any], origins: Origins) -> str:
+    group, _, inner = top.partition(".")
+    if group in schema.GROUP_KEYS:
+        return f"{top} is not read as a nested key. Write `{inner}:` indented below `{group}:`."
+    if key != top and top in origins.choices:
+        return f"Unknown key {key}. To set top-level keys, a file of the group {top} starts with `# @package _global_`."
+    return unknown_key_message(key, config)
+
+
+def _unused_by_built_in(config: Mapping[str, Any], origins: Origins) -> Iterator[tuple[str, str]]:
+    recipe, data, recipes = config["recipe"], config["data"], schema.built_in("recipe")
+    name, trained = str(recipe["name"]), recipe["target"].removeprefix(schema.RECIPES_PACKAGE).partition(":")[0]
+    # A file in the user's own recipe group may name its variant of our recipe as it likes.
+    if name != trained and (name in recipes or origins.choices.get("recipe") in recipes):
+        way_out = f"recipe={name}" if name in recipes else f"one with recipe=NAME: {', '.join(recipes)}"
+        yield "recipe.name", f"recipe.name={name} would only label the recipe {trained}. Choose {way_out}."
+    file = schema.built_in("data").get(str(data.get("name")))
+    known = schema.GROUP_KEYS | ({"data": read_yaml(file).content} if file else {})
+    for key in (f"{group}.{key}" for group in known for key in config[group] if key not in known[group]):
+        yield key, unknown_key_message(key, config)
+    for key in sorted(key for key in origins.user_keys if key.startswith("recipe.args.")):
+        twin = "data" if key.split(".")[2] == "data" else key.replace(".args.", ".", 1)
+        if twin in origins.user_keys or twin == "data":
+            yield key, f"{key} and {twin} set the same argument. Give only {twin}."
