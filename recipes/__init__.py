@@ -1,1 +1,1 @@
-"""What to train. Each recipe has a `build` function, and its model, module and data can be imported apart."""
+"""Ready-made trainings. Each has a `build` function; its model, LightningModule and data can also be imported."""

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from trainperf.errors import ConfigError, Unsupported, did_you_mean
 from trainperf.recipes.optimization import adamw_with_schedule
-from trainperf.recipes.text import IGNORED, VOCABULARY, TextData, text_data
+from trainperf.recipes.text import IGNORE_INDEX, VOCAB_SIZE, TextData, text_data
 from trainperf.recipes.transformer import Block
 from trainperf.records import metrics
 
@@ -22,9 +22,9 @@ class GPT(nn.Module):
     def __init__(self, width: int = 128, depth: int = 6, heads: int = 4, context: int = 128) -> None:
         super().__init__()
         self.heads = heads
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(context, width)
+        self.tokens, self.positions = nn.Embedding(VOCAB_SIZE, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads, causal=True) for _ in range(depth)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCAB_SIZE, bias=False)
         for name, param in self.named_parameters():
             if param.dim() > 1:
                 # Layers that add to the residual stream start smaller, as in GPT-2.
@@ -46,10 +46,10 @@ class LanguageModel(LightningModule):
 
     def training_step(self, batch: dict[str, torch.Tensor], batch_idx: int) -> torch.Tensor:
         logits = self.model(batch["input_ids"])
-        return functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), ignore_index=IGNORED)
+        return functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), ignore_index=IGNORE_INDEX)
 
     def validation_step(self, batch: dict[str, torch.Tensor], batch_idx: int) -> None:
-        valid = batch["labels"] != IGNORED
+        valid = batch["labels"] != IGNORE_INDEX
         logits, labels = self.model(batch["input_ids"])[valid].float(), batch["labels"][valid]
         if self.scored:
             accuracy = (logits.argmax(1) == labels).float().mean()

@@ -1,4 +1,4 @@
-"""The image data sets."""
+"""The image datasets."""
 
 import functools
 import gzip
@@ -15,19 +15,19 @@ from trainperf.data.transforms.crops import Transform
 from trainperf.errors import ConfigError
 from trainperf.settings import Settings
 
-Pair = tuple[Arrays, Arrays]
+Splits = tuple[Arrays, Arrays]
 
 
 class ArrayData(ImageDataModule):
     """Small images that are all in memory."""
 
-    def __init__(self, pair: Pair, transform: Transform, batch_size: int, epochs: int, classes: int = 10) -> None:
+    def __init__(self, splits: Splits, transform: Transform, batch_size: int, epochs: int, classes: int = 10) -> None:
         super().__init__(transform, Settings(batch_size=batch_size), drop_last=True)
-        self.pair, self.epochs_to_train, self.num_classes = pair, epochs, classes
+        self.splits, self.epochs_to_train, self.num_classes = splits, epochs, classes
         self.synthetic = False
 
-    def sources(self) -> Pair:
-        return self.pair
+    def sources(self) -> Splits:
+        return self.splits
 
 
 class FolderData(ImageFolderDataModule):
@@ -49,20 +49,20 @@ ImageData = ArrayData | FolderData
 
 
 def image_data(name: str = "digits", **options: Any) -> ImageData:
-    makers: dict[str, Any] = {"digits": digits, "fashion_mnist": fashion_mnist, "cifar10": cifar10}
-    makers |= {"image_folder": image_folder, "synthetic": synthetic}
-    if name not in makers:
-        raise ConfigError(f"This recipe trains on images ({', '.join(makers)}), and not on data={name}.")
-    return makers[name](**options)
+    builders: dict[str, Any] = {"digits": digits, "fashion_mnist": fashion_mnist, "cifar10": cifar10}
+    builders |= {"image_folder": image_folder, "synthetic": synthetic}
+    if name not in builders:
+        raise ConfigError(f"This recipe trains on images ({', '.join(builders)}), and not on data={name}.")
+    return builders[name](**options)
 
 
 def digits(size: int = 16) -> ArrayData:
     """The UCI handwritten digits that scikit-learn bundles: 1,797 scans of 8 x 8. Every fifth is for validation."""
     table = _digits_table()
     images, labels = (table[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 8, 8), table[:, -1]
-    held = np.arange(len(labels)) % 5 == 0
-    pair = _grey(images[~held], labels[~held]), _grey(images[held], labels[held])
-    return ArrayData(pair, Transform(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size=64, epochs=10)
+    held_out = np.arange(len(labels)) % 5 == 0
+    splits = _as_rgb(images[~held_out], labels[~held_out]), _as_rgb(images[held_out], labels[held_out])
+    return ArrayData(splits, Transform(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size=64, epochs=10)
 
 
 def _digits_table() -> np.ndarray:
@@ -82,11 +82,11 @@ def fashion_mnist(root: str | None = None, size: int = 28) -> ArrayData:
 
 
 @functools.cache
-def _fashion_mnist(root: str | None) -> Pair:
+def _fashion_mnist(root: str | None) -> Splits:
     base = Path(root).expanduser() if root else cache_dir("downloads")
     folders = base, base / "FashionMNIST/raw", base / "raw"
     if not any(any(folder.glob("t10k-labels*")) for folder in folders):
-        _torchvision_set("FashionMNIST", base, train=True, download=root is None)
+        _torchvision_dataset("FashionMNIST", base, train=True, download=root is None)
 
     def read(name: str, header: int) -> np.ndarray:
         paths = [path for folder in folders for path in (folder / name, folder / f"{name}.gz") if path.is_file()]
@@ -95,11 +95,11 @@ def _fashion_mnist(root: str | None) -> Pair:
         raw = paths[0].read_bytes()
         return np.frombuffer(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw, np.uint8, offset=header)
 
-    def part(prefix: str) -> Arrays:
+    def split(prefix: str) -> Arrays:
         images = read(f"{prefix}-images-idx3-ubyte", 16).reshape(-1, 28, 28)
-        return _grey(images, read(f"{prefix}-labels-idx1-ubyte", 8).astype(np.int64))
+        return _as_rgb(images, read(f"{prefix}-labels-idx1-ubyte", 8).astype(np.int64))
 
-    return part("train"), part("t10k")
+    return split("train"), split("t10k")
 
 
 def cifar10(root: str | None = None, size: int = 32) -> ArrayData:
@@ -108,12 +108,12 @@ def cifar10(root: str | None = None, size: int = 32) -> ArrayData:
 
 
 @functools.cache
-def _cifar10(root: str | None) -> Pair:
+def _cifar10(root: str | None) -> Splits:
     base = Path(root).expanduser() if root else cache_dir("downloads")
     base = base.parent if base.name == "cifar-10-batches-py" else base
     # With the archive in place, torchvision unpacks it and fetches nothing.
     download = root is None or (base / "cifar-10-python.tar.gz").exists()
-    train, test = (_torchvision_set("CIFAR10", base, train=train, download=download) for train in (True, False))
+    train, test = (_torchvision_dataset("CIFAR10", base, train=train, download=download) for train in (True, False))
     return Arrays(train.data, np.array(train.targets)), Arrays(test.data, np.array(test.targets))
 
 
@@ -128,18 +128,20 @@ def synthetic(size: int = 64, samples: int = 1024, classes: int = 10) -> ArrayDa
     noise = rng.integers(0, 256, 3 * (size * size + samples), np.uint8)
     images = np.lib.stride_tricks.as_strided(noise, (samples, size, size, 3), (3, 3 * size, 3, 1))
     train = Arrays(images, rng.integers(0, classes, samples))
-    held = max(1, samples // 16)
-    data = ArrayData((train, Arrays(images[:held], train.labels[:held])), Transform(size, 1, False, 1), 32, 1, classes)
+    held_out = max(1, samples // 16)
+    data = ArrayData(
+        (train, Arrays(images[:held_out], train.labels[:held_out])), Transform(size, 1, False, 1), 32, 1, classes
+    )
     data.synthetic = True
     return data
 
 
-def _grey(images: np.ndarray, labels: np.ndarray) -> Arrays:
-    """With three channels, so that every model takes them."""
+def _as_rgb(images: np.ndarray, labels: np.ndarray) -> Arrays:
+    """Grey images with three channels, which every model takes."""
     return Arrays(np.repeat(images[..., None], 3, axis=3), labels)
 
 
-def _torchvision_set(name: str, base: Path, **options: Any) -> Any:
+def _torchvision_dataset(name: str, base: Path, **options: Any) -> Any:
     try:
         return getattr(torchvision.datasets, name)(base, **options)
     except (OSError, RuntimeError) as error:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning import LightningModule
 
-_WARMUP = 0.1
+_WARMUP_FRACTION = 0.1
 
 
 def adamw_with_schedule(
@@ -26,7 +26,7 @@ def adamw_with_schedule(
 def warmup_cosine(step: int, total: float) -> float:
     if not 0 < total < math.inf:
         return 1.0
-    warmup = max(1, round(_WARMUP * total))
+    warmup = max(1, round(_WARMUP_FRACTION * total))
     if step < warmup:
         return (step + 1) / warmup
     return 0.5 * (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, total - warmup))))

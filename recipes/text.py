@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from trainperf.errors import ConfigError
 from trainperf.recipes.corpus import read_corpus
 
-VOCABULARY = 256
-IGNORED = -100
+VOCAB_SIZE = 256
+IGNORE_INDEX = -100
 VALIDATION_BYTES = 250_000
-_VALIDATION_SHARE = 0.1
+_VALIDATION_FRACTION = 0.1
 
 
 class Windows(Dataset[dict[str, torch.Tensor]]):
-    """Consecutive pieces of a text, such that every byte but the first is predicted once. The last is padded."""
+    """Consecutive windows of a text, so that every byte but the first is predicted once. The last window is padded."""
 
     def __init__(self, text: np.ndarray, context: int) -> None:
         self.text, self.context = text, context
@@ -28,11 +28,11 @@ class Windows(Dataset[dict[str, torch.Tensor]]):
         return -(-(len(self.text) - 1) // self.context)
 
     def __getitem__(self, i: int) -> dict[str, torch.Tensor]:
-        piece = torch.from_numpy(self.text[i * self.context :][: self.context + 1].astype(np.int64))
-        padding = (0, self.context + 1 - len(piece))
-        labels = torch.nn.functional.pad(piece[1:], padding, value=IGNORED)
-        ids = torch.nn.functional.pad(piece[:-1], padding)
-        return {"input_ids": ids, "labels": labels, "attention_mask": labels != IGNORED}
+        window = torch.from_numpy(self.text[i * self.context :][: self.context + 1].astype(np.int64))
+        padding = (0, self.context + 1 - len(window))
+        labels = torch.nn.functional.pad(window[1:], padding, value=IGNORE_INDEX)
+        ids = torch.nn.functional.pad(window[:-1], padding)
+        return {"input_ids": ids, "labels": labels, "attention_mask": labels != IGNORE_INDEX}
 
 
 class TextData(LightningDataModule):
@@ -49,7 +49,7 @@ class TextData(LightningDataModule):
         val_bytes: int | None = None,
     ) -> None:
         super().__init__()
-        cut = len(text) - max(2, int(_VALIDATION_SHARE * len(text)))
+        cut = len(text) - max(2, int(_VALIDATION_FRACTION * len(text)))
         if cut < 2:
             raise ConfigError(f"The text has {len(text)} bytes, too few to train and validate on.")
         self.context, self.batch_size, self.synthetic = context, batch_size, synthetic
@@ -82,18 +82,13 @@ def text_data(
 ) -> TextData:
     if name == "synthetic":
         return TextData(
-            np.random.default_rng(0).integers(0, VOCABULARY, samples * size, np.uint8), size, synthetic=True
+            np.random.default_rng(0).integers(0, VOCAB_SIZE, samples * size, np.uint8), size, synthetic=True
         )
     if name != "text":
         raise ConfigError(f"recipe=gpt trains on data=text or data=synthetic, and not on data={name}.")
     if root is None:  # the Python language reference, which ships with CPython
         return TextData(np.frombuffer("\n".join(topics.values()).encode(), np.uint8), size, val_bytes=val_bytes)
-    text, notes = read_corpus(Path(root).expanduser(), encoding)
+    text, note = read_corpus(Path(root).expanduser(), encoding)
     data = TextData(text, size, val_bytes=val_bytes)
-    data.data_notes[:0] = notes
+    data.data_notes.insert(0, note)
     return data
-
-
-def read_text(root: Path, encoding: str | None = None) -> np.ndarray:
-    """A file, or all text files in a folder, as UTF-8 with plain line ends, memory-mapped from the cache."""
-    return read_corpus(root, encoding)[0]

@@ -5,4 +5,4 @@ val_fraction: 0.1  # when there is no validation folder
 min_area: 0.08  # the smallest training crop, as a share of the image
 flip: true
 skip_unreadable: false
-layout: null  # recognised unless given; `classes` takes the folders in root as they are
+layout: null  # detected unless given; `classes` takes each folder in root as a class

@@ -1,5 +1,5 @@
 name: text
 root: null  # a file or folder; by default, the Python language reference
 size: 128  # bytes of context
-encoding: null  # detected unless given
-val_bytes: null  # the most text in a validation; by default 250,000
+encoding: null  # by default, UTF-8
+val_bytes: null  # the most text that one validation reads; by default 250,000

@@ -1,2 +1,2 @@
 # @package _global_
-# PyTorch as it comes.
+# PyTorch's defaults.

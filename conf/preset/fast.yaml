@@ -1,5 +1,5 @@
 # @package _global_
-# What pays off from the first seconds. `auto` lowers the precision only where the hardware has instructions for it.
+# Settings that need no warm-up. `auto` lowers the precision only where the hardware has instructions for it.
 precision: auto
 channels_last: true
 fused_optimizer: true

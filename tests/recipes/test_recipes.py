@@ -10,6 +10,7 @@ from helpers import fit, trial
 
 from trainperf import ConfigError
 from trainperf.recipes import convnet, gpt, images, resnet, text, vit
+from trainperf.recipes.corpus import read_corpus
 from trainperf.worker import recorder
 
 FASHION = "/usr/share/datasets/fashion-mnist"
@@ -103,21 +104,30 @@ def test_cifar10_from_a_folder(monkeypatch):
     assert next(iter(data.train_dataloader()))[0].shape == (10, 3, 32, 32)
 
 
+def read_text(root, encoding=None):
+    return read_corpus(root, encoding)[0]
+
+
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("encoding", "line"),
     [
         *((name, "Où est le café? 猫がいる。") for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
         ("utf-8", "\x1b[32mok\x1b[0m\x1f3"),
-        ("utf-16-le", "Où est le café? It is over there."),
+        ("utf-16-le", "It is over there."),
         ("cp1252", "Où est le café? It\u2019s over there, in the “old” town."),
         ("shift_jis", "吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。"),
         ("cp1251", "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему."),  # noqa: RUF001
     ],
 )
-def test_text_in_any_usual_encoding(encoding, line, ending):
+def test_text_is_utf8_unless_its_encoding_is_named(encoding, line, ending):
     Path("a.txt").write_bytes(((line + ending) * 20).encode(encoding))
-    assert bytes(text.read_text(Path("a.txt"))).decode() == (line + "\n") * 20
+    assert bytes(read_text(Path("a.txt"), encoding)).decode() == (line + "\n") * 20
+    if encoding.startswith("utf-8"):
+        assert bytes(read_text(Path("a.txt"))).decode() == (line + "\n") * 20
+    else:
+        with pytest.raises(ConfigError, match=r"a\.txt: .* data\.encoding="):
+            read_text(Path("a.txt"))
 
 
 def test_a_folder_of_text():
@@ -129,10 +139,10 @@ def test_a_folder_of_text():
         "c.png": b"\x89PNG\0\0\1\xff\xfe\xd8",
     }.items():
         Path("notes", name).write_bytes(content)
-    corpus = text.read_text(Path("notes"))
+    corpus = read_text(Path("notes"))
     assert isinstance(corpus, np.memmap) and bytes(corpus) == b"one\ntwo\n"
     Path("notes/a.txt").write_text("three")
-    assert bytes(text.read_text(Path("notes"))) == b"three\ntwo\n"
+    assert bytes(read_text(Path("notes"))) == b"three\ntwo\n"
 
 
 def test_a_stray_byte_in_utf8_is_named_with_its_offset():
@@ -141,7 +151,7 @@ def test_a_stray_byte_in_utf8_is_named_with_its_offset():
         Path("a.txt").write_bytes(sound.encode() + b"\xe9 and on\n")
         for encoding in (None, "utf-8"):
             with pytest.raises(ConfigError, match=rf"a\.txt: byte 0xe9 at offset {len(sound.encode())} "):
-                text.read_text(Path("a.txt"), encoding)
+                read_text(Path("a.txt"), encoding)
 
 
 def test_every_file_of_a_folder_is_read_or_named():
@@ -150,9 +160,9 @@ def test_every_file_of_a_folder_is_read_or_named():
     line = "It was the best of times, it was the worst of times.\n" * 4
     files = {
         "notes/a.txt.gz": gzip.compress(b"packed\n"),
-        "notes/b.txt": f"{line}\0{line}".encode(),
+        "notes/b.txt": line.encode(),
         "notes/c.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
-        "notes/d.txt": "Größe und Maß für die Straße.\n".encode("cp1252"),
+        "notes/d.txt": "Größe und Maß für die Straße.\n".encode(),
         "notes/empty.txt": b"",
         "elsewhere/e.txt": b"a +AOk- b",
     }
@@ -161,23 +171,22 @@ def test_every_file_of_a_folder_is_read_or_named():
     for name, target in {"linked": "../elsewhere", "loop": ".", "gone.txt": "nowhere"}.items():
         Path("notes", name).symlink_to(target)
     for _ in ("converted", "from the cache"):
-        read, guessed = text.text_data(root="notes").data_notes
+        (read,) = text.text_data(root="notes").data_notes
         assert "left out: 2" in read and "c.png" in read and "gone.txt" in read
-        assert "cp1252" in guessed and "d.txt" in guessed
-    expected = f"packed\n{line}\0{line}Größe und Maß für die Straße.\na +AOk- b\n"
-    assert bytes(text.read_text(Path("notes"))).decode() == expected
+    expected = f"packed\n{line}Größe und Maß für die Straße.\na +AOk- b\n"
+    assert bytes(read_text(Path("notes"))).decode() == expected
     Path("notes/a.txt.gz").write_bytes(files["notes/a.txt.gz"][:-9])
     with pytest.raises(ConfigError, match=r"a\.txt\.gz"):
-        text.read_text(Path("notes"))
+        read_text(Path("notes"))
     with pytest.raises(ConfigError, match="is not an encoding"):
-        text.read_text(Path("notes/b.txt"), "utf-9")
+        read_text(Path("notes/b.txt"), "utf-9")
 
 
 @pytest.mark.parametrize("start", ["plain text", "猫猫猫猫"])
-def test_utf8_that_goes_on_past_the_sample(start, monkeypatch):
-    monkeypatch.setattr("trainperf.recipes.corpus._SAMPLE", 100)
+def test_text_that_is_longer_than_a_chunk(start, monkeypatch):
+    monkeypatch.setattr("trainperf.recipes.corpus._CHUNK", 7)
     Path("a.txt").write_text(content := start * 20 + "猫\n")
-    assert bytes(text.read_text(Path("a.txt"))).decode() == content
+    assert bytes(read_text(Path("a.txt"))).decode() == content
 
 
 def test_validation_on_a_large_text_is_capped_and_says_so():
@@ -206,7 +215,7 @@ def test_the_progress_of_a_validation_is_reported(monkeypatch):
 def test_windows_predict_every_byte_once(length):
     windows = text.Windows(np.arange(length, dtype=np.uint8), 8)
     labels = torch.cat([windows[i]["labels"] for i in range(len(windows))])
-    assert labels[labels != text.IGNORED].tolist() == list(range(1, length))
+    assert labels[labels != text.IGNORE_INDEX].tolist() == list(range(1, length))
 
 
 @pytest.mark.slow

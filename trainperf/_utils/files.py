@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old content whole."""
+"""The cache folder, and atomic writes: after a crash or on a full disk, a file keeps its old content."""
 
 import contextlib
 import hashlib
@@ -9,20 +9,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import platformdirs
+
 from trainperf.errors import TrainperfError
 
-# What trainperf writes beside a project. With `data.root=.` they lie among the data, and are no part of it.
+# Folders that trainperf writes in a project. Readers of data skip them, for `data.root=.`.
 RESULT_FOLDERS = ("trainperf-runs", "mlartifacts")
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With `~` for the home folder. Unlike `Path.expanduser`, it leaves a slip such as `~data` as it is."""
+    """Expand `~`. Unlike `Path.expanduser`, this does not raise on a typo such as `~data`."""
     return Path(os.path.expanduser(path))
 
 
 def cache_home() -> Path:
-    home = os.environ.get("TRAINPERF_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainperf")
-    return expanded(home)
+    return expanded(os.environ.get("TRAINPERF_CACHE") or platformdirs.user_cache_dir("trainperf"))
 
 
 def cache_dir(*parts: str) -> Path:
@@ -35,6 +36,7 @@ def cache_dir(*parts: str) -> Path:
 
 @contextlib.contextmanager
 def writing(path: Path, advice: str = "") -> Iterator[None]:
+    """Turn an OSError into a one-line error about `path`."""
     try:
         yield
     except OSError as error:
