@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from helpers import STARTED, alive, custom, exhaustive, start, until
+from helpers import STARTED, alive, custom, exhaustive, outbox, start, until
 
 from trainperf.cli.main import main
 from trainperf.measure.clock import DeviceMark
@@ -117,25 +117,31 @@ def test_output_to_a_full_disk_is_an_error(monkeypatch, capsys):
 
 
 def suspend(process, seconds):
-    """Returns the states of the training processes half-way."""
+    """Suspend the command alone, as Ctrl-Z does. Once its trials have followed, they all stay so for `seconds`."""
     family = psutil.Process(process.pid).children(recursive=True)
     training = [member for member in alive(family) if "trainperf.worker.server" in member.cmdline()]
+
+    def all_are_suspended():
+        return {member.status() for member in alive(training)} == {psutil.STATUS_STOPPED}
+
     process.send_signal(signal.SIGSTOP)
-    time.sleep(seconds / 2)
-    states = {member.status() for member in alive(training)}
-    time.sleep(seconds / 2)
+    until(all_are_suspended)
+    time.sleep(seconds)
+    assert all_are_suspended()
     process.send_signal(signal.SIGCONT)
-    return states
 
 
 @pytest.mark.slow
 def test_ctrl_z_pauses_the_trial_and_its_clock():
-    words = *custom("faulty", marker="reached", pause=0.05), "max_steps=30", "check=false", "--json", "out.json"
-    process = start("run", *words)
-    until(Path("reached").exists)
-    assert suspend(process, 5) == {psutil.STATUS_STOPPED}
-    assert process.wait(90) == 0
-    assert 1.5 <= trials()[0]["metrics"]["train/seconds"] < 5
+    marks, project = outbox(), Path(__file__).parents[1] / "planted_projects.py"
+    words = "recipe=custom", f"recipe.target={project}:held", f"+recipe.args.folder={marks}"
+    process = start("run", *words, "max_steps=30", "check=false", "--json", "out.json")
+    until((marks / "held").exists)
+    suspend(process, 3)
+    (marks / "go").touch()
+    assert process.wait(180) == 0
+    wall_seconds = float((marks / "end").read_text()) - float((marks / "start").read_text())
+    assert 30 * 0.05 <= trials()[0]["metrics"]["train/seconds"] <= wall_seconds - 3
 
 
 @pytest.mark.exhaustive
@@ -144,7 +150,7 @@ def test_ctrl_z_spoils_no_race_and_trips_no_timeout():
     terminal = Terminal("bench", *words)
     until(lambda: "round 2" in terminal.shown())
     time.sleep(1)
-    assert suspend(terminal.process, 45) == {psutil.STATUS_STOPPED}
+    suspend(terminal.process, 45)
     until(lambda: terminal.shown() and Path("out.json").exists())
     content = json.loads(Path("out.json").read_text())
     assert content["rows"][1]["speedup"] == pytest.approx(1, abs=0.15)

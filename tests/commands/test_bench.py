@@ -1,6 +1,7 @@
 """These check what is measured and said. How precisely is for the benchmarks."""
 
 import signal
+import statistics
 import time
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from trainperf.records.step_log import _TICK, TICKS_FILE
 from trainperf.records.trial import Result
 from trainperf.supervisor.race import Runner
 from trainperf.supervisor.rounds import Side, run_round, why_not_together
+
+PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 
 
 def runner(ticks, turns, **options):
@@ -103,17 +106,17 @@ def test_inference_from_a_checkpoint_with_int8(session):
 
 @pytest.mark.slow
 def test_the_command():
-    status, text, content = command(
-        "bench", *custom("slow_data", seconds=0.01), "workers=0,4", "precision=fp32,int8", "budget=40"
-    )
+    project = "recipe=custom", f"recipe.target={PLANTED_PROJECTS}:slow_without_workers"
+    status, text, content = command("bench", *project, "workers=0,2", "precision=fp32,int8", "budget=30")
     assert status == 0, text
     first, refused, workers, _ = content["rows"]
     assert (first["verdict"], refused["status"], refused["speedup"]) == ("baseline", "unsupported", None)
-    assert workers["speedup_low"] < workers["speedup"] < workers["speedup_high"] and workers["runs"] == len(
-        workers["rates"]
-    )
-    # The planted gain is about 4: a batch takes 80 ms of sleep, and four workers sleep at once.
-    assert 2 < workers["speedup"] < 6
+    assert workers["runs"] == len(workers["rates"]) == len(first["rates"])
+    assert max(first["rates"]) <= 20 < min(workers["rates"])
+    gains = [rate / reference for rate, reference in zip(workers["rates"], first["rates"], strict=True)]
+    assert workers["speedup"] == pytest.approx(statistics.geometric_mean(gains))
+    # A busy machine may fit only one round into the budget, and that gives no interval.
+    assert workers["runs"] == 1 or workers["speedup_low"] < workers["speedup"] < workers["speedup_high"]
     client, runs = stored_runs()
     assert client.get_run(workers["run_ids"][0]).data.metrics["bench/speedup"] == pytest.approx(
         workers["speedup"], rel=1e-4

@@ -19,7 +19,7 @@ from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import EVIDENCE_FILE
 
 PLANTED = Path(__file__).parents[2] / "benchmarks/planted.py"
-OWN_WAYS = Path(__file__).with_name("own_ways.py")
+PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 CASES = runpy.run_path(str(PLANTED))["CASES"]
 
 
@@ -34,38 +34,79 @@ def examine(work):
         phases = split_step(typed, result.metrics.get("speed/comm_wait", 0))
         assert sum(phases.values()) == pytest.approx(sum(evidence["phases"].values()))
         shares = {name: ms / sum(phases.values()) for name, ms in phases.items()}
-        return bottleneck_of(phases, typed, 1), faults_in_code(typed, shares, result), evidence
+        return faults_in_code(typed, shares, result), evidence
 
     return run
 
 
-@pytest.mark.parametrize("name", ["slow_data", "heavy_model", "heavy_optimizer", "tiny_step", "slow_sync"])
-def test_the_bottleneck_is_named(name, examine):
-    bottleneck, _, evidence = examine(name, **({"devices": 2} if name == "slow_sync" else {}))
-    assert bottleneck == CASES[name][1], evidence["phases"]
+# What trials of the benchmark's projects measured, in milliseconds: the phases from input to overhead, then the rest.
+RECORDED = {
+    "slow_data": ([67.65, 0.06, 0.72, 0.66, 1.26, 1.0], {"replayed_ms": 2.13, "loader_ms": 67.94, "kernel_ms": 0.56}),
+    "heavy_model": (
+        [1.02, 0.05, 39.57, 34.43, 1.12, 1.09],
+        {"replayed_ms": 77.66, "loader_ms": 0.37, "kernel_ms": 117.35},
+    ),
+    "heavy_optimizer": (
+        [0.23, 0.04, 5.29, 14.96, 36.11, 2.22],
+        {"replayed_ms": 62.48, "loader_ms": 0.43, "kernel_ms": 40.41},
+    ),
+    "tiny_step": ([0.11, 0.02, 0.12, 0.27, 0.38, 0.42], {"replayed_ms": 0.93, "loader_ms": 0.03, "kernel_ms": 0.06}),
+    "slow_sync": (
+        [0.18, 0.05, 0.5, 44.94, 0.23, 5.34],
+        {"replayed_ms": 111.87, "loader_ms": 0.85, "kernel_ms": 13.4, "unsynced_ms": 46.65},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_the_bottleneck_is_named(name):
+    milliseconds, others = RECORDED[name]
+    measured = dict(zip(("input", "copy", "forward", "backward", "optimizer", "overhead"), milliseconds, strict=True))
+    evidence = Evidence(phases=measured | {"communication": 0}, **others)
+    phases = split_step(evidence, 0)
+    assert sum(phases.values()) == pytest.approx(sum(milliseconds))
+    assert bottleneck_of(phases, evidence, 1) == CASES[name][1]
+
+
+def test_each_pause_is_charged_to_its_own_phase(work):
+    """A busy machine can only lengthen a sleep, so these bounds always hold. One that went elsewhere would break them."""
+    result = work(trial(f"{PLANTED_PROJECTS}:pausing_in_each_phase", {"threads": 1}, task="diagnose"))
+    assert result.status == "ok", result.traceback
+    evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
+    for phase, least in {"forward": 10, "backward": 20, "optimizer": 30, "overhead": 40, "input": 48}.items():
+        assert evidence.phases[phase] >= 0.9 * least, evidence.phases
+    assert evidence.loader_ms >= 0.9 * 48 and evidence.replayed_ms >= 0.9 * 100 and evidence.operator_ms > 0
+
+
+def test_communication_is_measured_on_several_ranks(work):
+    result = work(trial(f"{PLANTED}:slow_sync", {"threads": 1, "devices": 2}, task="diagnose"))
+    assert result.status == "ok", result.traceback
+    evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
+    assert evidence.unsynced_ms > 0 and evidence.kernel_ms > 0
+    assert phases_and_bottleneck(evidence, result)[0]["communication"] > 0
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_the_layer_that_drops_channels_last_is_named(channels_last, examine):
-    _, faults, _ = examine("lost_layout", channels_last=channels_last)
+    faults, _ = examine("lost_layout", channels_last=channels_last)
     assert [fault.module for fault in faults if "drops channels-last" in fault.message] == ["model.4"]
 
 
 def test_a_hidden_copy_is_traced_to_its_line(examine):
-    _, (fault,), evidence = examine("hidden_copy", allocator="pooled", fused_optimizer=True)
+    (fault,), evidence = examine("hidden_copy", allocator="pooled", fused_optimizer=True)
     path, _, line = fault.line.rpartition(":")
     assert fault.module == "model.1" and "# the hidden copy" in Path(path).read_text().splitlines()[int(line) - 1]
     assert evidence["copies"][0]["mb"] in (16, 32)  # 16 x 512 x 512 floats, and perhaps again in the backward pass
 
 
 def test_a_leak_is_found_with_its_size(examine):
-    _, (fault,), evidence = examine("leak")
+    (fault,), evidence = examine("leak")
     assert fault.module == "history" and evidence["tensor_growth"] == pytest.approx(256 * 512 * 4, rel=0.01)
 
 
 def test_a_healthy_run_has_no_faults_and_its_flops_ignore_checkpointing(examine):
     for checkpointing in ("none", "full"):
-        _, faults, evidence = examine("healthy", checkpointing=checkpointing, fused_optimizer=True)
+        faults, evidence = examine("healthy", checkpointing=checkpointing, fused_optimizer=True)
         # Two layers, three products each, but the first needs no gradient for its input.
         assert not faults and evidence["flops_per_sample"] == 5 * 2 * 1024 * 1024
     bound = {row["name"]: row["bound"] for row in evidence["operators"]}
@@ -107,13 +148,15 @@ def test_communication_is_named_from_a_third_of_the_step(waiting, expected):
 
 def test_the_projects_own_precision_and_share_of_an_epoch_are_kept(work):
     arguments = {"precision": "64-true", "limit_train_batches": 0.5}
-    result = work(trial(f"{OWN_WAYS}:doubled", {"micro_batch_size": 4}, recipe={"trainer": arguments}, task="diagnose"))
+    result = work(
+        trial(f"{PLANTED_PROJECTS}:doubled", {"micro_batch_size": 4}, recipe={"trainer": arguments}, task="diagnose")
+    )
     assert (result.status, result.ran.precision) == ("ok", "64-true"), result.traceback
     assert json.loads(Path(result.folder, EVIDENCE_FILE).read_text())["operators"]
 
 
 def test_a_module_that_cannot_be_profiled_is_still_timed(work):
-    result = work(trial(f"{OWN_WAYS}:picky", task="diagnose"))
+    result = work(trial(f"{PLANTED_PROJECTS}:picky", task="diagnose"))
     assert result.status == "ok" and has_note(result.notes, NoteKind.NOT_MEASURED), result.traceback
     evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
     assert evidence.kernel_ms is None and phases_and_bottleneck(evidence, result)[0]["forward"] > 0
@@ -130,7 +173,7 @@ def test_a_loader_that_queues_for_a_core_is_not_taken_to_wait_on_a_disk(work):
     try:
         for process in crowd:
             os.sched_setaffinity(process.pid, [core := min(os.sched_getaffinity(0))])
-        result = work(trial(f"{OWN_WAYS}:computing_on", {"threads": 1}, {"core": core}, task="glance"))
+        result = work(trial(f"{PLANTED_PROJECTS}:computing_on", {"threads": 1}, {"core": core}, task="glance"))
     finally:
         for process in crowd:
             process.kill()

@@ -26,7 +26,7 @@ from trainperf.records.whole_run import Counts, Pace, WholeRun
 from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
 
-OWN_WAYS = Path(__file__).with_name("own_ways.py")
+PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 # What the first release searched. A later setting answers for itself, in its field.
 RELEASED = [
     *("precision", "channels_last", "checkpointing", "micro_batch_size", "compile", "fused_optimizer"),
@@ -269,7 +269,7 @@ def test_set_up_counts_against_the_length_of_the_run(session):
 
 
 def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
-    search = Search(session, trial(f"{OWN_WAYS}:without_randomness"), {}, survey_seconds=0.1)
+    search = Search(session, trial(f"{PLANTED_PROJECTS}:without_randomness"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
     search.record()
     quality = Gate(session, 0.01, pair[0].result)
@@ -280,7 +280,7 @@ def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
 
 
 def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session):
-    search = Search(session, trial(f"{OWN_WAYS}:in_percent_near_one"), {}, survey_seconds=0.1)
+    search = Search(session, trial(f"{PLANTED_PROJECTS}:in_percent_near_one"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
     search.record()
     quality = Gate(session, 0.01, pair[0].result)
@@ -290,7 +290,7 @@ def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session):
 
 
 def test_without_validation_the_training_loss_decides(session):
-    search = Search(session, trial(f"{OWN_WAYS}:without_validation"), {}, survey_seconds=0.1)
+    search = Search(session, trial(f"{PLANTED_PROJECTS}:without_validation"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
     search.record()
     quality = Gate(session, 0.01, pair[0].result)
@@ -350,7 +350,7 @@ def test_ctrl_c_returns_the_best_so_far():
 
 
 def test_the_deadline_ends_a_trial_that_hangs(session):
-    hanging = trial(f"{OWN_WAYS}:hanging_when_fused", budget=20)
+    hanging = trial(f"{PLANTED_PROJECTS}:hanging_when_fused", budget=20)
     found = tune_trial(session, hanging, only("fused_optimizer") | {"fused_optimizer": [False, True]}, pauses.clock())
     assert (
         not found.overrides and not found.finished and session.deadline == float("inf") and not session.launcher._jobs

@@ -26,14 +26,14 @@ from trainperf.records.whole_run import Counts, Hook, Pace, WholeRun
 from trainperf.worker.survey.overhead import savings
 from trainperf.worker.survey.prediction import counts_of
 
-OWN_WAYS = Path(__file__).with_name("own_ways.py")
+PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 STEP = dict.fromkeys(("forward", "backward", "optimizer"), 0.3)
 
 
 @pytest.fixture
 def surveyed(work):
     def run(function, settings=None, **args):
-        asked = trial(f"{OWN_WAYS}:{function}", settings, args, task="survey")
+        asked = trial(f"{PLANTED_PROJECTS}:{function}", settings, args, task="survey")
         result = work(type(asked)(**vars(asked) | {"seconds": 0.5}))
         assert result.status == "ok", f"{result.reason}\n{result.traceback}"
         return WholeRun.from_json(json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())), result
@@ -148,7 +148,7 @@ def test_the_whole_run_gains_less_than_its_steps_and_finds_the_caches_filled():
 
 
 def test_a_project_that_needs_whole_validations_is_still_tuned_on_its_steps(session):
-    search = Search(session, trial(f"{OWN_WAYS}:with_a_chore", args={"chore": "whole validation"}), {})
+    search = Search(session, trial(f"{PLANTED_PROJECTS}:with_a_chore", args={"chore": "whole validation"}), {})
     search.baseline = baseline = search.candidate({})
     search.record()
     assert baseline.side.ok and not baseline.survey and search.run_steps == 200
@@ -158,16 +158,15 @@ def test_a_project_that_needs_whole_validations_is_still_tuned_on_its_steps(sess
 @pytest.mark.slow
 def test_diagnose_shows_what_it_has_when_its_budget_ends(session):
     # This hangs once its first steps have been timed.
-    found = diagnose_trial(session, trial(f"{OWN_WAYS}:stalling", budget=12), pauses.clock())
+    found = diagnose_trial(session, trial(f"{PLANTED_PROJECTS}:stalling", budget=12), pauses.clock())
     assert found.phases["forward"] > 0 and any("not measured" in note for note in found.notes)
     assert not session.launcher._jobs
 
 
 @pytest.mark.exhaustive
-def test_diagnose_shows_what_it_has_after_ctrl_c(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(OWN_WAYS.parents[1]))
+def test_diagnose_shows_what_it_has_after_ctrl_c():
     process = start(
-        "diagnose", "recipe=custom", f"recipe.target={OWN_WAYS}:stalling", "budget=600", "--json", "out.json"
+        "diagnose", "recipe=custom", f"recipe.target={PLANTED_PROJECTS}:stalling", "budget=600", "--json", "out.json"
     )
     until(lambda: list(Path().glob("trainperf-runs/*/outcome.json")))
     process.send_signal(signal.SIGINT)

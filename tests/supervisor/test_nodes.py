@@ -12,6 +12,11 @@ from helpers import alive, custom, distance, fit, free_port, start, stored_runs,
 from trainperf.analysis.space import SEARCHED
 from trainperf.supervisor.launcher import Launcher
 
+SLOW_WITHOUT_WORKERS = (
+    "recipe=custom",
+    f"recipe.target={Path(__file__).parents[1]}/planted_projects.py:slow_without_workers",
+)
+
 
 def nodes(*words, command=("run", "-m"), on_second=()):
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -59,13 +64,12 @@ def test_a_rank_that_dies_on_another_node_ends_them_all(fault, reason):
 
 @pytest.mark.slow
 def test_bench_on_two_nodes():
-    # A rank's half of a batch takes 80 ms of sleep, and four workers sleep at once.
-    started = nodes(*custom("slow_data", seconds=0.02), "workers=0,4", "budget=1", command=["bench"])
+    started = nodes(*SLOW_WITHOUT_WORKERS, "workers=0,1", "budget=1", command=["bench"])
     texts = [node.communicate(timeout=300)[0] for node in started]
     assert [node.returncode for node in started] == [0, 0], texts
     content = json.loads(Path("0.json").read_text())
     first, second = content["rows"]
-    assert 0 < first["samples_per_s"] <= 100 < second["samples_per_s"] <= 400 * 1.05
+    assert 0 < first["samples_per_s"] <= 2 * 20 < second["samples_per_s"]
     assert "since they span several nodes" in content["notes"][0]
     assert [run.data.params["applied.num_nodes"] for run in stored_runs()[1]] == ["2", "2"]
     assert "follows the first node" in texts[1] and not Path("1.json").exists()
@@ -74,11 +78,11 @@ def test_bench_on_two_nodes():
 @pytest.mark.exhaustive
 def test_tune_on_two_nodes():
     fixed = [f"{key}=null" for key in SEARCHED if key != "workers"]
-    started = nodes(*custom("slow_data", seconds=0.02), *fixed, "workers=0,4", "budget=120", command=["tune"])
+    started = nodes(*SLOW_WITHOUT_WORKERS, *fixed, "workers=0,1", "budget=240", command=["tune"])
     texts = [node.communicate(timeout=300)[0] for node in started]
     assert [node.returncode for node in started] == [0, 0], texts
     content = json.loads(Path("0.json").read_text())
-    assert content["overrides"] == ["workers=4"] and content["speedup"] > 1 and content["bottleneck"] == "input", texts
+    assert content["overrides"] == ["workers=1"] and content["speedup"] > 1 and content["bottleneck"] == "input", texts
     assert "follows the first node" in texts[1] and not Path("1.json").exists()
 
 

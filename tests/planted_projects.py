@@ -1,4 +1,4 @@
-"""Projects with ways of their own, which `diagnose` and `tune` must respect."""
+"""Projects with a planted cost, fault or habit, which `bench`, `diagnose` and `tune` must find or respect."""
 
 import os
 import time
@@ -157,3 +157,63 @@ class Computing(Pausing):
 def computing_on(core):
     os.sched_setaffinity(0, [core])
     return mlp()[0], DataLoader(Computing(10_000), 8)
+
+
+class PausingSGD(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        time.sleep(0.03)
+        return loss
+
+
+class PausingInEachPhase(Supervised):
+    def training_step(self, batch, batch_idx):
+        time.sleep(0.01)
+        loss = super().training_step(batch, batch_idx)
+        loss.register_hook(lambda _: time.sleep(0.02))
+        return loss
+
+    def on_train_batch_end(self, *_):
+        time.sleep(0.04)
+
+    def configure_optimizers(self):
+        return PausingSGD(self.parameters(), 0.01)
+
+
+def pausing_in_each_phase():
+    """A step sleeps 10 ms in the forward pass, 20 in the backward pass, 30 in the optimizer, 40 in a hook and 48 for data."""
+    return PausingInEachPhase(mlp()[0].model), DataLoader(Pausing(10_000, 0.006), 8)
+
+
+class SlowWithoutWorkers(Pausing):
+    def __getitem__(self, index):
+        time.sleep(0 if torch.utils.data.get_worker_info() else 0.05)
+        return super().__getitem__(index)
+
+
+def slow_without_workers():
+    """At most 20 samples a second without workers. With them it is so much faster that no load can hide the gain."""
+    return mlp()[0], DataLoader(SlowWithoutWorkers(4096), 4)
+
+
+class Held(Supervised):
+    """Waits in its fifth step for the file `go`, and writes down when it began and ended."""
+
+    def on_fit_start(self):
+        (self.folder / "start").write_text(str(time.monotonic()))
+
+    def training_step(self, batch, batch_idx):
+        time.sleep(0.05)
+        while self.global_step == 4 and not (self.folder / "go").exists():
+            (self.folder / "held").touch()
+            time.sleep(0.01)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_end(self):
+        (self.folder / "end").write_text(str(time.monotonic()))
+
+
+def held(folder):
+    module = Held(mlp()[0].model)
+    module.folder = Path(folder)
+    return module, *loaders(6)
