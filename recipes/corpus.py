@@ -86,8 +86,8 @@ def _read(path: Path, encoding: str | None) -> Iterator[str]:
     with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding or "utf-8") as file:
         try:
             while text := file.read(_CHUNK):
-                if not encoding and "\0" in text:  # English in UTF-16 would pass for UTF-8
-                    raise UnicodeError("it holds a NUL character")
+                if not encoding and "\0" in text:  # English in UTF-16 would otherwise pass for UTF-8
+                    raise UnicodeError("it holds a NUL character, which needs data.encoding=utf-8 if it is meant")
                 yield (last := text if last else text.removeprefix("\ufeff"))
         except UnicodeDecodeError as error:
             byte, offset = error.object[error.start], file.buffer.tell() - len(error.object) + error.start

@@ -101,13 +101,15 @@ def test_a_settings_file_may_hold_interpolations_and_needs_no_hydra():
         ("workers: 1\ncache: ram\x1a", "line 2: a control character"),
         ("\nworkers: 2024-13-01", "line 2: not valid YAML"),
         ("\nworkers: ${nothing}", "line 2: Cannot resolve workers"),
+        ("cache: ram\nworkers:\xa01\n", "line 2: .* no-break space"),
+        ("recipe:\n\xa0\xa0lr: 1\n", "line 2: .* no-break space"),
         ("version: 2\n", "Upgrade trainperf"),
         ("a: " + "[" * 5000, "over the limit"),
         ("a: &a [*a]", "over the limit"),
         ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30)), "over the limit"),
         ("#" * 2_000_000, "over the limit"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_bad_files_name_the_line(text, message):
     Path("s.yaml").write_text(text)

@@ -1,4 +1,4 @@
-"""The commands, as functions. The command line is a thin layer over them."""
+"""The commands as Python functions. The command line is a thin layer over them."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ from trainperf.report.diagnosis import write_diagnosis
 from trainperf.report.html import REPORT_FILE, write_comparison
 from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
-from trainperf.settings import PARSERS, Settings
+from trainperf.settings import Settings, parse_setting
 from trainperf.supervisor import cluster
 from trainperf.supervisor.pickling import recipe_for
 from trainperf.supervisor.rounds import Side
@@ -30,20 +30,20 @@ from trainperf.supervisor.session import Session
 from trainperf.tracking import store
 from trainperf.tracking.trial_folder import RUNS_FOLDER, new_folder
 
-Build = Callable[..., Any] | str
+BuildFunction = Callable[..., Any] | str
 SettingsOrPath = Settings | str | os.PathLike[str]
 _RECIPE_KEYS = ("args", "metric", "goal", "blocks", "trainer")
 _MAX_ATTACHMENTS = 20
 
 
-def run(build: Build, settings: SettingsOrPath | None = None, **keys: Any) -> Result:
+def run(build: BuildFunction, settings: SettingsOrPath | None = None, **keys: Any) -> Result:
     """Train and validate in a process of its own, log to MLflow, and return how it went.
 
     `build` is a function, or `"train.py:build"`. It returns `(module, datamodule)` or
-    `(module, train_loader, val_loader)`. `keys` are the config keys, such as `max_steps` and `experiment`, and
+    `(module, train_loader, val_loader)`. `keys` are the config keys, such as `max_steps` and `sandbox`, and
     the recipe's `args`, `metric`, `goal`, `blocks` and `trainer`. A failed trial is a Result too: see its `status`.
     """
-    trial = _trial(build, settings, keys)
+    trial = _make_trial(build, settings, keys)
     with Display() as display, Session.like(trial, display) as session:
         result = session.run(trial, labels([trial.config()])[0])
         if result.status != "ok":
@@ -51,10 +51,10 @@ def run(build: Build, settings: SettingsOrPath | None = None, **keys: Any) -> Re
         return result
 
 
-def bench(build: Build, *settings: SettingsOrPath | Sequence[SettingsOrPath], **keys: Any) -> Comparison:
-    """Time settings against the first of them; a single one, against the defaults. `keys` are as for `run`."""
+def bench(build: BuildFunction, *settings: SettingsOrPath | Sequence[SettingsOrPath], **keys: Any) -> Comparison:
+    """Time each of the settings against the first, or a single one against the defaults. `keys` are as for `run`."""
     listed = [item for given in settings for item in (given if isinstance(given, list | tuple) else [given])]
-    trials = [_trial(build, item, keys) for item in (listed if len(listed) > 1 else [Settings(), *listed])]
+    trials = [_make_trial(build, item, keys) for item in (listed if len(listed) > 1 else [Settings(), *listed])]
     return bench_trials(trials, trial_labels(trials))[0]
 
 
@@ -92,18 +92,18 @@ def compare(
                 raise
             comparison.notes.append(f"No report was written. {error}")
         if tracker and comparison.report and comparison.rows[0].run_ids:
-            with contextlib.suppress(Exception):  # whoever may only read a store can still compare
+            with contextlib.suppress(Exception):  # comparing must work on a read-only store
                 tracker.attach(comparison.rows[0].run_ids[0], path)
     return comparison
 
 
-def diagnose(build: Build, settings: SettingsOrPath | None = None, **keys: Any) -> Diagnosis:
+def diagnose(build: BuildFunction, settings: SettingsOrPath | None = None, **keys: Any) -> Diagnosis:
     """Find what limits the training, and try the settings that should help. `keys` are as for `run`."""
-    return diagnose_one(_trial(build, settings, keys))
+    return diagnose_one(_make_trial(build, settings, keys))
 
 
 def tune(
-    build: Build,
+    build: BuildFunction,
     settings: SettingsOrPath | None = None,
     *,
     choices: dict[str, Any] | None = None,
@@ -115,20 +115,20 @@ def tune(
     What `settings` gives stays fixed. `choices` fixes a setting at any value, as in `{"precision": "fp32"}`, or
     lists the values to search, the baseline's first, as in `{"workers": [2, 4, 8]}`.
     """
-    trial = _trial(build, settings, keys)
+    trial = _make_trial(build, settings, keys)
     listed = {key: [value] for key, value in trial.settings.given().items()}
     for key, given in (choices or {}).items():
         several = given if isinstance(given, list | tuple) and given and key != "devices" else [given]
-        listed[key] = list(dict.fromkeys(values.parse_key(key, value, PARSERS) for value in several))
+        listed[key] = list(dict.fromkeys(parse_setting(key, value) for value in several))
     trial = trial.with_settings(**{key: first for key, (first, *_) in listed.items()})
     return tune_one(trial, listed, Path(file) if file else None)
 
 
 def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> Tuning:
     check_request(trial, choices)
-    with _deciding([trial]) as (session, started):
+    with _open_session([trial]) as (session, started):
         tuning = tune_trial(session, trial, choices, started)
-        # First among the results, so that a file that cannot be written loses nothing.
+        # A copy goes into the trial's folder first, so that nothing is lost if `file` cannot be written.
         folder, text = Path(session.results[-1].folder or ""), as_settings_file(tuning, str(file or "tuned.yaml"))
         write_atomically(folder / "tuned.yaml", text)
         if file:
@@ -147,14 +147,14 @@ def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> 
 
 def bench_trials(trials: list[Trial], names: list[str]) -> tuple[Comparison, bool]:
     """Also returns whether it was stopped early."""
-    with _deciding(trials) as (session, started):
+    with _open_session(trials) as (session, started):
         comparison = bench_sides(session, list(map(Side, trials, names)), started)
-        publish(session, comparison, session.results)
+        publish_report(session, comparison, session.results)
         return comparison, session.stopped
 
 
 def diagnose_one(trial: Trial) -> Diagnosis:
-    with _deciding([trial]) as (session, started):
+    with _open_session([trial]) as (session, started):
         diagnosis = diagnose_trial(session, trial, started)
         write_diagnosis(path := Path(session.results[0].folder or "", REPORT_FILE), diagnosis)
         for file in (path, Path(diagnosis.trace)):
@@ -164,8 +164,8 @@ def diagnose_one(trial: Trial) -> Diagnosis:
 
 
 @contextlib.contextmanager
-def _deciding(trials: list[Trial]) -> Iterator[tuple[Session, float]]:
-    """The session, and when its budget began. Another node than the first has no results, so its process ends here."""
+def _open_session(trials: list[Trial]) -> Iterator[tuple[Session, float]]:
+    """Yields the session and the start of its time budget. Only the first node has results: the others exit here."""
     started = pauses.clock()
     with Display() as display:
         if cluster.node_count(trials) > 1 and nodes.node_rank():
@@ -176,13 +176,13 @@ def _deciding(trials: list[Trial]) -> Iterator[tuple[Session, float]]:
             yield session, started
 
 
-def publish(session: Session, comparison: Comparison, results: list[Result]) -> None:
-    """Write the report, and attach it to the runs."""
+def publish_report(session: Session, comparison: Comparison, results: list[Result]) -> None:
+    """Write the comparison report, and attach it to the MLflow runs."""
     write_comparison(path := Path(results[-1].folder or "", REPORT_FILE), comparison)
     session.attach(path, results[:_MAX_ATTACHMENTS])
 
 
-def _trial(build: Build, settings: Any, keys: dict[str, Any]) -> Trial:
+def _make_trial(build: BuildFunction, settings: Any, keys: dict[str, Any]) -> Trial:
     recipe_keys = {key: keys[key] for key in _RECIPE_KEYS if keys.get(key) is not None}
     known = values.parsers(Options) | dict.fromkeys(_RECIPE_KEYS, str)
     options = {key: values.parse_key(key, value, known) for key, value in keys.items() if key not in _RECIPE_KEYS}

@@ -1,4 +1,4 @@
-"""Every speed option, its default and its spellings."""
+"""The speed settings: their defaults and parsers, what `tune` does with each, and the settings file."""
 
 import dataclasses
 import os
@@ -29,17 +29,17 @@ _HARDWARE = LeftOut("it chooses the hardware")
 
 
 def setting(default: Any, parse: Parser, doc: str, tuning: Searched | LeftOut) -> Any:
-    """A field of Settings. The command line, its help, `tune` and its quality check all follow from it."""
+    """A field of Settings. The command line, its help, `tune` and its quality check are all derived from these."""
     return option(default, parse, doc, tuning=tuning)
 
 
-def _when_on(name: str) -> dict[str, str]:
+def _true_means(name: str) -> dict[str, str]:
     return dict.fromkeys(("true", "yes", "on"), name)
 
 
 def _checkpointing(value: Any) -> str:
     text = str(value).strip().lower()
-    named = choice("none", "ops", "selective", "full", "auto", aliases=_when_on("full"))
+    named = choice("none", "ops", "selective", "full", "auto", aliases=_true_means("full"))
     return text if CHECKPOINTING_COUNTS.fullmatch(text) else named(value)
 
 
@@ -72,7 +72,7 @@ class Settings:
     trim_padding: bool = setting(
         False,
         flag,
-        "cut the last columns of a batch where they are padding in every row",
+        "drop the trailing columns of a batch that are padding in every row",
         Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
     )
     checkpointing: str = setting(
@@ -92,7 +92,7 @@ class Settings:
     )
     compile: str = setting(
         "none",
-        choice("none", "default", "blocks", "reduce-overhead", "max-autotune", aliases=_when_on("default")),
+        choice("none", "default", "blocks", "reduce-overhead", "max-autotune", aliases=_true_means("default")),
         "torch.compile: none, default, blocks (the repeated block, once), reduce-overhead, max-autotune",
         Searched(Stage.LAST, Arithmetic.KERNELS, ("blocks", "default", "reduce-overhead", "max-autotune")),
     )
@@ -105,7 +105,7 @@ class Settings:
     attention: str = setting(
         "auto",
         choice("auto", "math", "flash", "efficient", "cudnn"),
-        "kernel: auto, math, flash, efficient, cudnn",
+        "scaled_dot_product_attention backend: auto, math, flash, efficient, cudnn",
         Searched(Stage.MINOR, Arithmetic.KERNELS, ("flash", "efficient", "cudnn")),
     )
     allocator: str = setting(
@@ -145,19 +145,19 @@ class Settings:
     prefetch: int | None = setting(
         None,
         whole(1, 1024),
-        "batches ahead, for each worker (torch) or in all (dali)",
+        "batches to load ahead, per worker (torch) or in total (dali)",
         Searched(Stage.MINOR, Arithmetic.UNCHANGED, (4,)),
     )
     cache: str = setting(
         "none",
         choice("none", "ram", "disk"),
-        "keep samples as they are ahead of the augmentation: none, ram, disk",
+        "cache decoded samples, before their random augmentation: none, ram, disk",
         Searched(Stage.INPUT, Arithmetic.DATA, ("disk",)),
     )
     transforms: str = setting(
         "original",
         choice("original", "fused"),
-        "a data set's own work on each sample: original, fused (by the batch)",
+        "the dataset's transforms: original (per sample), fused (per batch)",
         Searched(Stage.INPUT, Arithmetic.DATA, ("fused",)),
     )
     pin_memory: bool | None = setting(
@@ -169,7 +169,7 @@ class Settings:
     persistent_workers: bool | None = setting(
         None, flag, "keep the workers from one epoch to the next", Searched(Stage.MINOR, Arithmetic.UNCHANGED, (True,))
     )
-    # `dataclasses.replace` passes every field. It passes this too, which tells what the original was given.
+    # `dataclasses.replace` passes every field, as if all were given. This tells it which the original was given.
     _origin: InitVar[Any] = None
 
     def __new__(cls, **passed: Any) -> "Settings":
@@ -196,7 +196,7 @@ class Settings:
         return Settings(**self.given() | changes)
 
     def without(self, *keys: str) -> "Settings":
-        """With these keys left to the project."""
+        """A copy in which these keys are not given."""
         return Settings(**{key: value for key, value in self.given().items() if key not in keys})
 
     def as_dict(self) -> dict[str, Any]:
@@ -208,7 +208,7 @@ class Settings:
 
     @classmethod
     def of(cls, settings: "Settings | Mapping[str, Any] | str | os.PathLike[str] | None") -> "Settings":
-        """What the functions that take settings accept: Settings, the path of a file, its content, or nothing."""
+        """Convert a `settings` argument: Settings, the path of a settings file, that file's content, or None."""
         if isinstance(settings, Mapping):  # LightningCLI reads a file that it is given the name of
             return cls(**load_settings(settings))
         if isinstance(settings, str | os.PathLike):
@@ -226,7 +226,7 @@ class Settings:
         write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.given()}, sort_keys=False))
 
 
-# The settings that concern how batches are loaded, and not what is done with them.
+# The settings of the input pipeline.
 INPUT_KEYS = ("loader", "workers", "prefetch", "cache", "transforms", "pin_memory", "persistent_workers")
 DEFAULTS: dict[str, Any] = Settings().as_dict()
 TUNING: dict[str, Searched | LeftOut] = {field.name: field.metadata["tuning"] for field in dataclasses.fields(Settings)}

@@ -1,4 +1,4 @@
-"""What is in trainperf's cache folder, and how it is removed. Nothing else in that folder is ever touched."""
+"""List and remove trainperf's caches. Anything else in the cache folder is never touched."""
 
 import contextlib
 import os
@@ -12,12 +12,12 @@ from trainperf._utils.files import cache_home, read_json, write_json, writing
 
 SAMPLES = "samples"
 _DESCRIPTION_VERSION = 1
-_OTHERS = {
-    "index": "lists of the files in image folders",
-    "text": "text as tokens",
+_OTHER_CACHES = {
+    "index": "file indexes of image folders",
+    "text": "tokenized text",
     "downloads": "downloaded datasets",
     "models": "names of torchvision's and timm's models",
-    "benchmarks": "what the benchmarks run on",
+    "benchmarks": "benchmark data",
     "digits-v1.npy": "the digits dataset",
 }
 
@@ -37,7 +37,7 @@ def describe(cache: Path, source: str | bytes) -> None:
 
 def entries() -> list[Entry]:
     home = cache_home()
-    named = {home / name: what for name, what in _OTHERS.items()}
+    named = {home / name: what for name, what in _OTHER_CACHES.items()}
     for path in (home / SAMPLES).glob("*.disk"):
         description = read_json(path.with_suffix(".json"))
         named[path] = f"samples of {description.get('source')}" if isinstance(description, dict) else "samples"
@@ -52,7 +52,7 @@ def entries() -> list[Entry]:
 
 
 def remove(entry: Entry) -> bool:
-    """False for a cache that is being filled. A run that reads one keeps it until it ends."""
+    """Returns False for a cache that is being filled. A run that has one open can still read it to the end."""
     path = entry.path
     with writing(path):
         if path.parent.name == SAMPLES:
@@ -65,7 +65,7 @@ def remove(entry: Entry) -> bool:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those that killed runs have left."""
+    """Remove the incomplete caches that killed runs left."""
     for path in folder.glob(".*.partial"):
         with contextlib.suppress(OSError):
             _remove_samples(path)

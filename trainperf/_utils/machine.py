@@ -1,4 +1,4 @@
-"""What this machine is, found without loading torch."""
+"""Facts about this machine, found without loading torch."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ def cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes of host memory that can still be taken, within the container's limit."""
+    """Bytes of host memory that are still available, within the container's limit."""
     free = psutil.virtual_memory().available
     limit = _read("/sys/fs/cgroup/memory.max").strip()
     if not limit.isdigit():
@@ -72,13 +72,13 @@ def versions() -> dict[str, str]:
 
 
 def oom_kills() -> int:
-    """How often the kernel has killed a process for memory."""
+    """The kernel's count of out-of-memory kills."""
     counters = _read("/proc/vmstat") + _read("/sys/fs/cgroup/memory.events")
     return sum(int(line.split()[1]) for line in counters.splitlines() if line.startswith("oom_kill "))
 
 
 def explain_exit(code: int, oom_kills_before: int) -> tuple[str, str]:
-    """The status and reason for a process that ended without a word."""
+    """The status and reason for a process that exited without writing a result."""
     if code == -signal.SIGKILL and oom_kills() > oom_kills_before:
         return "oom", "The kernel killed it for lack of memory. Try micro_batch_size=auto, or fewer workers."
     if code < 0:

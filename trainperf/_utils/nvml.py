@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs that a process may use, asked of NVML, which unlike CUDA does no harm before a fork."""
+"""The NVIDIA GPUs that this process may use. NVML is asked, because unlike CUDA it is safe to use before a fork."""
 
 import contextlib
 import functools
@@ -17,9 +17,9 @@ class Gpu:
     """A whole GPU or a MIG instance."""
 
     name: str
-    uuid: str  # an index means another GPU in each container and each Slurm job
+    uuid: str  # unlike an index, it is the same in every container and Slurm job
     memory: int  # 0 where it is shared with the host
-    exclusive: bool  # it takes one process at a time
+    exclusive: bool  # compute mode EXCLUSIVE_PROCESS
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def gpus() -> list[Gpu]:
         return [instances[0] for instances in present if instances]
     chosen = []
     for name in visible.split(","):
-        if not (gpu := _named(name.strip(), present)):
+        if not (gpu := _find(name.strip(), present)):
             break  # CUDA too ignores everything from the first name that is not valid
         chosen.append(gpu)
     return chosen
@@ -48,8 +48,8 @@ def driver_version() -> str:
     return pynvml.nvmlSystemGetDriverVersion()
 
 
-def _named(name: str, present: list[list[Gpu]]) -> Gpu | None:
-    """By its index, or by as much of its UUID as tells it from the others."""
+def _find(name: str, present: list[list[Gpu]]) -> Gpu | None:
+    """By its index, or by a unique prefix of its UUID."""
     if name.isdigit():
         return next(iter(present[int(name)]), None) if int(name) < len(present) else None
     matches = [gpu for instances in present for gpu in instances if name and gpu.uuid.startswith(name)]
@@ -58,25 +58,25 @@ def _named(name: str, present: list[list[Gpu]]) -> Gpu | None:
 
 def _instances(board: Any) -> list[Gpu]:
     """The board itself, or under MIG its instances."""
-    exclusive = _ask(pynvml.nvmlDeviceGetComputeMode, board) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    exclusive = _query(pynvml.nvmlDeviceGetComputeMode, board) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     handles = [board]
-    if (_ask(pynvml.nvmlDeviceGetMigMode, board) or [None])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+    if (_query(pynvml.nvmlDeviceGetMigMode, board) or [None])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
         slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(board))
-        asked = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, board, slot) for slot in slots)
-        handles = [handle for handle in asked if handle is not None]
+        found = (_query(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, board, slot) for slot in slots)
+        handles = [handle for handle in found if handle is not None]
     return [
         Gpu(
             name=pynvml.nvmlDeviceGetName(handle),
             uuid=pynvml.nvmlDeviceGetUUID(handle),
-            memory=getattr(_ask(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", 0),
+            memory=getattr(_query(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", 0),
             exclusive=exclusive,
         )
         for handle in handles
     ]
 
 
-def _ask(query: Any, *args: Any) -> Any:
+def _query(function: Any, *args: Any) -> Any:
     """None where the GPU lacks the feature, or the MIG slot is empty."""
     with contextlib.suppress(pynvml.NVMLError):
-        return query(*args)
+        return function(*args)
     return None

@@ -178,7 +178,7 @@ def normalise(instance: Any) -> None:
         object.__setattr__(instance, key, parsed(key, getattr(instance, key), parse))
 
 
-def parse_key(key: str, value: Any, known: Mapping[str, Parser], prefix: str = "") -> Any:
+def parse_key(key: str, value: Any, known: Mapping[str, Parser]) -> Any:
     if key not in known:
-        raise ConfigError(f"Unknown key {prefix}{key}.{did_you_mean(prefix + key, [prefix + k for k in known])}")
-    return parsed(prefix + key, value, known[key])
+        raise ConfigError(f"Unknown key {key}.{did_you_mean(key, known)}")
+    return parsed(key, value, known[key])

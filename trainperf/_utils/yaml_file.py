@@ -55,14 +55,22 @@ def read_yaml(path: Path) -> YamlFile:
         # An unclosed quote or bracket, or a key without its colon, is noticed only further down.
         is_unclosed = any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
         mark = error.context_mark if is_unclosed and error.context_mark else error.problem_mark
-        raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.") from None
+        problem = f"not valid YAML: {error.problem}.{_no_break_spaces(text)}"
+        raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: {problem}") from None
     if root and not isinstance(content, dict | None):
-        raise ConfigError(f"{path}, line {root.start_mark.line + 1}: expected lines such as `precision: bf16`.")
+        problem = f"expected lines such as `precision: bf16`.{_no_break_spaces(text)}"
+        raise ConfigError(f"{path}, line {root.start_mark.line + 1}: {problem}")
     try:
         check_values([content])  # aliases can nest deeper than the text does
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return YamlFile(path, text, {str(key): value for key, value in (content or {}).items()}, places)
+
+
+def _no_break_spaces(text: str) -> str:
+    """They come with text that is pasted from a web page, and cannot be seen."""
+    before, found, _ = text.partition("\xa0")
+    return f" Line {before.count(chr(10)) + 1} has a no-break space: type a plain one." if found else ""
 
 
 def leaves(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -81,6 +89,8 @@ def _places(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator
         name, line = f"{prefix}{key.value}", key.start_mark.line + 1
         if name in lines and key.value != "<<":
             raise ConfigError(f"{path}, line {line}: {name} is already set on line {lines[name]}.")
+        if name.startswith(f"{prefix}\xa0"):
+            raise ConfigError(f"{path}, line {line}: indented with no-break spaces. Type plain ones.")
         lines[name] = line
         yield name, f"{path}, line {line}"
         if isinstance(value, yaml.MappingNode):

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trainperf import __version__
-from trainperf._utils.streams import outlets
+from trainperf._utils.streams import safe_streams
 from trainperf.cli.parser import HYDRA_COMMANDS, build_parsers
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 from trainperf.tracking.secrets import hide
 
 
 def main(argv: list[str] | None = None) -> int:
-    with outlets() as stdout:
+    with safe_streams() as stdout:
         try:
             status = _dispatch(sys.argv[1:] if argv is None else argv)
         except (TrainperfError, OSError) as error:

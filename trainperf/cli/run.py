@@ -7,7 +7,7 @@ from pathlib import Path
 from trainperf._utils.files import write_json
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
-from trainperf.api import publish
+from trainperf.api import publish_report
 from trainperf.cli.plugins import Objective, sweep_with_plugins
 from trainperf.config.compose import Composer, Job
 from trainperf.errors import ConfigError
@@ -71,4 +71,4 @@ def _write_report(session: Session, results: list[Result]) -> None:
     for result in results:
         if (efficiency := scaling_efficiency(result, results)) is not None:
             session.add_metrics(result, {metrics.SCALING_EFFICIENCY: efficiency})
-    publish(session, compare_runs([("", results)], kind="sweep"), results)
+    publish_report(session, compare_runs([("", results)], kind="sweep"), results)
