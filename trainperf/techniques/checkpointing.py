@@ -14,11 +14,11 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
-from trainperf._utils.checkpointing_modes import _COUNTS as CHECKPOINTING_COUNTS
 from trainperf._utils.patch import Undo, override, undo_all
 from trainperf._utils.rng import global_generators
 from trainperf._utils.tree import tensors_in
 from trainperf.errors import NoEffect, Unsupported
+from trainperf.settings import CHECKPOINTING_COUNTS
 from trainperf.techniques.blocks import NO_BLOCKS
 from trainperf.techniques.checkpointing_ops import OperatorRecomputation, keep_costly_results
 from trainperf.techniques.checkpointing_state import BlockSnapshot
