@@ -102,3 +102,28 @@ def test_runs_of_one_label_get_names_that_tell_them_apart():
     names = [run.info.run_name for run in runs(tracker)]
     assert names[:3] == ["a run", "seed=1 a run", "recipe.lr=0.1 a run"] and names[3].startswith("code=")
     assert history.load_sources(["trainperf"], tracker)[0][1][3].inputs == {"code": {"train.py": "b"}}
+
+
+def uploaded():
+    return b"".join(path.read_bytes() for path in (Path("mlflow.db"), *Path("mlartifacts").rglob("*.*")))
+
+
+def test_the_output_of_a_killed_command_is_private_and_not_uploaded():
+    spool = opened(Tracker(resolve_uri(None)))
+    for name in ("log.txt", "stacks.txt"):
+        with (spool.folder / name).open("a") as file:
+            file.write("swordfish")
+    assert not any((spool.folder / name).stat().st_mode & 0o077 for name in (".", "log.txt", "stacks.txt"))
+    spool.release(delivered=False)
+    assert [run.info.status for run in runs(next_command()[0])] == ["KILLED"]
+    assert b"swordfish" not in uploaded() and (spool.folder / "log.txt").read_text() == "swordfish"
+
+
+def test_a_folder_that_an_earlier_release_left_is_hidden_by_todays_rules():
+    spool = opened(Tracker(resolve_uri(None)), command="python t.py --roboflow-key swordfish")
+    spool.finish(Result(status="crashed", reason="KeyError: marlin", traceback="marlin"), [])
+    spool.folder.chmod(0o755)
+    spool.release(delivered=False)
+    (run,) = runs(next_command()[0])
+    assert "--roboflow-key" in run.data.params["command"] and run.data.tags["reason"].startswith("KeyError")
+    assert b"swordfish" not in uploaded() and b"marlin" not in uploaded() and not spool.folder.stat().st_mode & 0o077

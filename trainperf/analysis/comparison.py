@@ -8,6 +8,7 @@ from typing import Any
 from trainperf.analysis import stats
 from trainperf.analysis.contrast import shown_workload
 from trainperf.analysis.goals import ASK_FOR_GOAL, named_with_direction
+from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import SCHEMA, Result
 
 # The loss of quality, as a share of the baseline's, that a recommendation may cost.
@@ -44,7 +45,7 @@ class Row:
     # Samples a second in each run or round, and each run's learning curve.
     rates: list[float] = field(default_factory=list)
     curves: list[list[list[float]]] = field(default_factory=list)
-    # Set by `compare` where the row trains something else. Its `speedup` is then a ratio of throughputs, and no gain.
+    # The row trains something else than the baseline does, so it has no speedup.
     other_workload: bool = False
     # Which of `code`, `data` and `hidden` (a value that is shown as ***) differ from the baseline's.
     changed: list[str] = field(default_factory=list)
@@ -54,6 +55,8 @@ class Row:
         return f"{self.speedup:.2f}x the baseline's speed ({self.speedup_low:.2f} to {self.speedup_high:.2f})."
 
     def judge(self, speedup: stats.Estimate, can_differ: bool = True) -> None:
+        if self.other_workload:
+            return
         self.speedup, self.speedup_low, self.speedup_high = speedup
         self.verdict = stats.verdict(speedup)
         if not can_differ:
@@ -90,7 +93,7 @@ class Comparison:
         return comparison
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+        return {"schema": SCHEMA, **dataclasses.asdict(without_project_output(self))}
 
     def quality_loss(self, row: Row, baseline: Row) -> float:
         """As a share of the baseline's quality; negative for a gain. Without a goal, any change may be a loss."""
@@ -147,6 +150,8 @@ class Comparison:
             kinds := [kind for kind in ("code", "data") if any(kind in row.changed for row in self.rows)]
         ):
             return f"the {kinds[0]} differs between these runs. Run the baseline and its rivals again, as it is now."
+        if not others and any(row.other_workload for row in self.rows):
+            return "the other runs train a different workload."
         if not others or self.rows[0].status != "ok":
             return "there is nothing to set against it." if self.rows[0].status == "ok" else "it did not run."
         fastest = max(others, key=lambda row: (row.verdict == "inconclusive" and row.speedup) or 0)

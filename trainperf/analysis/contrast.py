@@ -1,6 +1,7 @@
 """What sets one run apart from another: its workload, what it asked for, and what really ran."""
 
 from trainperf._utils.values import show
+from trainperf.analysis.shapes import shape_difference
 from trainperf.records.trial import Result
 from trainperf.settings import DEFAULTS
 
@@ -28,7 +29,15 @@ def is_other_work(baseline: Result, result: Result) -> bool:
     """Whether a ratio of their speeds would mislead. An edit alone can be a gain, but not be told from a setting's."""
     changed = changed_inputs(baseline, result)
     is_edit_alone = changed == ["code"] and result.asked == baseline.asked
-    return workload(result) != workload(baseline) or (bool(changed) and not is_edit_alone)
+    is_other = workload(result) != workload(baseline) or shape_difference(baseline, result)
+    return bool(is_other or (changed and not is_edit_alone))
+
+
+def has_other_shapes(baseline: Result, result: Result) -> bool:
+    """The test for `bench` and the gates, whose purpose may be to time a change of code or arguments."""
+    if baseline.shapes and result.shapes:
+        return shape_difference(baseline, result) is not None
+    return workload(result) != workload(baseline)
 
 
 def shown_applied(result: Result) -> dict[str, str]:
@@ -68,6 +77,8 @@ def differences(baseline: Result, result: Result) -> list[str]:
         *_difference("workload", workload(baseline), workload(result)),
         *_difference("libraries", baseline.versions, result.versions),
     ]
+    if shapes := shape_difference(baseline, result):
+        sentences.append(f"Another workload than the baseline's ran: {shapes}.")
     for kind in ("code", "data"):
         if names := result.changed_inputs(baseline, kind):
             sentences.append(f"Against the baseline, the {kind} differs: {', '.join(names)}.")

@@ -8,6 +8,7 @@ from trainperf.analysis.findings import Finding
 from trainperf.analysis.space import Facts
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
+from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import SCHEMA, Result
 
 # A step whose kernels take less than this share of it is waiting on Python.
@@ -44,7 +45,7 @@ class Diagnosis:
     versions: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+        return {"schema": SCHEMA, **dataclasses.asdict(without_project_output(self))}
 
 
 def phases_and_bottleneck(evidence: Evidence, result: Result) -> tuple[dict[str, float], str]:

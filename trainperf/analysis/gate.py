@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trainperf._utils.search_hints import Arithmetic
 from trainperf.analysis import stats
 from trainperf.analysis.goals import named_with_direction
 from trainperf.analysis.space import SEARCHED
+from trainperf.settings import Arithmetic
 
 # The settings that can change the numbers that a step computes, the likeliest to do harm first.
 ARITHMETIC = tuple(

@@ -15,6 +15,7 @@ from trainperf.analysis.contrast import (
     can_differ,
     changed_inputs,
     differences,
+    has_other_shapes,
     is_other_work,
     overrides_from,
     remarks,
@@ -23,6 +24,7 @@ from trainperf.analysis.contrast import (
 )
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.seeds import distinct_seeds, same_seed_notes
+from trainperf.analysis.shapes import shape_difference
 from trainperf.analysis.versions import Versions
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records import metrics
@@ -47,7 +49,8 @@ class Group:
 
     @property
     def first(self) -> Result:
-        return (self.runs or self.all_runs)[0]
+        """The run that stands for the group. One that recorded its shapes says more than an older one."""
+        return min(self.runs or self.all_runs, key=lambda run: run.shapes is None)
 
     @property
     def changed(self) -> dict[str, str]:
@@ -188,7 +191,8 @@ def _latest_version(plainest: Group, groups: list[Group]) -> Group:
     def has_rival(group: Group) -> bool:
         return any(other is not group and not differences(group.first, other.first) for other in groups)
 
-    edited = [group for group in groups if changed_inputs(plainest.first, group.first)]
+    first = plainest.first
+    edited = [g for g in groups if changed_inputs(first, g.first) or shape_difference(first, g.first)]
     alike = [g for g in edited if g.changed == plainest.changed and workload(g.first) == workload(plainest.first)]
     return next(filter(has_rival, reversed(alike)), plainest)
 
@@ -234,7 +238,7 @@ def _row(group: Group, base: Group, comparisons: int) -> Row:
     if group is base:
         row.speedup, row.speedup_low, row.speedup_high, row.verdict = 1.0, 1.0, 1.0, "baseline"
         return row
-    if rates and base.values(metrics.SAMPLES_PER_S) and not (row.other_workload and row.changed):
+    if rates and base.values(metrics.SAMPLES_PER_S):
         row.judge(
             stats.ratio_of(rates, base.values(metrics.SAMPLES_PER_S), comparisons), can_differ(base.first, group.first)
         )
@@ -248,7 +252,12 @@ def _earlier_self(group: Group, stored: list[Group]) -> Group | None:
     alike = [
         other for other in stored if other.changed == group.changed and workload(other.first) == workload(group.first)
     ]
-    return max(alike, key=lambda other: shown_applied(other.first) == shown_applied(group.first), default=None)
+
+    def likeness(other: Group) -> tuple[bool, bool]:
+        ran_alike = shown_applied(other.first) == shown_applied(group.first)
+        return not has_other_shapes(other.first, group.first), ran_alike
+
+    return max(alike, key=likeness, default=None)
 
 
 def _gate(comparison: Comparison, groups: list[Group], limits: dict[str, float]) -> list[str]:
@@ -262,7 +271,8 @@ def _gate(comparison: Comparison, groups: list[Group], limits: dict[str, float])
     stored = [group for group in groups if group.runs and group not in tried]
     failures = []
     for group in tried:
-        row, reference = rows[group], rows[_earlier_self(group, stored) or base]
+        earlier = _earlier_self(group, stored) or base
+        row, reference = rows[group], rows[earlier]
         if not group.runs:
             failures.append(f"{row.label} did not finish: {row.status}.")
             continue
@@ -272,7 +282,9 @@ def _gate(comparison: Comparison, groups: list[Group], limits: dict[str, float])
             "worse": None if None in (row.quality, reference.quality) else comparison.quality_loss(row, reference),
         }
         for name, limit in limits.items():
-            if (change := measured[name]) is None:
+            if name == "slower" and has_other_shapes(earlier.first, group.first):
+                failures.append(f"{row.label} trains another workload than {reference.label}, so it may be slower.")
+            elif (change := measured[name]) is None:
                 failures.append(f"{row.label} has no figure to tell whether it is {name}.")
             elif change > limit:
                 failures.append(f"{row.label} is {change:.1%} {name} than {reference.label}; the limit is {limit:.1%}.")

@@ -1,5 +1,6 @@
 """How well a run on several ranks uses them."""
 
+from trainperf.analysis.shapes import shape_difference
 from trainperf.records import metrics
 from trainperf.records.trial import Result
 
@@ -20,7 +21,7 @@ def scaling_efficiency(result: Result, others: list[Result]) -> float | None:
     singles = [
         run.metrics[metrics.SAMPLES_PER_S]
         for run in others
-        if timed(run) and run.ran.ranks == 1 and rest(run) == rest(result)
+        if timed(run) and run.ran.ranks == 1 and rest(run) == rest(result) and not shape_difference(run, result)
     ]
     if not singles:
         return None

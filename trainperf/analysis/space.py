@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf._utils import machine
-from trainperf._utils.search_hints import LeftOut, Searched, Stage
 from trainperf.records.applied import Applied
 from trainperf.records.rules import divisors
-from trainperf.settings import TUNING
+from trainperf.settings import TUNING, LeftOut, Searched, Stage
 
 Changes = dict[str, Any]
 

@@ -7,6 +7,7 @@ from typing import Any
 from trainperf.analysis.gate import Check
 from trainperf.analysis.search import Added
 from trainperf.records.equivalence import Equivalence
+from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import SCHEMA
 from trainperf.settings import Settings
 
@@ -76,4 +77,4 @@ class Tuning:
     report: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(self)}
+        return {"schema": SCHEMA, **dataclasses.asdict(without_project_output(self))}

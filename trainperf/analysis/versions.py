@@ -1,14 +1,17 @@
-"""Number the versions of the code and the data among stored runs, in the order in which they turn up."""
+"""Number the versions of the code, the data and the shapes among stored runs, in the order in which they turn up."""
 
 from collections import defaultdict
 
 from trainperf.analysis.contrast import INPUT_KINDS, workload
+from trainperf.analysis.shapes import shape_difference
 from trainperf.records.trial import Result
 
 
 class Versions:
     def __init__(self) -> None:
         self._known: dict[object, list[dict[str, str]]] = defaultdict(list)
+        # For each workload and version of its inputs, the first run with each set of shapes.
+        self._first_runs: dict[object, list[Result]] = defaultdict(list)
 
     def of(self, run: Result) -> dict[str, str]:
         """As config keys, such as `code_version=2`. The first version of each workload needs no name."""
@@ -22,4 +25,11 @@ class Versions:
             versions[number] |= digests
             if number:
                 names[f"{kind}_version"] = str(number + 1)
+        if run.shapes:
+            firsts = self._first_runs[frozenset((workload(run) | names).items())]
+            alike = (i for i, first in enumerate(firsts) if not shape_difference(first, run))
+            if (number := next(alike, len(firsts))) == len(firsts):
+                firsts.append(run)
+            if number:
+                names["shapes_version"] = str(number + 1)
         return names

@@ -38,7 +38,7 @@ Numbered = list[tuple[int, Row]]
 
 def charts(comparison: Comparison) -> dict[str, str]:
     """Titles and pictures. Of many rows, the baseline and the fastest are drawn."""
-    timed = [(number, row) for number, row in enumerate(comparison.rows, 1) if row.speedup and not row.other_workload]
+    timed = [(number, row) for number, row in enumerate(comparison.rows, 1) if row.speedup]
     rows = sorted(
         sorted(timed, key=lambda pair: (pair[0] > 1, -(pair[1].speedup or 0)))[:_MAX_ROWS], key=lambda p: p[0]
     )

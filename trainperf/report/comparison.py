@@ -6,13 +6,13 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 from rich.console import Console
 
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.goals import direction_sentence
 from trainperf.records import metrics
+from trainperf.records.project_output import without_project_output
 from trainperf.report.terminal import figure, quality_header, table
 
 _NOT_IN_CSV = ("rates", "curves")
@@ -23,11 +23,11 @@ def _verdict(row: Row) -> str:
         return row.status
     if not row.other_workload:
         return row.verdict
-    return f"{row.changed[0]} differs" if row.changed[:1] in (["code"], ["data"]) else "other work"
+    return f"{row.changed[0]} differs" if row.changed[:1] in (["code"], ["data"]) else "other workload"
 
 
 def _speedup(row: Row) -> str:
-    if row.speedup is None or row.other_workload:
+    if row.speedup is None:
         return "-"
     if row.speedup_low is None or row.speedup_high is None or row.verdict == "baseline":
         return f"{row.speedup:.2f}x"
@@ -107,6 +107,7 @@ def as_markdown(comparison: Comparison) -> str:
     def plain(text: str) -> str:
         return re.sub(r"([\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
 
+    comparison = without_project_output(comparison)
     headers, rows = cells(comparison)
     lines = [f"| {' | '.join(map(plain, row))} |" for row in (headers, *rows)]
     lines.insert(1, "|--|:--|" + "--:|" * (len(headers) - 2))
@@ -126,7 +127,6 @@ def as_csv(comparison: Comparison) -> str:
 
     names = [field.name for field in dataclasses.fields(Row) if field.name not in _NOT_IN_CSV]
     text = io.StringIO()
-    no_ratio: dict[str, Any] = dict.fromkeys(("speedup", "speedup_low", "speedup_high")) | {"verdict": "inconclusive"}
-    rows = [dataclasses.replace(row, **no_ratio) if row.other_workload else row for row in comparison.rows]
+    rows = without_project_output(comparison.rows)
     csv.writer(text).writerows([names, *([cell(getattr(row, name)) for name in names] for row in rows)])
     return text.getvalue()

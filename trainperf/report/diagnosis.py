@@ -10,6 +10,7 @@ from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.findings import Finding
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence, InputStep
+from trainperf.records.project_output import without_project_output
 from trainperf.records.whole_run import WholeRun
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure
@@ -25,10 +26,11 @@ _MEANING = {
 
 
 def write_diagnosis(path: Path, diagnosis: Diagnosis) -> None:
-    evidence = Evidence.from_json(diagnosis.evidence)
+    shown = without_project_output(diagnosis)
+    evidence = Evidence.from_json(shown.evidence)
     run = WholeRun.from_json(diagnosis.whole_run) if diagnosis.whole_run else None
     meaning = _MEANING[diagnosis.bottleneck]
-    write_page(path, "diagnosis.html", about=diagnosis, meaning=meaning, seen=evidence, run=run, duration=duration)
+    write_page(path, "diagnosis.html", about=shown, meaning=meaning, seen=evidence, run=run, duration=duration)
     diagnosis.report = str(path)
 
 

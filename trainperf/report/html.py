@@ -8,6 +8,7 @@ from typing import Any
 from trainperf._utils.files import write_atomically
 from trainperf.analysis.comparison import Comparison
 from trainperf.records import metrics
+from trainperf.records.project_output import without_project_output
 from trainperf.report.comparison import cells, footnotes, legend
 from trainperf.report.terminal import figure
 
@@ -26,7 +27,8 @@ def write_page(path: Path, template: str, **context: Any) -> None:
 def write_comparison(path: Path, comparison: Comparison) -> None:
     from trainperf.report.charts import charts
 
-    headers, rows = cells(comparison)
-    text = {"headers": headers, "rows": rows, "notes": footnotes(comparison), "legend": legend(comparison)}
-    write_page(path, "comparison.html", about=comparison, charts=charts(comparison), **text)
+    shown = without_project_output(comparison)
+    headers, rows = cells(shown)
+    text = {"headers": headers, "rows": rows, "notes": footnotes(shown), "legend": legend(shown)}
+    write_page(path, "comparison.html", about=shown, charts=charts(shown), **text)
     comparison.report = str(path)

@@ -12,6 +12,7 @@ from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
 from trainperf.records.equivalence import DIFFERS, SAME, Equivalence
 from trainperf.records.notes import NoteKind, has_note
+from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import overrides
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure, table
@@ -139,6 +140,7 @@ def as_settings_file(tuning: Tuning, name: str = "tuned.yaml") -> str:
         # A line break in a user's text must not end the comment, and YAML refuses control characters.
         return "# " + "".join(character if character.isprintable() else " " for character in text).strip()
 
+    tuning = without_project_output(tuning)
     about = [f"Written by `trainperf tune` for {overrides(tuning.workload)}", headline(tuning), *facts(tuning)]
     if command := tuning.workload.get("command"):
         about.append(f"To train with it: {exec_line(name, command)}")
@@ -171,12 +173,13 @@ def _memory_chart(tuning: Tuning) -> str | None:
 def write_tuning(path: Path, tuning: Tuning) -> None:
     bars = [(overrides(s.settings), _factor(s.gain), _factor(s.memory), 1, s.gain or 1) for s in tuning.added]
     scale = max([1, *(bar[-1] for bar in bars)])
+    shown = without_project_output(tuning)
     write_page(
         path,
         "tuning.html",
-        about=tuning,
+        about=shown,
         headline=headline(tuning),
-        facts=facts(tuning),
+        facts=facts(shown),
         bars=bars,
         scale=scale,
         chart=_memory_chart(tuning),

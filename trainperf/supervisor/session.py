@@ -11,7 +11,7 @@ from typing import Any
 from filelock import Timeout
 
 from trainperf._utils import machine, pauses
-from trainperf._utils.files import write_atomically, write_json
+from trainperf._utils.files import write_atomically
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
 from trainperf.records import metrics
 from trainperf.records.accuracy import on_one_scale
@@ -23,9 +23,18 @@ from trainperf.supervisor.identity import Identities, git_tags
 from trainperf.supervisor.launcher import Job, Launcher
 from trainperf.tracking import store
 from trainperf.tracking.recovery import abandoned, left_behind
-from trainperf.tracking.secrets import hidden_digest, hide_config, secrets_in
+from trainperf.tracking.secrets import secrets_in
 from trainperf.tracking.tracker import Tracker
-from trainperf.tracking.trial_folder import RUNS_FOLDER, Spool, open_folders, read_events, stored_result
+from trainperf.tracking.trial_folder import (
+    RUNS_FOLDER,
+    Spool,
+    hide_asked,
+    hide_messages,
+    open_folders,
+    read_events,
+    save_result,
+    stored_result,
+)
 
 _POLL_SECONDS = 0.5
 # Logging takes CPU time from the trial that is being timed, so it is rare.
@@ -92,6 +101,9 @@ class Session(contextlib.ExitStack):
                 self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri), warn=self.watcher.say)
                 self.callback(self._last_delivery)
                 self._recover(self.tracker)
+                # The names in it are digests of whole configs, credentials included.
+                with contextlib.suppress(OSError):  # the first trial's folder reports that
+                    (self.root / ".index").mkdir(0o700, parents=True)
             on_error.pop_all()
         return self
 
@@ -110,7 +122,8 @@ class Session(contextlib.ExitStack):
             spool = self.open(trial, label)
             job = None
             try:
-                if earlier and (earlier / RESUME_FILE).exists():
+                if resumes := earlier and (earlier / RESUME_FILE).exists():
+                    assert earlier
                     self.watcher.say(f"{label}: continuing from its last checkpoint.")
                     (earlier / RESUME_FILE).rename(spool.folder / RESUME_FILE)
                 if pointer:
@@ -119,6 +132,8 @@ class Session(contextlib.ExitStack):
                 check_before_launch(trial)
                 job = self.launcher.start(trial, spool.folder)
                 outcome = self.watch(job, trial, label, spool)
+                if resumes:  # a schedule may have changed the batches, or unfrozen layers, by then
+                    outcome.shapes = None
             except Unsupported as refusal:
                 outcome = Result(status="unsupported", reason=str(refusal))
             except BaseException as error:
@@ -135,14 +150,15 @@ class Session(contextlib.ExitStack):
         if target not in self._git_tags:
             self._git_tags[target] = git_tags(trial.recipe)
         tags |= {"hardware": machine.hardware()} | {f"version.{name}": v for name, v in machine.versions().items()}
-        asked = {"label": label, "settings": trial.settings.as_dict(), "config": trial.config()}
+        asked: dict[str, Any] = {"label": label, "settings": trial.settings.as_dict(), "config": trial.config()}
         asked["given"] = list(trial.settings.given())
-        asked = hide_config(asked, secrets) | {"inputs": self._inputs(trial, secrets)}
+        # Each trial imports a function's code anew, so an edit during a sweep takes effect.
+        asked["inputs"] = self._identities.inputs(trial, reread_code=not trial.recipe.command)
         spool = Spool.create(
             self.root,
             store=self.tracker.name if self.tracker else "",
             experiment=trial.options.experiment,
-            asked=asked | {"hardware": machine.hardware(), "versions": machine.versions()},
+            asked=hide_asked(asked, secrets) | {"hardware": machine.hardware(), "versions": machine.versions()},
             tags={"trainperf.task": trial.task} | tags | self._git_tags[target],
         )
         self._waiting.append(spool)
@@ -175,7 +191,7 @@ class Session(contextlib.ExitStack):
             if spool and pauses.clock() - delivered > _DELIVERY_SECONDS and not job.ended:
                 self._deliver(spool)
                 delivered = pauses.clock()
-        return job.outcome()
+        return hide_messages(job.outcome(), self.secrets(trial))
 
     @contextlib.contextmanager
     def until(self, deadline: float) -> Iterator[None]:
@@ -234,7 +250,7 @@ class Session(contextlib.ExitStack):
     def add_metrics(self, result: Result, figures: dict[str, float]) -> None:
         """For figures that are known only once other trials have run."""
         result.metrics |= figures
-        write_json(Path(result.folder or "", RESULT_FILE), result.to_json())
+        save_result(result)
         if result.run_id:
             self._track(lambda tracker: tracker.add_metrics(result, figures))
 
@@ -245,12 +261,6 @@ class Session(contextlib.ExitStack):
     def key_of(self, trial: Trial) -> str:
         """A digest that is equal only for trials with the same config, code, data, machine, store and experiment."""
         return self._identities.key(trial, self.tracker.name if self.tracker else "")
-
-    def _inputs(self, trial: Trial, secrets: list[str]) -> dict[str, dict[str, str]]:
-        # Each trial imports a function's code anew, so an edit during a sweep takes effect.
-        inputs = self._identities.inputs(trial, reread_code=not trial.recipe.command)
-        hidden = hidden_digest(trial.config(), secrets)
-        return inputs | ({"hidden": {"config": hidden}} if hidden else {})
 
     def _keep(self, result: Result) -> None:
         self.results.append(result)

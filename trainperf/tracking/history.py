@@ -1,26 +1,31 @@
 """Read stored runs back, from MLflow or from the JSON that `trainperf run` writes."""
 
 import contextlib
+import dataclasses
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from trainperf._utils.files import read_json
+from trainperf._utils.files import read_json, write_atomically
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records.applied import parse_applied
 from trainperf.records.equivalence import Equivalence
 from trainperf.records.notes import Note, stored_note
+from trainperf.records.project_output import without_project_output
+from trainperf.records.shapes import Shapes
 from trainperf.records.trial import SCHEMA, Result
 from trainperf.tracking.tracker import (
     EQUIVALENCE_TAG,
     FORMAT_TAG,
     INPUTS_TAG,
     NOTES_TAG,
+    SHAPES_TAG,
     SUMMARY_TAG,
     Tracker,
     mlflow_name,
 )
+from trainperf.tracking.trial_folder import hide_asked, write_private
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _PAGE = 1000
@@ -42,12 +47,27 @@ def load_sources(names: list[str], tracker: Tracker | None) -> list[tuple[str, l
             sources.setdefault(BY_RUN_ID, []).append(_one_run(tracker, name))
         elif tracker:
             sources[name] = _experiment(tracker, name)
+    sources = {name: [_hidden_as_today(run) for run in runs] for name, runs in sources.items()}
     if list(sources) == [BY_RUN_ID]:
         first, *rest = sources[BY_RUN_ID]
         alike = all(run.config | {"seed": 0} == first.config | {"seed": 0} for run in rest)
         if rest and alike:  # a run and its repeats can only be meant as before and after
             return [(str(first.run_id)[:8], [first]), (str(rest[0].run_id)[:8], rest)]
     return list(sources.items())
+
+
+def write_results(path: Path, results: list[Result]) -> None:
+    """The file of `run --json`. If it quotes the project's output, only its owner can read it."""
+    content = {"schema": SCHEMA, "trials": [result.to_json() for result in results]}
+    write = write_atomically if without_project_output(content) == content else write_private
+    write(path, json.dumps(content, indent=2, default=str) + "\n")
+
+
+def _hidden_as_today(run: Result) -> Result:
+    """An earlier release hid less. What it stored must not reach a new report, nor look like another command."""
+    if run.shapes:  # it is not that old
+        return run
+    return dataclasses.replace(run, **hide_asked({"label": run.label, "config": run.config, "inputs": run.inputs}, []))
 
 
 def _from_file(path: Path) -> list[Result]:
@@ -114,6 +134,7 @@ def _result(run: Any) -> Result:
         config={key: value for key, value in params.items() if not key.startswith("applied.")},
         seed_digest=summary.get("seed_digest"),
         equivalence=Equivalence.from_json(json.loads(tags[EQUIVALENCE_TAG])) if EQUIVALENCE_TAG in tags else None,
+        shapes=Shapes(**json.loads(tags[SHAPES_TAG])) if SHAPES_TAG in tags else None,
         inputs=json.loads(tags.get(INPUTS_TAG, "{}")),
         logs_percent=summary.get("logs_percent", False),
         hardware=tags.get("hardware", ""),

@@ -18,16 +18,18 @@ from trainperf._utils.values import show
 from trainperf.errors import ConfigError
 from trainperf.records import metrics
 from trainperf.records.notes import kind_of
-from trainperf.records.trial import LOG_FILE, RESULT_FILE, SCHEMA, STACKS_FILE, Result, differing_keys, overrides
+from trainperf.records.project_output import without_project_output
+from trainperf.records.trial import RESULT_FILE, SCHEMA, Result, differing_keys, overrides
 from trainperf.tracking import store
-from trainperf.tracking.secrets import hide
-from trainperf.tracking.trial_folder import RUNS_FOLDER, Spool, read_events
+from trainperf.tracking.secrets import hide, secrets_in
+from trainperf.tracking.trial_folder import RUNS_FOLDER, Spool, hide_messages, read_events, save_result
 from trainperf.tracking.view import VIEW_TAG, saved_view
 
 FORMAT_TAG = "trainperf.format"
 SUMMARY_TAG = "trainperf.summary"
 NOTES_TAG = "trainperf.notes"
 INPUTS_TAG = "trainperf.inputs"
+SHAPES_TAG = "trainperf.shapes"
 EQUIVALENCE_TAG = "trainperf.equivalence"
 _FOLDER_TAG, _NAME_TAG, _HOST_TAG = "trainperf.folder", "trainperf.trial", "trainperf.host"
 _LABEL_TAG, _TASK_TAG = "trainperf.label_digest", "trainperf.task"
@@ -156,6 +158,12 @@ class Tracker:
         from mlflow.entities import Param, RunTag
 
         run_id, result_file = spool.run_id or "", spool.folder / RESULT_FILE
+        if result.run_id != run_id:
+            result.run_id = run_id
+            save_result(result)
+        # An earlier release may have written the result, and hidden less.
+        result = dataclasses.replace(hide_messages(result, secrets_in({})), **spool.asked)
+        result = without_project_output(result)
         events = [event for event, _ in read_events(spool.folder, 0) if "metrics" in event]
         last = {key: value for event in events for key, value in event["metrics"].items()}
         step, ended = (events[-1]["samples"], events[-1]["time"]) if events else (0, spool.started)
@@ -168,6 +176,8 @@ class Tracker:
             tags |= {"equivalence": result.equivalence.verdict}
             tags |= {EQUIVALENCE_TAG: json.dumps(dataclasses.asdict(result.equivalence))}
         tags |= {SUMMARY_TAG: _summary(result), NOTES_TAG: _notes(result)}
+        if result.shapes:
+            tags[SHAPES_TAG] = json.dumps(dataclasses.asdict(result.shapes))
         if len(inputs := json.dumps(result.inputs)) <= _MAX_TAG:
             tags[INPUTS_TAG] = inputs
         self.client.log_batch(
@@ -175,14 +185,9 @@ class Tracker:
             params=[Param(f"applied.{key}", show(value)) for key, value in result.applied.items()],
             tags=[RunTag(key, _storable(value)[:_MAX_TAG]) for key, value in tags.items() if value],
         )
-        if result.run_id != run_id:
-            result.run_id = run_id
-            write_json(result_file, result.to_json())
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.yaml").write_text(yaml.safe_dump(_nested(result.config), sort_keys=False))
-            for name in (RESULT_FILE, LOG_FILE, STACKS_FILE):
-                if (spool.folder / name).exists():
-                    Path(folder, name).write_bytes((spool.folder / name).read_bytes())
+            write_json(Path(folder, RESULT_FILE), result.to_json())
             self.attach(run_id, Path(folder))
         self._save_view(spool.experiment, result)
         self.client.set_terminated(

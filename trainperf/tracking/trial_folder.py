@@ -1,5 +1,9 @@
-"""A trial's folder. Everything is written here first, so that neither an outage nor a kill can lose it."""
+"""A trial's folder. Everything is written here first, so that neither an outage nor a kill can lose it.
 
+It holds the project's output, so only its owner can open it.
+"""
+
+import contextlib
 import dataclasses
 import json
 import os
@@ -24,7 +28,7 @@ from trainperf.records.trial import (
     STACKS_FILE,
     Result,
 )
-from trainperf.tracking.secrets import hide
+from trainperf.tracking.secrets import hidden_digests, hide, hide_config, hide_log, secrets_in
 
 RUNS_FOLDER = "trainperf-runs"
 _STATE_FILE = "run.json"
@@ -34,6 +38,7 @@ _LOCK_FILE = ".lock"
 _OPEN = ".open"
 # The fields of a worker's result that can quote the user's program.
 _FREE_TEXT = ("reason", "traceback", "notes", "no_effect", "equivalence")
+_OUTPUT_FILES = (LOG_FILE, STACKS_FILE)
 
 
 @dataclass
@@ -51,11 +56,13 @@ class Spool:
 
     @classmethod
     def create(cls, root: Path, **fields: Any) -> "Spool":
-        folder = new_folder(root)
+        folder = new_folder(root, mode=0o700)
         spool = cls(folder, FileLock(folder / _LOCK_FILE), **fields)
         with writing(root, "Run from a folder that can be written, on a disk with room."):
             (root / _OPEN).mkdir(exist_ok=True)
             spool._lock.acquire()
+            for name in _OUTPUT_FILES:
+                (folder / name).touch(0o600)
             (root / _OPEN / folder.name).touch()
         spool.save()
         return spool
@@ -76,6 +83,10 @@ class Spool:
         if not marker.exists() or not state or state.pop("schema") > SCHEMA:
             lock.release()
             return None
+        with contextlib.suppress(PermissionError):  # it is another user's
+            folder.chmod(0o700)
+        # The release that left it may have hidden less.
+        state["asked"] = hide_asked(state["asked"], secrets_in({}))
         return cls(folder, lock, **state)
 
     def save(self) -> None:
@@ -88,16 +99,10 @@ class Spool:
     def finish(self, outcome: Result, secrets: list[str]) -> Result:
         """Join what the worker reported to what was asked of it, and keep that as the trial's result."""
         known = {"folder": str(self.folder), "run_id": self.run_id}
-        reported = outcome.to_json()
-        reported |= {key: hide(reported[key], secrets) for key in _FREE_TEXT}
-        result = Result.from_json(reported | self.asked | known)
-        write_json(self.folder / RESULT_FILE, result.to_json())
-        for path in (self.folder / LOG_FILE, self.folder / STACKS_FILE):
-            text = path.read_text(errors="replace") if path.exists() else ""
-            if not text:
-                path.unlink(missing_ok=True)
-            elif (clean := hide(text, secrets)) != text:
-                write_atomically(path, clean)
+        result = Result.from_json(hide_messages(outcome, secrets).to_json() | self.asked | known)
+        save_result(result)
+        for name in _OUTPUT_FILES:
+            _scrub(self.folder / name, secrets)
         for path in (self.folder / OUTCOME_FILE, *self.folder.glob("failure-*.json")):
             path.unlink(missing_ok=True)
         if result.status == "ok":
@@ -110,10 +115,47 @@ class Spool:
         self._lock.release()
 
 
-def new_folder(root: Path, kind: str = "") -> Path:
+def hide_asked(asked: dict[str, Any], secrets: list[str]) -> dict[str, Any]:
+    """The label and the config without credentials, and a digest by which to tell hidden values apart."""
+    inputs, config = asked.get("inputs", {}), asked["config"]
+    if digests := hidden_digests(config, secrets):
+        # A config that was hidden in part before gives another digest than the whole config would.
+        prefix = "rest-" if "hidden" in inputs else ""
+        inputs = inputs | {"hidden": inputs.get("hidden", {}) | {prefix + key: d for key, d in digests.items()}}
+    label = hide(asked["label"], secrets_in(config) if digests else [])
+    return asked | {"label": label, "config": hide_config(config, secrets), "inputs": inputs}
+
+
+def hide_messages(result: Result, secrets: list[str]) -> Result:
+    content = result.to_json()
+    return Result.from_json(content | {key: hide(content[key], secrets) for key in _FREE_TEXT})
+
+
+def save_result(result: Result) -> None:
+    write_private(Path(result.folder or "", RESULT_FILE), json.dumps(result.to_json(), indent=2, default=str) + "\n")
+
+
+def write_private(path: Path, text: str) -> None:
+    """Write a file that only its owner can read."""
+    umask = os.umask(0o077)
+    try:
+        write_atomically(path, text)
+    finally:
+        os.umask(umask)
+
+
+def _scrub(log: Path, secrets: list[str]) -> None:
+    text = log.read_text(errors="replace") if log.exists() else ""
+    if not text:
+        log.unlink(missing_ok=True)
+    elif (clean := hide_log(text, secrets)) != text:
+        write_private(log, clean)
+
+
+def new_folder(root: Path, kind: str = "", mode: int = 0o777) -> Path:
     folder = root / f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}{uuid.uuid4().hex[:8]}"
     with writing(root, "Run from a folder that can be written, on a disk with room."):
-        folder.mkdir(parents=True)
+        folder.mkdir(mode, parents=True)
     return folder
 
 
