@@ -1,6 +1,8 @@
 """What cannot be delivered costs one warning, and a project can be moved."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -127,3 +129,25 @@ def test_a_folder_that_an_earlier_release_left_is_hidden_by_todays_rules():
     (run,) = runs(next_command()[0])
     assert "--roboflow-key" in run.data.params["command"] and run.data.tags["reason"].startswith("KeyError")
     assert b"swordfish" not in uploaded() and b"marlin" not in uploaded() and not spool.folder.stat().st_mode & 0o077
+
+
+FULL_DISK = """
+import resource
+from trainperf.records.trial import Options, Recipe, Result, Trial
+from trainperf.report.terminal import Display
+from trainperf.supervisor.session import Session
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (65536, 65536))
+trial = Trial(recipe=Recipe.for_command(["python", "t.py"]))
+with Session(Options(), Display(), preload=False) as session:
+    for _ in range(3):
+        session.close_trial(session.open(trial, "a run"), trial, Result(status="ok"))
+"""
+
+
+def test_a_full_disk_costs_one_line_and_no_result():
+    Tracker(resolve_uri(None)).experiment("trainperf")
+    done = subprocess.run([sys.executable, "-c", FULL_DISK], capture_output=True, text=True, check=True)
+    first, second = done.stderr.splitlines()
+    assert "disk is probably full" in first and "not yet in MLflow: 3" in second
+    assert len(runs(next_command()[0])) == 3

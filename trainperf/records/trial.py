@@ -29,6 +29,9 @@ EVIDENCE_FILE = "evidence.json"
 TRACE_FILE = "trace.json.gz"
 WHOLE_RUN_FILE = "whole_run.json"
 
+_SANDBOXES = ("auto", "overlay", "landlock", "python", "off")
+_sandbox = values.choice(*_SANDBOXES, aliases={"false": "off"})  # YAML reads a bare `off` as false
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -46,6 +49,7 @@ class Options:
         "weights", values.choice("none", "weights", "full", "sharded"), "final checkpoint: none, weights, full, sharded"
     )
     check: bool = option(True, values.flag, "after each trial of run, check that the training is the same")
+    sandbox: str = option("auto", _sandbox, "what keeps trials from changing your files: " + ", ".join(_SANDBOXES))
     checkpoint: str | None = option(None, values.text, "a checkpoint to start from")
     budget: float | None = option(None, values.seconds, "seconds for bench, diagnose and tune")
     objective: str = option("speed", values.choice("speed", "memory"), "what tune improves: speed or memory")

@@ -71,7 +71,7 @@ class Session(contextlib.ExitStack):
         self.stopped = False
         self.waited = 0.0  # seconds spent waiting for other commands, or for other nodes
         self.deadline = math.inf  # by `pauses.clock`
-        self._outage = False
+        self._reported_problems: set[str] = set()
         self._identities = Identities()
         self._git_tags: dict[str, dict[str, str]] = {}
 
@@ -283,14 +283,13 @@ class Session(contextlib.ExitStack):
         except TrainperfError:
             raise
         except Exception as error:
-            if not self._outage:
-                problem = store.describe(error, self.tracker.uri)
+            problem = store.describe(error, self.tracker.uri)
+            if problem not in self._reported_problems:
+                self._reported_problems.add(problem)
                 self.watcher.say(
                     f"Cannot log to {self.tracker.name}: {problem}. Training goes on; results wait on disk."
                 )
-            self._outage = True
             return False
-        self._outage = False
         return True
 
     def _deliver(self, spool: Spool) -> bool:

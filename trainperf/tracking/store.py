@@ -66,9 +66,14 @@ def mlflow_environment() -> Iterator[None]:
     """For the length of a command only: the caller may be a program with MLflow habits of its own."""
     added = [name for name in QUIET_ENVIRONMENT if name not in os.environ]
     os.environ.update({name: QUIET_ENVIRONMENT[name] for name in added})
+    # When a rollback fails, as on a full disk, the pool logs a traceback besides raising the error that we report.
+    pool_logger = logging.getLogger("sqlalchemy.pool")
+    level = pool_logger.level
+    pool_logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
+        pool_logger.setLevel(level)
         for name in added:
             os.environ.pop(name, None)
 
@@ -77,6 +82,8 @@ def describe(error: BaseException, uri: str) -> str:
     text = " ".join(str(getattr(error, "orig", None) or error).split())
     if "Max retries exceeded" in text or "timeout" in text.lower():
         text = "it does not answer"
+    elif "disk I/O error" in text or "disk is full" in text:
+        text = "it cannot be written, so the disk is probably full or a quota is used up"
     return hide(text, secrets_in({"uri": uri}))[:300]
 
 
@@ -150,17 +157,24 @@ def _create_sqlite(path: Path) -> None:
             if path.exists():
                 return
             partial = path.with_name(f"{path.name}.partial")
-            for stale in path.parent.glob(f"{partial.name}*"):
-                stale.unlink()
+            _remove_database(partial)
             engine = sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=str(partial)))
             sqlalchemy.event.listen(
                 engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=OFF")
             )
-            create_tables(engine)
-            engine.dispose()
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
+            try:
+                create_tables(engine)
+                engine.dispose()
+                with partial.open("rb") as file:
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                _remove_database(partial)
+
+
+def _remove_database(path: Path) -> None:
+    for suffix in ("", "-journal"):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
 
 
 def experiment_id(client: "MlflowClient", name: str, uri: str) -> str:
