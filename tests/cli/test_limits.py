@@ -32,6 +32,7 @@ FILES = {
     "created aliases": (f"threads: >-\n  ${{oc.create:'{ALIASES}'}}", "20,000 values"),
     "aliased text": (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 100}]", "1,000,000 characters"),
     "deep aliases": ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(99)), "20 levels"),
+    "much to parse": ("".join(f"a{i}: '{'${oc.select:a,[1]}' * 1000}'\n" for i in range(9)), "100,000 characters"),
     "number": ("threads: 0x" + "f" * 5000, "100 digits"),
     "base 60": ("threads: 1" + ":59" * 5000, "100 digits"),
 }

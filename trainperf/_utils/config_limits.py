@@ -1,6 +1,5 @@
 """Limits on the size of a config. With aliases or interpolations, a few lines could otherwise fill the memory."""
 
-import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -58,17 +57,20 @@ def _check_scalar(event: yaml.ScalarEvent) -> None:
 
 
 def check_values(values: Iterable[Any]) -> None:
-    """The limits of a file, for values that come from elsewhere."""
-    counter = itertools.count(1)
+    """The limits on values that are already parsed, counted over all of them."""
+    count = characters = 0
 
     def check(value: Any, depth: int) -> None:
-        _require(next(counter) <= MAX_VALUES, TOO_MANY_VALUES)
+        nonlocal count, characters
+        count += 1
+        _require(count <= MAX_VALUES, TOO_MANY_VALUES)
         if isinstance(value, Mapping | list | tuple):
             _require(depth < MAX_DEPTH, TOO_DEEP)
             for item in value.values() if isinstance(value, Mapping) else value:
                 check(item, depth + 1)
         elif isinstance(value, str) and "${" in value:
-            _require(len(value) <= MAX_INTERPOLATED_CHARACTERS, TOO_MUCH_INTERPOLATED)
+            characters += len(value)
+            _require(characters <= MAX_INTERPOLATED_CHARACTERS, TOO_MUCH_INTERPOLATED)
             check_brackets(value)
 
     for value in values:

@@ -48,7 +48,8 @@ def omegaconf_limits() -> Iterator[None]:
             if len(text) > limits.MAX_BYTES:
                 raise ConfigError(f"{name} is over the limit of {limits.MAX_BYTES:,} bytes for a config.")
             limits.check_yaml(text, name)
-            return original(text, *args, **kwargs)
+            limits.check_values([content := original(text, *args, **kwargs)])
+            return content
 
         yield
 

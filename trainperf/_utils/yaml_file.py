@@ -61,7 +61,7 @@ def read_yaml(path: Path) -> YamlFile:
         problem = f"expected lines such as `precision: bf16`.{_no_break_spaces(text)}"
         raise ConfigError(f"{path}, line {root.start_mark.line + 1}: {problem}")
     try:
-        check_values([content])  # aliases can nest deeper than the text does
+        check_values([content])  # the totals, and the nesting that aliases add
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return YamlFile(path, text, {str(key): value for key, value in (content or {}).items()}, places)
