@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
+from enum import Enum, IntEnum
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ import yaml
 
 from trainperf._utils import config_limits, interpolation, machine
 from trainperf._utils.files import write_atomically
-from trainperf._utils.search_hints import Arithmetic, LeftOut, Searched, Stage
 from trainperf._utils.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsed, parsers, whole
 from trainperf._utils.yaml_file import YamlFile, read_yaml
 from trainperf.errors import ConfigError, error_at
@@ -25,6 +25,43 @@ CHECKPOINTING_COUNTS = re.compile(r"(\d{1,5})full\+(\d{1,5})ops")
 
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", "float32": "fp32", "16": "fp16", "16-mixed": "fp16"}
 _PRECISIONS |= {"float16": "fp16", "bf16-mixed": "bf16", "bfloat16": "bf16"}
+
+
+class Arithmetic(IntEnum):
+    """How far a setting can change a step's numbers. When quality drops, `tune` undoes the highest first."""
+
+    UNCHANGED = 0
+    ROUNDING = 1  # the same operations, in another order
+    KERNELS = 2  # other implementations of them
+    DATA = 3  # other input values
+    MATHS = 4  # other operations, or another precision
+
+
+class Stage(Enum):
+    """When `tune` tries a setting. Input settings go before the model's where the input is the bottleneck."""
+
+    MODEL = "model"
+    INPUT = "input"
+    MINOR = "minor"
+    LAST = "last"
+
+
+@dataclass(frozen=True)
+class Searched:
+    """`tune` tries these values. Without any, `analysis.space` computes them from the run."""
+
+    stage: Stage
+    arithmetic: Arithmetic
+    values: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """`tune` leaves the setting to the user."""
+
+    reason: str
+
+
 _HARDWARE = LeftOut("it chooses the hardware")
 
 
