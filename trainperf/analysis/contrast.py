@@ -40,6 +40,11 @@ def has_other_shapes(baseline: Result, result: Result) -> bool:
     return workload(result) != workload(baseline)
 
 
+def is_other_bench_workload(baseline: Result, result: Result) -> bool:
+    """One `bench` has one environment, so candidates that differ only in settings train the same."""
+    return workload(result) != workload(baseline) and has_other_shapes(baseline, result)
+
+
 def shown_applied(result: Result) -> dict[str, str]:
     """A setting that is newer than the result was at its default."""
     return {key: show(result.applied.get(key, default)) for key, default in DEFAULTS.items()}

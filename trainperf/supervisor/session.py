@@ -191,6 +191,10 @@ class Session(contextlib.ExitStack):
             if spool and pauses.clock() - delivered > _DELIVERY_SECONDS and not job.ended:
                 self._deliver(spool)
                 delivered = pauses.clock()
+        return self.outcome(job, trial)
+
+    def outcome(self, job: Job, trial: Trial) -> Result:
+        """What an ended job reported, without the trial's credentials."""
         return hide_messages(job.outcome(), self.secrets(trial))
 
     @contextlib.contextmanager

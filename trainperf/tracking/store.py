@@ -66,14 +66,9 @@ def mlflow_environment() -> Iterator[None]:
     """For the length of a command only: the caller may be a program with MLflow habits of its own."""
     added = [name for name in QUIET_ENVIRONMENT if name not in os.environ]
     os.environ.update({name: QUIET_ENVIRONMENT[name] for name in added})
-    # When a rollback fails, as on a full disk, the pool logs a traceback besides raising the error that we report.
-    pool_logger = logging.getLogger("sqlalchemy.pool")
-    level = pool_logger.level
-    pool_logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        pool_logger.setLevel(level)
         for name in added:
             os.environ.pop(name, None)
 
@@ -99,6 +94,8 @@ def connect(uri: str, create: bool = True) -> "MlflowClient":
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # It logs a traceback for each database error, such as a full disk, and then raises the error that we report.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     try:
         if path and not path.exists():
             _create_sqlite(path)
