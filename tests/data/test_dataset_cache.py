@@ -1,6 +1,5 @@
 """`cache` on users' own data sets: it changes not one bit, or it steps aside."""
 
-import argparse
 import os
 import random
 from pathlib import Path
@@ -19,11 +18,11 @@ from user_datasets import Looking, Photos, assert_alike, augment, look, photos_w
 
 from trainperf import Unsupported
 from trainperf._utils.files import cache_dir
-from trainperf.cli.cache import cache
+from trainperf.cli.main import main
 from trainperf.data import ImageFolderDataModule
-from trainperf.data.cache import open_cache
-from trainperf.data.loader.cutting import NotFixed
-from trainperf.data.loader.sample_cache import open_sample_cache
+from trainperf.data.cache.samples import open_sample_cache
+from trainperf.data.cache.split import NotCacheable
+from trainperf.data.cache.store import open_store
 from trainperf.errors import TrainperfError
 
 DISK = {"cache": "disk"}
@@ -39,7 +38,7 @@ def stored():
 
 
 def opened(data, **options):
-    return open_sample_cache(DataLoader(data, **options), "disk", "train", keeps_bytes=False)
+    return open_sample_cache(DataLoader(data, **options), "disk", "train", keep_uint8=False)
 
 
 def same_as_without(make, settings=DISK, hook=None, levels=0, workers=0, **arguments):
@@ -155,9 +154,9 @@ def test_an_attribute_that_is_set_within_an_epoch():
     data.scale = 1
     kept = opened(data)
     kept.start_watching()
-    assert kept.change(thorough=False) is None
+    assert kept.check(thorough=False) is None
     data.scale = 2
-    assert "scale" in kept.change(thorough=False) and kept.read([0]) == [80]
+    assert "scale" in kept.check(thorough=False) and kept.read([0]) == [80]
 
 
 def test_it_is_reused_until_a_file_or_the_code_changes_and_is_then_replaced():
@@ -187,19 +186,19 @@ def test_a_rare_flip_is_never_frozen(coin):
     write_photos(2, "photos"), Path("tree").mkdir(), os.rename("photos", "tree/a")
     with pytest.raises(Unsupported, match="freeze"):
         opened(ImageFolder("tree", augment(), loader=load))
-    with pytest.raises(NotFixed, match="draws random numbers"):
+    with pytest.raises(NotCacheable, match="draws random numbers"):
         opened(photos_with(lambda self, i: load(self.paths[i]) if i == 1 else i, None, 40))
     assert not stored()
 
 
 def test_a_coin_that_cannot_be_watched_shows_in_second_reads():
-    with pytest.raises(NotFixed):
+    with pytest.raises(NotCacheable):
         opened(photos_with(lambda self, i: os.urandom(1)[0] % 2, None, 2))
     assert not stored()
 
 
 def test_samples_that_follow_a_count_of_reads_are_not_kept():
-    with pytest.raises(NotFixed, match="counts its reads"):
+    with pytest.raises(NotCacheable, match="counts its reads"):
         opened(photos_with(lambda self, i: (self.load(i).size, self.opened > 5000)))
 
 
@@ -217,8 +216,8 @@ def test_what_a_first_read_sets_up_is_watched_from_then_on():
     kept = opened(data := lazy())
     kept.start_watching()
     data.table = data.table + 1
-    assert "table" in kept.change(thorough=False)
-    assert b"table.npy" in kept.records[8][0].tobytes()  # among the files that are watched
+    assert "table" in kept.check(thorough=False)
+    assert b"table.npy" in kept.records[8].tobytes()  # among the files that are watched
 
 
 def test_a_data_set_that_does_more_after_its_transform_keeps_its_decoded_files(monkeypatch):
@@ -228,7 +227,10 @@ def test_a_data_set_that_does_more_after_its_transform_keeps_its_decoded_files(m
 
     trainer = same_as_without(lambda: photos_with(read))
     assert "Only the decoded files" in trainer.trainperf.ledger.notes[0]
-    kept, data = trainer.trainperf.monitor.loaders.supply.fetcher.cache, trainer.train_dataloader.dataset
+    kept, data = (
+        trainer.trainperf.monitor.loaders.manager.train.interceptor.fetcher.reader.cache,
+        trainer.train_dataloader.dataset,
+    )
     photo(5).save(data.paths[1])
     monkeypatch.setattr(Image, "open", lambda path: 1 / 0)
     assert kept.read([0])[0].shape == (3, 16, 16)
@@ -307,9 +309,9 @@ def test_training_with_a_cache_in_memory_and_no_writable_home(kind, monkeypatch)
 def test_without_a_writable_home(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("TRAINPERF_CACHE", "file/cache")
-    assert open_cache("ram", "name", 1, 2, lambda i: (np.full(2, i), ""), 10)[1][0].tolist() == [1, 1]
+    assert open_store("ram", "name", 1, lambda: [np.full(2, 0), np.full(2, 1)], 10)[1].tolist() == [1, 1]
     with pytest.raises(TrainperfError, match="Set TRAINPERF_CACHE"):
-        open_cache("disk", "name", 1, 2, lambda i: (np.full(2, i), ""), 10)
+        open_store("disk", "name", 1, lambda: [np.full(2, 0), np.full(2, 1)], 10)
 
 
 def test_a_full_dev_shm_is_explained(monkeypatch):
@@ -321,7 +323,7 @@ def test_a_full_dev_shm_is_explained(monkeypatch):
     data = photos_with(read)
     with pytest.raises(Unsupported, match="Enlarge /dev/shm"):
         look(lambda: DataLoader(data), {})
-    monkeypatch.setattr("trainperf.data.image_folder.with_torch.render", read)
+    monkeypatch.setattr("trainperf.data.image_folder.backends.run_job", read)
     Path("tree").mkdir(), write_photos(4, "tree/a")
     with pytest.raises(Unsupported, match="Enlarge /dev/shm"):
         look(lambda: ImageFolderDataModule("tree", 8, 2), {"workers": 1})
@@ -332,8 +334,8 @@ def test_the_command_lists_and_clears_only_what_is_ours(capsys):
     (foreign := cache_dir() / "notes.txt").touch()
     opened(Photos())
     assert not left.exists()
-    cache(argparse.Namespace(action=None))
+    main(["cache"])
     assert "samples of Photos in" in capsys.readouterr().out
-    cache(argparse.Namespace(action="clear"))
-    cache(argparse.Namespace(action=None))
+    main(["cache", "clear"])
+    main(["cache"])
     assert "Nothing is cached" in capsys.readouterr().out and not stored() and foreign.exists()

@@ -18,8 +18,9 @@ from PIL import Image
 from trainperf import ConfigError, Unsupported
 from trainperf._utils.files import cache_dir
 from trainperf.data import ImageFolderDataModule
-from trainperf.data.cache import open_cache
+from trainperf.data.cache.store import open_store
 from trainperf.data.image_folder import index
+from trainperf.data.image_folder.decode import ImageKind
 from trainperf.errors import TrainperfError
 
 
@@ -122,8 +123,9 @@ def test_plain_class_folders_are_split_by_seed():
 
 
 def huge_png():
-    header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + struct.pack(">I", 13) + header + struct.pack(">I", zlib.crc32(header))
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", 12_000, 12_000, 8, 2, 0, 0, 0), b"IDAT", b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 @pytest.mark.parametrize(
@@ -192,22 +194,22 @@ def test_a_ram_cache_is_shared_while_someone_holds_it():
 
     def load(i):
         loads.append(i)
-        return np.full(3, i), ""
+        return np.full(3, i)
 
-    first, second = (open_cache("ram", os.getcwd(), 1, 2, load, 100) for _ in range(2))
-    assert sorted(loads) == [0, 1] and second.path == first.path and second[1][0].tolist() == [1, 1, 1]
+    first, second = (open_store("ram", os.getcwd(), 1, lambda: map(load, range(2)), 100) for _ in range(2))
+    assert sorted(loads) == [0, 1] and second.path == first.path and second[1].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("mode", ["ram", "disk"])
 def test_a_cache_that_will_not_fit_is_refused_before_it_is_filled(mode):
     with pytest.raises(Unsupported, match=f"cache={mode} needs"):
-        open_cache(mode, os.getcwd(), 1, 1, lambda i: 1 / 0, 10**16)
+        open_store(mode, os.getcwd(), 1, lambda: 1 / 0, 10**16)
 
 
 def test_a_failed_fill_leaves_nothing():
     before = set(cache_dir("samples").glob("*.disk"))
     with pytest.raises(ZeroDivisionError):
-        open_cache("disk", os.getcwd(), 1, 9, lambda i: (np.ones(1 // (5 - i) * 0 + 1), ""), 100)
+        open_store("disk", os.getcwd(), 1, lambda: (np.ones(1 // (5 - i) * 0 + 1) for i in range(9)), 100)
     assert set(cache_dir("samples").glob("*.disk")) == before and not list(cache_dir("samples").glob(".*"))
 
 
@@ -233,3 +235,19 @@ def test_a_cache_on_the_users_own_folder_changes_not_one_bit(kind, mode):
     module, trainer = fit(build, {"cache": mode}, max_epochs=9, callbacks=[clear])
     assert not loads and trainer.metrics["speed/cache_fill_s"] > 0
     assert distance(module, fit(build, max_epochs=9)[0]) == 0
+
+
+def test_a_png_that_is_rotated_after_its_pixels_and_a_jpeg_with_a_trailer():
+    Path("photos/a").mkdir(parents=True)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo(0, 30, 20).save(png := Path("photos/a/1.png"))
+    chunk = b"eXIf" + exif.tobytes()[6:]
+    framed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    png.write_bytes(png.read_bytes()[:-12] + framed + png.read_bytes()[-12:])
+    photo(0, 30, 20).save(jpeg := Path("photos/a/2.jpg"))
+    jpeg.write_bytes(jpeg.read_bytes() + b"trailer")
+    photo(0, 30, 20).save("photos/a/3.png")
+    found = index.index_folder(Path("photos"))
+    assert found.sizes.tolist() == [[30, 20], [20, 30], [20, 30]]
+    assert found.kinds.tolist() == [ImageKind.OTHER, ImageKind.JPEG, ImageKind.PNG]

@@ -136,7 +136,10 @@ def test_the_same_batches_in_the_same_order(kind):
     seen, trainer = look(loader, FUSED)
     assert trainer.trainperf.ledger.applied.transforms == "fused", trainer.trainperf.no_effect
     assert_alike(look(loader)[0], seen, levels=1)
-    assert defers in (None, trainer.trainperf.monitor.loaders.supply.fetcher.way.manner.defers)
+    assert defers in (
+        None,
+        trainer.trainperf.monitor.loaders.manager.train.interceptor.fetcher.strategy.fusion.placeholders,
+    )
 
 
 @dataclasses.dataclass
@@ -237,9 +240,9 @@ def test_data_in_memory_is_fetched_by_the_batch(make, monkeypatch):
     def loader():
         return DataLoader(make(), 5, shuffle=True)
 
-    expected, fetched, batch_of = look(loader)[0], [], in_memory.batch_of
+    expected, fetched, fetch_batch = look(loader)[0], [], in_memory.fetch_batch
     monkeypatch.setattr(
-        in_memory, "batch_of", lambda data, keys: fetched.append(batch := batch_of(data, keys)) or batch
+        in_memory, "fetch_batch", lambda data, keys: fetched.append(batch := fetch_batch(data, keys)) or batch
     )
     seen, trainer = look(loader, FUSED)
     assert (
@@ -276,7 +279,8 @@ def test_dali_on_the_users_own_data_set(kind, workers):
 
     seen, trainer = look(loader, {"loader": "dali"})
     assert (
-        trainer.trainperf.ledger.applied.loader == "dali" and trainer.trainperf.monitor.loaders.supply.dali._pipelines
+        trainer.trainperf.ledger.applied.loader == "dali"
+        and trainer.trainperf.monitor.loaders.manager.train.interceptor.transfer.dali._pipelines
     )
     assert_alike(look(loader)[0], seen, levels=2)
 

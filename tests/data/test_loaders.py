@@ -13,9 +13,10 @@ from helpers import QUIET, photo_folder, trial
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainperf.data import ImageFolderDataModule, shares
+from trainperf.data import ImageFolderDataModule
+from trainperf.data.image_folder import plan
 from trainperf.data.transforms.crops import Transform
-from trainperf.data.transforms.with_dali import Graph, define_pipeline
+from trainperf.data.transforms.dali_backend import GraphSpec, define_pipeline
 from trainperf.records.rules import Split
 
 needs_dali = pytest.mark.skipif(not importlib.util.find_spec("nvidia.dali"), reason="needs DALI")
@@ -117,7 +118,7 @@ def test_loading_leaves_the_models_random_numbers_and_threads_alone(root):
 
 @needs_dali
 def test_the_gpu_graph_decodes_on_the_gpu():
-    pipeline = define_pipeline(Graph(decodes=True), True, True, batch_size=2, num_threads=1, device_id=None)
+    pipeline = define_pipeline(GraphSpec(decodes=True), True, True, batch_size=2, num_threads=1, device_id=None)
     pipeline._build_graph()
     assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
     assert "mixed" in {op._op.device for op in pipeline._ops}
@@ -135,7 +136,7 @@ def test_batches_arrive_on_the_gpu(root, loader):
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(1, 6), st.integers(0, 200), st.integers(1, 9))
 def test_validation_batches_cover_each_sample_once(ranks, more, batch):
-    of_ranks = [shares.validation_batches(ranks + more, batch, rank, ranks) for rank in range(ranks)]
+    of_ranks = [plan.validation_batches(ranks + more, batch, rank, ranks) for rank in range(ranks)]
     pieces = [piece for share in of_ranks for piece in share]
     assert sorted(np.concatenate(pieces)) == list(range(ranks + more))
     assert len({len(share) for share in of_ranks}) == 1 and all(0 < len(piece) <= batch + 1 for piece in pieces)
@@ -146,7 +147,7 @@ def test_validation_batches_cover_each_sample_once(ranks, more, batch):
 def test_micro_batches_cover_each_sample_once(ranks, micro, accumulate, data):
     split = Split(ranks * micro * accumulate, micro, ranks)
     count = data.draw(st.integers(1, split.batch))
-    of_ranks = [shares.micro_batches(count, split, rank) for rank in range(ranks)]
+    of_ranks = [plan.micro_batches(count, split, rank) for rank in range(ranks)]
     assert sorted(np.concatenate([piece for share in of_ranks for piece in share])) == list(range(count))
     assert len({len(share) for share in of_ranks}) == 1 and all(len(p) <= micro for share in of_ranks for p in share)
 

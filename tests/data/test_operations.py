@@ -13,12 +13,12 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from trainperf.data.transforms.dali_backend import DaliBackend, dali_inputs
 from trainperf.data.transforms.draws import BulkDraws, Draws
-from trainperf.data.transforms.pictures import Jpeg, decode_jpeg
-from trainperf.data.transforms.recognise import Form, recognise
-from trainperf.data.transforms.render import Work, render
-from trainperf.data.transforms.unread import reading_later
-from trainperf.data.transforms.with_dali import Dali, feed
+from trainperf.data.transforms.jpeg import Jpeg, decode_jpeg
+from trainperf.data.transforms.lazy_image import lazy_decoding
+from trainperf.data.transforms.parse import ImageType, parse_steps
+from trainperf.data.transforms.torch_backend import TransformJob, run_job
 
 needs_dali = pytest.mark.skipif(not importlib.util.find_spec("nvidia.dali"), reason="needs DALI")
 BICUBIC = v1.InterpolationMode.BICUBIC
@@ -50,17 +50,17 @@ def to_floats(t):
     return [t.ToTensor()] if t is v1 else [t.ToImage(), t.ToDtype(torch.float32, scale=True)]
 
 
-def errors(steps, images, sources=None, back_end=render, draws=BulkDraws):
+def errors(steps, images, sources=None, back_end=run_job, draws=BulkDraws):
     """The mean error of each image, in 255ths. The generator must end where torchvision leaves it."""
     torch.manual_seed(0)
     expected, end = torch.stack([v1.Compose(steps)(image) for image in images]), torch.get_rng_state()
-    known = recognise(steps, Form.PILLOW)
+    known = parse_steps(steps, ImageType.PILLOW)
     assert known.count == len(steps)
     torch.manual_seed(0)
     draws = draws()
-    parameters, sizes = zip(*(known.pipeline.draw(image.size[::-1], draws) for image in images), strict=True)
-    assert draws.settle() and torch.equal(torch.get_rng_state(), end)
-    work = Work(known.pipeline, sources or [np.array(image) for image in images], parameters, sizes[0])
+    parameters, sizes = zip(*(known.pipeline.make_params(image.size[::-1], draws) for image in images), strict=True)
+    assert draws.sync() and torch.equal(torch.get_rng_state(), end)
+    work = TransformJob(known.pipeline, sources or [np.array(image) for image in images], parameters, sizes[0])
     got = back_end(work).finish()
     assert got.shape == expected.shape and got.dtype == expected.dtype and got.is_contiguous()
     return 255 * (got - expected).abs().mean((1, 2, 3))
@@ -90,10 +90,10 @@ def test_operations_agree_by_the_batch_and_one_by_one(name, version):
 
 @needs_dali
 def test_dali_carries_out_the_same_operations():
-    files, dali = [jpeg(photo(i), subsampling=0) for i in range(4)], Dali(torch.device("cpu"), 1)
+    files, dali = [jpeg(photo(i), subsampling=0) for i in range(4)], DaliBackend(torch.device("cpu"), 1)
     for name, make in STEPS.items():
         for sources in (files, None):
-            found = errors([*make(v1), v1.ToTensor()], opened(files), sources, lambda work: dali.render(feed(work)))
+            found = errors([*make(v1), v1.ToTensor()], opened(files), sources, lambda work: dali.run(dali_inputs(work)))
             assert found.mean() <= 1, name
 
 
@@ -121,7 +121,7 @@ def test_operations_on_floats(version):
     ids=lambda steps: repr(steps[-1])[:20],
 )
 def test_what_would_differ_is_not_recognised(steps):
-    assert recognise(steps, Form.PILLOW).count == len(steps) - 1
+    assert parse_steps(steps, ImageType.PILLOW).count == len(steps) - 1
 
 
 @pytest.mark.parametrize(
@@ -149,36 +149,36 @@ def test_the_rows_below_a_crop_are_skipped_and_the_others_are_pillows(options):
 def test_numbers_in_bulk_are_torchs_own(seed, limits, skipped):
     def drawn(draws):
         torch.manual_seed(seed)
-        numbers = [draws.chance() for _ in range(skipped)][-1:]
+        numbers = [draws.rand() for _ in range(skipped)][-1:]
         numbers += [
-            (draws.below(limit), round(draws.between(0.08, limit) / limit, 4), draws.order(4)) for limit in limits
+            (draws.randint(limit), round(draws.uniform(0.08, limit) / limit, 4), draws.randperm(4)) for limit in limits
         ]
-        return numbers, draws.settle(), torch.rand(1).item()
+        return numbers, draws.sync(), torch.rand(1).item()
 
     assert drawn(BulkDraws()) == drawn(Draws())
 
 
 def test_bulk_draws_notice_other_code_drawing():
     draws = BulkDraws()
-    draws.chance(), torch.rand(1)
-    assert not draws.settle()
+    draws.rand(), torch.rand(1)
+    assert not draws.sync()
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.integers(1, 900), st.integers(1, 900), st.integers(0, 2**31))
 def test_boxes_are_torchvisions_for_any_size(height, width, seed):
     crop = v1.RandomResizedCrop(8)
-    (operation,) = recognise([crop], Form.PILLOW).pipeline.operations
+    (operation,) = parse_steps([crop], ImageType.PILLOW).pipeline.operations
     torch.manual_seed(seed)
     expected = [crop.get_params(torch.empty(1, height, width), crop.scale, crop.ratio) for _ in range(5)]
     torch.manual_seed(seed)
     draws = BulkDraws()
-    assert [operation.draw((height, width), draws)[0][0] for _ in range(5)] == expected
+    assert [operation.make_params((height, width), draws)[0][0] for _ in range(5)] == expected
 
 
 def test_an_unread_image_is_an_ordinary_one_to_its_user():
     file, pixels, before = jpeg(photo(0)), np.array(photo(1)), Image.fromarray
-    with reading_later(), Image.open(io.BytesIO(file.data)) as image:
+    with lazy_decoding(), Image.open(io.BytesIO(file.data)) as image:
         unread = [image.convert("RGB"), Image.fromarray(pixels)]
     assert Image.fromarray is before and all(image.source is not None for image in unread)
     for image, expected in zip(unread, [*opened([file]), photo(1)], strict=True):
@@ -192,7 +192,7 @@ def test_an_unread_image_is_an_ordinary_one_to_its_user():
 def test_on_the_gpu(name):
     class OnCpu:
         def __init__(self, work):
-            self.unfinished = Dali(torch.device("cuda", 0), 1).render(feed(work))
+            self.unfinished = DaliBackend(torch.device("cuda", 0), 1).run(dali_inputs(work))
 
         def finish(self):
             return self.unfinished.finish(torch.device("cuda", 0)).cpu()

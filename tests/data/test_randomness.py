@@ -10,7 +10,8 @@ import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from trainperf.data.loader.randomness import fresh_randomness, generators_in
+from trainperf._utils.rng import find_generators
+from trainperf.data.loader.worker_seeds import reseed_in_workers
 
 MODULE_LEVEL = np.random.default_rng(0)
 
@@ -81,7 +82,7 @@ def distinct(table):
 def test_every_generator_is_fresh_in_each_worker_and_epoch_and_follows_the_seed():
     data = ConcatDataset([Subset(Draws(*picklable_sources(), in_closure()), range(4))])
     loader = DataLoader(data, 2, num_workers=2, collate_fn=Collate())
-    undo = fresh_randomness(loader)
+    undo = reseed_in_workers(loader)
     table = epochs(loader)
     assert distinct(table) == [8] * 8
     assert (epochs(loader) == table).all() and (epochs(loader, seed=1) != table).all()
@@ -97,7 +98,7 @@ def test_spawned_workers(monkeypatch, tmp_path):
 
     data = module.Draws(*module.picklable_sources())
     loader = DataLoader(data, 2, num_workers=1, collate_fn=module.Collate(), multiprocessing_context="spawn")
-    fresh_randomness(loader)
+    reseed_in_workers(loader)
     assert distinct(epochs(loader)) == [8] * 7
 
 
@@ -110,7 +111,7 @@ def test_generators_in_step_stay_so_and_one_seeded_for_each_index_is_unchanged()
 
     data = Draws(np.random.default_rng(3).random, np.random.default_rng(3).random, seeded)
     loader = DataLoader(data, 2, num_workers=2, collate_fn=list)
-    fresh_randomness(loader)
+    reseed_in_workers(loader)
     table = epochs(loader)
     assert (table[:, 0] == table[:, 1]).all() and distinct(table) == [8, 8, 1] and table[0, 2] == seeded()
 
@@ -122,8 +123,8 @@ def test_the_users_init_runs_and_its_fixed_seed_does_not_repeat_epochs():
 
     data = Draws(lambda: int(os.environ["WORKER"]), np.random.rand)
     loader = DataLoader(data, 2, num_workers=2, collate_fn=list, worker_init_fn=init)
-    undo = fresh_randomness(loader)
-    fresh_randomness(loader)()
+    undo = reseed_in_workers(loader)
+    reseed_in_workers(loader)()
     assert distinct(epochs(loader)) == [2, 8]
     undo()
     assert loader.worker_init_fn is init
@@ -133,7 +134,7 @@ def test_lightnings_seeding_of_workers_is_kept():
     L.seed_everything(0, workers=True, verbose=False)
     options = {"dataset": Draws(np.random.rand, random.random), "num_workers": 1, "collate_fn": list}
     loader = DataLoader(**options)
-    fresh_randomness(loader)
+    reseed_in_workers(loader)
     pickle.dumps(loader.worker_init_fn)
     assert (epochs(loader, 1) == epochs(DataLoader(**options, worker_init_fn=pl_worker_init_function), 1)).all()
 
@@ -141,6 +142,6 @@ def test_lightnings_seeding_of_workers_is_kept():
 def test_samples_are_not_searched_but_many_data_sets_are():
     samples = [{"label": i} for i in range(1000)]
     samples[500]["generator"] = random.Random()
-    assert generators_in([samples]) == []
-    assert len(generators_in([[{"generator": random.Random(i)} for i in range(200)]])) == 200
-    assert len(generators_in([ConcatDataset([Draws()] * 200 + [Draws(random.Random(0).random)])])) == 1
+    assert find_generators([samples]) == []
+    assert len(find_generators([[{"generator": random.Random(i)} for i in range(200)]])) == 200
+    assert len(find_generators([ConcatDataset([Draws()] * 200 + [Draws(random.Random(0).random)])])) == 1

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from trainperf._utils import torch_internals
-from trainperf.data.loader.watching import watching
+from trainperf.data.cache.dependencies import track_dependencies
 
 # Names that the tests below cannot exercise on a CPU, or in one process.
 NAMES = [
@@ -80,7 +80,7 @@ def test_shared_storage():
 
 
 def test_dynamo_counters_and_hide_from_compiler():
-    with watching():  # it leaves an audit hook, which must not be compiled along
+    with track_dependencies():  # it leaves an audit hook, which must not be compiled along
         pass
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     before = torch_internals.dynamo_counters()["frames"]["total"]

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Sampler, default_collate
 
 from trainperf._utils import snapshot_entries as entries
-from trainperf.data.loader import rebuild, samplers, tap
+from trainperf.data.loader import interceptor, prepare, rebuild, samplers
 from trainperf.integrations.lightning import amp, lightning_internals, ranks, run, world
 from trainperf.integrations.lightning import loaders as trainer_loaders
 from trainperf.integrations.lightning.splitting import experiment, step, terms, weights
@@ -183,9 +183,11 @@ class TwoUpdates(Supervised):
             self.optimizers().step()
 
 
-def pieces_as_batches(self, undo, loader):
+def pieces_as_batches(self, loader, stage, _):
+    if stage != "train":
+        return loader
     self.trainer.accumulate_grad_batches = loader.batch_size // self.micro
-    rebuild.change(undo, loader, rebuild.resized(loader, self.micro))
+    return self.manager.prepare(rebuild.copy_with(loader, **rebuild.resized(loader, self.micro)))
 
 
 def with_hooks(self, loss):
@@ -193,7 +195,7 @@ def with_hooks(self, loss):
 
 
 def starting_early(original):
-    return lambda self, undo, loader, first, wanted, _, *rest: original(self, undo, loader, first, wanted, False, *rest)
+    return lambda self, undo: (setattr(self, "starts_lazily", False), original(self, undo))
 
 
 @dataclass
@@ -210,7 +212,7 @@ def supervised(kind):
 
 BY_SAMPLES = [(experiment.Rules, "kind_of", lambda *_: terms.Kind.SAMPLES)]
 TRUSTING = (checkpointing._BlockHistory, "report_inexact", nothing)
-NO_LINK = [(tap.Tap, "follow_original", nothing)]
+NO_LINK = [(interceptor.LoaderInterceptor, "follow_original", nothing)]
 CASES = {
     "summed loss": Case(MICRO, projects.summed_module, BY_SAMPLES),
     "counts": Case(MICRO, projects.class_weights, BY_SAMPLES),
@@ -220,7 +222,7 @@ CASES = {
     "empty pieces": Case(MICRO, supervised(FewTargets), [(terms, "_sums_nothing", lambda *_: False)]),
     "per-call state": Case(MICRO, supervised(Annealed), [(step, "Snapshot", lambda *_, **__: None)]),
     "pieces as batches": Case(
-        MICRO, projects.mlp, [(trainer_loaders.Loaders, "_batch", pieces_as_batches), (run, "split_steps", nothing)]
+        MICRO, projects.mlp, [(trainer_loaders.Loaders, "prepare", pieces_as_batches), (run, "split_steps", nothing)]
     ),
     "hooks for each piece": Case(MICRO, projects.mlp, [(step._Splitter, "_backward", with_hooks)]),
     "link under micro-batches": Case(MICRO, Curriculum, NO_LINK),
@@ -231,12 +233,12 @@ CASES = {
     "uneven shares": Case(RANKS, projects.mlp, [(weights.Weights, "_weight", lambda *_: 1.0)]),
     "ranks' generators": Case(RANKS, lambda: augmented("global"), [(ranks, "draw_apart", nothing)]),
     "one shuffle": Case(
-        RANKS, projects.mlp, [(samplers.RankShares, "_from_first_rank", lambda self: iter(self.batches))]
+        RANKS, projects.mlp, [(samplers.ShardedBatchSampler, "_from_first_rank", lambda self: iter(self.batches))]
     ),
     "sampler's epoch": Case(
         RANKS,
         lambda: (Supervised(network()), DataLoader(Augmented(None), batch_sampler=BatchSampler(ByEpoch(), 8, False))),
-        [(samplers.RankShares, "set_epoch", nothing)],
+        [(samplers.ShardedBatchSampler, "set_epoch", nothing)],
     ),
     "block's generator": Case(
         RECOMPUTE, lambda: blocks("generator"), [TRUSTING, (entries.GeneratorState, "restore", nothing)]
@@ -268,11 +270,13 @@ CASES = {
         lambda: (TwoUpdates(), *loaders(6)),
         [(amp.Mixed, "autocast_context_manager", lambda _: torch.autocast("cpu", torch.bfloat16))],
     ),
-    "workers' generators": Case(
-        WORKERS, lambda: augmented("own"), [(trainer_loaders, "fresh_randomness", lambda _: nothing)]
-    ),
+    "workers' generators": Case(WORKERS, lambda: augmented("own"), [(prepare, "reseed_in_workers", lambda _: nothing)]),
     "link under workers": Case(WORKERS, Curriculum, NO_LINK),
-    "workers' late start": Case(WORKERS, Curriculum, [(tap.Tap, "__init__", starting_early(tap.Tap.__init__))]),
+    "workers' late start": Case(
+        WORKERS,
+        Curriculum,
+        [(interceptor.LoaderInterceptor, "install", starting_early(interceptor.LoaderInterceptor.install))],
+    ),
 }
 
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from trainperf._utils.source import globals_used, is_library
 
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
+_SIZED = (dict, *_COLLECTIONS)
 # Built-in wrappers of a function, and the attributes in which they keep their parts.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -78,8 +79,11 @@ def crawl(
                 queue.append((reference.value, depth + 1))
 
 
-def references(value: Any) -> Iterator[Reference]:
-    """What the value refers to directly, items first. Modules and the code of known libraries are not entered."""
+def references(value: Any, hidden: bool = True) -> Iterator[Reference]:
+    """What the value refers to directly, items first. Modules and the code of known libraries are not entered.
+
+    `hidden` adds what objects written in C hold, such as the `__self__` of a built-in method or an iterator's source.
+    """
     kind = type(value)
     if kind is types.FunctionType:
         yield from _function_references(value)
@@ -90,7 +94,7 @@ def references(value: Any) -> Iterator[Reference]:
     elif kind is dict or kind in _COLLECTIONS:
         yield from _items(value)
     elif not issubclass(kind, types.ModuleType):
-        yield from _object_references(value)
+        yield from _object_references(value, hidden)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -111,8 +115,10 @@ def slot_descriptors(kind: type) -> dict[str, Any]:
 
 def item_count(value: Any) -> int:
     """The length of a built-in collection or of a subclass of one, and 0 for anything else."""
-    base: Any = next((base for base in (dict, *_COLLECTIONS) if issubclass(type(value), base)), None)
-    return base.__len__(value) if base else 0
+    if not issubclass(type(value), _SIZED):
+        return 0
+    base: Any = next(base for base in _SIZED if issubclass(type(value), base))
+    return base.__len__(value)
 
 
 def _instance_dict(value: Any) -> dict[str, Any]:
@@ -134,7 +140,7 @@ def _items(value: Any) -> Iterator[Reference]:
     return (Reference(key, item, Slot(value, key) if is_assignable else None) for key, item in pairs)
 
 
-def _object_references(value: Any) -> Iterator[Reference]:
+def _object_references(value: Any, hidden: bool) -> Iterator[Reference]:
     kind, table = type(value), _instance_dict(value)
     listed = {id(kind), id(table)}
     for reference in _items(value):
@@ -144,9 +150,8 @@ def _object_references(value: Any) -> Iterator[Reference]:
         listed.add(id(attribute))
         yield Reference(name, attribute, Slot(table if name in table else value, name))
     yield Reference("__class__", kind)
-    # What objects written in C hold, such as the `__self__` of a built-in method or the source of an iterator.
-    hidden = (referent for referent in gc.get_referents(value) if id(referent) not in listed)
-    yield from (Reference(f"<{position}>", referent) for position, referent in enumerate(hidden))
+    others = (referent for referent in (gc.get_referents(value) if hidden else ()) if id(referent) not in listed)
+    yield from (Reference(f"<{position}>", referent) for position, referent in enumerate(others))
 
 
 def _function_references(function: Any) -> Iterator[Reference]:

@@ -1,11 +1,11 @@
-"""Which module-level values a user's code refers to."""
+"""Tell the user's code from that of libraries, and find the globals that it uses."""
 
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-# The code of these packages keeps no state of a training, such as a generator, in its modules.
+# These packages keep no training state, such as a generator, in their module globals.
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "numpy", "scipy", "pandas", "pyarrow", "sklearn", "PIL", "cv2"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "transformers", "timm", "datasets"),
@@ -18,10 +18,10 @@ def is_library(module_name: Any) -> bool:
 
 
 def globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str]]:
-    """The table and name of each global that a function uses, also as `module.name` or after an import of its own."""
+    """The namespace and name of each global that a function uses, also as `module.name` or after a local import."""
     if is_library(function.__globals__.get("__name__")):
         return []
-    names = list(dict.fromkeys(_names_in(function.__code__)))
+    names = list(dict.fromkeys(names_used(function.__code__)))
     tables: list[dict[str, Any]] = [function.__globals__, sys.modules]
     used = []
     for table in tables:
@@ -38,7 +38,7 @@ def globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str
 
 
 def _leaves_installed_package(function: types.FunctionType, value: Any) -> bool:
-    """Following one installed package's code into that of the next would soon cover all that is imported."""
+    """Following references from one installed package into the next would soon cover everything that is imported."""
     if "-packages" not in function.__code__.co_filename:
         return False
     if type(value) is types.ModuleType:
@@ -50,8 +50,9 @@ def _leaves_installed_package(function: types.FunctionType, value: Any) -> bool:
     return str(home).partition(".")[0] != str(function.__module__).partition(".")[0]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_used(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that the code names, nested functions included."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_used(constant)

@@ -1,1 +1,1 @@
-"""Image folders and arrays, and the two back ends that load them."""
+"""`ImageFolderDataModule` and its loader. Only `module.py` loads Lightning."""

@@ -1,24 +1,29 @@
-"""Batches of images, from either loader, with or without a cache."""
+"""The loader that trainperf's image DataModules return."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from trainperf._utils import machine, pauses
-from trainperf.data.image_folder.plan import Plan
-from trainperf.data.image_folder.sources import Arrays, Files, cached
-from trainperf.data.image_folder.with_dali import DaliBatches
-from trainperf.data.image_folder.with_torch import Batch, TorchBatches
-from trainperf.data.transforms.with_dali import default_threads, require_dali
+from trainperf.data.image_folder.backends import Batch, DaliBatches, TorchBatches
+from trainperf.data.image_folder.plan import EpochPlan
+from trainperf.data.image_folder.sources import Files, open_cached
+from trainperf.data.transforms.dali_backend import default_threads, require_dali
 from trainperf.errors import Unsupported
+from trainperf.records.rules import Split
 
 
 @dataclass(eq=False)
 class ImageLoader:
-    """Yields normalised `(images, labels)` on `device`. Each pass is a new epoch, unless `set_epoch` names one."""
+    """Yields normalised `(images, labels)` on `device`. Each pass is a new epoch, unless `set_epoch` names one.
 
-    plan: Plan
+    It has the attributes by which code inspects a DataLoader. It is not a subclass, because frameworks would then
+    rebuild it to add their own distributed sampler.
+    """
+
+    plan: EpochPlan
     device: torch.device
     loader: str = "torch"
     workers: int | None = None
@@ -26,7 +31,7 @@ class ImageLoader:
     cache: str = "none"
     channels_last: bool = False
     local_ranks: int = 1
-    fill_seconds: float = field(default=0.0, init=False)
+    cache_fill_seconds: float = field(default=0.0, init=False)
     _batches: Iterable[Batch] | None = field(default=None, init=False, repr=False)
     _epoch: int = field(default=0, init=False)
 
@@ -35,14 +40,39 @@ class ImageLoader:
         return self.plan.split.micro
 
     @property
+    def num_workers(self) -> int:
+        return self.workers or 0
+
+    @property
+    def prefetch_factor(self) -> int | None:
+        return self.prefetch if self.workers else None
+
+    @property
+    def pin_memory(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
     def sampler(self) -> "ImageLoader":
         """Where Lightning looks for `set_epoch`."""
         return self
 
-    batch_sampler = None  # Lightning reads it wherever there is a `sampler`
+    @property
+    def batch_sampler(self) -> "_BatchIndices":
+        return _BatchIndices(self.plan)
+
+    @property
+    def decodes_files(self) -> bool:
+        """False if the images are an array in memory."""
+        return isinstance(self.plan.source, Files)
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._epoch = self.plan.epoch = epoch
+
+    def subset(self, indices: np.ndarray, batch_size: int | None = None) -> "ImageLoader":
+        """A loader of only these images, optionally with another batch size for each rank."""
+        ranks = self.plan.split.ranks
+        split = Split(batch_size * ranks, batch_size, ranks) if batch_size else self.plan.split
+        return replace(self, plan=replace(self.plan, source=self.plan.source.select(indices), split=split))
 
     def __len__(self) -> int:
         return len(self.plan)
@@ -58,7 +88,7 @@ class ImageLoader:
         return vars(self) | {"_batches": None}
 
     def prepare(self) -> Iterable[Batch]:
-        """Fill the cache, choose what was left open and build the pipeline, once."""
+        """Fill the cache, choose the defaults and build the pipeline, once."""
         if self._batches is not None:
             return self._batches
         plan = self.plan
@@ -68,22 +98,38 @@ class ImageLoader:
             require_dali()
         if self.cache != "none" and type(plan.source) is Files:
             start = pauses.clock()
-            self.plan = plan = replace(plan, source=cached(plan.source, self.cache, plan.transform, plan.training))
-            self.fill_seconds = pauses.clock() - start
+            self.plan = plan = replace(plan, source=open_cached(plan.source, self.cache, plan.transform, plan.training))
+            self.cache_fill_seconds = pauses.clock() - start
         self.workers = self._default_workers() if self.workers is None else self.workers
         self.workers = max(1, self.workers) if self.loader == "dali" else self.workers
         self.prefetch = self.prefetch or 2
-        kind = DaliBatches if self.loader == "dali" else TorchBatches
+        backend = DaliBatches if self.loader == "dali" else TorchBatches
         # `prefetch` counts whole batches, however they are split.
-        ahead = self.prefetch * plan.split.accumulate
-        self._batches = kind(plan, self.device, self.channels_last, self.workers, ahead)
+        depth = self.prefetch * plan.split.accumulate
+        self._batches = backend(plan, self.device, self.channels_last, self.workers, depth)
         return self._batches
 
     def _default_workers(self) -> int:
         if self.loader == "dali":
-            is_light = self.device.type == "cpu" and isinstance(self.plan.source, Arrays)
+            is_light = self.device.type == "cpu" and not self.decodes_files
             return 1 if is_light else default_threads(self.device, self.local_ranks)
         if self.device.type != "cpu":
             return min(12, max(1, machine.cores() // self.local_ranks - 1))
-        # On a CPU, workers would fight the model for its cores. Taking turns on them is faster.
-        return 0
+        return 0  # on a CPU, workers would compete with the model for its cores
+
+
+@dataclass
+class _BatchIndices:
+    """The plan, seen as a distributed batch sampler."""
+
+    plan: EpochPlan
+
+    @property
+    def num_replicas(self) -> int:
+        return self.plan.split.ranks
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (batch.indices.tolist() for batch in self.plan)

@@ -1,4 +1,4 @@
-"""Which folders of a data set are its splits and which are its classes, and what lies outside them."""
+"""Work out which folders of a dataset are splits and which are classes, and which files are in neither."""
 
 import functools
 import os
@@ -11,8 +11,8 @@ from pathlib import Path
 from trainperf.data.image_folder.index import is_data, is_image
 from trainperf.errors import ConfigError
 
-# Validation is the first of the held-out roles that there is a folder for.
-_ROLES = {
+# A test folder is used for validation only if there is no validation folder.
+_SPLIT_NAMES = {
     "train": ("train", "training", "trn"),
     "val": ("val", "valid", "validation", "validate", "dev", "eval", "evaluation", "holdout"),
     "test": ("test", "testing"),
@@ -20,11 +20,11 @@ _ROLES = {
 }
 _FILLER = re.compile(r"dataset|data|set|split|images?|imgs?|[\W\d_]")
 _PREFERRED = ("train", "val", "valid", "validation", "test")
-_NAMED = 6
+_MAX_NAMES = 6
 
 
 @dataclass(frozen=True)
-class Layout:
+class FolderLayout:
     """Each of the two folders holds class folders."""
 
     train: Path
@@ -32,7 +32,7 @@ class Layout:
 
 
 class _Folder:
-    """Read only as far as it is asked about."""
+    """Lazy, so that a large tree is join_names only as far as necessary."""
 
     def __init__(self, path: Path, above: frozenset[str] = frozenset()) -> None:
         self.path, self.name = path, unicodedata.normalize("NFC", path.name)
@@ -56,32 +56,34 @@ class _Folder:
         return any(is_image(os.fsencode(entry.name)) and not entry.is_dir() for entry in self.entries())
 
     @functools.cached_property
-    def parts(self) -> dict[str, "_Folder"]:
+    def image_folders(self) -> dict[str, "_Folder"]:
         """The subfolders that have images, at any depth."""
-        return {child.name: child for child in self.children if child.has_images or child.parts}
+        return {child.name: child for child in self.children if child.has_images or child.image_folders}
 
 
-def find_layout(root: Path) -> Layout:
-    top = _unwrapped(_Folder(root))
-    roles = _roles(top)
-    train = _choose(top, [folder for folder in roles["train"] if folder.parts], "train")
+def find_layout(root: Path) -> FolderLayout:
+    top = _unwrap(_Folder(root))
+    roles = _find_splits(top)
+    train = _choose(top, [folder for folder in roles["train"] if folder.image_folders], "train")
     if train is None:
         _check_classes(top, roles)
-        return Layout(top.path)
+        return FolderLayout(top.path)
     splits = [folder for folders in roles.values() for folder in folders]
-    if len(splits) == 1 and len(top.parts) > 1:
+    if len(splits) == 1 and len(top.image_folders) > 1:
         raise _ambiguous(top, f"{train.name} may be the training split or a class")
-    train = _unwrapped(train)
-    _check_classes(train, _roles(train))
-    held_out = [_unwrapped(folder, train.parts) for folder in roles["val"]]
+    train = _unwrap(train)
+    _check_classes(train, _find_splits(train))
+    held_out = [_unwrap(folder, train.image_folders) for folder in roles["val"]]
     # A test folder is often unlabelled: its images lie loose, or in one folder that is no class.
-    tests = [_unwrapped(folder, train.parts) for folder in roles["test"]]
-    tests = [test for test in tests if len(test.parts) > 1 or test.parts.keys() & train.parts.keys()]
+    tests = [_unwrap(folder, train.image_folders) for folder in roles["test"]]
+    tests = [
+        test for test in tests if len(test.image_folders) > 1 or test.image_folders.keys() & train.image_folders.keys()
+    ]
     val = _choose(top, held_out or tests, "validate")
-    return Layout(train.path, val.path if val else None)
+    return FolderLayout(train.path, val.path if val else None)
 
 
-def files_left_out(root: Path, layout: Layout) -> Iterator[tuple[str, str]]:
+def unused_files(root: Path, layout: FolderLayout) -> Iterator[tuple[str, str]]:
     """Every file below `root` that is not an image in a class of the layout, and why. Hidden files do not count."""
 
     def walk(folder: _Folder, in_class: bool) -> Iterator[tuple[str, str]]:
@@ -99,30 +101,30 @@ def files_left_out(root: Path, layout: Layout) -> Iterator[tuple[str, str]]:
     return walk(_Folder(root), False)
 
 
-def listed(names: Iterable[str], most: int = _NAMED) -> str:
+def join_names(names: Iterable[str], limit: int = _MAX_NAMES) -> str:
     names = list(names)
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
-def _unwrapped(folder: _Folder, classes: Iterable[str] = ()) -> _Folder:
-    """Archives unpack into a folder that holds nothing but the next one."""
-    while len(folder.parts) == 1:
-        (only,) = folder.parts.values()
-        is_class = only.name in classes or len(only.parts) < (2 if only.has_images else 1)
+def _unwrap(folder: _Folder, classes: Iterable[str] = ()) -> _Folder:
+    """Descend through folders that hold just one other, as unpacked archives do."""
+    while len(folder.image_folders) == 1:
+        (only,) = folder.image_folders.values()
+        is_class = only.name in classes or len(only.image_folders) < (2 if only.has_images else 1)
         if is_class:
             break
         folder = only
     return folder
 
 
-def _roles(top: _Folder) -> dict[str, list[_Folder]]:
+def _find_splits(top: _Folder) -> dict[str, list[_Folder]]:
     """The folders that are named like splits. `seg_train` is one beside `seg_test`, and `train_station` is a class."""
-    exact: dict[str, list[_Folder]] = {role: [] for role in _ROLES}
-    loose: dict[str, list[_Folder]] = {role: [] for role in _ROLES}
-    for name, folder in top.parts.items():
+    exact: dict[str, list[_Folder]] = {role: [] for role in _SPLIT_NAMES}
+    loose: dict[str, list[_Folder]] = {role: [] for role in _SPLIT_NAMES}
+    for name, folder in top.image_folders.items():
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-        for role, spellings in _ROLES.items():
+        for role, spellings in _SPLIT_NAMES.items():
             if _FILLER.sub("", name.lower()) in spellings:
                 exact[role].append(folder)
             if folder in exact[role] or set(words) & set(spellings):
@@ -130,7 +132,7 @@ def _roles(top: _Folder) -> dict[str, list[_Folder]]:
                 break
     named = {folder for folders in loose.values() for folder in folders}
     is_paired = loose["train"] and (loose["val"] or loose["test"])
-    return loose if is_paired and 2 * len(named) >= len(top.parts) else exact
+    return loose if is_paired and 2 * len(named) >= len(top.image_folders) else exact
 
 
 def _choose(top: _Folder, candidates: list[_Folder], verb: str) -> _Folder | None:
@@ -142,27 +144,32 @@ def _choose(top: _Folder, candidates: list[_Folder], verb: str) -> _Folder | Non
         if len(matches) == 1:
             return matches[0]
     raise ConfigError(
-        f"{top.path} has several folders to {verb} on: {listed(names)}. Rename the one to use to train or val."
+        f"{top.path} has several folders to {verb} on: {join_names(names)}. Rename the one to use to train or val."
     )
 
 
 def _check_classes(top: _Folder, roles: dict[str, list[_Folder]]) -> None:
-    """Refuse folders that would pass for classes, and are more likely something else."""
+    """Refuse folders that could be read as classes but are probably something else."""
     named_like_splits = sum(map(len, roles.values()))
-    if len(top.parts) > 1 and (named_like_splits == len(top.parts) or (roles["train"] and roles["val"])):
+    if len(top.image_folders) > 1 and (
+        named_like_splits == len(top.image_folders) or (roles["train"] and roles["val"])
+    ):
         raise _ambiguous(top, "these look like splits, but there is no training folder with class folders in it")
-    nested = [folder for folder in top.parts.values() if folder.parts]
+    nested = [folder for folder in top.image_folders.values() if folder.image_folders]
     for folder in nested:
-        if len(folder.parts.keys() & top.parts.keys()) > 1:
+        if len(folder.image_folders.keys() & top.image_folders.keys()) > 1:
             raise _ambiguous(top, f"{folder.name} repeats the folders beside it")
-    groups = [set(folder.parts) for folder in nested if not folder.has_images]
+    groups = [set(folder.image_folders) for folder in nested if not folder.has_images]
     if len(groups) > 1 and len(set.intersection(*groups)) > 1:
         raise _ambiguous(top, "the classes may be the outer folders or the inner ones")
 
 
 def _ambiguous(top: _Folder, why: str) -> ConfigError:
-    found = (f"{name}/{{{listed(part.parts, 3)}}}" if part.parts else f"{name}/" for name, part in top.parts.items())
+    found = (
+        f"{name}/{{{join_names(part.image_folders, 3)}}}" if part.image_folders else f"{name}/"
+        for name, part in top.image_folders.items()
+    )
     return ConfigError(
-        f"{top.path} holds {listed(found)}: {why}.\nArrange it as train/CLASS and val/CLASS, point data.root at "
+        f"{top.path} holds {join_names(found)}: {why}.\nArrange it as train/CLASS and val/CLASS, point data.root at "
         "the folder of the classes, or set data.layout=classes if these folders are the classes."
     )

@@ -1,4 +1,4 @@
-"""Lightning data modules over the image loaders."""
+"""LightningDataModules for image folders and for images in memory."""
 
 import os
 from dataclasses import replace
@@ -12,21 +12,21 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from trainperf._utils.values import choice, optional, parsed, whole
 from trainperf.data.image_folder.image_loader import ImageLoader
-from trainperf.data.image_folder.index import Index, index_folder, on_one_scale, readable
-from trainperf.data.image_folder.layout import Layout, files_left_out, find_layout, listed
-from trainperf.data.image_folder.plan import Plan
-from trainperf.data.image_folder.sources import Files, Source
+from trainperf.data.image_folder.index import ImageIndex, drop_unreadable, index_folder, unify_bit_depth
+from trainperf.data.image_folder.layout import FolderLayout, find_layout, join_names, unused_files
+from trainperf.data.image_folder.plan import EpochPlan
+from trainperf.data.image_folder.sources import Files, ImageSet
 from trainperf.data.left_out import LeftOut
 from trainperf.data.transforms.crops import Transform
 from trainperf.errors import ConfigError
 from trainperf.records.rules import Split
 from trainperf.settings import Settings
 
-_NAMED_CLASSES = 10
+_MAX_CLASS_NAMES = 10
 
 
 class ImageDataModule(LightningDataModule):
-    """Normalised `(images, labels)` from two sources. As with any DataLoader, `batch_size` is for each device."""
+    """Normalised `(images, labels)` for training and validation. As in a DataLoader, `batch_size` is per device."""
 
     def __init__(
         self, transform: Transform, settings: Settings, seed: int | None = None, drop_last: bool = False
@@ -36,7 +36,7 @@ class ImageDataModule(LightningDataModule):
         self.batch_size = settings.batch_size or 32
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
-    def sources(self) -> tuple[Source, Source | None]:
+    def sources(self) -> tuple[ImageSet, ImageSet | None]:
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
@@ -49,27 +49,27 @@ class ImageDataModule(LightningDataModule):
         source = self.sources()[1]
         return self._loader(source, training=False) if source else []
 
-    def _loader(self, source: Source, training: bool) -> ImageLoader:
-        trainer, chosen = self.trainer, self.settings
+    def _loader(self, source: ImageSet, training: bool) -> ImageLoader:
+        trainer, settings = self.trainer, self.settings
         if trainer:
             rank, ranks = trainer.global_rank, trainer.world_size
         else:
             rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         split = Split(self.batch_size * ranks, self.batch_size, ranks)
         return ImageLoader(
-            Plan(source, self.transform, training, split, rank, self.seed, self.drop_last),
+            EpochPlan(source, self.transform, training, split, rank, self.seed, self.drop_last),
             trainer.strategy.root_device if trainer else torch.device("cpu"),
-            chosen.loader,
-            chosen.workers,
-            chosen.prefetch,
-            chosen.cache,
-            chosen.channels_last,
+            settings.loader,
+            settings.workers,
+            settings.prefetch,
+            settings.cache,
+            settings.channels_last,
             local_ranks=trainer.num_devices if trainer else 1,
         )
 
 
 class ImageFolderDataModule(ImageDataModule):
-    """Images in class folders, the same under either loader and any cache. See docs/data.md.
+    """Images in class folders, with the same batches under either loader and any cache. See docs/data.md.
 
     `root` holds splits such as `train/` and `val/`, or plain class folders, of which `val_fraction` is set aside by
     `seed`. An unset `seed` is the one given to `seed_everything`, or 0. With `layout="classes"`, the folders in
@@ -120,9 +120,9 @@ class ImageFolderDataModule(ImageDataModule):
 
     def sources(self) -> tuple[Files, Files | None]:
         if self._sources is None:
-            layout = Layout(self.root) if self.layout == "classes" else find_layout(self.root)
+            layout = FolderLayout(self.root) if self.layout == "classes" else find_layout(self.root)
             left_out = LeftOut()
-            train, *held_out = on_one_scale(
+            train, *held_out = unify_bit_depth(
                 [self._index(path, left_out) for path in (layout.train, layout.val) if path]
             )
             self.skipped = left_out.count
@@ -134,39 +134,41 @@ class ImageFolderDataModule(ImageDataModule):
             self._sources = Files(train), Files(val) if len(val) else None
         return self._sources
 
-    def _describe(self, layout: Layout, train: Index, val: Index, left_out: LeftOut) -> None:
-        def place(folder: Path) -> str:
+    def _describe(self, layout: FolderLayout, train: ImageIndex, val: ImageIndex, left_out: LeftOut) -> None:
+        def relative(folder: Path) -> str:
             return f"{folder.relative_to(self.root)}/"
 
-        for path, why in files_left_out(self.root, layout):
+        for path, why in unused_files(self.root, layout):
             left_out.add(os.path.relpath(path, self.root), why)
         self.left_out = left_out.count
         trained = (
-            f"{len(train):,} images in {place(layout.train)}" if layout.train != self.root else f"{len(train):,} images"
+            f"{len(train):,} images in {relative(layout.train)}"
+            if layout.train != self.root
+            else f"{len(train):,} images"
         )
-        validated = f"{len(val):,} in {place(layout.val)}" if layout.val else f"{len(val):,} set aside from them"
+        validated = f"{len(val):,} in {relative(layout.val)}" if layout.val else f"{len(val):,} set aside from them"
         self.data_notes = [
-            f"Classes ({len(train.classes):,}): {listed(train.classes, _NAMED_CLASSES)}. "
+            f"Classes ({len(train.classes):,}): {join_names(train.classes, _MAX_CLASS_NAMES)}. "
             f"Training: {trained}. Validation: {validated}. {left_out.sentence()}"
         ]
         rank_zero_info(self.data_notes[0])
 
-    def _index(self, folder: Path, left_out: LeftOut) -> Index:
-        index, unreadable = readable(index_folder(folder), self.skip_unreadable)
+    def _index(self, folder: Path, left_out: LeftOut) -> ImageIndex:
+        index, unreadable = drop_unreadable(index_folder(folder), self.skip_unreadable)
         for path in unreadable:
             left_out.add(os.path.relpath(path, self.root.resolve()), "unreadable")
         return index
 
 
-def _relabelled(val: Index, classes: list[str]) -> Index:
+def _relabelled(val: ImageIndex, classes: list[str]) -> ImageIndex:
     numbers = {name: i for i, name in enumerate(classes)}
     if unknown := [name for name in val.classes if name not in numbers]:
         raise ConfigError(f"{os.fsdecode(val.root)} has classes that training lacks: {', '.join(unknown[:5])}.")
     return replace(val, classes=classes, labels=np.array([numbers[name] for name in val.classes])[val.labels])
 
 
-def _split(index: Index, fraction: float, seed: int) -> tuple[Index, Index]:
-    """Set aside the same share of each class: at least one image, but never its last."""
+def _split(index: ImageIndex, fraction: float, seed: int) -> tuple[ImageIndex, ImageIndex]:
+    """Set aside the same fraction of each class: at least one image, but never its last."""
     rng = np.random.default_rng(seed)
     held = np.zeros(len(index), bool)
     for members in np.split(np.arange(len(index)), np.flatnonzero(np.diff(index.labels)) + 1):

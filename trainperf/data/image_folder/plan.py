@@ -1,4 +1,4 @@
-"""An epoch as a list of jobs: which images, crops and flips make each batch. It is the same for both loaders."""
+"""Which images, crops and flips make up each batch of an epoch. Both backends follow the same plan."""
 
 import math
 from collections.abc import Iterator
@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trainperf.data import shares
-from trainperf.data.image_folder.sources import Arrays, Source, aligned
+from trainperf.data.image_folder.sources import Files, ImageSet, align_boxes
 from trainperf.data.transforms.crops import Transform
-from trainperf.data.transforms.render import Work
+from trainperf.data.transforms.torch_backend import TransformJob
 from trainperf.records.rules import Split
 
 
@@ -22,8 +21,8 @@ class PlannedBatch(NamedTuple):
 
 
 @dataclass
-class Plan:
-    source: Source
+class EpochPlan:
+    source: ImageSet
     transform: Transform
     training: bool
     split: Split
@@ -34,38 +33,55 @@ class Plan:
 
     def __len__(self) -> int:
         if not self.training:
-            return len(self._validation())
-        return sum(math.ceil(size / (self.split.micro * self.split.ranks)) for size in self._batch_sizes())
+            return len(self._validation_batches())
+        return sum(math.ceil(size / (self.split.micro * self.split.ranks)) for size in self._global_batch_sizes())
 
     def __iter__(self) -> Iterator[PlannedBatch]:
-        sizes = self.source.sizes
+        sizes, split = self.source.sizes, self.split
         if not self.training:
-            for indices in self._validation():
+            for indices in self._validation_batches():
                 yield PlannedBatch(indices, self.transform.centre_boxes(sizes[indices]), np.zeros(len(indices), bool))
             return
         rng = np.random.default_rng([self.seed, self.epoch])
         shuffled = rng.permutation(len(sizes))
-        for step, count in enumerate(self._batch_sizes()):
+        for step, count in enumerate(self._global_batch_sizes()):
             # Drawn for the global batch, so that ranks and micro-batches do not change what a step sees.
-            indices = shuffled[step * self.split.batch :][:count]
+            indices = shuffled[step * split.batch :][:count]
             boxes = self.transform.random_boxes(sizes[indices], rng)
-            if not isinstance(self.source, Arrays):
-                boxes = aligned(boxes, self.transform.size)
+            if isinstance(self.source, Files):
+                boxes = align_boxes(boxes, self.transform.size)
             flips = (rng.random(count) < 0.5) & self.transform.flip
-            for piece in shares.micro_batches(count, self.split, self.rank):
-                yield PlannedBatch(indices[piece], boxes[piece], flips[piece])
+            for part in micro_batches(count, split, self.rank):
+                yield PlannedBatch(indices[part], boxes[part], flips[part])
 
-    def work(self, job: PlannedBatch) -> Work:
+    def job(self, batch: PlannedBatch) -> TransformJob:
         size = (self.transform.size, self.transform.size)
-        pairs = zip(job.boxes.tolist(), job.flips.tolist(), strict=True)
+        pairs = zip(batch.boxes.tolist(), batch.flips.tolist(), strict=True)
         parameters = [((tuple(box), size), flip, None) for box, flip in pairs]
-        return Work(self.transform.pipeline, self.source.images_at(job.indices, self.training), parameters, size)
+        images = self.source.images_at(batch.indices, may_downscale=self.training)
+        return TransformJob(self.transform.pipeline, images, parameters, size)
 
-    def labels(self, job: PlannedBatch) -> torch.Tensor:
-        return torch.from_numpy(self.source.labels[job.indices])
+    def labels(self, batch: PlannedBatch) -> torch.Tensor:
+        return torch.from_numpy(self.source.labels[batch.indices])
 
-    def _batch_sizes(self) -> list[int]:
-        return shares.training_batches(len(self.source.labels), self.split, self.drop_last)
+    def _global_batch_sizes(self) -> list[int]:
+        """Every rank gets an equal share of each, and no sample is repeated."""
+        full, rest = divmod(len(self.source.labels), self.split.batch)
+        rest -= rest % self.split.ranks
+        return [self.split.batch] * full + ([rest] if rest and not (self.drop_last and full) else [])
 
-    def _validation(self) -> list[np.ndarray]:
-        return shares.validation_batches(len(self.source.labels), self.split.micro, self.rank, self.split.ranks)
+    def _validation_batches(self) -> list[np.ndarray]:
+        return validation_batches(len(self.source.labels), self.split.micro, self.rank, self.split.ranks)
+
+
+def micro_batches(samples: int, split: Split, rank: int) -> list[np.ndarray]:
+    """A rank's positions in a global batch. All ranks get the same number of micro-batches, so some may be empty."""
+    return np.array_split(np.arange(rank, samples, split.ranks), math.ceil(samples / (split.micro * split.ranks)))
+
+
+def validation_batches(samples: int, batch_size: int, rank: int, ranks: int) -> list[np.ndarray]:
+    """Every sample once, with the same number of batches on each rank so that collectives line up."""
+    share = np.arange(rank, samples, ranks)
+    if ranks == 1:
+        return [share[start : start + batch_size] for start in range(0, samples, batch_size)]
+    return np.array_split(share, min(math.ceil(samples / (ranks * batch_size)), samples // ranks))

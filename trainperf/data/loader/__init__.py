@@ -1,1 +1,1 @@
-"""Changes to users' own DataLoaders."""
+"""Apply the settings to a user's own DataLoader. Start reading at `prepare.py`."""

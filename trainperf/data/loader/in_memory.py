@@ -1,4 +1,4 @@
-"""Fetch a whole batch from data in memory with one indexing, in place of one for each sample and a collation."""
+"""Fetch a batch from an in-memory dataset with one indexing operation, instead of one per sample and a collate."""
 
 import dis
 import functools
@@ -11,76 +11,77 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
-# All that a `__getitem__` may name besides its own arrays and numbers. Each treats every value by itself, so a batch
-# gives what its rows give. A branch on the data raises for a batch, and a wrong axis shows in the check.
+# The names that `__getitem__` may use besides its own arrays and numbers. All are elementwise, so they give for a batch
+# what they give for its rows. A branch on the data raises for a batch, and a wrong axis fails the comparison.
 _ELEMENTWISE = {"torch", "np", "numpy", "tensor", "as_tensor", "from_numpy", "array", "asarray", "astype", "to"}
 _ELEMENTWISE |= {"float", "double", "half", "long", "int", "bool", "clone", "copy", "detach", "is_tensor", "tolist"}
 _ELEMENTWISE |= {"float16", "float32", "float64", "int32", "int64", "uint8", "FloatTensor"}
 
 
 def is_in_memory(dataset: Any) -> bool:
-    """Whether `batch_of` is worth a try."""
-    if _is_plain(dataset, Subset):
+    """Whether `fetch_batch` may work. Its result must still be compared with the dataset's."""
+    if _is_unmodified(dataset, Subset):
         return is_in_memory(dataset.dataset)
-    if _is_plain(dataset, ConcatDataset):
+    if _is_unmodified(dataset, ConcatDataset):
         return all(map(is_in_memory, dataset.datasets))
-    return _is_plain(dataset, TensorDataset) or _is_table(dataset) or _reads_rows(dataset)
+    return _is_unmodified(dataset, TensorDataset) or _is_hugging_face_dataset(dataset) or _only_indexes_arrays(dataset)
 
 
-def batch_of(dataset: Any, keys: Sequence[int] | np.ndarray) -> Any:
-    """What `default_collate` makes of these samples. It raises where it is not sure."""
-    if _is_plain(dataset, Subset):
+def fetch_batch(dataset: Any, keys: Sequence[int] | np.ndarray) -> Any:
+    """What `default_collate` would make of these samples. Raises if that is in doubt."""
+    if _is_unmodified(dataset, Subset):
         indices = dataset.indices
         is_array = isinstance(indices, np.ndarray | torch.Tensor)
-        return batch_of(dataset.dataset, np.asarray(indices)[keys] if is_array else [indices[key] for key in keys])
+        return fetch_batch(dataset.dataset, np.asarray(indices)[keys] if is_array else [indices[key] for key in keys])
     rows = np.asarray(keys)
     if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0:
-        raise IndexError("The keys are no positions.")
+        raise IndexError("The keys are not row numbers.")
     rows = rows.astype(np.int64, copy=False)
-    if _is_plain(dataset, ConcatDataset):
-        return _from_parts(dataset, rows)
-    if _is_plain(dataset, TensorDataset):
+    if _is_unmodified(dataset, ConcatDataset):
+        return _fetch_from_concat(dataset, rows)
+    if _is_unmodified(dataset, TensorDataset):
         return [
             tensor.index_select(0, torch.from_numpy(rows).to(tensor.device)).contiguous() for tensor in dataset.tensors
         ]
-    if _is_table(dataset):
+    if _is_hugging_face_dataset(dataset):
         return {name: _column(values, len(rows)) for name, values in dataset[rows.tolist()].items()}
     if len(rows) == 1:  # a branch on one row's data would not raise
         return default_collate([dataset[keys[0]]])
     read = type(dataset).__getitem__
-    by_batch = types.FunctionType(read.__code__, read.__globals__ | _BATCH_NUMBERS, closure=read.__closure__)
-    return _as_collated(by_batch(dataset, rows), len(rows))
+    batched = types.FunctionType(read.__code__, read.__globals__ | _BATCHED_BUILTINS, closure=read.__closure__)
+    return _as_collated(batched(dataset, rows), len(rows))
 
 
-def _is_plain(dataset: Any, kind: Any) -> bool:
+def _is_unmodified(dataset: Any, kind: Any) -> bool:
+    """Whether it is of this class, or of a subclass that reads samples in the same way."""
     methods = ("__getitem__", "__getitems__")
     return isinstance(dataset, kind) and all(getattr(type(dataset), m, None) is getattr(kind, m, None) for m in methods)
 
 
-def _is_table(dataset: Any) -> bool:
-    """A data set of Hugging Face's that gives tensors or arrays."""
+def _is_hugging_face_dataset(dataset: Any) -> bool:
+    """Only one whose format is tensors or arrays."""
     return type(dataset).__module__ == "datasets.arrow_dataset" and dataset.format["type"] in ("torch", "numpy")
 
 
-def _reads_rows(dataset: Any) -> bool:
+def _only_indexes_arrays(dataset: Any) -> bool:
     code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
-    if code is None or code.co_freevars or hasattr(dataset, "__getitems__"):
+    if code is None or code.co_freevars or hasattr(dataset, "__getitems__") or not _has_no_stores_or_loops(code):
         return False
-    if not _only_reads(code):
-        return False
-    held = getattr(dataset, "__dict__", {})
+    attributes = getattr(dataset, "__dict__", {})
     kinds = torch.Tensor | np.ndarray | numbers.Number | None
-    return all(isinstance(held[name], kinds) if name in held else name in _ELEMENTWISE for name in code.co_names)
+    return all(
+        isinstance(attributes[name], kinds) if name in attributes else name in _ELEMENTWISE for name in code.co_names
+    )
 
 
 @functools.cache
-def _only_reads(code: types.CodeType) -> bool:
+def _has_no_stores_or_loops(code: types.CodeType) -> bool:
     forbidden = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "MAKE_FUNCTION", "FOR_ITER")
     return not any(instruction.opname in forbidden for instruction in dis.get_instructions(code))
 
 
 # `int(row)` and `float(row)` for a batch, in the types that `default_collate` gives to Python's numbers.
-_BATCH_NUMBERS = {
+_BATCHED_BUILTINS = {
     "int": lambda values: torch.as_tensor(values).long(),
     "float": lambda values: torch.as_tensor(values).double(),
 }
@@ -96,7 +97,7 @@ def _as_collated(value: Any, count: int) -> Any:
 
 def _column(values: Any, count: int) -> Any:
     if len(values) != count:
-        raise ValueError("It is no column of the batch.")
+        raise ValueError("The value does not have one row for each sample.")
     if type(values) is list:
         return default_collate(values)
     if isinstance(values, np.ndarray):
@@ -104,10 +105,10 @@ def _column(values: Any, count: int) -> Any:
     return values.contiguous()
 
 
-def _from_parts(dataset: Any, rows: np.ndarray) -> Any:
+def _fetch_from_concat(dataset: Any, rows: np.ndarray) -> Any:
     starts = np.array([0, *dataset.cumulative_sizes])
     part_of = np.searchsorted(starts, rows, side="right") - 1
-    parts = [batch_of(dataset.datasets[part], rows[part_of == part] - starts[part]) for part in np.unique(part_of)]
+    parts = [fetch_batch(dataset.datasets[part], rows[part_of == part] - starts[part]) for part in np.unique(part_of)]
     return _merged(parts, torch.from_numpy(np.argsort(np.argsort(part_of, kind="stable"))))
 
 

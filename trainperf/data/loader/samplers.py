@@ -1,4 +1,4 @@
-"""Share a user's batches out over ranks, in the user's own order."""
+"""Divide each of the user's batches over the ranks, keeping the user's order."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -6,13 +6,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from trainperf.data.shares import Share
+from trainperf.data.batching import Share
 
 _BATCHES_PER_BROADCAST = 256
 
 
-class RankShares:
-    """A batch sampler that takes whole batches from `batches` and yields one rank's share of each."""
+class ShardedBatchSampler:
+    """Takes global batches from the batch sampler `batches`, and yields one rank's share of each."""
 
     def __init__(self, batches: Iterable[list[Any]], rank: int, ranks: int) -> None:
         self.batches, self.rank, self.ranks = batches, rank, ranks
@@ -23,7 +23,7 @@ class RankShares:
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
 
     @property
-    def sampler(self) -> "RankShares":
+    def sampler(self) -> "ShardedBatchSampler":
         """Where Lightning looks for `set_epoch`."""
         return self
 
@@ -36,11 +36,11 @@ class RankShares:
     def with_shares(self) -> Iterator[tuple[list[Any], Share]]:
         for batch in map(list, self._from_first_rank()):
             indices = batch[self.rank :: self.ranks]
-            # A rank with nothing left must still join the step. Its stand-in sample gets no weight.
+            # A rank with no sample must still join the step. It gets a padding sample, which is given no weight.
             yield indices or batch[:1], Share(len(indices), len(batch))
 
     def _from_first_rank(self) -> Iterator[list[Any]]:
-        """Ranks would each shuffle differently, and then overlap."""
+        """All ranks use the first rank's order. If each shuffled for itself, their shares would overlap."""
         batches = iter(self.batches)
         while True:
             chunk = [list(itertools.islice(batches, _BATCHES_PER_BROADCAST))]

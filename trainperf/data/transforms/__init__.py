@@ -1,1 +1,1 @@
-"""An input pipeline as typed operations, and the back ends that carry them out."""
+"""`transforms=fused`: torchvision pipelines as batch operations, run by torch or DALI. Start at `fusion.py`."""

@@ -1,4 +1,4 @@
-"""The pipeline of our own data module. Its crops are drawn for a whole batch at once, from a seed of its own."""
+"""The augmentation of trainperf's image DataModules. Crops are drawn for a whole batch, from their own generator."""
 
 import functools
 import math
@@ -50,7 +50,7 @@ class Transform:
         """Its parameters are a box with the output's size, and a flip."""
         crop = RandomResizedCrop("bilinear", True, (self.size, self.size), (self.min_area, 1), _RATIOS)
         flip = Flip(vertical=False, probability=0.5 if self.flip else 0)
-        return Pipeline((crop, flip), (TO_UNIT_RANGE.then(Normalize.by(tuple(self.mean), tuple(self.std))),))
+        return Pipeline((crop, flip), (TO_UNIT_RANGE.then(Normalize.from_stats(tuple(self.mean), tuple(self.std))),))
 
 
 def _centred(sizes: np.ndarray, shapes: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The operations of an image pipeline. Each draws one sample's parameters, and applies any number of them to a batch.
+"""The operations of an image pipeline. Each draws parameters for one sample, and is applied to a whole batch.
 
 A batch is N x C x H x W, in any layout and on any device. `apply` never changes the batch that it is given.
 """
@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 from torchvision.transforms import functional as vision
 
-from trainperf.data.transforms.draws import Draws, single
+from trainperf.data.transforms.draws import Draws, to_float32
 
 Size = tuple[int, int]  # height and width
 Box = tuple[int, int, int, int]  # top, left, height and width
@@ -24,8 +24,8 @@ _TRIES = 10
 
 @dataclass(frozen=True)
 class Operation:
-    def draw(self, size: Size, draws: Draws) -> tuple[Any, Size]:
-        """The parameters for an image of this size, and its size afterwards."""
+    def make_params(self, size: Size, draws: Draws) -> tuple[Any, Size]:
+        """Draw the parameters for one image of this size. Also returns its size after the operation."""
         return None, size
 
     def apply(self, images: torch.Tensor, parameters: Sequence[Any]) -> torch.Tensor:
@@ -34,16 +34,16 @@ class Operation:
 
 @dataclass(frozen=True)
 class Resampling(Operation):
-    """Its parameters are a box, and the size that the box is resized to."""
+    """Parameters: a box, and the size to which it is resized."""
 
     mode: str
     antialias: bool
 
     def apply(self, images: torch.Tensor, parameters: Sequence[tuple[Box, Size]]) -> torch.Tensor:
         if len(set(parameters)) == 1:
-            return self.resize(_inside(images, parameters[0][0]), parameters[0][1])
+            return self.resize(_crop(images, parameters[0][0]), parameters[0][1])
         pairs = zip(images.split(1), parameters, strict=True)
-        return torch.cat([self.resize(_inside(image, box), size) for image, (box, size) in pairs])
+        return torch.cat([self.resize(_crop(image, box), size) for image, (box, size) in pairs])
 
     def resize(self, images: torch.Tensor, size: Size) -> torch.Tensor:
         if images.shape[2:] == size:
@@ -56,14 +56,14 @@ class Resampling(Operation):
 @dataclass(frozen=True)
 class Resize(Resampling):
     size: Size | int  # one number is the shorter side
-    longest: int | None = None
+    max_size: int | None = None
 
-    def draw(self, size: Size, draws: Draws) -> tuple[tuple[Box, Size], Size]:
+    def make_params(self, size: Size, draws: Draws) -> tuple[tuple[Box, Size], Size]:
         resized = self.size
         if isinstance(resized, int):
             short, long = resized, int(resized * max(size) / min(size))
-            if self.longest and long > self.longest:
-                short, long = int(self.longest * short / long), self.longest
+            if self.max_size and long > self.max_size:
+                short, long = int(self.max_size * short / long), self.max_size
             resized = (long, short) if size[1] <= size[0] else (short, long)
         return ((0, 0, *size), resized), resized
 
@@ -74,14 +74,14 @@ class RandomResizedCrop(Resampling):
     area: Range
     ratio: Range
 
-    def draw(self, size: Size, draws: Draws) -> tuple[tuple[Box, Size], Size]:
+    def make_params(self, size: Size, draws: Draws) -> tuple[tuple[Box, Size], Size]:
         return (self._box(*size, draws), self.size), self.size
 
     def _box(self, height: int, width: int, draws: Draws) -> Box:
         for _ in range(_TRIES):
-            columns, rows = _sides(height * width, self.area, self.ratio, draws)
+            columns, rows = _random_rectangle(height * width, self.area, self.ratio, draws)
             if 0 < columns <= width and 0 < rows <= height:
-                return draws.below(height - rows + 1), draws.below(width - columns + 1), rows, columns
+                return draws.randint(height - rows + 1), draws.randint(width - columns + 1), rows, columns
         rows, columns = height, width
         if width / height < min(self.ratio):
             rows = round(width / min(self.ratio))
@@ -92,7 +92,7 @@ class RandomResizedCrop(Resampling):
 
 @dataclass(frozen=True)
 class Crop(Operation):
-    """Its parameters are the top and the left. What lies outside the image becomes `fill`."""
+    """Parameters: the top and left of the crop. Pixels outside the image get the value `fill`."""
 
     size: Size
     fill: float
@@ -105,7 +105,7 @@ class Crop(Operation):
             images = _padded(images, (beyond,) * 4, self.fill)
         if len(images) == 1 or not images.is_cpu:
             corners = zip(images.split(1), tops, lefts, strict=True)
-            crops = [_inside(image, (top + beyond, left + beyond, height, width)) for image, top, left in corners]
+            crops = [_crop(image, (top + beyond, left + beyond, height, width)) for image, top, left in corners]
             return torch.cat(crops) if len(crops) > 1 else crops[0]
         # NumPy copies whole rows of each window, where torch would index every value.
         windows = images.unfold(2, height, 1).unfold(3, width, 1).numpy()
@@ -114,7 +114,7 @@ class Crop(Operation):
 
 @dataclass(frozen=True)
 class CenterCrop(Crop):
-    def draw(self, size: Size, draws: Draws) -> tuple[Size, Size]:
+    def make_params(self, size: Size, draws: Draws) -> tuple[Size, Size]:
         spare = size[0] - self.size[0], size[1] - self.size[1]
         top, left = (round(room / 2) if room >= 0 else -(-room // 2) for room in spare)
         return (top, left), self.size
@@ -122,18 +122,18 @@ class CenterCrop(Crop):
 
 @dataclass(frozen=True)
 class RandomCrop(Crop):
-    pads_if_needed: bool
-    # Where only one side has room, torchvision's first version draws a number for the other too.
+    pad_if_needed: bool
+    # If the crop can move along only one axis, torchvision v1 still draws a number for the other.
     draws_both: bool
 
-    def draw(self, size: Size, draws: Draws) -> tuple[Size, Size]:
+    def make_params(self, size: Size, draws: Draws) -> tuple[Size, Size]:
         down, across = size[0] - self.size[0], size[1] - self.size[1]
         if down > 0 and across > 0:
-            return (draws.below(down + 1), draws.below(across + 1)), self.size
-        if min(down, across) < 0 and not self.pads_if_needed:
+            return (draws.randint(down + 1), draws.randint(across + 1)), self.size
+        if min(down, across) < 0 and not self.pad_if_needed:
             raise ValueError(f"A crop of {self.size} does not fit in an image of {size}.")
         both = self.draws_both and (down or across)
-        top, left = (draws.below(abs(room) + 1) + min(0, room) if room or both else 0 for room in (down, across))
+        top, left = (draws.randint(abs(room) + 1) + min(0, room) if room or both else 0 for room in (down, across))
         return (top, left), self.size
 
 
@@ -143,7 +143,7 @@ class Pad(Operation):
     fill: float
     mode: str
 
-    def draw(self, size: Size, draws: Draws) -> tuple[None, Size]:
+    def make_params(self, size: Size, draws: Draws) -> tuple[None, Size]:
         left, top, right, bottom = self.sides
         return None, (size[0] + top + bottom, size[1] + left + right)
 
@@ -158,8 +158,8 @@ class Flip(Operation):
     vertical: bool
     probability: float
 
-    def draw(self, size: Size, draws: Draws) -> tuple[bool, Size]:
-        return draws.chance() < self.probability, size
+    def make_params(self, size: Size, draws: Draws) -> tuple[bool, Size]:
+        return draws.rand() < self.probability, size
 
     def apply(self, images: torch.Tensor, parameters: Sequence[bool]) -> torch.Tensor:
         if not any(parameters):
@@ -174,12 +174,12 @@ class RandomErasing(Operation):
     ratio: Range
     value: tuple[float, ...]
 
-    def draw(self, size: Size, draws: Draws) -> tuple[Box | None, Size]:
+    def make_params(self, size: Size, draws: Draws) -> tuple[Box | None, Size]:
         height, width = size
-        for _ in range(_TRIES if draws.chance() < self.probability else 0):
-            rows, columns = _sides(height * width, self.area, self.ratio, draws)
+        for _ in range(_TRIES if draws.rand() < self.probability else 0):
+            rows, columns = _random_rectangle(height * width, self.area, self.ratio, draws)
             if rows < height and columns < width:
-                return (draws.below(height - rows + 1), draws.below(width - columns + 1), rows, columns), size
+                return (draws.randint(height - rows + 1), draws.randint(width - columns + 1), rows, columns), size
         return None, size
 
     def apply(self, images: torch.Tensor, parameters: Sequence[Box | None]) -> torch.Tensor:
@@ -188,23 +188,23 @@ class RandomErasing(Operation):
         return images
 
     def apply_in_place(self, images: torch.Tensor, parameters: Sequence[Box | None]) -> None:
-        value = _column(self.value, images.device)
+        value = _channel_values(self.value, images.device)
         for image, box in zip(images, parameters, strict=True):
             if box:
-                _inside(image, box).copy_(value)
+                _crop(image, box).copy_(value)
 
 
 @dataclass(frozen=True)
 class Normalize(Operation):
-    """Each channel times its `scale`, plus its `shift`. The conversion from 0-255 to 0-1 is one too."""
+    """Each channel times its `scale`, plus its `shift`. This also covers the conversion from 0-255 to 0-1."""
 
     scale: tuple[float, ...]
     shift: tuple[float, ...]
 
-    # Both are cached, since a pipeline is recognised anew for each batch.
+    # Both are cached, since a pipeline is parsed anew for each batch.
     @classmethod
     @functools.lru_cache(16)
-    def by(cls, mean: tuple[float, ...], std: tuple[float, ...]) -> "Normalize":
+    def from_stats(cls, mean: tuple[float, ...], std: tuple[float, ...]) -> "Normalize":
         means, deviations = np.broadcast_arrays(np.array(mean, float), np.array(std, float))
         return cls(tuple((1 / deviations).tolist()), tuple((-means / deviations).tolist()))
 
@@ -215,9 +215,9 @@ class Normalize(Operation):
 
     def apply_in_place(self, images: torch.Tensor, parameters: Sequence[None]) -> None:
         channels, width = images.shape[1], images.shape[3]
-        is_packed = not images.is_contiguous()
-        scale, shift = (_row(part, channels, width, is_packed, images.device) for part in (self.scale, self.shift))
-        flat = images.permute(0, 2, 3, 1).view(len(images), -1, width * channels) if is_packed else images
+        is_nhwc = not images.is_contiguous()
+        scale, shift = (_row_values(part, channels, width, is_nhwc, images.device) for part in (self.scale, self.shift))
+        flat = images.permute(0, 2, 3, 1).view(len(images), -1, width * channels) if is_nhwc else images
         torch.addcmul(shift, flat, scale, out=flat)
 
 
@@ -226,21 +226,21 @@ TO_UNIT_RANGE = Normalize((1 / 255,), (0.0,))
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`operations` keep the pixels' type, which is mostly uint8. `finishing` works on floats, on the device."""
+    """`operations` keep the dtype, which is usually uint8. `float_operations` follow, on the training device."""
 
     operations: tuple[Operation, ...]
-    finishing: tuple[Normalize | RandomErasing, ...] = ()
+    float_operations: tuple[Normalize | RandomErasing, ...] = ()
 
-    def draw(self, size: Size, draws: Draws) -> tuple[list[Any], Size]:
-        """One sample's parameters for each of the operations and then each of the finishing ones, and its last size."""
+    def make_params(self, size: Size, draws: Draws) -> tuple[list[Any], Size]:
+        """One sample's parameters for every operation in order, and its final size."""
         parameters = []
-        for operation in self.operations + self.finishing:
-            drawn, size = operation.draw(size, draws)
+        for operation in self.operations + self.float_operations:
+            drawn, size = operation.make_params(size, draws)
             parameters.append(drawn)
         return parameters, size
 
 
-def _inside(images: torch.Tensor, box: Box) -> torch.Tensor:
+def _crop(images: torch.Tensor, box: Box) -> torch.Tensor:
     top, left, height, width = box
     return images[..., top : top + height, left : left + width]
 
@@ -257,7 +257,7 @@ def _padded(images: torch.Tensor, sides: tuple[int, ...], fill: float) -> torch.
 
 
 def where(chosen: Sequence[bool], changed: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
-    """`changed`, with the samples that were not chosen put back."""
+    """As `torch.where` over the samples. It writes into `changed`."""
     if others := [position for position, is_chosen in enumerate(chosen) if not is_chosen]:
         if images.is_cpu:
             changed.numpy()[others] = images.numpy()[others]
@@ -266,10 +266,10 @@ def where(chosen: Sequence[bool], changed: torch.Tensor, images: torch.Tensor) -
     return changed
 
 
-def _sides(whole: int, area: Range, ratio: Range, draws: Draws) -> Size:
-    """The sides of a random rectangle. The first is to the second as the ratio that was drawn."""
-    pixels = whole * draws.between(*area)
-    aspect = single(math.exp(draws.between(*_logarithms(ratio))))
+def _random_rectangle(whole: int, area: Range, ratio: Range, draws: Draws) -> Size:
+    """The sides of a random rectangle. The first divided by the second is the aspect ratio that was drawn."""
+    pixels = whole * draws.uniform(*area)
+    aspect = to_float32(math.exp(draws.uniform(*_logarithms(ratio))))
     return round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
 
 
@@ -279,12 +279,14 @@ def _logarithms(ratio: Range) -> list[float]:
 
 
 @functools.lru_cache(16)
-def _column(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+def _channel_values(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)
 
 
 @functools.lru_cache(32)
-def _row(values: tuple[float, ...], channels: int, width: int, is_packed: bool, device: torch.device) -> torch.Tensor:
-    """Factors that span a whole row: broadcasting along the innermost dimension would not vectorise."""
+def _row_values(
+    values: tuple[float, ...], channels: int, width: int, is_nhwc: bool, device: torch.device
+) -> torch.Tensor:
+    """Per-channel values repeated along a row, because broadcasting along the innermost dimension is not vectorised."""
     row = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1).expand(channels, 1, width)
-    return (row.permute(1, 2, 0).flatten() if is_packed else row).contiguous().to(device)
+    return (row.permute(1, 2, 0).flatten() if is_nhwc else row).contiguous().to(device)

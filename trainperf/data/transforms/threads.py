@@ -1,4 +1,4 @@
-"""Threads for the work on a batch. Without workers the model's cores are idle while it loads."""
+"""A thread pool for the images of one batch. Without workers, the model's cores are idle while a batch loads."""
 
 import functools
 import os
@@ -12,13 +12,13 @@ import torch
 Item = TypeVar("Item")
 
 
-def for_each(work: Callable[[Item], object], items: Sequence[Item], threads: int) -> None:
-    """`work` should release the GIL for most of its time, as decoding and resizing do."""
+def parallel_for(function: Callable[[Item], object], items: Sequence[Item], threads: int) -> None:
+    """`function` should release the GIL for most of its time, as decoding and resizing do."""
     waiting = iter(list(items))
 
     def drain() -> None:
         for item in waiting:
-            work(item)
+            function(item)
 
     if threads == 1 or len(items) == 1:
         drain()
@@ -33,13 +33,13 @@ def for_each(work: Callable[[Item], object], items: Sequence[Item], threads: int
 
 @functools.lru_cache(2)
 def _pool(count: int, pid: int) -> ThreadPoolExecutor:
-    """Threads that each compute on one core. `pid` is in the key since they do not survive a fork."""
-    together, before = threading.Barrier(count), torch.get_num_threads()
+    """Threads that each compute on one core. `pid` is in the key since threads do not survive a fork."""
+    barrier, before = threading.Barrier(count), torch.get_num_threads()
 
     def start(_: int) -> None:
         torch.get_num_threads()  # a thread's first call resets its count
         torch.set_num_threads(1)
-        together.wait()
+        barrier.wait()
 
     pool = ThreadPoolExecutor(count)
     list(pool.map(start, range(count)))

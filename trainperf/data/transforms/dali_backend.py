@@ -1,4 +1,4 @@
-"""Carry out a pipeline with DALI: decoding, resizing, crops and flips. torch does the rest, on the same device.
+"""Run a pipeline with DALI: decoding, resizing, crops and flips. torch does the rest, on the same device.
 
 DALI's own readers and random operators would choose other files, orders and crops, so it is handed both the images
 and their parameters.
@@ -18,9 +18,9 @@ from PIL import Image
 
 from trainperf._utils import machine
 from trainperf.data.transforms import operations as ops
+from trainperf.data.transforms.jpeg import ImageSource
 from trainperf.data.transforms.operations import Box, Size
-from trainperf.data.transforms.pictures import Picture
-from trainperf.data.transforms.render import Source, Unfinished, Work, apply_from
+from trainperf.data.transforms.torch_backend import ImageInput, RawBatch, TransformJob, apply_from
 from trainperf.errors import TrainperfError, Unsupported
 
 _GEOMETRY = ("corner", "box", "size", "window_corner", "window", "horizontal", "vertical")
@@ -38,7 +38,7 @@ def default_threads(device: torch.device, local_ranks: int) -> int:
     return min(cores, max(2, cores // 4)) if device.type == "cpu" else min(4, max(1, cores - 1))
 
 
-class Graph(NamedTuple):
+class GraphSpec(NamedTuple):
     """What is fixed in a DALI pipeline."""
 
     decodes: bool
@@ -49,40 +49,40 @@ class Graph(NamedTuple):
 
 
 @dataclass
-class Fed:
-    """A batch's work in the form that DALI takes. DALI covers the first `count` operations."""
+class DaliInputs:
+    """A job in the form that DALI takes. DALI covers the first `count` operations."""
 
-    work: Work
-    graph: Graph
+    job: TransformJob
+    spec: GraphSpec
     count: int
-    inputs: dict[str, Any]
+    arrays: dict[str, Any]
 
 
-def feed(work: Work) -> Fed:
+def dali_inputs(job: TransformJob) -> DaliInputs:
     """This reads the files, and may run on any thread."""
-    operations = _covered(work.pipeline.operations)
-    rows = [_geometry(operations, drawn, _size(s)) for s, drawn in zip(work.sources, work.parameters, strict=True)]
-    files = [source.encoded() if isinstance(source, Picture) else None for source in work.sources]
+    operations = _dali_operations(job.pipeline.operations)
+    rows = [_geometry(operations, drawn, _size(s)) for s, drawn in zip(job.sources, job.parameters, strict=True)]
+    files = [source.encoded() if isinstance(source, ImageSource) else None for source in job.sources]
     if decodes := any(file is not None for file in files):
-        images = [_as_bmp(source) if file is None else file for file, source in zip(files, work.sources, strict=True)]
+        images = [_as_bmp(source) if file is None else file for file, source in zip(files, job.sources, strict=True)]
     else:
-        images = [_region(source, row[0] + row[1], row[2]) for source, row in zip(work.sources, rows, strict=True)]
-    inputs: dict[str, Any] = {
+        images = [_region(source, row[0] + row[1], row[2]) for source, row in zip(job.sources, rows, strict=True)]
+    arrays: dict[str, Any] = {
         name: np.array(column, np.float32 if name == "size" else np.int32)
         for name, column in zip(_GEOMETRY, zip(*rows, strict=True), strict=True)
         if decodes or name not in ("corner", "box")
     }
-    graph = Graph(decodes, images[0].dtype.name)
+    spec = GraphSpec(decodes, images[0].dtype.name)
     for operation in operations:
         if isinstance(operation, ops.Resampling):
-            graph = graph._replace(mode=operation.mode, antialias=operation.antialias)
+            spec = spec._replace(mode=operation.mode, antialias=operation.antialias)
         elif isinstance(operation, ops.Crop | ops.Pad):
-            graph = graph._replace(fill=operation.fill)
-    return Fed(work, graph, len(operations), inputs | {"images": images})
+            spec = spec._replace(fill=operation.fill)
+    return DaliInputs(job, spec, len(operations), arrays | {"images": images})
 
 
-def _covered(operations: Sequence[ops.Operation]) -> Sequence[ops.Operation]:
-    """The leading operations that come to one resize, one window on its result, and flips."""
+def _dali_operations(operations: Sequence[ops.Operation]) -> Sequence[ops.Operation]:
+    """The leading operations that amount to one resize, then one crop or padding, and flips."""
     earlier: list[Any] = []
     for count, operation in enumerate(operations):
         if isinstance(operation, ops.Flip):
@@ -125,51 +125,53 @@ def _geometry(operations: Sequence[ops.Operation], parameters: Sequence[Any], si
     return box[:2], box[2:], size, window[:2], window[2:], horizontal, vertical
 
 
-def _size(source: Source) -> Size:
-    return source.size if isinstance(source, Picture) else (source.shape[0], source.shape[1])
+def _size(source: ImageInput) -> Size:
+    return source.size if isinstance(source, ImageSource) else (source.shape[0], source.shape[1])
 
 
-def _region(source: Source, box: Box, wanted: Size | None) -> np.ndarray:
+def _region(source: ImageInput, box: Box, wanted: Size | None) -> np.ndarray:
     top, left, height, width = box
     part = (
-        source.region(box, wanted) if isinstance(source, Picture) else source[top : top + height, left : left + width]
+        source.read_region(box, wanted)
+        if isinstance(source, ImageSource)
+        else source[top : top + height, left : left + width]
     )
     return np.ascontiguousarray(np.atleast_3d(part))
 
 
-def _as_bmp(source: Source) -> np.ndarray:
+def _as_bmp(source: ImageInput) -> np.ndarray:
     """For an image among files that DALI decodes. BMP carries Pillow's pixels at no cost."""
     buffer = io.BytesIO()
     Image.fromarray(_region(source, (0, 0, *_size(source)), None)).save(buffer, "BMP")
     return np.frombuffer(buffer.getbuffer(), np.uint8)
 
 
-def define_pipeline(graph: Graph, gpu: bool, upright: bool, **options: Any) -> Any:
+def define_pipeline(spec: GraphSpec, gpu: bool, exif_transpose: bool, **options: Any) -> Any:
     from nvidia.dali import fn, pipeline_def, types
 
-    def given(name: str, **more: Any) -> Any:
+    def source(name: str, **more: Any) -> Any:
         return fn.external_source(name=name, **more)
 
     @pipeline_def
     def definition() -> Any:
-        if graph.decodes:
+        if spec.decodes:
             images = fn.decoders.image_slice(
-                given("images"),
-                given("corner"),
-                given("box"),
+                source("images"),
+                source("corner"),
+                source("box"),
                 axis_names="HW",
                 device="mixed" if gpu else "cpu",
                 jpeg_fancy_upsampling=True,
-                adjust_orientation=upright,
+                adjust_orientation=exif_transpose,
             )
         else:
-            images = given("images", layout="HWC")
+            images = source("images", layout="HWC")
             images = images.gpu() if gpu else images
-        interpolation = types.INTERP_CUBIC if graph.mode == "bicubic" else types.INTERP_LINEAR
-        images = fn.resize(images, size=given("size"), interp_type=interpolation, antialias=graph.antialias)
-        window = {"start": given("window_corner"), "shape": given("window"), "axis_names": "HW"}
-        images = fn.slice(images, **window, out_of_bounds_policy="pad", fill_values=float(graph.fill))
-        return fn.flip(images, horizontal=given("horizontal"), vertical=given("vertical"))
+        interpolation = types.INTERP_CUBIC if spec.mode == "bicubic" else types.INTERP_LINEAR
+        images = fn.resize(images, size=source("size"), interp_type=interpolation, antialias=spec.antialias)
+        window = {"start": source("window_corner"), "shape": source("window"), "axis_names": "HW"}
+        images = fn.slice(images, **window, out_of_bounds_policy="pad", fill_values=float(spec.fill))
+        return fn.flip(images, horizontal=source("horizontal"), vertical=source("vertical"))
 
     # Each run is given its inputs, so DALI itself queues nothing. The caller runs it ahead, on a thread.
     return definition(prefetch_queue_depth=1, exec_dynamic=True, **options)
@@ -182,43 +184,45 @@ def _guard_forks() -> None:
 
 
 @dataclass
-class Dali:
-    """With `upright`, EXIF rotation is applied. Pillow does not do that unless it is asked to."""
+class DaliBackend:
+    """`exif_transpose` applies EXIF rotation, which Pillow does only when it is asked to."""
 
     device: torch.device
     threads: int
-    upright: bool = False
-    _pipelines: dict[Graph, tuple[Any, int]] = field(default_factory=dict)
+    exif_transpose: bool = False
+    _pipelines: dict[GraphSpec, tuple[Any, int]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pipelines": {}}
 
-    def render(self, fed: Fed) -> Unfinished:
-        work = fed.work
-        # It is out of the table while it runs: a failed pipeline is of no more use, and threads may not share one.
-        pipeline, capacity = self._pipelines.pop(fed.graph, (None, 0))
-        if capacity < len(work.sources):
-            pipeline, capacity = self._build(fed.graph, len(work.sources) + 1), len(work.sources) + 1
+    def run(self, inputs: DaliInputs) -> RawBatch:
+        job = inputs.job
+        # Taken out of the dict while it runs: a pipeline that fails cannot be reused, and threads must not share one.
+        pipeline, capacity = self._pipelines.pop(inputs.spec, (None, 0))
+        if capacity < len(job.sources):
+            pipeline, capacity = self._build(inputs.spec, len(job.sources) + 1), len(job.sources) + 1
         try:
             stream = [torch.cuda.current_stream(self.device).cuda_stream] if self.device.type == "cuda" else []
-            (output,) = pipeline.run(*stream, **fed.inputs)
+            (output,) = pipeline.run(*stream, **inputs.arrays)
         except RuntimeError as error:
             raise TrainperfError(f"DALI failed: {' '.join(str(error).split())[:400]} Try loader=torch.") from error
-        self._pipelines[fed.graph] = pipeline, capacity
+        self._pipelines[inputs.spec] = pipeline, capacity
         if output.is_dense_tensor():
-            images = apply_from(fed.count, torch.from_dlpack(output.as_tensor()).permute(0, 3, 1, 2), work)
+            images = apply_from(inputs.count, torch.from_dlpack(output.as_tensor()).permute(0, 3, 1, 2), job)
         else:
-            singles = (torch.from_dlpack(output[i])[None].permute(0, 3, 1, 2) for i in range(len(work.sources)))
-            pairs = zip(singles, work.parameters, strict=True)
-            images = torch.cat([apply_from(fed.count, one, replace(work, parameters=[drawn])) for one, drawn in pairs])
-        return Unfinished.of(images, work)
+            singles = (torch.from_dlpack(output[i])[None].permute(0, 3, 1, 2) for i in range(len(job.sources)))
+            pairs = zip(singles, job.parameters, strict=True)
+            images = torch.cat(
+                [apply_from(inputs.count, one, replace(job, parameters=[drawn])) for one, drawn in pairs]
+            )
+        return RawBatch.of(images, job)
 
-    def _build(self, graph: Graph, capacity: int) -> Any:
+    def _build(self, spec: GraphSpec, capacity: int) -> Any:
         _guard_forks()
         gpu = self.device.type == "cuda"
         device_id = (self.device.index or 0) if gpu else None
         pipeline = define_pipeline(
-            graph, gpu, self.upright, batch_size=capacity, num_threads=self.threads, device_id=device_id, seed=0
+            spec, gpu, self.exif_transpose, batch_size=capacity, num_threads=self.threads, device_id=device_id, seed=0
         )
         pipeline.build()
         return pipeline

@@ -1,4 +1,4 @@
-"""Decoded samples in one memory-mapped file, in RAM or on disk, shared by all workers and ranks of a machine."""
+"""A list of arrays in one memory-mapped file, in RAM or on disk, shared by all workers and ranks of a machine."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import struct
 import sys
 import tempfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,43 +18,40 @@ from filelock import FileLock
 
 from trainperf._utils import machine
 from trainperf._utils.caches import SAMPLES, describe, remove_partial_files
-from trainperf._utils.files import cache_dir, digest, replacing, write_atomically, writing
-from trainperf.data.ahead import on_threads
+from trainperf._utils.files import cache_dir, replacing, write_atomically, writing
+from trainperf._utils.fingerprint import digest
 from trainperf.errors import TrainperfError, Unsupported
 
-# The file: the records, a table of (offset, form) for each, the forms as JSON, then this footer.
-_VERSION = 1
-_FOOTER = struct.Struct("<QQ16s")  # where the table and the forms begin; the content's key
+# The file: the records, a table of (offset, type) for each, the types (shape and dtype) as JSON, then the footer.
+_VERSION = 2
+_FOOTER = struct.Struct("<QQ16s")  # where the table and the types begin; the content's key
 _ALIGN = 64
-_POPULATE_READ = 22
-_HEADROOM = 0.8
-
-# A sample's array, and a tag that says what to turn it back into.
-Record = tuple[np.ndarray, str]
+_MADV_POPULATE_READ = 22
+_MAX_SHARE_OF_FREE = 0.8
 
 
-class Records:
+class RecordFile:
     def __init__(self, path: str, key: str, owner: IO[bytes] | None = None) -> None:
         self.path, self.key, self._owner = path, key, owner
         with open(path, "rb") as file:
             # Copy-on-write: torch wants writable arrays, and nothing may alter the file.
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        table, forms, stored_key = _FOOTER.unpack(self._map[-_FOOTER.size :])
+        table, types, stored_key = _FOOTER.unpack(self._map[-_FOOTER.size :])
         if stored_key != key.encode():
             raise ValueError("another cache, or an incomplete one")
         if sys.platform == "linux" and len(self._map) < machine.free_memory() / 2:
             with contextlib.suppress(OSError):  # before Linux 5.14, the first epoch faults the pages in instead
-                self._map.madvise(_POPULATE_READ)
-        self._table = np.frombuffer(self._map, np.int64, (forms - table) // 8, table).reshape(-1, 2)
-        self._forms = json.loads(self._map[forms : -_FOOTER.size])
+                self._map.madvise(_MADV_POPULATE_READ)
+        self._table = np.frombuffer(self._map, np.int64, (types - table) // 8, table).reshape(-1, 2)
+        self._types = json.loads(self._map[types : -_FOOTER.size])
 
     def __len__(self) -> int:
         return len(self._table)
 
-    def __getitem__(self, i: int) -> Record:
-        offset, form = self._table[i].tolist()
-        shape, dtype, tag = self._forms[form]
-        return np.ndarray(shape, dtype, self._map, offset), tag
+    def __getitem__(self, i: int) -> np.ndarray:
+        offset, number = self._table[i].tolist()
+        shape, dtype = self._types[number]
+        return np.ndarray(shape, dtype, self._map, offset)
 
     def discard(self) -> None:
         """Keep later runs from finding it."""
@@ -62,33 +59,27 @@ class Records:
             Path(self.path).unlink(missing_ok=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Records, (self.path, self.key)
+        return RecordFile, (self.path, self.key)
 
 
-def open_cache(mode: str, name: Any, content: Any, count: int, load: Callable[[int], Record], size: int) -> Records:
-    """The cache called `name`, filled by `load` unless it already holds `content`. `size` is its expected bytes."""
-
-    def records() -> Iterator[Record]:
-        return on_threads(range(count), load, 4 * machine.cores(), machine.cores())  # decoders release the GIL
-
-    return open_records(mode, name, content, records, size)
-
-
-def open_records(
+def open_store(
     mode: str,
     name: Any,
     content: Any,
-    records: Callable[[], Iterable[Record]],
+    fill: Callable[[], Iterable[bytes | np.ndarray]],
     size: int,
-    is_current: Callable[[Records], bool] = lambda _: True,
-) -> Records:
-    """There is one cache of each name: other content takes its place. A name's first member says what it is of."""
+    is_current: Callable[[RecordFile], bool] = lambda _: True,
+) -> RecordFile:
+    """Open the cache called `name`. Unless it holds `content` and is current, replace it with what `fill` yields.
+
+    `name` and `content` are plain data; `trainperf cache` shows the first item of a name. `size` is the expected bytes.
+    """
     folder, key = _folder(mode), digest([_VERSION, name, content])
     path = folder / f"{digest(name)}.{mode}"
     remove_partial_files(folder)
     with FileLock(f"{path}.lock"):
         try:
-            stored = Records(str(path) if mode == "disk" else _shared_file(path, key), key)
+            stored = RecordFile(str(path) if mode == "disk" else _ram_cache_address(path, key), key)
         except (OSError, ValueError, struct.error):
             stored = None
         if stored is not None and is_current(stored):
@@ -96,21 +87,21 @@ def open_records(
         # Outdated, or left by a killed process. Whoever still maps it keeps it.
         for stale in (path, *folder.glob(f".{path.name}.*.partial")):
             stale.unlink(missing_ok=True)
-        _check_room(mode, size, folder)
+        _check_space(mode, size, folder)
         if mode == "disk":
             with replacing(path) as file:
-                _fill(file, key, records())
+                _write(file, key, fill())
                 os.fsync(file.fileno())
             describe(path, name[0] if isinstance(name, list) else name)
-            return Records(str(path), key)
+            return RecordFile(str(path), key)
         file, address = _memory_file(key)
-        _fill(file, key, records())
+        _write(file, key, fill())
         write_atomically(path, address)
-        return Records(address, key, file)
+        return RecordFile(address, key, file)
 
 
 def _folder(mode: str) -> Path:
-    """A cache in memory needs one only for the lock and the address that its ranks share, so any will do."""
+    """A RAM cache keeps only its lock and its address in the folder, so it can fall back to a temporary one."""
     try:
         folder = cache_dir(SAMPLES)
         with (
@@ -138,30 +129,31 @@ def _memory_file(key: str) -> tuple[IO[bytes], str]:
     return os.fdopen(fd, "wb"), f"/proc/{os.getpid()}/fd/{fd}"
 
 
-def _shared_file(pointer: Path, key: str) -> str:
-    """Where another rank holds the RAM cache."""
+def _ram_cache_address(pointer: Path, key: str) -> str:
+    """The path under /proc at which another rank holds the RAM cache open."""
     address = pointer.read_text()
     if f"trainperf-{key}" not in os.path.realpath(address):
         raise FileNotFoundError(address)
     return address
 
 
-def _check_room(mode: str, size: int, folder: Path) -> None:
+def _check_space(mode: str, size: int, folder: Path) -> None:
     free = machine.free_memory() if mode == "ram" else shutil.disk_usage(folder).free
-    if size > _HEADROOM * free:
+    if size > _MAX_SHARE_OF_FREE * free:
         way_out = "Try cache=disk." if mode == "ram" else "Set TRAINPERF_CACHE to a larger disk, or use cache=none."
         raise Unsupported(
-            f"cache={mode} needs {size / 1e9:.2f} GB and may take {_HEADROOM:.0%} of the {free / 1e9:.2f} GB "
+            f"cache={mode} needs {size / 1e9:.2f} GB and may take {_MAX_SHARE_OF_FREE:.0%} of the {free / 1e9:.2f} GB "
             f"that are free. {way_out}"
         )
 
 
-def _fill(file: IO[bytes], key: str, records: Iterable[Record]) -> None:
-    forms: dict[tuple[Any, ...], int] = {}
+def _write(file: IO[bytes], key: str, records: Iterable[bytes | np.ndarray]) -> None:
+    types: dict[tuple[Any, ...], int] = {}
     table, offset = array("q"), 0
-    for values, tag in records:
-        table.extend((offset, forms.setdefault((values.shape, values.dtype.str, tag), len(forms))))
+    for record in records:
+        values = np.frombuffer(record, np.uint8) if isinstance(record, bytes) else record
+        table.extend((offset, types.setdefault((values.shape, values.dtype.str), len(types))))
         offset += file.write(np.ascontiguousarray(values).data) + file.write(bytes(-values.nbytes % _ALIGN))
-    file.write(table.tobytes() + json.dumps(list(forms)).encode())
+    file.write(table.tobytes() + json.dumps(list(types)).encode())
     file.write(_FOOTER.pack(offset, offset + 8 * len(table), key.encode()))
     file.flush()

@@ -1,4 +1,4 @@
-"""The operations that change an image's colours."""
+"""The operations that change colours."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from trainperf.data.transforms.operations import Operation, Range, Size, where
 
 @dataclass(frozen=True)
 class Grayscale(Operation):
-    channels: int | None  # None keeps their number
-    probability: float | None = None  # None draws nothing
+    channels: int | None  # None keeps the input's
+    probability: float | None = None  # None always applies it, and draws no number
 
-    def draw(self, size: Size, draws: Draws) -> tuple[bool, Size]:
-        return self.probability is None or draws.chance() < self.probability, size
+    def make_params(self, size: Size, draws: Draws) -> tuple[bool, Size]:
+        return self.probability is None or draws.rand() < self.probability, size
 
     def apply(self, images: torch.Tensor, parameters: Sequence[bool]) -> torch.Tensor:
         if not any(parameters):
@@ -32,17 +32,17 @@ class Grayscale(Operation):
 
 @dataclass(frozen=True)
 class ColorJitter(Operation):
-    """Its parameters are the adjustments in their order, each as a position in `ranges` and a factor."""
+    """Parameters: the adjustments in order, each as a position in `ranges` and a factor."""
 
     ranges: tuple[Range | None, ...]  # brightness, contrast, saturation and hue
     on_pillow: bool  # Pillow rounds hues more coarsely than the kernels for tensors
     probability: float | None = None
 
-    def draw(self, size: Size, draws: Draws) -> tuple[list[tuple[int, float]], Size]:
-        if self.probability is not None and draws.chance() >= self.probability:
+    def make_params(self, size: Size, draws: Draws) -> tuple[list[tuple[int, float]], Size]:
+        if self.probability is not None and draws.rand() >= self.probability:
             return [], size
-        order = draws.order(len(self.ranges))
-        factors = {kind: draws.between(*limits) for kind, limits in enumerate(self.ranges) if limits}
+        order = draws.randperm(len(self.ranges))
+        factors = {kind: draws.uniform(*limits) for kind, limits in enumerate(self.ranges) if limits}
         return [(kind, factors[kind]) for kind in order if kind in factors], size
 
     def apply(self, images: torch.Tensor, parameters: Sequence[list[tuple[int, float]]]) -> torch.Tensor:

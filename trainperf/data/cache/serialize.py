@@ -1,63 +1,58 @@
-"""A sample as bytes, with the calls of its random tail left open until it is read back."""
+"""A sample as bytes: its arrays, aligned, and then a pickle. Loading it calls the random tails of its transforms."""
 
 import io
 import operator
 import pickle
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from trainperf.data.loader.slots import Placeholder
-from trainperf.data.transforms.unread import UnreadImage
+from trainperf.data.transforms.intercept import Placeholder
+from trainperf.data.transforms.lazy_image import LazyImage
 
 _ALIGN = 64
 _HEADER = struct.Struct("<Q")  # where the pickle begins, after the arrays
 
 
-class Call(Placeholder):
-    """The result of a call to the tail with this number, or with `tail` None, a member of another Call's."""
+class TailCall(Placeholder):
+    """The future result of the tail with this number. With `tail` None, it is an item of another call's result."""
 
     __slots__ = ("args", "kwargs", "tail")
 
-    def __init__(self, touches: list[bool], tail: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.touches, self.tail, self.args, self.kwargs = touches, tail, args, kwargs
+    def __init__(self, uses: list[bool], tail: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.uses, self.tail, self.args, self.kwargs = uses, tail, args, kwargs
 
-    def __getitem__(self, key: Any) -> "Call":
+    def __getitem__(self, key: Any) -> "TailCall":
         """As in albumentations' `transform(image=image)["image"]`."""
-        return Call(self.touches, None, (self, key), {})
+        return TailCall(self.uses, None, (self, key), {})
 
-    def __iter__(self) -> Iterator["Call"]:
+    def __iter__(self) -> Iterator["TailCall"]:
         """As in `image, mask = transform(image, mask)`."""
         if self.tail is None or len(self.args) < 2:
-            self.touch()
+            self.refuse()
         return (self[position] for position in range(len(self.args)))
 
 
 def _array(offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    raise NotImplementedError  # `_Reader` supplies this, and the next
+    raise NotImplementedError  # only a name in the pickle: `_Reader` supplies the function
 
 
 def _call(tail: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    raise NotImplementedError
+    raise NotImplementedError  # likewise
 
 
-def _image(pixels: np.ndarray, attributes: dict[str, Any]) -> Image.Image:
-    image = UnreadImage(pixels)
+def _image(content: np.ndarray | Image.Image, attributes: dict[str, Any]) -> Image.Image:
+    image = LazyImage(content) if type(content) is np.ndarray else content
     vars(image).update(attributes)
-    return image
-
-
-def _other_image(image: Image.Image, attributes: dict[str, Any]) -> Image.Image:
-    vars(image).update(attributes)
-    return image
+    return image  # type: ignore[return-value]
 
 
 def _copy(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """A transform may work in place."""
+    """A copy, since a transform may work in place."""
     return array.copy().transpose(axes)
 
 
@@ -69,7 +64,7 @@ def _tensor(array: np.ndarray, kind: type[torch.Tensor], attributes: dict[str, A
     return tensor
 
 
-class _Raw:
+class _ArrayView:
     """An array that is read back as a view of the cache."""
 
     def __init__(self, array: np.ndarray) -> None:
@@ -83,13 +78,11 @@ class _Writer(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is Call:
-            return (
-                (operator.getitem, value.args)
-                if value.tail is None
-                else (_call, (value.tail, value.args, value.kwargs))
-            )
-        if kind is _Raw:
+        if kind is TailCall and value.tail is None:
+            return operator.getitem, value.args
+        if kind is TailCall:
+            return _call, (value.tail, value.args, value.kwargs)
+        if kind is _ArrayView:
             offset = len(self.arrays)
             self.arrays += value.array.tobytes() + bytes(-value.array.nbytes % _ALIGN)
             return _array, (offset, value.array.shape, value.array.dtype.str)
@@ -98,25 +91,21 @@ class _Writer(pickle.Pickler):
             # `info` holds the EXIF data.
             kept = {name: getattr(value, name) for name in ("info", "format", "filename") if hasattr(value, name)}
             if value.mode in ("RGB", "L"):
-                return _image, (_Raw(np.asarray(value)), kept)
-            return NotImplemented if kind is Image.Image else (_other_image, (value.copy(), kept))
+                return _image, (_ArrayView(np.asarray(value)), kept)
+            return NotImplemented if kind is Image.Image else (_image, (value.copy(), kept))
         if kind is np.ndarray and value.dtype.kind in "biufc":
             order = np.argsort(np.negative(value.strides), kind="stable")  # the layout is kept
-            return _copy, (_Raw(value.transpose(order)), tuple(np.argsort(order).tolist()))
-        if (
-            issubclass(kind, torch.Tensor)
-            and value.layout == torch.strided
-            and value.is_cpu
-            and not value.requires_grad
-        ):
+            return _copy, (_ArrayView(value.transpose(order)), tuple(np.argsort(order).tolist()))
+        is_dense_tensor = issubclass(kind, torch.Tensor) and value.layout == torch.strided
+        if is_dense_tensor and value.is_cpu and not value.requires_grad:
             if value.dtype == torch.bfloat16:
                 return torch.Tensor.view, (value.view(torch.int16), torch.bfloat16)
             return _tensor, (value.numpy(), kind, vars(value))
         return NotImplemented
 
 
-def to_bytes(calls: list[Call], sample: Any) -> bytes:
-    """The calls come first, so that they are made again in their order."""
+def serialize(sample: Any, calls: Sequence[TailCall] = ()) -> bytes:
+    """`calls` are pickled first, so that loading makes them in their original order."""
     file = io.BytesIO()
     writer = _Writer(file)
     writer.dump((calls, sample))
@@ -125,8 +114,8 @@ def to_bytes(calls: list[Call], sample: Any) -> bytes:
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, record: np.ndarray, tails: Mapping[int, Callable[..., Any]]) -> None:
-        super().__init__(io.BytesIO(record[_HEADER.unpack_from(record.data)[0] :].data))
+    def __init__(self, record: Any, tails: Mapping[int, Callable[..., Any]]) -> None:
+        super().__init__(io.BytesIO(memoryview(record)[_HEADER.unpack_from(record)[0] :]))
         self.supplied = {
             "_array": lambda offset, shape, dtype: np.ndarray(shape, dtype, record, offset),
             "_call": lambda tail, args, kwargs: tails[tail](*args, **kwargs),
@@ -136,15 +125,15 @@ class _Reader(pickle.Unpickler):
         return self.supplied[name] if module == __name__ and name in self.supplied else super().find_class(module, name)
 
 
-def from_bytes(record: np.ndarray, tails: Mapping[int, Callable[..., Any]]) -> Any:
-    return _Reader(record, tails).load()[1]
+def deserialize(record: bytes | np.ndarray, tails: Mapping[int, Callable[..., Any]] | None = None) -> Any:
+    return _Reader(record, tails or {}).load()[1]
 
 
-class _Open(dict[str, Any]):
-    def __missing__(self, key: Any) -> "_Open":
-        return _Open(member=key)
+class _Uncalled(dict[str, Any]):
+    def __missing__(self, key: Any) -> "_Uncalled":
+        return _Uncalled(item=key)
 
 
-def fixed_part(record: np.ndarray, tails: list[int]) -> Any:
-    """What is stored, with each call as its arguments."""
-    return _Reader(record, dict.fromkeys(tails, lambda *args, **kwargs: _Open(args=args, kwargs=kwargs))).load()
+def deserialize_without_tails(record: bytes | np.ndarray, tails: Iterable[int]) -> Any:
+    """For comparing records: each call is represented by its arguments."""
+    return _Reader(record, dict.fromkeys(tails, lambda *args, **kwargs: _Uncalled(args=args, kwargs=kwargs))).load()

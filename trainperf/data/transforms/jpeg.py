@@ -1,4 +1,4 @@
-"""Images whose pixels are yet to be read, so that no more of them is decoded than an operation needs."""
+"""Decode no more of a JPEG than an operation needs: only the rows down to a crop, and at a reduced size."""
 
 import contextlib
 import io
@@ -15,53 +15,59 @@ try:
 except ImportError:
     simplejpeg = None
 
-# A JPEG shrinks as it is decoded only while it keeps this many times the output's pixels on each side.
+# A JPEG is decoded at a reduced size only if each side stays this many times as long as the output's.
 _OVERSAMPLING = 1.2
-_LEAST_TO_SHRINK = 128  # pixels on the longer side. A smaller image would gain too little for the error.
+_MIN_SIDE_TO_DOWNSCALE = 128  # pixels on the longer side. Smaller images gain too little to be worth the error.
 # Rows below a box that are decoded too: colour is interpolated from the next block, and a filter reaches further.
 _MARGIN = 32
 _BASELINE, _START_OF_SCAN, _END = 0xC0, 0xDA, b"\xff\xd9"
 
 
-class Picture:
+class ImageSource:
+    """An image that is decoded on demand."""
+
     size: Size
 
-    def region(self, box: Box, wanted: Size | None = None) -> np.ndarray:
-        """Height x width x channels. With `wanted`, there may be fewer pixels, but enough for a result of that size."""
+    def read_region(self, box: Box, output_size: Size | None = None) -> np.ndarray:
+        """Height x width x channels. With `output_size`, it may be downscaled as far as that size allows."""
         raise NotImplementedError
 
     def resized(self, operation: Resampling, box: Box, size: Size) -> torch.Tensor:
-        return operation.resize(as_batch(self.region(box, size)), size)
+        return operation.resize(as_batch(self.read_region(box, size)), size)
 
     def encoded(self) -> np.ndarray | None:
-        """The bytes of a file that DALI can decode."""
+        """The file's bytes, if DALI can decode them."""
         return None
 
 
 @dataclass
-class Jpeg(Picture):
+class Jpeg(ImageSource):
     """A file that Pillow has opened as RGB."""
 
     data: bytes
     size: Size
-    may_shrink: bool = True
+    may_downscale: bool = True
 
-    def region(self, box: Box, wanted: Size | None = None) -> np.ndarray:
+    def read_region(self, box: Box, output_size: Size | None = None) -> np.ndarray:
         top, left, height, width = box
         return decode_jpeg(self.data, 1, top + height)[top : top + height, left : left + width]
 
     def resized(self, operation: Resampling, box: Box, size: Size) -> torch.Tensor:
         top, left, height, width = box
         spare = min(height / size[0], width / size[1]) / _OVERSAMPLING
-        shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
-        if shrink == 1 or max(self.size) < _LEAST_TO_SHRINK or not (self.may_shrink and operation.antialias):
+        downscale = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+        if (
+            downscale == 1
+            or max(self.size) < _MIN_SIDE_TO_DOWNSCALE
+            or not (self.may_downscale and operation.antialias)
+        ):
             return super().resized(operation, box, size)
         if (height, width) == self.size:
-            return operation.resize(as_batch(decode_jpeg(self.data, shrink)), size)
-        # The box now lies between pixels, which only Pillow's resize can take.
-        pixels = decode_jpeg(self.data, shrink, top + height, "RGBX")
+            return operation.resize(as_batch(decode_jpeg(self.data, downscale)), size)
+        # The box now lies between pixels, which only Pillow's resize accepts.
+        pixels = decode_jpeg(self.data, downscale, top + height, "RGBX")
         image = Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
-        edges = left / shrink, top / shrink, (left + width) / shrink, (top + height) / shrink
+        edges = left / downscale, top / downscale, (left + width) / downscale, (top + height) / downscale
         resized = image.resize((size[1], size[0]), Image.Resampling[operation.mode.upper()], edges)
         return as_batch(np.frombuffer(bytearray(resized.tobytes("raw", "RGB")), np.uint8).reshape(*size, 3))
 
@@ -75,25 +81,25 @@ def as_batch(pixels: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.atleast_3d(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
 
 
-def decode_jpeg(data: bytes, shrink: int = 1, rows: int | None = None, mode: str = "RGB") -> np.ndarray:
-    """At least the first `rows` of the full-sized image, with each side divided by `shrink` and rounded up."""
+def decode_jpeg(data: bytes, downscale: int = 1, rows: int | None = None, mode: str = "RGB") -> np.ndarray:
+    """At least the first `rows` of the full-sized image, with each side divided by `downscale` and rounded up."""
     if simplejpeg:
         with contextlib.suppress(ValueError):  # Pillow is more lenient
             height, width = simplejpeg.decode_jpeg_header(data)[:2]
             needed = min(height, (rows or height) + _MARGIN)
-            shortened = _shortened(data, needed) if needed < height else None
-            wanted = -(-(needed if shortened else height) // shrink), -(-width // shrink)
+            truncated = _with_height(data, needed) if needed < height else None
+            wanted = -(-(needed if truncated else height) // downscale), -(-width // downscale)
             pixels = simplejpeg.decode_jpeg(
-                shortened or data, mode, min_height=wanted[0], min_width=wanted[1], strict=not shortened
+                truncated or data, mode, min_height=wanted[0], min_width=wanted[1], strict=not truncated
             )
             if pixels.shape[:2] == wanted:
                 return pixels
     with Image.open(io.BytesIO(data)) as image:
         whole = image.convert("RGB")
-        return np.array((whole.reduce(shrink) if shrink > 1 else whole).convert(mode))
+        return np.array((whole.reduce(downscale) if downscale > 1 else whole).convert(mode))
 
 
-def _shortened(data: bytes, height: int) -> bytes | None:
+def _with_height(data: bytes, height: int) -> bytes | None:
     """A complete baseline JPEG with another height in its header. The decoder then skips the rest."""
     at = 2
     while data.endswith(_END) and at + 7 < len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:

@@ -1,4 +1,4 @@
-"""Pillow images that read their pixels only when asked. A fused pipeline takes the source, and never asks."""
+"""Pillow images that are decoded only when their pixels are used. A fused pipeline takes their source instead."""
 
 import contextlib
 import io
@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from trainperf.data.transforms.pictures import Jpeg
+from trainperf.data.transforms.jpeg import Jpeg
 
 _MODES = {(): "L", (3,): "RGB"}
 
 
-class UnreadImage(Image.Image):
+class LazyImage(Image.Image):
     """Like an image that was just opened, it loads itself before any use of its pixels."""
 
     source: Jpeg | np.ndarray | None = None
@@ -44,37 +44,37 @@ class UnreadImage(Image.Image):
         return _with_info(self.source, self.info)
 
 
-def _with_info(source: Jpeg | np.ndarray, info: dict[Any, Any]) -> UnreadImage:
-    image = UnreadImage(source)
+def _with_info(source: Jpeg | np.ndarray, info: dict[Any, Any]) -> LazyImage:
+    image = LazyImage(source)
     image.info = dict(info)
     return image
 
 
-def is_plain_image(array: Any) -> bool:
+def is_image_array(array: Any) -> bool:
     """Whether it is an array of grey or RGB pixels."""
     return type(array) is np.ndarray and array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in _MODES
 
 
-class _Reading(threading.local):
-    later = False
+class _ThreadState(threading.local):
+    is_lazy = False
 
 
-_reading, _lock, _users = _Reading(), threading.Lock(), 0
+_thread, _lock, _users = _ThreadState(), threading.Lock(), 0
 _fromarray, _convert = Image.fromarray, Image.Image.convert
 
 
 def _from_array(obj: Any, mode: str | None = None) -> Image.Image:
-    if _reading.later and is_plain_image(obj) and mode in (None, _MODES[obj.shape[2:]]):
-        return UnreadImage(obj.copy())
+    if _thread.is_lazy and is_image_array(obj) and mode in (None, _MODES[obj.shape[2:]]):
+        return LazyImage(obj.copy())
     return _fromarray(obj) if mode is None else _fromarray(obj, mode)
 
 
 def _convert_jpeg(image: JpegImageFile, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
-    jpeg = jpeg_of(image) if _reading.later and mode == "RGB" and not args and not kwargs else None
+    jpeg = undecoded_jpeg(image) if _thread.is_lazy and mode == "RGB" and not args and not kwargs else None
     return _with_info(jpeg, image.info) if jpeg else _convert(image, mode, *args, **kwargs)
 
 
-def jpeg_of(image: Any) -> Jpeg | None:
+def undecoded_jpeg(image: Any) -> Jpeg | None:
     """The file behind an RGB JPEG that is open, and neither loaded nor drafted."""
     if type(image) is not JpegImageFile or image.mode != "RGB" or not image.tile or image.decoderconfig or not image.fp:
         return None
@@ -83,8 +83,8 @@ def jpeg_of(image: Any) -> Jpeg | None:
 
 
 @contextlib.contextmanager
-def reading_later() -> Iterator[None]:
-    """In this thread, `Image.fromarray` and a JPEG's `convert("RGB")` return unread images."""
+def lazy_decoding() -> Iterator[None]:
+    """In this thread, `Image.fromarray` and a JPEG's `convert("RGB")` return a LazyImage."""
     global _users, _fromarray
     with _lock:
         _users += 1
@@ -92,11 +92,11 @@ def reading_later() -> Iterator[None]:
             _fromarray = Image.fromarray
             Image.fromarray = _from_array
             JpegImageFile.convert = _convert_jpeg  # type: ignore[method-assign,assignment]
-    before, _reading.later = _reading.later, True
+    before, _thread.is_lazy = _thread.is_lazy, True
     try:
         yield
     finally:
-        _reading.later = before
+        _thread.is_lazy = before
         with _lock:
             _users -= 1
             if not _users:

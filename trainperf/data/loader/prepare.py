@@ -1,0 +1,322 @@
+"""`prepare_dataloader` applies the batch and input settings to a loader. Each input setting is read here, once.
+
+batch_size, devices         `_resize` and `rebuild.py`
+workers, prefetch           `rebuild.with_workers` and `worker_seeds.py`
+persistent_workers          `persistent_workers.py`
+cache                       `data/cache/`
+transforms=fused            `Fetcher.fetch` in `fetcher.py`, which runs `data/transforms/fusion.py`
+loader=dali, pin_memory     as transforms=fused, and `transfer.py`
+"""
+
+import functools
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from trainperf._utils import pauses
+from trainperf.data.batching import spans_to_collate
+from trainperf.data.cache.base import DatasetCache
+from trainperf.data.cache.open import open_dataset_cache
+from trainperf.data.image_folder.image_loader import ImageLoader
+from trainperf.data.loader import in_memory, rebuild
+from trainperf.data.loader.context import CPU, LoaderContext
+from trainperf.data.loader.fetcher import Fetcher
+from trainperf.data.loader.interceptor import LoaderInterceptor
+from trainperf.data.loader.persistent_workers import PersistentWorkers
+from trainperf.data.loader.reader import BatchReader
+from trainperf.data.loader.transfer import DeviceTransfer
+from trainperf.data.loader.worker_seeds import reseed_generators, reseed_in_workers
+from trainperf.data.probing import why_not_indexed
+from trainperf.data.transforms.dali_backend import DaliBackend, default_threads, require_dali
+from trainperf.errors import Unsupported
+from trainperf.records.applied import Ledger
+from trainperf.records.notes import NoteKind
+from trainperf.records.rules import Split, split_batch
+from trainperf.settings import INPUT_KEYS, Settings
+
+_IMAGE_LOADER_KEYS = ("loader", "workers", "prefetch", "cache")
+_DATALOADER_ONLY_KEYS = tuple(key for key in INPUT_KEYS if key not in _IMAGE_LOADER_KEYS)
+
+
+@dataclass(eq=False)
+class PreparedLoader:
+    loader: Any  # iterate this in place of the original
+    split: Split | None = None  # how a training batch is divided over the ranks, if its size is known
+    interceptor: LoaderInterceptor | None = None  # knows the size and micro-batches of each batch
+    prefetched_batches: int = 0
+    cache_fill_seconds: float = 0.0
+
+
+def prepare_dataloader(
+    loader: Any,
+    settings: Settings,
+    context: LoaderContext,
+    undo: ExitStack,
+    *,
+    stage: str = "train",
+    index: int = 0,
+    ledger: Ledger | None = None,
+) -> PreparedLoader:
+    """Apply the settings to a loader, for the `stage` "train", "validate", "test" or "predict".
+
+    A plain DataLoader is copied, and the copy follows later assignments to the original, so that hooks which hold
+    the original still take effect. A subclass may keep any state, so it is changed in place until `undo` closes.
+    `index` tells the loaders of one stage apart, since each has its own cache.
+
+    The `ledger` records what was applied to the training loader. Other loaders fall back silently where a setting
+    does not apply.
+    """
+    ledger = ledger or Ledger(settings)
+    preparation = _Preparation(settings, context, undo, stage, index, ledger)
+    if isinstance(loader, ImageLoader):
+        return preparation.image_loader(loader)
+    if isinstance(loader, DataLoader):
+        return preparation.dataloader(loader)
+    return preparation.other_iterable(loader)
+
+
+def loader_settings(settings: Settings, context: LoaderContext) -> dict[str, Any]:
+    """The changed settings that concern the loaders, with their values."""
+    keys = [*INPUT_KEYS, "batch_size", "micro_batch_size"]
+    keys += ["devices", "num_nodes", "tensor_parallel"] if context.overrides_ranks else []
+    changed = settings.changed()
+    return {key: changed[key] for key in keys if key in changed}
+
+
+class _Preparation:
+    def __init__(
+        self, settings: Settings, context: LoaderContext, undo: ExitStack, stage: str, index: int, ledger: Ledger
+    ) -> None:
+        self.settings, self.context, self.undo, self.stage, self.index = settings, context, undo, stage, index
+        self.training = stage == "train"
+        self.ledger = ledger if self.training else Ledger(settings)
+        self.note = functools.partial(ledger.note, NoteKind.DATA)
+        self.channels_last = settings.channels_last and ledger.applied.channels_last  # the model may have refused it
+        self.micro_batch_size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
+        self.requested = loader_settings(settings, context)
+        self.cache_fill_seconds = 0.0
+
+    def dataloader(self, original: DataLoader[Any]) -> PreparedLoader:
+        settings, context = self.settings, self.context
+        is_needed = bool(self.requested) or context.overrides_ranks
+        is_copy = is_needed and type(original) is DataLoader
+        loader, undo = (rebuild.copy_with(original), ExitStack()) if is_copy else (original, self.undo)
+        original_workers = original.num_workers
+
+        split = self._resize(undo, loader) if self.training else None
+        self._set_workers(undo, loader)
+        self._set_pin_memory(undo, loader)
+        persistent_workers = self._persistent_workers(undo, loader)
+        fetcher, transfer = self._fetcher_and_transfer(loader)
+
+        if transfer.dali:
+            prefetched = self._record_workers("dali", transfer.dali.threads, transfer.depth)
+        else:
+            prefetched = self._record_workers(settings.loader, loader.num_workers, loader.prefetch_factor)
+            if original_workers:
+                self.ledger.note_override("workers", original_workers)
+        prepared = PreparedLoader(loader, split, None, prefetched, self.cache_fill_seconds)
+        if not (fetcher or persistent_workers or transfer.device != CPU or (self.training and is_needed)):
+            return prepared
+
+        interceptor = prepared.interceptor = LoaderInterceptor(loader, original, fetcher, transfer, persistent_workers)
+        if self.training:
+            interceptor.starts_lazily = loader.num_workers > 0 and not original_workers
+            if settings.micro_batch_size or context.overrides_ranks:
+                interceptor.spans = functools.partial(spans_to_collate, settings.micro_batch_size)
+            if context.overrides_ranks and context.rank:  # or all ranks would draw the same augmentations
+                interceptor.seed_offset = context.rank
+                reseed_generators([loader.dataset, loader.collate_fn], context.rank)
+        interceptor.install(undo)
+        return prepared
+
+    def image_loader(self, original: ImageLoader) -> PreparedLoader:
+        settings, context = self.settings, self.context
+        if self.training:
+            split = self._split(original.batch_size)
+        else:
+            size = max(1, (settings.batch_size or original.batch_size * context.script_ranks) // context.ranks)
+            if self.micro_batch_size:  # a batch_size that needs micro-batches would not fit in memory whole
+                size = min(size, max(self.micro_batch_size, original.batch_size))
+            split = Split(size * context.ranks, size, context.ranks)
+        given = {key: value for key, value in settings.given().items() if key in _IMAGE_LOADER_KEYS}
+        if "channels_last" in settings.given():
+            given["channels_last"] = self.channels_last
+        plan = replace(original.plan, split=split, rank=context.rank)
+        loader = replace(original, plan=plan, device=context.device, **given)
+        loader.prepare()
+
+        prefetched = self._record_workers(loader.loader, loader.num_workers, loader.prefetch)
+        self.ledger.record(cache=loader.cache)
+        if loader.cache != "none" and not loader.decodes_files:
+            self.ledger.skip("cache", "the dataset is already in memory")
+        self._skip_dataloader_keys("trainperf's DataModule already fuses transforms, pins memory and keeps its workers")
+        for key in _IMAGE_LOADER_KEYS:
+            if getattr(original, key) not in (None, "torch", "none"):
+                self.ledger.note_override(key, getattr(original, key))
+        return PreparedLoader(loader, split if self.training else None, None, prefetched, loader.cache_fill_seconds)
+
+    def other_iterable(self, loader: Any) -> PreparedLoader:
+        kind = type(loader).__name__
+        if self.training and (setting := self._first_requested(besides=_DATALOADER_ONLY_KEYS)):
+            raise Unsupported(f"{setting} needs a DataLoader to rebuild, and the data is a {kind}.")
+        self._skip_dataloader_keys(f"the data is a {kind}, not a DataLoader")
+        return PreparedLoader(loader)
+
+    def _resize(self, undo: ExitStack, loader: DataLoader[Any]) -> Split | None:
+        """Give each rank its part of the global batch. Micro-batches are cut later, inside the step."""
+        settings, context, size = self.settings, self.context, rebuild.batch_size_of(loader)
+        may_split = settings.micro_batch_size or context.overrides_ranks
+        if not size and (settings.batch_size or self.micro_batch_size or (may_split and loader.batch_sampler is None)):
+            maker = f"its {type(loader.batch_sampler).__name__}" if loader.batch_sampler else "the dataset itself"
+            setting = self._first_requested(besides=INPUT_KEYS) or "devices"
+            raise Unsupported(f"{setting} cannot resize this loader's batches, which are made by {maker}.")
+        is_sharded = rebuild.shards_itself(loader)
+        if is_sharded and context.tensor_parallel > 1:
+            raise Unsupported("tensor_parallel needs the same data on each rank of a group. Remove DistributedSampler.")
+        if not size and context.overrides_ranks and (is_sharded or context.script_ranks > 1):
+            self.ledger.note(
+                NoteKind.DIFFERENT_TRAINING,
+                f"{type(loader.batch_sampler).__name__} makes the batches, so the global batch follows the devices.",
+            )
+        we_shard = context.overrides_ranks and not is_sharded
+        split = self._split(size) if size else None
+        if split:
+            if we_shard and context.script_ranks > 1 and context.adds_distributed_sampler:
+                rebuild.modify(undo, loader, rebuild.in_distributed_order(loader))
+            rebuild.modify(undo, loader, rebuild.resized(loader, split.batch if we_shard else split.micro))
+        if we_shard and context.ranks * context.tensor_parallel > 1:
+            rebuild.modify(undo, loader, rebuild.sharded(loader, context.rank, context.ranks))
+        return split
+
+    def _split(self, loader_batch_size: int) -> Split:
+        context = self.context
+        batch = context.global_batch_size(self.settings, loader_batch_size)
+        assert batch
+        split = split_batch(batch, None, context.ranks)
+        split_batch(batch * context.accumulation, self.micro_batch_size, context.ranks)  # fail before a cache is filled
+        self.ledger.record(batch_size=batch * context.accumulation)
+        if self.settings.batch_size:
+            original = context.original_batch_size(loader_batch_size) * context.script_ranks
+            self.ledger.note_override("batch_size", original * context.accumulation)
+        return split
+
+    def _set_workers(self, undo: ExitStack, loader: DataLoader[Any]) -> None:
+        settings, original = self.settings, loader.num_workers
+        # Under DALI these two settings are its threads and its queue, and the loader's own workers read the files.
+        if settings.loader != "torch" or (settings.workers is None and not settings.prefetch):
+            return
+        if self.training or not isinstance(loader.dataset, IterableDataset):
+            rebuild.modify(undo, loader, rebuild.with_workers(loader, settings.workers, settings.prefetch))
+            if loader.num_workers not in (0, original):
+                undo.callback(reseed_in_workers(loader))
+
+    def _set_pin_memory(self, undo: ExitStack, loader: DataLoader[Any]) -> None:
+        if self.settings.pin_memory and self.context.device.type != "cuda":
+            self.ledger.skip("pin_memory", "only a CUDA device copies from pinned memory")
+        else:
+            self._set_flag(undo, loader, "pin_memory")
+
+    def _persistent_workers(self, undo: ExitStack, loader: DataLoader[Any]) -> PersistentWorkers | None:
+        """None unless it is the setting that keeps the workers. The script's own option works as it always did."""
+        turns_on = self.settings.persistent_workers and not loader.persistent_workers
+        if turns_on and (not loader.num_workers or isinstance(loader.dataset, IterableDataset)):
+            reason = "an IterableDataset may keep its position" if loader.num_workers else "there are no workers"
+            self.ledger.skip("persistent_workers", reason)
+            return None
+        self._set_flag(undo, loader, "persistent_workers")
+        if not turns_on:
+            return None
+        workers = PersistentWorkers(self.context.epoch)
+        self.undo.callback(workers.close)
+        return workers
+
+    def _set_flag(self, undo: ExitStack, loader: DataLoader[Any], key: str) -> None:
+        wanted, original = getattr(self.settings, key), getattr(loader, key)
+        if wanted not in (None, original):
+            rebuild.modify(undo, loader, {key: wanted})
+        self.ledger.record(**{key: getattr(loader, key)})
+        if original:
+            self.ledger.note_override(key, original)
+
+    def _fetcher_and_transfer(self, loader: DataLoader[Any]) -> tuple[Fetcher | None, DeviceTransfer]:
+        settings, context = self.settings, self.context
+        # Code that sees a batch on its way must get it on the device, and in the layout, that it was written for.
+        may_move = type(loader) is DataLoader and not context.has_transfer_hooks
+        device = context.device if context.device.type == "cuda" and may_move else CPU
+        channels_last = self.channels_last and may_move
+        dali = None
+        if settings.loader == "dali":
+            require_dali()
+            dali = DaliBackend(device, settings.workers or default_threads(device, context.local_ranks))
+        fetcher = self._fetcher(loader, channels_last, dali)
+        if fetcher and fetcher.fuses and dali:
+            return fetcher, DeviceTransfer(device, channels_last, dali, settings.prefetch or 2)
+        moves = settings.pin_memory or (fetcher and fetcher.strategy.is_fast)
+        return fetcher, DeviceTransfer(device if moves else CPU, channels_last)
+
+    def _fetcher(self, loader: DataLoader[Any], channels_last: bool, dali: DaliBackend | None) -> Fetcher | None:
+        """None if batches are to be read by the dataset's own code alone."""
+        settings = self.settings
+        fuses, caches = settings.transforms == "fused" or dali is not None, settings.cache != "none"
+        if not fuses and not caches:
+            return None
+        if reason := why_not_indexed(loader):
+            if self.training and caches:
+                raise Unsupported(f"cache={settings.cache} needs samples that are read by index, and {reason}.")
+            self._skip_fusion(reason)
+            return None
+        cache = self._cache(loader, fuses) if caches else None
+        collates = loader.collate_fn is default_collate
+        fetcher = Fetcher(BatchReader(loader.dataset, collates, channels_last, dali is not None, cache), self.note)
+        if dali and not collates:
+            self._skip_fusion("the loader has a custom collate_fn")
+        elif fuses:
+            fetcher.enable_fusion(loader, dali)
+            if not fetcher.strategy.is_fast:
+                self._skip_fusion(fetcher.strategy.reason)
+        if cache:
+            cache.start_watching()
+        return fetcher if cache or fetcher.strategy.is_fast else None
+
+    def _skip_fusion(self, reason: str) -> None:
+        if self.training and self.settings.loader == "dali":
+            raise Unsupported(f"loader=dali cannot take over this dataset's transforms: {reason}. Use loader=torch.")
+        self.ledger.skip("transforms", reason)
+
+    def _cache(self, loader: DataLoader[Any], fuses: bool) -> DatasetCache | None:
+        if in_memory.is_in_memory(loader.dataset):
+            self.ledger.skip("cache", "the dataset is already in memory")
+            return None
+        start = pauses.clock()
+        try:
+            cache, note = open_dataset_cache(
+                loader, self.settings.cache, [self.stage, self.index + 1], keep_uint8=fuses
+            )
+        except Unsupported as error:
+            if self.training:
+                raise
+            self.note(f"The data to {self.stage} on is not cached. {error}")
+            return None
+        finally:
+            self.cache_fill_seconds = pauses.clock() - start
+        if note:
+            self.ledger.note(NoteKind.DATA, note)
+        return cache
+
+    def _record_workers(self, backend: str, workers: int, prefetch: int | None) -> int:
+        """Returns the number of batches that are loaded ahead."""
+        self.ledger.record(loader=backend, workers=workers, prefetch=prefetch if workers else None)
+        if self.settings.prefetch and not workers and backend == "torch":
+            self.ledger.skip("prefetch", "without workers nothing loads ahead")
+        return (prefetch or 0) * (1 if backend == "dali" else workers)
+
+    def _skip_dataloader_keys(self, reason: str) -> None:
+        for key in _DATALOADER_ONLY_KEYS:
+            if key in self.requested:
+                self.ledger.skip(key, reason)
+
+    def _first_requested(self, besides: tuple[str, ...]) -> str | None:
+        return next((f"{key}={value}" for key, value in self.requested.items() if key not in besides), None)

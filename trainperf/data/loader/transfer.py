@@ -1,0 +1,33 @@
+"""Finish each batch in the training process: run DALI, convert uint8 images to floats, and copy to the GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from trainperf._utils.tree import tree_map
+from trainperf.data.transforms.dali_backend import DaliBackend, dali_inputs
+from trainperf.data.transforms.torch_backend import RawBatch, TransformJob
+
+
+@dataclass(frozen=True)
+class DeviceTransfer:
+    device: torch.device  # the CPU, if moving the batch is left to the training loop
+    channels_last: bool = False
+    dali: DaliBackend | None = None
+    depth: int = 1  # the batches that are finished ahead, where any are
+
+    def __call__(self, batch: Any) -> Any:
+        # Other objects are left alone: a loop would not move the tensors in them.
+        batch = tree_map(batch, (TransformJob, RawBatch), self._finish_images, enter_objects=False)
+        if self.device.type != "cuda":
+            return batch
+        movable = torch.Tensor, PackedSequence  # whose `batch_sizes` must stay on the CPU
+        return tree_map(batch, movable, lambda value: value.to(self.device, non_blocking=True), enter_objects=False)
+
+    def _finish_images(self, images: TransformJob | RawBatch) -> torch.Tensor:
+        if isinstance(images, TransformJob):
+            assert self.dali
+            images = self.dali.run(dali_inputs(images))
+        return images.finish(self.device, self.channels_last)

@@ -1,0 +1,90 @@
+"""Read chosen samples of a DataLoader's dataset, outside the training."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, SubsetRandomSampler
+
+
+def read_samples(dataset: Any, keys: Sequence[Any]) -> Any:
+    """As a DataLoader reads them, before it collates."""
+    return dataset.__getitems__(keys) if getattr(dataset, "__getitems__", None) else [dataset[key] for key in keys]
+
+
+def why_not_indexed(loader: DataLoader[Any]) -> str | None:
+    """None if the loader reads samples by index and batches them. Otherwise what it does instead."""
+    if isinstance(loader.dataset, IterableDataset):
+        return "the dataset is an IterableDataset"
+    return "the dataset makes its own batches (batch_size=None)" if loader.batch_sampler is None else None
+
+
+def sampled_indices(loader: DataLoader[Any]) -> np.ndarray:
+    """All that the sampler may ask for, sorted. Raises for a dataset without a length."""
+    if type(loader.sampler) is SubsetRandomSampler:
+        return np.unique(np.asarray(loader.sampler.indices, np.int64))
+    return np.arange(len(loader.dataset))  # type: ignore[arg-type]
+
+
+def probe_indices(loader: DataLoader[Any], count: int) -> list[int]:
+    """About `count` indices, evenly spaced, plus one in each of the first parts of a ConcatDataset."""
+    indices = sampled_indices(loader)
+    chosen = indices[np.linspace(0, len(indices) - 1, min(count, len(indices)), dtype=int)]
+    if isinstance(loader.dataset, ConcatDataset):
+        chosen = np.union1d(chosen, np.intersect1d(loader.dataset.cumulative_sizes[:count], indices))
+    return chosen.tolist()
+
+
+def run_in_workers(loader: DataLoader[Any], function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
+    """As `map`, in worker processes like the loader's own if it has any.
+
+    A dataset that opens a file on its first read must not do so in the process from which its workers will fork.
+    """
+    if not loader.num_workers:
+        return map(function, tasks)
+    task_loader: Any = DataLoader(
+        _TaskDataset(loader.dataset, function),  # type: ignore[arg-type]
+        sampler=tasks,
+        batch_size=None,
+        collate_fn=unchanged,
+        num_workers=min(loader.num_workers, len(tasks)),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),  # or it would draw from the training's random numbers
+    )
+    return iter(task_loader)
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+class DatasetProxy:
+    """Forwards attributes to the user's dataset, which a `worker_init_fn` reaches through `get_worker_info()`."""
+
+    _dataset: Any
+
+    def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
+        vars(self).update(_dataset=dataset, _function=function)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self._dataset, self._function)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._dataset)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+
+class _TaskDataset(DatasetProxy):
+    def __getitem__(self, task: Any) -> Any:
+        return self._function(task)

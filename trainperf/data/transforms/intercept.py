@@ -1,0 +1,143 @@
+"""Find where a dataset keeps its transforms, and intercept the calls to them for the length of one read.
+
+Between reads the user's own objects are back in place, so hooks can inspect, change and replace them as usual.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from trainperf._utils.crawl import Reference, Slot, crawl, item_count, references
+from trainperf._utils.source import is_library
+from trainperf.data.transforms.parse import steps_of, torchvision_name
+
+# A longer collection is taken to hold samples, unless its first item is a dataset.
+LONG_COLLECTION = 100
+_MAX_DEPTH, _MAX_REFERENCES = 12, 200_000
+
+
+def is_torchvision_pipeline(value: Any) -> bool:
+    """Whether it is a torchvision transform, or a Compose or Sequential that has one."""
+    return callable(value) and any(map(torchvision_name, steps_of(value)))
+
+
+def is_dataset(value: Any) -> bool:
+    kind = type(value)
+    is_candidate = not is_library(kind.__module__) or kind.__module__.startswith("datasets.arrow_dataset")
+    return issubclass(kind, Dataset) or (is_candidate and hasattr(kind, "__getitem__") and hasattr(kind, "__len__"))
+
+
+def find_transforms(dataset: Any) -> list[Slot]:
+    """The slots of torchvision pipelines, of the user's callable objects, and of functions that a dataset was given.
+
+    Their order is the same in every process.
+    """
+    slots: dict[tuple[int, Any], Slot] = {}
+    for owner, (_, value, slot) in itertools.islice(crawl([dataset], _follow, _MAX_DEPTH), _MAX_REFERENCES):
+        if slot and _may_be_transform(value, owner):
+            slots.setdefault((id(slot.holder), slot.key), slot)
+    return list(slots.values())
+
+
+def _may_be_transform(value: Any, owner: Any) -> bool:
+    if not callable(value) or isinstance(value, type | staticmethod | classmethod) or is_dataset(value):
+        return False
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.MethodType):
+        return is_dataset(owner)
+    return is_torchvision_pipeline(value) or is_dataset(owner) or not is_library(type(value).__module__)
+
+
+def _follow(value: Any) -> Iterable[Reference]:
+    kind = type(value)
+    if item_count(value) > LONG_COLLECTION:
+        return references(value) if kind in (list, tuple) and issubclass(type(value[0]), Dataset) else ()
+    if issubclass(kind, (dict, list, tuple, type, types.FunctionType, types.MethodType, functools.partial)):
+        return references(value, hidden=False)
+    if is_torchvision_pipeline(value):  # its other steps may hold pipelines of their own
+        return [Reference(i, step) for i, step in enumerate(steps_of(value)) if not torchvision_name(step)]
+    if is_dataset(value) or not is_library(kind.__module__) or kind.__name__ == "StandardTransform":
+        return references(value, hidden=False)
+    return ()
+
+
+@contextlib.contextmanager
+def intercept_calls(replacements: Iterable[tuple[Slot, Callable[..., Any]]]) -> Iterator[None]:
+    """Within the block, this thread's calls to the transform in each slot go to the function that is paired with it."""
+    proxies = [(slot, _TransformProxy(slot.get(), function)) for slot, function in replacements]
+    for slot, proxy in proxies:
+        slot.set(proxy)
+    try:
+        yield
+    finally:
+        for slot, _ in proxies:
+            if type(slot.get()) is _TransformProxy:  # unless the read has assigned something else
+                slot.set(original_transform(slot))
+
+
+def original_transform(slot: Slot) -> Any:
+    """The user's transform in the slot, also while its calls are intercepted."""
+    value = slot.get()
+    return value._transform if type(value) is _TransformProxy else value
+
+
+class _TransformProxy:
+    __slots__ = ("_function", "_thread", "_transform")
+
+    def __init__(self, transform: Any, function: Callable[..., Any]) -> None:
+        for name, value in (("_transform", transform), ("_function", function), ("_thread", threading.get_ident())):
+            object.__setattr__(self, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._function if threading.get_ident() == self._thread else self._transform)(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._transform)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transform, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._transform, name, value)
+
+    def __bool__(self) -> bool:
+        return bool(self._transform)
+
+    def __len__(self) -> int:
+        return len(self._transform)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._transform[key]
+
+
+class PlaceholderUsed(Exception):
+    """The dataset's code did something with a placeholder other than return it."""
+
+
+class Placeholder:
+    """What an intercepted transform returns when its result will be computed later.
+
+    Any use of it raises, and is also appended to `uses`, since the dataset may catch the error.
+    """
+
+    __slots__ = ("uses",)
+    uses: list[bool]
+
+    def refuse(self, *_: Any, **__: Any) -> Any:
+        self.uses.append(True)
+        raise PlaceholderUsed
+
+    __getattr__ = refuse
+    __class__ = property(refuse)
+
+
+_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
+_OTHERS = "bool len iter contains getitem setitem call neg abs invert int float index eq ne lt le gt ge reduce_ex"
+for _name in (*_OPERATORS, *(f"r{operator}" for operator in _OPERATORS), *_OTHERS.split()):
+    setattr(Placeholder, f"__{_name}__", Placeholder.refuse)
