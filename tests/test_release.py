@@ -17,8 +17,8 @@ from helpers import QUIET, distance, stored_runs, trial
 
 import trainperf
 from trainperf.cli.main import main
-from trainperf.commands.tune.candidates import Search
-from trainperf.commands.tune.plan import Plan
+from trainperf.commands.tune.plan import SearchPlan
+from trainperf.commands.tune.search import Search
 from trainperf.tracking import history
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
@@ -173,11 +173,11 @@ def test_the_progress_of_a_search(untracked):
     stored = json.loads(file.read_text())
     search = Search(untracked, trial(f"{RELEASED}/project.py:build", {"micro_batch_size": 1}), {}, survey_seconds=0.1)
     search.best = search.baseline = search.candidate({})
-    plan = Plan(search, file, print)
+    plan = SearchPlan(search, file)
     assert plan.resume() and (plan.done, search.best.changes) == (stored["done"], {"micro_batch_size": 8})
     assert search.best.added[0].gain == stored["best"]["added"][0]["gain"]
     assert vars(search.facts).items() >= stored["facts"].items()
-    search.record()
+    search.close_runs()
 
 
 @both_releases

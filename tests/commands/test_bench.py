@@ -9,18 +9,19 @@ import psutil
 import pytest
 from helpers import alive, command, custom, start, stored_runs, trial, until
 
-from trainperf.commands.bench import _extra_faults, bench_sides
+from trainperf.commands.bench import _extra_faults, bench_candidates
 from trainperf.records.step_log import _TICK, TICKS_FILE
 from trainperf.records.trial import Result
-from trainperf.supervisor.race import Runner
-from trainperf.supervisor.rounds import Side, run_round, why_not_together
+from trainperf.supervisor.candidate import Candidate
+from trainperf.supervisor.race import TimedProcess
+from trainperf.supervisor.rounds import run_round, why_not_together
 
 PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 
 
 def runner(ticks, turns, **options):
     Path(TICKS_FILE).write_bytes(b"".join(_TICK.pack(when, 8 * i, 100 * i) for i, when in enumerate(ticks)))
-    return Runner(Path(), print, bool, turns=turns, **options)
+    return TimedProcess(Path(), print, bool, turns=turns, **options)
 
 
 def test_frozen_time_is_not_counted():
@@ -36,12 +37,12 @@ def test_page_faults_are_counted_from_the_first_turn_on():
     ("applied", "activations", "is_allowed_for"),
     [({}, 10, True), ({"allocator": "pooled"}, 10, False), ({}, 11, False)],
 )
-def test_page_faults_are_luck_only_between_sides_that_allocate_alike(applied, activations, is_allowed_for):
-    def side(applied, activations, faults):
+def test_page_faults_are_luck_only_between_candidates_that_allocate_alike(applied, activations, is_allowed_for):
+    def candidate(applied, activations, faults):
         result = Result(status="ok", applied={"threads": 1} | applied, metrics={"memory/activations_mb": activations})
-        return Side(trial("mlp"), "", result, faults=faults)
+        return Candidate(trial("mlp"), "", result, faults=faults)
 
-    extra = _extra_faults(side(applied, activations, [5, 1]), side({}, 10, [2, 3]))
+    extra = _extra_faults(candidate(applied, activations, [5, 1]), candidate({}, 10, [2, 3]))
     assert extra == ([3, -2] if is_allowed_for else [])
 
 
@@ -51,35 +52,39 @@ def test_steps_that_may_have_gained_from_a_freeze_are_not_timed():
 
 
 @pytest.mark.slow
-def test_a_side_that_needs_long_turns_is_not_run_over_and_over_for_the_others_short_ones(session):
+def test_a_candidate_that_needs_long_turns_is_not_run_over_and_over_for_the_others_short_ones(session):
     waits = trial("slow_data", args={"seconds": 0.05, "workers": 0})  # 0.4 s a step, and three steps a turn
-    sides = [Side(waits, "waits"), Side(trial("mlp"), "computes")]
-    assert run_round(session, sides, 2, together=True)
-    assert round(sides[0].timed_seconds * sides[0].rates[0] / 8) <= 8
+    candidates = [Candidate(waits, "waits"), Candidate(trial("mlp"), "computes")]
+    assert run_round(session, candidates, 2, together=True)
+    assert round(candidates[0].timed_seconds * candidates[0].rates[0] / 8) <= 8
 
 
-def test_a_prefetching_loader_gains_nothing_from_the_other_sides_turn(session):
+def test_a_prefetching_loader_gains_nothing_from_the_other_candidates_turn(session):
     # Each worker sleeps 0.2 s for a batch of 8, so two cannot deliver more than 80 samples a second.
-    sides = [Side(trial("slow_data", args={"seconds": 0.025, "workers": 2}), name) for name in "ab"]
-    assert run_round(session, sides, 1.5, together=True)
-    assert all(0 < side.rates[0] <= 80 * 1.05 for side in sides)
+    candidates = [Candidate(trial("slow_data", args={"seconds": 0.025, "workers": 2}), name) for name in "ab"]
+    assert run_round(session, candidates, 1.5, together=True)
+    assert all(0 < candidate.rates[0] <= 80 * 1.05 for candidate in candidates)
 
 
-def test_sides_that_do_not_fit_together_take_turns_whole(session):
-    def side(**fields):
-        return Side(trial("mlp"), "", Result(status="ok", **fields))
+def test_candidates_that_do_not_fit_together_take_turns_whole(session):
+    def candidate(**fields):
+        return Candidate(trial("mlp"), "", Result(status="ok", **fields))
 
-    huge = side(metrics={"memory/host_mb": 10**7})
+    huge = candidate(metrics={"memory/host_mb": 10**7})
     assert "do not fit" in why_not_together([huge, huge])
-    assert "several GPUs" in why_not_together([side(applied={"accelerator": "cuda", "devices": 2})])
-    sides = [Side(trial("patient"), "one"), Side(trial("mlp", {"devices": 2}), "two")]
-    assert run_round(session, sides, 0.2, together=False) and [len(side.rates) for side in sides] == [1, 1]
+    assert "several GPUs" in why_not_together([candidate(applied={"accelerator": "cuda", "devices": 2})])
+    candidates = [Candidate(trial("patient"), "one"), Candidate(trial("mlp", {"devices": 2}), "two")]
+    assert run_round(session, candidates, 0.2, together=False) and [
+        len(candidate.rates) for candidate in candidates
+    ] == [1, 1]
 
 
-def test_a_side_that_dies_later_is_reported_and_one_round_gives_no_interval(session):
+def test_a_candidate_that_dies_later_is_reported_and_one_round_gives_no_interval(session):
     dying = trial("faulty", args={"fault": "raise", "pause": 0.3}, budget=1)
-    found = bench_sides(
-        session, [Side(trial("mlp", budget=1), "a"), Side(dying, "b"), Side(trial("mlp"), "c")], time.monotonic()
+    found = bench_candidates(
+        session,
+        [Candidate(trial("mlp", budget=1), "a"), Candidate(dying, "b"), Candidate(trial("mlp"), "c")],
+        time.monotonic(),
     )
     assert [(row.status, row.verdict) for row in found.rows] == [
         ("ok", "baseline"),
@@ -94,14 +99,14 @@ def test_inference_from_a_checkpoint_with_int8(session):
     target, args = "trainperf.recipes.vit:build", {"width": 48, "depth": 1}
     trained = session.run(trial(target, args=args, max_epochs=3), "train")
     options = {"mode": "inference", "checkpoint": trained.checkpoint, "budget": 1}
-    sides = [
-        Side(trial(target, {"precision": precision}, args, **options), precision) for precision in ("fp32", "int8")
+    candidates = [
+        Candidate(trial(target, {"precision": precision}, args, **options), precision) for precision in ("fp32", "int8")
     ]
-    plain, quantised = bench_sides(session, sides, time.monotonic()).rows
+    plain, quantised = bench_candidates(session, candidates, time.monotonic()).rows
     assert plain.quality == trained.quality == pytest.approx(quantised.quality, abs=0.03), quantised.notes
     for row in (plain, quantised):
         assert 0 < row.latency_p50_ms <= row.latency_p95_ms <= row.latency_p99_ms and row.peak_mb > 0
-    assert sides[1].result.metrics["memory/weights_mb"] < 0.5 * sides[0].result.metrics["memory/weights_mb"]
+    assert candidates[1].result.metrics["memory/weights_mb"] < 0.5 * candidates[0].result.metrics["memory/weights_mb"]
 
 
 @pytest.mark.slow

@@ -15,9 +15,9 @@ from trainperf.analysis import gate, space, stats
 from trainperf.analysis.forecast import forecast, gain_of
 from trainperf.analysis.search import Added
 from trainperf.analysis.tuning import Tuning
-from trainperf.commands.tune import fitting, stages
-from trainperf.commands.tune.candidates import Search
-from trainperf.commands.tune.quality import Gate
+from trainperf.commands.tune import memory, stages
+from trainperf.commands.tune.quality import QualityGate
+from trainperf.commands.tune.search import Search
 from trainperf.commands.tune.tuner import tune_trial
 from trainperf.config.compose import Composer
 from trainperf.records.applied import Applied
@@ -96,9 +96,11 @@ def test_all_that_the_diagnosis_suggests_is_tried_together():
 def test_what_is_refused_or_has_no_effect_is_set_apart_and_not_tried_again(session):
     search = Search(session, trial("mlp"), {}, survey_seconds=0.1)
     search.best = search.baseline = search.candidate({})
-    together = stages._working(search, {}, {"tensor_parallel": 2, "channels_last": True, "fused_optimizer": True})
-    search.record()
-    assert together.changes == {"fused_optimizer": True} and together.side.label == "fused_optimizer=true"
+    together = stages._working_subset(
+        search, {}, {"tensor_parallel": 2, "channels_last": True, "fused_optimizer": True}
+    )
+    search.close_runs()
+    assert together.changes == {"fused_optimizer": True} and together.label == "fused_optimizer=true"
     assert set(search.facts.ruled_out) == {"tensor_parallel", "channels_last"} and not search.moves("channels_last")
 
 
@@ -110,9 +112,9 @@ def test_what_is_refused_or_has_no_effect_is_set_apart_and_not_tried_again(sessi
 def test_taking_away_credits_what_does_the_work_and_drops_an_idle_precision(session, together, beside):
     search = Search(session, trial("either_way", {"threads": 1}), {}, survey_seconds=0.1)
     search.best = search.baseline = search.candidate({})
-    stages.improve_on(search, [search.candidate(together | beside)])
-    stages.take_away(search, together)
-    search.record()
+    stages.adopt_fastest(search, [search.candidate(together | beside)])
+    stages.ablate(search, together)
+    search.close_runs()
     (added,) = search.best.added
     assert added.settings == search.best.changes and "precision" not in added.settings and added.gain > 1.5
 
@@ -246,24 +248,24 @@ def test_batch_norm_is_split_only_if_nothing_else_fits(session):
     search = Search(session, trial("deep", args={"norm": True}), only("checkpointing", "micro_batch_size"))
     search.best = search.baseline = baseline = search.candidate({})
     search.limit_mb = 0.85 * baseline.peak_mb
-    assert [list(way.changes) for way in fitting.ways_to_fit(search, baseline)] == [["checkpointing"]]
+    assert [list(way.changes) for way in memory.candidates_that_fit(search, baseline)] == [["checkpointing"]]
     search.limit_mb = 0.3 * baseline.peak_mb
-    ways = fitting.ways_to_fit(search, baseline)
+    ways = memory.candidates_that_fit(search, baseline)
     assert ways and all(way.splits_batch_norm and search.fits(way) for way in ways)
     search.limit_mb = 0.001
-    assert not fitting.ways_to_fit(search, baseline)
-    fitting.shrink(search)
+    assert not memory.candidates_that_fit(search, baseline)
+    memory.minimize_memory(search)
     assert search.best.peak_mb < 0.3 * baseline.peak_mb and search.best.changes["checkpointing"] == "full"
-    search.record()
+    search.close_runs()
 
 
 def test_set_up_counts_against_the_length_of_the_run(session):
     def choose(steps):
         search = Search(session, trial("tempting", max_steps=steps), {}, survey_seconds=0.3)
         search.best = search.baseline = search.candidate({})
-        search.one_off["fused_optimizer=true"] = 60
+        search.setup_costs["fused_optimizer=true"] = 60
         stages.try_moves(search, [{"fused_optimizer": True}])
-        return search.record()[-1].outcome
+        return search.close_runs()[-1].outcome
 
     assert choose(100) == "the run is too short to repay its set-up" and choose(10**6) == "adopted"
 
@@ -271,9 +273,9 @@ def test_set_up_counts_against_the_length_of_the_run(session):
 def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
     search = Search(session, trial(f"{PLANTED_PROJECTS}:without_randomness"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
-    search.record()
-    quality = Gate(session, 0.01, pair[0].result)
-    quality.plan(pair, 1000, run_steps=3)
+    search.close_runs()
+    quality = QualityGate(session, 0.01, pair[0].result)
+    quality.choose_length(pair, 1000, run_steps=3)
     check = quality.check(*pair)
     assert check.verdict == "inconclusive" and "on 1 seed" in check.reason and "higher is better" in check.reason
     assert has_note(quality.notes, NoteKind.SAME_SEED)
@@ -282,9 +284,9 @@ def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
 def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session):
     search = Search(session, trial(f"{PLANTED_PROJECTS}:in_percent_near_one"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
-    search.record()
-    quality = Gate(session, 0.01, pair[0].result)
-    quality.plan(pair, 1000, run_steps=3)
+    search.close_runs()
+    quality = QualityGate(session, 0.01, pair[0].result)
+    quality.choose_length(pair, 1000, run_steps=3)
     check = quality.check(*pair)
     assert check.baseline[:3] == check.values[:3] == pytest.approx([0.009, 0.012, 0.009])
 
@@ -292,9 +294,9 @@ def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session):
 def test_without_validation_the_training_loss_decides(session):
     search = Search(session, trial(f"{PLANTED_PROJECTS}:without_validation"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
-    search.record()
-    quality = Gate(session, 0.01, pair[0].result)
-    quality.plan(pair, 1000, run_steps=30)
+    search.close_runs()
+    quality = QualityGate(session, 0.01, pair[0].result)
+    quality.choose_length(pair, 1000, run_steps=30)
     check = quality.check(*pair)
     assert (check.verdict, check.loss, check.values) == ("kept", "train/late_loss", []) and len(set(check.losses)) == 3
 
@@ -317,7 +319,7 @@ def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(sessi
     assert (first.finished, first.out_of_time) == (False, ["threads"])
     assert f"resume=true budget={first.suggested_budget}" in headline(first)
 
-    monkeypatch.setattr(stages, "try_together", run_out)  # that stage is done
+    monkeypatch.setattr(stages, "try_suggested", run_out)  # that stage is done
     second = tune_trial(
         session, asked.with_options(resume=True, budget=35), choices | {"threads": [None, 1]}, pauses.clock()
     )

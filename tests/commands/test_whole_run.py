@@ -18,7 +18,7 @@ from trainperf.analysis.forecast import forecast
 from trainperf.analysis.overhead import costly_chores
 from trainperf.analysis.stats import Estimate
 from trainperf.commands.diagnose import diagnose_trial
-from trainperf.commands.tune.candidates import Search
+from trainperf.commands.tune.search import Search
 from trainperf.records.applied import Applied
 from trainperf.records.evidence import Evidence, LayerLayout
 from trainperf.records.trial import WHOLE_RUN_FILE, Result
@@ -150,8 +150,8 @@ def test_the_whole_run_gains_less_than_its_steps_and_finds_the_caches_filled():
 def test_a_project_that_needs_whole_validations_is_still_tuned_on_its_steps(session):
     search = Search(session, trial(f"{PLANTED_PROJECTS}:with_a_chore", args={"chore": "whole validation"}), {})
     search.baseline = baseline = search.candidate({})
-    search.record()
-    assert baseline.side.ok and not baseline.survey and search.run_steps == 200
+    search.close_runs()
+    assert baseline.ok and not baseline.survey and search.run_steps == 200
     assert "some batches are missing" in search.notes[0]
 
 

@@ -9,8 +9,9 @@ from simulated import board, nvml_with
 from trainperf import Settings
 from trainperf._utils import machine, nvml
 from trainperf.records.trial import Recipe, Result, Trial
+from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.devices import locks_for
-from trainperf.supervisor.rounds import Side, why_not_together
+from trainperf.supervisor.rounds import why_not_together
 
 EIGHT = [board(f"GPU-{i}f{i}a-77", f"Card {i}") for i in range(8)]
 SPLIT = board("GPU-aa", instances=[board("MIG-1", "A100 MIG 1g", 10), None, board("MIG-2", "A100 MIG 3g", 40)])
@@ -78,7 +79,7 @@ def test_only_the_devices_in_use_are_locked():
         ([board("GPU-a"), board("GPU-b", memory=0)], None),
     ],
 )
-def test_sides_take_turns_whole_where_their_gpu_cannot_hold_both(gpus, reason):
+def test_candidates_take_turns_whole_where_their_gpu_cannot_hold_both(gpus, reason):
     result = Result(status="ok", applied={"accelerator": "cuda"}, metrics={"memory/device_mb": 1000})
     with nvml_with(*gpus):
-        assert why_not_together([Side(on_gpu(devices=[1]), "", result)] * 2) == reason
+        assert why_not_together([Candidate(on_gpu(devices=[1]), "", result)] * 2) == reason

@@ -8,7 +8,8 @@ import pytest
 import simulated
 from helpers import trial
 
-from trainperf.supervisor.rounds import Side, run_round
+from trainperf.supervisor.candidate import Candidate
+from trainperf.supervisor.rounds import run_round
 
 
 def on_device(file, depth, seconds, settings=None, **options):
@@ -18,20 +19,20 @@ def on_device(file, depth, seconds, settings=None, **options):
 
 @pytest.mark.parametrize("depth", [1, 5, 40])
 def test_a_race_times_the_device_and_not_its_queue(depth, untracked, tmp_path):
-    sides = [Side(on_device(tmp_path / "gpu", depth, seconds), "") for seconds in (0.02, 0.022)]
-    assert run_round(untracked, sides, 0.6, together=True)
-    (first,), (second,) = (side.rates for side in sides)
+    candidates = [Candidate(on_device(tmp_path / "gpu", depth, seconds), "") for seconds in (0.02, 0.022)]
+    assert run_round(untracked, candidates, 0.6, together=True)
+    (first,), (second,) = (candidate.rates for candidate in candidates)
     assert first == pytest.approx(8 * 50, rel=0.03) and first / second == pytest.approx(1.1, rel=0.03)
-    # No side began while the other's work was still queued.
+    # No candidate began while the other's work was still queued.
     pairs = itertools.pairwise(simulated.launches(tmp_path / "gpu"))
     handovers = [launched - done for (before, _, done), (after, launched, _) in pairs if before != after]
     assert len(handovers) >= 3 and min(handovers) > 0
 
 
-def test_a_side_alone_keeps_its_queue_short(untracked, tmp_path):
-    side = Side(on_device(tmp_path / "gpu", 1000, 0.1), "")
-    assert run_round(untracked, [side], 0.5, together=False)
-    assert side.rates == [pytest.approx(8 * 10, rel=0.03)]
+def test_a_candidate_alone_keeps_its_queue_short(untracked, tmp_path):
+    candidate = Candidate(on_device(tmp_path / "gpu", 1000, 0.1), "")
+    assert run_round(untracked, [candidate], 0.5, together=False)
+    assert candidate.rates == [pytest.approx(8 * 10, rel=0.03)]
     assert max(done - launched for _, launched, done in simulated.launches(tmp_path / "gpu")) < 1.5
 
 

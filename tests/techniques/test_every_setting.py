@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from trainperf import Settings
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import Devices
-from trainperf.commands.selftest.proving import prove_cases
+from trainperf.commands.selftest.prove import prove_cases
 from trainperf.commands.selftest.runner import NAMES, verdicts
 
 # This needs several launchers. The named test checks the same two things.
@@ -57,7 +57,7 @@ def test_the_projects_of_gpu_cases_train_on_a_cpu_and_side_by_side(untracked):
         dataclasses.replace(case, settings=own, took_effect=lambda *_: True, needs_gpu=False)
         for case, own in zip(chosen, settings, strict=True)
     ]
-    proved = list(prove_cases(untracked, Devices("cpu", 0, at_once=2), cases))
+    proved = list(prove_cases(untracked, Devices("cpu", 0, parallel_trials=2), cases))
     assert [verdict.status for verdict in proved] == ["passed"] * 2, proved
 
 

@@ -1,7 +1,4 @@
-"""Speedups with intervals.
-
-A side is one configuration. In a round, each side gets a fresh process, and they are timed against each other.
-"""
+"""`trainperf bench`: time candidates against a baseline, round after round, until the speedups' intervals are tight."""
 
 import math
 import statistics
@@ -13,129 +10,146 @@ from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.contrast import can_differ, differences, overrides_from, remarks
 from trainperf.errors import OutOfTime
 from trainperf.records import metrics
-from trainperf.supervisor.rounds import Side, pilot, run_round, why_not_together
+from trainperf.supervisor.candidate import Candidate, dry_run
+from trainperf.supervisor.rounds import run_round, why_not_together
 from trainperf.supervisor.session import Session
 from trainperf.tracking.secrets import hide
 
 _SECONDS_PER_COMPARISON = 60
-# Each side's timed seconds in a round: at first, and the least and the most once the noise is known.
-_FIRST, _SHORTEST, _LONGEST = 0.4, 0.2, 3.0
-_ROUNDS_TO_JUDGE, _FEWEST_ROUNDS = 4, 12
+# How long each candidate is timed in a round: at first, and the limits once the noise is known.
+_FIRST_ROUND_SECONDS, _MIN_ROUND_SECONDS, _MAX_ROUND_SECONDS = 0.4, 0.2, 3.0
+_ROUNDS_TO_ESTIMATE_NOISE = 4
+# Rounds stay short enough for the budget to hold this many.
+_ROUNDS_IN_BUDGET = 12
 _TENSOR_MEMORY = (metrics.PEAK_MB, metrics.WEIGHTS_MB, metrics.OPTIMIZER_MB, metrics.ACTIVATIONS_MB)
 
 
-def bench_sides(session: Session, sides: list[Side], started: float, tight: float = stats.TIGHT) -> Comparison:
-    """The first side is the baseline. `started` is when the budget began, by `pauses.clock`."""
-    budget = sides[0].trial.options.budget or _SECONDS_PER_COMPARISON * max(1, len(sides) - 1)
+def bench_candidates(
+    session: Session, candidates: list[Candidate], started: float, width: float = stats.TIGHT
+) -> Comparison:
+    """The first candidate is the baseline. `started` is when the budget began, by `pauses.clock`."""
+    baseline = candidates[0]
+    budget = baseline.trial.options.budget or _SECONDS_PER_COMPARISON * max(1, len(candidates) - 1)
     notes: list[str] = []
-    with session.device(*(side.trial for side in sides)):
-        spools = [session.open(replace(side.trial, task="bench"), side.label) for side in sides]
-        waiting = [side for side in sides if not side.result.applied]  # `tune` has run the first steps of its own
+    with session.device(*(candidate.trial for candidate in candidates)):
+        spools = [session.open(replace(candidate.trial, task="bench"), candidate.label) for candidate in candidates]
         try:
-            for side, spool in zip(sides, spools, strict=True):
-                if side in waiting:
-                    pilot(session, side, spool.folder)
-                    waiting.remove(side)
-            measure(session, sides, started + session.waited + budget, notes, tight=tight)
+            for candidate, spool in zip(candidates, spools, strict=True):
+                if not candidate.result.applied:  # those from `tune` have had their dry run
+                    dry_run(session, candidate, spool.folder)
+            run_rounds(session, candidates, started + session.waited + budget, notes, width=width)
         except (KeyboardInterrupt, OutOfTime) as stop:
             notes.append("Stopped early. The round that was under way is not counted.")
             session.stopped = isinstance(stop, KeyboardInterrupt)
-            for side in (side for side in sides if side in waiting or (side.ok and not side.rates)):
-                side.interrupt(stop)
-    comparisons = max(1, sum(side.ok for side in sides) - 1)
-    for side, spool in zip(sides, spools, strict=True):
-        side.result.metrics |= _metrics(side, sides[0], comparisons)
-        side.result = session.close_trial(spool, side.trial, side.result)
-    rows = [_row(side, sides[0], comparisons) for side in sides]
-    return Comparison.against(sides[0].result, kind="bench", rows=rows, notes=notes)
+            for candidate in candidates:
+                if candidate.ok and not candidate.rates:
+                    candidate.interrupt(stop)
+    comparisons = max(1, sum(candidate.ok for candidate in candidates) - 1)
+    for candidate, spool in zip(candidates, spools, strict=True):
+        candidate.result.metrics |= _metrics(candidate, baseline, comparisons)
+        candidate.result = session.close_trial(spool, candidate.trial, candidate.result)
+    rows = [_row(candidate, baseline, comparisons) for candidate in candidates]
+    return Comparison.against(baseline.result, kind="bench", rows=rows, notes=notes)
 
 
-def measure(
+bench_sides = bench_candidates  # until api.py and the benchmarks have switched
+
+
+def run_rounds(
     session: Session,
-    sides: list[Side],
+    candidates: list[Candidate],
     deadline: float,
     notes: list[str],
-    most: int | None = None,
-    tight: float = stats.TIGHT,
+    max_rounds: int | None = None,
+    width: float = stats.TIGHT,
 ) -> None:
-    """Run rounds until every interval is tight, the next would pass the deadline, or there have been `most`."""
-    baseline = sides[0]
-    if obstacle := why_not_together([side for side in sides if side.ok]):
-        notes.append(f"The sides ran one after another, which is noisier, since {obstacle}.")
-    began, cost = pauses.clock(), 0.0
-    longest = min(_LONGEST, max(_FIRST, (deadline - began) / len(sides) / _FEWEST_ROUNDS - _FIRST))
-    while baseline.ok and len(baseline.rates) != most:
-        if baseline.rates and pauses.clock() + cost > deadline:
+    """Until every interval is within `width` either way, the next round would pass the deadline, or `max_rounds`."""
+    baseline = candidates[0]
+    if obstacle := why_not_together([candidate for candidate in candidates if candidate.ok]):
+        notes.append(f"The candidates ran one after another, which is noisier, since {obstacle}.")
+    began, last_round_took = pauses.clock(), 0.0
+    affordable = (deadline - began) / len(candidates) / _ROUNDS_IN_BUDGET - _FIRST_ROUND_SECONDS
+    longest = min(_MAX_ROUND_SECONDS, max(_FIRST_ROUND_SECONDS, affordable))
+    while baseline.ok and len(baseline.rates) != max_rounds:
+        number, start = len(baseline.rates) + 1, pauses.clock()
+        if baseline.rates and start + last_round_took > deadline:
             notes.append("The budget ran out before every interval was tight. A larger one would narrow them.")
             return
-        rounds, running, start = len(baseline.rates), [side for side in sides if side.ok], pauses.clock()
-        session.watcher.progress(f"round {rounds + 1}", start - began, max(1, deadline - began))
-        # Without turns, only length averages the drift out, and such processes are slow to start.
-        seconds = _LONGEST if obstacle else longest if most else min(longest, _round_seconds(running))
-        # The side that starts first lies frozen longest, so every other round reverses the order.
-        if not run_round(session, running[:: -1 if rounds % 2 else 1], seconds, together=not obstacle):
-            failed = ", ".join(side.label for side in running if not side.ok)
-            notes.append(f"Round {rounds + 1} was run again, since {failed} failed in it.")
-        cost = pauses.clock() - start
-        others = [side for side in sides[1:] if side.ok]
-        enough = len(baseline.rates) >= stats.MIN_ROUNDS
-        if enough and all(stats.is_tight(_speedup(s, baseline, len(others)), len(s.rates), tight) for s in others):
+        session.watcher.progress(f"round {number}", start - began, max(1, deadline - began))
+        running = [candidate for candidate in candidates if candidate.ok]
+        if obstacle:  # without turns, only a long round averages out the machine's drift
+            seconds = _MAX_ROUND_SECONDS
+        elif max_rounds:
+            seconds = longest
+        else:
+            seconds = min(longest, _round_seconds(running))
+        if not run_round(session, running, seconds, together=not obstacle):
+            failed = ", ".join(candidate.label for candidate in running if not candidate.ok)
+            notes.append(f"Round {number} was run again, since {failed} failed in it.")
+        last_round_took = pauses.clock() - start
+        others = [candidate for candidate in candidates[1:] if candidate.ok]
+        if len(baseline.rates) >= stats.MIN_ROUNDS and all(
+            stats.is_tight(_speedup(other, baseline, len(others)), len(other.rates), width) for other in others
+        ):
             return
 
 
-def _round_seconds(sides: list[Side]) -> float:
-    baseline, *others = sides
-    if len(baseline.rates) < _ROUNDS_TO_JUDGE or not others or baseline.infers:  # a latency needs many batches
-        return _LONGEST if baseline.infers else _FIRST
-    overhead = statistics.fmean(side.ready_seconds for side in sides)
+def _round_seconds(candidates: list[Candidate]) -> float:
+    """The length of round that narrows the intervals fastest, given the noise within and between rounds so far."""
+    baseline, *others = candidates
+    if baseline.is_inference:  # percentiles of the latency need many batches
+        return _MAX_ROUND_SECONDS
+    if len(baseline.rates) < _ROUNDS_TO_ESTIMATE_NOISE or not others:
+        return _FIRST_ROUND_SECONDS
+    warmup_seconds = statistics.fmean(candidate.warmup_seconds for candidate in candidates)
     best = [
         stats.round_seconds(
-            [math.log(rate / reference) for rate, reference in zip(side.rates, baseline.rates, strict=False)],
-            [drift - reference for drift, reference in zip(side.drifts, baseline.drifts, strict=False)],
-            side.timed_seconds / len(side.rates),
-            overhead,
+            [math.log(speedup) for speedup in other.speedups_over(baseline)],
+            [drift - reference for drift, reference in zip(other.drifts, baseline.drifts, strict=False)],
+            other.timed_seconds / len(other.rates),
+            warmup_seconds,
         )
-        for side in others
+        for other in others
     ]
-    return max(_SHORTEST, statistics.median(best))
+    return max(_MIN_ROUND_SECONDS, statistics.median(best))
 
 
-def _speedup(side: Side, baseline: Side, comparisons: int) -> stats.Estimate:
-    return stats.paired_ratio(side.rates, baseline.rates, comparisons, _extra_faults(side, baseline))
+def _speedup(candidate: Candidate, baseline: Candidate, comparisons: int) -> stats.Estimate:
+    return stats.paired_ratio(candidate.rates, baseline.rates, comparisons, _extra_faults(candidate, baseline))
 
 
-def _extra_faults(side: Side, baseline: Side) -> list[float]:
-    """For each round, the side's page faults in a step beyond the baseline's. Empty unless only luck sets them apart.
+def _extra_faults(candidate: Candidate, baseline: Candidate) -> list[float]:
+    """For each round, the candidate's page faults per step minus the baseline's. Empty unless the two allocate alike.
 
-    How often glibc returns memory and faults it in again hangs on where a process's first blocks happened to fall.
+    How often glibc returns memory and faults it in again depends on where a process's first blocks happened to lie. So
+    between processes that allocate alike the difference is noise, and the speedup is corrected for it.
     """
-    first, second = baseline.result, side.result
+    first, second = baseline.result, candidate.result
     allocate_alike = all(first.metrics.get(name) == second.metrics.get(name) for name in _TENSOR_MEMORY)
     if first.ran != second.ran or first.ran.on_gpu or not allocate_alike or metrics.ACTIVATIONS_MB not in first.metrics:
         return []
-    return [faults - reference for faults, reference in zip(side.faults, baseline.faults, strict=False)]
+    return [faults - reference for faults, reference in zip(candidate.faults, baseline.faults, strict=False)]
 
 
-def _metrics(side: Side, baseline: Side, comparisons: int) -> dict[str, float]:
-    if not side.ok or not side.rates:
+def _metrics(candidate: Candidate, baseline: Candidate, comparisons: int) -> dict[str, float]:
+    if not candidate.ok or not candidate.rates:
         return {}
-    figures = {metrics.SAMPLES_PER_S: statistics.geometric_mean(side.rates), metrics.ROUNDS: len(side.rates)}
-    if side is not baseline and baseline.ok:
+    figures = {metrics.SAMPLES_PER_S: statistics.geometric_mean(candidate.rates), metrics.ROUNDS: len(candidate.rates)}
+    if candidate is not baseline and baseline.ok:
         names = metrics.SPEEDUP, metrics.SPEEDUP_LOW, metrics.SPEEDUP_HIGH
-        figures |= {
-            name: value for name, value in zip(names, _speedup(side, baseline, comparisons), strict=True) if value
-        }
-    if side.step_seconds:
-        figures |= {metrics.latency_ms(p): 1000 * stats.percentile(side.step_seconds, p / 100) for p in (50, 95, 99)}
+        speedup = _speedup(candidate, baseline, comparisons)
+        figures |= {name: value for name, value in zip(names, speedup, strict=True) if value}
+    if candidate.latencies:
+        figures |= {metrics.latency_ms(p): 1000 * stats.percentile(candidate.latencies, p / 100) for p in (50, 95, 99)}
     return {key: float(f"{value:.5g}") for key, value in figures.items()}
 
 
-def _row(side: Side, baseline: Side, comparisons: int) -> Row:
-    result, figures = side.result, side.result.metrics
-    apart = differences(baseline.result, result)
+def _row(candidate: Candidate, baseline: Candidate, comparisons: int) -> Row:
+    result, figures = candidate.result, candidate.result.metrics
+    mismatches = differences(baseline.result, result)
     row = Row(
-        label=hide(side.label),
-        runs=len(side.rates),
+        label=hide(candidate.label),
+        runs=len(candidate.rates),
         status=result.status,
         samples_per_s=figures.get(metrics.SAMPLES_PER_S),
         peak_mb=figures.get(metrics.PEAK_MB),
@@ -143,21 +157,22 @@ def _row(side: Side, baseline: Side, comparisons: int) -> Row:
         latency_p50_ms=figures.get(metrics.latency_ms(50)),
         latency_p95_ms=figures.get(metrics.latency_ms(95)),
         latency_p99_ms=figures.get(metrics.latency_ms(99)),
-        comparable=not apart,
+        comparable=not mismatches,
         overrides=overrides_from(baseline.result, result),
-        notes=[*filter(None, [result.reason, result.traceback]), *apart, *remarks(result)],
+        notes=[*filter(None, [result.reason, result.traceback]), *mismatches, *remarks(result)],
         run_ids=[result.run_id] if result.run_id else [],
-        rates=side.rates,
+        rates=candidate.rates,
     )
-    if 0 < len(side.step_seconds) < 100:
-        row.notes.append(f"Only {len(side.step_seconds)} batches were timed, so p99 is the slowest of them.")
-    if side is not baseline and stats.is_luck(_extra_faults(side, baseline)):
-        row.notes.append("Both sides allocate alike, so the speedup is read at equal page faults.")
-    if side is baseline:
+    if 0 < len(candidate.latencies) < 100:
+        row.notes.append(f"Only {len(candidate.latencies)} batches were timed, so p99 is the slowest of them.")
+    if candidate is baseline:
         row.verdict = "baseline"
-        row.speedup = row.speedup_low = row.speedup_high = 1.0 if side.ok else None
-    elif side.ok and baseline.ok and side.rates:
-        row.judge(_speedup(side, baseline, comparisons), can_differ(baseline.result, result))
+        row.speedup = row.speedup_low = row.speedup_high = 1.0 if candidate.ok else None
+        return row
+    if stats.is_luck(_extra_faults(candidate, baseline)):
+        row.notes.append("It allocates as the baseline does, so its speedup is corrected for chance page faults.")
+    if candidate.ok and baseline.ok and candidate.rates:
+        row.judge(_speedup(candidate, baseline, comparisons), can_differ(baseline.result, result))
         if row.quality is not None and baseline.result.quality is not None:
             row.quality_diff = row.quality - baseline.result.quality
     return row

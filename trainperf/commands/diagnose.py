@@ -1,4 +1,4 @@
-"""Find what limits a training run, and try the settings that should help before recommending them."""
+"""`trainperf diagnose`: find what limits a training run, and time each setting before advising it."""
 
 import contextlib
 import statistics
@@ -14,108 +14,107 @@ from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_
 from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
 from trainperf.analysis.overhead import costly_chores
 from trainperf.analysis.space import Facts
-from trainperf.commands.bench import measure
-from trainperf.commands.survey import not_surveyed, survey
-from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
+from trainperf.commands.bench import run_rounds
+from trainperf.commands.survey import run_survey, survey_failed_note
+from trainperf.errors import ConfigError, TrainperfError
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
 from trainperf.records.notes import Note, NoteKind
-from trainperf.records.trial import EVIDENCE_FILE, OUTCOME_FILE, TRACE_FILE, Result, Trial, labels, overrides
+from trainperf.records.trial import EVIDENCE_FILE, OUTCOME_FILE, TRACE_FILE, Trial, labels, overrides
 from trainperf.records.whole_run import WholeRun
-from trainperf.supervisor.rounds import Side, pilot
-from trainperf.supervisor.session import Session, check_before_launch
+from trainperf.supervisor.candidate import Candidate, dry_run, launched
+from trainperf.supervisor.session import Session
 from trainperf.tracking.secrets import hide
 
-_BUDGET, _ROUNDS = 50, 3
-_REPORT_SECONDS = 1.5
-# Without a budget of the user's, a project that is slow to start still gets this long for the rest.
+_DEFAULT_BUDGET = 50
+# Under the default budget, a project that is slow to start still gets this long after its first steps.
 _SECONDS_AFTER_START = 35
-# Of the time that is left, for the evidence on the step once its first part is there.
-_EVIDENCE_SHARE = 0.5
+_REPORT_SECONDS = 1.5
+# The share of the remaining time that profiling may take.
+_PROFILING_SHARE = 0.5
 _SURVEY_SECONDS = 8
+_ROUNDS = 3
 # So few rounds cannot tell a smaller gain from noise.
-_LEAST_GAIN, _LEAST_IN_EVERY_ROUND = 1.08, 1.02
+_MIN_GAIN, _MIN_GAIN_IN_EVERY_ROUND = 1.08, 1.02
+
+
+def check_is_training(trial: Trial) -> None:
+    if trial.options.mode != "train":
+        raise ConfigError("mode=inference is for `trainperf bench`.")
 
 
 def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
     """Once a step has been timed, the end of the budget or Ctrl-C gives a diagnosis from what is known by then."""
-    if trial.options.mode != "train":
-        raise ConfigError("mode=inference is for `trainperf bench`.")
-    side = Side(trial, f"diagnose {labels([trial.config()])[0]}")
-    with session.device(trial):
-        spool = session.open(replace(trial, task="diagnose"), side.label)
-        end = started + session.waited + (trial.options.budget or _BUDGET) - _REPORT_SECONDS
-        course = _Course(session, side, spool.folder, end)
-        try:
-            course.gather_evidence()
-            if side.ok:
-                diagnosis = course.conclude()
-        except KeyboardInterrupt as stop:
-            side.interrupt(stop)
-            raise
-        finally:
-            result = session.close_trial(spool, trial, side.result)
-    if result.status != "ok":
+    check_is_training(trial)
+    baseline = Candidate(trial, f"diagnose {labels([trial.config()])[0]}")
+    with session.device(trial), _tracked(session, baseline) as folder:
+        deadline = started + session.waited + (trial.options.budget or _DEFAULT_BUDGET) - _REPORT_SECONDS
+        diagnoser = _Diagnoser(session, baseline, folder, deadline)
+        diagnoser.measure_step()
+        diagnosis = diagnoser.diagnose() if baseline.ok else None
+    result = baseline.result
+    if not diagnosis:
         raise TrainperfError(f"The trial is {result.status}: {result.reason}\n{result.traceback or ''}".strip())
     shown = shown_workload(result)
     return replace(diagnosis, run_id=result.run_id, workload=shown, hardware=result.hardware, versions=result.versions)
 
 
-def examine(session: Session, trial: Trial, seconds: float) -> Facts | None:
-    """A quick look at the step, for `tune`, which does its own trying. None if the module cannot be diagnosed."""
-    side = Side(replace(trial, seconds=seconds), "diagnosis")
-    spool = session.open(replace(trial, task="diagnose"), side.label)
-    try:
-        pilot(session, side, spool.folder, task="glance")
-    except (KeyboardInterrupt, OutOfTime) as stop:
-        side.interrupt(stop)
-        raise
-    finally:
-        session.close_trial(spool, trial, side.result)
-    if not side.ok:
+def quick_diagnosis(session: Session, trial: Trial, seconds: float) -> Facts | None:
+    """For `tune`: time the step's phases, but profile nothing and try no settings. None if that fails."""
+    baseline = Candidate(trial, "diagnosis")
+    with _tracked(session, baseline) as folder:
+        dry_run(session, baseline, folder, "glance", seconds)
+    if not baseline.ok:
         return None
-    return facts_for_tuning(Evidence.from_json(read_json(spool.folder / EVIDENCE_FILE)), side.result)
+    return facts_for_tuning(Evidence.from_json(read_json(folder / EVIDENCE_FILE)), baseline.result)
+
+
+@contextlib.contextmanager
+def _tracked(session: Session, baseline: Candidate) -> Iterator[Path]:
+    """Yields the trial's folder. Its MLflow run is closed however the block ends."""
+    spool = session.open(replace(baseline.trial, task="diagnose"), baseline.label)
+    try:
+        with baseline.interruptible():
+            yield spool.folder
+    finally:
+        baseline.result = session.close_trial(spool, baseline.trial, baseline.result)
 
 
 @dataclass
-class _Course:
+class _Diagnoser:
     session: Session
-    side: Side
+    baseline: Candidate
     folder: Path
-    end: float
+    deadline: float
     notes: list[str] = field(default_factory=list)
 
-    def gather_evidence(self) -> None:
-        """The first steps are timed even if that passes the budget, since without them there is nothing to show."""
-        session, side = self.session, self.side
-        trial = replace(side.trial, task="diagnose", seconds=max(1, (self.end - pauses.clock()) / 4))
-        try:
-            check_before_launch(trial)
-        except Unsupported as refusal:
-            side.result = Result(status="unsupported", reason=str(refusal))
-            return
-        job, has_evidence = session.launcher.start(trial, self.folder), (self.folder / OUTCOME_FILE).exists
-        outcome = None
-        try:
-            outcome = session.watch(job, trial, side.label, enough=has_evidence)
-            if not trial.options.budget:
-                self.end = max(self.end, pauses.clock() + _SECONDS_AFTER_START)
-            if not job.ended:
-                outcome = None  # a later stage may report more
-                with self._within(_EVIDENCE_SHARE):
-                    outcome = session.watch(job, trial, side.label)
-        except KeyboardInterrupt:
-            if not has_evidence():
-                raise
-            session.stopped = True
-        finally:
-            session.launcher.kill(job)
-        side.result = outcome or job.outcome()
-        if side.ok and trial.settings.micro_batch_size == "auto":
-            side.trial = side.trial.with_settings(micro_batch_size=side.result.ran.micro_batch_size)
+    def measure_step(self) -> None:
+        """The trial reports once when it has timed the step, and again when it has profiled it.
 
-    def conclude(self) -> Diagnosis:
-        result, secrets = self.side.result, self.session.secrets(self.side.trial)
+        The first report is awaited even past the budget, since without it there is nothing to show.
+        """
+        session, baseline = self.session, self.baseline
+        if not baseline.check_settings():
+            return
+        trial = replace(baseline.trial, task="diagnose", seconds=max(1, self._seconds_left() / 4))
+        has_reported, outcome = (self.folder / OUTCOME_FILE).exists, None
+        with launched(session, trial, self.folder) as job:
+            try:
+                outcome = session.watch(job, trial, baseline.label, enough=has_reported)
+                if not trial.options.budget:
+                    self.deadline = max(self.deadline, pauses.clock() + _SECONDS_AFTER_START)
+                if not job.ended:
+                    outcome = None  # if the profiling is cut short, the latest report is read below
+                    with self._optional_stage(_PROFILING_SHARE):
+                        outcome = session.watch(job, trial, baseline.label)
+            except KeyboardInterrupt:
+                if not has_reported():
+                    raise
+                session.stopped = True
+        baseline.set_first_result(outcome or job.outcome())
+
+    def diagnose(self) -> Diagnosis:
+        result, secrets = self.baseline.result, self.session.secrets(self.baseline.trial)
         evidence = Evidence.from_json(hide(read_json(self.folder / EVIDENCE_FILE), secrets))
         phases, bottleneck = phases_and_bottleneck(evidence, result)
         result.metrics |= step_metrics(evidence, phases, result.ran.ranks)
@@ -123,13 +122,13 @@ class _Course:
         shares = {name: ms / step_ms for name, ms in phases.items()}
         if bottleneck == "input":
             shares["input"] = max(shares["input"], 1 - evidence.replayed_ms / step_ms)
+
         run, not_helping = self._survey(), not_tried(evidence, result)
-        suggested = ideas(evidence, shares, bottleneck, result.ran, self.side.trial.settings)
-        hopeful = self._try(suggested, step_ms, not_helping)
-        findings = [_finding(idea, gain) for idea, gain in hopeful]
-        if bottleneck == "input" and not any(idea.for_input for idea, _ in hopeful):
-            text = f"{shares['input']:.0%} of a step goes to loading, and no setting helps. "
-            text += "Make the data set itself faster."
+        suggested = ideas(evidence, shares, bottleneck, result.ran, self.baseline.trial.settings)
+        advised = self._try_ideas(suggested, step_ms, not_helping)
+        findings = [_finding(idea, gain) for idea, gain in advised]
+        if bottleneck == "input" and not any(idea.for_input for idea, _ in advised):
+            text = f"{shares['input']:.0%} of a step goes to loading, and no setting helps. Make the dataset faster."
             findings.append(Finding(message=text, gain=max(1, step_ms / evidence.replayed_ms)))
         findings += faults_in_code(evidence, shares, result, run) + (costly_chores(run, result.ran) if run else [])
         if self.session.stopped:
@@ -151,63 +150,65 @@ class _Course:
             _add_whole_run(diagnosis, run)
         return diagnosis
 
+    def _seconds_left(self) -> float:
+        return self.deadline - pauses.clock()
+
     @contextlib.contextmanager
-    def _within(self, share: float) -> Iterator[None]:
-        """Of the time that is left. Neither its end nor Ctrl-C loses what has been found."""
+    def _optional_stage(self, share: float = 1) -> Iterator[None]:
+        """The block gets this share of the remaining time. If that or Ctrl-C ends it, the diagnosis goes on."""
         try:
-            with self.session.attempt(share * (self.end - pauses.clock())):
+            with self.session.attempt(share * self._seconds_left()):
                 yield
         except KeyboardInterrupt:
             self.session.stopped = True
 
     def _survey(self) -> WholeRun | None:
-        run, side = None, Side(self.side.trial, "timing validation and the rest of the run")
+        run, surveyed = None, Candidate(self.baseline.trial, "timing validation and the rest of the run")
         if not self.session.stopped:
-            with tempfile.TemporaryDirectory(dir=self.folder) as folder, self._within(1):
-                run = survey(self.session, side, Path(folder), min(_SURVEY_SECONDS, self.session.seconds_left() / 3))
-        if not side.ok:
-            self.notes.append(not_surveyed(side.result.reason))
+            with tempfile.TemporaryDirectory(dir=self.session.launcher.scratch) as folder, self._optional_stage():
+                run = run_survey(self.session, surveyed, Path(folder), min(_SURVEY_SECONDS, self._seconds_left() / 3))
+        if not surveyed.ok:
+            self.notes.append(survey_failed_note(surveyed.result.reason))
         elif not run:
-            self.notes.append(
-                Note("No time was left to time validation and the rest of the run.", NoteKind.NOT_MEASURED)
-            )
+            text = "No time was left to time validation and the rest of the run."
+            self.notes.append(Note(text, NoteKind.NOT_MEASURED))
         return run
 
-    def _try(
+    def _try_ideas(
         self, suggested: list[Idea], step_ms: float, not_helping: dict[str, str]
     ) -> list[tuple[Idea, float | None]]:
-        """Race each idea against the run as it is. Returns those that help, with their gains, and those not tried."""
-        side = self.side
+        """Returns the ideas that help, with their gains, and those that there was no time for, with None.
+
+        The others are added to `not_helping`, with the reason.
+        """
+        trial, result = self.baseline.trial, self.baseline.result
         # A process takes about a second to start, and ten steps to warm up and be timed.
-        affordable = int((self.end - pauses.clock()) / (1.5 + step_ms / 100)) - 1
-        raced = [] if self.session.stopped else suggested[: max(0, affordable)]
-        baseline = Side(side.trial, "as it is", replace(side.result))
-        rivals = [
-            Side(side.trial.with_settings(**i.changes), overrides(i.changes), replace(side.result)) for i in raced
+        affordable = int(self._seconds_left() / (1.5 + step_ms / 100)) - 1
+        timed = [] if self.session.stopped else suggested[: max(0, affordable)]
+        baseline = Candidate(trial, "baseline", replace(result))
+        candidates = [
+            Candidate(trial.with_settings(**idea.changes), overrides(idea.changes), replace(result)) for idea in timed
         ]
-        if rivals:
-            with self._within(1):
-                measure(self.session, [baseline, *rivals], self.end, [], most=_ROUNDS)
+        if candidates:
+            with self._optional_stage():
+                run_rounds(self.session, [baseline, *candidates], self.deadline, [], max_rounds=_ROUNDS)
         if len(baseline.rates) == 1:
             text = "Each gain rests on one short round. Confirm it with `trainperf bench`, or raise budget."
             self.notes.append(Note(text, NoteKind.UNCERTAIN))
-        hopeful: list[tuple[Idea, float | None]] = []
-        for idea, rival in zip(raced, rivals, strict=True):
-            gains = [rate / reference for rate, reference in zip(rival.rates, baseline.rates, strict=False)]
-            if not rival.ok:
-                not_helping[rival.label] = hide(rival.result.reason, self.session.secrets(side.trial)) or "it failed"
+        advised: list[tuple[Idea, float | None]] = []
+        for idea, candidate in zip(timed, candidates, strict=True):
+            gains = candidate.speedups_over(baseline)
+            if not candidate.ok:
+                not_helping[candidate.label] = hide(candidate.result.reason, self.session.secrets(trial)) or "it failed"
             elif not gains:
-                hopeful.append((idea, None))
-            elif (gain := statistics.geometric_mean(gains)) >= _LEAST_GAIN and min(gains) >= _LEAST_IN_EVERY_ROUND:
-                hopeful.append((idea, gain))
+                advised.append((idea, None))
+            elif (gain := statistics.geometric_mean(gains)) >= _MIN_GAIN and min(gains) >= _MIN_GAIN_IN_EVERY_ROUND:
+                advised.append((idea, gain))
+            elif gain >= _MIN_GAIN_IN_EVERY_ROUND:
+                not_helping[candidate.label] = f"too small or unsteady a gain to tell from noise ({gain:.2f}x)"
             else:
-                why = (
-                    idea.otherwise
-                    if gain < _LEAST_IN_EVERY_ROUND
-                    else "too small or unsteady a gain to tell from noise"
-                )
-                not_helping[rival.label] = f"{why} ({gain:.2f}x)"
-        return hopeful + [(idea, None) for idea in suggested[len(raced) :]]
+                not_helping[candidate.label] = f"{idea.otherwise} ({gain:.2f}x)"
+        return advised + [(idea, None) for idea in suggested[len(timed) :]]
 
 
 def _finding(idea: Idea, gain: float | None) -> Finding:

@@ -1,6 +1,6 @@
-"""A command whose trials span nodes. The first node's supervisor decides, and the others start and end what it does.
+"""Trials that span nodes. The first node decides which trial runs next, and the others follow its orders.
 
-Only settings and a few options travel. Each node trains the workload of its own command line, so nothing that comes
+Only settings and a few options are sent. Each node trains the workload of its own command line, so nothing that comes
 over the network names code to run, and no credential crosses it.
 """
 
@@ -24,8 +24,9 @@ from trainperf.supervisor.launcher import Job, Launcher
 
 # The options that a command changes from trial to trial.
 _OPTIONS = ("seed", "max_steps", "max_epochs", "memory_budget", "save")
-_TASK = ("task", "seconds", "validation_batches")
-# When a rank fails, the nodes tell each other why within this long. One that failed before they met cannot.
+_TASK_FIELDS = ("task", "seconds", "validation_batches")
+# After a failure on another node, the local ranks get this long to learn the cause and report it. If the failure came
+# before the rendezvous they never will, and are killed.
 _GRACE_SECONDS = 10
 
 
@@ -38,7 +39,7 @@ def _workload(trial: Trial) -> dict[str, str]:
 
 
 class Leader(Launcher):
-    """`trials` are those of the command line. It waits for the other nodes to join."""
+    """The first node's launcher. It waits for the other nodes, whose command lines must give the same `trials`."""
 
     def __init__(self, trials: list[Trial], preload: bool) -> None:
         super().__init__(preload)
@@ -55,20 +56,22 @@ class Leader(Launcher):
         job = super().start(trial, folder, number)
         options = {key: getattr(trial.options, key) for key in _OPTIONS}
         order = {"workload": _workload(trial), "settings": trial.settings.given(), "options": options}
-        order |= {key: getattr(trial, key) for key in _TASK}
-        for follower in self._taking_part(job) if not job.ended else ():
-            follower.send(start=job.number, **order)
+        order |= {key: getattr(trial, key) for key in _TASK_FIELDS}
+        if not job.ended:
+            for follower in self._followers_of(job):
+                follower.send(start=job.number, **order)
         return job
 
     def wait(self, seconds: float) -> None:
         super().wait(seconds)
         for node, follower in list(self._followers.items()):
             if select.select([follower], [], [], 0)[0]:
-                self._hear_node(node, follower)
+                self._receive_failures(node, follower)
         for job, (reason, deadline) in list(self._failing.items()):
-            if job.ended or pauses.clock() > deadline:
+            if job.ended:
                 del self._failing[job]
-            if not job.ended and job not in self._failing:
+            elif pauses.clock() > deadline:
+                del self._failing[job]
                 job.start_failure = StartFailed(reason)
                 self.kill(job)
 
@@ -80,13 +83,13 @@ class Leader(Launcher):
 
     def _finish(self, job: Job, exit_code: int) -> None:
         super()._finish(job, exit_code)
-        for follower in self._taking_part(job):
+        for follower in self._followers_of(job):
             follower.send(end=job.number)
 
-    def _taking_part(self, job: Job) -> list[Channel]:
+    def _followers_of(self, job: Job) -> list[Channel]:
         return [follower for node, follower in self._followers.items() if node < job.trial.settings.num_nodes]
 
-    def _hear_node(self, node: int, follower: Channel) -> None:
+    def _receive_failures(self, node: int, follower: Channel) -> None:
         try:
             messages = follower.receive()
         except EOFError:
@@ -97,7 +100,7 @@ class Leader(Launcher):
                 self._failing[job] = f"Node {node}: {message['reason']}", pauses.clock() + _GRACE_SECONDS
 
     def _await_followers(self, trials: list[Trial]) -> None:
-        """The port is then free again for each trial's own rendezvous."""
+        """The listener is closed afterwards, since each trial's rendezvous uses the same port."""
         count, expected = node_count(trials), [nodes.fingerprints(trial) for trial in trials]
         deadline, greetings = pauses.clock() + nodes.JOIN_SECONDS, {}
         with nodes.listen(*nodes.meeting_point(count)) as listener:
@@ -122,7 +125,7 @@ class Leader(Launcher):
 
 
 def _greeting(channel: Channel) -> dict[str, Any]:
-    """Empty for whatever else has found the port, such as a health check."""
+    """A node's first message. Empty if something else has connected, such as a health check."""
     with contextlib.suppress(EOFError, ValueError):
         while select.select([channel], [], [], 5)[0]:
             if messages := channel.receive():
@@ -139,14 +142,16 @@ def follow(trials: list[Trial]) -> None:
         leader.send(node=nodes.node_rank(), trials=[nodes.fingerprints(trial) for trial in trials])
         jobs: dict[int, Job] = {}
         while True:
-            for message in _orders(leader):
+            for message in _receive_orders(leader):
                 if "done" in message:
                     return
                 if "refusal" in message:
                     raise ConfigError(message["refusal"])
                 if "start" in message:
                     folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
-                    jobs[message["start"]] = launcher.start(_ordered(trials, message), folder, message["start"])
+                    jobs[message["start"]] = launcher.start(
+                        _trial_from_order(trials, message), folder, message["start"]
+                    )
                 elif job := jobs.pop(message["end"], None):
                     launcher.kill(job)
             launcher.wait(0)
@@ -155,18 +160,18 @@ def follow(trials: list[Trial]) -> None:
                     leader.send(failed=number, reason=outcome.reason)
 
 
-def _orders(leader: Channel) -> list[dict[str, Any]]:
+def _receive_orders(leader: Channel) -> list[dict[str, Any]]:
     try:
         return leader.receive() if select.select([leader], [], [], 0.05)[0] else []
     except EOFError:
         raise TrainperfError("trainperf on the first node has ended or cannot be reached.") from None
 
 
-def _ordered(trials: list[Trial], message: dict[str, Any]) -> Trial:
+def _trial_from_order(trials: list[Trial], message: dict[str, Any]) -> Trial:
     own = next(trial for trial in trials if _workload(trial) == message["workload"])
     options = {key: message["options"][key] for key in _OPTIONS}
     options["memory_budget"] = options["memory_budget"] and values.Bytes(options["memory_budget"])
-    task = {key: message[key] for key in _TASK}
+    task = {key: message[key] for key in _TASK_FIELDS}
     return dataclasses.replace(own.with_options(**options), settings=Settings(**message["settings"]), **task)
 
 

@@ -13,18 +13,18 @@ from trainperf.records.trial import Trial
 
 def gpus_of(trial: Trial) -> list[nvml.Gpu]:
     """A command chooses its own devices unless the settings do, so it may use any."""
-    own = trial.recipe.trainer
+    arguments = trial.recipe.trainer
     present, given = nvml.gpus(), trial.settings.given()
-    if given.get("accelerator", own.get("accelerator")) in ("cpu", "mps"):
+    if given.get("accelerator", arguments.get("accelerator")) in ("cpu", "mps"):
         return []
-    devices = given.get("devices", "auto" if trial.recipe.command else own.get("devices", 1))
+    devices = given.get("devices", "auto" if trial.recipe.command else arguments.get("devices", 1))
     if isinstance(devices, list | tuple):
         return [gpu for index, gpu in enumerate(present) if index in devices]
     return present[:devices] if isinstance(devices, int) and devices > 0 else present
 
 
 def locks_for(trials: list[Trial]) -> list[FileLock]:
-    """In one order for every command, so that no two wait for each other."""
+    """Sorted, so that two commands that need the same devices cannot deadlock."""
     names = {name for trial in trials for name in [gpu.uuid for gpu in gpus_of(trial)] or ["cpu"]}
     folder = Path(tempfile.gettempdir())
     return [

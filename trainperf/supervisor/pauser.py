@@ -32,7 +32,7 @@ class Pauser:
         )
 
     def include(self, pid: int) -> None:
-        """This process, and all that descend from it."""
+        """Also suspend this process and its descendants."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(b"%d\n" % pid)
@@ -52,27 +52,27 @@ def _is_suspended(process: psutil.Process) -> bool:
 
 
 def _suspend(roots: list[psutil.Process]) -> list[psutil.Process]:
-    """Returns those that were running. The sides of a race that wait for their turn must go on waiting afterwards."""
+    """Returns the processes that were running. A benchmark's frozen processes must stay frozen after the pause."""
     seen: set[psutil.Process] = set()
     suspended = []
-    fresh = set(roots)
-    while fresh:  # a process may fork until it is suspended
-        for process in fresh:
+    new = set(roots)
+    while new:  # a process may fork until it is suspended
+        for process in new:
             with contextlib.suppress(psutil.Error):
                 if not _is_suspended(process):
                     process.suspend()
                     suspended.append(process)
-        seen |= fresh
-        fresh = set()
+        seen |= new
+        new = set()
         for root in roots:
             with contextlib.suppress(psutil.Error):
-                fresh |= set(root.children(recursive=True)) - seen
+                new |= set(root.children(recursive=True)) - seen
     return suspended
 
 
 def _pause(supervisor: psutil.Process, roots: list[psutil.Process]) -> None:
     pauses.stop_clock()
-    # With the clock stopped, a supervisor that wakes sends no signal of its own. It may have woken just before.
+    # While the clock is stopped the supervisor signals no trial. It may have resumed just before that, so look again.
     suspended = _suspend(roots) if _is_suspended(supervisor) else []
     while _is_suspended(supervisor):
         time.sleep(_POLL_SECONDS)

@@ -1,7 +1,7 @@
-"""Time processes against each other by freezing and thawing them in turn.
+"""Time processes against each other by letting each run for a short turn while the others are frozen (SIGSTOP).
 
-A shared machine's speed drifts from second to second. In short turns every side meets the same drift, and it cancels.
-A whole process group is frozen, so loader workers cannot work ahead during another side's turn.
+A shared machine's speed drifts from second to second. With short turns every process meets the same drift, so it
+cancels. The whole process group is frozen, so that loader workers cannot prefetch during another process's turn.
 """
 
 import bisect
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from trainperf._utils import pauses
 from trainperf.records import step_log
@@ -20,104 +21,123 @@ _TURN_SECONDS = 0.1
 _MIN_STEPS = 3
 
 
-@dataclass(eq=False)
-class Runner:
-    """A warmed-up, frozen process group that ticks in `folder`.
+class TimedStep(NamedTuple):
+    seconds: float
+    samples: float
 
-    Disks, networks and sleeps go on while a process is frozen. A runner that waits on them a little asks for a
-    `turn` so long that it gains next to nothing. For one that waits more, `settle` is the number of steps at the start
-    of each turn that may have gained, and are not timed. One that `queues` work on a GPU finishes it within its turn.
+
+def rate_of(steps: list[TimedStep]) -> float:
+    return sum(step.samples for step in steps) / sum(step.seconds for step in steps)
+
+
+@dataclass(eq=False)
+class TimedProcess:
+    """A warmed-up, frozen process group that logs the end of each step in `folder`.
+
+    Disk reads, network requests and sleeps go on while a process is frozen, which would make it look faster. The
+    process measures how much it waits on them, and chooses `turn` or `settle` to make up for it.
     """
 
     folder: Path
     signal: Callable[[int], None]
     is_alive: Callable[[], bool]
-    settle: int = 0
-    stride: int = 1  # loader workers deliver in bursts of this many steps
-    turn: float = 0.0
-    queues: bool = False
-    turns: list[tuple[float, float]] = field(default_factory=list)
-    ticks_in_turns: int = 0
-    _thawed_at: float | None = None
+    turn: float = 0.0  # if it waits a little: seconds of a turn so long that the gain is negligible
+    settle: int = 0  # if it waits a lot: the steps at the start of each turn that are not timed
+    stride: int = 1  # its loader workers deliver in bursts of this many steps
+    queues: bool = False  # it queues work on a GPU, which must finish within its turn
+    turns: list[tuple[float, float]] = field(default_factory=list)  # the start and end of each
+    steps_done: int = 0  # in its turns
+    _turn_start: float | None = None
 
     @property
     def seconds(self) -> float:
-        """In all its turns, the one under way included."""
-        under_way = pauses.clock() - self._thawed_at if self._thawed_at else 0
-        return under_way + sum(end - start for start, end in self.turns)
+        """How long it has run in its turns, the current one included."""
+        current = pauses.clock() - self._turn_start if self._turn_start else 0
+        return current + sum(end - start for start, end in self.turns)
 
-    def take_turn(self, least: float) -> float:
+    def take_turn(self, min_seconds: float) -> float:
+        """Returns how long the turn took."""
         before = count_ticks(self.folder)
-        wanted = self.settle + 1 + self.stride if self.settle else 0
-        start = self._thawed_at = pauses.clock()
+        min_steps = self.settle + 1 + self.stride if self.settle else 0
+        start = self._turn_start = pauses.clock()
         step_log.let_queue(self.folder)
         self.signal(signal.SIGCONT)
-        time.sleep(least)
-        while count_ticks(self.folder) - before < wanted and self.is_alive():
+        time.sleep(min_seconds)
+        while count_ticks(self.folder) - before < min_steps and self.is_alive():
             time.sleep(0.01)
         if self.queues:
             step_log.ask_to_drain(self.folder)
         self.freeze()
-        self._thawed_at = None
-        self.turns.append((start, pauses.clock()))
-        self.ticks_in_turns += count_ticks(self.folder) - before
-        return self.turns[-1][1] - start
+        self._turn_start, end = None, pauses.clock()
+        self.turns.append((start, end))
+        self.steps_done += count_ticks(self.folder) - before
+        return end - start
 
     def freeze(self) -> None:
         while self.queues and not step_log.is_drained(self.folder) and self.is_alive():
             time.sleep(0.002)
         self.signal(signal.SIGSTOP)
 
-    def steps(self) -> list[tuple[float, float]]:
-        """The seconds and samples of each timed step. One that counts no samples is not to be timed."""
-        return [(seconds, samples) for seconds, samples in self._all_steps() if samples]
+    def steps(self) -> list[TimedStep]:
+        """The process logs no samples for a step that must not be timed, such as an epoch's first."""
+        ends = [(tick.when, tick.samples) for tick in read_ticks(self.folder)]
+        steps = self._steps_within_turns(ends) if self.settle else self._steps_across_turns(ends)
+        return [step for step in steps if step.samples]
 
-    def _all_steps(self) -> list[tuple[float, float]]:
-        ticked = [(tick.when, tick.samples) for tick in read_ticks(self.folder)]
-        if self.settle:
-            steps = []
-            for start, end in self.turns:
-                timed = _differences([tick for tick in ticked if start < tick[0] <= end][self.settle :])
-                steps += timed[: len(timed) - len(timed) % self.stride]
-            return steps
+    def _steps_within_turns(self, ends: list[tuple[float, float]]) -> list[TimedStep]:
+        """Each turn's steps after the first `settle`, in whole bursts."""
+        steps = []
+        for start, end in self.turns:
+            timed = _differences([(when, samples) for when, samples in ends if start < when <= end][self.settle :])
+            steps += timed[: len(timed) - len(timed) % self.stride]
+        return steps
+
+    def _steps_across_turns(self, ends: list[tuple[float, float]]) -> list[TimedStep]:
+        """All steps, on a clock that runs only during the turns."""
         starts = [start for start, _ in self.turns]
-        earlier = [0.0, *itertools.accumulate(end - start for start, end in self.turns)]
+        seconds_before = [0.0, *itertools.accumulate(end - start for start, end in self.turns)]
 
-        def thawed(when: float) -> float:
+        def running_time(when: float) -> float:
             turn = bisect.bisect(starts, when) - 1
-            return earlier[turn] + min(when, self.turns[turn][1]) - starts[turn]
+            return seconds_before[turn] + min(when, self.turns[turn][1]) - starts[turn]
 
-        return _differences([(thawed(when), samples) for when, samples in ticked if when > starts[0]])
+        return _differences([(running_time(when), samples) for when, samples in ends if when > starts[0]])
 
     def faults_per_step(self) -> float:
         counts = [tick.faults for tick in read_ticks(self.folder) if tick.when > self.turns[0][0]]
         return (counts[-1] - counts[0]) / (len(counts) - 1)
 
     def rate(self) -> float:
-        steps = self.steps()
-        return sum(samples for _, samples in steps) / sum(seconds for seconds, _ in steps)
+        return rate_of(self.steps())
 
 
-def _differences(ticked: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    return [(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(ticked)]
+Runner = TimedProcess  # until the benchmarks have switched
 
 
-def race(runners: list[Runner], seconds: float) -> None:
-    """Give each about `seconds`, and a few steps at least, in ABBA order. It ends early if one of them dies."""
-    least = max([_TURN_SECONDS, *(LONG_TURN_SECONDS if runner.settle else runner.turn for runner in runners)])
-    if len(runners) == 1:  # it has nobody to make way for, and its ranks on other nodes cannot be frozen
-        least = max(least, seconds)
-    # A turn that must hold whole steps can be far longer. The other runners match it, or it would be taken many times.
-    longest = least
+def _differences(ends: list[tuple[float, float]]) -> list[TimedStep]:
+    return [TimedStep(end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(ends)]
+
+
+def race(processes: list[TimedProcess], seconds: float) -> None:
+    """Run each for about `seconds`, and for a few steps at least, in ABBA order. Ends early if one of them dies."""
+    min_turn = max([_TURN_SECONDS, *(LONG_TURN_SECONDS if process.settle else process.turn for process in processes)])
+    if len(processes) == 1:  # one turn will do, and ranks on other nodes could not be frozen anyway
+        min_turn = max(min_turn, seconds)
+    # A turn that must hold whole steps can be far longer. The others match it, so that all reach `seconds` together.
+    last_turn = min_turn
+
+    def has_run_enough(process: TimedProcess) -> bool:
+        return process.seconds >= seconds and process.steps_done > _MIN_STEPS and bool(process.steps())
+
     for passes in itertools.count(1):
-        for runner in runners if passes % 2 else reversed(runners):
-            if not runner.is_alive():
+        for process in processes if passes % 2 else reversed(processes):
+            if not process.is_alive():
                 return
-            if runner.settle:
-                longest = runner.take_turn(least)
+            if process.settle:
+                last_turn = process.take_turn(min_turn)
             else:
-                runner.take_turn(longest)
-        # Where one turn each fills the round, the way back is left to the next round, which reverses the order.
-        is_balanced = passes % 2 == 0 or longest >= seconds
-        if is_balanced and all(r.seconds >= seconds and r.ticks_in_turns > _MIN_STEPS and r.steps() for r in runners):
+                process.take_turn(last_turn)
+        # If one turn each fills the round, the order is balanced by the next round, which reverses it.
+        is_balanced = passes % 2 == 0 or last_turn >= seconds
+        if is_balanced and all(map(has_run_enough, processes)):
             return

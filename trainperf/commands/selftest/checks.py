@@ -1,4 +1,4 @@
-"""What all checks share: their outcome, and trials of the small projects."""
+"""What all checks share: the record of their outcome, and how to run one of the self-test's small projects."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,11 +28,11 @@ class Verdict:
 @dataclass(frozen=True)
 class Devices:
     accelerator: str
-    count: int  # of GPUs
-    at_once: int = 1  # the untimed trials that may run side by side
+    gpus: int
+    parallel_trials: int = 1  # for checks that time nothing
 
 
-class TrialFailed(Exception):
+class CheckTrialError(Exception):
     def __init__(self, result: Result) -> None:
         super().__init__(f"Its trial is {result.status}: {result.reason}")
         self.result = result
@@ -44,9 +44,9 @@ def project_trial(project: str, settings: dict[str, Any], task: str, args: dict[
     return Trial(recipe=recipe, settings=Settings(**settings), options=options, task=task)
 
 
-def finished(session: Session, trial: Trial, name: str) -> Result:
+def run_or_raise(session: Session, trial: Trial, name: str) -> Result:
     if (result := session.run(trial, name)).status != "ok":
-        raise TrialFailed(result)
+        raise CheckTrialError(result)
     return result
 
 

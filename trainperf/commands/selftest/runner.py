@@ -8,34 +8,34 @@ from trainperf._utils import machine, nvml, pauses
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import (
     FAILED,
+    CheckTrialError,
     Devices,
-    TrialFailed,
     Verdict,
-    finished,
     project_trial,
+    run_or_raise,
     seen_in,
 )
-from trainperf.commands.selftest.measuring import Measuring
-from trainperf.commands.selftest.proving import prove_cases
+from trainperf.commands.selftest.measurements import MeasurementChecks
+from trainperf.commands.selftest.prove import prove_cases
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records.trial import Options
 from trainperf.supervisor.scratch import scratch_folder
 from trainperf.supervisor.session import Session, Watcher
 
-# The stopwatch comes first, so that it is read right before and after the bench that the next check shares.
-_MEASURING = {
-    "bench agrees with a stopwatch": Measuring.bench_agrees_with_a_stopwatch,
-    "bench finds a slowdown": Measuring.bench_finds_a_slowdown,
-    "run agrees with a stopwatch": Measuring.run_agrees_with_a_stopwatch,
-    "memory matches the allocator": Measuring.memory_matches_the_allocator,
-    "memory counts CUDA graphs": Measuring.memory_counts_cuda_graphs,
+# The first check runs the stopwatch right before and after the benchmark, whose result the second check reuses.
+_MEASUREMENTS = {
+    "bench agrees with a stopwatch": MeasurementChecks.bench_agrees_with_a_stopwatch,
+    "bench finds a slowdown": MeasurementChecks.bench_finds_a_slowdown,
+    "run agrees with a stopwatch": MeasurementChecks.run_agrees_with_a_stopwatch,
+    "memory matches the allocator": MeasurementChecks.memory_matches_the_allocator,
+    "memory counts CUDA graphs": MeasurementChecks.memory_counts_cuda_graphs,
 }
-_MOST_AT_ONCE = 4
-NAMES = [*(case.name for case in CASES), *_MEASURING]
+_MAX_PARALLEL_TRIALS = 4
+NAMES = [*(case.name for case in CASES), *_MEASUREMENTS]
 
 
 def chosen_names(words: list[str]) -> list[str]:
-    """The checks whose names hold any of the words, or with no words all."""
+    """The checks with one of the words in their names. Without words, all of them."""
     for word in words:
         if not any(word in name for name in NAMES):
             raise ConfigError(f"No check has {word} in its name.{did_you_mean(word, NAMES)}")
@@ -51,29 +51,30 @@ def run_checks(names: list[str], watcher: Watcher) -> Iterator[Verdict]:
     ):
         try:
             devices = find_devices(session)
-        except TrialFailed as failure:
+        except CheckTrialError as failure:
             yield Verdict("a plain training", FAILED, str(failure), traceback=failure.result.traceback)
             return
         yield from verdicts(session, devices, names)
 
 
 def find_devices(session: Session) -> Devices:
-    """Only torch can tell, and it lives in the workers."""
-    seen = seen_in(finished(session, project_trial("mlp", {}, "prove", {}), "looking for devices"))
+    """It takes a trial, since only worker processes load torch."""
+    seen = seen_in(run_or_raise(session, project_trial("mlp", {}, "prove", {}), "looking for devices"))
     # Each process that uses CUDA takes some hundred MB of the device before it holds a tensor.
-    is_roomy = seen.device == "cuda" and all(gpu.memory > 2**33 and not gpu.exclusive for gpu in nvml.gpus())
-    return Devices(seen.device, seen.gpus, max(1, min(_MOST_AT_ONCE, machine.cores() // 2)) if is_roomy else 1)
+    can_share = seen.device == "cuda" and all(gpu.memory > 2**33 and not gpu.exclusive for gpu in nvml.gpus())
+    parallel_trials = max(1, min(_MAX_PARALLEL_TRIALS, machine.cores() // 2)) if can_share else 1
+    return Devices(seen.device, seen.gpus, parallel_trials)
 
 
 def verdicts(session: Session, devices: Devices, names: list[str]) -> Iterator[Verdict]:
     with session.device(project_trial("mlp", {"accelerator": devices.accelerator, "devices": 2}, "prove", {})):
         yield from prove_cases(session, devices, [case for case in CASES if case.name in names])
-    measuring = Measuring(session, devices)
-    for name in (name for name in _MEASURING if name in names):
+    checks = MeasurementChecks(session, devices)
+    for name in (name for name in _MEASUREMENTS if name in names):
         began = pauses.clock()
         try:
-            verdict = Verdict(name, *_MEASURING[name](measuring))
-        except TrialFailed as failure:
+            verdict = Verdict(name, *_MEASUREMENTS[name](checks))
+        except CheckTrialError as failure:
             verdict = Verdict(name, FAILED, str(failure), traceback=failure.result.traceback)
         except KeyError as missing:
             verdict = Verdict(name, FAILED, f"The trial did not measure {missing}.")

@@ -1,1 +1,1 @@
-"""`trainperf tune`: its course, the candidates that it races, fitting the memory, and the quality check."""
+"""`trainperf tune`. Start reading at tuner.py."""

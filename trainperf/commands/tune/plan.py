@@ -1,11 +1,9 @@
-"""Which stage of the search comes next, within the time. How far it got is kept on disk, for `resume=true`."""
+"""Schedule the stages of the search within the budget, and save the progress for `resume=true`."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from trainperf._utils import pauses
 from trainperf._utils.files import read_json, write_json
@@ -14,107 +12,121 @@ from trainperf.analysis import space
 from trainperf.analysis.search import Added
 from trainperf.analysis.space import Changes, Facts
 from trainperf.commands.tune import stages
-from trainperf.commands.tune.candidates import Candidate, Search
+from trainperf.commands.tune.confirmation import seconds_to_confirm
+from trainperf.commands.tune.search import Search
 from trainperf.errors import OutOfTime, TrainperfError
 from trainperf.records.trial import Trial
 
-TOGETHER, TAKING_AWAY, COMPILE = "the suggested settings together", "taking each away", "compile"
-_VERSION = 1
-# What a compile is taken to cost until one has been measured.
+# A stage is one of these two, or the name of a setting. Users see these names, and the progress file stores them.
+_SUGGESTED, _ABLATION = "the suggested settings together", "taking each away"
+_COMPILE = "compile"
+_FILE_VERSION = 1
+# What compiling is assumed to cost until it has been measured.
 _COMPILE_SECONDS = 40
-# Of the search's time that is left, for a stage that others follow. Its race then ends with the rounds that it has.
+# The search's share of the time. The rest is for checking the winner, so it is largest while there is none, and
+# smallest if the winner will need paired seeds.
+_SEARCH_SHARE, _SEARCH_SHARE_WITHOUT_WINNER, _SEARCH_SHARE_BEFORE_SEEDS = 0.62, 0.85, 0.45
+# A stage's share of the search's remaining time, if others follow it. Its race then ends with the rounds that it has.
 _STAGE_SHARE = 0.55
+# The equivalence check takes about as long as this many of the baseline's steps.
+_CHECK_STEPS = 60
 
 
 @dataclass
-class Plan:
+class SearchPlan:
     search: Search
     file: Path
-    # Told of the candidates after each stage, and given the best before it.
-    tell: Callable[[Candidate], None]
     done: list[str] = field(default_factory=list)
-    together: Changes = field(default_factory=dict)
+    suggested: Changes = field(default_factory=dict)  # what the first stage tried together
 
-    def left(self) -> list[str]:
-        """The stages that are still worth their time."""
-        names = [name for name in (TOGETHER, TAKING_AWAY, *space.order(self.search.facts)) if name not in self.done]
-        return [name for name in names if self._has_work(name)]
+    def stages_left(self) -> list[str]:
+        stages_in_order = _SUGGESTED, _ABLATION, *space.order(self.search.facts)
+        return [stage for stage in stages_in_order if stage not in self.done and self._has_work(stage)]
 
-    def go_on(self, deadline: Callable[[], float]) -> None:
-        """A stage that the deadline cuts off counts as not done. A later, cheaper one may still fit."""
-        passed: set[str] = set()
-        while name := next((name for name in self.left() if name not in passed), None):
-            passed.add(name)
-            left, least = deadline() - pauses.clock(), self._least_seconds(name)
-            if least > left:
+    def run(self, deadline: float) -> None:
+        """`deadline` is that of the whole command. A stage that does not fit is skipped for a cheaper one."""
+        began = pauses.clock()
+        visited: set[str] = set()
+        while stage := next((stage for stage in self.stages_left() if stage not in visited), None):
+            visited.add(stage)
+            left, needed = self._end_of_search(began, deadline) - pauses.clock(), self._min_seconds(stage)
+            if needed > left:
                 continue
-            is_followed = name != TOGETHER and set(self.left()) - passed - {COMPILE}
-            seconds = min(left, max(_STAGE_SHARE * left, 4 * least)) if is_followed else left
-            # Cut off before its race, it would have shown nothing.
-            if name == TAKING_AWAY and len(self.together) * self.search.best.survey_took > seconds:
+            others_follow = stage != _SUGGESTED and set(self.stages_left()) - visited - {_COMPILE}
+            seconds = min(left, max(_STAGE_SHARE * left, 4 * needed)) if others_follow else left
+            # An ablation that is cut off during its surveys would show nothing.
+            if stage == _ABLATION and len(self.suggested) * self.search.best.survey_took > seconds:
                 continue
             with self.search.session.attempt(seconds):
-                self._run(name)
+                self._run_stage(stage)
 
-    def seconds_needed(self) -> float:
-        """For the stages that are left."""
-        return sum(3 * self._least_seconds(name) for name in self.left())
+    def budget_needed(self) -> float:
+        """Seconds that would do for the stages that are left, and for the checks after them."""
+        return sum(3 * self._min_seconds(stage) for stage in self.stages_left()) / _SEARCH_SHARE
 
-    def _has_work(self, name: str) -> bool:
+    def _end_of_search(self, began: float, deadline: float) -> float:
+        search, seconds = self.search, deadline - began
+        if search.best is search.baseline:
+            return began + _SEARCH_SHARE_WITHOUT_WINNER * seconds
+        share = _SEARCH_SHARE_BEFORE_SEEDS if "precision" in search.best.changes else _SEARCH_SHARE
+        checking = _CHECK_STEPS * search.baseline.step_seconds + seconds_to_confirm(search)
+        return min(began + share * seconds, deadline - checking)
+
+    def _has_work(self, stage: str) -> bool:
         search = self.search
-        if name == TOGETHER:
+        if stage == _SUGGESTED:
             return True
-        if name == TAKING_AWAY:
-            return TOGETHER not in self.done or bool(self.together)
-        if name == COMPILE and name not in search.choices and self._is_too_short_to_compile():
-            search.skipped[name] = "the run is too short to repay it"
+        if stage == _ABLATION:
+            return _SUGGESTED not in self.done or bool(self.suggested)
+        if stage == _COMPILE and stage not in search.choices and self._is_too_short_to_compile():
+            search.skipped[stage] = "the run is too short to repay it"
             return False
-        if TOGETHER not in self.done:
-            return name not in space.suggested(search.state(), search.choices) and bool(search.moves(name))
-        return bool(self._moves(name))
+        if _SUGGESTED not in self.done:
+            return stage not in space.suggested(search.state(), search.choices) and bool(search.moves(stage))
+        return bool(self._untried_moves(stage))
 
-    def _moves(self, key: str) -> list[Changes]:
-        """Less those that came with the suggested settings, or that have lost already."""
-        search, lost = self.search, [candidate.changes for candidate in self.search.beaten]
-        moves = [move for move in search.moves(key) if not move.items() <= self.together.items()]
+    def _untried_moves(self, key: str) -> list[Changes]:
+        """Those that were not among the suggested settings, and have not lost a race."""
+        search, lost = self.search, [candidate.changes for candidate in self.search.losers]
+        moves = [move for move in search.moves(key) if not move.items() <= self.suggested.items()]
         return [move for move in moves if search.real_changes(search.best.changes | move) not in lost]
 
-    def _least_seconds(self, name: str) -> float:
+    def _min_seconds(self, stage: str) -> float:
         best = self.search.best
-        if name == COMPILE and name not in self.search.choices:
+        if stage == _COMPILE and stage not in self.search.choices:
             return 1.5 * self._compile_seconds()
-        return self.search.survey_seconds + 3 * best.seconds + 10 * best.step_seconds
+        return self.search.survey_seconds + 3 * best.startup_seconds + 10 * best.step_seconds
 
     def _compile_seconds(self) -> float:
-        measured = [seconds for setting, seconds in self.search.one_off.items() if setting.startswith("compile=")]
+        measured = [seconds for override, seconds in self.search.setup_costs.items() if override.startswith("compile=")]
         return max(measured, default=_COMPILE_SECONDS)
 
     def _is_too_short_to_compile(self) -> bool:
-        """Even if it halved the run."""
+        """Whether compiling would not repay its time even if it halved the run."""
         cost = self.search.cost(self.search.best)
         return bool(self.search.run_steps) and cost.steps + cost.chores < 2 * self._compile_seconds()
 
-    def _run(self, name: str) -> None:
-        search, before = self.search, self.search.best
+    def _run_stage(self, stage: str) -> None:
+        search, best_before = self.search, self.search.best
         try:
-            if name == TOGETHER:
-                self.together = stages.try_together(search)
-            elif name == TAKING_AWAY:
-                stages.take_away(search, self.together)
-            elif name == COMPILE:
-                self._compile()
+            if stage == _SUGGESTED:
+                self.suggested = stages.try_suggested(search)
+            elif stage == _ABLATION:
+                stages.ablate(search, self.suggested)
+            elif stage == _COMPILE:
+                self._try_compiling()
             else:
-                stages.try_moves(search, self._moves(name))
-            self.done.append(name)
+                stages.try_moves(search, self._untried_moves(stage))
+            self.done.append(stage)
         finally:
-            self.tell(before)
+            search.report_new_candidates(raced_against=best_before)
             self._save()
 
-    def _compile(self) -> None:
+    def _try_compiling(self) -> None:
         """One mode at a time, the cheapest first, since each shows what the next will cost."""
         search = self.search
-        for move in self._moves(COMPILE):
-            if search.has_tried(COMPILE) and COMPILE not in search.choices:
+        for move in self._untried_moves(_COMPILE):
+            if search.has_tried(_COMPILE) and _COMPILE not in search.choices:
                 if self._is_too_short_to_compile():
                     return
                 if search.session.seconds_left() < self._compile_seconds():
@@ -123,38 +135,35 @@ class Plan:
 
     def _save(self) -> None:
         search, best = self.search, self.search.best
+        added = list(map(dataclasses.asdict, best.added))
         content = {
-            "version": _VERSION,
+            "version": _FILE_VERSION,
             "done": self.done,
-            "together": self.together,
+            "together": self.suggested,
             "facts": dataclasses.asdict(search.facts),
-            "one_off": search.one_off,
-            "best": {
-                "changes": best.changes,
-                "speedup": best.speedup,
-                "added": list(map(dataclasses.asdict, best.added)),
-            },
+            "one_off": search.setup_costs,
+            "best": {"changes": best.changes, "speedup": best.speedup, "added": added},
         }
         with contextlib.suppress(OSError, TrainperfError):  # only a later `resume=true` would miss it
             write_json(self.file, content)
 
     def resume(self) -> bool:
-        """Whether there was a search of this very project to carry on."""
+        """Load the saved progress. False if there is none, or if its best settings no longer work."""
         content, search = read_json(self.file), self.search
-        if not content or content["version"] != _VERSION:
+        if not content or content["version"] != _FILE_VERSION:
             return False
         best = search.candidate(content["best"]["changes"])
         if not search.fits(best):
             return False
-        search.facts, search.one_off = Facts(**content["facts"]), content["one_off"]
-        self.done, self.together = content["done"], content["together"]
+        search.facts, search.setup_costs = Facts(**content["facts"]), content["one_off"]
+        self.done, self.suggested = content["done"], content["together"]
         if best is not search.baseline:
             best.speedup, best.added = content["best"]["speedup"], [Added(**step) for step in content["best"]["added"]]
             best.outcome, search.best = "adopted earlier", best
         return True
 
 
-def progress_file(search: Search, asked: Trial, choices: dict[str, list[Any]]) -> Path:
-    """The same for the same project, code, data, machine and request, whatever the budget."""
-    key = search.session.key_of(dataclasses.replace(asked, task="tune"))
-    return search.session.root / ".index" / f"tune-{digest([key, choices, asked.options.objective])}.json"
+def progress_file(search: Search, requested: Trial) -> Path:
+    """Its name depends on the project, code, data, machine and request, but not on the budget."""
+    key = search.session.key_of(dataclasses.replace(requested, task="tune"))
+    return search.session.root / ".index" / f"tune-{digest([key, search.choices, requested.options.objective])}.json"

@@ -1,129 +1,150 @@
-"""Time candidates side by side, and find the one that makes the user's run shortest."""
+"""Time candidates against a reference, dropping those that fall behind, to find which makes the user's run shortest."""
 
 import math
 import statistics
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 from trainperf._utils import machine
 from trainperf.analysis.search import BEYOND_DOUBT, LEAST_GAIN, LEAST_RISKY_GAIN, MARGINS, NOISE, gain_over
-from trainperf.commands.tune.candidates import Candidate, Search
+from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.errors import OutOfTime
-from trainperf.supervisor.rounds import Side, run_round, why_not_together
+from trainperf.supervisor.candidate import Candidate
+from trainperf.supervisor.rounds import run_round, why_not_together
 
 
-def race(search: Search, rivals: list[Candidate], holder: Candidate | None = None, defends: bool = True) -> Candidate:
-    """Round by round, drop whoever is too far behind. `holder` runs in each as the yardstick: by default, the best.
+def race(
+    search: Search, challengers: list[TuneCandidate], incumbent: TuneCandidate | None = None, ablation: bool = False
+) -> TuneCandidate:
+    """Returns the winner. The incumbent is by default the best candidate so far, and a challenger must clearly beat it.
 
-    If it `defends` its place, a rival must beat it clearly. If not, every rival is timed for a few rounds.
+    In an `ablation` each challenger is the incumbent without some settings, and wins if it is no slower.
     """
-    holder = holder or search.best
-    entrants = [entrant for entrant in (holder, *_with_a_chance(search, rivals, holder, defends)) if entrant.side.ok]
-    sides = {entrant: replace(entrant.side, rates=[], drifts=[], faults=[], timed_seconds=0) for entrant in entrants}
-    alive = [entrant for entrant in entrants if search.fits(entrant)]
-    scores: dict[Candidate, float] = {}
+    incumbent = incumbent or search.best
+    entrants = [entrant for entrant in (incumbent, *_promising(search, challengers, incumbent, ablation)) if entrant.ok]
+    contest = _Race(search, entrants, protects_reference=not ablation and incumbent.ok)
     if len(entrants) > 1:
         try:
-            _run_rounds(search, sides, alive, scores, defends and entrants[0] is holder)
+            contest.run()
         except OutOfTime:
-            if not scores:
+            if not contest.scores:
                 raise
-    for entrant in sides.keys() - {holder}:
-        entrant.side.result = sides[entrant].result
-    for entrant, side in sides.items():
-        entrant.seconds = side.ready_seconds if side.rates else entrant.seconds
-    winner = max((entrant for entrant in alive if entrant.side.ok), key=lambda e: scores.get(e, 0), default=holder)
-    for rival in rivals:
-        if rival is not winner:
-            rival.outcome = _why_beaten(search, rival, winner, holder)
-    search.beaten |= {holder, *rivals} - {winner}
+    for entrant, timing in contest.timings.items():
+        if entrant is not incumbent:  # one failed round does not disqualify what has already won
+            entrant.result = timing.result
+        if timing.rates:
+            entrant.startup_seconds = timing.warmup_seconds
+    finalists = [entrant for entrant in contest.remaining if entrant.ok]
+    winner = max(finalists, key=lambda entrant: contest.scores.get(entrant, 0), default=incumbent)
+    for challenger in challengers:
+        if challenger is not winner:
+            challenger.outcome = _why_it_lost(search, challenger, winner, incumbent)
+    search.losers |= {incumbent, *challengers} - {winner}
     return winner
 
 
-def _with_a_chance(search: Search, rivals: list[Candidate], holder: Candidate, defends: bool) -> list[Candidate]:
+def ablation_gain(reduced: TuneCandidate, full: TuneCandidate) -> float:
+    """The gain from removing settings. Removing a risky one counts as a gain by itself."""
+    return (reduced.gain or 0) * (LEAST_RISKY_GAIN if _is_risky(full, reduced) else 1)
+
+
+@dataclass
+class _Race:
+    """`remaining` and `scores` are updated after each round, since time may run out in any."""
+
+    search: Search
+    entrants: list[TuneCandidate]  # the first is the reference, which is timed in every round
+    protects_reference: bool  # the others need a clear gain to replace it
+    # The logarithm of each one's gain, beyond the gain that it needs. The reference scores 0.
+    scores: dict[TuneCandidate, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.remaining = [entrant for entrant in self.entrants if self.search.fits(entrant)]
+        # Rates from different races are not comparable, so each race collects its own.
+        self.timings = {each: Candidate(each.trial, each.label, each.result, each.steps_only) for each in self.entrants}
+
+    def run(self) -> None:
+        session, reference, timings = self.search.session, self.entrants[0], self.timings
+        together = not why_not_together(list(timings.values()))
+        for _ in MARGINS:
+            running = [timings[entrant] for entrant in dict.fromkeys([reference, *self.remaining])]
+            session.watcher.progress(f"timing {running[-1].label}")
+            run_round(session, running, self.search.round_seconds, together)
+            self.remaining = [entrant for entrant in self.remaining if timings[entrant].ok]
+            if not timings[reference].ok or not self.remaining:
+                return
+            if timings[reference].rates:
+                reference.rate = statistics.geometric_mean(timings[reference].rates)
+                self.scores |= {each: 0 if each is reference else self._score(each) for each in self.remaining}
+                if self._drop_those_behind():
+                    return
+
+    def _score(self, challenger: TuneCandidate) -> float:
+        reference, timing = self.entrants[0], self.timings[challenger]
+        challenger.rate = statistics.geometric_mean(timing.rates)
+        step_speedup = statistics.geometric_mean(timing.speedups_over(self.timings[reference]))
+        gain = _set_gain(self.search, challenger, reference, step_speedup)
+        if not self.protects_reference:
+            return math.log(ablation_gain(challenger, reference))
+        return math.log(gain / (LEAST_RISKY_GAIN if _is_risky(challenger, reference) else LEAST_GAIN))
+
+    def _drop_those_behind(self) -> bool:
+        """Returns whether the race is decided."""
+        margin, leader = self._margin(), max(self.remaining, key=lambda entrant: self.scores[entrant])
+        if self.protects_reference and self.scores[leader] > 0:
+            self.search.report_leader(leader)
+        # Where a tie is enough, all that are close to the reference stay in doubt, whoever leads.
+        threshold = (self.scores[leader] if self.protects_reference else 0) - margin
+        close = [entrant for entrant in self.remaining if self.scores[entrant] >= threshold]
+        # The reference is timed anyway, and the leader may yet fall behind it.
+        self.remaining = [entrant for entrant in self.remaining if entrant in close or entrant is self.entrants[0]]
+        return len(close) == 1 or not margin or (not self.protects_reference and margin <= MARGINS[2])
+
+    def _margin(self) -> float:
+        """How far behind a candidate may be and stay in the race. It narrows as the rounds add up."""
+        timing = self.timings[self.entrants[0]]
+        rounds = len(timing.rates)
+        # Slow steps make long rounds, each of which tells as much as a few short ones.
+        rounds *= min(3, max(1, int(timing.timed_seconds / rounds / self.search.round_seconds / 2)))
+        return MARGINS[min(rounds, len(MARGINS)) - 1]
+
+
+def _promising(
+    search: Search, challengers: list[TuneCandidate], incumbent: TuneCandidate, ablation: bool
+) -> list[TuneCandidate]:
     """Those whose surveys do not put them far behind."""
-    if not holder.survey or not search.fits(holder):
-        return rivals
-    for rival in rivals:
-        if rival.survey:
-            _credit(search, rival, holder, holder.survey.pace.step / rival.survey.pace.step)
-    lead = max(1, *(rival.gain or 1 for rival in rivals))
-    # Taking a setting away seldom costs more than all of them gained, so such a survey has probably met a stall.
-    doubted = [] if defends else [rival for rival in rivals if rival.speedup < 1]
-    return [rival for rival in rivals if rival in doubted or (rival.gain or lead) * BEYOND_DOUBT > lead]
+    if not incumbent.survey or not search.fits(incumbent):
+        return challengers
+    for challenger in challengers:
+        if challenger.survey:
+            _set_gain(search, challenger, incumbent, incumbent.survey.pace.step / challenger.survey.pace.step)
+    lead = max(1, *(challenger.gain or 1 for challenger in challengers))
+    # Removing one setting seldom makes the steps slower than the baseline's, so such a survey probably met a stall.
+    return [
+        challenger
+        for challenger in challengers
+        if (challenger.gain or lead) * BEYOND_DOUBT > lead or (ablation and challenger.speedup < 1)
+    ]
 
 
-def _run_rounds(
-    search: Search, sides: dict[Candidate, Side], alive: list[Candidate], scores: dict[Candidate, float], defends: bool
-) -> None:
-    """Keeps `alive` and `scores` up to date, since time may run out in any round."""
-    yardstick = next(iter(sides))
-    reference, together = sides[yardstick], not why_not_together(list(sides.values()))
-    for number in range(len(MARGINS)):
-        running = [sides[entrant] for entrant in dict.fromkeys([yardstick, *alive])]
-        search.session.watcher.progress(f"timing {running[-1].label}")
-        run_round(search.session, running[:: -1 if number % 2 else 1], search.round_seconds, together)
-        alive[:] = [entrant for entrant in alive if sides[entrant].ok]
-        if not reference.ok or not alive:
-            return
-        if not reference.rates:
-            continue
-        yardstick.rate = statistics.geometric_mean(reference.rates)
-        for entrant in alive:
-            scores[entrant] = 0 if entrant is yardstick else _score(search, entrant, yardstick, sides, defends)
-        margin, lead = _margin(search, reference), max(scores[entrant] for entrant in alive)
-        if defends and lead > 0:
-            search.on_lead(max(alive, key=lambda entrant: scores[entrant]))
-        # Without a place to defend, only those that are close to the yardstick are still in doubt.
-        bar = (lead if defends else 0) - margin
-        close = [entrant for entrant in alive if scores[entrant] >= bar]
-        # The yardstick runs in each round anyway, and a leader may yet fall behind it.
-        alive[:] = [entrant for entrant in alive if entrant in close or entrant is yardstick]
-        if len(close) == 1 or not margin or (not defends and margin <= MARGINS[2]):
-            return
+def _set_gain(search: Search, challenger: TuneCandidate, reference: TuneCandidate, step_speedup: float) -> float:
+    """Turn a speedup of the steps into a gain in the whole run."""
+    cost = search.cost(challenger)
+    challenger.speedup = reference.speedup * step_speedup
+    challenger.gain = gain_over(search.cost(reference), step_speedup, cost.chores, cost.setup)
+    return challenger.gain
 
 
-def _score(
-    search: Search, rival: Candidate, yardstick: Candidate, sides: dict[Candidate, Side], defends: bool
-) -> float:
-    pairs = zip(sides[rival].rates, sides[yardstick].rates, strict=False)
-    rival.rate = statistics.geometric_mean(sides[rival].rates)
-    gain = _credit(search, rival, yardstick, statistics.geometric_mean([rate / other for rate, other in pairs]))
-    if not defends:
-        return math.log(lean_gain(rival, yardstick))
-    return math.log(gain / (LEAST_RISKY_GAIN if _is_risky(rival, yardstick) else LEAST_GAIN))
+def _is_risky(candidate: TuneCandidate, reference: TuneCandidate) -> bool:
+    """Another precision may cost quality, and more workers than cores help only while the disk stays slow."""
+    ran, before = candidate.result.ran, reference.result.ran
+    oversubscribes = (ran.workers or 0) > max(before.workers or 0, machine.cores() // ran.devices)
+    return ran.precision != before.precision or oversubscribes
 
 
-def lean_gain(rival: Candidate, holder: Candidate) -> float:
-    """The gain of a rival that has fewer settings than the holder. One that is rid of a risk may be a little slower."""
-    return (rival.gain or 0) * (LEAST_RISKY_GAIN if _is_risky(holder, rival) else 1)
-
-
-def _credit(search: Search, rival: Candidate, yardstick: Candidate, step_gain: float) -> float:
-    cost = search.cost(rival)
-    rival.speedup = yardstick.speedup * step_gain
-    rival.gain = gain_over(search.cost(yardstick), step_gain, cost.chores, cost.setup)
-    return rival.gain
-
-
-def _is_risky(rival: Candidate, holder: Candidate) -> bool:
-    """Another precision may cost quality, and more workers than cores gain only from a disk that stays slow."""
-    ran, before = rival.result.ran, holder.result.ran
-    is_crowded = (ran.workers or 0) > max(before.workers or 0, machine.cores() // ran.devices)
-    return ran.precision != before.precision or is_crowded
-
-
-def _margin(search: Search, side: Side) -> float:
-    """How far behind the leader a candidate may be, given how long `side` has been timed."""
-    rounds = len(side.rates)
-    # Slow steps make long rounds, each of which tells as much as a few short ones.
-    rounds *= min(3, max(1, int(side.timed_seconds / rounds / search.round_seconds / 2)))
-    return MARGINS[min(rounds, len(MARGINS)) - 1]
-
-
-def _why_beaten(search: Search, loser: Candidate, winner: Candidate, holder: Candidate) -> str:
+def _why_it_lost(search: Search, loser: TuneCandidate, winner: TuneCandidate, incumbent: TuneCandidate) -> str:
     has_faster_steps = loser.speedup > winner.speedup * (1 + NOISE)
     if has_faster_steps and search.setup_seconds(loser) > search.setup_seconds(winner):
         return "the run is too short to repay its set-up"
-    if winner is not holder and (loser.gain or 1) > LEAST_GAIN:
+    if winner is not incumbent and (loser.gain or 1) > LEAST_GAIN:
         return "another gained more"
     return "slower" if (loser.gain or 1) < 1 - NOISE else "no clear gain"

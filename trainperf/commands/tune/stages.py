@@ -1,120 +1,119 @@
-"""The stages of the search: all that the diagnosis suggests at once, then taking away, then each setting left."""
+"""The stages of the search: all suggested settings at once, an ablation of those, then each remaining setting."""
 
 import contextlib
 
 from trainperf.analysis import space
 from trainperf.analysis.search import LEAST_GAIN, SURVEY_NOISE, Added, apportioned
 from trainperf.analysis.space import Changes
-from trainperf.commands.tune.candidates import Candidate, Search, memory_factor
-from trainperf.commands.tune.racing import lean_gain, race
+from trainperf.commands.tune.racing import ablation_gain, race
+from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.errors import OutOfTime
 from trainperf.records.trial import overrides
 
 
-def try_together(search: Search) -> Changes:
-    """Returns the settings that came together, whether or not they won."""
+def try_suggested(search: Search) -> Changes:
+    """Returns the suggested settings that work together, whether or not they won."""
     start = search.best
-    together = _working(search, start.changes, space.suggested(search.state(), search.choices))
-    rivals = [together] if together is not start else []
-    if start.survey and together.survey and start.survey.pace.step > SURVEY_NOISE * together.survey.pace.step:
-        search.on_lead(together)
-    # The precision is raced apart from the rest: it costs a quality check, so it must earn its place.
-    for move in search.moves("precision")[:1]:
-        rivals.append(search.candidate(together.changes | move))
-    improve_on(search, rivals)
-    return {key: value for key, value in together.changes.items() if start.changes.get(key) != value}
+    combined = _working_subset(search, start.changes, space.suggested(search.state(), search.choices))
+    if start.survey and combined.survey and start.survey.pace.step > SURVEY_NOISE * combined.survey.pace.step:
+        search.report_leader(combined)
+    # A lower precision costs a quality check, so it is a separate candidate that must beat the rest.
+    with_precision = [search.candidate(combined.changes | move) for move in search.moves("precision")[:1]]
+    adopt_fastest(search, [combined, *with_precision])
+    return {key: value for key, value in combined.changes.items() if start.changes.get(key) != value}
 
 
-def _working(search: Search, base: Changes, changes: Changes) -> Candidate:
-    """`base` with as many of the changes as work together. Those that fail are found by halving."""
-    candidate = search.shed_no_effect(search.candidate(base | changes))
+def _working_subset(search: Search, base: Changes, changes: Changes) -> TuneCandidate:
+    """`base` with as many of the changes as work together. Those that fail are found by bisection."""
+    candidate = search.drop_ineffective(search.candidate(base | changes))
     if not changes or search.fits(candidate):
         return candidate
+    reason = candidate.result.reason or ""
     if len(changes) == 1:
         ((key, value),) = changes.items()
         if candidate.result.status == "unsupported" and (key, value) in space.STAND_INS:
-            return _working(search, base, {key: space.STAND_INS[key, value]})
-        search.facts.ruled_out[key] = search.skipped[key] = candidate.result.reason or candidate.outcome
+            return _working_subset(search, base, {key: space.STAND_INS[key, value]})
+        search.facts.ruled_out[key] = search.skipped[key] = reason or candidate.outcome
         return search.candidate(base)
-    # A refusal begins with its setting more often than not, so that one is set apart first.
-    items = sorted(changes.items(), key=lambda item: (candidate.result.reason or "").startswith(item[0]))
-    half = len(items) - 1 if (candidate.result.reason or "").startswith(items[-1][0]) else len(items) // 2
-    first = _working(search, base, dict(items[:half]))
-    return _working(search, first.changes, dict(items[half:]))
+    # A refusal usually begins with the name of the setting at fault, so that one is split off first.
+    items = sorted(changes.items(), key=lambda item: reason.startswith(item[0]))
+    split = len(items) - 1 if reason.startswith(items[-1][0]) else len(items) // 2
+    first_part = _working_subset(search, base, dict(items[:split]))
+    return _working_subset(search, first_part.changes, dict(items[split:]))
 
 
-def take_away(search: Search, together: Changes) -> None:
-    """Time the settings without each of these, and leave out those that the run is no slower without."""
-    whole = search.candidate(together | search.best.changes)
-    # The precision won against the baseline, in a race too short to tell what it adds to the rest.
-    keys = [key for key in whole.changes if key in together or (key == "precision" and key not in search.choices)]
-    if not search.fits(whole) or not keys or len(whole.changes) == 1:  # a single setting has had its race
+def ablate(search: Search, suggested: Changes) -> None:
+    """Time the settings without each suggested one, and drop those that the run is no slower without."""
+    full = search.candidate(suggested | search.best.changes)
+    # The precision too: it won against the baseline, in a race too short to tell what it adds to the rest.
+    keys = [key for key in full.changes if key in suggested or (key == "precision" and key not in search.choices)]
+    if not search.fits(full) or not keys or len(full.changes) == 1:  # a single setting has had its race
         return
-    rivals = {key: search.candidate(whole.without(key)) for key in keys}
-    rivals = {key: rival for key, rival in rivals.items() if search.fits(rival)}
-    if not rivals:
+    without = {key: search.candidate(full.changes_without(key)) for key in keys}
+    without = {key: reduced for key, reduced in without.items() if search.fits(reduced)}
+    if not without:
         return
-    leanest = race(search, list(rivals.values()), whole, defends=False)
-    singles = [_worth({key: whole.changes[key]}, whole, rival) for key, rival in rivals.items() if rival.gain]
-    idle = [key for key, rival in rivals.items() if rival.side.ok and lean_gain(rival, whole) * LEAST_GAIN >= 1]
-    if len(idle) > 1:
+    winner = race(search, list(without.values()), full, ablation=True)
+    worths = [_worth({key: full.changes[key]}, full, reduced) for key, reduced in without.items() if reduced.gain]
+    useless = [key for key, reduced in without.items() if reduced.ok and ablation_gain(reduced, full) * LEAST_GAIN >= 1]
+    if len(useless) > 1:
         with contextlib.suppress(OutOfTime):  # what has been measured so far stands
-            leanest, singles = _take_away_at_once(search, whole, idle, leanest, singles)
-    for key in rivals.keys() & leanest.changes.keys():
-        rivals[key].outcome = f"{overrides({key: whole.changes[key]})} stays"
-    if whole is search.best:
-        earlier = whole.added
-        search.adopt(leanest)
+            winner, worths = _ablate_together(search, full, useless, winner, worths)
+    for key in without.keys() & winner.changes.keys():
+        without[key].outcome = f"{overrides({key: full.changes[key]})} stays"
+    earlier_worths = search.best.added
+    if full is search.best:
+        search.adopt(winner)
     else:
-        earlier = search.best.added
-        search.beaten.discard(leanest)
-        improve_on(search, [leanest])
-    if search.best is leanest:
-        leanest.added = apportioned(earlier, singles, leanest.changes)
+        search.losers.discard(winner)
+        adopt_fastest(search, [winner])
+    if search.best is winner:
+        winner.added = apportioned(earlier_worths, worths, winner.changes)
 
 
-def _take_away_at_once(
-    search: Search, whole: Candidate, idle: list[str], leanest: Candidate, singles: list[Added]
-) -> tuple[Candidate, list[Added]]:
-    """Two settings may each be idle only because the other does the same work. Those that stay then share one gain."""
-    if not search.fits(bare := search.candidate(whole.without(*idle))):
-        return leanest, singles
-    leanest = race(search, [bare], leanest, defends=False)
-    if leanest is bare or not bare.gain:
-        return leanest, singles
-    staying = {key: leanest.changes[key] for key in idle if key in leanest.changes}
-    others = [single for single in singles if not single.settings.keys() & idle]
-    return leanest, [*others, _worth(staying, leanest, bare)]
+def _ablate_together(
+    search: Search, full: TuneCandidate, useless: list[str], winner: TuneCandidate, worths: list[Added]
+) -> tuple[TuneCandidate, list[Added]]:
+    """Two settings may each look useless only because the other does the same work. Then they share one gain."""
+    if not search.fits(minimal := search.candidate(full.changes_without(*useless))):
+        return winner, worths
+    winner = race(search, [minimal], winner, ablation=True)
+    if winner is minimal or not minimal.gain:
+        return winner, worths
+    kept = {key: winner.changes[key] for key in useless if key in winner.changes}
+    others = [worth for worth in worths if not worth.settings.keys() & useless]
+    return winner, [*others, _worth(kept, winner, minimal)]
 
 
-def _worth(settings: Changes, having: Candidate, lacking: Candidate) -> Added:
-    assert lacking.gain
-    return Added(settings=settings, gain=1 / lacking.gain, memory=memory_factor(having, lacking) or None)
+def _worth(settings: Changes, with_them: TuneCandidate, without_them: TuneCandidate) -> Added:
+    assert without_them.gain
+    return Added(settings=settings, gain=1 / without_them.gain, memory=with_them.memory_ratio(without_them) or None)
 
 
 def try_moves(search: Search, moves: list[Changes]) -> None:
-    """Race the best settings against themselves with each of these changes."""
-    best, rivals = search.best, []
+    """Race the best candidate against itself with each of these changes."""
+    best, challengers = search.best, []
     for move in moves:
-        rival = search.candidate(space.moved(best.changes, move, search.choices))
+        moved = search.candidate(space.moved(best.changes, move, search.choices))
         for key, value in move.items():
-            if rival.result.status == "unsupported" and key not in search.choices and (key, value) in space.STAND_INS:
-                rival = search.candidate(best.changes | {key: space.STAND_INS[key, value]})
-        if rival.splits_batch_norm and not best.splits_batch_norm and not move.keys() & search.choices.keys():
-            rival.outcome = "it would change BatchNorm's statistics"
+            if moved.result.status == "unsupported" and key not in search.choices and (key, value) in space.STAND_INS:
+                moved = search.candidate(best.changes | {key: space.STAND_INS[key, value]})
+        if moved.splits_batch_norm and not best.splits_batch_norm and not move.keys() & search.choices.keys():
+            moved.outcome = "it would change BatchNorm's statistics"
         else:
-            rivals.append(rival)
-    improve_on(search, rivals)
+            challengers.append(moved)
+    adopt_fastest(search, challengers)
 
 
-def improve_on(search: Search, candidates: list[Candidate]) -> None:
-    best, rivals = search.best, []
-    for rival in dict.fromkeys(candidates):
-        if rival is best or rival in search.beaten or not search.fits(rival):
+def adopt_fastest(search: Search, candidates: list[TuneCandidate]) -> None:
+    """Race those that work and are new against the best candidate."""
+    best, challengers = search.best, []
+    for candidate in dict.fromkeys(candidates):
+        if candidate is best or candidate in search.losers or not search.fits(candidate):
             continue
-        if rival.result.ran == best.result.ran:
-            rival.outcome = "no effect"
+        if candidate.result.ran == best.result.ran:
+            candidate.outcome = "no effect"
         else:
-            rivals.append(rival)
-    if rivals:
-        search.adopt(race(search, rivals))
+            challengers.append(candidate)
+    if challengers:
+        search.adopt(race(search, challengers))

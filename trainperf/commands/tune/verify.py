@@ -1,147 +1,134 @@
-"""Make sure that the winner trains as well as the baseline: by proof where that can be had, and else by seeds."""
+"""Make sure that the winner trains as well as the baseline.
+
+A *suspect* is a changed setting that can alter the numbers that a step computes. The equivalence check clears most
+suspects. Those that it cannot clear need the quality check, which trains on paired seeds.
+"""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from trainperf.analysis.gate import ARITHMETIC, LEAST_SEEDS, LEAST_STEPS, Check
-from trainperf.analysis.search import apportioned
 from trainperf.analysis.space import SEARCHED
-from trainperf.commands.tune import fitting
-from trainperf.commands.tune.candidates import Candidate, Search
-from trainperf.commands.tune.equivalence import Sameness
-from trainperf.commands.tune.quality import NO_TIME, Gate
+from trainperf.commands.tune.equivalence import EquivalenceGate
+from trainperf.commands.tune.memory import without_settings
+from trainperf.commands.tune.quality import NO_TIME, QualityGate
+from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.errors import OutOfTime
 from trainperf.settings import Arithmetic
 
-_PROVED = "the equivalence check shows the same training, so no seeds are needed"
-# Of the time for vetting. The first is for the equivalence check where seeds may follow; the second for one pair of
-# runs of settings that are proved, which would show harm that begins after the check's few steps.
-_PROOF_SHARE, _ONE_PAIR_SHARE = 0.6, 0.3
-_ONE_PAIR_SECONDS = 8
+# The equivalence check's share of the time, if the quality check is to follow.
+_EQUIVALENCE_SHARE = 0.6
+# Cleared settings still get one pair of runs, which would show harm that begins after the check's few steps.
+_SPOT_CHECK_SHARE, _SPOT_CHECK_SECONDS = 0.3, 8
 
 
-@dataclass
-class Vetting:
-    """Time may run out at any moment, so `search.best` and `quality` always hold an answer."""
+class Verifier:
+    """Time may run out at any moment, so `search.best` and `quality` always hold an answer that belongs together."""
 
-    search: Search
-    gate: Gate
-    say: Callable[[str], None]
-    quality: Check = field(default_factory=lambda: Check(verdict="unchecked", reason="it was stopped before the check"))
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, search: Search, tolerance: float) -> None:
+        self.search = search
+        self.equivalence_gate = EquivalenceGate(search)
+        self.quality_gate = QualityGate(search.session, tolerance, search.baseline.result)
+        self.quality = Check(verdict="unchecked", reason="it was stopped before the check")
+        self._rejections: list[str] = []
 
-    def __post_init__(self) -> None:
-        self.sameness = Sameness(self.search, self.say)
+    @property
+    def notes(self) -> list[str]:
+        return [*self._rejections, *self.equivalence_gate.notes, *self.quality_gate.notes]
 
     def run(self) -> None:
-        search = self.search
-        self.quality = self.unchecked(search.best)
-        left = search.session.seconds_left()
-        # Time is kept for seeds only if they could tell. Or else both checks would be cut off.
-        seed_seconds = 2 * LEAST_SEEDS * LEAST_STEPS * search.best.step_seconds
-        seeds_follow = "precision" in self._suspects(search.best) and seed_seconds < left
-        with search.session.attempt((_PROOF_SHARE if seeds_follow else 1) * left):
-            self.sameness.settle(self.without)
-        winner = search.best
-        self.quality = self.unchecked(winner)
+        search, seconds = self.search, self.search.session.seconds_left()
+        self.choose(search.best)
+        # Time is reserved for the quality check only if it could reach a verdict. Otherwise both would be cut off.
+        quality_seconds = 2 * LEAST_SEEDS * LEAST_STEPS * search.best.step_seconds
+        reserves_time = "precision" in self._suspects(search.best) and quality_seconds < seconds
+        with search.session.attempt(_EQUIVALENCE_SHARE * seconds if reserves_time else seconds):
+            self.equivalence_gate.drop_settings_that_differ()
+        self.choose(winner := search.best)
         with contextlib.suppress(OutOfTime):
-            if self._suspects(winner) and not self._passes(winner):
+            if self._suspects(winner) and not self._keeps_quality(winner):
                 self._fall_back(winner)
 
-    def lacked_time(self) -> bool:
-        is_untried = self.quality.verdict == "unchecked" and self.quality.reason == NO_TIME
-        best = self.search.best
-        return is_untried or (best is not self.search.baseline and not self.sameness.has_checked(best))
-
-    def unchecked(self, candidate: Candidate) -> Check:
+    def choose(self, candidate: TuneCandidate) -> None:
+        """Make it the answer, with what is known of its quality without training it."""
+        self.search.best = candidate
         if candidate is self.search.baseline:
-            return Check(verdict="kept", reason="nothing is changed")
-        if not self._suspects(candidate):
-            return Check(verdict="kept", reason="these settings leave the arithmetic alone")
-        if not self._unproved(candidate):
-            return Check(verdict="kept", reason=_PROVED)
-        return Check(verdict="unchecked", reason=NO_TIME)
+            self.quality = Check(verdict="kept", reason="nothing is changed")
+        elif not self._suspects(candidate):
+            self.quality = Check(verdict="kept", reason="these settings leave the arithmetic alone")
+        elif not self._uncleared(candidate):
+            reason = "the equivalence check shows the same training, so no seeds are needed"
+            self.quality = Check(verdict="kept", reason=reason)
+        else:
+            self.quality = Check(verdict="unchecked", reason=NO_TIME)
 
-    def without(self, winner: Candidate, keys: list[str]) -> Candidate | None:
-        """None if nothing without these keys fits the memory."""
-        search = self.search
-        reduced = search.candidate(search.baseline.changes | winner.without(*keys))
-        if not search.fits(reduced) and reduced.result.status in ("ok", "oom"):
-            reduced = next(iter(fitting.ways_to_fit(search, reduced, keys)), reduced)
-        if reduced is not search.baseline and not reduced.added:
-            kept = [step for step in winner.added if step.settings.items() <= reduced.changes.items()]
-            reduced.added = apportioned(kept, [], reduced.changes)
-        return reduced if search.fits(reduced) else None
+    def ran_out_of_time(self) -> bool:
+        best = self.search.best
+        lacks_quality = self.quality.verdict == "unchecked" and self.quality.reason == NO_TIME
+        return lacks_quality or (best is not self.search.baseline and not self.equivalence_gate.has_checked(best))
 
-    def _suspects(self, candidate: Candidate) -> list[str]:
+    def _suspects(self, candidate: TuneCandidate) -> list[str]:
         baseline = self.search.baseline
         return [key for key in ARITHMETIC if candidate.changes.get(key) != baseline.changes.get(key)]
 
-    def _unproved(self, candidate: Candidate) -> list[str]:
-        """The check must allow another precision too much to prove it. Our own loaders resize each in their own way."""
-        proved = self.sameness.proved(candidate) - {"precision"}
-        if self.search.facts.own_data_module:
-            proved = {key for key in proved if key not in SEARCHED or SEARCHED[key].arithmetic is not Arithmetic.DATA}
-        return [key for key in self._suspects(candidate) if key not in proved]
+    def _uncleared(self, candidate: TuneCandidate) -> list[str]:
+        # Under a lower precision the check's tolerance is too wide to prove anything.
+        cleared = self.equivalence_gate.proved_keys(candidate) - {"precision"}
+        if self.search.facts.own_data_module:  # each of ImageFolderDataModule's loaders resizes in its own way
+            cleared = {key for key in cleared if key not in SEARCHED or SEARCHED[key].arithmetic is not Arithmetic.DATA}
+        return [key for key in self._suspects(candidate) if key not in cleared]
 
-    def _reference(self, candidate: Candidate) -> Candidate:
-        """What is proved equal to the baseline serves in its place: it is faster, and draws the same random numbers."""
-        unproved, baseline = self._unproved(candidate), self.search.baseline
-        proved = self.without(candidate, unproved) if unproved else None
-        # So far the rest has been compared only within that precision's rounding.
-        if proved and "precision" in unproved and self._suspects(proved):
-            with self.search.session.attempt(0.3 * self.search.session.seconds_left()):
-                self.sameness.prove(proved)
-            return baseline if self._unproved(proved) else proved
-        return proved or baseline
+    def _reference_for(self, candidate: TuneCandidate) -> TuneCandidate:
+        """The candidate without its uncleared suspects, if that trains like the baseline, and otherwise the baseline.
 
-    def _passes(self, candidate: Candidate) -> bool:
-        search, gate, left = self.search, self.gate, self.search.session.seconds_left
-        search.best, self.quality = candidate, self.unchecked(candidate)
-        reference, is_proved = self._reference(candidate), not self._unproved(candidate)
-        if is_proved:
-            seconds = min(_ONE_PAIR_SECONDS, _ONE_PAIR_SHARE * left())
-            if gate.plan((reference, candidate), seconds, search.run_steps, seeds=1) > _ONE_PAIR_SHARE * left():
-                return True
+        The former is faster, and draws the same random numbers as the candidate.
+        """
+        search, uncleared = self.search, self._uncleared(candidate)
+        reference = without_settings(search, candidate, uncleared) if uncleared else None
+        # Its settings have so far been compared only within the lower precision's wide tolerance.
+        if reference and "precision" in uncleared and self._suspects(reference):
+            with search.session.attempt(0.3 * search.session.seconds_left()):
+                self.equivalence_gate.check_once(reference)
+            return search.baseline if self._uncleared(reference) else reference
+        return reference or search.baseline
+
+    def _keeps_quality(self, winner: TuneCandidate) -> bool:
+        search, gate, seconds_left = self.search, self.quality_gate, self.search.session.seconds_left
+        reference, uncleared = self._reference_for(winner), self._uncleared(winner)
+        if uncleared:
+            search.say(f"Checking the quality of {', '.join(uncleared)} on paired seeds")
+            gate.choose_length((reference, winner), seconds_left(), search.run_steps)
         else:
-            self.say(f"Checking the quality of {', '.join(self._unproved(candidate))} on paired seeds")
-            gate.plan((reference, candidate), left(), search.run_steps)
-        check = gate.check(reference, candidate, if_alarming=is_proved)
-        if check.rejected or not is_proved:
+            affordable = _SPOT_CHECK_SHARE * seconds_left()
+            seconds = min(_SPOT_CHECK_SECONDS, affordable)
+            if gate.choose_length((reference, winner), seconds, search.run_steps, seeds=1) > affordable:
+                return True
+        check = gate.check(reference, winner, spot_check=not uncleared)
+        if check.rejected or uncleared:
             self.quality = check
-        self.say(f"Quality {self.quality.verdict}: {self.quality.reason}")
+        search.say(f"Quality {self.quality.verdict}: {self.quality.reason}")
         if check.rejected:
-            candidate.outcome = "worse quality" if check.verdict == "worse" else "other quality"
-            self.notes.append(f"{candidate.side.label} was rejected: {check.reason}.")
+            winner.outcome = "worse quality" if check.verdict == "worse" else "it changes the quality"
+            self._rejections.append(f"{winner.label} was rejected: {check.reason}.")
         return not check.rejected
 
-    def _fall_back(self, winner: Candidate) -> None:
-        """To the winner without one suspect, or else without all that could be at fault."""
-        search, suspects = self.search, self._unproved(winner) or self._suspects(winner)
+    def _fall_back(self, winner: TuneCandidate) -> None:
+        """First to the winner without any suspect. Then look for a single suspect whose removal is enough."""
+        search, suspects = self.search, self._uncleared(winner) or self._suspects(winner)
         if search.fits(search.baseline):
-            search.best, self.quality = search.baseline, self.unchecked(search.baseline)
-        if safe := self.without(winner, suspects):
-            self.sameness.prove(safe)
-            if not self._unproved(safe):
-                search.best, self.quality = safe, self.unchecked(safe)
+            self.choose(search.baseline)
+        if safe := without_settings(search, winner, suspects):
+            self.equivalence_gate.check_once(safe)
+            if not self._uncleared(safe):
+                self.choose(safe)
         for key in suspects if len(suspects) > 1 else ():
-            # With other settings, compiling would start afresh.
-            other, answer = self.without(winner, [key, "compile"]), (search.best, self.quality)
-            if not other or other is safe:
+            # Without compiling, which would start from scratch under other settings.
+            reduced = without_settings(search, winner, [key, "compile"])
+            if not reduced or reduced is safe:
                 continue
-            try:
-                self.sameness.prove(other)
-                # Its seeds must speak for it, since a proof spoke for the winner too.
-                if self._passes_on_seeds(other):
-                    answer = search.best, self.quality
-                    return
-            finally:
-                search.best, self.quality = answer
-
-    def _passes_on_seeds(self, candidate: Candidate) -> bool:
-        search = self.search
-        check = self.gate.check(search.baseline, candidate)
-        self.say(f"Quality of {candidate.side.label} {check.verdict}: {check.reason}")
-        search.best, self.quality = candidate, check
-        return not check.rejected and check.verdict != "unchecked"
+            self.equivalence_gate.check_once(reduced)
+            # The winner passed the equivalence check and still lost quality, so only paired seeds can clear this one.
+            check = self.quality_gate.check(search.baseline, reduced)
+            search.say(f"Quality of {reduced.label} {check.verdict}: {check.reason}")
+            if not check.rejected and check.verdict != "unchecked":
+                search.best, self.quality = reduced, check
+                return

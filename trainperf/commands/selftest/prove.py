@@ -1,4 +1,4 @@
-"""Prove settings by their cases. Nothing here is timed, so trials run side by side where there is room."""
+"""Run the cases of cases.py and judge them. Nothing here is timed, so trials run in parallel where there is room."""
 
 import tempfile
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from trainperf.commands.selftest.checks import (
     FAILED,
     PASSED,
     SKIPPED,
+    CheckTrialError,
     Devices,
-    TrialFailed,
     Verdict,
     project_trial,
     seen_in,
@@ -26,12 +26,12 @@ _GPU_TOLERANCE = 1e-4
 
 
 def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterator[Verdict]:
-    """In the order in which they end."""
+    """Yields each verdict as its trial ends."""
     waiting = list(cases)
     running: dict[Job, Case] = {}
     while waiting or running:
-        if waiting and (lack := _lack(waiting[0], devices)):
-            yield Verdict(waiting.pop(0).name, SKIPPED, lack)
+        if waiting and (reason := _why_skipped(waiting[0], devices)):
+            yield Verdict(waiting.pop(0).name, SKIPPED, reason)
         elif waiting and _has_room(waiting[0], list(running.values()), devices):
             case = waiting.pop(0)
             settings = {"accelerator": devices.accelerator} | case.settings
@@ -45,25 +45,24 @@ def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterat
             if result := _outcome(session, job, seconds):
                 case = running.pop(job)
                 seen = seen_in(result) if result.status == "ok" else None
-                yield Verdict(
-                    case.name, *_judge(case, result, seen, devices), round(seconds, 1), result.traceback, seen
-                )
+                status, detail = _judge(case, result, seen, devices)
+                yield Verdict(case.name, status, detail, round(seconds, 1), result.traceback, seen)
 
 
 def _ranks(case: Case) -> int:
     return case.settings.get("devices", 1)
 
 
-def _lack(case: Case, devices: Devices) -> str | None:
+def _why_skipped(case: Case, devices: Devices) -> str | None:
     if devices.accelerator != "cuda":
         return "It needs an NVIDIA GPU." if case.needs_gpu else None
-    return f"It needs {_ranks(case)} GPUs." if _ranks(case) > devices.count else None
+    return f"It needs {_ranks(case)} GPUs." if _ranks(case) > devices.gpus else None
 
 
 def _has_room(case: Case, running: list[Case], devices: Devices) -> bool:
-    """Two groups of ranks on the same GPUs could wait for each other."""
-    has_groups = _ranks(case) > 1 and any(_ranks(other) > 1 for other in running)
-    return len(running) < devices.at_once and not has_groups
+    """Only one distributed trial runs at a time, since two on the same GPUs could deadlock."""
+    would_clash = _ranks(case) > 1 and any(_ranks(other) > 1 for other in running)
+    return len(running) < devices.parallel_trials and not would_clash
 
 
 def _outcome(session: Session, job: Job, seconds: float) -> Result | None:
@@ -80,8 +79,9 @@ def _judge(case: Case, result: Result, seen: Seen | None, devices: Devices) -> t
     if case.optional and result.status == "unsupported":
         return SKIPPED, result.reason or ""
     if seen is None:
-        return FAILED, str(TrialFailed(result))
-    for key, reason in result.no_effect.items():
+        return FAILED, str(CheckTrialError(result))
+    if result.no_effect:
+        key, reason = next(iter(result.no_effect.items()))
         return SKIPPED if case.optional else FAILED, f"{key} had no effect: {reason}."
     tolerance = max(case.tolerance, _GPU_TOLERANCE if devices.accelerator == "cuda" else 0)
     if not case.took_effect(seen, result):
