@@ -95,6 +95,16 @@ def test_a_candidate_that_dies_later_is_reported_and_one_round_gives_no_interval
     assert "Round 1 was run again, since b failed" in found.notes[0]
 
 
+def test_only_candidates_with_the_same_workload_get_a_speedup(session):
+    trials = trial("mlp", budget=1), trial("mlp", args={"width": 32}), trial("mlp", {"batch_size": 4})
+    candidates = [Candidate(each, str(number)) for number, each in enumerate(trials)]
+    _, wider, smaller_batch = bench_candidates(session, candidates, time.monotonic()).rows
+    assert wider.other_workload and wider.speedup is None and wider.samples_per_s > 0
+    logged = [session.tracker.client.get_run(row.run_ids[0]).data.metrics for row in (wider, smaller_batch)]
+    assert "bench/speedup" not in logged[0]
+    assert logged[1]["bench/speedup"] == pytest.approx(smaller_batch.speedup, rel=1e-4)
+
+
 def test_inference_from_a_checkpoint_with_int8(session):
     target, args = "trainperf.recipes.vit:build", {"width": 48, "depth": 1}
     trained = session.run(trial(target, args=args, max_epochs=3), "train")

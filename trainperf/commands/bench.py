@@ -2,12 +2,13 @@
 
 import math
 import statistics
+from collections.abc import Mapping
 from dataclasses import replace
 
 from trainperf._utils import pauses
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison, Row
-from trainperf.analysis.contrast import can_differ, differences, overrides_from, remarks
+from trainperf.analysis.contrast import can_differ, differences, is_other_bench_workload, overrides_from, remarks
 from trainperf.errors import OutOfTime
 from trainperf.records import metrics
 from trainperf.supervisor.candidate import Candidate, dry_run
@@ -46,9 +47,14 @@ def bench_candidates(
                     candidate.interrupt(stop)
     comparisons = max(1, sum(candidate.ok for candidate in candidates) - 1)
     for candidate, spool in zip(candidates, spools, strict=True):
-        candidate.result.metrics |= _metrics(candidate, baseline, comparisons)
+        candidate.result.metrics |= _timing_metrics(candidate)
         candidate.result = session.close_trial(spool, candidate.trial, candidate.result)
     rows = [_row(candidate, baseline, comparisons) for candidate in candidates]
+    for candidate, row in zip(candidates[1:], rows[1:], strict=True):
+        if row.speedup:
+            names = metrics.SPEEDUP, metrics.SPEEDUP_LOW, metrics.SPEEDUP_HIGH
+            figures = zip(names, (row.speedup, row.speedup_low, row.speedup_high), strict=True)
+            session.add_metrics(candidate.result, rounded_metrics(dict(figures)))
     return Comparison.against(baseline.result, kind="bench", rows=rows, notes=notes)
 
 
@@ -131,17 +137,18 @@ def _extra_faults(candidate: Candidate, baseline: Candidate) -> list[float]:
     return [faults - reference for faults, reference in zip(candidate.faults, baseline.faults, strict=False)]
 
 
-def _metrics(candidate: Candidate, baseline: Candidate, comparisons: int) -> dict[str, float]:
+def rounded_metrics(figures: Mapping[str, float | None]) -> dict[str, float]:
+    """Those that were measured, to five digits, since MLflow's tables show every digit."""
+    return {name: float(f"{value:.5g}") for name, value in figures.items() if value is not None}
+
+
+def _timing_metrics(candidate: Candidate) -> dict[str, float]:
     if not candidate.ok or not candidate.rates:
         return {}
     figures = {metrics.SAMPLES_PER_S: statistics.geometric_mean(candidate.rates), metrics.ROUNDS: len(candidate.rates)}
-    if candidate is not baseline and baseline.ok:
-        names = metrics.SPEEDUP, metrics.SPEEDUP_LOW, metrics.SPEEDUP_HIGH
-        speedup = _speedup(candidate, baseline, comparisons)
-        figures |= {name: value for name, value in zip(names, speedup, strict=True) if value}
     if candidate.latencies:
         figures |= {metrics.latency_ms(p): 1000 * stats.percentile(candidate.latencies, p / 100) for p in (50, 95, 99)}
-    return {key: float(f"{value:.5g}") for key, value in figures.items()}
+    return rounded_metrics(figures)
 
 
 def _row(candidate: Candidate, baseline: Candidate, comparisons: int) -> Row:
@@ -158,6 +165,7 @@ def _row(candidate: Candidate, baseline: Candidate, comparisons: int) -> Row:
         latency_p95_ms=figures.get(metrics.latency_ms(95)),
         latency_p99_ms=figures.get(metrics.latency_ms(99)),
         comparable=not mismatches,
+        other_workload=is_other_bench_workload(baseline.result, result),
         overrides=overrides_from(baseline.result, result),
         notes=[*filter(None, [result.reason, result.traceback]), *mismatches, *remarks(result)],
         run_ids=[result.run_id] if result.run_id else [],

@@ -14,7 +14,7 @@ from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_
 from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
 from trainperf.analysis.overhead import costly_chores
 from trainperf.analysis.space import Facts
-from trainperf.commands.bench import run_rounds
+from trainperf.commands.bench import rounded_metrics, run_rounds
 from trainperf.commands.survey import run_survey, survey_failed_note
 from trainperf.errors import ConfigError, TrainperfError
 from trainperf.records import metrics
@@ -24,7 +24,6 @@ from trainperf.records.trial import EVIDENCE_FILE, OUTCOME_FILE, TRACE_FILE, Tri
 from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.candidate import Candidate, dry_run, launched
 from trainperf.supervisor.session import Session
-from trainperf.tracking.secrets import hide
 
 _DEFAULT_BUDGET = 50
 # Under the default budget, a project that is slow to start still gets this long after its first steps.
@@ -111,11 +110,11 @@ class _Diagnoser:
                 if not has_reported():
                     raise
                 session.stopped = True
-        baseline.set_first_result(outcome or job.outcome())
+        baseline.set_first_result(outcome or session.outcome(job, trial))
 
     def diagnose(self) -> Diagnosis:
-        result, secrets = self.baseline.result, self.session.secrets(self.baseline.trial)
-        evidence = Evidence.from_json(hide(read_json(self.folder / EVIDENCE_FILE), secrets))
+        result = self.baseline.result
+        evidence = Evidence.from_json(read_json(self.folder / EVIDENCE_FILE))
         phases, bottleneck = phases_and_bottleneck(evidence, result)
         result.metrics |= step_metrics(evidence, phases, result.ran.ranks)
         step_ms = sum(phases.values())
@@ -143,7 +142,7 @@ class _Diagnoser:
             applied=result.applied,
             evidence=evidence.to_json(),
             trace=str(self.folder / TRACE_FILE),
-            notes=hide([*result.notes, *self.notes], secrets),
+            notes=[*result.notes, *self.notes],
             stopped=self.session.stopped,
         )
         if run:
@@ -199,7 +198,7 @@ class _Diagnoser:
         for idea, candidate in zip(timed, candidates, strict=True):
             gains = candidate.speedups_over(baseline)
             if not candidate.ok:
-                not_helping[candidate.label] = hide(candidate.result.reason, self.session.secrets(trial)) or "it failed"
+                not_helping[candidate.label] = candidate.result.reason or "it failed"
             elif not gains:
                 advised.append((idea, None))
             elif (gain := statistics.geometric_mean(gains)) >= _MIN_GAIN and min(gains) >= _MIN_GAIN_IN_EVERY_ROUND:
@@ -223,7 +222,7 @@ def _add_whole_run(diagnosis: Diagnosis, run: WholeRun) -> None:
     if run.counts.is_known:
         diagnosis.run_seconds, diagnosis.run_parts = run.seconds, run.parts()
         parts = run.parts() | {"total": run.seconds}
-        diagnosis.metrics |= {metrics.run_seconds(part): float(f"{seconds:.4g}") for part, seconds in parts.items()}
+        diagnosis.metrics |= rounded_metrics({metrics.run_seconds(part): seconds for part, seconds in parts.items()})
     if run.unmeasured_loggers:
         text = f"{', '.join(run.unmeasured_loggers)} is switched off in a trial, so its time is not counted."
         diagnosis.notes.append(Note(text, NoteKind.NOT_MEASURED))

@@ -112,7 +112,7 @@ class _Launch:
 
     def record_failure(self) -> None:
         if self.job.ended:
-            self.candidate.fail(self.job.outcome())
+            self.candidate.fail(self.session.outcome(self.job, self.candidate.trial))
         else:
             reason = f"A round was still running after timeout={self.candidate.trial.options.timeout:g} s."
             self.candidate.fail(Result(status="timeout", reason=reason))

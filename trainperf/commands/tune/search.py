@@ -9,6 +9,7 @@ from trainperf._utils import pauses
 from trainperf.analysis import space
 from trainperf.analysis.search import Added, Cost, with_step
 from trainperf.analysis.space import Changes, Facts
+from trainperf.commands.bench import rounded_metrics
 from trainperf.commands.survey import run_survey, survey_failed_note
 from trainperf.records import metrics
 from trainperf.records.notes import NoteKind, has_note
@@ -214,7 +215,7 @@ class Search:
         for candidate in self.tried:
             if spool := candidate.spool:
                 timed = {metrics.SAMPLES_PER_S: candidate.rate, metrics.TUNE_GAIN: candidate.gain}
-                candidate.result.metrics |= {key: float(f"{value:.5g}") for key, value in timed.items() if value}
+                candidate.result.metrics |= rounded_metrics(timed)
                 candidate.spool = None
                 candidate.result = self.session.close_trial(spool, candidate.trial, candidate.result)
                 closed.append(candidate)
