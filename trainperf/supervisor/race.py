@@ -41,9 +41,9 @@ class TimedProcess:
     folder: Path
     signal: Callable[[int], None]
     is_alive: Callable[[], bool]
-    turn: float = 0.0  # if it waits a little: seconds of a turn so long that the gain is negligible
     settle: int = 0  # if it waits a lot: the steps at the start of each turn that are not timed
     stride: int = 1  # its loader workers deliver in bursts of this many steps
+    turn: float = 0.0  # if it waits a little: seconds of a turn so long that the gain is negligible
     queues: bool = False  # it queues work on a GPU, which must finish within its turn
     turns: list[tuple[float, float]] = field(default_factory=list)  # the start and end of each
     steps_done: int = 0  # in its turns
