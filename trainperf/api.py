@@ -11,7 +11,7 @@ from trainperf._utils.files import replacing, write_atomically, write_json
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.diagnose import Diagnosis
 from trainperf.analysis.tuning import Tuning
-from trainperf.commands.bench import bench_sides
+from trainperf.commands.bench import bench_candidates
 from trainperf.commands.compare import compare_sources, tracker_for
 from trainperf.commands.diagnose import diagnose_trial
 from trainperf.commands.tune.tuner import check_request, tune_trial
@@ -24,8 +24,8 @@ from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import Settings, parse_setting
 from trainperf.supervisor import cluster
+from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.pickling import recipe_for
-from trainperf.supervisor.rounds import Side
 from trainperf.supervisor.session import Session
 from trainperf.tracking import store
 from trainperf.tracking.trial_folder import RUNS_FOLDER, new_folder
@@ -148,7 +148,7 @@ def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> 
 def bench_trials(trials: list[Trial], names: list[str]) -> tuple[Comparison, bool]:
     """Also returns whether it was stopped early."""
     with _open_session(trials) as (session, started):
-        comparison = bench_sides(session, list(map(Side, trials, names)), started)
+        comparison = bench_candidates(session, list(map(Candidate, trials, names)), started)
         publish_report(session, comparison, session.results)
         return comparison, session.stopped
 

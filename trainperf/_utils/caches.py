@@ -23,7 +23,7 @@ _OTHER_CACHES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     what: str
     bytes: int
@@ -35,7 +35,7 @@ def describe(cache: Path, source: str | bytes) -> None:
     write_json(cache.with_suffix(".json"), {"version": _DESCRIPTION_VERSION, "source": os.fsdecode(source)})
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     home = cache_home()
     named = {home / name: what for name, what in _OTHER_CACHES.items()}
     for path in (home / SAMPLES).glob("*.disk"):
@@ -47,11 +47,11 @@ def entries() -> list[Entry]:
         with contextlib.suppress(FileNotFoundError):  # there is none, or a run has just replaced it
             stats = [file.lstat() for file in (path.rglob("*") if path.is_dir() else [path]) if not file.is_dir()]
             if stats:
-                found.append(Entry(path, what, sum(s.st_size for s in stats), max(s.st_mtime for s in stats)))
+                found.append(CacheEntry(path, what, sum(s.st_size for s in stats), max(s.st_mtime for s in stats)))
     return sorted(found, key=lambda entry: -entry.bytes)
 
 
-def remove(entry: Entry) -> bool:
+def remove(entry: CacheEntry) -> bool:
     """Returns False for a cache that is being filled. A run that has one open can still read it to the end."""
     path = entry.path
     with writing(path):

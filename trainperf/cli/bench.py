@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from trainperf.api import bench_trials
 from trainperf.cli.compare import show_comparison
-from trainperf.config.compose import Composer, Job
+from trainperf.config.compose import Composer, HydraJob
 from trainperf.settings import Settings
 
 # A single configuration is timed against the defaults. Those keep these keys, which say what is trained and where.
 _BASELINE_KEYS = ("batch_size", "accelerator", "devices", "num_nodes")
 
 
-def main(arguments: argparse.Namespace, composer: Composer, jobs: list[Job]) -> int:
+def main(arguments: argparse.Namespace, composer: Composer, jobs: list[HydraJob]) -> int:
     trials, names = [job.trial for job in jobs], [job.label for job in jobs]
     given = trials[0].settings.given()
     if len(trials) == 1 and given.keys() - _BASELINE_KEYS:

@@ -27,6 +27,3 @@ def main(arguments: argparse.Namespace) -> int:
 def _size(count: int) -> str:
     unit, factor = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
     return f"{count / factor:.1f} {unit}"
-
-
-cache = main

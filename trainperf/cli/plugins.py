@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from trainperf._utils.files import read_json, write_json
 from trainperf.config import resolve, schema, unused_keys
-from trainperf.config.compose import Composer, Job
+from trainperf.config.compose import Composer, HydraJob
 from trainperf.config.overrides import varied
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 from trainperf.records import metrics
@@ -124,7 +124,7 @@ class _Task:
     fixed_keys: set[str]
     resolver_cache: dict[str, Any]
     objective: Objective | None
-    run: Callable[[Job], Result]
+    run: Callable[[HydraJob], Result]
 
     def __call__(self, config: DictConfig) -> Any:
         os.chdir(self.cwd)
@@ -133,13 +133,13 @@ class _Task:
         origins = resolve.Origins(resolve.to_plain(hydra.runtime.choices))
         unused_keys.check_keys(resolve.unresolved_job(config), origins, self.command)
         trial = schema.to_trial(resolve.resolved_job(config, origins, self.resolver_cache), origins, self.command)
-        job = Job(trial, varied(texts, self.fixed_keys))
+        job = HydraJob(trial, varied(texts, self.fixed_keys))
         result = self.run(job)
         write_json(self.folder / f"{hydra.job.num}.json", {"varied": hide(job.varied), "result": result.to_json()})
         return self.objective.value(result) if self.objective else None
 
 
-def _run_in_launched_job(job: Job) -> Result:
+def _run_in_launched_job(job: HydraJob) -> Result:
     with Session.like(job.trial, first_node=job.is_first_node) as session:
         return session.run(job.trial, job.label)
 
@@ -150,7 +150,7 @@ def sweep_with_plugins(
     """However it ends, `session.results` has the results, and `swept` has each one's swept overrides."""
     stderr = sys.stderr
 
-    def run_here(job: Job) -> Result:
+    def run_here(job: HydraJob) -> Result:
         swept.append(hide(job.varied))
         display.trial_done(one_line(result := session.run(job.trial, job.label)))
         return result

@@ -4,23 +4,23 @@ import argparse
 import os
 from pathlib import Path
 
-from trainperf._utils.files import write_json
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.scaling import scaling_efficiency
 from trainperf.api import publish_report
 from trainperf.cli.plugins import Objective, sweep_with_plugins
-from trainperf.config.compose import Composer, Job
+from trainperf.config.compose import Composer, HydraJob
 from trainperf.errors import ConfigError
 from trainperf.records import metrics
-from trainperf.records.trial import SCHEMA, Result
+from trainperf.records.trial import Result
 from trainperf.report.html import REPORT_FILE
 from trainperf.report.sweep import one_line, print_sweep
 from trainperf.report.terminal import Display, console
 from trainperf.supervisor.session import Session
+from trainperf.tracking.history import write_results
 from trainperf.tracking.secrets import hide
 
 
-def main(arguments: argparse.Namespace, composer: Composer, jobs: list[Job]) -> int:
+def main(arguments: argparse.Namespace, composer: Composer, jobs: list[HydraJob]) -> int:
     first = jobs[0]
     if any(job.trial.options.tracking_uri != first.trial.options.tracking_uri for job in jobs):
         raise ConfigError("tracking_uri cannot be swept: a sweep is compared in one store.")
@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace, composer: Composer, jobs: list[Job]) -> 
     finally:
         try:
             if arguments.json and (results or stopped):
-                write_json(Path(arguments.json), {"schema": SCHEMA, "trials": [result.to_json() for result in results]})
+                write_results(Path(arguments.json), results)
         finally:
             if results:
                 print_sweep(console(), results, swept)

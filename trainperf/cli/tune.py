@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainperf._utils.files import write_json
 from trainperf.api import tune_one
-from trainperf.config.compose import Composer, Job
+from trainperf.config.compose import Composer, HydraJob
 from trainperf.errors import ConfigError
 from trainperf.records.trial import Trial
 from trainperf.report.terminal import console
@@ -17,7 +17,7 @@ from trainperf.tracking.secrets import hide, hide_command, secrets_in
 _ONLY_FOR_TUNE = (*DEFAULTS, "budget", "objective", "tolerance")
 
 
-def main(arguments: argparse.Namespace, composer: Composer, jobs: list[Job]) -> int:
+def main(arguments: argparse.Namespace, composer: Composer, jobs: list[HydraJob]) -> int:
     trial = jobs[0].trial
     for key in jobs[0].varied.keys() - DEFAULTS.keys():
         raise ConfigError(f"tune takes one value for {key}. Commas list the values to search for a speed setting.")

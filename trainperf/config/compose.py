@@ -34,7 +34,7 @@ from trainperf.tracking.secrets import hide
 
 
 @dataclass
-class Job:
+class HydraJob:
     """One trial of a sweep, with the overrides that tell it from the others."""
 
     trial: Trial
@@ -147,7 +147,7 @@ class Composer:
             origins.places.pop(key, None)
         return origins
 
-    def sweep(self, words: list[str], multirun: bool) -> list[Job]:
+    def sweep(self, words: list[str], multirun: bool) -> list[HydraJob]:
         """Every trial, checked. With a sweeper plugin, which chooses its trials as it goes, only the first."""
         self.overrides = overrides = self.parse(words)
         self.hydra_config = self.compose(list(map(grammar.first_of, overrides)), RunMode.MULTIRUN).hydra
@@ -173,7 +173,7 @@ class Composer:
             return self._jobs([list(map(grammar.first_of, overrides))], multirun)
         return self._jobs(grammar.grid(overrides), multirun)
 
-    def _jobs(self, combinations: list[list[str]], multirun: bool) -> list[Job]:
+    def _jobs(self, combinations: list[list[str]], multirun: bool) -> list[HydraJob]:
         # Composing takes a tenth of a second, so it is done once for all trials that differ only in plain values.
         plain = {text: self._plain_value(text) for text in {text for texts in combinations for text in texts}}
         composed: dict[tuple[str, ...], tuple[dict[str, Any], Origins]] = {}
@@ -186,7 +186,9 @@ class Composer:
                 content, origins, interpolates = self._compose_job(texts, number, multirun)
                 if not interpolates:
                     composed[rest] = content, origins
-            jobs.append(Job(schema.to_trial(content, origins, self.command), grammar.varied(texts, self.fixed_keys)))
+            jobs.append(
+                HydraJob(schema.to_trial(content, origins, self.command), grammar.varied(texts, self.fixed_keys))
+            )
             key = schema.OPTIMIZED_METRIC
             self.optimized_metrics = parse_key(key, content[key], schema.TOP_LEVEL)
         return jobs

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from trainperf.config import schema
-from trainperf.config.compose import Composer, Job
+from trainperf.config.compose import Composer, HydraJob
 from trainperf.records.trial import Options
 
 _READ_BY = {
@@ -19,7 +19,7 @@ _READ_BY = {
 _HYDRA_KEYS_IN_USE = re.compile(r"hydra[./](mode|searchpath|sweeper|job\.(name|env_set|env_copy|config))\b")
 
 
-def keys_without_effect(command: str, composer: Composer, jobs: list[Job]) -> Iterator[str]:
+def keys_without_effect(command: str, composer: Composer, jobs: list[HydraJob]) -> Iterator[str]:
     first, defaults, user_keys = jobs[0].trial, Options(), composer.user_keys
     for key, commands in _READ_BY.items():
         if command not in commands and getattr(first.options, key) != getattr(defaults, key):
