@@ -1,6 +1,5 @@
 """What `bench` and `compare` both return, and the conclusion that is drawn from it."""
 
-import dataclasses
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 from trainperf.analysis import stats
 from trainperf.analysis.contrast import shown_workload
 from trainperf.analysis.goals import ASK_FOR_GOAL, named_with_direction
-from trainperf.records.project_output import without_project_output
-from trainperf.records.trial import SCHEMA, Result
+from trainperf.records.project_output import Report
+from trainperf.records.trial import Result
 
 # The loss of quality, as a share of the baseline's, that a recommendation may cost.
 QUALITY_TOLERANCE = 0.01
@@ -65,7 +64,7 @@ class Row:
 
 
 @dataclass(kw_only=True)
-class Comparison:
+class Comparison(Report):
     """`rows` begins with the baseline. `overrides` is empty when the advice is to keep it."""
 
     kind: str
@@ -91,9 +90,6 @@ class Comparison:
         comparison._mark_pareto()
         comparison._recommend()
         return comparison
-
-    def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(without_project_output(self))}
 
     def quality_loss(self, row: Row, baseline: Row) -> float:
         """As a share of the baseline's quality; negative for a gain. Without a goal, any change may be a loss."""

@@ -1,6 +1,5 @@
 """What limits a training run, from the evidence that a worker gathered."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +7,8 @@ from trainperf.analysis.findings import Finding
 from trainperf.analysis.space import Facts
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
-from trainperf.records.project_output import without_project_output
-from trainperf.records.trial import SCHEMA, Result
+from trainperf.records.project_output import Report
+from trainperf.records.trial import Result
 
 # A step whose kernels take less than this share of it is waiting on Python.
 _KERNEL_SHARE = 0.35
@@ -18,7 +17,7 @@ _COMMUNICATION_SHARE = 1 / 3
 
 
 @dataclass(kw_only=True)
-class Diagnosis:
+class Diagnosis(Report):
     """`bottleneck` is input, compute, optimizer, communication or overhead. `findings` come best first."""
 
     bottleneck: str
@@ -43,9 +42,6 @@ class Diagnosis:
     workload: dict[str, str] = field(default_factory=dict)
     hardware: str = ""
     versions: dict[str, str] = field(default_factory=dict)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(without_project_output(self))}
 
 
 def phases_and_bottleneck(evidence: Evidence, result: Result) -> tuple[dict[str, float], str]:

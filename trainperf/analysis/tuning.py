@@ -1,14 +1,11 @@
 """What `tune` returns."""
 
-import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
 
 from trainperf.analysis.gate import Check
 from trainperf.analysis.search import Added
 from trainperf.records.equivalence import Equivalence
-from trainperf.records.project_output import without_project_output
-from trainperf.records.trial import SCHEMA
+from trainperf.records.project_output import Report
 from trainperf.settings import Settings
 
 
@@ -27,7 +24,7 @@ class Tried:
 
 
 @dataclass(kw_only=True)
-class Tuning:
+class Tuning(Report):
     """`quality` is kept, worse, inconclusive or unchecked. Without `overrides`, keep the baseline."""
 
     settings: Settings
@@ -75,6 +72,3 @@ class Tuning:
     hardware: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     report: str | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **dataclasses.asdict(without_project_output(self))}

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainperf._utils import pauses
-from trainperf._utils.files import read_json
 from trainperf.analysis.contrast import shown_workload
 from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_bottleneck, step_metrics
 from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
@@ -20,7 +19,7 @@ from trainperf.errors import ConfigError, TrainperfError
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
 from trainperf.records.notes import Note, NoteKind
-from trainperf.records.trial import EVIDENCE_FILE, OUTCOME_FILE, TRACE_FILE, Trial, labels, overrides
+from trainperf.records.trial import OUTCOME_FILE, TRACE_FILE, Trial, labels, overrides
 from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.candidate import Candidate, dry_run, launched
 from trainperf.supervisor.session import Session
@@ -65,7 +64,7 @@ def quick_diagnosis(session: Session, trial: Trial, seconds: float) -> Facts | N
         dry_run(session, baseline, folder, "glance", seconds)
     if not baseline.ok:
         return None
-    return facts_for_tuning(Evidence.from_json(read_json(folder / EVIDENCE_FILE)), baseline.result)
+    return facts_for_tuning(Evidence.load(folder), baseline.result)
 
 
 @contextlib.contextmanager
@@ -114,7 +113,7 @@ class _Diagnoser:
 
     def diagnose(self) -> Diagnosis:
         result = self.baseline.result
-        evidence = Evidence.from_json(read_json(self.folder / EVIDENCE_FILE))
+        evidence = Evidence.load(self.folder)
         phases, bottleneck = phases_and_bottleneck(evidence, result)
         result.metrics |= step_metrics(evidence, phases, result.ran.ranks)
         step_ms = sum(phases.values())

@@ -1,4 +1,4 @@
-"""One scale for the accuracies of runs that are set against each other."""
+"""Put the accuracies of runs that are compared on one scale, from 0 to 1."""
 
 import shlex
 
@@ -7,9 +7,9 @@ from trainperf.records.trial import Result, program_of
 
 
 def on_one_scale(results: list[Result]) -> list[Result]:
-    """Rescale, in place, the runs whose percentage never passed 1 and so looked like a share. Returns those.
+    """Rescale, in place, the runs that log percent but never passed 1%, and return them.
 
-    Such a run shows itself by another of the same code, whose accuracy did pass 1.
+    Alone, such a run looks as if it logged a fraction. Another run of the same code, which passed 1, shows the unit.
     """
     in_percent = [result for result in results if result.logs_percent]
     rescaled = []

@@ -1,4 +1,4 @@
-"""What the settings really did."""
+"""The values that the settings really had in a run, and why some had no effect."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -42,7 +42,7 @@ class Applied(Settings):
 
 
 def parse_applied(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """MLflow returns each value as text. One that no setting offers stays as it is."""
+    """Parse the values, which MLflow returns as text. One that the setting does not accept stays as it is."""
     parsed = dict(stored)
     for key in stored.keys() & PARSERS.keys():
         with contextlib.suppress(ValueError):
@@ -52,7 +52,7 @@ def parse_applied(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class Ledger:
-    """Filled in as a run goes on. `announce` is told each new note."""
+    """Records what is applied as a run goes on. `announce` is called with each new note."""
 
     asked: Settings
     announce: Callable[[Note], object] | None = None
@@ -72,12 +72,12 @@ class Ledger:
         self.no_effect[key] = reason
 
     def resume(self, key: str) -> None:
-        """A setting that was skipped has found something to change after all."""
+        """Undo `skip`: the setting has had an effect after all."""
         self.record(**{key: getattr(self.asked, key)})
         self.no_effect.pop(key, None)
 
     def note_override(self, key: str, own: Any) -> None:
-        """Say so if the key was given, and what runs is not the project's own choice."""
+        """Add a note if the setting was given, and replaces `own`, the project's choice."""
         if key in self.asked.given() and getattr(self.applied, key) != own:
             self.note_overriding(key, own)
 

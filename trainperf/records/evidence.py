@@ -1,12 +1,15 @@
 """What a worker measures for `diagnose`. The supervisor draws the conclusions."""
 
-import dataclasses
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from trainperf._utils.files import read_json
 from trainperf.errors import TrainperfError
+from trainperf.records.serialization import Record
+from trainperf.records.trial import EVIDENCE_FILE
 
-# The name, among the costs of modules, for the work of none.
+# In the list of modules' costs, the name for work that belongs to no module.
 OUTSIDE_THE_MODEL = "(optimizer and gradient accumulation)"
 
 
@@ -44,10 +47,6 @@ class LayerLayout:
     convolution: bool
     bytes: int
 
-    def to_json(self) -> dict[str, Any]:
-        row = dataclasses.asdict(self)
-        return {"in": row.pop("takes"), "out": row.pop("returns"), **row}
-
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "LayerLayout":
         row = dict(content)
@@ -56,7 +55,7 @@ class LayerLayout:
 
 @dataclass(kw_only=True)
 class InputStep:
-    """An operation of the data set: its time for one sample as it is written, and whether it can be fused."""
+    """An operation of the dataset: its time for one sample as it is written, and whether it can be fused."""
 
     name: str
     ms: float
@@ -65,7 +64,7 @@ class InputStep:
 
 @dataclass(kw_only=True)
 class InputPipeline:
-    """The work of a user's training data set."""
+    """What the user's training dataset does to load a sample."""
 
     steps: list[InputStep] = field(default_factory=list)
     why_not_fused: str | None = None
@@ -75,7 +74,7 @@ class InputPipeline:
 
 
 @dataclass(kw_only=True)
-class Evidence:
+class Evidence(Record):
     """Times are milliseconds for one optimizer step, and growth is bytes a step."""
 
     # From timing the run as it is.
@@ -85,10 +84,10 @@ class Evidence:
     replayed_ms: float = 0.0  # on one batch, again and again
     unsynced_ms: float | None = None  # the same with gradient sync off, on several ranks
     loader_ms: float = 0.0  # the loader alone
-    loader_cpu: float = 0.0  # the share of that in which a loading process computes
-    own_data_module: bool = False  # trainperf's
-    decodes_files: bool = False  # in trainperf's data module
-    padding_share: float | None = None  # of the tokens, that `trim_padding` would cut; None without a mask
+    loader_cpu: float = 0.0  # the share of that time in which a loading process uses the CPU
+    own_data_module: bool = False  # the data comes from one of trainperf's DataModules
+    decodes_files: bool = False  # and that DataModule decodes image files
+    padding_share: float | None = None  # the tokens that `trim_padding` would cut; None without a mask
     has_convolutions: bool = True
     pipeline: InputPipeline | None = None  # None where it was not measured
     page_faults: float = 0.0
@@ -106,7 +105,7 @@ class Evidence:
     modules: list[Cost] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     operator_ms: float = 0.0
-    kernel_ms: float | None = None  # of that, in calls that are more than dispatch; None without a profile
+    kernel_ms: float | None = None  # the part of it that is not dispatch overhead; None without a profile
     backends: list[str] = field(default_factory=list)
     syncs: dict[str, int] = field(default_factory=dict)  # the lines that read a value back, and how often
     misaligned: list[dict[str, Any]] = field(default_factory=list)
@@ -140,20 +139,8 @@ class Evidence:
     def fill_seconds(self) -> float:
         return self.pipeline.fill_seconds if self.pipeline else 0.0
 
-    def to_json(self) -> dict[str, Any]:
-        layouts = {key: [row.to_json() for row in getattr(self, key)] for key in _LAYOUT_KEYS}
-        return dataclasses.asdict(self) | layouts
-
     @classmethod
-    def from_json(cls, content: dict[str, Any] | None) -> "Evidence":
-        if content is None:
+    def load(cls, folder: Path) -> "Evidence":
+        if (content := read_json(folder / EVIDENCE_FILE)) is None:
             raise TrainperfError("The trial left no evidence to diagnose. Check that its disk has room.")
-        rows: dict[str, Any] = {key: [Cost(**row) for row in content[key]] for key in ("operators", "modules")}
-        rows |= {key: [LayerLayout.from_json(row) for row in content[key]] for key in _LAYOUT_KEYS}
-        rows["copies"] = [Copy(**row) for row in content["copies"]]
-        if pipeline := content.get("pipeline"):
-            rows["pipeline"] = InputPipeline(**pipeline | {"steps": [InputStep(**row) for row in pipeline["steps"]]})
-        return cls(**content | rows)
-
-
-_LAYOUT_KEYS = ("layouts", "layouts_if_channels_last")
+        return cls.from_json(content)

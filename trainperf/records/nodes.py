@@ -1,4 +1,4 @@
-"""Which node this is and where the nodes meet, by the variables of torchrun, Slurm or the user."""
+"""This node's rank and the rendezvous address, from the environment that torchrun, Slurm or the user has set."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def _from_slurm() -> dict[str, str]:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On loopback alone, if that is where the nodes meet."""
+    """Only on loopback if `host` is local, and otherwise on all interfaces."""
     try:
         return socket.create_server((LOOPBACK[0] if host in LOOPBACK else "", port), backlog=1024)
     except OSError as error:
@@ -46,7 +46,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def fingerprints(trial: Trial) -> dict[str, str]:
-    """For nodes to compare their trials key by key. Values may be secret, and each node may have its own folder."""
+    """A digest of each config value, for nodes to compare. Each node may have its own working directory."""
     here = json.dumps(os.getcwd())[1:-1]
     return {key: digest(json.dumps(value, default=str).replace(here, "")) for key, value in trial.config().items()}
 

@@ -19,7 +19,7 @@ class NoteKind(StrEnum):
 
 
 class Note(str):
-    """A `str`, because results have always held their notes as text."""
+    """Text with a kind. It is a `str`, since `Result.notes` is documented as a list of strings."""
 
     kind: NoteKind
 

@@ -41,7 +41,7 @@ class Seen:
     cache_file: str = ""
     pinned: bool = False
     worker_starts: int = 0  # in all epochs
-    # Of the project's own data set, while it trains.
+    # Of the project's own dataset, while it trains.
     images_opened: int = 0
     images_finished: int = 0  # by its transform, one at a time
 

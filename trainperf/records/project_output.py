@@ -9,6 +9,7 @@ import re
 from typing import Any, TypeVar
 
 from trainperf.records.notes import Note
+from trainperf.records.serialization import SCHEMA, Record
 
 T = TypeVar("T")
 
@@ -30,6 +31,14 @@ _BEFORE_QUOTE = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+@dataclasses.dataclass(kw_only=True)
+class Report(Record):
+    """What a command concludes. People pass its JSON around, so that holds none of the project's output."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **without_project_output(super().to_json())}
 
 
 def without_project_output(record: T, may_quote: bool = False) -> T:

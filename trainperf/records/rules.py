@@ -1,4 +1,4 @@
-"""The one table of settings that cannot combine, and the arithmetic of splitting a batch."""
+"""The combinations of settings that cannot work, and the arithmetic of splitting a batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainperf.errors import Unsupported
 from trainperf.settings import Settings
 
-# Each rule: when it is broken, given the settings and the number of ranks, and what to tell the user.
+# Each rule: a test on the settings and the number of ranks that is true for a conflict, and its message.
 RULES: list[tuple[Callable[[Settings, int], bool], str]] = [
     (
         lambda s, ranks: ranks // s.num_nodes % s.tensor_parallel != 0,

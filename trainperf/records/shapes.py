@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from trainperf.records.serialization import Record
+
 
 @dataclass(kw_only=True)
-class Shapes:
+class Shapes(Record):
     # A digest of the parameters' shapes. Sharding, layout, precision and quantization leave it unchanged.
     model: str
     parameters: int

@@ -1,4 +1,4 @@
-"""The files through which a timed process and its supervisor talk during a race."""
+"""The files through which a timed process reports its steps to the supervisor, and is told to let its GPU go idle."""
 
 import os
 import resource
@@ -10,8 +10,8 @@ from trainperf._utils import pauses
 
 # The process appends the time at which each step was done.
 TICKS_FILE = "ticks.bin"
-# A GPU works off its queue while its process is frozen. So the supervisor first creates one file, and the process gives
-# it the other name once the device is idle. It then queues nothing more until that file is gone.
+# A GPU keeps working through its queue while its process is stopped. So the supervisor first creates `drain`, and the
+# process renames it to `drained` once the GPU is idle. The process launches no more work until that file is deleted.
 _DRAIN_FILE, _DRAINED_FILE = "drain", "drained"
 # The shortest turn in a race for a process whose first steps in each turn are not timed.
 LONG_TURN_SECONDS = 0.25

@@ -5,7 +5,7 @@ import itertools
 import os
 import shlex
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from trainperf._utils import values
 from trainperf._utils.values import option
@@ -13,10 +13,10 @@ from trainperf.errors import TrainperfError
 from trainperf.records.applied import Applied
 from trainperf.records.equivalence import Equivalence
 from trainperf.records.notes import kind_of, stored_note
+from trainperf.records.serialization import SCHEMA as SCHEMA
+from trainperf.records.serialization import Record, decode
 from trainperf.records.shapes import Shapes
 from trainperf.settings import DEFAULTS, Settings
-
-SCHEMA = 1
 
 # The files in a trial's folder.
 RESULT_FILE = "result.json"
@@ -73,7 +73,7 @@ class Recipe:
     trainer: dict[str, Any] = field(default_factory=dict)
     # A function from a script or notebook has no import path, so it travels pickled, in base 64.
     pickled: str | None = None
-    # In place of a function: the words of a command, whose first `Trainer.fit` is the workload.
+    # Instead of a function: a command's argv. Its first `Trainer.fit` is the workload.
     command: list[str] | None = None
     # The callbacks, loggers and other objects among the arguments of `trainer`, pickled like the function.
     pickled_trainer: str | None = None
@@ -99,7 +99,7 @@ class Trial:
     settings: Settings = field(default_factory=Settings)
     options: Options = field(default_factory=Options)
     task: str = "train"
-    # For a task that fits itself to its part of a budget: its seconds, and the most batches in a validation.
+    # Limits for a task that adapts to a time budget: its seconds, and the batches in each validation.
     seconds: float | None = None
     validation_batches: int | None = None
 
@@ -108,20 +108,15 @@ class Trial:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Trial":
-        budget = content["options"]["memory_budget"]
-        return cls(
-            recipe=Recipe(**content["recipe"]),
-            settings=Settings(**content["settings"]),
-            options=Options(**content["options"] | {"memory_budget": budget and values.Bytes(budget)}),
-            task=content["task"],
-            seconds=content.get("seconds"),
-            validation_batches=content.get("validation_batches"),
-        )
+        options = dict(content["options"])
+        # JSON loses the type that tells a count of bytes from a number without a unit.
+        options["memory_budget"] = options["memory_budget"] and values.Bytes(options["memory_budget"])
+        return decode(cls, content | {"options": options})
 
     def config(self) -> dict[str, Any]:
         """The keys that shape the result, flat and named as in an override.
 
-        A setting that was not given is at its default, or None for a command, which has choices of its own.
+        A setting that was not given has its default. For a command it is None, since the script makes that choice.
         """
         recipe, args = self.recipe, dict(self.recipe.args)
         flat: dict[str, Any] = {"recipe": recipe.name}
@@ -155,7 +150,7 @@ def _flatten(prefix: str, content: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(kw_only=True)
-class Result:
+class Result(Record):
     """How one trial ended. `status` is ok, oom, diverged, unsupported, timeout, crashed or interrupted."""
 
     status: str
@@ -180,7 +175,7 @@ class Result:
     traceback: str | None = None
     folder: str | None = None
     checkpoint: str | None = None
-    # A digest of what the seed decides. Runs whose seeds differ and whose digests do not are one seed, run twice.
+    # A digest of what the seed decides. It is equal for two seeds if the project overrides them with its own.
     seed_digest: str | None = None
     # None if no step finished, and in older results.
     shapes: Shapes | None = None
@@ -191,7 +186,7 @@ class Result:
     logs_percent: bool = False
 
     def changed_inputs(self, other: "Result", kind: str) -> list[str]:
-        """The names of that kind that both results know, and whose content differs."""
+        """The inputs of that kind that both results recorded, and whose digests differ."""
         here, there = self.inputs.get(kind, {}), other.inputs.get(kind, {})
         return [name for name in here if there.get(name, here[name]) != here[name]]
 
@@ -214,24 +209,18 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         notes = {"notes": list(map(str, self.notes)), "note_kinds": [kind_of(note).value for note in self.notes]}
-        return {"schema": SCHEMA, **dataclasses.asdict(self), **notes}
+        return {"schema": SCHEMA, **super().to_json(), **notes}
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Result":
+    def from_json(cls, content: dict[str, Any]) -> Self:
         if content["schema"] > SCHEMA:
             raise TrainperfError(f"A stored result has schema {content['schema']}. Upgrade trainperf to read it.")
-        result = cls(**{f.name: content[f.name] for f in dataclasses.fields(cls) if f.name in content})
-        stored = itertools.zip_longest(result.notes, content.get("note_kinds", [])[: len(result.notes)])
-        result.notes = [stored_note(text, kind) for text, kind in stored]
-        if content.get("equivalence"):
-            result.equivalence = Equivalence.from_json(content["equivalence"])
-        if content.get("shapes"):
-            result.shapes = Shapes(**content["shapes"])
-        return result
+        kinds = itertools.chain(content.get("note_kinds", []), itertools.repeat(None))
+        return decode(cls, content | {"notes": list(map(stored_note, content.get("notes", []), kinds))})
 
 
 def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
-    """The keys that tell configs apart, less those that only follow from the choice of recipe or data."""
+    """The keys whose values differ. A key such as `recipe.lr` counts only if it differs within one recipe."""
     keys = list(dict.fromkeys(key for config in configs for key in config))
 
     def varies(key: str, among: list[dict[str, Any]]) -> bool:
@@ -249,7 +238,7 @@ def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
 
 
 def labels(configs: list[dict[str, Any]]) -> list[str]:
-    """A name for each config, from what differs among them; alone, from what differs from the defaults."""
+    """A name for each config: the overrides that differ among them, or else those that differ from the defaults."""
     if keys := differing_keys(configs):
         return [overrides({key: config[key] for key in keys if key in config}) for config in configs]
     config = configs[0]
@@ -263,7 +252,7 @@ def labels(configs: list[dict[str, Any]]) -> list[str]:
 
 
 def trial_labels(trials: list[Trial]) -> list[str]:
-    """As `labels`, and a default that one trial was given tells it from another that leaves the key alone."""
+    """As `labels`, but a setting that is given at its default value differs from one that is not given."""
     given = [trial.settings.given() for trial in trials]
     restated = {key for settings in given for key, value in settings.items() if value == DEFAULTS[key]}
     absent = [dict.fromkeys(restated - settings.keys()) for settings in given]
@@ -271,4 +260,5 @@ def trial_labels(trials: list[Trial]) -> list[str]:
 
 
 def overrides(config: dict[str, Any]) -> str:
+    """A config as it is typed on the command line."""
     return " ".join(f"{key}={values.show(value)}" for key, value in config.items())

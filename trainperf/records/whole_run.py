@@ -1,8 +1,9 @@
-"""The time of a user's whole run, as a short survey of its parts predicts it. docs/diagnose.md has the method."""
+"""The predicted time of a user's whole run, from a short survey of its parts. docs/diagnose.md has the method."""
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+
+from trainperf.records.serialization import Record
 
 # The length that is assumed for a run when it is unknown.
 LONG_RUN_SECONDS = 3600
@@ -16,7 +17,7 @@ class Counts:
     epochs: int
     validations: int
     checkpoints: float
-    is_known: bool  # or else the run is taken to be a long one
+    is_known: bool  # if not, the counts are those of a run of LONG_RUN_SECONDS
 
 
 @dataclass(kw_only=True)
@@ -42,7 +43,7 @@ class Hook:
 
 
 @dataclass(kw_only=True)
-class WholeRun:
+class WholeRun(Record):
     counts: Counts
     start_s: float  # from the start of the command to `fit`
     setup_s: float  # once, within `fit`: loaders, caches, the sanity check, compiling and warming up
@@ -53,14 +54,14 @@ class WholeRun:
     checkpoint_s: float = 0.0
     checkpoint_mb: float = 0.0
     data_wait: float | None = None  # the share of a step
-    # What the advice refers to.
+    # Details that the advice mentions.
     steps_per_epoch: int | None = None
     validation_batches: int = 0
     is_validation_whole: bool = True  # False for a stream that was cut short, whose cost is then too low
     log_every_n_steps: int = 0
     reloads_loaders: bool = False
     unmeasured_loggers: list[str] = field(default_factory=list)
-    # What outlasts the end of an epoch: the lists and dicts that kept growing, and the bytes for each step.
+    # Memory that the end of an epoch does not free: the lists and dicts that kept growing, and the bytes per step.
     kept_containers: list[str] = field(default_factory=list)
     kept_bytes: float = 0.0
 
@@ -85,13 +86,3 @@ class WholeRun:
     @property
     def seconds(self) -> float:
         return sum(self.parts().values())
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "WholeRun":
-        typed: dict[str, Any] = {key: Pace(**content[key]) for key in ("loop", "logging")}
-        typed["counts"] = Counts(**content["counts"])
-        typed["hooks"] = [Hook(**hook | {"pace": Pace(**hook["pace"])}) for hook in content["hooks"]]
-        return cls(**content | typed)

@@ -174,10 +174,10 @@ class Tracker:
         tags |= {"no_effect": "; ".join(f"{key}: {why}" for key, why in result.no_effect.items())}
         if result.equivalence:
             tags |= {"equivalence": result.equivalence.verdict}
-            tags |= {EQUIVALENCE_TAG: json.dumps(dataclasses.asdict(result.equivalence))}
+            tags |= {EQUIVALENCE_TAG: json.dumps(result.equivalence.to_json())}
         tags |= {SUMMARY_TAG: _summary(result), NOTES_TAG: _notes(result)}
         if result.shapes:
-            tags[SHAPES_TAG] = json.dumps(dataclasses.asdict(result.shapes))
+            tags[SHAPES_TAG] = json.dumps(result.shapes.to_json())
         if len(inputs := json.dumps(result.inputs)) <= _MAX_TAG:
             tags[INPUTS_TAG] = inputs
         self.client.log_batch(
