@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from trainperf._utils.files import RESULT_FOLDERS, cache_dir, read_json, replacing, write_json
 from trainperf._utils.fingerprint import digest
-from trainperf.data.left_out import LeftOut
+from trainperf.data.skipped_files import LeftOut
 from trainperf.errors import ConfigError
 
 _VERSION = 3

@@ -9,9 +9,9 @@ import numpy as np
 import torchvision
 
 from trainperf._utils.files import cache_dir, replacing
+from trainperf.data.image_folder.augmentation import Transform
 from trainperf.data.image_folder.module import ImageDataModule, ImageFolderDataModule
 from trainperf.data.image_folder.sources import Arrays
-from trainperf.data.transforms.crops import Transform
 from trainperf.errors import ConfigError
 from trainperf.settings import Settings
 

@@ -1,4 +1,4 @@
-"""`cache` on users' own data sets: it changes not one bit, or it steps aside."""
+"""`cache` on users' own datasets: it changes not one bit, or it steps aside."""
 
 import os
 import random
@@ -220,7 +220,7 @@ def test_what_a_first_read_sets_up_is_watched_from_then_on():
     assert b"table.npy" in kept.records[8].tobytes()  # among the files that are watched
 
 
-def test_a_data_set_that_does_more_after_its_transform_keeps_its_decoded_files(monkeypatch):
+def test_a_dataset_that_does_more_after_its_transform_keeps_its_decoded_files(monkeypatch):
     def read(self, i):
         image = self.load(i)
         return self.pipeline(ImageOps.flip(image) if random.random() < 0.5 else image) * 2

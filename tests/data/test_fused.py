@@ -1,4 +1,4 @@
-"""Under `transforms=fused` a training gets the batches that it got before, whatever its data set is like."""
+"""Under `transforms=fused` a training gets the batches that it got before, whatever its dataset is like."""
 
 import dataclasses
 import importlib.util
@@ -206,7 +206,7 @@ def test_a_wrong_operation_is_found_out_and_the_original_runs(monkeypatch):
     assert_alike(look(lambda: DataLoader(Photos(), 4))[0], seen)
 
 
-def test_a_data_set_that_no_seed_repeats_cannot_be_checked():
+def test_a_dataset_that_no_seed_repeats_cannot_be_checked():
     data = photos_with(lambda self, i: (self.pipeline(self.load(i)), np.random.default_rng().random()))
     assert "does not repeat itself" in look(lambda: DataLoader(data, 4), FUSED)[1].trainperf.no_effect["transforms"]
 
@@ -273,7 +273,7 @@ def test_a_hugging_face_table():
 @pytest.mark.parametrize(
     ("kind", "workers"), [("own class", 0), ("folder, second version", 1), ("arrays in a dict", 0)]
 )
-def test_dali_on_the_users_own_data_set(kind, workers):
+def test_dali_on_the_users_own_dataset(kind, workers):
     def loader():
         return DataLoader(KINDS[kind][0](), 8, shuffle=True, num_workers=workers)
 

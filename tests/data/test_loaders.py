@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 
 from trainperf.data import ImageFolderDataModule
 from trainperf.data.image_folder import plan
-from trainperf.data.transforms.crops import Transform
+from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.transforms.dali_backend import GraphSpec, define_pipeline
 from trainperf.records.rules import Split
 
 needs_dali = pytest.mark.skipif(not importlib.util.find_spec("nvidia.dali"), reason="needs DALI")
 LOADERS = ["torch", pytest.param("dali", marks=needs_dali)]
-STD = torch.tensor(Transform(1).std).view(3, 1, 1)
+STD = torch.tensor(CropAugmentation(1).std).view(3, 1, 1)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,12 @@ def test_pixels_agree(root, loader, cache, size):
 def test_validation_is_torchvisions_resize_and_centre_crop(root):
     steps = torchvision.transforms
     usual = steps.Compose(
-        [steps.Resize(64), steps.CenterCrop(56), steps.ToTensor(), steps.Normalize(Transform(1).mean, Transform(1).std)]
+        [
+            steps.Resize(64),
+            steps.CenterCrop(56),
+            steps.ToTensor(),
+            steps.Normalize(CropAugmentation(1).mean, CropAugmentation(1).std),
+        ]
     )
     theirs = torch.utils.data.DataLoader(torchvision.datasets.ImageFolder(f"{root}/val", usual), 4)
     assert (pixels(ImageFolderDataModule(root, 56).val_dataloader()) - pixels(theirs)).abs().mean() < 4
@@ -156,7 +161,10 @@ def test_micro_batches_cover_each_sample_once(ranks, micro, accumulate, data):
 @given(st.integers(1, 3000), st.integers(1, 3000))
 def test_crops_lie_inside_the_image(height, width):
     sizes = np.tile([height, width], (20, 1))
-    for boxes in (Transform(8).random_boxes(sizes, np.random.default_rng(0)), Transform(8).centre_boxes(sizes)):
+    for boxes in (
+        CropAugmentation(8).random_boxes(sizes, np.random.default_rng(0)),
+        CropAugmentation(8).centre_boxes(sizes),
+    ):
         assert (boxes[:, :2] >= 0).all() and (boxes[:, 2:] >= 1).all() and (boxes[:, :2] + boxes[:, 2:] <= sizes).all()
 
 
@@ -164,5 +172,5 @@ def test_crops_are_distributed_as_torchvisions():
     torch.manual_seed(0)
     draw = torchvision.transforms.RandomResizedCrop.get_params
     theirs = np.array([draw(torch.empty(3, 375, 500), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
-    ours = Transform(8).random_boxes(np.tile([375, 500], (3000, 1)), np.random.default_rng(0))
+    ours = CropAugmentation(8).random_boxes(np.tile([375, 500], (3000, 1)), np.random.default_rng(0))
     assert ours.mean(0) == pytest.approx(theirs.mean(0), abs=6) and ours.std(0) == pytest.approx(theirs.std(0), abs=6)

@@ -25,7 +25,7 @@ def hook(module, data):
 
 
 @pytest.mark.parametrize("own_workers", [0, 1])
-def test_workers_stay_until_the_data_set_changes_and_the_order_is_kept(own_workers):
+def test_workers_stay_until_the_dataset_changes_and_the_order_is_kept(own_workers):
     def run(settings):
         def loader():
             return DataLoader(Scaled(), 4, shuffle=True, num_workers=own_workers)

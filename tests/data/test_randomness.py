@@ -139,7 +139,7 @@ def test_lightnings_seeding_of_workers_is_kept():
     assert (epochs(loader, 1) == epochs(DataLoader(**options, worker_init_fn=pl_worker_init_function), 1)).all()
 
 
-def test_samples_are_not_searched_but_many_data_sets_are():
+def test_samples_are_not_searched_but_many_datasets_are():
     samples = [{"label": i} for i in range(1000)]
     samples[500]["generator"] = random.Random()
     assert find_generators([samples]) == []

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, SubsetRandomSampler
 
+from trainperf.data.proxy import Proxy
+
 
 def read_samples(dataset: Any, keys: Sequence[Any]) -> Any:
     """As a DataLoader reads them, before it collates."""
@@ -60,31 +62,8 @@ def unchanged(value: Any) -> Any:
     return value
 
 
-class DatasetProxy:
-    """Forwards attributes to the user's dataset, which a `worker_init_fn` reaches through `get_worker_info()`."""
+class _TaskDataset(Proxy):
+    """A `worker_init_fn` reaches the user's dataset through it."""
 
-    _dataset: Any
-
-    def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
-        vars(self).update(_dataset=dataset, _function=function)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self), (self._dataset, self._function)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._dataset)
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
-
-
-class _TaskDataset(DatasetProxy):
     def __getitem__(self, task: Any) -> Any:
         return self._function(task)

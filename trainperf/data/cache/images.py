@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import PIL
-import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -29,7 +28,6 @@ from trainperf.data.probing import probe_indices, read_samples, run_in_workers, 
 
 _VERSION = 2
 _STILL_FORMATS = ("JPEG", "PNG", "BMP", "PPM")
-_CPU = torch.device("cpu")
 # Given an image's key and a function that really opens it, the image that the dataset is to get.
 Lookup = Callable[[int, Callable[[], Any]], Any]
 
@@ -113,7 +111,7 @@ def _decode_images(dataset: Any, keys: Sequence[int]) -> dict[int, bytes]:
             return open_image()
         return deserialize(images[key])
 
-    with preserve_rng(_CPU, [dataset]):
+    with preserve_rng(holders=[dataset]):
         _read_with(store, dataset, keys)
     return images
 
@@ -125,7 +123,7 @@ def _probe(dataset: Any, keys: Sequence[int]) -> dict[int, bytes]:
         def lookup(key: int, open_image: Callable[[], Any]) -> Any:
             return deserialize(images[key]) if key in images else open_image()
 
-        with preserve_rng(_CPU, [dataset]):
+        with preserve_rng(holders=[dataset]):
             return deserialize(serialize(_read_with(lookup, dataset, keys)))
 
     try:

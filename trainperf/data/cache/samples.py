@@ -152,7 +152,7 @@ class _ProbeResult:
 def _probe(split: SplitDataset, keep_uint8: bool, keys: Sequence[int]) -> _ProbeResult:
     """Find the heads on a few samples, and check that caching these samples would not change them."""
     before = DatasetState(split.dataset)
-    with preserve_rng(torch.device("cpu"), [split.dataset]) as rng:
+    with preserve_rng(holders=[split.dataset]) as rng:
         try:
             with track_dependencies() as dependencies:
                 try:

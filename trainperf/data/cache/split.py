@@ -10,19 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainperf._utils.crawl import Slot
 from trainperf._utils.rng import RNGState
 from trainperf.data.cache.base import Fuse
 from trainperf.data.cache.dependencies import track_dependencies
 from trainperf.data.cache.serialize import TailCall, serialize
 from trainperf.data.dataset_state import DatasetState
-from trainperf.data.transforms.intercept import find_transforms, intercept_calls, original_transform
+from trainperf.data.transforms.intercept import TransformSlots, intercept_calls, original_transform
 from trainperf.data.transforms.lazy_image import LazyImage, lazy_decoding
 from trainperf.data.transforms.parse import call_steps, steps_of, torchvision_name
 from trainperf.data.transforms.threads import parallel_for
 from trainperf.errors import Unsupported
 
-_CPU = torch.device("cpu")
 # Under `transforms=fused` these cost next to nothing, and uint8 takes a quarter of the space of floats.
 _TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor")
 _ALBUMENTATIONS_RESIZES = ("Resize", "SmallestMaxSize", "LongestMaxSize")
@@ -32,24 +30,13 @@ class NotCacheable(Exception):
     """Whole samples cannot be cached. The message is a clause whose subject is the dataset."""
 
 
-class SplitDataset:
-    """`head_lengths` maps the number of each transform that has a random tail to the count of steps before it."""
+class SplitDataset(TransformSlots):
+    """`head_lengths` maps the number of each slot that has a random tail to the count of steps before it."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        super().__init__(dataset)
         self.head_lengths: dict[int, int] = {}
         self.caches_albumentations_resize = True
-        self._slots: list[Slot] | None = find_transforms(dataset)  # now, before a read can add to the dataset
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Slots point into this process's dataset. A spawned worker finds those of its own copy."""
-        return vars(self) | {"_slots": None}
-
-    @property
-    def slots(self) -> list[Slot]:
-        if self._slots is None:
-            self._slots = find_transforms(self.dataset)
-        return self._slots
 
     def head(self, number: int) -> list[Any]:
         transform = original_transform(self.slots[number])
@@ -69,7 +56,7 @@ class SplitDataset:
 
     def find_heads(self, keys: Sequence[Any], keep_uint8: bool) -> None:
         """Read these samples. A head ends at the first step that draws a random number or changes when called."""
-        rng, is_nested = RNGState(_CPU, [self.dataset]), False
+        rng, is_nested = RNGState(holders=[self.dataset]), False
         self.head_lengths = {}
 
         def run_transform(number: int, transform: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +92,7 @@ class SplitDataset:
 
     def record(self, keys: Sequence[Any]) -> tuple[list[bytes], list[str]]:
         """Each sample without its tails, and the files that were opened. Raises if a random number was drawn."""
-        rng = RNGState(_CPU, [self.dataset])
+        rng = RNGState(holders=[self.dataset])
         with track_dependencies() as dependencies:
             try:
                 with lazy_decoding():

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainperf.data.image_folder.decode import decode
 from trainperf.data.image_folder.plan import EpochPlan, PlannedBatch
-from trainperf.data.image_folder.sources import Files
+from trainperf.data.image_folder.sources import ImageFiles
 from trainperf.data.prefetch import prefetch, prefetch_to_device
 from trainperf.data.transforms.dali_backend import DaliBackend, DaliInputs, dali_inputs
 from trainperf.data.transforms.torch_backend import RawBatch, run_job
@@ -72,7 +72,9 @@ class DaliBatches:
         try:
             images = self.dali.run(inputs)
         except TrainperfError:
-            if type(source := self.plan.source) is Files:  # our decoder's error names the file, and DALI's does not
+            if (
+                type(source := self.plan.source) is ImageFiles
+            ):  # our decoder's error names the file, and DALI's does not
                 for i in batch.indices.tolist():
                     decode(source.index.path(i), source.index.kinds[i])
             raise

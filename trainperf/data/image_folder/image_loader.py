@@ -9,7 +9,7 @@ import torch
 from trainperf._utils import machine, pauses
 from trainperf.data.image_folder.backends import Batch, DaliBatches, TorchBatches
 from trainperf.data.image_folder.plan import EpochPlan
-from trainperf.data.image_folder.sources import Files, open_cached
+from trainperf.data.image_folder.sources import ImageFiles, open_cached
 from trainperf.data.transforms.dali_backend import default_threads, require_dali
 from trainperf.errors import Unsupported
 from trainperf.records.rules import Split
@@ -63,7 +63,7 @@ class ImageLoader:
     @property
     def decodes_files(self) -> bool:
         """False if the images are an array in memory."""
-        return isinstance(self.plan.source, Files)
+        return isinstance(self.plan.source, ImageFiles)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = self.plan.epoch = epoch
@@ -96,7 +96,7 @@ class ImageLoader:
             raise Unsupported(f"{len(plan.source.labels)} images do not split over {plan.split.ranks} devices.")
         if self.loader == "dali":
             require_dali()
-        if self.cache != "none" and type(plan.source) is Files:
+        if self.cache != "none" and type(plan.source) is ImageFiles:
             start = pauses.clock()
             self.plan = plan = replace(plan, source=open_cached(plan.source, self.cache, plan.transform, plan.training))
             self.cache_fill_seconds = pauses.clock() - start

@@ -11,13 +11,13 @@ from lightning import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 
 from trainperf._utils.values import choice, optional, parsed, whole
+from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.image_folder.index import ImageIndex, drop_unreadable, index_folder, unify_bit_depth
 from trainperf.data.image_folder.layout import FolderLayout, find_layout, join_names, unused_files
 from trainperf.data.image_folder.plan import EpochPlan
-from trainperf.data.image_folder.sources import Files, ImageSet
-from trainperf.data.left_out import LeftOut
-from trainperf.data.transforms.crops import Transform
+from trainperf.data.image_folder.sources import ImageFiles, ImageSet
+from trainperf.data.skipped_files import SkippedFiles
 from trainperf.errors import ConfigError
 from trainperf.records.rules import Split
 from trainperf.settings import Settings
@@ -29,7 +29,7 @@ class ImageDataModule(LightningDataModule):
     """Normalised `(images, labels)` for training and validation. As in a DataLoader, `batch_size` is per device."""
 
     def __init__(
-        self, transform: Transform, settings: Settings, seed: int | None = None, drop_last: bool = False
+        self, transform: CropAugmentation, settings: Settings, seed: int | None = None, drop_last: bool = False
     ) -> None:
         super().__init__()
         self.transform, self.settings, self.drop_last = transform, settings, drop_last
@@ -101,14 +101,16 @@ class ImageFolderDataModule(ImageDataModule):
             raise ConfigError(f"min_area={min_area} is not valid: use a number above 0, up to 1.")
         pipeline = Settings(loader=loader, workers=workers, prefetch=prefetch, cache=cache)
         settings = replace(pipeline, batch_size=batch_size, channels_last=channels_last)
-        super().__init__(Transform(parsed("size", size, whole(1, 8192)), min_area, flip), settings, seed, drop_last)
+        super().__init__(
+            CropAugmentation(parsed("size", size, whole(1, 8192)), min_area, flip), settings, seed, drop_last
+        )
         self.root = Path(root).expanduser()
         self.val_fraction, self.skip_unreadable = val_fraction, skip_unreadable
         self.layout = parsed("layout", layout, optional(choice("auto", "classes")))
         self.skipped = 0  # unreadable files
         self.left_out = 0  # those, and the files of other formats or outside the splits
         self.data_notes: list[str] = []
-        self._sources: tuple[Files, Files | None] | None = None
+        self._sources: tuple[ImageFiles, ImageFiles | None] | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -118,10 +120,10 @@ class ImageFolderDataModule(ImageDataModule):
     def num_classes(self) -> int:
         return len(self.classes)
 
-    def sources(self) -> tuple[Files, Files | None]:
+    def sources(self) -> tuple[ImageFiles, ImageFiles | None]:
         if self._sources is None:
             layout = FolderLayout(self.root) if self.layout == "classes" else find_layout(self.root)
-            left_out = LeftOut()
+            left_out = SkippedFiles()
             train, *held_out = unify_bit_depth(
                 [self._index(path, left_out) for path in (layout.train, layout.val) if path]
             )
@@ -131,10 +133,10 @@ class ImageFolderDataModule(ImageDataModule):
             else:
                 train, val = _split(train, self.val_fraction, self.seed)
             self._describe(layout, train, val, left_out)
-            self._sources = Files(train), Files(val) if len(val) else None
+            self._sources = ImageFiles(train), ImageFiles(val) if len(val) else None
         return self._sources
 
-    def _describe(self, layout: FolderLayout, train: ImageIndex, val: ImageIndex, left_out: LeftOut) -> None:
+    def _describe(self, layout: FolderLayout, train: ImageIndex, val: ImageIndex, left_out: SkippedFiles) -> None:
         def relative(folder: Path) -> str:
             return f"{folder.relative_to(self.root)}/"
 
@@ -153,7 +155,7 @@ class ImageFolderDataModule(ImageDataModule):
         ]
         rank_zero_info(self.data_notes[0])
 
-    def _index(self, folder: Path, left_out: LeftOut) -> ImageIndex:
+    def _index(self, folder: Path, left_out: SkippedFiles) -> ImageIndex:
         index, unreadable = drop_unreadable(index_folder(folder), self.skip_unreadable)
         for path in unreadable:
             left_out.add(os.path.relpath(path, self.root.resolve()), "unreadable")

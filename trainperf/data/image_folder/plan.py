@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trainperf.data.image_folder.sources import Files, ImageSet, align_boxes
-from trainperf.data.transforms.crops import Transform
+from trainperf.data.image_folder.augmentation import CropAugmentation
+from trainperf.data.image_folder.sources import ImageFiles, ImageSet, align_boxes
 from trainperf.data.transforms.torch_backend import TransformJob
 from trainperf.records.rules import Split
 
@@ -23,7 +23,7 @@ class PlannedBatch(NamedTuple):
 @dataclass
 class EpochPlan:
     source: ImageSet
-    transform: Transform
+    transform: CropAugmentation
     training: bool
     split: Split
     rank: int
@@ -48,7 +48,7 @@ class EpochPlan:
             # Drawn for the global batch, so that ranks and micro-batches do not change what a step sees.
             indices = shuffled[step * split.batch :][:count]
             boxes = self.transform.random_boxes(sizes[indices], rng)
-            if isinstance(self.source, Files):
+            if isinstance(self.source, ImageFiles):
                 boxes = align_boxes(boxes, self.transform.size)
             flips = (rng.random(count) < 0.5) & self.transform.flip
             for part in micro_batches(count, split, self.rank):

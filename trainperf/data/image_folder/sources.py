@@ -8,11 +8,11 @@ from PIL import Image
 
 from trainperf._utils import machine
 from trainperf.data.cache.store import RecordFile, open_store
+from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.decode import ImageKind, decode
 from trainperf.data.image_folder.index import ImageIndex
 from trainperf.data.prefetch import prefetch
-from trainperf.data.transforms.crops import Transform
-from trainperf.data.transforms.jpeg import ImageSource
+from trainperf.data.transforms.jpeg import ImageSource, downscale_up_to
 from trainperf.data.transforms.operations import Box, Size
 from trainperf.data.transforms.torch_backend import TransformJob, run_job
 
@@ -21,7 +21,7 @@ _OVERSAMPLING = 1.5
 
 
 @dataclass(frozen=True)
-class Files:
+class ImageFiles:
     index: ImageIndex
 
     @property
@@ -32,8 +32,8 @@ class Files:
     def sizes(self) -> np.ndarray:
         return self.index.sizes
 
-    def select(self, indices: np.ndarray) -> "Files":
-        return Files(self.index.select(indices))
+    def select(self, indices: np.ndarray) -> "ImageFiles":
+        return ImageFiles(self.index.select(indices))
 
     def images_at(self, indices: np.ndarray, may_downscale: bool) -> list[ImageSource]:
         return [_ImageFile(self, i, may_downscale) for i in indices.tolist()]
@@ -46,7 +46,7 @@ class Files:
 
 
 @dataclass(frozen=True)
-class CachedFiles(Files):
+class CachedFiles(ImageFiles):
     """For validation it holds the final crops. For training, each whole image in two sizes, so crops stay random."""
 
     records: RecordFile
@@ -63,7 +63,7 @@ class CachedFiles(Files):
 
 
 class _ImageFile(ImageSource):
-    def __init__(self, files: Files, i: int, may_downscale: bool) -> None:
+    def __init__(self, files: ImageFiles, i: int, may_downscale: bool) -> None:
         self.files, self.i, self.may_downscale = files, i, may_downscale
         self.size = tuple(files.sizes[i].tolist())
 
@@ -78,7 +78,7 @@ class _ImageFile(ImageSource):
 
 
 @dataclass(frozen=True)
-class Arrays:
+class ImageArrays:
     images: np.ndarray  # count x height x width x 3, uint8
     labels: np.ndarray
 
@@ -86,21 +86,23 @@ class Arrays:
     def sizes(self) -> np.ndarray:
         return np.broadcast_to(self.images.shape[1:3], (len(self.labels), 2))
 
-    def select(self, indices: np.ndarray) -> "Arrays":
-        return Arrays(self.images[indices], self.labels[indices])
+    def select(self, indices: np.ndarray) -> "ImageArrays":
+        return ImageArrays(self.images[indices], self.labels[indices])
 
     def images_at(self, indices: np.ndarray, may_downscale: bool) -> list[np.ndarray]:
         return list(self.images[indices])
 
 
-ImageSet = Files | Arrays
+ImageSet = ImageFiles | ImageArrays
+Files = ImageFiles
+Arrays = ImageArrays
 
 
-def open_cached(files: Files, mode: str, transform: Transform, training: bool) -> CachedFiles:
+def open_cached(files: ImageFiles, mode: str, transform: CropAugmentation, training: bool) -> CachedFiles:
     """The cache covers the whole folder, so that it serves whichever images a seed sets aside for validation."""
     index, size = files.index.parent or files.index, transform.size
     boxes = transform.centre_boxes(index.sizes)
-    downscales = np.array([_power_of_two(transform.smallest_crop(*hw) / size) for hw in index.sizes.tolist()])
+    downscales = np.array([downscale_up_to(transform.smallest_crop(*hw) / size) for hw in index.sizes.tolist()])
 
     def whole_image(record: int) -> np.ndarray:
         i, halved = divmod(record, 2)
@@ -111,7 +113,9 @@ def open_cached(files: Files, mode: str, transform: Transform, training: bool) -
 
     def final_crop(record: int) -> np.ndarray:
         parameters = (tuple(boxes[record].tolist()), (size, size)), False, None
-        job = TransformJob(transform.pipeline, [_ImageFile(Files(index), record, False)], [parameters], (size, size))
+        job = TransformJob(
+            transform.pipeline, [_ImageFile(ImageFiles(index), record, False)], [parameters], (size, size)
+        )
         return run_job(job).images[0].permute(1, 2, 0).numpy()
 
     if training:
@@ -130,7 +134,7 @@ def open_cached(files: Files, mode: str, transform: Transform, training: bool) -
 
 def align_boxes(boxes: np.ndarray, size: int) -> np.ndarray:
     """Round boxes to the pixel grid of the most downscaled image that they may be cut from, so that all sizes agree."""
-    grid = np.array([[_power_of_two(side / size)] for side in boxes[:, 2:].min(1).tolist()], np.int32)
+    grid = np.array([[downscale_up_to(side / size)] for side in boxes[:, 2:].min(1).tolist()], np.int32)
     return boxes // grid * grid
 
 
@@ -142,11 +146,7 @@ def _downscale_of(pixels: np.ndarray, full: np.ndarray) -> int:
 
 
 def _max_downscale(box: Sequence[int], size: int) -> int:
-    return _power_of_two(min(box[2:]) / (size * _OVERSAMPLING))
-
-
-def _power_of_two(allowed: float) -> int:
-    return next((factor for factor in (8, 4, 2) if factor <= allowed), 1)
+    return downscale_up_to(min(box[2:]) / (size * _OVERSAMPLING))
 
 
 def _crop(pixels: np.ndarray, box: Sequence[int], full: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from trainperf.data.loader import in_memory
 from trainperf.data.loader.reader import BatchReader
 from trainperf.data.loader.strategy import choose_strategy
 from trainperf.data.probing import probe_indices, read_samples, run_in_workers, sampled_indices, why_not_indexed
-from trainperf.data.transforms.intercept import find_transforms, intercept_calls
+from trainperf.data.transforms.intercept import intercept_calls
 from trainperf.data.transforms.parse import call_steps, steps_of
 from trainperf.records.evidence import InputPipeline, InputStep
 
@@ -51,7 +51,7 @@ def _measure(dataset: Any, collate: Callable[[Any], Any], keys: Sequence[int]) -
         named = [(getattr(step, "__name__", type(step).__name__), step) for step in steps_of(transform)]
         return functools.partial(call_steps, [functools.partial(timed, n, id(s) in fused, s) for n, s in named])
 
-    with intercept_calls([(slot, with_timers(slot.get())) for slot in find_transforms(dataset)]):
+    with intercept_calls([(slot, with_timers(slot.get())) for slot in reader.transforms.slots]):
         samples = timed("the rest of __getitem__", strategy.indexes_batch, read_samples, dataset, keys)
     fuses_collate = reader.collates and (
         strategy.indexes_batch or bool(strategy.fusion and strategy.fusion.placeholders)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from trainperf.data.loader import in_memory
 from trainperf.data.loader.reader import BatchReader, Collated
 from trainperf.data.loader.strategy import FetchStrategy, choose_for_loader, choose_strategy
-from trainperf.data.probing import DatasetProxy
+from trainperf.data.proxy import Proxy
 from trainperf.data.transforms.dali_backend import DaliBackend
 from trainperf.data.transforms.fusion import FusedBatch
 
@@ -45,7 +45,7 @@ class Fetcher:
 
     def start_epoch(self, loader: DataLoader[Any]) -> None:
         """Look thoroughly for changes to the dataset. `fetch` makes only the cheap checks."""
-        self.reader.find_transforms()
+        self.reader.transforms.refresh()
         self._check_cache(thorough=True)
         if self._needs_check():
             self._adopt(choose_for_loader(loader, self.reader, self._dali))
@@ -100,12 +100,9 @@ class Fetcher:
             self._notify(text)
 
 
-class _FetchingDataset(DatasetProxy):
+class _FetchingDataset(Proxy):
     def __getitems__(self, keys: Sequence[Any]) -> Any:
         return self._function(keys)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._dataset[key]
 
 
 def collate_if_needed(samples: Any) -> Any:

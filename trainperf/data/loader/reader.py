@@ -9,7 +9,7 @@ from trainperf._utils.crawl import Slot
 from trainperf.data.cache.base import DatasetCache
 from trainperf.data.probing import read_samples, unchanged
 from trainperf.data.transforms.fusion import FusedBatch
-from trainperf.data.transforms.intercept import find_transforms, intercept_calls, is_torchvision_pipeline
+from trainperf.data.transforms.intercept import TransformSlots, intercept_calls, is_torchvision_pipeline
 from trainperf.data.transforms.lazy_image import lazy_decoding
 from trainperf.data.transforms.parse import steps_of
 from trainperf.data.transforms.torch_backend import run_job
@@ -30,20 +30,11 @@ class BatchReader:
     cache: DatasetCache | None = None
 
     def __post_init__(self) -> None:
-        self.find_transforms()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Slots point into this process's dataset. A spawned worker finds those of its own copy."""
-        return vars(self) | {"_slots": None}
-
-    def find_transforms(self) -> None:
-        self._slots: list[Slot] | None = find_transforms(self.dataset)
+        self.transforms = TransformSlots(self.dataset)
 
     def pipelines(self) -> list[Slot]:
         """Where the dataset keeps its torchvision transforms."""
-        if self._slots is None:
-            self.find_transforms()
-        return [slot for slot in self._slots or () if is_torchvision_pipeline(slot.get())]
+        return [slot for slot in self.transforms.slots if is_torchvision_pipeline(slot.get())]
 
     def steps(self) -> list[Any]:
         return [step for slot in self.pipelines() for step in steps_of(slot.get())]

@@ -15,7 +15,6 @@ from trainperf._utils.rng import RNGState, preserve_rng
 from trainperf._utils.tree import find, tree_map
 from trainperf.data.compare import difference
 from trainperf.data.loader import in_memory
-from trainperf.data.loader.context import CPU
 from trainperf.data.loader.reader import BatchReader, Collated
 from trainperf.data.probing import probe_indices, read_samples, run_in_workers
 from trainperf.data.transforms.dali_backend import DaliBackend, dali_inputs
@@ -75,7 +74,7 @@ def choose_strategy(reader: BatchReader, keys: Sequence[Any]) -> FetchStrategy:
         name = type(reader.dataset).__name__
         return FetchStrategy(reason=f"{name} uses no torchvision transforms and is not an in-memory tensor dataset")
     keys = list(keys)[: 2 * _SAMPLES]
-    with preserve_rng(CPU, [reader.dataset]) as rng:
+    with preserve_rng(holders=[reader.dataset]) as rng:
         try:
             mismatch = _check_batch_indexing(reader.dataset, keys) if may_index else None
             if may_index and not mismatch:

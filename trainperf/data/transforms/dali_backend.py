@@ -50,7 +50,7 @@ class GraphSpec(NamedTuple):
 
 @dataclass
 class DaliInputs:
-    """A job in the form that DALI takes. DALI covers the first `count` operations."""
+    """A job in the form that DALI takes. DALI runs the first `count` operations."""
 
     job: TransformJob
     spec: GraphSpec
@@ -129,14 +129,13 @@ def _size(source: ImageInput) -> Size:
     return source.size if isinstance(source, ImageSource) else (source.shape[0], source.shape[1])
 
 
-def _region(source: ImageInput, box: Box, wanted: Size | None) -> np.ndarray:
-    top, left, height, width = box
-    part = (
-        source.read_region(box, wanted)
-        if isinstance(source, ImageSource)
-        else source[top : top + height, left : left + width]
-    )
-    return np.ascontiguousarray(np.atleast_3d(part))
+def _region(source: ImageInput, box: Box, output_size: Size | None) -> np.ndarray:
+    if isinstance(source, ImageSource):
+        pixels = source.read_region(box, output_size)
+    else:
+        top, left, height, width = box
+        pixels = source[top : top + height, left : left + width]
+    return np.ascontiguousarray(np.atleast_3d(pixels))
 
 
 def _as_bmp(source: ImageInput) -> np.ndarray:
@@ -209,12 +208,10 @@ class DaliBackend:
         self._pipelines[inputs.spec] = pipeline, capacity
         if output.is_dense_tensor():
             images = apply_from(inputs.count, torch.from_dlpack(output.as_tensor()).permute(0, 3, 1, 2), job)
-        else:
+        else:  # the sizes differ until an operation that DALI does not cover
             singles = (torch.from_dlpack(output[i])[None].permute(0, 3, 1, 2) for i in range(len(job.sources)))
             pairs = zip(singles, job.parameters, strict=True)
-            images = torch.cat(
-                [apply_from(inputs.count, one, replace(job, parameters=[drawn])) for one, drawn in pairs]
-            )
+            images = torch.cat([apply_from(inputs.count, one, replace(job, parameters=[p])) for one, p in pairs])
         return RawBatch.of(images, job)
 
     def _build(self, spec: GraphSpec, capacity: int) -> Any:

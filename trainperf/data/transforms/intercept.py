@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from trainperf._utils.crawl import Reference, Slot, crawl, item_count, references
 from trainperf._utils.source import is_library
+from trainperf.data.proxy import Proxy
 from trainperf.data.transforms.parse import steps_of, torchvision_name
 
 # A longer collection is taken to hold samples, unless its first item is a dataset.
@@ -33,16 +34,29 @@ def is_dataset(value: Any) -> bool:
     return issubclass(kind, Dataset) or (is_candidate and hasattr(kind, "__getitem__") and hasattr(kind, "__len__"))
 
 
-def find_transforms(dataset: Any) -> list[Slot]:
-    """The slots of torchvision pipelines, of the user's callable objects, and of functions that a dataset was given.
+class TransformSlots:
+    """Where a dataset keeps torchvision pipelines, the user's callable objects, and functions that it was given."""
 
-    Their order is the same in every process.
-    """
-    slots: dict[tuple[int, Any], Slot] = {}
-    for owner, (_, value, slot) in itertools.islice(crawl([dataset], _follow, _MAX_DEPTH), _MAX_REFERENCES):
-        if slot and _may_be_transform(value, owner):
-            slots.setdefault((id(slot.holder), slot.key), slot)
-    return list(slots.values())
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Slots point into this process's dataset. A spawned worker finds those of its own copy."""
+        return vars(self) | {"_slots": None}
+
+    @property
+    def slots(self) -> list[Slot]:
+        """In the same order in every process."""
+        return self.refresh() if self._slots is None else self._slots
+
+    def refresh(self) -> list[Slot]:
+        found: dict[tuple[int, Any], Slot] = {}
+        for owner, (_, value, slot) in itertools.islice(crawl([self.dataset], _follow, _MAX_DEPTH), _MAX_REFERENCES):
+            if slot and _may_be_transform(value, owner):
+                found.setdefault((id(slot.holder), slot.key), slot)
+        self._slots: list[Slot] | None = list(found.values())
+        return self._slots
 
 
 def _may_be_transform(value: Any, owner: Any) -> bool:
@@ -83,37 +97,18 @@ def intercept_calls(replacements: Iterable[tuple[Slot, Callable[..., Any]]]) -> 
 def original_transform(slot: Slot) -> Any:
     """The user's transform in the slot, also while its calls are intercepted."""
     value = slot.get()
-    return value._transform if type(value) is _TransformProxy else value
+    return value._target if type(value) is _TransformProxy else value
 
 
-class _TransformProxy:
-    __slots__ = ("_function", "_thread", "_transform")
+class _TransformProxy(Proxy):
+    __slots__ = ("_thread",)
 
     def __init__(self, transform: Any, function: Callable[..., Any]) -> None:
-        for name, value in (("_transform", transform), ("_function", function), ("_thread", threading.get_ident())):
-            object.__setattr__(self, name, value)
+        super().__init__(transform, function)
+        object.__setattr__(self, "_thread", threading.get_ident())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._function if threading.get_ident() == self._thread else self._transform)(*args, **kwargs)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._transform)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transform, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._transform, name, value)
-
-    def __bool__(self) -> bool:
-        return bool(self._transform)
-
-    def __len__(self) -> int:
-        return len(self._transform)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._transform[key]
+        return (self._function if threading.get_ident() == self._thread else self._target)(*args, **kwargs)
 
 
 class PlaceholderUsed(Exception):

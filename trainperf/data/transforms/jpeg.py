@@ -54,13 +54,9 @@ class Jpeg(ImageSource):
 
     def resized(self, operation: Resampling, box: Box, size: Size) -> torch.Tensor:
         top, left, height, width = box
-        spare = min(height / size[0], width / size[1]) / _OVERSAMPLING
-        downscale = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
-        if (
-            downscale == 1
-            or max(self.size) < _MIN_SIDE_TO_DOWNSCALE
-            or not (self.may_downscale and operation.antialias)
-        ):
+        downscale = downscale_up_to(min(height / size[0], width / size[1]) / _OVERSAMPLING)
+        may_downscale = self.may_downscale and operation.antialias and max(self.size) >= _MIN_SIDE_TO_DOWNSCALE
+        if downscale == 1 or not may_downscale:
             return super().resized(operation, box, size)
         if (height, width) == self.size:
             return operation.resize(as_batch(decode_jpeg(self.data, downscale)), size)
@@ -73,6 +69,11 @@ class Jpeg(ImageSource):
 
     def encoded(self) -> np.ndarray:
         return np.frombuffer(self.data, np.uint8)
+
+
+def downscale_up_to(limit: float) -> int:
+    """The largest factor within the limit by which libjpeg can reduce an image as it decodes."""
+    return next((factor for factor in (8, 4, 2) if factor <= limit), 1)
 
 
 def as_batch(pixels: np.ndarray) -> torch.Tensor:

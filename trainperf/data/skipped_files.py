@@ -5,7 +5,7 @@ from collections import Counter
 _MAX_REASONS, _MAX_EXAMPLES = 8, 3
 
 
-class LeftOut:
+class SkippedFiles:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, list[str]] = {}
@@ -26,3 +26,6 @@ class LeftOut:
         if len(self._counts) > _MAX_REASONS:
             parts.append("and others")
         return f"Files left out: {self.count:,}" + (f", of which {'; '.join(parts)}." if parts else ".")
+
+
+LeftOut = SkippedFiles

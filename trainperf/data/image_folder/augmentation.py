@@ -13,7 +13,7 @@ _TRIES = 10
 
 
 @dataclass(frozen=True)
-class Transform:
+class CropAugmentation:
     """Training: a random crop of at least `min_area` of the image, and a flip. Validation: the central `val_crop`."""
 
     size: int
@@ -51,6 +51,9 @@ class Transform:
         crop = RandomResizedCrop("bilinear", True, (self.size, self.size), (self.min_area, 1), _RATIOS)
         flip = Flip(vertical=False, probability=0.5 if self.flip else 0)
         return Pipeline((crop, flip), (TO_UNIT_RANGE.then(Normalize.from_stats(tuple(self.mean), tuple(self.std))),))
+
+
+Transform = CropAugmentation
 
 
 def _centred(sizes: np.ndarray, shapes: np.ndarray) -> np.ndarray:
