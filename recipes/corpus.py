@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from trainperf._utils.files import RESULT_FOLDERS, cache_dir, read_json, replacing, write_json
 from trainperf._utils.fingerprint import digest
-from trainperf.data.skipped_files import LeftOut
+from trainperf.data.skipped_files import SkippedFiles
 from trainperf.errors import ConfigError
 
 _VERSION = 3
@@ -62,12 +62,12 @@ def _files(root: Path) -> Iterator[Path]:
 
 
 def _join(root: Path, paths: list[Path], encoding: str | None, out: IO[bytes]) -> str:
-    left_out, types = LeftOut(), mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
+    skipped, types = SkippedFiles(), mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
     for path in paths:
         if not path.is_file():
-            left_out.add(str(path.relative_to(root)), "not a file, or a broken link")
+            skipped.add(str(path.relative_to(root)), "not a file, or a broken link")
         elif path != root and (types.guess_type(path)[0] or "").startswith(_BINARY_TYPES):
-            left_out.add(str(path.relative_to(root)), "not text")
+            skipped.add(str(path.relative_to(root)), "not text")
         else:
             try:
                 out.writelines(text.encode() for text in _read(path, encoding))
@@ -77,7 +77,7 @@ def _join(root: Path, paths: list[Path], encoding: str | None, out: IO[bytes]) -
                 raise ConfigError(f"Cannot read {path}: {error}. {_WAY_OUT}") from None
             except LookupError:
                 raise ConfigError(f"data.encoding={encoding} is not an encoding, such as utf-8 or cp1252.") from None
-    return f"Text files read: {len(paths) - left_out.count:,}. {left_out.sentence()}"
+    return f"Text files read: {len(paths) - skipped.count:,}. {skipped.sentence()}"
 
 
 def _read(path: Path, encoding: str | None) -> Iterator[str]:

@@ -9,19 +9,21 @@ import numpy as np
 import torchvision
 
 from trainperf._utils.files import cache_dir, replacing
-from trainperf.data.image_folder.augmentation import Transform
+from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.module import ImageDataModule, ImageFolderDataModule
-from trainperf.data.image_folder.sources import Arrays
+from trainperf.data.image_folder.sources import ImageArrays
 from trainperf.errors import ConfigError
 from trainperf.settings import Settings
 
-Splits = tuple[Arrays, Arrays]
+Splits = tuple[ImageArrays, ImageArrays]
 
 
 class ArrayData(ImageDataModule):
     """Small images that are all in memory."""
 
-    def __init__(self, splits: Splits, transform: Transform, batch_size: int, epochs: int, classes: int = 10) -> None:
+    def __init__(
+        self, splits: Splits, transform: CropAugmentation, batch_size: int, epochs: int, classes: int = 10
+    ) -> None:
         super().__init__(transform, Settings(batch_size=batch_size), drop_last=True)
         self.splits, self.epochs_to_train, self.num_classes = splits, epochs, classes
         self.synthetic = False
@@ -62,7 +64,7 @@ def digits(size: int = 16) -> ArrayData:
     images, labels = (table[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 8, 8), table[:, -1]
     held_out = np.arange(len(labels)) % 5 == 0
     splits = _as_rgb(images[~held_out], labels[~held_out]), _as_rgb(images[held_out], labels[held_out])
-    return ArrayData(splits, Transform(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size=64, epochs=10)
+    return ArrayData(splits, CropAugmentation(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size=64, epochs=10)
 
 
 def _digits_table() -> np.ndarray:
@@ -77,7 +79,7 @@ def _digits_table() -> np.ndarray:
 
 
 def fashion_mnist(root: str | None = None, size: int = 28) -> ArrayData:
-    transform = Transform(size, 1, False, 1, (0.286,) * 3, (0.353,) * 3)
+    transform = CropAugmentation(size, 1, False, 1, (0.286,) * 3, (0.353,) * 3)
     return ArrayData(_fashion_mnist(root), transform, batch_size=128, epochs=3)
 
 
@@ -95,7 +97,7 @@ def _fashion_mnist(root: str | None) -> Splits:
         raw = paths[0].read_bytes()
         return np.frombuffer(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw, np.uint8, offset=header)
 
-    def split(prefix: str) -> Arrays:
+    def split(prefix: str) -> ImageArrays:
         images = read(f"{prefix}-images-idx3-ubyte", 16).reshape(-1, 28, 28)
         return _as_rgb(images, read(f"{prefix}-labels-idx1-ubyte", 8).astype(np.int64))
 
@@ -103,7 +105,7 @@ def _fashion_mnist(root: str | None) -> Splits:
 
 
 def cifar10(root: str | None = None, size: int = 32) -> ArrayData:
-    transform = Transform(size, 0.64, True, 1, (0.491, 0.482, 0.447), (0.247, 0.243, 0.262))
+    transform = CropAugmentation(size, 0.64, True, 1, (0.491, 0.482, 0.447), (0.247, 0.243, 0.262))
     return ArrayData(_cifar10(root), transform, batch_size=128, epochs=10)
 
 
@@ -114,7 +116,7 @@ def _cifar10(root: str | None) -> Splits:
     # With the archive in place, torchvision unpacks it and fetches nothing.
     download = root is None or (base / "cifar-10-python.tar.gz").exists()
     train, test = (_torchvision_dataset("CIFAR10", base, train=train, download=download) for train in (True, False))
-    return Arrays(train.data, np.array(train.targets)), Arrays(test.data, np.array(test.targets))
+    return ImageArrays(train.data, np.array(train.targets)), ImageArrays(test.data, np.array(test.targets))
 
 
 def image_folder(root: str, size: int = 224, **options: Any) -> FolderData:
@@ -127,18 +129,17 @@ def synthetic(size: int = 64, samples: int = 1024, classes: int = 10) -> ArrayDa
     # Each sample starts one pixel further into the same noise, so any number of them fits in memory.
     noise = rng.integers(0, 256, 3 * (size * size + samples), np.uint8)
     images = np.lib.stride_tricks.as_strided(noise, (samples, size, size, 3), (3, 3 * size, 3, 1))
-    train = Arrays(images, rng.integers(0, classes, samples))
+    train = ImageArrays(images, rng.integers(0, classes, samples))
     held_out = max(1, samples // 16)
-    data = ArrayData(
-        (train, Arrays(images[:held_out], train.labels[:held_out])), Transform(size, 1, False, 1), 32, 1, classes
-    )
+    splits = train, ImageArrays(images[:held_out], train.labels[:held_out])
+    data = ArrayData(splits, CropAugmentation(size, 1, False, 1), batch_size=32, epochs=1, classes=classes)
     data.synthetic = True
     return data
 
 
-def _as_rgb(images: np.ndarray, labels: np.ndarray) -> Arrays:
+def _as_rgb(images: np.ndarray, labels: np.ndarray) -> ImageArrays:
     """Grey images with three channels, which every model takes."""
-    return Arrays(np.repeat(images[..., None], 3, axis=3), labels)
+    return ImageArrays(np.repeat(images[..., None], 3, axis=3), labels)
 
 
 def _torchvision_dataset(name: str, base: Path, **options: Any) -> Any:
