@@ -187,7 +187,8 @@ def pieces_as_batches(self, loader, stage, _):
     if stage != "train":
         return loader
     self.trainer.accumulate_grad_batches = loader.batch_size // self.micro
-    return self.manager.prepare(rebuild.copy_with(loader, **rebuild.resized(loader, self.micro)))
+    with mock.patch.object(prepare._Preparation, "_resize", nothing):
+        return self.manager.prepare(rebuild.copy_with(loader, **rebuild.resized(loader, self.micro)))
 
 
 def with_hooks(self, loss):
