@@ -26,6 +26,3 @@ class SkippedFiles:
         if len(self._counts) > _MAX_REASONS:
             parts.append("and others")
         return f"Files left out: {self.count:,}" + (f", of which {'; '.join(parts)}." if parts else ".")
-
-
-LeftOut = SkippedFiles

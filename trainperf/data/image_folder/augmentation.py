@@ -53,8 +53,5 @@ class CropAugmentation:
         return Pipeline((crop, flip), (TO_UNIT_RANGE.then(Normalize.from_stats(tuple(self.mean), tuple(self.std))),))
 
 
-Transform = CropAugmentation
-
-
 def _centred(sizes: np.ndarray, shapes: np.ndarray) -> np.ndarray:
     return np.concatenate([(sizes - shapes) // 2, shapes], axis=1).astype(np.int32)
