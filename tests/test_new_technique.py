@@ -15,7 +15,7 @@ def mark(model):
     return lambda: delattr(model, "marked")
 """
 FIELD = '    mark: bool = setting(False, flag, "marks it", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)))\n'
-ORDER = '    techniques.attempt("mark", mark, model)\n'
+ORDER = '    run.apply("mark", mark, model)\n'
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def with_a_new_technique():
     Path("trainperf/techniques/mark.py").write_text(TECHNIQUE)
     insert("trainperf/settings.py", "    batch_size: ", FIELD)
     insert("trainperf/techniques/order.py", "    if mesh is not None:", ORDER)
-    insert("trainperf/techniques/order.py", "from trainperf", "from trainperf.techniques.mark import mark\n")
+    insert("trainperf/techniques/order.py", "from trainperf.errors", "from trainperf.techniques.mark import mark\n")
 
     def run(script):
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from trainperf.integrations.lightning.callback import ApplySettings as ApplySettings
     from trainperf.integrations.lightning.checkpoints import export_weights as export_weights
     from trainperf.integrations.lightning.trainer import Trainer as Trainer
+    from trainperf.integrations.torch import Meter as Meter
+    from trainperf.integrations.torch import optimize as optimize
     from trainperf.measure.layout import describe_layout as describe_layout
-    from trainperf.measure.meter import Meter as Meter
     from trainperf.records.trial import Result as Result
     from trainperf.settings import Settings as Settings
-    from trainperf.techniques.order import optimize as optimize
 
 __version__ = "0.2.0"
 
@@ -32,7 +32,7 @@ _MODULES = {
     "Comparison": "trainperf.analysis.comparison",
     "ConfigError": "trainperf.errors",
     "Diagnosis": "trainperf.analysis.diagnose",
-    "Meter": "trainperf.measure.meter",
+    "Meter": "trainperf.integrations.torch",
     "Result": "trainperf.records.trial",
     "Settings": "trainperf.settings",
     "Trainer": "trainperf.integrations.lightning.trainer",
@@ -44,7 +44,7 @@ _MODULES = {
     "describe_layout": "trainperf.measure.layout",
     "diagnose": "trainperf.api",
     "export_weights": "trainperf.integrations.lightning.checkpoints",
-    "optimize": "trainperf.techniques.order",
+    "optimize": "trainperf.integrations.torch",
     "run": "trainperf.api",
     "tune": "trainperf.api",
 }

@@ -10,13 +10,12 @@ import torch
 from helpers import fit, trial
 
 import trainperf
-from trainperf.integrations.lightning import graphs, run
-from trainperf.integrations.lightning.probe import note_what_ran
-from trainperf.integrations.lightning.sharding import Sharded
+from trainperf.integrations import torch as plain_loops
 from trainperf.measure.memory import MB, device_peak
 from trainperf.records.applied import Ledger
 from trainperf.techniques import compile as compiling
-from trainperf.techniques import order
+from trainperf.techniques.compile import records_graphs
+from trainperf.techniques.order import record_what_ran
 
 pytestmark = pytest.mark.filterwarnings("ignore:compile")
 CUDA = torch.device("cuda", 0)
@@ -25,9 +24,9 @@ CUDA = torch.device("cuda", 0)
 @pytest.fixture
 def modes(monkeypatch):
     """The modes that torch.compile is given, on a device that could record graphs."""
-    given, as_on_cuda = set(), lambda mode, device: compiling.records_graphs(mode, CUDA)
+    given, as_on_cuda = set(), lambda mode, device: records_graphs(mode, CUDA)
     monkeypatch.setattr(torch, "compile", lambda function, mode: given.add(mode) or function)
-    for module in (order, run):
+    for module in (compiling, plain_loops):
         monkeypatch.setattr(module, "records_graphs", as_on_cuda)
     return given
 
@@ -54,7 +53,9 @@ def test_no_graphs_where_gradients_outlive_a_forward_pass(asked, used, build, se
 
 
 def test_no_graphs_on_sharded_weights():
-    assert graphs.why_no_graphs(SimpleNamespace(strategy=Sharded(1)), None) == "the weights are sharded"
+    assert (
+        compiling.why_no_graphs(SimpleNamespace(adapter=SimpleNamespace(is_sharded=True))) == "the weights are sharded"
+    )
 
 
 def test_each_batch_begins_a_step(modes, monkeypatch):
@@ -99,7 +100,7 @@ def test_the_peak_counts_the_graphs_pool():
 )
 def test_a_replay_does_not_pass_for_a_model_without_attention(mode, is_missed):
     ledger = Ledger(trainperf.Settings(compile=mode, attention="flash"))
-    note_what_ran(
+    record_what_ran(
         ledger, SimpleNamespace(device=CUDA, attention_kernels=set, ran_compiled_code=lambda: True), torch.nn.Module()
     )
     assert ("attention" in ledger.no_effect) == is_missed

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import trainperf
-from trainperf.integrations.lightning import monitor
+from trainperf.core import monitor
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.checkpoints import gathered
 from trainperf.integrations.lightning.rehearsal import side_trainer
@@ -84,10 +84,10 @@ def first_of_two_ranks(monkeypatch):
     variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr("trainperf.integrations.lightning.world.World.gather", lambda _, value: [value, value])
+    monkeypatch.setattr("trainperf.core.world.World.gather", lambda _, value: [value, value])
     monkeypatch.setattr(torch.distributed, "broadcast_object_list", lambda *_, **__: None)
     monkeypatch.setattr(
-        "trainperf.integrations.lightning.run.allow_partial_use", lambda *_: None
+        "trainperf.techniques.order.allow_unused_weights", lambda *_: None
     )  # it would wait for a real peer
 
     def make(module, **settings):

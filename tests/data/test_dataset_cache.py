@@ -228,7 +228,7 @@ def test_a_dataset_that_does_more_after_its_transform_keeps_its_decoded_files(mo
     trainer = same_as_without(lambda: photos_with(read))
     assert "Only the decoded files" in trainer.trainperf.ledger.notes[0]
     kept, data = (
-        trainer.trainperf.monitor.loaders.manager.train.interceptor.fetcher.reader.cache,
+        trainer.trainperf.run.loaders.train.interceptor.fetcher.reader.cache,
         trainer.train_dataloader.dataset,
     )
     photo(5).save(data.paths[1])

@@ -138,7 +138,7 @@ def test_the_same_batches_in_the_same_order(kind):
     assert_alike(look(loader)[0], seen, levels=1)
     assert defers in (
         None,
-        trainer.trainperf.monitor.loaders.manager.train.interceptor.fetcher.strategy.fusion.placeholders,
+        trainer.trainperf.run.loaders.train.interceptor.fetcher.strategy.fusion.placeholders,
     )
 
 
@@ -280,7 +280,7 @@ def test_dali_on_the_users_own_dataset(kind, workers):
     seen, trainer = look(loader, {"loader": "dali"})
     assert (
         trainer.trainperf.ledger.applied.loader == "dali"
-        and trainer.trainperf.monitor.loaders.manager.train.interceptor.transfer.dali._pipelines
+        and trainer.trainperf.run.loaders.train.interceptor.transfer.dali._pipelines
     )
     assert_alike(look(loader)[0], seen, levels=2)
 

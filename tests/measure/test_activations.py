@@ -1,14 +1,12 @@
 """The activation figure counts what a forward pass keeps, whatever else is freed meanwhile."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from lightning_fabric.utilities.apply_func import convert_tensors_to_scalars
 from torch import nn
 
-from trainperf.integrations.lightning.probe import Probe
 from trainperf.measure.audit import OperatorAudit
+from trainperf.measure.memory_probe import MemoryProbe
 from trainperf.measure.trace import StepTrace
 from trainperf.records import metrics
 
@@ -16,10 +14,7 @@ MB_OF_FLOATS = 2**18
 
 
 def probe_on(device):
-    strategy = SimpleNamespace(root_device=torch.device(device), model=None)
-    return Probe(
-        SimpleNamespace(strategy=strategy, lightning_module=nn.Linear(1, 1), optimizers=[], world_size=1), None
-    )
+    return MemoryProbe(nn.Linear(1, 1), [], None, torch.device(device))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

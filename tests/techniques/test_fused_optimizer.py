@@ -11,8 +11,9 @@ from helpers import distance, fit
 from torch import nn
 
 import trainperf
+from trainperf.core.adapter import Adapter
+from trainperf.core.run import Run
 from trainperf.records.applied import Ledger
-from trainperf.techniques.order import Techniques, apply_to_model, apply_to_optimizers
 
 OPTIMIZERS = {
     "SGD": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, dampening=0.3),
@@ -78,13 +79,13 @@ def test_fusing_survives(kind, event, channels_last):
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_the_projects_fused_optimizer_follows_a_change_of_layout_there_and_back(kind):
-    def run(**settings):
-        model, techniques = convolutions(), Techniques(Ledger(trainperf.Settings(**settings)))
+    def train(**settings):
+        model, run = convolutions(), Run(Adapter(torch.device("cpu")), Ledger(trainperf.Settings(**settings)))
         optimizer = OPTIMIZERS[kind](model.parameters(), fused=True)
         step(model, optimizer)
-        with techniques.undo:
-            apply_to_model(techniques, model, torch.device("cpu"))
-            apply_to_optimizers(techniques, model, [optimizer])
+        with run.undo:
+            run.prepare_model(model)
+            run.prepare_optimizer(optimizer)
             step(model, optimizer)
             saved = copy.deepcopy(optimizer.state_dict())
         step(model, optimizer)
@@ -92,7 +93,7 @@ def test_the_projects_fused_optimizer_follows_a_change_of_layout_there_and_back(
         step(model, optimizer)
         return model
 
-    assert distance(run(channels_last=True), run()) < 1e-5
+    assert distance(train(channels_last=True), train()) < 1e-5
 
 
 def test_a_sparse_gradient_takes_the_usual_kernel():

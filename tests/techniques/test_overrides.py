@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from trainperf import Settings
+from trainperf.core.adapter import Adapter
+from trainperf.core.run import Run
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
-from trainperf.techniques import order
+from trainperf.techniques import precision
 
 
 class Project(nn.Module):
@@ -36,12 +38,11 @@ def global_flags():
 
 @contextlib.contextmanager
 def applying(project, **settings):
-    techniques, cpu = order.Techniques(Ledger(Settings(**settings))), torch.device("cpu")
-    with techniques.undo:
-        order.apply_to_process(techniques, cpu)
-        order.apply_to_model(techniques, project, cpu)
-        order.apply_to_optimizers(techniques, project, [project.optimizer])
-        yield techniques.ledger
+    run = Run(Adapter(torch.device("cpu")), Ledger(Settings(**settings)))
+    with run.undo:
+        run.prepare_model(project)
+        run.prepare_optimizer(project.optimizer)
+        yield run.ledger
 
 
 @dataclasses.dataclass
@@ -95,7 +96,7 @@ CHOICES = [
 
 @pytest.mark.parametrize("choice", CHOICES, ids=lambda choice: choice.key)
 def test_the_projects_own_choice(choice, monkeypatch):
-    monkeypatch.setattr(order, "has_hardware", lambda *_: True)
+    monkeypatch.setattr(precision, "has_hardware", lambda *_: True)
     project, default = Project(), getattr(Settings(), choice.key)
     choice.make(project)
     with applying(project, **{choice.key: default}) as ledger:
@@ -116,7 +117,8 @@ def test_asking_for_what_the_project_does_already():
 
 def test_default_values_override_nothing_in_a_plain_project():
     with applying(Project(), **Settings().as_dict()) as ledger:
-        assert ledger.applied.as_dict() == Settings().as_dict() and not ledger.notes and not ledger.no_effect
+        expected = Settings(threads=torch.get_num_threads()).as_dict()
+        assert ledger.applied.as_dict() == expected and not ledger.notes and not ledger.no_effect
 
 
 def test_an_optimizer_that_is_no_longer_fused_works_with_loss_scaling():

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import trainperf
 from trainperf.errors import Unsupported
-from trainperf.techniques.padding import MULTIPLE, kept_lengths, likely_plans, padding_share, trimmed
+from trainperf.techniques.trim_padding.masks import MULTIPLE, kept_lengths, likely_plans, padding_share, trimmed
 
 LENGTH, WORDS, TRIM = 32, 30, {"trim_padding": True}
 SMALL = {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -220,7 +220,7 @@ def test_validation_that_joins_its_tokens_is_left_whole():
 
 
 def test_a_term_that_reads_the_padding_in_a_later_epoch_ends_the_trimming(monkeypatch):
-    monkeypatch.setattr("trainperf.integrations.lightning.trimming.steps._BATCHES_BETWEEN_EXPERIMENTS", 2)
+    monkeypatch.setattr("trainperf.techniques.trim_padding.step._BATCHES_BETWEEN_EXPERIMENTS", 2)
 
     def build():
         module, train, _ = tagger()

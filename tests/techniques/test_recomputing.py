@@ -21,8 +21,8 @@ import trainperf
 from trainperf._utils import pauses
 from trainperf.analysis.space import SEARCHED
 from trainperf.commands.tune.tuner import tune_trial
+from trainperf.core.auto_memory import last_that_fits
 from trainperf.errors import ConfigError, OverBudget
-from trainperf.integrations.lightning.autosize import last_that_fits
 from trainperf.measure.trace import StepTrace
 from trainperf.recipes.gpt import GPT
 from trainperf.recipes.transformer import Block

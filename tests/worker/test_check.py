@@ -13,6 +13,7 @@ from rich.console import Console
 
 from trainperf.analysis import space
 from trainperf.commands.tune.tuner import tune_trial
+from trainperf.measure.sketch import sketch
 from trainperf.records.equivalence import Equivalence
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import Options, Result
@@ -20,7 +21,6 @@ from trainperf.report.sweep import print_sweep
 from trainperf.report.tuning import facts
 from trainperf.settings import DEFAULTS
 from trainperf.supervisor.session import Session
-from trainperf.worker.equivalence.trajectory import sketch
 
 CHECKED = Path(__file__).with_name("checked.py")
 

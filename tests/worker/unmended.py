@@ -17,11 +17,12 @@ from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, Dataset, Sampler, default_collate
 
 from trainperf._utils import snapshot_entries as entries
+from trainperf.core.run import Run
 from trainperf.data.loader import interceptor, prepare, rebuild, samplers
-from trainperf.integrations.lightning import amp, lightning_internals, ranks, run, world
-from trainperf.integrations.lightning import loaders as trainer_loaders
-from trainperf.integrations.lightning.splitting import experiment, step, terms, weights
-from trainperf.techniques import checkpointing, fused_optimizer
+from trainperf.integrations.lightning import amp, hooks, lightning_internals
+from trainperf.integrations.lightning.added_ranks import WorldSizeReaders
+from trainperf.techniques import checkpointing, fused_optimizer, order
+from trainperf.techniques.micro_batches import experiment, rules, step, terms, weights
 
 MICRO, RANKS, WORKERS = {"micro_batch_size": 2}, {"devices": 2}, {"workers": 2}
 RECOMPUTE = {"checkpointing": "full"}
@@ -183,12 +184,13 @@ class TwoUpdates(Supervised):
             self.optimizers().step()
 
 
-def pieces_as_batches(self, loader, stage, _):
+def pieces_as_batches(run, loader, stage, _):
     if stage != "train":
         return loader
-    self.trainer.accumulate_grad_batches = loader.batch_size // self.micro
+    size = run.loaders.micro_batch_size
+    run.adapter.trainer.accumulate_grad_batches = loader.batch_size // size
     with mock.patch.object(prepare._Preparation, "_resize", nothing):
-        return self.manager.prepare(rebuild.copy_with(loader, **rebuild.resized(loader, self.micro)))
+        return run.loaders.prepare(rebuild.copy_with(loader, **rebuild.resized(loader, size)))
 
 
 def with_hooks(self, loss):
@@ -211,7 +213,7 @@ def supervised(kind):
     return lambda: (kind(network()), *loaders(6))
 
 
-BY_SAMPLES = [(experiment.Rules, "kind_of", lambda *_: terms.Kind.SAMPLES)]
+BY_SAMPLES = [(rules.LossRules, "reduction_of", lambda *_: terms.Reduction.SAMPLES)]
 TRUSTING = (checkpointing._BlockHistory, "report_inexact", nothing)
 NO_LINK = [(interceptor.LoaderInterceptor, "follow_original", nothing)]
 CASES = {
@@ -223,16 +225,20 @@ CASES = {
     "empty pieces": Case(MICRO, supervised(FewTargets), [(terms, "_sums_nothing", lambda *_: False)]),
     "per-call state": Case(MICRO, supervised(Annealed), [(step, "Snapshot", lambda *_, **__: None)]),
     "pieces as batches": Case(
-        MICRO, projects.mlp, [(trainer_loaders.Loaders, "prepare", pieces_as_batches), (run, "split_steps", nothing)]
+        MICRO, projects.mlp, [(Run, "prepare_dataloader", pieces_as_batches), (order, "split_step", nothing)]
     ),
-    "hooks for each piece": Case(MICRO, projects.mlp, [(step._Splitter, "_backward", with_hooks)]),
+    "hooks for each piece": Case(MICRO, projects.mlp, [(hooks._StepHooks, "_backward", with_hooks)]),
     "link under micro-batches": Case(MICRO, Curriculum, NO_LINK),
-    "thawed weights": Case(RANKS, supervised(Thawing), [(ranks, "_sync_late_weights", nothing)]),
+    "thawed weights": Case(RANKS, supervised(Thawing), [(order, "sync_late_weights", nothing)]),
     "plateau": Case(RANKS, plateau, [(lightning_internals, "around_plateau_metric", lambda *_: nothing)]),
-    "divided batch": Case(RANKS, lambda: (Supervised(network()), Divided()), [(world.World, "own_loader", nothing)]),
-    "scaled rate": Case(RANKS, supervised(ScaledRate), [(world.World, "watch_readers", nothing)]),
-    "uneven shares": Case(RANKS, projects.mlp, [(weights.Weights, "_weight", lambda *_: 1.0)]),
-    "ranks' generators": Case(RANKS, lambda: augmented("global"), [(ranks, "draw_apart", nothing)]),
+    "divided batch": Case(
+        RANKS,
+        lambda: (Supervised(network()), Divided()),
+        [(WorldSizeReaders, "_original_batch_size", lambda _, size: size)],
+    ),
+    "scaled rate": Case(RANKS, supervised(ScaledRate), [(WorldSizeReaders, "watch", nothing)]),
+    "uneven shares": Case(RANKS, projects.mlp, [(weights.LossWeights, "_weight", lambda *_: 1.0)]),
+    "ranks' generators": Case(RANKS, lambda: augmented("global"), [(order, "seed_ranks_differently", nothing)]),
     "one shuffle": Case(
         RANKS, projects.mlp, [(samplers.ShardedBatchSampler, "_from_first_rank", lambda self: iter(self.batches))]
     ),

@@ -11,46 +11,14 @@ _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
 class DisableRandomness(torch_internals.TorchDispatchMode):
-    """Dropout keeps everything, and each other random operator gives all samples the same values.
-
-    `counted_data` says whether anything was counted or selected by value, as a mask's entries are.
-    `written` holds the addresses of the tensors that were changed in place.
-    """
+    """Dropout keeps everything, and every other random operator gives all samples the same values."""
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.counted_data = False
-        self.written: set[int] = set()
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, tags = kwargs or {}, getattr(func, "tags", ())
-        if torch.Tag.nondeterministic_seeded in tags:
-            return _without_randomness(func, args, kwargs)
-        output = func(*args, **kwargs)
-        if tags and func.overloadpacket.__name__.endswith("_"):
-            targets = args[0] if isinstance(args[0], list) else args[:1]
-            self.written.update(tensor.data_ptr() for tensor in targets if is_plain(tensor))
-        self.counted_data = self.counted_data or (bool(tags) and _counts(func, tags, args))
-        return output
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether it is a tensor that has an address of its own."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-
-
-def _counts(func: Any, tags: Any, args: Any) -> bool:
-    name = func.overloadpacket.__name__
-    if name.startswith("nll_loss"):  # its mean leaves ignored labels out
-        return args[torch_internals.argument_names(func).index("reduction")] == torch_internals.MEAN_REDUCTION
-    if torch.Tag.data_dependent_output in tags:  # `item`
-        return not args[0].requires_grad
-    if name.rstrip("_") in ("div", "mul"):
-        scalars = [arg for arg in args[:2] if isinstance(arg, torch.Tensor) and arg.numel() == 1]
-        return any(not scalar.requires_grad for scalar in scalars)
-    return torch.Tag.dynamic_output_shape in tags
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            return _without_randomness(func, args, kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 def _without_randomness(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

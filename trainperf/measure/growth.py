@@ -1,5 +1,6 @@
 """What a training holds on to, for telling a leak."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ import torch
 from trainperf.measure.memory import heap_bytes
 
 
-def container_sizes(trainer: Any) -> dict[str, int]:
-    """The length of each list, dict and set on the module's layers and on the project's callbacks."""
-    callbacks = [callback for callback in trainer.callbacks if not type(callback).__module__.startswith("trainperf.")]
-    owners = [*trainer.lightning_module.named_modules(), *((type(owner).__name__, owner) for owner in callbacks)]
+def container_sizes(model: torch.nn.Module, others: Iterable[Any]) -> dict[str, int]:
+    """The length of each list, dict and set on the model's layers, and on other objects such as callbacks."""
+    users = [owner for owner in others if not type(owner).__module__.startswith("trainperf.")]
+    owners = [*model.named_modules(), *((type(owner).__name__, owner) for owner in users)]
     return {
         f"{path}.{name}".lstrip("."): len(value)
         for path, owner in owners

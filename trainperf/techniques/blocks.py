@@ -15,7 +15,7 @@ def find_blocks(model: nn.Module, names: Sequence[str] | None = None) -> list[nn
     """The blocks in order, none inside another. `names` are class names or paths such as `layers.*`."""
     if names:
         return _outermost(_named(model, [names] if isinstance(names, str) else names))
-    return list(dict.fromkeys(block for child in _repeated(model) for block in _opened(child)))
+    return list(dict.fromkeys(block for child in _repeated(model) for block in _innermost_blocks(child)))
 
 
 def parts(model: nn.Module) -> list[nn.Module]:
@@ -49,13 +49,13 @@ def _repeated(module: nn.Module) -> list[nn.Module]:
     return repeated
 
 
-def _opened(block: nn.Module) -> list[nn.Module]:
-    """A stage that is mostly a stack of blocks gives way to them, since smaller units save more."""
+def _innermost_blocks(block: nn.Module) -> list[nn.Module]:
+    """A stage that is mostly a stack of blocks is replaced by those, since smaller units save more."""
     is_stack = isinstance(block, nn.Sequential) and all(map(_is_composite, block))
     inner = list(block.children()) if is_stack else _repeated(block)
     if 2 * sum(map(_weights, inner)) <= _weights(block):
         return [block]
-    return [unit for child in inner for unit in _opened(child)]
+    return [unit for child in inner for unit in _innermost_blocks(child)]
 
 
 def _weights(module: nn.Module) -> int:

@@ -1,7 +1,9 @@
 """NHWC layout for convolutions."""
 
+from __future__ import annotations
+
 import traceback
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -9,9 +11,28 @@ from torch import nn
 from trainperf._utils.patch import Undo, undo_all
 from trainperf._utils.tree import tree_map
 from trainperf.errors import NoEffect, Unsupported
+from trainperf.techniques.fused_optimizer import match_layout
+
+if TYPE_CHECKING:
+    from trainperf.core.run import Run
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def apply_channels_last(run: Run) -> None:
+    @run.undo.callback
+    def restore_optimizer_state() -> None:
+        for optimizer in run.optimizers if run.changed_layout else ():
+            match_layout(optimizer)
+
+    model, own = run.model, is_channels_last(run.model)
+    # FSDP2 holds weights contiguously. Only the inputs change then, and the convolutions follow them.
+    convert_weights = not (run.adapter.is_sharded and run.world.ranks > 1)
+    run.apply("channels_last", channels_last, model, convert_weights, own=own, switch_off=lambda: channels_first(model))
+    run.changed_layout = is_channels_last(model) != own
+    if run.settings.channels_last and run.ledger.applied.channels_last:
+        run.batch_transforms.append(channels_last_batch)
 
 
 def channels_last(model: nn.Module, convert_weights: bool = True) -> Undo:
@@ -20,11 +41,11 @@ def channels_last(model: nn.Module, convert_weights: bool = True) -> Undo:
     if not any(isinstance(module, _CONVOLUTIONS) for module in model.modules()):
         raise NoEffect("the model has no 2-D or 3-D convolutions")
     weights = _filters(model) if convert_weights else []
-    return undo_all([_lay_out(weight, _FORMATS[weight.dim()]) for weight in weights])
+    return undo_all([_convert(weight, _FORMATS[weight.dim()]) for weight in weights])
 
 
 def channels_first(model: nn.Module) -> Undo:
-    return undo_all([_lay_out(weight, torch.contiguous_format) for weight in _filters(model)])
+    return undo_all([_convert(weight, torch.contiguous_format) for weight in _filters(model)])
 
 
 def is_channels_last(model: nn.Module) -> bool:
@@ -37,7 +58,7 @@ def _filters(model: nn.Module) -> list[nn.Parameter]:
     return [p for p in dict.fromkeys(weights) if not nn.parameter.is_lazy(p) and p.dim() in _FORMATS]
 
 
-def _lay_out(weight: nn.Parameter, layout: torch.memory_format) -> Undo:
+def _convert(weight: nn.Parameter, layout: torch.memory_format) -> Undo:
     before = torch.contiguous_format if weight.is_contiguous() else _FORMATS[weight.dim()]
 
     def convert(layout: torch.memory_format) -> None:

@@ -1,11 +1,14 @@
 """Recompute each block's activations in the backward pass instead of keeping them."""
 
+from __future__ import annotations
+
 import functools
 import itertools
+import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,10 +21,14 @@ from trainperf._utils.patch import Undo, override, undo_all
 from trainperf._utils.rng import global_generators
 from trainperf._utils.tree import tensors_in
 from trainperf.errors import NoEffect, Unsupported
+from trainperf.records.notes import NoteKind
 from trainperf.settings import CHECKPOINTING_COUNTS
 from trainperf.techniques.blocks import NO_BLOCKS
 from trainperf.techniques.checkpointing_ops import OperatorRecomputation, keep_costly_results
 from trainperf.techniques.checkpointing_state import BlockSnapshot
+
+if TYPE_CHECKING:
+    from trainperf.core.run import Run
 
 # The switches of Hugging Face's models, and of timm's.
 _SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
@@ -29,6 +36,21 @@ _SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
 # Each call of a block is checked until its first recomputation, and then one in this many.
 _CHECK_EVERY = 100
 _SAMPLE_ELEMENTS = 1024
+
+
+def apply_checkpointing(run: Run, blocks: list[nn.Module]) -> None:
+    model, asked = run.model, run.settings.checkpointing
+    if "checkpointing" in run.settings.given():
+        run.undo.callback(_unwrap_blocks(model))
+    mode = run.ledger.applied.checkpointing if asked == "auto" else asked
+
+    def wrap_blocks() -> Undo | None:
+        if mode == "none" or (mode == "auto" and blocks):  # it stays unsettled where there is no backward pass
+            return None
+        return checkpointing(model, blocks, mode, functools.partial(run.ledger.note, NoteKind.DIFFERENT_TRAINING))
+
+    own = "full" if is_checkpointed(model) else "none"
+    run.apply("checkpointing", wrap_blocks, own=own, switch_off=lambda: no_checkpointing(model))
 
 
 def block_modes(value: str, blocks: int) -> list[str]:
@@ -86,6 +108,16 @@ def found_no_cheap_operator(model: nn.Module) -> bool:
 
 def no_checkpointing(model: nn.Module) -> Undo:
     return undo_all([override(module, switch, False) for module, switch in _switched_on(model)])
+
+
+def _unwrap_blocks(model: nn.Module) -> Undo:
+    """Switch off what `checkpointing` has been applied to the model before, as by `optimize` or an outer run."""
+    wrappers = (vars(module).get("forward") for module in model.modules())
+    ours = [each.args for each in wrappers if getattr(each, "func", None) in (_forward, _forward_by_operator)]  # type: ignore[union-attr]
+    return undo_all(
+        override(block, "forward", original or types.MethodType(type(block).forward, block))
+        for block, original, _ in ours
+    )
 
 
 def _switched_on(model: nn.Module) -> list[tuple[nn.Module, str]]:

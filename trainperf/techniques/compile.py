@@ -1,17 +1,64 @@
 """torch.compile, in place, so that parameter names stay."""
 
+from __future__ import annotations
+
 from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from trainperf._utils.patch import Undo, override, undo_all
+from trainperf._utils.step import Step
 from trainperf._utils.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
 from trainperf.errors import Unsupported
+from trainperf.records.notes import NoteKind
 from trainperf.techniques.blocks import parts
+from trainperf.techniques.compile_blocks import compile_blocks
+
+if TYPE_CHECKING:
+    from trainperf.core.run import Run
 
 # The modes that record CUDA graphs, each with the nearest that does not.
 WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+def apply_compile(run: Run, blocks: list[nn.Module]) -> None:
+    model, mode = run.model, run.settings.compile
+    if records_graphs(mode, run.device) and (reason := why_no_graphs(run)):
+        run.ledger.note(NoteKind.OTHER, f"compile={mode} runs without CUDA graphs, since {reason}.")
+        run.ledger.record(compile=(mode := WITHOUT_GRAPHS[mode]))
+    if mode == "blocks":
+        run.apply("compile", compile_blocks, blocks, own=compile_mode(model))
+    else:
+        # A language model often computes its own loss, and compiled code would hide the count of valid tokens.
+        counts_tokens = run.loaders.may_split and any(isinstance(layer, nn.Embedding) for layer in model.modules())
+        targets = (blocks or parts(model)) if run.adapter.is_sharded or counts_tokens else None
+        run.apply("compile", compile_model, model, mode, targets, own=compile_mode(model))
+    if run.settings.given().get("compile") == "none":  # also for functions outside the model, which we cannot see
+        run.undo.callback(no_compiling())
+    if records_graphs(mode, run.device):
+        run.step_wrappers.append(_mark_step_begin)
+
+
+def why_no_graphs(run: Run) -> str | None:
+    """A CUDA graph overwrites its last gradients at each pass: https://github.com/pytorch/pytorch/issues/169545"""
+    if run.adapter.is_sharded:
+        return "the weights are sharded"
+    if not run.adapter.is_training:
+        return None
+    if run.adapter.manual_optimization:
+        return "under manual optimization the module may keep gradients from one pass to the next"
+    if run.loaders.may_split:
+        return "the batch is split into micro-batches or over added ranks"
+    return "gradients are accumulated" if run.adapter.may_accumulate else None
+
+
+def _mark_step_begin(step: Step, batch: Any) -> Any:
+    # Without a backward pass torch takes each compiled call for a new batch, and so one block would overwrite
+    # the output of the block before it: https://github.com/pytorch/pytorch/issues/160281
+    torch.compiler.cudagraph_mark_step_begin()
+    return step.forward(batch)
 
 
 def compile_model(model: nn.Module, mode: str, blocks: list[nn.Module] | None = None) -> Undo:

@@ -19,7 +19,7 @@ from trainperf.errors import NoEffect
 from trainperf.techniques.blocks import NO_BLOCKS, parts
 
 # Blocks of one shape may come in this many variants, as with local and global attention in turn.
-_MOST_VARIANTS = 2
+_MAX_VARIANTS = 2
 
 
 def compile_blocks(blocks: list[nn.Module]) -> Undo:
@@ -30,9 +30,9 @@ def compile_blocks(blocks: list[nn.Module]) -> Undo:
         by_shape[_shape(block)].append(block)
     units = [unit for alike in by_shape.values() for unit in _units(alike)]
     calls: dict[nn.Module, Callable[..., Any]] = {unit: torch.compile(uncompiled_call(unit)) for unit in units}
-    for unit in filter(_knows_its_place, units):
+    for unit in filter(_has_layer_index, units):
         calls[unit] = functools.partial(_unless_caching, calls[unit], uncompiled_call(unit))
-        inner = [part for part in _composite_parts(unit) if not _knows_its_place(part)]
+        inner = [part for part in _composite_parts(unit) if not _has_layer_index(part)]
         calls |= {part: torch.compile(uncompiled_call(part)) for part in inner}
     # Blocks of one class and several widths, as in a ResNet, would use up each other's allowance of graphs.
     kinds = {(_shape(unit), _rates(unit)) for unit in units}
@@ -42,7 +42,7 @@ def compile_blocks(blocks: list[nn.Module]) -> Undo:
 
 def _units(alike: list[nn.Module]) -> list[nn.Module]:
     """The blocks, or their parts if each has a rate of its own, as under stochastic depth: a graph holds its rates."""
-    if len(set(map(_rates, alike))) <= _MOST_VARIANTS:
+    if len(set(map(_rates, alike))) <= _MAX_VARIANTS:
         return alike
     return [unit for block in alike for unit in _composite_parts(block) or [block]]
 
@@ -60,7 +60,7 @@ def _rates(block: nn.Module) -> tuple[float, ...]:
     return tuple(value for layer in block.modules() for value in vars(layer).values() if isinstance(value, float))
 
 
-def _knows_its_place(module: nn.Module) -> bool:
+def _has_layer_index(module: nn.Module) -> bool:
     return any(getattr(layer, "layer_idx", None) is not None for layer in module.modules())
 
 

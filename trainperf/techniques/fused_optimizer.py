@@ -1,8 +1,10 @@
 """Switch an optimizer that already exists to or from its fused kernel, keeping its groups and schedulers."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import SGD, Adagrad, Adam, Optimizer
@@ -11,16 +13,33 @@ from trainperf._utils import torch_internals
 from trainperf._utils.patch import Undo, undo_all
 from trainperf.errors import NoEffect
 
+if TYPE_CHECKING:
+    from trainperf.core.run import Run
+
 Group = dict[str, Any]
 _FLAGS = ("fused", "foreach")
 
 
+def apply_fused_optimizer(run: Run, optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers if run.changed_layout else ():
+        match_layout(optimizer)
+        run.undo.callback(follow_layout(optimizer))
+
+    def fuse() -> Undo:
+        if any(getattr(module, "sparse", False) is True for module in run.model.modules()):
+            raise NoEffect("fused kernels cannot take the model's sparse gradients")
+        return fused_optimizer(optimizers)
+
+    own = any(map(is_fused, optimizers))
+    run.apply("fused_optimizer", fuse, own=own, switch_off=lambda: unfused_optimizer(optimizers))
+
+
 def fused_optimizer(optimizers: list[Optimizer]) -> Undo:
     """GradScaler is not told, so it still unscales first and clipping and hooks see true gradients."""
-    obstacles = {optimizer: _obstacle(optimizer) for optimizer in optimizers}
-    if all(obstacles.values()):
-        raise NoEffect(next(iter(obstacles.values()), "the module has no optimizer"))
-    return undo_all([_switch(optimizer, fused=True) for optimizer, obstacle in obstacles.items() if not obstacle])
+    reasons = {optimizer: _why_not_fusable(optimizer) for optimizer in optimizers}
+    if all(reasons.values()):
+        raise NoEffect(next(iter(reasons.values()), "the module has no optimizer"))
+    return undo_all([_switch(optimizer, fused=True) for optimizer, reason in reasons.items() if not reason])
 
 
 def unfused_optimizer(optimizers: list[Optimizer]) -> Undo:
@@ -65,17 +84,17 @@ def match_layout(optimizer: Optimizer) -> None:
             _match_strides(param, optimizer.state.get(param, {}))
 
 
-def _obstacle(optimizer: Optimizer) -> str | None:
+def _why_not_fusable(optimizer: Optimizer) -> str | None:
     name = type(optimizer).__name__
     groups = optimizer.param_groups
     if not isinstance(optimizer, Adam | SGD | Adagrad):  # AdamW is an Adam
         return f"torch has no fused kernel for {name}"
     if all(group.get("fused") for group in groups):
         return f"{name} is fused already"
-    return next(filter(None, (_obstacle_in(optimizer, group) for group in groups)), None)
+    return next(filter(None, (_why_not_fusable_group(optimizer, group) for group in groups)), None)
 
 
-def _obstacle_in(optimizer: Optimizer, group: Group) -> str | None:
+def _why_not_fusable_group(optimizer: Optimizer, group: Group) -> str | None:
     name, params = type(optimizer).__name__, group["params"]
     if not isinstance(optimizer, Adam) and any(map(torch_internals.is_sharded, params)):
         return f"on sharded weights torch fuses Adam and AdamW, and not {name}"
@@ -88,34 +107,34 @@ def _obstacle_in(optimizer: Optimizer, group: Group) -> str | None:
 
 def _switch(optimizer: Optimizer, fused: bool) -> Undo:
     """The flags are set again before each update: groups may be added or loaded, and weights may thaw."""
-    projects_flags: list[Group] = []
+    own_flags: list[Group] = []
 
     def set_flags(group: Group, fuse: bool) -> None:
         group.update(fused=fuse, foreach=None if fuse else group.get("foreach"))
 
     def adopt() -> None:
-        for group in optimizer.param_groups[len(projects_flags) :]:
-            projects_flags.append({key: group.get(key) for key in _FLAGS})
+        for group in optimizer.param_groups[len(own_flags) :]:
+            own_flags.append({key: group.get(key) for key in _FLAGS})
         for group in optimizer.param_groups:
             set_flags(group, fused)
 
     def before_update() -> None:
         adopt()
         for group in optimizer.param_groups if fused else ():
-            set_flags(group, not _obstacle_in(optimizer, group) and _prepare(optimizer, group))
+            set_flags(group, not _why_not_fusable_group(optimizer, group) and _prepare(optimizer, group))
 
-    def put_back(groups: list[Group]) -> None:
-        for group, flags in zip(groups, projects_flags, strict=False):
+    def restore_flags(groups: list[Group]) -> None:
+        for group, flags in zip(groups, own_flags, strict=False):
             group.update(flags)
 
     def undo() -> None:
-        put_back(optimizer.param_groups)
+        restore_flags(optimizer.param_groups)
         _place_steps(optimizer)
 
     adopt()
     _place_steps(optimizer)
     # A checkpoint holds the project's own flags, so that it resumes without trainperf as it would have.
-    saving = optimizer.register_state_dict_post_hook(lambda _, saved: put_back(saved["param_groups"]))
+    saving = optimizer.register_state_dict_post_hook(lambda _, saved: restore_flags(saved["param_groups"]))
     return undo_all([undo, saving.remove, _before_each_update(optimizer, before_update)])
 
 
@@ -156,7 +175,7 @@ def _prepare(optimizer: Optimizer, group: Group) -> bool:
 
 
 def _match_strides(param: torch.Tensor, state: dict[str, Any]) -> bool:
-    """Fused kernels walk raw memory, so a gradient and the state must lie as their weight does."""
+    """Fused kernels walk raw memory, so a gradient and the state must have the strides of their weight."""
 
     def matched(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(param).copy_(tensor.detach())
@@ -164,15 +183,15 @@ def _match_strides(param: torch.Tensor, state: dict[str, Any]) -> bool:
     shape = param.shape
     for key, value in state.items():
         is_alike = isinstance(value, torch.Tensor) and value.shape == shape
-        if is_alike and not _lies_like(value, param) and value.dtype == param.dtype:
+        if is_alike and not _has_strides_of(value, param) and value.dtype == param.dtype:
             state[key] = matched(value)
-    if (gradient := param.grad) is None or _lies_like(gradient, param):
+    if (gradient := param.grad) is None or _has_strides_of(gradient, param):
         return True
     param.grad = matched(gradient)
-    return _lies_like(param.grad, param)  # not if the weight is a slice with gaps
+    return _has_strides_of(param.grad, param)  # not if the weight is a slice with gaps
 
 
-def _lies_like(tensor: torch.Tensor, param: torch.Tensor) -> bool:
+def _has_strides_of(tensor: torch.Tensor, param: torch.Tensor) -> bool:
     if tensor.is_sparse or tensor.stride() == param.stride():
         return True
     return all(size == 1 or a == b for size, a, b in zip(param.shape, tensor.stride(), param.stride(), strict=True))

@@ -1,6 +1,10 @@
 """Number formats: which one suits a device, TF32, and int8 for inference."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -8,6 +12,42 @@ from torch import nn
 from trainperf._utils import machine
 from trainperf._utils.patch import Undo
 from trainperf.errors import NoEffect, Unsupported
+from trainperf.records.applied import Ledger
+from trainperf.records.notes import NoteKind
+
+if TYPE_CHECKING:
+    from trainperf.core.run import Run
+
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(ledger: Ledger, device: torch.device) -> str | None:
+    """Settle and record the setting, if it is given. The framework then has to autocast to it."""
+    if "precision" not in ledger.asked.given():
+        return None
+    precision = best_precision(device) if ledger.asked.precision == "auto" else ledger.asked.precision
+    ledger.record(precision=precision)
+    if precision in AUTOCAST_DTYPES and not has_hardware(precision, device):
+        ledger.note(NoteKind.EMULATED, f"{precision} is emulated: this device has no {precision} instructions.")
+    return precision
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, AUTOCAST_DTYPES.get(precision), enabled=precision in AUTOCAST_DTYPES)
+
+
+def apply_precision(run: Run) -> None:
+    """The formats that need no autocast."""
+    ledger, given = run.ledger, run.settings.given().get("precision")
+    if given == "int8":
+        run.apply("precision", int8, run.model)
+    elif given == "tf32":
+        run.apply("precision", tf32, run.device)
+    elif given == "fp32" and allows_tf32():
+        ledger.note_overriding("precision", "tf32")
+        run.undo.callback(no_tf32())
+    elif ledger.applied.precision == "fp32" and allows_tf32() and has_hardware("tf32", run.device):
+        ledger.record(precision="tf32")
 
 
 def has_hardware(precision: str, device: torch.device) -> bool:

@@ -94,7 +94,7 @@ class Worker:
             trainer.callbacks.append(LambdaCallback(on_fit_start=lambda *_: separate_unseeded(seed, self.rank)))
         # Lightning's SIGTERM handler waits for the step to end, and a step with a dead peer never does.
         internals.ignore_signals(trainer)
-        monitor.helpers = [self.server] if self.local_rank == 0 else []
+        monitor.other_pids = [self.server] if self.local_rank == 0 else []
         self.recorder.attach(monitor)
         self.trainer = trainer
         return trainer

@@ -10,10 +10,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 
 from trainperf._utils.files import writing
+from trainperf.core.monitor import Monitor
 from trainperf.errors import Diverged
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.amp import skipped_last_step
-from trainperf.integrations.lightning.monitor import Monitor
 from trainperf.records import metrics
 
 _PROGRESS_SECONDS = 0.5
@@ -75,8 +74,7 @@ class Recorder(Callback):
         self._reported = time.monotonic()
 
     def _after_step(self) -> None:
-        trainer = self.monitor.trainer
-        self._skips = self._skips + 1 if skipped_last_step(trainer) else 0
+        self._skips = self._skips + 1 if self.monitor.run.adapter.skipped_step else 0
         if self._skips >= _MAX_SKIPS_IN_A_ROW:
             raise Diverged(f"fp16 overflowed in {self._skips} steps in a row. Try bf16, or a lower learning rate.")
         self.check_loss()
@@ -103,7 +101,7 @@ class Recorder(Callback):
         logged = internals.validation_results(trainer)
         figures = {key: float(value) for key, value in logged.items() if value.numel() == 1}
         # A metric logged without sync_dist covers one rank's samples only.
-        ranks = self.monitor.from_all_ranks((figures, self.monitor.validated))
+        ranks = self.monitor.run.world.gather((figures, self.monitor.validated))
         total = sum(samples for _, samples in ranks)
         if len(ranks) > 1 and total:
             figures = {

@@ -61,7 +61,7 @@ class Resumable(Callback):
             trainer.save_checkpoint(self.path, weights_only=False)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["trainperf"]["random"] = trainer.trainperf.monitor.from_all_ranks(_capture(trainer))
+        checkpoint["trainperf"]["random"] = trainer.trainperf.run.world.gather(_capture(trainer))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get("trainperf", {}).get("random")

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import trainperf
 from trainperf import Unsupported
-from trainperf.integrations.lightning.splitting.pieces import with_tensors_copied
+from trainperf._utils.step import copy_batch
 
 MICRO = {"micro_batch_size": 4}
 
@@ -66,7 +66,7 @@ def test_a_batch_that_can_be_called_is_copied_too():
             return Graphs(self.x.clone())
 
     batch = Graphs(torch.zeros(2))
-    with_tensors_copied([batch])[0].x.add_(1)
+    copy_batch([batch])[0].x.add_(1)
     assert not batch.x.any()
 
 

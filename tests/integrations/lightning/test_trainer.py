@@ -17,8 +17,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 import trainperf
 from trainperf import ConfigError, Settings
+from trainperf.core.auto_memory import largest_that_fits
 from trainperf.errors import OverBudget
-from trainperf.integrations.lightning.autosize import search
 from trainperf.records.rules import divisors
 
 
@@ -169,7 +169,7 @@ def test_the_largest_micro_batch_that_fits_is_found():
 @settings(max_examples=100, derandomize=True)
 @given(st.integers(1, 720), st.integers(0, 50), st.integers(51, 900))
 def test_the_search_finds_the_largest(batch, fixed, limit):
-    assert search(divisors(batch), lambda size: fixed + size, limit) == max(
+    assert largest_that_fits(divisors(batch), lambda size: fixed + size, limit) == max(
         n for n in divisors(batch) if fixed + n <= limit
     )
 

@@ -26,8 +26,8 @@ REFUSED = {
     ("gan", "micro_batch_size"): "automatic optimization",
     ("buckets", "micro_batch_size"): "made by its list",
     ("stream", "workers"): "IterableDataset",
-    **{(name, "dali"): "needs torchvision transforms" for name in NAMES},
-    ("stream", "cache"): "read by their index",
+    **{(name, "dali"): "cannot take over" for name in NAMES},
+    ("stream", "cache"): "read by index",
 }
 
 

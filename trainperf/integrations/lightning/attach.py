@@ -1,22 +1,16 @@
 """Apply settings to a Trainer that someone else made."""
 
-import functools
 import os
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from trainperf._utils import values
-from trainperf.errors import ConfigError
+from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.amp import precision_of, set_precision
-from trainperf.integrations.lightning.attachment import Attachment
-from trainperf.integrations.lightning.autosize import fit_to_memory
-from trainperf.integrations.lightning.checkpoints import save_sharded
-from trainperf.integrations.lightning.monitor import Monitor
-from trainperf.integrations.lightning.placement import Placement, place
-from trainperf.integrations.lightning.run import apply_for_run, explain
-from trainperf.records.rules import check_rules
+from trainperf.integrations.lightning.attachment import Attachment, configure
+from trainperf.integrations.lightning.hooks import start_run
+from trainperf.integrations.lightning.rehearsal import settle_auto
 from trainperf.settings import Settings
+from trainperf.techniques.order import explain_error
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -45,61 +39,30 @@ def attach(
     return trainer
 
 
-def attach_in(
-    environment: Any,
-    trainer: Any,
-    settings: Settings,
-    blocks: list[str] | None = None,
-    memory_budget: str | int | None = None,
-    sharded_checkpoints: bool = False,
-) -> Attachment:
-    """`attach`, in ranks that exist already. `environment` is the Lightning plugin that describes them, or None."""
-    if not isinstance(trainer, internals.package_of(trainer).Trainer):
-        raise ConfigError(f"attach takes a Lightning Trainer first, and not {type(trainer).__name__}.")
-    budget = values.parsed("memory_budget", memory_budget, values.optional(values.size))
-    attachment = getattr(trainer, "trainperf", None) or _first_attachment(trainer)
-    settings = attachment.settings.with_changes(**settings.given())
-    wanted = attachment.own_placement.under(settings)
-    check_rules(settings.with_changes(num_nodes=wanted.num_nodes), wanted.ranks, training=False)
-    place(trainer, wanted, settings, environment)
-    # `auto` waits for the run: asking a GPU what it supports would start CUDA before ranks are forked.
-    if "precision" in settings.given() and settings.precision != "auto":
-        set_precision(trainer, settings.precision)
-
-    attachment.settings, attachment.blocks = settings, blocks or attachment.blocks
-    attachment.start_ledger()
-    attachment.monitor.memory_budget = budget or attachment.monitor.memory_budget
-    if sharded_checkpoints:
-        attachment.sharded_checkpoints = True
-        trainer.save_checkpoint = functools.partial(_save_sharded, trainer)
-    if attachment.monitor not in trainer.callbacks:
-        trainer.callbacks.insert(0, attachment.monitor)
-    trainer.trainperf = attachment
+def attach_in(environment: Any, trainer: Any, settings: Settings, *options: Any) -> Attachment:
+    """`attach`, in ranks that may exist already. The arguments are those of `configure`."""
+    attachment = configure(environment, trainer, settings, *options)
     internals.around_every_run(trainer, _run)
     return attachment
 
 
-def _first_attachment(trainer: Any) -> Attachment:
-    precision = precision_of(trainer) if internals.has_chosen_precision(trainer) else None
-    return Attachment(Settings(), Placement.of(trainer), precision, Monitor())
-
-
 def enter_run(undo: ExitStack, trainer: Any) -> None:
     """Put an attached trainer's settings in force until `undo` closes."""
-    apply_for_run(undo, trainer, functools.partial(fit_to_memory, attach_in))
+    run = start_run(undo, trainer)
+    if run.adapter.is_training and "auto" in (run.settings.micro_batch_size, run.settings.checkpointing):
+
+        @wrap(undo, trainer.strategy, "setup")
+        def set_up(original: Any, trainer: Any) -> None:
+            settle_auto(run, trainer)
+            original(trainer)
 
 
-def _run(run: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _run(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as undo:
         enter_run(undo, trainer)
         try:
-            return run(trainer, *args, **kwargs)
+            return original(trainer, *args, **kwargs)
         except RuntimeError as error:
-            if explained := explain(error, trainer.trainperf.ledger):
+            if explained := explain_error(error, trainer.trainperf.ledger):
                 raise explained from error
             raise
-
-
-def _save_sharded(trainer: Any, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
-    save_sharded(internals.dump_checkpoint(trainer, weights_only), filepath, trainer.strategy)
-    trainer.strategy.barrier()

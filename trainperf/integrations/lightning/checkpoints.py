@@ -16,6 +16,7 @@ from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import local
 from trainperf._utils.tree import tree_map
 from trainperf.errors import ConfigError
+from trainperf.integrations.lightning.lightning_internals import may_accumulate
 
 # trainperf's own entry in a checkpoint. In version 1, Lightning's loops had counted micro-batches as batches.
 ENTRY, VERSION = "trainperf", 2
@@ -112,15 +113,10 @@ def read_every_form(undo: ExitStack, trainer: Any) -> None:
         version = checkpoint.get(ENTRY, {}).get("version", VERSION)
         if version > VERSION:
             raise ConfigError(f"{path} has format version {version}. Upgrade trainperf to read it.")
-        if version == 1 and "loops" in checkpoint and not _accumulates(trainer):
+        # Version 1 allowed no micro-batches together with the project's own accumulation.
+        if version == 1 and "loops" in checkpoint and not may_accumulate(trainer):
             _count_whole_batches(checkpoint["loops"]["fit_loop"])
         return checkpoint
-
-
-def _accumulates(trainer: Any) -> bool:
-    """Version 1 allowed no micro-batches together with the project's own accumulation."""
-    schedulers = [callback for callback in trainer.callbacks if hasattr(callback, "get_accumulate_grad_batches")]
-    return trainer.accumulate_grad_batches > 1 or bool(schedulers)
 
 
 def _count_whole_batches(loop: dict[str, Any]) -> None:
@@ -130,8 +126,8 @@ def _count_whole_batches(loop: dict[str, Any]) -> None:
     if not steps["total"]["completed"]:  # manual optimization, which had no micro-batches
         return
     for span in ("total", "current"):
-        pieces_too_many = max(0, batches[span]["processed"] - steps[span]["completed"])
-        batches[span] = {stage: max(0, count - pieces_too_many) for stage, count in batches[span].items()}
+        surplus = max(0, batches[span]["processed"] - steps[span]["completed"])
+        batches[span] = {stage: max(0, count - surplus) for stage, count in batches[span].items()}
 
 
 def _check_metadata(path: Path) -> None:

@@ -90,6 +90,11 @@ def accumulates(trainer: Any) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def may_accumulate(trainer: Any) -> bool:
+    has_schedule = any(hasattr(callback, "get_accumulate_grad_batches") for callback in trainer.callbacks)
+    return trainer.accumulate_grad_batches > 1 or has_schedule
+
+
 def logged_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
@@ -105,7 +110,7 @@ def validation_loaders(trainer: Any) -> list[Any]:
 
 
 def training_data_source(trainer: Any) -> Any:
-    """The loader, or the module or data module that makes it."""
+    """The loader, or the module or DataModule that makes it."""
     return trainer.fit_loop._data_source.instance
 
 
@@ -113,7 +118,7 @@ def new_training_loader(trainer: Any) -> Any:
     return trainer.fit_loop._data_source.dataloader()
 
 
-def as_the_step_gets_it(trainer: Any, batch: Any) -> Any:
+def transfer_batch(trainer: Any, batch: Any) -> Any:
     """A batch after Lightning's conversions and the project's transfer hooks."""
     plugin = trainer.precision_plugin
     # The class's own method: the instance's is wrapped, to notice each new batch.

@@ -1,27 +1,35 @@
-"""Short side runs on a copy of a module: one fixed batch, no logs, no files, and no hooks for the end of training."""
+"""Rehearsals: a few steps on a copy of the module and one fixed batch, with no logs, files or hooks for the end."""
 
 import contextlib
+import copy
 import functools
+import gc
 import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities.seed import isolate_rng
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from trainperf._utils import torch_internals
-from trainperf.data.image_folder.image_loader import ImageLoader
+from trainperf._utils.rng import preserve_rng
+from trainperf._utils.step import Step
+from trainperf.core.auto_memory import MemoryPlanner, cannot_measure, free_memory
+from trainperf.core.run import Run
 from trainperf.data.loader import rebuild
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.settings import INPUT_KEYS, Settings
+from trainperf.integrations.lightning.attachment import configure
+from trainperf.integrations.lightning.hooks import start_run
+from trainperf.settings import INPUT_KEYS
+from trainperf.techniques.blocks import find_blocks
 
 _STEPS = 4
 # Long enough for any schedule that is derived from it.
-REHEARSAL_LENGTH = 1000
+_LENGTH = 1000
 
 
 class Done(BaseException):
@@ -38,14 +46,63 @@ def side_trainer(like: Any, **arguments: Any) -> Any:
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-            max_steps=REHEARSAL_LENGTH,
-            max_epochs=REHEARSAL_LENGTH,
+            max_steps=_LENGTH,
+            max_epochs=_LENGTH,
             **defaults | arguments,
         )
 
 
-def without_input_settings(settings: Settings) -> Settings:
-    return settings.without(*INPUT_KEYS)
+def settle_auto(run: Run, trainer: Any) -> None:
+    """The replays need a first step, and the loaders need their outcome. So they are made in a rehearsal."""
+    run.model = module = trainer.lightning_module
+    if run.settings.micro_batch_size != "auto" and not find_blocks(module, run.blocks):
+        return
+    with preserve_rng():
+        loader = internals.new_training_loader(trainer)
+    run.loaders.context = run.adapter.loader_context()
+    # Untrimmed, since a later batch may have no padding to cut.
+    settings = run.settings.without(*INPUT_KEYS, "compile", "trim_padding", "batch_size")
+    if rebuild.batch_size_of(loader):
+        settings = settings.with_changes(batch_size=run.loaders.global_batch_size(loader))
+    free, is_settled = free_memory(run), False
+
+    def first_step(step: Step, batch: Any) -> None:
+        nonlocal is_settled
+        MemoryPlanner(run, side.trainperf.run, step, batch, free).settle()
+        is_settled = True
+        raise Done
+
+    side = _on_the_same_ranks(trainer)
+    configure(None, side, settings, trainer.trainperf.blocks).monitor.probes = False
+    internals.around_every_run(side, _run_unsettled)
+    side.callbacks.append(LambdaCallback(on_fit_start=lambda *_: side.trainperf.run.step_wrappers.append(first_step)))
+    data = (
+        {"train_dataloaders": loader} if trainer.datamodule is None else {"datamodule": copy.copy(trainer.datamodule)}
+    )
+    rehearse(side, copy.deepcopy(module), data, done=lambda: True)
+    internals.release_module(side)
+    del side.trainperf
+    gc.collect()
+    torch.cuda.empty_cache()
+    if not is_settled:
+        raise cannot_measure(run.settings)
+
+
+def _run_unsettled(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as undo:
+        start_run(undo, trainer)
+        return original(trainer, *args, **kwargs)
+
+
+def _on_the_same_ranks(trainer: Any) -> Any:
+    """A side trainer with the project's own precision."""
+    kind = trainer.strategy.root_device.type
+    placement = {"accelerator": kind, "devices": trainer.device_ids if kind == "cuda" else trainer.num_devices}
+    if trainer.world_size > 1:
+        placement |= {"num_nodes": trainer.num_nodes, "plugins": [trainer.strategy.cluster_environment]}
+        placement["strategy"] = "ddp_find_unused_parameters_true"
+    is_given = "precision" in trainer.trainperf.settings.given()
+    return side_trainer(trainer, **placement, precision=None if is_given else trainer.precision)
 
 
 def rehearse(side: Any, module: Any, data: dict[str, Any], done: Callable[[], bool]) -> None:
@@ -57,32 +114,28 @@ def rehearse(side: Any, module: Any, data: dict[str, Any], done: Callable[[], bo
             raise Done
 
     monitor.on_step.append(check)
-    side.trainperf.replace_loader = functools.partial(_one_batch, monitor)
-    with isolate_rng(), quiet(), contextlib.suppress(Done):
+    side.trainperf.replace_loader = functools.partial(_one_batch, side)
+    with preserve_rng(), quiet(), contextlib.suppress(Done):
         side.fit(module, **data)
 
 
-def _one_batch(monitor: Any, loader: Any) -> Any:
+def _one_batch(side: Any, loader: Any) -> Any:
     """A loader that gives the same batch again and again, in this process."""
-    if isinstance(loader, ImageLoader):
-        return replace(loader, loader="torch", workers=0, cache="none")
-    if not isinstance(loader, DataLoader):
-        return loader
-    loader = rebuild.changed(loader, **rebuild.NO_WORKERS)
+    loader = rebuild.without_workers(loader)
     size = rebuild.batch_size_of(loader)
-    if size is None:
+    if size is None or not isinstance(loader, DataLoader):
         return loader
-    # The samples are read once, so that every rehearsal sees the same augmentation. The sampler is left alone.
-    wanted = monitor.loaders.whole_batch(loader)
+    # The samples are read once, so that every step sees the same augmentation. The sampler is left alone.
+    wanted = side.trainperf.run.loaders.global_batch_size(loader)
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset):
         samples = list(itertools.islice(dataset, wanted))
     else:
         samples = [dataset[i] for i in np.linspace(0, len(dataset) - 1, wanted, dtype=int).tolist()]
-    samples *= _STEPS
+    samples *= _LENGTH
     sampler = SequentialSampler(samples)
     frozen = {"dataset": samples, "sampler": sampler, "batch_sampler": BatchSampler(sampler, size, False)}
-    return rebuild.changed(loader, **frozen, generator=None, drop_last=False, **torch_internals.MAP_STYLE_LOADER)
+    return rebuild.copy_with(loader, **frozen, generator=None, drop_last=False, **torch_internals.MAP_STYLE_LOADER)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from trainperf.worker.equivalence.trajectory import Sketches, Trajectory, minus, norms
+from trainperf.measure.sketch import Sketches, minus, norms, relative_error, total_norm
+from trainperf.worker.equivalence.trajectory import Trajectory
 
 # The relative error that each format explains on any model: in the first gradients, and in what comes after.
 _FIRST = {"fp32": 1e-4, "tf32": 0.01, "fp16": 0.01, "bf16": 0.05}
@@ -39,17 +40,8 @@ class Difference:
     text: str
 
 
-def size(tensors: Sketches) -> float:
-    return math.hypot(*norms(tensors).values())
-
-
-def error(tried: Sketches, plain: Sketches) -> float:
-    distance = size(minus(tried, plain))
-    return distance / (size(plain) or 1) if math.isfinite(distance) else math.inf
-
-
 def gradient_error(tried: Trajectory, plain: Trajectory) -> float:
-    return error(tried.gradients[0], plain.gradients[0]) if tried.gradients and plain.gradients else math.nan
+    return relative_error(tried.gradients[0], plain.gradients[0]) if tried.gradients and plain.gradients else math.nan
 
 
 def first_difference(
@@ -78,13 +70,15 @@ def _differences(
         noise = [run.gradients[step] for run in noisy if step < len(run.gradients)]
         if _excess(ours, reference, noise) > (_LATER if step else _FIRST)[precision]:
             where = f" at step {step + 1}" if step else ""
-            text = f"Gradients differ from plain Lightning's by {error(ours, reference):.2g} of their size{where}"
+            text = (
+                f"Gradients differ from plain Lightning's by {relative_error(ours, reference):.2g} of their size{where}"
+            )
             yield from _between_ranks(plain, tried) if step else ()
             yield Difference(Aspect.GRADIENTS, text)
     yield from _between_ranks(plain, tried)
     rounding = {name: _WEIGHT_ROUNDING * norm for name, norm in norms(plain.start).items()}
     if _excess(tried.weights, plain.weights, [run.weights for run in noisy], rounding) > _LATER[precision]:
-        share = error(tried.weights, plain.weights)
+        share = relative_error(tried.weights, plain.weights)
         yield Difference(
             Aspect.WEIGHTS, f"Weights differ from plain Lightning's by {share:.2g} of the distance trained"
         )
@@ -95,7 +89,8 @@ def _differences(
             for run in (tried, plain, *noisy)
         )
         if _excess(ours, reference, noise) > _LATER[precision]:
-            text = f"The buffer {kind} differs from plain Lightning's by {error(ours, reference):.2g} of its change"
+            share = relative_error(ours, reference)
+            text = f"The buffer {kind} differs from plain Lightning's by {share:.2g} of its change"
             yield Difference(Aspect.BUFFERS, text)
 
 
@@ -108,9 +103,9 @@ def _excess(tried: Sketches, plain: Sketches, noisy: list[Sketches], rounding: d
     left = []
     for name, distance in norms(minus(tried, plain)).items():
         allowed = max([(rounding or {}).get(name, 0), *(_MARGIN * each.get(name, 0) for each in noise)])
-        if math.isfinite(allowed) and (name not in plain or math.isfinite(size({name: plain[name]}))):
+        if math.isfinite(allowed) and (name not in plain or math.isfinite(total_norm({name: plain[name]}))):
             left.append(max(0, distance - allowed) if math.isfinite(distance) else math.inf)
-    return math.hypot(*left) / (size(plain) or 1)
+    return math.hypot(*left) / (total_norm(plain) or 1)
 
 
 def _shown(rates: list[float]) -> str:
@@ -131,7 +126,11 @@ def _between_ranks(plain: Trajectory, tried: Trajectory) -> Iterator[Difference]
 def _how_ranks_differ(run: Trajectory) -> str | None:
     if any(rates != run.rates for _, rates in run.other_ranks):
         return "learning rates"
-    return "weights" if any(error(weights, run.weights) > _FIRST["fp32"] for weights, _ in run.other_ranks) else None
+    return (
+        "weights"
+        if any(relative_error(weights, run.weights) > _FIRST["fp32"] for weights, _ in run.other_ranks)
+        else None
+    )
 
 
 def _describe_calls(plain: Trajectory, tried: Trajectory) -> str:

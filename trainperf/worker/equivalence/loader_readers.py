@@ -7,7 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,20 +70,17 @@ class KeyReader(LoaderReader):
     """The keys that each batch of an epoch asks its dataset for. No sample is loaded."""
 
     def loader(self, undo: ExitStack, trainer: Any, loader: Any, training: bool) -> Any:
-        if isinstance(loader, ImageLoader):
-            return replace(loader, loader="torch", workers=0, cache="none")
-        if isinstance(loader, DataLoader):
-            rebuild.change(undo, loader, rebuild.NO_WORKERS)
+        if not isinstance(loader, DataLoader):
+            return rebuild.without_workers(loader)
+        rebuild.modify(undo, loader, rebuild.NO_WORKERS)  # in place, since hooks may hold it
         return loader
 
     def read(self, trainer: Any, batches: Any) -> list[list[str]] | None:
         loader = trainer.train_dataloader
-        if isinstance(loader, ImageLoader):
-            keys = (job.indices.tolist() for job in replace(loader.plan, epoch=trainer.current_epoch))
-        elif isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            keys = loader.batch_sampler or ([key] for key in loader.sampler)  # type: ignore[assignment]
-        else:
+        is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        if is_stream or not isinstance(loader, DataLoader | ImageLoader):
             return None
+        keys = loader.batch_sampler or ([key] for key in loader.sampler)
         most = MOST_KEYS // (self.plan.real_batch or 1000) + 1
         return [[str(key) for key in batch] for batch in itertools.islice(keys, most)]
 
@@ -117,7 +114,7 @@ class ProbeReader(LoaderReader):
             changes |= {"batch_size": len(batch), "batch_sampler": BatchSampler(changes["sampler"], len(batch), False)}
         elif is_batched:
             changes["batch_sampler"] = batches if is_shared_out else _FixedOrder(batches)
-        rebuild.change(undo, loader, changes)
+        rebuild.modify(undo, loader, changes)
         return loader
 
     def read(self, trainer: Any, batches: Any) -> list[tuple["TensorDigest", ...]]:

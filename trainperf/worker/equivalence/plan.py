@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainperf._utils import machine
-from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader.rebuild import shards_itself
 from trainperf.integrations.lightning.placement import Placement
 from trainperf.measure.memory import MB
@@ -73,95 +72,94 @@ class CheckPlan:
         return None
 
 
-def plan_check(run: Any) -> CheckPlan:
-    """`run` is an attached trainer that has prepared its loaders. Each rank must call this."""
-    attachment = run.trainperf
-    monitor, ran, world = attachment.monitor, attachment.ledger.applied, attachment.monitor.loaders.world
+def plan_check(trainer: Any) -> CheckPlan:
+    """The trainer is attached, and has prepared its loaders. Each rank must call this."""
+    attachment = trainer.trainperf
+    monitor, ran, world = attachment.monitor, attachment.ledger.applied, attachment.run.world
     settings = attachment.settings
     if settings.micro_batch_size:
         settings = settings.with_changes(micro_batch_size=ran.micro_batch_size)
     if settings.checkpointing == "auto":
         settings = settings.with_changes(checkpointing=ran.checkpointing)
-    suspects = _suspects(run)
+    suspects = _suspects(trainer)
     kept = {}
-    if world.is_ours and world.own_ranks > 1:
-        reason = f"plain Lightning would need the project's own {world.own_ranks} ranks"
+    if world.overrides_ranks and world.script_ranks > 1:
+        reason = f"plain Lightning would need the project's own {world.script_ranks} ranks"
         kept = {key: reason for key in suspects if key in (*RANK_KEYS, "strategy")}
     batch = settings.batch_size
     if "micro_batch_size" in suspects and ran.batch_size:
         # Two micro-batches show what splitting does, and the plain step has a chance to fit.
-        two_micro_batches = 2 * ran.micro_batch_size * world.ranks * run.accumulate_grad_batches
+        two_micro_batches = 2 * ran.micro_batch_size * world.ranks * trainer.accumulate_grad_batches
         batch = two_micro_batches if two_micro_batches < ran.batch_size else batch
-    loader = monitor.loaders.train
     step_ms = world.gather(monitor.metrics.get(metrics.STEP_MS, 0))[0]
     epochs, steps = (2, 1) if step_ms > _SLOW_STEP_MS else (4, 2)
-    if 0 < run.max_epochs < epochs:
-        epochs, steps = run.max_epochs, steps * (epochs // run.max_epochs)
+    if 0 < trainer.max_epochs < epochs:
+        epochs, steps = trainer.max_epochs, steps * (epochs // trainer.max_epochs)
     plan = CheckPlan(
         settings=settings,
         suspects=tuple(key for key in suspects if key not in kept),
         kept=kept,
-        placement=Placement.of(run),
+        placement=Placement.of(trainer),
         own_placement=attachment.own_placement,
         data_ranks=world.ranks,
-        accumulate=run.accumulate_grad_batches,
-        adds_ranks=world.is_ours,
-        equal_shares=isinstance(loader, ImageLoader) or (hasattr(loader, "batch_sampler") and shards_itself(loader)),
+        accumulate=trainer.accumulate_grad_batches,
+        adds_ranks=world.overrides_ranks,
+        equal_shares=shards_itself(attachment.run.loaders.train.loader),
         batch=batch,
         real_batch=ran.batch_size,
-        real_batches=run.num_training_batches,
-        real_epochs=run.max_epochs if run.max_epochs > 0 else math.inf,
-        planned_steps=run.estimated_stepping_batches,
-        precision=_coarsest(run),
+        real_batches=trainer.num_training_batches,
+        real_epochs=trainer.max_epochs if trainer.max_epochs > 0 else math.inf,
+        planned_steps=trainer.estimated_stepping_batches,
+        precision=_coarsest(trainer),
         epochs=epochs,
         steps=steps,
     )
-    return _within_host_memory(plan, run)
+    return _within_host_memory(plan, trainer)
 
 
-def cache_is_slow(run: Any) -> bool:
-    loaders = run.trainperf.monitor.loaders
-    return (
-        run.trainperf.settings.cache == "ram" and max(loaders.world.gather(loaders.fill_seconds)) > _SLOW_FILL_SECONDS
-    )
+def cache_is_slow(trainer: Any) -> bool:
+    run = trainer.trainperf.run
+    return run.settings.cache == "ram" and max(run.world.gather(run.loaders.cache_fill_seconds)) > _SLOW_FILL_SECONDS
 
 
-def _suspects(run: Any) -> list[str]:
+def _suspects(trainer: Any) -> list[str]:
     """The given keys that had an effect, with the likeliest to do harm first."""
-    attachment = run.trainperf
+    attachment = trainer.trainperf
     settings, ran, own = attachment.settings, attachment.ledger.applied, attachment.own_placement
-    is_ours = attachment.monitor.loaders.world.is_ours
+    overrides_ranks = attachment.run.world.overrides_ranks
     # A default value changes something only where it overrides the project's own choice.
     changes = dict.fromkeys(settings.changed(), True) | {
         "precision": ran.precision != (attachment.own_precision or "fp32"),
-        "devices": is_ours,
-        "num_nodes": run.num_nodes != own.num_nodes,
-        "strategy": ran.strategy != own.strategy and run.world_size > 1,
+        "devices": overrides_ranks,
+        "num_nodes": trainer.num_nodes != own.num_nodes,
+        "strategy": ran.strategy != own.strategy and trainer.world_size > 1,
     }
     keys = [key for key in settings.given() if changes.get(key) and key not in (*_INERT, *attachment.no_effect)]
     return sorted(keys, key=lambda key: key not in ("micro_batch_size", "checkpointing", "workers"))
 
 
-def _coarsest(run: Any) -> str:
-    used = f"{run.trainperf.ledger.applied.precision} {run.trainperf.own_precision}"
+def _coarsest(trainer: Any) -> str:
+    used = f"{trainer.trainperf.ledger.applied.precision} {trainer.trainperf.own_precision}"
     if "bf16" in used or "transformer-engine" in used:
         return "bf16"
     if "16" in used:
         return "fp16"
     # On CUDA, torch's default already runs convolutions in TF32.
-    return "tf32" if "tf32" in used or run.strategy.root_device.type == "cuda" else "fp32"
+    return "tf32" if "tf32" in used or trainer.strategy.root_device.type == "cuda" else "fp32"
 
 
-def _within_host_memory(plan: CheckPlan, run: Any) -> CheckPlan:
+def _within_host_memory(plan: CheckPlan, trainer: Any) -> CheckPlan:
     """A host that runs out of memory kills the process, so the plain fit's need is estimated beforehand."""
-    monitor = run.trainperf.monitor
-    samples = run.trainperf.ledger.applied.micro_batch_size
+    monitor = trainer.trainperf.monitor
+    samples = trainer.trainperf.ledger.applied.micro_batch_size
     if plan.placement.accelerator != "cpu" or not samples:
         return plan
     saving = math.prod(factor for key, factor in _SAVINGS.items() if key in plan.suspects)
     per_sample = saving * monitor.metrics.get(metrics.ACTIVATIONS_MB, 0) * MB / samples
     free = min(machine.free_memory(), monitor.memory_budget or math.inf)
-    most = min(monitor.from_all_ranks(free / per_sample if per_sample else math.inf)) * run.accumulate_grad_batches
+    most = (
+        min(monitor.run.world.gather(free / per_sample if per_sample else math.inf)) * trainer.accumulate_grad_batches
+    )
     while (plan.batch or plan.real_batch or 0) > max(most, 4 * plan.shares - 1):
         plan = plan.shrunk() or plan
     return plan

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from trainperf._utils.rng import preserve_rng
 from trainperf.data.image_folder.image_loader import ImageLoader
-from trainperf.data.image_folder.sources import Arrays, Files
 from trainperf.data.loader import rebuild
-from trainperf.records.rules import Split
 from trainperf.worker.equivalence.plan import CheckPlan
 
 
@@ -53,7 +51,7 @@ class RecordedData:
         if name not in self.recordings:
             with preserve_rng(torch.device("cpu")):
                 self.recordings[name] = _record(loader, epoch)
-        rebuild.change(undo, loader, _playback_changes(loader, self.recordings[name], epoch))
+        rebuild.modify(undo, loader, _playback_changes(loader, self.recordings[name], epoch))
         return loader
 
     def _images(self, loader: ImageLoader, name: Any, epoch: "_ShortEpoch") -> ImageLoader:
@@ -63,13 +61,7 @@ class RecordedData:
             count = epoch.count(size, len(source.labels) // epoch.own_ranks, images.drop_last) * epoch.own_ranks
             self.recordings[name] = Recording(np.linspace(0, len(source.labels) - 1, count, dtype=int).tolist())
         chosen = np.array(self.recordings[name].samples)
-        if isinstance(source, Arrays):
-            images = replace(images, source=Arrays(source.images[chosen], source.labels[chosen]))
-        else:
-            images = replace(images, source=Files(source.index.select(chosen)))
-        if not epoch.is_attached:
-            images = replace(images, split=Split(size * images.split.ranks, size, images.split.ranks))
-        return replace(loader, plan=images, loader="torch", workers=0, cache="none")
+        return rebuild.without_workers(loader.subset(chosen, None if epoch.is_attached else size))
 
 
 @dataclass

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from trainperf.measure.sketch import relative_error, total_norm
 from trainperf.worker.equivalence.differences import (
     Aspect,
     Difference,
-    error,
     first_difference,
     gradient_error,
-    size,
 )
 from trainperf.worker.equivalence.plan import KEEP_RANDOMNESS
 from trainperf.worker.equivalence.rank_group import FitFailed
@@ -52,7 +51,7 @@ class TrainingCheck:
 
     def compare(self, keys: Collection[str]) -> CheckOutcome:
         plain = self._plain(FitOptions())
-        if not plain.gradients or not math.isfinite(size(plain.weights)):
+        if not plain.gradients or not math.isfinite(total_norm(plain.weights)):
             return CheckOutcome(doubt="plain Lightning took no finite step in a few short epochs")
         exact = [key for key in keys if key in KEEP_RANDOMNESS]
         if len(exact) == len(keys) or not (plain.drew_random or plain.has_generator):
@@ -79,7 +78,7 @@ class TrainingCheck:
                 Difference(Aspect.FAILURE, f"Training fails where plain Lightning's does not ({failure})")
             )
         outcome = CheckOutcome(
-            None, None, gradient_error(tried, plain), error(tried.weights, plain.weights), tried=tried
+            None, None, gradient_error(tried, plain), relative_error(tried.weights, plain.weights), tried=tried
         )
         if not first_difference(plain, tried, precision):
             return outcome

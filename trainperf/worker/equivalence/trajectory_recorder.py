@@ -18,11 +18,12 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.batches import count_samples
 from trainperf.measure.flops import FlopCounter
+from trainperf.measure.sketch import minus
 from trainperf.records.notes import NoteKind
 from trainperf.worker.equivalence.plan import CheckPlan
 from trainperf.worker.equivalence.recorded_data import RecordedData
 from trainperf.worker.equivalence.short_fits import FitObserver, seed_all
-from trainperf.worker.equivalence.trajectory import HookCall, Trajectory, minus, sketches
+from trainperf.worker.equivalence.trajectory import HookCall, Trajectory, whole_sketches
 
 _MOST_DRAWS = 100_000
 
@@ -81,7 +82,7 @@ class TrajectoryRecorder(FitObserver):
                 values.mul_(1 + options.jitter * torch.randn(values.shape, generator=generator).to(values.device))
         for held in self._generators if options.other_draws else ():
             reseed(held, 0)
-        self.trajectory.start, self._buffers = sketches(module.named_parameters()), _buffers(module)
+        self.trajectory.start, self._buffers = whole_sketches(module.named_parameters()), _buffers(module)
         if size := getattr(trainer.train_dataloader, "batch_size", None):
             ranks = self.plan.data_ranks if trainer.world_size > 1 else 1
             self.trajectory.batch = size * ranks * trainer.accumulate_grad_batches
@@ -119,7 +120,7 @@ class TrajectoryRecorder(FitObserver):
         self._stepped.add(id(optimizer))
         stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
         weights = [(name, weight) for name, weight in module.named_parameters() if weight in stepped]
-        gradients = sketches((name, weight.grad) for name, weight in weights if weight.grad is not None)
+        gradients = whole_sketches((name, weight.grad) for name, weight in weights if weight.grad is not None)
         self.trajectory.gradients.append(gradients)
         self.trajectory.rates.append([float(group.get("lr") or 0) for group in optimizer.param_groups])
         if getattr(trainer.precision_plugin, "scaler", None):
@@ -181,7 +182,7 @@ class TrajectoryRecorder(FitObserver):
     def _finish(self, trainer: Any, module: Any) -> None:
         self._modes.close()
         trajectory = self.trajectory
-        trajectory.weights = minus(sketches(module.named_parameters()), trajectory.start)
+        trajectory.weights = minus(whole_sketches(module.named_parameters()), trajectory.start)
         trajectory.buffers = minus(_buffers(module), self._buffers)
         if attachment := getattr(trainer, "trainperf", None):
             trajectory.remarks = [note for note in attachment.ledger.notes if note.kind == NoteKind.DIFFERENT_TRAINING]
@@ -214,7 +215,7 @@ def _fit_to_short_epochs(trainer: Any) -> None:
 
 def _buffers(module: nn.Module) -> Any:
     """Only those that a checkpoint holds. The others are caches, which may follow the size of a batch."""
-    return sketches(
+    return whole_sketches(
         (f"{prefix}.{name}".lstrip("."), buffer)
         for prefix, layer in module.named_modules()
         for name, buffer in layer.named_buffers(recurse=False)

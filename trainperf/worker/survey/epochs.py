@@ -110,7 +110,7 @@ class ShortEpochs(Callback):
         self._epoch.was_cut = True
         # At an epoch's real end the workers have nothing left to load.
         step_seconds = (pauses.clock() - self._first_step_done) / max(1, len(self._epoch.steps) - 1)
-        self._rest(self.monitor.loaders.in_flight * step_seconds)
+        self._rest(self.monitor.run.loaders.train.prefetched_batches * step_seconds)
 
     def _batches_to_validate(self, real: list[float]) -> list[float]:
         if not self.trainer.sanity_checking and len(self.real_batches) != len(real):
@@ -155,10 +155,12 @@ class ShortEpochs(Callback):
         self.watch.take()
 
     def _held_now(self) -> tuple[dict[str, int], int]:
-        return container_sizes(self.trainer), held_bytes(self.trainer.strategy.root_device)
+        return container_sizes(self.trainer.lightning_module, self.trainer.callbacks), held_bytes(
+            self.trainer.strategy.root_device
+        )
 
     def _max_over_ranks(self, value: float) -> float:
-        return max(self.monitor.from_all_ranks(value))
+        return max(self.monitor.run.world.gather(value))
 
     def _accumulated(self) -> int:
         return self.trainer.accumulate_grad_batches

@@ -125,7 +125,7 @@ def time_checkpoint(trainer: Any, folder: Path, weights_only: bool) -> tuple[flo
     """The seconds and the MB of one. Each rank must call this."""
     path = folder / "survey.ckpt"
     seconds: list[float] = []
-    while len(seconds) < 2 and sum(trainer.trainperf.monitor.from_all_ranks(sum(seconds))) < 0.5:
+    while len(seconds) < 2 and sum(trainer.trainperf.run.world.gather(sum(seconds))) < 0.5:
         began = pauses.clock()  # the first time also imports what it needs
         trainer.save_checkpoint(path, weights_only=weights_only)
         seconds.append(pauses.clock() - began)

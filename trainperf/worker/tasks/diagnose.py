@@ -14,7 +14,6 @@ from trainperf._utils.files import write_json
 from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import dynamo_counters
 from trainperf.data.image_folder.image_loader import ImageLoader
-from trainperf.data.image_folder.sources import Arrays
 from trainperf.data.loader.costs import input_pipeline
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning.attach import attach
@@ -51,12 +50,12 @@ def diagnose(worker: Worker, inspects: bool = True) -> None:
             worker.report(result)
 
     def publish() -> None:
-        loader, device = monitor.loaders.train, trainer.strategy.root_device
+        loader, device = monitor.run.loaders.train.loader, trainer.strategy.root_device
         figures.update(monitor.worst_rank())
         evidence.best_precision = best_precision(device)
         evidence.graph_breaks = [reason.strip().splitlines()[0] for reason in dynamo_counters().get("graph_break", ())]
         evidence.own_data_module = isinstance(loader, ImageLoader)
-        evidence.decodes_files = isinstance(loader, ImageLoader) and not isinstance(loader.plan.source, Arrays)
+        evidence.decodes_files = isinstance(loader, ImageLoader) and loader.decodes_files
         evidence.allocated_mb = device_peak(device) / MB or None
         evidence.has_convolutions = any(weight.dim() in (4, 5) for weight in workload.module.parameters())
         report(*([_not_inspected("the budget or the memory ran out first")] if inspects else []))
@@ -72,9 +71,9 @@ def diagnose(worker: Worker, inspects: bool = True) -> None:
     publish()
     if worker.rank:
         return
-    if isinstance(monitor.loaders.train, DataLoader):
+    if isinstance(monitor.run.loaders.train.loader, DataLoader):
         with contextlib.suppress(Exception):  # such as a dataset whose keys are no positions
-            evidence.pipeline = input_pipeline(monitor.loaders.train)
+            evidence.pipeline = input_pipeline(monitor.run.loaders.train.loader)
         write_json(worker.folder / EVIDENCE_FILE, evidence.to_json())
     if not inspects:
         return
@@ -91,15 +90,15 @@ def _not_inspected(reason: str) -> Note:
     return Note(f"Operators and layouts were not measured: {reason}.", NoteKind.NOT_MEASURED)
 
 
-def _inspect_what_fits(worker: Worker, run: Any, evidence: Evidence) -> None:
+def _inspect_what_fits(worker: Worker, trainer: Any, evidence: Evidence) -> None:
     """Unsharded and without recomputation, a step needs more memory than the run's did. So its batch may be halved."""
-    ran, device = run.trainperf.ledger.applied, run.strategy.root_device
-    roofline = Roofline(peak_rate(run), bandwidth(device))
+    ran, device = trainer.trainperf.ledger.applied, trainer.strategy.root_device
+    roofline = Roofline(peak_rate(trainer), bandwidth(device))
     evidence.peak_flops, evidence.bandwidth = roofline.flops, roofline.bandwidth
-    batch = ran.micro_batch_size if run.trainperf.monitor.loaders.resizes else None
+    batch = ran.micro_batch_size if trainer.trainperf.run.loaders.resizes else None
     while True:
         try:
-            return _inspect(worker, run, roofline, evidence, batch)
+            return _inspect(worker, trainer, roofline, evidence, batch)
         except (RuntimeError, MemoryError) as error:
             batch = (batch or ran.micro_batch_size or 0) // 2
             if not is_out_of_memory(error) or not batch:
@@ -107,9 +106,9 @@ def _inspect_what_fits(worker: Worker, run: Any, evidence: Evidence) -> None:
         gc.collect()  # only now has the error let go of the step's tensors
 
 
-def _inspect(worker: Worker, run: Any, roofline: Roofline, evidence: Evidence, batch: int | None) -> None:
+def _inspect(worker: Worker, trainer: Any, roofline: Roofline, evidence: Evidence, batch: int | None) -> None:
     """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
-    ran, device = run.trainperf.ledger.applied, run.strategy.root_device
+    ran, device = trainer.trainperf.ledger.applied, trainer.strategy.root_device
     is_ours = ran.precision in _OUR_PRECISIONS
     arguments = {} if is_ours else {"precision": ran.precision}  # one of Lightning's, such as 64-true
     settings = Settings(
@@ -118,7 +117,7 @@ def _inspect(worker: Worker, run: Any, roofline: Roofline, evidence: Evidence, b
         fused_optimizer=ran.fused_optimizer,
         allocator=ran.allocator,
         threads=ran.threads,
-        attention=run.trainperf.settings.attention,
+        attention=trainer.trainperf.settings.attention,
         accelerator=device.type,
         devices=(device.index,) if device.type == "cuda" else 1,
         batch_size=batch,
@@ -169,4 +168,4 @@ def _watch(
     side.trainperf.monitor.probes = False
     with watching:
         rehearse(side, workload.module, workload.data, lambda: side.trainperf.monitor.steps == steps)
-    return audits[0], profile, side.trainperf.monitor.share.samples, workload.module
+    return audits[0], profile, side.trainperf.run.share.samples, workload.module

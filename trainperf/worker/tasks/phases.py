@@ -15,11 +15,11 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf._utils import pauses
 from trainperf._utils.patch import wrap
-from trainperf.data.loader.tap import Arrival
+from trainperf._utils.step import copy_batch
+from trainperf.data.loader.interceptor import BatchInfo
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning.lightning_internals import training_loaders
 from trainperf.integrations.lightning.rehearsal import Done
-from trainperf.integrations.lightning.splitting.pieces import with_tensors_copied
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
 from trainperf.measure.growth import container_sizes
@@ -27,7 +27,7 @@ from trainperf.measure.memory import heap_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.measure.waiting import queued_seconds
 from trainperf.records.evidence import Evidence
-from trainperf.techniques.padding import padding_share
+from trainperf.techniques.trim_padding.masks import padding_share
 
 PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
 SECONDS, _MIN_STEPS, _MAX_STEPS = 1.5, 3, 400
@@ -103,16 +103,19 @@ class StepBreakdown:
                 return within("optimizer", original, optimizer, lambda: within("overhead", closure), *args, **kwargs)
 
         @wrap(undo, self.monitor, "watch")
-        def watch(original: Any, run: contextlib.ExitStack, loaders: Any) -> None:
-            original(run, loaders)
-            self._take_over_loading(run, loaders)
+        def watch(original: Any, run: Any) -> None:
+            original(run)
+            self._take_over_loading(run.undo, run.loaders)
+
+        def time_backward(*_: Any) -> None:  # those of all micro-batches but the last go straight to the plugin
+            wrap(undo, trainer.precision_plugin, "backward")(functools.partial(within, "backward"))
 
         def look_at_batch(trainer: Any, module: Any, batch: Any, *_: Any) -> None:
             if self.monitor.steps < _PADDING_STEPS:
                 with contextlib.suppress(Exception):  # a batch that cannot be read has no mask
                     self.phases.untimed(self._note_padding, batch)
 
-        trainer.callbacks.append(LambdaCallback(on_train_batch_start=look_at_batch))
+        trainer.callbacks.append(LambdaCallback(on_fit_start=time_backward, on_train_batch_start=look_at_batch))
 
         def advance() -> None:
             if next(stages, Done) is Done:
@@ -134,19 +137,17 @@ class StepBreakdown:
             self.sources.append(_RepeatingLoader(self, prepared))
             return self.sources[-1]
 
-        # The backward passes of all micro-batches but the last go straight to the plugin.
-        wrap(undo, self.trainer.precision_plugin, "backward")(functools.partial(self.phases.within, "backward"))
-        latest = loaders.arrival
+        latest = loaders.batch_info
 
-        @wrap(undo, self.trainer.precision_plugin, "convert_input")
-        def receive(original: Any, batch: Any) -> Any:
-            # A replayed batch does not pass the loader again, and is still to be split as it was the first time.
+        @wrap(undo, loaders, "receive")
+        def receive(original: Any, batch: Any) -> None:
+            # A repeated batch does not pass the loader again, and is still to be split as it was the first time.
             nonlocal latest
-            if loaders.arrival.share:
-                latest = loaders.arrival
+            original(batch)
+            if loaders.batch_info.share:
+                latest = loaders.batch_info
             if self.repeats_batch and latest.share:
-                loaders.arrival = Arrival(batch, latest.share, self.phases.untimed(with_tensors_copied, latest.parts))
-            return original(batch)
+                loaders.batch_info = BatchInfo(batch, latest.share, self.phases.untimed(copy_batch, latest.parts))
 
     def _steps(self, count: int) -> Generator[None, None, dict[str, float]]:
         """Milliseconds a step in each phase, over the next `count` steps."""
@@ -158,9 +159,9 @@ class StepBreakdown:
         monitor, evidence, device = self.monitor, self.evidence, self.trainer.strategy.root_device
         yield from self._steps(2)  # to the end of the monitor's probe
         step_ms = sum((yield from self._steps(1)).values())
-        step_ms = max(monitor.from_all_ranks(step_ms))
-        drain = monitor.loaders.in_flight if step_ms < 200 else 0
-        step_ms = max(monitor.from_all_ranks(sum((yield from self._steps(drain + 1)).values())))
+        step_ms = max(monitor.run.world.gather(step_ms))
+        drain = monitor.run.loaders.train.prefetched_batches if step_ms < 200 else 0
+        step_ms = max(monitor.run.world.gather(sum((yield from self._steps(drain + 1)).values())))
         count = min(_MAX_STEPS, max(_MIN_STEPS, round(1000 * self.seconds / step_ms)))
         per_block = -(-count // _BLOCKS)
 
@@ -200,7 +201,11 @@ class StepBreakdown:
         self.finished = True
 
     def _growth(self, device: torch.device) -> Iterator[None]:
-        trace, held, before = StepTrace(device), [], container_sizes(self.trainer)
+        trace, held, before = (
+            StepTrace(device),
+            [],
+            container_sizes(self.trainer.lightning_module, self.trainer.callbacks),
+        )
         for _ in range(_GROWTH_STEPS):
             yield
             trace.mark("step")
@@ -208,7 +213,7 @@ class StepBreakdown:
         trace.stop()
         held = [size for _, size in trace.allocations()[1]] if device.type == "cpu" else held
         self.evidence.tensor_growth = min(b - a for a, b in itertools.pairwise(held))
-        after = container_sizes(self.trainer)
+        after = container_sizes(self.trainer.lightning_module, self.trainer.callbacks)
         self.evidence.growing = [name for name, size in after.items() if size >= before.get(name, 0) + _GROWTH_STEPS]
 
     def _loader_alone(self, count: int) -> tuple[float, float]:
@@ -222,7 +227,7 @@ class StepBreakdown:
         # A project that reloads its loaders has left earlier ones in the list.
         in_use = self.sources[-len(training_loaders(self.trainer)) :]
         batches = zip(*(source.batches for source in in_use), strict=True)
-        for _ in range(self.monitor.loaders.in_flight * accumulated):
+        for _ in range(self.monitor.run.loaders.train.prefetched_batches * accumulated):
             next(batches)
         start, used = pauses.clock(), cpu_seconds()
         for _ in range(count * accumulated):
@@ -260,9 +265,7 @@ class _RepeatingLoader:
                 continue
             if self._replayed is None:
                 self._replayed = next(self.batches)
-            yield phases.untimed(
-                with_tensors_copied, self._replayed
-            )  # a step may change its batch, as graph networks do
+            yield phases.untimed(copy_batch, self._replayed)  # a step may change its batch, as graph networks do
 
     def __len__(self) -> int:
         return len(self._loader)

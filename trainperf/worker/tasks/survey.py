@@ -46,7 +46,7 @@ def survey(worker: Worker, saves: bool = True) -> None:
         nonlocal whole_run
         synchronize(trainer.strategy.root_device)
         whole_run = _predict(worker, short, hooks, loggers, saving, start_s)
-        monitor.on_train_end(trainer, workload.module)
+        monitor.train_end()
         if saves and whole_run.counts.checkpoints:
             weights_only = all(plan.weights_only for plan in saving)
             whole_run.checkpoint_s, whole_run.checkpoint_mb = overhead.time_checkpoint(

@@ -97,7 +97,7 @@ def pilot(worker: Worker) -> None:
     def end_after_last_step() -> None:
         # The project's hooks for the end of training may run a test, or load a checkpoint that a pilot never wrote.
         if monitor.steps == _PILOT_STEPS:
-            monitor.on_train_end(trainer, workload.module)
+            monitor.train_end()
             raise Done
 
     trainer.callbacks.append(LambdaCallback(on_train_start=start))
@@ -158,7 +158,9 @@ def timed(worker: Worker, epoch_starts: bool = True) -> None:
         applied = trainer.trainperf.ledger.applied
         # DALI's threads work on one batch together; torch's workers each make their own.
         workers = (applied.workers or 0) if applied.loader == "torch" else 0
-        steps = _StepReporter(worker, trainer.strategy.root_device, monitor.loaders.in_flight, workers)
+        steps = _StepReporter(
+            worker, trainer.strategy.root_device, monitor.run.loaders.train.prefetched_batches, workers
+        )
         monitor.on_step[:] = [end_step] if worker.rank == 0 else []
 
     hooks = {"on_train_start": start, "on_train_epoch_start": start_epoch, "on_train_batch_start": receive_batch}

@@ -12,13 +12,13 @@ from trainperf._utils.torch_internals import local
 from trainperf.errors import Diverged, TrainperfError, Unsupported
 from trainperf.integrations.lightning.amp import skipped_last_step
 from trainperf.integrations.lightning.checkpoints import load_checkpoint
+from trainperf.integrations.lightning.hooks import batch_loss
 from trainperf.integrations.lightning.lightning_internals import limit_validation
-from trainperf.integrations.lightning.monitor import batch_loss
 from trainperf.measure.flops import matmul_rate
 from trainperf.records import metrics
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import RESUME_FILE, Result
-from trainperf.techniques.precision import has_hardware, tf32
+from trainperf.techniques.precision import AUTOCAST_DTYPES, has_hardware, tf32
 from trainperf.techniques.threads import threads
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
@@ -111,7 +111,7 @@ def _check_outcome(worker: Worker, trainer: Any) -> None:
         raise Unsupported("There was nothing to train on: no whole batch, or the checkpoint had already finished.")
     worker.recorder.check_loss()
     finite = all(local(param).isfinite().all() for param in trainer.lightning_module.parameters())
-    if not all(monitor.from_all_ranks(finite)):
+    if not all(monitor.run.world.gather(finite)):
         raise Diverged("The weights are no longer finite. Try a lower learning rate.")
 
 
@@ -133,8 +133,8 @@ def _describe(result: Result, trainer: Any, workload: Workload) -> None:
 def peak_rate(trainer: Any) -> float:
     """One rank's matrix-multiply rate, in the fastest format that the run could have used for its products."""
     precision, device = trainer.trainperf.ledger.applied.precision, trainer.strategy.root_device
-    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
-    dtype = dtypes[precision] if precision in dtypes and has_hardware(precision, device) else torch.float32
+    is_half = precision in AUTOCAST_DTYPES and has_hardware(precision, device)
+    dtype = AUTOCAST_DTYPES[precision] if is_half else torch.float32
     with ExitStack() as undo:
         undo.callback(threads(trainer.trainperf.ledger.applied.threads))
         if has_hardware("tf32", device):  # convolutions use it by default

@@ -1,6 +1,5 @@
-"""What a step logs and returns for each piece, joined into what it would have said of the whole batch."""
+"""Merge what a step logs and returns for each micro-batch into what it would have said of the whole batch."""
 
-import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,26 +10,16 @@ _REDUCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {"sum": torch.s
 
 
 @dataclass
-class Report:
-    """One piece's calls of `self.log`, by name, and its output."""
+class StepOutput:
+    """Of one micro-batch. `logged` is filled by `Adapter.capture_logs`."""
 
     samples: int
     logged: dict[str, dict[str, Any]] = field(default_factory=dict)
-    output: Any = None
-
-    def logger(self, log: Callable[..., None]) -> Callable[..., None]:
-        """Stands in for the module's `log`."""
-
-        def record(name: str, value: Any, *args: Any, **options: Any) -> None:
-            if args:
-                options = dict(zip(list(inspect.signature(log).parameters)[2:], args, strict=False)) | options
-            self.logged[name] = {"value": _detached(value), **options}
-
-        return record
+    returned: Any = None
 
     @property
     def extras(self) -> dict[str, Any]:
-        return {k: v for k, v in self.output.items() if k != "loss"} if isinstance(self.output, Mapping) else {}
+        return {k: v for k, v in self.returned.items() if k != "loss"} if isinstance(self.returned, Mapping) else {}
 
     def numbers(self) -> dict[str, float]:
         named = {f"log {name}": call["value"] for name, call in self.logged.items()}
@@ -39,17 +28,17 @@ class Report:
 
 
 @dataclass
-class Joiner:
+class OutputMerger:
     """`summed` and `losses` name the numbers that were seen to add up, and to equal the loss."""
 
-    reports: list[Report]
+    outputs: list[StepOutput]
     loss: torch.Tensor | None
     summed: Collection[str]
     losses: Collection[str]
 
     def log(self, log: Callable[..., None]) -> None:
-        for name in dict.fromkeys(name for report in self.reports for name in report.logged):
-            calls = [(report.samples, report.logged[name]) for report in self.reports if name in report.logged]
+        for name in dict.fromkeys(name for output in self.outputs for name in output.logged):
+            calls = [(output.samples, output.logged[name]) for output in self.outputs if name in output.logged]
             sizes = [call.get("batch_size") or samples for samples, call in calls]
             options = dict(calls[-1][1])
             reduction = options.get("reduce_fx", "mean")
@@ -60,11 +49,11 @@ class Joiner:
             log(name, **options)
 
     def extras(self) -> dict[str, Any]:
-        joined = {}
-        for key in dict.fromkeys(key for report in self.reports for key in report.extras):
-            having = [report for report in self.reports if key in report.extras]
-            joined[key] = self._member(f"output {key}", [r.extras[key] for r in having], [r.samples for r in having])
-        return joined
+        merged = {}
+        for key in dict.fromkeys(key for output in self.outputs for key in output.extras):
+            having = [output for output in self.outputs if key in output.extras]
+            merged[key] = self._member(f"output {key}", [r.extras[key] for r in having], [r.samples for r in having])
+        return merged
 
     def _member(self, name: str, values: list[Any], sizes: list[int]) -> Any:
         last = values[-1]
@@ -79,22 +68,22 @@ class Joiner:
         return self._number(name, values, sizes, "mean")
 
     def _number(self, name: str, values: list[Any], sizes: list[int], reduction: str) -> Any:
-        """Anything else, such as a torchmetrics Metric, which has seen every piece, is passed on as it is."""
+        """Anything else, such as a torchmetrics Metric, which has seen every micro-batch, is passed on as it is."""
         if not all(map(_is_number, values)):
             return values[-1]
         if name in self.losses and self.loss is not None:
-            joined = self.loss
+            merged = self.loss
         else:
             stacked = torch.stack([torch.as_tensor(_detached(value)).reshape(()).float() for value in values])
             if name in self.summed or reduction in _REDUCTIONS:
-                joined = _REDUCTIONS["sum" if name in self.summed else reduction](stacked)
-            else:  # a piece without targets reports NaN
+                merged = _REDUCTIONS["sum" if name in self.summed else reduction](stacked)
+            else:  # a micro-batch without targets outputs NaN
                 weights = stacked.new_tensor(sizes) * ~stacked.isnan()
-                joined = (stacked.nan_to_num(0.0) * weights).sum() / weights.sum()
+                merged = (stacked.nan_to_num(0.0) * weights).sum() / weights.sum()
         if torch.is_tensor(values[-1]):
             is_whole = not values[-1].is_floating_point() and name in self.summed
-            return joined.round().to(values[-1].dtype) if is_whole else joined
-        return values[-1] if len(set(values)) == 1 and name not in self.summed else float(joined)
+            return merged.round().to(values[-1].dtype) if is_whole else merged
+        return values[-1] if len(set(values)) == 1 and name not in self.summed else float(merged)
 
 
 def _is_number(value: Any) -> bool:

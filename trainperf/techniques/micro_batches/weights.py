@@ -1,45 +1,50 @@
-"""The weight of each term of each piece, such that the gradients add up to those of the whole batch."""
+"""The weight of each term of each micro-batch, such that the gradients add up to those of the whole batch."""
+
+from __future__ import annotations
 
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from trainperf.data.shares import Share
-from trainperf.integrations.lightning.splitting.experiment import Rules
-from trainperf.integrations.lightning.splitting.terms import Kind, Number, Term, weighted
-from trainperf.integrations.lightning.world import World
+from trainperf.data.batching import Share
+from trainperf.techniques.micro_batches.rules import LossRules
+from trainperf.techniques.micro_batches.terms import Number, Reduction, Term, weighted
+
+if TYPE_CHECKING:
+    from trainperf.core.world import World
 
 
-class Weights:
+class LossWeights:
     """For one batch. Ranks that the project chose each keep a batch of their own, as they do in Lightning."""
 
-    def __init__(self, world: World, rules: Rules, share: Share) -> None:
+    def __init__(self, world: World, device: torch.device, rules: LossRules, share: Share) -> None:
         self.world, self.rules, self.keys = world, rules, rules.counted
         # Gradients are averaged over the ranks afterwards, so weights are larger by their number.
-        self.ranks = world.ranks if world.is_ours else 1
-        self.samples = share.total if world.is_ours else share.samples
+        self.ranks = world.ranks if world.overrides_ranks else 1
+        self.samples = share.total if world.overrides_ranks else share.samples
         self.hooks = ExitStack()
         self.totals: torch.Tensor | None = None  # of each counted term, over the whole batch
-        self._seen = torch.zeros(len(self.keys), device=world.trainer.strategy.root_device)
+        self._seen = torch.zeros(len(self.keys), device=device)
         self._guess: torch.Tensor | None = None
-        self._parts: list[tuple[torch.Tensor, Kind, int | None, Number]] = []
+        self._parts: list[tuple[torch.Tensor, Reduction, int | None, Number]] = []
 
     def counts(self, terms: list[Term], samples: int) -> torch.Tensor:
         counts = torch.zeros_like(self._seen)
         for term in terms if samples else ():
-            if self.rules.kind_of(term) is Kind.COUNTED and (count := term.count()) is not None:
+            if self.rules.reduction_of(term) is Reduction.COUNTED and (count := term.count()) is not None:
                 counts[self.keys.index(term.key)] = count
         return counts
 
-    def settle(self, counts: torch.Tensor) -> None:
-        """`counts` are those of all this rank's pieces."""
+    def set_totals(self, counts: torch.Tensor) -> None:
+        """`counts` are those of all this rank's micro-batches."""
         self.totals = self._over_ranks(counts)
 
     def add(self, terms: list[Term], loss: torch.Tensor | None, samples: int, left: int, late: bool) -> Number | None:
-        """Weight a piece for its backward pass. `left` pieces follow it.
+        """Weight a micro-batch for its backward pass. `left` more follow it.
 
-        Where totals were not settled ahead, a guess stands in for them. The last piece then returns the factor
+        Where totals were not set ahead, a guess is used. The last micro-batch then returns the factor
         that corrects the gradients: those so far, or with `late`, those after its own backward pass too.
         """
         counts, factor, divisors = self.counts(terms, samples), None, self.totals
@@ -49,19 +54,19 @@ class Weights:
                 # Any positive number would do. One near the total keeps fp16 gradients in range.
                 self._guess = self._over_ranks(counts * (left + 1)).clamp(min=self.samples)
             if not left:
-                self.settle(self._seen)
+                self.set_totals(self._seen)
             divisors = self._guess if left or (late and self._guess is not None) else self.totals
             if self.totals is not None and self._guess is not None:
                 factor = torch.where(self.totals != 0, self._guess / self.totals, 1)[0]
         for term in terms:
-            kind = self.rules.kind_of(term)
-            slot = self.keys.index(term.key) if kind is Kind.COUNTED else None
+            reduction = self.rules.reduction_of(term)
+            slot = self.keys.index(term.key) if reduction is Reduction.COUNTED else None
             amount = float(samples) if slot is None else counts[slot]
-            term.weigh(self._weight(kind, slot, amount, divisors), self.hooks)
-            self._parts.append((term.value, kind, slot, amount))
+            term.weigh(self._weight(reduction, slot, amount, divisors), self.hooks)
+            self._parts.append((term.value, reduction, slot, amount))
         if loss is not None and self.rules.by_term:  # constants, which have no gradient
             rest = loss.detach().reshape(()) - sum(term.value for term in terms)
-            self._parts.append((rest.nan_to_num(0.0, 0.0, 0.0), Kind.SAMPLES, None, float(samples)))
+            self._parts.append((rest.nan_to_num(0.0, 0.0, 0.0), Reduction.SAMPLES, None, float(samples)))
         return factor
 
     def loss_value(self) -> torch.Tensor | None:
@@ -69,14 +74,14 @@ class Weights:
         values = [weighted(value, self._weight(*rest, self.totals)) for value, *rest in self._parts]  # type: ignore[arg-type,call-arg]
         return torch.stack(values).sum() if values else None
 
-    def _weight(self, kind: Kind, slot: int | None, amount: Number, totals: torch.Tensor | None) -> Number:
-        if kind is Kind.COUNTED:
+    def _weight(self, reduction: Reduction, slot: int | None, amount: Number, totals: torch.Tensor | None) -> Number:
+        if reduction is Reduction.COUNTED:
             assert totals is not None and slot is not None
             return torch.where(totals[slot] != 0, self.ranks * amount / totals[slot], 0)
-        if not amount:  # a stand-in
+        if not amount:  # a dummy micro-batch
             return 0.0
-        if kind is Kind.SUM:  # the project's own ranks would have averaged their sums
-            return self.ranks / self.world.own_ranks if self.world.is_ours else 1.0
+        if reduction is Reduction.SUM:  # the project's own ranks would have averaged their sums
+            return self.ranks / self.world.script_ranks if self.world.overrides_ranks else 1.0
         return self.ranks * amount / self.samples
 
     def _over_ranks(self, counts: torch.Tensor) -> torch.Tensor:

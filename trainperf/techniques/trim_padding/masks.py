@@ -1,7 +1,7 @@
 """Find the padding at the end of a batch's sequences, and cut it off.
 
 A plan says which tensors run along the sequence. Shapes only suggest that, so `likely_plans` gives several, and
-`integrations/lightning/trimming/` finds the right one by running the step.
+`experiment.py` finds the right one by running the step.
 """
 
 import itertools
@@ -22,8 +22,8 @@ Tensors = dict[Path, torch.Tensor]
 MULTIPLE = 8
 _MAX_DEPTH = 6
 _MAX_MEMBERS = 256
-_MOST_PLANS = 12
-_MOST_OPEN_TENSORS = 8
+_MAX_PLANS = 12
+_MAX_UNDECIDED = 8
 _IGNORED_LABEL = -100
 # A mask that is added to the attention scores hides a position with a number below this.
 _HIDING_SCORE = -1000
@@ -31,10 +31,10 @@ _HIDING_SCORE = -1000
 
 @dataclass(frozen=True)
 class Cut:
-    """How one tensor is cut. If its padding is one value, `filler`, a column that holds any other is always kept."""
+    """How one tensor is cut. If its padding is one value, `pad_value`, a column that holds any other is always kept."""
 
     dims: tuple[int, ...]
-    filler: float | None = None
+    pad_value: float | None = None
 
 
 Plan = dict[Path, Cut]
@@ -44,7 +44,7 @@ Plan = dict[Path, Cut]
 class Mask:
     path: Path
     real: torch.Tensor  # True at each token, with the sequence last
-    filler: float
+    pad_value: float
 
     @property
     def length(self) -> int:
@@ -105,15 +105,15 @@ def _as_mask(path: Path, tensors: Tensors) -> Mask | None:
     others = [other for other in tensors.values() if other is not tensor and _lines_up(other, tensor)]
     tokens = [other for other in others if other.shape == tensor.shape and _holds_tokens(other)]
     # torch's own layers take a mask that is True at the padding.
-    for filler in (0, 1) if tensor.dtype == torch.bool or "pad" in name else (0,):
-        real = tensor != filler
+    for pad_value in (0, 1) if tensor.dtype == torch.bool or "pad" in name else (0,):
+        real = tensor != pad_value
         if not others or not real[..., 0].any() or (real[..., 1:] > real[..., :-1]).any():
             continue
         if real.all():
-            if is_named or (tokens and not filler):
-                return Mask(path, real, filler)
-        elif (is_named and not filler) or not tokens or any(_is_uniform(other[~real]) for other in tokens):
-            return Mask(path, real, filler)
+            if is_named or (tokens and not pad_value):
+                return Mask(path, real, pad_value)
+        elif (is_named and not pad_value) or not tokens or any(_is_uniform(other[~real]) for other in tokens):
+            return Mask(path, real, pad_value)
     return None
 
 
@@ -156,7 +156,7 @@ def likely_plans(batch: Any) -> list[Plan]:
     for mask in masks:
         last = mask.real.dim() - 1
         dims = tuple(dim for dim in range(1, last + 1) if mask.real.shape[dim] == mask.length)
-        options[mask.path] = [Cut(dims[::-1], mask.filler)]
+        options[mask.path] = [Cut(dims[::-1], mask.pad_value)]
     # A plan that left the tokens whole could pass for a model that ignores the mask.
     for path in filter(None, (_tokens_of(mask, tensors, masks) for mask in masks)):
         options[path] = [cut for cut in options[path] if cut] or [None]
@@ -180,12 +180,12 @@ def _cuts(tensor: torch.Tensor, samples: int, ends: dict[int, int]) -> list[Cut 
     if not dims:
         return [None]
     choices = dict.fromkeys([(dims[0],), tuple(dims), (dims[-1],)])
-    cuts = [Cut(chosen, _filler(tensor, chosen[0], ends[tensor.shape[chosen[0]]])) for chosen in choices]
-    is_likely = cuts[0].filler is not None or _counts_positions(tensor)
+    cuts = [Cut(chosen, _pad_value(tensor, chosen[0], ends[tensor.shape[chosen[0]]])) for chosen in choices]
+    is_likely = cuts[0].pad_value is not None or _counts_positions(tensor)
     return [*cuts, None] if is_likely else [None, *cuts]
 
 
-def _filler(tensor: torch.Tensor, dim: int, end: int) -> float | None:
+def _pad_value(tensor: torch.Tensor, dim: int, end: int) -> float | None:
     """From the second half of the padding, since labels may go on after the mask has ended."""
     start = (end + tensor.shape[dim]) // 2
     tail = tensor.narrow(dim, start, tensor.shape[dim] - start)
@@ -200,7 +200,7 @@ def _combined(options: dict[Path, list[Cut | None]]) -> list[Plan]:
     """Each tensor's likeliest treatment, then a cut of them all, and then those that depart least from the first."""
     likeliest = {path: cuts[0] for path, cuts in options.items()}
     everything = {path: next(filter(None, cuts), None) for path, cuts in options.items()}
-    undecided = [path for path, cuts in options.items() if len(cuts) > 1][:_MOST_OPEN_TENSORS]
+    undecided = [path for path, cuts in options.items() if len(cuts) > 1][:_MAX_UNDECIDED]
 
     def departures() -> Iterator[dict[Path, Cut | None]]:
         for count in range(1, len(undecided) + 1):
@@ -210,13 +210,13 @@ def _combined(options: dict[Path, list[Cut | None]]) -> list[Plan]:
                         yield plan
 
     first = [likeliest] if everything == likeliest else [likeliest, everything]
-    plans = itertools.islice(itertools.chain(first, departures()), _MOST_PLANS)
+    plans = itertools.islice(itertools.chain(first, departures()), _MAX_PLANS)
     return [{path: cut for path, cut in plan.items() if cut} for plan in plans]
 
 
-def _extent(tensor: torch.Tensor, dim: int, filler: float) -> torch.Tensor:
-    """The columns up to the last that holds anything but the filler."""
-    used = (tensor != filler).movedim(dim, 0).reshape(tensor.shape[dim], -1).any(1)
+def _extent(tensor: torch.Tensor, dim: int, pad_value: float) -> torch.Tensor:
+    """The columns up to the last that holds anything but the pad_value."""
+    used = (tensor != pad_value).movedim(dim, 0).reshape(tensor.shape[dim], -1).any(1)
     return (used * torch.arange(1, len(used) + 1, device=used.device)).max()
 
 
@@ -227,8 +227,8 @@ def kept_lengths(batch: Any, plan: Plan, multiple: int) -> dict[int, int]:
         return {}
     extents = defaultdict(list)
     for path, cut in plan.items():
-        if cut.filler is not None:
-            extents[tensors[path].shape[cut.dims[0]]].append(_extent(tensors[path], cut.dims[0], cut.filler))
+        if cut.pad_value is not None:
+            extents[tensors[path].shape[cut.dims[0]]].append(_extent(tensors[path], cut.dims[0], cut.pad_value))
     kept = {}
     for length, found in extents.items():
         # One read for all of them, since on a GPU each is a wait. A single column could be squeezed away.

@@ -1,4 +1,4 @@
-"""Cut a batch of any shape into pieces that hold some of its samples."""
+"""Cut a batch of any structure into micro-batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,58 +9,48 @@ import torch
 
 from trainperf._utils.snapshot_entries import same
 from trainperf._utils.tree import children, with_children
-from trainperf.data.loader.tap import Arrival
-from trainperf.data.spans import Span
+from trainperf.data.batching import Span
+from trainperf.data.loader.interceptor import BatchInfo
 from trainperf.errors import Unsupported
 
-# The way to a member of a batch, and the dimension along which its samples lie; None if all samples share it.
+# The path to a member of a batch, and the dimension along which its samples lie; None if all samples share it.
 Path = tuple[Any, ...]
 SampleDims = dict[Path, int | None]
 _MAX_DEPTH = 8
 
 
 @dataclass
-class Cutter:
+class BatchSlicer:
     """Slicing keeps what the collate function and the hooks did to the whole batch, such as padding and mixing.
 
-    Where a batch cannot be sliced, as with graphs, the pieces that were collated by themselves stand in.
+    Where a batch cannot be sliced, as with graphs, the micro-batches that the loader collated separately are used.
     """
 
     transfer: Callable[[Any], Any]
     dims: SampleDims | None = None
-    slices: bool = True
+    can_slice: bool = True
 
-    def cut(self, batch: Any, arrival: Arrival, samples: int, span: Span) -> Any:
+    def cut(self, batch: Any, info: BatchInfo, samples: int, span: Span) -> Any:
         if span == (0, samples):
             return batch
-        if self.dims is None and arrival.parts:
-            (start, stop), part = next(iter(arrival.parts.items()))
+        if self.dims is None and info.parts:
+            (start, stop), part = next(iter(info.parts.items()))
             self.dims = {}
-            self.slices &= _find_dims(arrival.batch, samples, part, stop - start, self.dims, ())
-        piece = _slice(batch, samples, span, self.dims or {}, ()) if self.slices else batch
-        if piece is batch and span in arrival.parts:  # also where the collate function has left a sample out
-            return self.transfer(arrival.parts[span])
-        if piece is batch:
+            self.can_slice &= _find_dims(info.batch, samples, part, stop - start, self.dims, ())
+        sliced = _slice(batch, samples, span, self.dims or {}, ()) if self.can_slice else batch
+        if sliced is batch and span in info.parts:  # also where the collate function has left a sample out
+            return self.transfer(info.parts[span])
+        if sliced is batch:
             raise Unsupported(
                 f"A batch of {samples} samples, a {type(batch).__name__}, cannot be cut into micro-batches. "
                 "Leave micro_batch_size out."
             )
-        return piece
+        return sliced
 
 
-def some_samples(batch: Any, samples: int, span: Span) -> Any:
+def slice_by_shape(batch: Any, samples: int, span: Span) -> Any:
     """Of a batch that has `samples` of them, cut by its shapes alone."""
     return _slice(batch, samples, span, {}, ())
-
-
-def with_tensors_copied(batch: Any, depth: int = _MAX_DEPTH) -> Any:
-    """For a pass that must leave no trace, since a step may change its batch in place."""
-    if isinstance(batch, torch.Tensor):
-        return batch.clone() if not batch.requires_grad else batch.detach().clone().requires_grad_()
-    if callable(batch) and hasattr(batch, "clone"):  # as graph batches are; other callables hold no samples
-        return batch.clone()
-    members = _members(batch) if depth else {}
-    return with_children(batch, {key: with_tensors_copied(member, depth - 1) for key, member in members.items()})
 
 
 def _members(node: Any) -> dict[Any, Any]:
@@ -97,8 +87,8 @@ def _slice(node: Any, samples: int, span: Span, dims: SampleDims, path: Path) ->
             dim = None if dim is None else _likely_dim(node, samples)
         if dim is None:
             return node
-        piece = node[(slice(None),) * dim + (slice(*span),)]
-        return piece.contiguous() if dim and isinstance(piece, torch.Tensor) else piece
+        sliced = node[(slice(None),) * dim + (slice(*span),)]
+        return sliced.contiguous() if dim and isinstance(sliced, torch.Tensor) else sliced
     if isinstance(node, list | tuple) and dim == 0 and len(node) == samples:
         return node[slice(*span)]
     members = _members(node) if len(path) < _MAX_DEPTH else {}

@@ -24,14 +24,14 @@ WHOLE_LOSS = "loss"
 _DDP_OUTPUT = "_DDPSink"
 _ADDS = ("AddBackward", "SubBackward", "StackBackward")
 _SCALES = ("MulBackward", "DivBackward", "NegBackward", "RsubBackward")
-_RENAMES = ("ToCopy", "Clone", "ViewBackward", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", _DDP_OUTPUT)
+_RESHAPES = ("ToCopy", "Clone", "ViewBackward", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", _DDP_OUTPUT)
 _STEPS_TO_A_MASK = 4
 _ONE = 1.001  # with an epsilon that was added to it
 
 
-class Kind(Enum):
+class Reduction(Enum):
     SUM = "a sum over the samples"
-    COUNTED = "a mean over a count that can differ between pieces, such as the valid tokens"
+    COUNTED = "a mean over a count that can differ between micro-batches, such as the valid tokens"
     SAMPLES = "a mean over the samples, or a term that does not depend on them"
 
 
@@ -75,18 +75,18 @@ class Term:
         self._reductions = [node for node, _ in reductions]
 
     @property
-    def likely_kind(self) -> Kind | None:
+    def likely_reduction(self) -> Reduction | None:
         """As far as the graph tells. None where it hides its reductions, as compiled code does."""
         if not self._reductions or any(torch_internals.reduction_divisor(node) is None for node in self._reductions):
             return None
         if self.divisor is None and not any(map(torch_internals.is_mean, self._reductions)):
-            return Kind.SUM
-        return Kind.SAMPLES if self._reduction is None else Kind.COUNTED
+            return Reduction.SUM
+        return Reduction.SAMPLES if self._reduction is None else Reduction.COUNTED
 
     @property
     def addends(self) -> int:
         """How many numbers a plain sum adds up. 0 for any other term."""
-        sums = self._reductions if self.likely_kind is Kind.SUM else []
+        sums = self._reductions if self.likely_reduction is Reduction.SUM else []
         return sum(torch_internals.input_size(node, 0) for node in sums)
 
     def count(self) -> torch.Tensor | None:
@@ -187,7 +187,7 @@ def _linear_inputs(node: Node, output: int, values: dict[Node, torch.Tensor] | N
     if name.startswith(("SumBackward", "MeanBackward")):  # as in torch.stack(losses).sum()
         is_stack = bool(values) and inputs[0].name().startswith("StackBackward")
         return [0] if is_stack and _linear_inputs(inputs[0], 0, values) else []
-    if not name.startswith(_ADDS + _SCALES + _RENAMES) or not all(_is_scalar(node, slot) for slot in inputs):
+    if not name.startswith(_ADDS + _SCALES + _RESHAPES) or not all(_is_scalar(node, slot) for slot in inputs):
         return []
     if len(inputs) == 1:
         return [] if name.startswith("DivBackward") and 0 not in inputs else list(inputs)
@@ -222,7 +222,7 @@ def _sums_nothing(node: Node, slope: torch.Tensor) -> bool:
     gradient = torch.ones_like(slope)
     for _ in range(_STEPS_TO_A_MASK):
         inputs = _inputs(node)
-        is_masking = node.name().startswith(("Sum", "Mul", "Where", "MaskedFill", "NllLoss", *_RENAMES[:-1]))
+        is_masking = node.name().startswith(("Sum", "Mul", "Where", "MaskedFill", "NllLoss", *_RESHAPES[:-1]))
         if len(inputs) != 1 or not is_masking:
             return False
         ((slot, child),) = inputs.items()

@@ -1,0 +1,173 @@
+"""Answer a `Run`'s questions about a Lightning Trainer."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from trainperf._utils import torch_internals
+from trainperf._utils.patch import override
+from trainperf._utils.source import is_library
+from trainperf.core.adapter import Adapter
+from trainperf.core.world import World
+from trainperf.data.loader.context import LoaderContext
+from trainperf.errors import Unsupported
+from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.added_ranks import WorldSizeReaders
+from trainperf.integrations.lightning.amp import Mixed, skipped_last_step
+from trainperf.integrations.lightning.placement import Placement
+from trainperf.integrations.lightning.sharding import Sharded
+from trainperf.records import metrics
+
+_STEPS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+
+
+class LightningAdapter(Adapter):
+    def __init__(self, trainer: Any) -> None:
+        attachment, self.trainer = trainer.trainperf, trainer
+        own, tensor_parallel = attachment.own_placement, attachment.settings.tensor_parallel
+        overrides_ranks = Placement.of(trainer).ranks != own.ranks or tensor_parallel > 1
+        world = World(trainer.world_size, tensor_parallel, own.ranks if overrides_ranks else None)
+        super().__init__(trainer.strategy.root_device, world)
+        self.is_training, self.step_methods = trainer.state.fn == "fit", _STEPS
+        self.is_sharded, self.is_sharded_by_script = isinstance(trainer.strategy, Sharded), own.strategy != "ddp"
+        self.world_size_readers = WorldSizeReaders(trainer, own)
+
+    @property
+    def epoch(self) -> int:
+        return self.trainer.current_epoch
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self.trainer.is_last_batch
+
+    @property
+    def accumulation(self) -> int:
+        return self.trainer.accumulate_grad_batches
+
+    @property
+    def may_accumulate(self) -> bool:
+        return internals.may_accumulate(self.trainer)
+
+    @property
+    def is_accumulating(self) -> bool:
+        return internals.accumulates(self.trainer)
+
+    @property
+    def skipped_step(self) -> bool:
+        return skipped_last_step(self.trainer)
+
+    def loader_context(self) -> LoaderContext:
+        trainer, world = self.trainer, self.world
+        hooks = internals.part_of(trainer, "core.hooks").DataHooks
+        owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+        methods = [(getattr(owner, name), getattr(hooks, name)) for owner in owners for name in _TRANSFER_HOOKS]
+        return LoaderContext(
+            device=self.device,
+            rank=world.rank,
+            ranks=world.ranks,
+            tensor_parallel=world.tensor_parallel,
+            local_ranks=trainer.num_devices,
+            original_ranks=world.original_ranks,
+            original_batch_size=self.world_size_readers.original_batch_size,
+            accumulation=self.accumulation,
+            adds_distributed_sampler=internals.adds_distributed_sampler(trainer),
+            has_transfer_hooks=any(getattr(method, "__func__", None) is not default for method, default in methods),
+            epoch=lambda: -1 if trainer.sanity_checking else trainer.current_epoch,
+        )
+
+    @property
+    def manual_optimization(self) -> bool:
+        return not self.trainer.lightning_module.automatic_optimization
+
+    def why_no_replay(self, stage: str) -> str | None:
+        if stage == "train" and self.manual_optimization:
+            return "it steps the optimizer itself, and so cannot be run as an experiment"
+        return "it fetches its own batches" if self._takes_iterator(stage) else None
+
+    def check_splitting(self, uses_micro_batches: bool) -> None:
+        strategy = self.trainer.strategy
+        if self._takes_iterator("train"):
+            raise Unsupported("micro_batch_size and devices cannot split a training_step that takes dataloader_iter.")
+        if not uses_micro_batches:
+            return
+        if self.manual_optimization:
+            raise Unsupported(
+                "micro_batch_size needs automatic optimization, and this module uses manual optimization."
+            )
+        if strategy.handles_gradient_accumulation:
+            raise Unsupported(
+                f"micro_batch_size cannot be used with {type(strategy).__name__}, which accumulates itself."
+            )
+        if getattr(strategy.model, "static_graph", False):
+            raise Unsupported("micro_batch_size cannot accumulate under DDP's static_graph=True. Remove one of them.")
+
+    def _takes_iterator(self, stage: str) -> bool:
+        return "dataloader_iter" in inspect.signature(getattr(self.trainer.lightning_module, _STEPS[stage])).parameters
+
+    def uses_output(self, stage: str) -> bool:
+        name = f"on_{'validation' if stage == 'validate' else stage}_batch_end"
+        hooks = (getattr(owner, name) for owner in (self.trainer.lightning_module, *self.trainer.callbacks))
+        return stage == "predict" or not all(is_library(getattr(hook, "__module__", None)) for hook in hooks)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return self.trainer.precision_plugin.train_step_context()
+
+    def transfer(self, batch: Any) -> Any:
+        return internals.transfer_batch(self.trainer, batch)
+
+    @contextlib.contextmanager
+    def capture_logs(self, logged: dict[str, dict[str, Any]]) -> Iterator[None]:
+        module = self.trainer.lightning_module
+
+        def record(name: str, value: Any, *args: Any, **options: Any) -> None:
+            if args:
+                names = list(inspect.signature(type(module).log).parameters)[3:]
+                options = dict(zip(names, args, strict=False)) | options
+            logged[name] = {"value": value.detach() if torch.is_tensor(value) else value, **options}
+
+        restore = override(module, "log", record)
+        try:
+            yield
+        finally:
+            restore()
+
+    def log(self, name: str, **arguments: Any) -> None:
+        self.trainer.lightning_module.log(name, **arguments)
+
+    @property
+    def wrapped_model(self) -> torch.nn.Module:
+        return self.trainer.strategy.model
+
+    def device_mesh(self) -> DeviceMesh | None:
+        is_done = any(map(torch_internals.is_sharded, self.trainer.lightning_module.parameters()))
+        return self.trainer.strategy.make_mesh() if self.is_sharded and not is_done else None
+
+    def barrier(self) -> None:
+        self.trainer.strategy.barrier()
+
+    def child_ranks(self) -> list[int]:
+        return [process.pid for process in getattr(self.trainer.strategy.launcher, "procs", [])]
+
+    @property
+    def log_interval(self) -> int:
+        return self.trainer.log_every_n_steps or 1000
+
+    def log_metrics(self, figures: dict[str, float]) -> None:
+        trainer = self.trainer
+        # If the module logs a metric of the same name, that one is kept.
+        figures = {key: value for key, value in figures.items() if key not in trainer.logged_metrics}
+        for logger in trainer.loggers:
+            with trainer.trainperf.monitor.measuring(f"What goes to {type(logger).__name__}"):
+                logger.log_metrics(figures, step=internals.logged_step(trainer))
+
+    def loss_scaling_metrics(self) -> dict[str, float]:
+        plugin = self.trainer.precision_plugin
+        if getattr(plugin, "scaler", None) is None:
+            return {}
+        skipped = {metrics.SKIPPED_STEPS: plugin.skipped_steps} if isinstance(plugin, Mixed) else {}
+        return {metrics.LOSS_SCALE: plugin.scaler.get_scale(), **skipped}

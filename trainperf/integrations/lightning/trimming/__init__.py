@@ -1,1 +1,0 @@
-"""`trim_padding`: give each step its batch without the columns that are padding in every row."""
