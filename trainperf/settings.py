@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from trainperf._utils import config_limits, interpolation, machine
+from trainperf._utils import config_limits, machine
 from trainperf._utils.files import write_atomically
 from trainperf._utils.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsed, parsers, whole
 from trainperf._utils.yaml_file import YamlFile, read_yaml
@@ -290,7 +290,7 @@ def load_settings(
     loaded: dict[str, Any] = {}
     for layer, places in ((content, file.places), (overrides, {})):
         if keys := [key for key, value in layer.items() if "${" in str(value)]:
-            import omegaconf  # noqa: F401
+            from trainperf._utils import interpolation  # only now: training has no other use for OmegaConf
 
             unresolved = DEFAULTS | content | overrides | {key: layer[key] for key in keys}
             layer = layer | interpolation.resolve(unresolved, keys, places)

@@ -1,12 +1,14 @@
-"""Resolve `${...}` with OmegaConf, which has no limits of its own. It is imported only when there is work for it."""
+"""Resolve `${...}` with OmegaConf, which has no limits of its own."""
 
 import contextlib
-import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 
 from trainperf._utils import config_limits as limits
 from trainperf._utils.patch import wrap
@@ -19,11 +21,10 @@ def omegaconf_limits() -> Iterator[None]:
 
     Keys can be computed and resolvers can make new interpolations, so the work is counted as it is done.
     """
-    visitor = importlib.import_module("omegaconf.grammar_visitor").GrammarVisitor
     count = depth = characters = 0
     with contextlib.ExitStack() as undo:
 
-        @wrap(undo, visitor, "visitInterpolation")
+        @wrap(undo, GrammarVisitor, "visitInterpolation")
         def _(original: Callable[..., Any], self: Any, context: Any) -> Any:
             nonlocal count, depth, characters
             count += 1
@@ -56,22 +57,21 @@ def omegaconf_limits() -> Iterator[None]:
 
 def resolve(config: Any, keys: list[str], places: Mapping[str, str], allow_missing: bool = False) -> dict[str, Any]:
     """The plain values of these keys of a DictConfig or a dict. `places` has the file and line for an error."""
-    omegaconf = importlib.import_module("omegaconf")
     resolved, key = {}, next(iter(keys), "")
     try:
-        config = omegaconf.OmegaConf.create(config) if isinstance(config, dict) else config
+        config = OmegaConf.create(config) if isinstance(config, dict) else config
         with omegaconf_limits():
             for key in keys:
                 value = config[key]
-                if omegaconf.OmegaConf.is_config(value):
-                    value = omegaconf.OmegaConf.to_container(
+                if OmegaConf.is_config(value):
+                    value = OmegaConf.to_container(
                         value, resolve=True, throw_on_missing=not allow_missing, enum_to_str=True
                     )
                 limits.check_values([value])
                 resolved[key] = value
-    except (omegaconf.errors.OmegaConfBaseException, ConfigError, RecursionError) as error:
+    except (OmegaConfBaseException, ConfigError, RecursionError) as error:
         key = str(getattr(error, "full_key", None) or key).partition("[")[0]  # an item of a list has no place
-        if isinstance(error, omegaconf.MissingMandatoryValue):
+        if isinstance(error, MissingMandatoryValue):
             raise error_at(places, key, needs_value(key)) from None
         raise error_at(places, key, f"Cannot resolve {key}: {cause_of(error)}") from None
     return resolved
