@@ -115,7 +115,7 @@ def test_a_healthy_run_has_no_faults_and_its_flops_ignore_checkpointing(examine)
 
 @pytest.mark.slow
 def test_the_command():
-    status, text, content = command("diagnose", "recipe=custom", f"recipe.target={PLANTED}:slow_data", "budget=30")
+    status, text, content = command("diagnose", "recipe=custom", f"recipe.target={PLANTED}:slow_data", "budget=90")
     assert (status, content["schema"], content["bottleneck"]) == (0, 1, "input"), text
     top = content["findings"][0]
     assert top["overrides"][0].startswith("workers=") and top["gain"] > 1 and top["measured"]

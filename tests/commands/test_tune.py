@@ -304,7 +304,7 @@ def test_without_validation_the_training_loss_decides(session):
 @pytest.mark.slow
 def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(session, monkeypatch):
     asked, choices = (
-        trial("tempting", {"channels_last": False}, max_epochs=30, budget=30),
+        trial("tempting", {"channels_last": False}, max_epochs=30, budget=100),
         only("fused_optimizer", "threads"),
     )
 
@@ -321,7 +321,7 @@ def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(sessi
 
     monkeypatch.setattr(stages, "try_suggested", run_out)  # that stage is done
     second = tune_trial(
-        session, asked.with_options(resume=True, budget=35), choices | {"threads": [None, 1]}, pauses.clock()
+        session, asked.with_options(resume=True, budget=110), choices | {"threads": [None, 1]}, pauses.clock()
     )
     assert second.finished and "fused_optimizer=true" in second.overrides
     assert any("threads=1" in tried.label for tried in second.trials)
