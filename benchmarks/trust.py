@@ -133,10 +133,10 @@ def many_runs():
         events = Path(real.folder, "events.jsonl").read_bytes()
         for i in range(999):
             one = first.with_options(seed=i // 50).with_settings(workers=i % 50)
-            spool = opened.open(one, str(i))
-            (spool.folder / "events.jsonl").write_bytes(events)
+            trial_folder = opened.open(one, str(i))
+            (trial_folder.path / "events.jsonl").write_bytes(events)
             speed = real.metrics["speed/samples_per_s"] * random.uniform(0.9, 1.1)
-            opened.close_trial(spool, one, replace(real, metrics=real.metrics | {"speed/samples_per_s": speed}))
+            opened.close_trial(trial_folder, one, replace(real, metrics=real.metrics | {"speed/samples_per_s": speed}))
         start = time.monotonic()
         subprocess.run([sys.executable, "-m", "trainperf", "compare"], check=True, capture_output=True)
         print(f"\n`trainperf compare` on 1,000 stored runs: {time.monotonic() - start:.1f} s")

@@ -18,7 +18,7 @@ from trainperf.report.sweep import print_sweep
 from trainperf.supervisor.session import Session
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
-from trainperf.tracking.trial_folder import Spool
+from trainperf.tracking.trial_folder import TrialFolder
 
 NASTY = "=cmd|'/c' \"x\" <img src=x onerror=document.title='run'> $\\frac$ [red]"
 
@@ -51,12 +51,12 @@ def store(results, experiment="trainperf"):
     for run in results:
         tags = {"trainperf.task": "train", "hardware": run.hardware, "version.torch": run.versions["torch"]}
         asked = {"label": run.label, "config": run.config}
-        spool = Spool.create(
+        trial_folder = TrialFolder.create(
             Path("trainperf-runs").resolve(), store=tracker.name, experiment=experiment, asked=asked, tags=tags
         )
-        spool.finish(run, [])
-        tracker.deliver(spool)
-        spool.release(delivered=True)
+        trial_folder.finish(run, [])
+        tracker.deliver(trial_folder)
+        trial_folder.release(delivered=True)
 
 
 @pytest.mark.slow

@@ -64,15 +64,15 @@ def test_allowing_for_luck_narrows_the_interval_and_keeps_the_error_rate(count):
     rng = np.random.default_rng(5)
     tries = [faulting_rounds(rng, count) for _ in range(TRIES // 2)]
     plain = [stats.paired_ratio(side, baseline) for side, baseline, _ in tries]
-    allowed = [stats.paired_ratio(side, baseline, luck=luck) for side, baseline, luck in tries]
+    allowed = [stats.paired_ratio(side, baseline, covariate=covariate) for side, baseline, covariate in tries]
     assert np.mean([holds(estimate, 0.9) for estimate in allowed]) >= 0.945
     assert np.median([(a.high - a.low) / (p.high - p.low) for a, p in zip(allowed, plain, strict=True)]) < 0.6
 
 
 def test_a_side_that_truly_faults_more_pays_for_it():
-    side, baseline, luck = faulting_rounds(np.random.default_rng(6), 25, extra_faults=3000)
-    assert stats.paired_ratio(side, baseline, luck=luck) == stats.paired_ratio(side, baseline)
-    assert stats.paired_ratio(side, baseline, luck=[0] * 25) == stats.paired_ratio(side, baseline)
+    side, baseline, covariate = faulting_rounds(np.random.default_rng(6), 25, extra_faults=3000)
+    assert stats.paired_ratio(side, baseline, covariate=covariate) == stats.paired_ratio(side, baseline)
+    assert stats.paired_ratio(side, baseline, covariate=[0] * 25) == stats.paired_ratio(side, baseline)
 
 
 def test_many_comparisons_share_the_error_rate():

@@ -12,10 +12,10 @@ import trainperf
 from trainperf import Settings
 from trainperf._utils import machine
 from trainperf.analysis import space
-from trainperf.analysis.contrast import can_differ, overrides_from
-from trainperf.analysis.findings import ideas
-from trainperf.analysis.gate import Check, Criterion
+from trainperf.analysis.differences import can_differ, overrides_from
+from trainperf.analysis.findings import suggest_settings
 from trainperf.analysis.grouping import compare_runs
+from trainperf.analysis.quality import Check, QualityCriterion
 from trainperf.records.applied import Applied
 from trainperf.records.evidence import Evidence
 from trainperf.records.notes import Note, NoteKind, has_note, kind_of
@@ -85,7 +85,9 @@ def test_tune_starts_from_the_projects_own_choices(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 8)
 
     def moves(key, **ran):
-        return space.moves(key, space.State(Applied.from_stored(ran), space.Facts(loader_waits=True)), {})
+        return space.moves(
+            key, space.SearchState(Applied.from_stored(ran), space.WorkloadProfile(loader_waits=True)), {}
+        )
 
     assert moves("precision", precision="bf16") == moves("precision", precision="64-true") == [{"precision": "fp32"}]
     assert {"precision": "bf16"} not in moves("precision", precision="bf16", accelerator="cuda")
@@ -100,10 +102,10 @@ def test_tune_starts_from_the_projects_own_choices(monkeypatch):
 )
 def test_diagnose_starts_from_the_projects_own_precision(ran, best, suggested):
     shares = {"input": 0, "communication": 0, "optimizer": 0, "forward": 0.4, "backward": 0.6}
-    listed = ideas(
+    listed = suggest_settings(
         Evidence(best_precision=best), shares, "compute", Applied.from_stored({"precision": ran}), Settings()
     )
-    assert [idea.changes for idea in listed] == ([{"precision": suggested}] if suggested else [])
+    assert [suggestion.changes for suggestion in listed] == ([{"precision": suggested}] if suggested else [])
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_an_unknown_direction_is_never_guessed(quality):
         compared(*runs, limits={"worse": 0.01})
     assert trainperf.compare(*runs, goal="min").overrides == (["workers=2"] if quality < 0.5 else [])
 
-    criterion = Criterion(metric="val_SMAPE", goal=None, tolerance=0.01, untrained=1, whole_run=True)
+    criterion = QualityCriterion(metric="val_SMAPE", goal=None, tolerance=0.01, untrained=1, whole_run=True)
     moved = Check(verdict="unchecked", reason="", baseline=[0.5] * 3, values=[quality] * 3)
     still = replace(moved, values=[0.5] * 3)
     assert criterion.update(moved) and (moved.verdict, moved.rejected) == ("inconclusive", True)

@@ -11,9 +11,9 @@ from helpers import command, custom, start, stored_runs, trial, until
 
 import trainperf
 from trainperf._utils import machine, pauses
-from trainperf.analysis import gate, space, stats
+from trainperf.analysis import quality, space, stats
 from trainperf.analysis.forecast import forecast, gain_of
-from trainperf.analysis.search import Added
+from trainperf.analysis.search import Contribution
 from trainperf.analysis.tuning import Tuning
 from trainperf.commands.tune import memory, stages
 from trainperf.commands.tune.quality import QualityGate
@@ -44,14 +44,14 @@ def as_words(choices):
 
 
 def state(facts=None, **applied):
-    return space.State(Applied.from_stored({"accelerator": "cpu"} | applied), facts or space.Facts())
+    return space.SearchState(Applied.from_stored({"accelerator": "cpu"} | applied), facts or space.WorkloadProfile())
 
 
 def test_every_setting_is_searched_or_left_out_on_purpose():
     assert sorted([*space.SEARCHED, *space.LEFT_OUT]) == sorted(DEFAULTS)
-    assert sorted(space.order(space.Facts())) == sorted(space.SEARCHED)
+    assert sorted(space.order(space.WorkloadProfile())) == sorted(space.SEARCHED)
     leave_the_arithmetic_alone = {"allocator", "threads", "workers", "prefetch"}
-    assert set(RELEASED) - set(gate.ARITHMETIC) == leave_the_arithmetic_alone
+    assert set(RELEASED) - set(quality.ARITHMETIC) == leave_the_arithmetic_alone
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", "cuda"])
@@ -67,9 +67,9 @@ def test_every_move_is_a_valid_setting_and_keeps_the_batch(accelerator):
 
 
 def test_the_diagnosis_orders_the_search_and_rules_settings_out():
-    assert space.order(space.Facts("input"))[:2] == ["transforms", "cache"]
-    assert space.order(space.Facts("optimizer"))[0] == "fused_optimizer"
-    cheap = state(space.Facts("compute", input_share=0.01, convolutions=False))
+    assert space.order(space.WorkloadProfile("input"))[:2] == ["transforms", "cache"]
+    assert space.order(space.WorkloadProfile("optimizer"))[0] == "fused_optimizer"
+    cheap = state(space.WorkloadProfile("compute", input_share=0.01, convolutions=False))
     assert "under 15%" in space.moves("workers", cheap, {})
     assert space.moves("workers", state(cheap.facts, workers=8), {}) == [{"workers": 0}]
     assert "under 2%" in space.moves("cache", cheap, {}) and "no convolutions" in space.moves(
@@ -80,14 +80,16 @@ def test_the_diagnosis_orders_the_search_and_rules_settings_out():
 
 
 def test_all_that_the_diagnosis_suggests_is_tried_together():
-    images = space.Facts("input", input_share=0.7, padding_share=None)
+    images = space.WorkloadProfile("input", input_share=0.7, padding_share=None)
     assert space.suggested(state(images), {"allocator": ["default"]}) == {
         "transforms": "fused",
         "cache": "disk",
         "channels_last": True,
         "fused_optimizer": True,
     }
-    text = space.Facts("compute", input_share=0.01, convolutions=False, padding_share=0.8, optimizer_share=0.001)
+    text = space.WorkloadProfile(
+        "compute", input_share=0.01, convolutions=False, padding_share=0.8, optimizer_share=0.001
+    )
     assert space.suggested(state(text), {}) == {"allocator": "pooled", "trim_padding": True}
     on_a_gpu = space.suggested(state(images, accelerator="cuda"), {})
     assert on_a_gpu["workers"] > 0 and on_a_gpu["pin_memory"] and "precision" not in on_a_gpu
@@ -138,8 +140,8 @@ def test_a_forecast_counts_the_start_and_the_exit_on_both_sides():
 
 
 def check_of(criterion, steps=100, **measures):
-    check = gate.Check(verdict="unchecked", reason="", steps=steps, loss="val/loss", **measures)
-    gate.Criterion(
+    check = quality.Check(verdict="unchecked", reason="", steps=steps, loss="val/loss", **measures)
+    quality.QualityCriterion(
         **{"metric": "val/accuracy", "goal": "max", "tolerance": 0.01, "whole_run": False} | criterion
     ).update(check)
     return check
@@ -161,10 +163,10 @@ def test_the_verdict_rests_on_a_measure_that_can_move():
 
 def test_the_users_values_fix_or_narrow_a_setting():
     assert space.moves("workers", state(), {"workers": [None]}) == "you set it"
-    assert space.moves("workers", state(space.Facts(loader_waits=True), workers=2), {"workers": [2, 7]}) == [
+    assert space.moves("workers", state(space.WorkloadProfile(loader_waits=True), workers=2), {"workers": [2, 7]}) == [
         {"workers": 7}
     ]
-    busy = state(space.Facts(loader_waits=False), threads=99)
+    busy = state(space.WorkloadProfile(loader_waits=False), threads=99)
     assert all("threads" not in move for move in space.moves("workers", busy, {"threads": [99]}))
 
 
@@ -176,23 +178,25 @@ def test_the_gate_is_seldom_wrong_although_it_looks_after_every_seed(loss, noise
     rng, errors = random.Random(0), 0
     for _ in range(500):
         values = [1 + (loss if goal == "min" else -loss) + rng.gauss(0, noise) for _ in range(8)]
-        verdicts = (gate.judge(values[:n], [1] * n, goal, 0.01) for n in range(1, 9))
+        verdicts = (quality.judge(values[:n], [1] * n, goal, 0.01) for n in range(1, 9))
         errors += next((verdict for verdict in verdicts if verdict != "inconclusive"), None) == wrong
     assert errors <= 0.06 * 500
 
 
 def test_the_gate_needs_seeds_to_say_kept_and_few_to_see_a_collapse():
-    assert gate.judge([0.9, 0.9], [0.9, 0.9], "max", 0.01) == "inconclusive"
-    assert gate.judge([0.9] * 3, [0.9] * 3, "max", 0.01) == "kept"
-    assert gate.judge([0.5, 0.1], [0.9, 0.9], "max", 0.01) == "worse"
-    assert gate.judge([0.5, 0.1], [0.9, 0.9], "min", 0.01) == "inconclusive"
+    assert quality.judge([0.9, 0.9], [0.9, 0.9], "max", 0.01) == "inconclusive"
+    assert quality.judge([0.9] * 3, [0.9] * 3, "max", 0.01) == "kept"
+    assert quality.judge([0.5, 0.1], [0.9, 0.9], "max", 0.01) == "worse"
+    assert quality.judge([0.5, 0.1], [0.9, 0.9], "min", 0.01) == "inconclusive"
 
 
 def test_a_gross_loss_within_what_seeds_differ_by_calls_for_more_seeds_and_is_rejected_without_them():
-    criterion = gate.Criterion(metric="val/accuracy", goal="max", tolerance=0.01, whole_run=False)
-    check = gate.Check(verdict="unchecked", reason="", steps=30, values=[0.38, 0.40], baseline=[0.45, 0.76])
+    criterion = quality.QualityCriterion(metric="val/accuracy", goal="max", tolerance=0.01, whole_run=False)
+    check = quality.Check(verdict="unchecked", reason="", steps=30, values=[0.38, 0.40], baseline=[0.45, 0.76])
     assert not criterion.update(check) and not check.rejected
-    longer = gate.Check(verdict="unchecked", reason="", steps=30, values=[0.38, 0.4, 0.7], baseline=[0.45, 0.76, 0.5])
+    longer = quality.Check(
+        verdict="unchecked", reason="", steps=30, values=[0.38, 0.4, 0.7], baseline=[0.45, 0.76, 0.5]
+    )
     criterion.update(longer)
     for ended in (check, longer):
         criterion.finish(ended)
@@ -397,7 +401,7 @@ def test_the_file_and_the_report_keep_users_text_as_text_and_other_hardware_warn
     found = Tuning(
         settings=settings,
         overrides=["precision=bf16"],
-        added=[Added(settings={"precision": "bf16"}, gain=2)],
+        added=[Contribution(settings={"precision": "bf16"}, gain=2)],
         quality="kept",
         quality_reason="a\nb: c",
         tolerance=0.01,

@@ -15,7 +15,7 @@ from projects import loaders, mlp
 from trainperf._utils import pauses
 from trainperf.analysis.findings import faults_in_code
 from trainperf.analysis.forecast import forecast
-from trainperf.analysis.overhead import costly_chores
+from trainperf.analysis.overhead import overhead_findings
 from trainperf.analysis.stats import Estimate
 from trainperf.commands.diagnose import diagnose_trial
 from trainperf.commands.tune.search import Search
@@ -59,7 +59,7 @@ def test_a_costly_chore_is_counted_whole_and_named(chore, least, advice, surveye
     run, result = surveyed("with_a_chore", chore=chore)
     assert run.counts == Counts(steps=200, epochs=20, validations=20, checkpoints=20, is_known=True)
     assert run.parts()[chore] >= least and result.metric == "val/accuracy" and result.quality is None
-    top = max(costly_chores(run, result.ran), key=lambda finding: finding.gain)
+    top = max(overhead_findings(run, result.ran), key=lambda finding: finding.gain)
     assert top.part == chore and advice in top.message
     assert not list(Path().glob("lightning_logs")) and not list(Path(result.folder).rglob("*.ckpt"))
     if chore == "callbacks":
@@ -106,10 +106,10 @@ def test_the_counts_are_those_of_a_real_run(seed):
 def test_advice_names_the_argument():
     bar = Hook(name="TQDMProgressBar.on_train_batch_end", line="x.py:1", pace=Pace(step=0.005), is_progress_bar=True)
     run = a_run(loop=Pace(step=0.01, epoch=1), logging=Pace(step=0.005), log_every_n_steps=1, hooks=[bar])
-    starting, logging, progress = costly_chores(run, Applied.from_stored({"workers": 2}))
+    starting, logging, progress = overhead_findings(run, Applied.from_stored({"workers": 2}))
     assert starting.overrides == ["persistent_workers=true"] and starting.gain == pytest.approx(1.5)
     assert "log_every_n_steps=50" in logging.message and "refresh_rate" in progress.message and not progress.line
-    assert not costly_chores(a_run(loop=Pace(step=0.01, epoch=0.1, validation=0.1)), Applied.from_stored({}))
+    assert not overhead_findings(a_run(loop=Pace(step=0.01, epoch=0.1, validation=0.1)), Applied.from_stored({}))
 
 
 @pytest.mark.parametrize("clears", [True, False])

@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 from user_datasets import Arrays, Looking, Photos, assert_alike, augment, look, photos_with
 
 from trainperf import Settings, Unsupported
-from trainperf.analysis.findings import ideas
+from trainperf.analysis.findings import suggest_settings
 from trainperf.data.loader import in_memory
 from trainperf.data.loader.costs import input_pipeline
 from trainperf.data.transforms import operations
@@ -309,8 +309,11 @@ def test_diagnose_gets_each_operations_cost_and_suggests_fusing():
     assert fused["RandomResizedCrop"] and fused["ToTensor"] and not fused["RandomRotation"] and not pipeline.suits_dali
     assert all(step.ms > 0 for step in pipeline.steps) and "the rest of __getitem__" in fused
     evidence = Evidence.from_json(Evidence(pipeline=input_pipeline(DataLoader(Photos(), 4))).to_json())
-    suggested = ideas(evidence, defaultdict(float, input=0.9), "input", Applied.from_stored({}), Settings())
-    assert [idea.changes for idea in suggested[:2]] == [FUSED, FUSED | {"cache": "disk"}] and evidence.suits_dali
+    suggested = suggest_settings(evidence, defaultdict(float, input=0.9), "input", Applied.from_stored({}), Settings())
+    assert [suggestion.changes for suggestion in suggested[:2]] == [
+        FUSED,
+        FUSED | {"cache": "disk"},
+    ] and evidence.suits_dali
 
 
 @pytest.mark.parametrize(

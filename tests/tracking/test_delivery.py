@@ -12,7 +12,7 @@ from trainperf.tracking import history
 from trainperf.tracking.recovery import deliver_abandoned
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
-from trainperf.tracking.trial_folder import Spool, open_folders, stored_result
+from trainperf.tracking.trial_folder import TrialFolder, open_folders, stored_result
 
 
 @pytest.fixture(scope="module")
@@ -31,14 +31,14 @@ def project(empty_store, empty_folder, monkeypatch):
 def opened(tracker, experiment="trainperf", inputs=None, **config):
     asked = {"label": "a run", "config": {"recipe": "convnet", "seed": 0} | config, "inputs": inputs or {}}
     root, tags = Path("trainperf-runs").resolve(), {"trainperf.task": "train"}
-    return Spool.create(root, store=tracker.name, experiment=experiment, asked=asked, tags=tags)
+    return TrialFolder.create(root, store=tracker.name, experiment=experiment, asked=asked, tags=tags)
 
 
-def left(spool):
+def left(trial_folder):
     """As a command leaves it that could not reach the store at its end."""
-    spool.finish(Result(status="ok", checkpoint=str(spool.folder / "last.ckpt")), [])
-    spool.release(delivered=False)
-    return spool
+    trial_folder.finish(Result(status="ok", checkpoint=str(trial_folder.path / "last.ckpt")), [])
+    trial_folder.release(delivered=False)
+    return trial_folder
 
 
 def next_command():
@@ -73,14 +73,14 @@ def test_a_run_that_the_store_refuses_spoils_nothing(deleted):
         tracker.client.delete_experiment(tracker.experiment("other"))
     left(refused), left(opened(tracker))
     tracker, warnings = next_command()
-    assert len(runs(tracker)) == len(warnings) == 1 and str(refused.folder) in warnings[0] and not next_command()[1]
+    assert len(runs(tracker)) == len(warnings) == 1 and str(refused.path) in warnings[0] and not next_command()[1]
 
 
 def test_a_run_whose_store_was_made_anew_arrives():
-    spool = opened(Tracker(resolve_uri(None)))
-    spool.run_id = "0" * 32
-    spool.save()
-    left(spool)
+    trial_folder = opened(Tracker(resolve_uri(None)))
+    trial_folder.run_id = "0" * 32
+    trial_folder.save()
+    left(trial_folder)
     assert [run.info.status for run in runs(next_command()[0])] == ["FINISHED"]
 
 
@@ -92,7 +92,7 @@ def test_a_project_that_was_moved(tmp_path, monkeypatch):
     assert len(runs(tracker)) == 2 and not (tmp_path / "old").exists()
     for run in runs(tracker):
         assert "result.json" in [artifact.path for artifact in tracker.client.list_artifacts(run.info.run_id)]
-    folder = Path("trainperf-runs", undelivered.folder.name).resolve()
+    folder = Path("trainperf-runs", undelivered.path.name).resolve()
     assert stored_result(folder).checkpoint == str(folder / "last.ckpt")
 
 
@@ -111,24 +111,26 @@ def uploaded():
 
 
 def test_the_output_of_a_killed_command_is_private_and_not_uploaded():
-    spool = opened(Tracker(resolve_uri(None)))
+    trial_folder = opened(Tracker(resolve_uri(None)))
     for name in ("log.txt", "stacks.txt"):
-        with (spool.folder / name).open("a") as file:
+        with (trial_folder.path / name).open("a") as file:
             file.write("swordfish")
-    assert not any((spool.folder / name).stat().st_mode & 0o077 for name in (".", "log.txt", "stacks.txt"))
-    spool.release(delivered=False)
+    assert not any((trial_folder.path / name).stat().st_mode & 0o077 for name in (".", "log.txt", "stacks.txt"))
+    trial_folder.release(delivered=False)
     assert [run.info.status for run in runs(next_command()[0])] == ["KILLED"]
-    assert b"swordfish" not in uploaded() and (spool.folder / "log.txt").read_text() == "swordfish"
+    assert b"swordfish" not in uploaded() and (trial_folder.path / "log.txt").read_text() == "swordfish"
 
 
 def test_a_folder_that_an_earlier_release_left_is_hidden_by_todays_rules():
-    spool = opened(Tracker(resolve_uri(None)), command="python t.py --roboflow-key swordfish")
-    spool.finish(Result(status="crashed", reason="KeyError: marlin", traceback="marlin"), [])
-    spool.folder.chmod(0o755)
-    spool.release(delivered=False)
+    trial_folder = opened(Tracker(resolve_uri(None)), command="python t.py --roboflow-key swordfish")
+    trial_folder.finish(Result(status="crashed", reason="KeyError: marlin", traceback="marlin"), [])
+    trial_folder.path.chmod(0o755)
+    trial_folder.release(delivered=False)
     (run,) = runs(next_command()[0])
     assert "--roboflow-key" in run.data.params["command"] and run.data.tags["reason"].startswith("KeyError")
-    assert b"swordfish" not in uploaded() and b"marlin" not in uploaded() and not spool.folder.stat().st_mode & 0o077
+    assert (
+        b"swordfish" not in uploaded() and b"marlin" not in uploaded() and not trial_folder.path.stat().st_mode & 0o077
+    )
 
 
 FULL_DISK = """

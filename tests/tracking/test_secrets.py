@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from trainperf.cli.main import main
 from trainperf.records.trial import Result
 from trainperf.tracking.secrets import hidden_digests, hide, hide_command, hide_config, hide_log, secrets_in
-from trainperf.tracking.trial_folder import Spool
+from trainperf.tracking.trial_folder import TrialFolder
 
 HARMLESS = {
     "experts_per_token": 16,
@@ -90,8 +90,8 @@ def test_a_password_that_is_a_plain_word_or_number_damages_nothing(tmp_path, mon
     assert hide_config(config, secrets) == config
     assert hide("0.100000, 1000000, pretraining, login 100000", secrets) == "0.100000, 1000000, pretraining, login ***"
     figures = {"loss_per_token": 2.5, "val/secret": 3, "token": 100000}
-    spool = Spool.create(tmp_path, store="", experiment="", asked={}, tags={})
-    result = spool.finish(Result(status="ok", metrics=figures, checkpoint="/training/last.ckpt"), secrets)
+    trial_folder = TrialFolder.create(tmp_path, store="", experiment="", asked={}, tags={})
+    result = trial_folder.finish(Result(status="ok", metrics=figures, checkpoint="/training/last.ckpt"), secrets)
     assert (result.metrics, result.checkpoint) == (figures, "/training/last.ckpt")
 
 

@@ -1,11 +1,11 @@
-"""What `bench` and `compare` both return, and the conclusion that is drawn from it."""
+"""The result of `bench` and `compare`, and its recommendation."""
 
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf.analysis import stats
-from trainperf.analysis.contrast import shown_workload
+from trainperf.analysis.differences import shown_workload
 from trainperf.analysis.goals import ASK_FOR_GOAL, named_with_direction
 from trainperf.records.project_output import Report
 from trainperf.records.trial import Result
@@ -110,11 +110,11 @@ class Comparison(Report):
         good = [row for row in self._faster() if self.quality_loss(row, self.rows[0]) <= QUALITY_TOLERANCE]
         return max(good, key=lambda row: row.speedup or 0, default=None)
 
-    def _rivals(self) -> list[Row]:
+    def _candidates(self) -> list[Row]:
         return [row for row in self.rows[1:] if row.comparable and row.status == "ok"]
 
     def _faster(self) -> list[Row]:
-        return [row for row in self._rivals() if row.verdict == "faster" and row.overrides]
+        return [row for row in self._candidates() if row.verdict == "faster" and row.overrides]
 
     def _mark_pareto(self) -> None:
         if self.lacks_goal:
@@ -134,22 +134,21 @@ class Comparison(Report):
                 f"Use {shlex.join(best.overrides)}: {best.speed_sentence} {self.quality_sentence(best)}"
             )
         else:
-            self.recommendation = f"Keep the baseline: {self._why_not()}"
+            self.recommendation = f"Keep the baseline: {self._why_keep_baseline()}"
 
-    def _why_not(self) -> str:
-        others, metric = self._rivals(), named_with_direction(self.metric, self.goal)
+    def _why_keep_baseline(self) -> str:
+        others, metric = self._candidates(), named_with_direction(self.metric, self.goal)
         if self._faster() and self.goal is None:
             return f"what is faster changes its {metric} by over {QUALITY_TOLERANCE:.0%}. {ASK_FOR_GOAL}"
         if self._faster():
             return f"what is faster loses over {QUALITY_TOLERANCE:.0%} of its {metric}."
-        if not others and (
-            kinds := [kind for kind in ("code", "data") if any(kind in row.changed for row in self.rows)]
-        ):
-            return f"the {kinds[0]} differs between these runs. Run the baseline and its rivals again, as it is now."
+        edited = [kind for kind in ("code", "data") if any(kind in row.changed for row in self.rows)]
+        if not others and edited:
+            return f"the {edited[0]} differs between these runs. Run the baseline and the other settings again."
         if not others and any(row.other_workload for row in self.rows):
             return "the other runs train a different workload."
         if not others or self.rows[0].status != "ok":
-            return "there is nothing to set against it." if self.rows[0].status == "ok" else "it did not run."
+            return "there is nothing to compare it with." if self.rows[0].status == "ok" else "it did not run."
         fastest = max(others, key=lambda row: (row.verdict == "inconclusive" and row.speedup) or 0)
         if fastest.verdict == "inconclusive" and (fastest.speedup or 0) > 1 + stats.MARGIN:
             more = "Raise budget" if self.kind == "bench" else "Add seeds, or run `trainperf bench`,"

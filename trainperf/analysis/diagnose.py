@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf.analysis.findings import Finding
-from trainperf.analysis.space import Facts
+from trainperf.analysis.space import WorkloadProfile
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
 from trainperf.records.project_output import Report
@@ -12,7 +12,7 @@ from trainperf.records.trial import Result
 
 # A step whose kernels take less than this share of it is waiting on Python.
 _KERNEL_SHARE = 0.35
-# Every step must compute, but none need spend this share on communication. From there on, that is what to mend.
+# Communication is avoidable and compute is not, so from this share on communication counts as the bottleneck.
 _COMMUNICATION_SHARE = 1 / 3
 
 
@@ -52,7 +52,7 @@ def phases_and_bottleneck(evidence: Evidence, result: Result) -> tuple[dict[str,
 
 
 def split_step(evidence: Evidence, comm_wait: float) -> dict[str, float]:
-    """Communication happens inside the passes. Its part is what turning sync off saved, or what the trace showed."""
+    """Move communication out of the forward and backward time: what no_sync saved, or what the trace showed."""
     phases = dict(evidence.phases)
     if evidence.unsynced_ms is not None:
         unassigned = max(evidence.replayed_ms - evidence.unsynced_ms, comm_wait * evidence.replayed_ms)
@@ -72,11 +72,11 @@ def bottleneck_of(phases: dict[str, float], evidence: Evidence, passes: float) -
     loading = max(phases["input"] + phases["copy"], saved_by_replay)
     costs = {"input": loading, "communication": phases["communication"]}
     if phases["communication"] < _COMMUNICATION_SHARE * sum(phases.values()):
-        costs = _costs_of_working(phases, evidence, passes) | costs
+        costs = _compute_costs(phases, evidence, passes) | costs
     return max(costs, key=lambda name: costs[name])
 
 
-def _costs_of_working(phases: dict[str, float], evidence: Evidence, passes: float) -> dict[str, float]:
+def _compute_costs(phases: dict[str, float], evidence: Evidence, passes: float) -> dict[str, float]:
     """Milliseconds of overhead, compute and optimizer, scaled to a step that has the cores to itself."""
     compute = phases["forward"] + phases["backward"]
     costs = {"overhead": phases["overhead"], "compute": compute, "optimizer": phases["optimizer"]}
@@ -97,10 +97,10 @@ def step_metrics(evidence: Evidence, phases: dict[str, float], ranks: int) -> di
     return {key: float(f"{value:.5g}") for key, value in figures.items()}
 
 
-def facts_for_tuning(evidence: Evidence, result: Result) -> Facts:
+def facts_for_tuning(evidence: Evidence, result: Result) -> WorkloadProfile:
     phases, bottleneck = phases_and_bottleneck(evidence, result)
     step_ms = sum(phases.values())
-    return Facts(
+    return WorkloadProfile(
         bottleneck=bottleneck,
         # Workers that hide their work behind the step still take a CPU's cores, and a faster step may wait for them.
         input_share=max(phases["input"] / step_ms, min(1, evidence.loader_ms / step_ms)),

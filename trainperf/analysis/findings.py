@@ -12,14 +12,14 @@ from trainperf.records.whole_run import WholeRun
 from trainperf.settings import Settings
 
 # A phase or a copy that takes a smaller share of the step than this is not worth a finding.
-_LEAST_SHARE = 0.05
-_LEAST_GAIN = 1.02
+_MIN_SHARE = 0.05
+_MIN_GAIN = 1.02
 _MANY_PAGE_FAULTS = 500
 # Bytes a step that count as a leak. The heap also grows by itself, so it must grow by a total as well.
 _TENSOR_LEAK, _HOST_LEAK, _HOST_LEAK_TOTAL = 1024, 2**16, 4 * 2**20
 # A leak matters from this size at the end of the run, which is taken to have this many steps if that is unknown.
 _HARMFUL_LEAK, _USUAL_STEPS = 100 * 2**20, 20_000
-_LONGEST_FILL_SECONDS = 20
+_MAX_FILL_SECONDS = 20
 _DOUBLE = "64-true"
 
 
@@ -37,49 +37,53 @@ class Finding:
 
 
 @dataclass
-class Idea:
-    """Settings that the evidence suggests. None in `changes` takes back a setting that the user gave."""
+class Suggestion:
+    """Settings that the evidence suggests. A None in `changes` removes a setting that the user gave."""
 
     changes: Changes
-    because: str
-    # Why it would come to nothing, if it does.
-    otherwise: str = "no measurable gain"
+    reason: str
+    # The explanation to give if it turns out not to help.
+    if_no_gain: str = "no measurable gain"
     module: str | None = None
     for_input: bool = False
 
 
-def ideas(evidence: Evidence, shares: dict[str, float], bottleneck: str, ran: Applied, asked: Settings) -> list[Idea]:
+def suggest_settings(
+    evidence: Evidence, shares: dict[str, float], bottleneck: str, ran: Applied, asked: Settings
+) -> list[Suggestion]:
     """`shares` holds each phase's share of the step."""
     suggested = []
-    if (evidence.padding_share or 0) > 2 * _LEAST_SHARE:
+    if (evidence.padding_share or 0) > 2 * _MIN_SHARE:
         text = f"{evidence.padding_share:.0%} of the tokens are padding that every row of their batch has."
-        suggested.append(Idea({"trim_padding": True}, text))
-    if shares["input"] > 2 * _LEAST_SHARE:
+        suggested.append(Suggestion({"trim_padding": True}, text))
+    if shares["input"] > 2 * _MIN_SHARE:
         suggested += _for_input(evidence, shares["input"], ran)
-    if ran.on_gpu and ran.pin_memory is False and shares["copy"] > _LEAST_SHARE:
+    if ran.on_gpu and ran.pin_memory is False and shares["copy"] > _MIN_SHARE:
         suggested.append(
-            Idea({"pin_memory": True}, f"Copying batches to the GPU takes {shares['copy']:.0%} of a step.")
+            Suggestion({"pin_memory": True}, f"Copying batches to the GPU takes {shares['copy']:.0%} of a step.")
         )
-    if shares["communication"] > 2 * _LEAST_SHARE:
+    if shares["communication"] > 2 * _MIN_SHARE:
         text = f"{shares['communication']:.0%} of a step waits on communication between ranks."
-        suggested.append(Idea({"devices": 1}, text, "one device alone is slower still"))
-    if shares["optimizer"] > _LEAST_SHARE:
-        suggested.append(Idea({"fused_optimizer": True}, f"The optimizer takes {shares['optimizer']:.0%} of a step."))
+        suggested.append(Suggestion({"devices": 1}, text, "one device alone is slower still"))
+    if shares["optimizer"] > _MIN_SHARE:
+        suggested.append(
+            Suggestion({"fused_optimizer": True}, f"The optimizer takes {shares['optimizer']:.0%} of a step.")
+        )
     if bottleneck in ("overhead", "communication") and ran.batch_size:
         cost = "Python and the framework take most of" if bottleneck == "overhead" else "Gradients are sent in"
         text = f"{cost} each step. A larger batch spreads that, but changes the maths: check the accuracy."
         whole = {"micro_batch_size": None} if asked.micro_batch_size else {}
-        suggested.append(Idea({"batch_size": 4 * ran.batch_size} | whole, text))
+        suggested.append(Suggestion({"batch_size": 4 * ran.batch_size} | whole, text))
     if ran.accelerator == "cpu" and evidence.page_faults > _MANY_PAGE_FAULTS:
         text = f"Each step takes {evidence.page_faults:,.0f} page faults on memory that it had just freed."
-        suggested.append(Idea({"allocator": "pooled"}, text, "page faults are cheap on this machine"))
+        suggested.append(Suggestion({"allocator": "pooled"}, text, "page faults are cheap on this machine"))
     model_share = shares["forward"] + shares["backward"]
     if model_share > 0.3 and bottleneck != "overhead":
         suggested += _for_compute(evidence, model_share, ran, asked)
-    return [idea for idea in suggested if ran.differs_in(idea.changes)]
+    return [suggestion for suggestion in suggested if ran.differs_in(suggestion.changes)]
 
 
-def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Idea]:
+def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Suggestion]:
     text = (
         f"{share:.0%} of a step waits for data: the loader alone needs {evidence.loader_ms:.3g} ms, "
         f"and a step on a replayed batch {evidence.replayed_ms:.3g} ms."
@@ -89,21 +93,25 @@ def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Idea]:
     if evidence.loader_waits:  # a worker that waits needs no core
         counts.append(min(4 * cores_per_rank, 32))
     full = f"loading and training already fill the {machine.cores()} cores"
-    suggested = [Idea({"workers": count}, text, full, for_input=True) for count in counts if count > (ran.workers or 0)]
+    suggested = [
+        Suggestion({"workers": count}, text, full, for_input=True) for count in counts if count > (ran.workers or 0)
+    ]
     if ran.accelerator == "cpu" and ran.threads > 1 and not evidence.loader_waits and not evidence.decodes_files:
         shared = {"workers": ran.workers or counts[0], "threads": ran.threads // 2}
-        suggested.append(Idea(shared, f"{text} Workers and compute threads compete for the cores.", for_input=True))
+        suggested.append(
+            Suggestion(shared, f"{text} Workers and compute threads compete for the cores.", for_input=True)
+        )
     fused = {"transforms": "fused"} if evidence.fuses and ran.transforms != "fused" else {}
-    if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds <= _LONGEST_FILL_SECONDS:
-        suggested.insert(0 if fused else len(suggested), Idea(fused | {"cache": "disk"}, text, for_input=True))
+    if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds <= _MAX_FILL_SECONDS:
+        suggested.insert(0 if fused else len(suggested), Suggestion(fused | {"cache": "disk"}, text, for_input=True))
     if fused:
-        suggested.insert(0, Idea(fused, text, for_input=True))
+        suggested.insert(0, Suggestion(fused, text, for_input=True))
     if evidence.suits_dali and "dali" in machine.versions():
-        suggested.append(Idea({"loader": "torch" if ran.loader == "dali" else "dali"}, text, for_input=True))
+        suggested.append(Suggestion({"loader": "torch" if ran.loader == "dali" else "dali"}, text, for_input=True))
     return suggested
 
 
-def _for_compute(evidence: Evidence, share: float, ran: Applied, asked: Settings) -> list[Idea]:
+def _for_compute(evidence: Evidence, share: float, ran: Applied, asked: Settings) -> list[Suggestion]:
     top = next((cost.name for cost in evidence.modules if cost.name != OUTSIDE_THE_MODEL), None)
     text = f"The model takes {share:.0%} of a step" + (f", most of all {top}." if top else ".")
     suggested = []
@@ -111,25 +119,27 @@ def _for_compute(evidence: Evidence, share: float, ran: Applied, asked: Settings
         why = "these convolutions gain nothing from it"
         if lost := _lost(evidence.layouts_if_channels_last):
             why = f"{lost[0].module} goes back to {lost[0].returns}"
-        suggested.append(Idea({"channels_last": True}, f"{text} Its convolutions run in NCHW.", why, top))
+        suggested.append(Suggestion({"channels_last": True}, f"{text} Its convolutions run in NCHW.", why, top))
     is_single, has_half = ran.precision in ("fp32", "tf32"), evidence.best_precision != "fp32"
     if ran.precision == _DOUBLE or (is_single and has_half):
         lower = {"precision": evidence.best_precision}
-        suggested.append(Idea(lower, f"{text} Check the accuracy in lower precision.", module=top))
+        suggested.append(Suggestion(lower, f"{text} Check the accuracy in lower precision.", module=top))
     elif not is_single and not has_half:
-        suggested.append(Idea({"precision": "fp32"}, f"{text} This device emulates {ran.precision}.", module=top))
+        suggested.append(Suggestion({"precision": "fp32"}, f"{text} This device emulates {ran.precision}.", module=top))
     if ran.on_gpu and "cuDNN" in evidence.backends:
-        suggested.append(Idea({"cudnn_benchmark": True}, text, "cuDNN's first choice was already its best", top))
+        suggested.append(Suggestion({"cudnn_benchmark": True}, text, "cuDNN's first choice was already its best", top))
     if ran.checkpointing != "none":
-        suggested.append(Idea({"checkpointing": "none"}, "Checkpointing runs the forward pass twice, to save memory."))
+        suggested.append(
+            Suggestion({"checkpointing": "none"}, "Checkpointing runs the forward pass twice, to save memory.")
+        )
     if asked.micro_batch_size:
-        suggested.append(Idea({"micro_batch_size": None}, "Micro-batches trade speed for memory."))
+        suggested.append(Suggestion({"micro_batch_size": None}, "Micro-batches trade speed for memory."))
     if asked.attention == "math":
-        suggested.append(Idea({"attention": "auto"}, "Attention runs on the unfused kernel."))
+        suggested.append(Suggestion({"attention": "auto"}, "Attention runs on the unfused kernel."))
     cores_per_rank = max(1, machine.cores() // ran.devices)
     if ran.accelerator == "cpu" and ran.threads != cores_per_rank and asked.threads:
         crowding = f"{text} It has {ran.threads} threads on {machine.cores()} cores."
-        suggested.append(Idea({"threads": None}, crowding, module=top))
+        suggested.append(Suggestion({"threads": None}, crowding, module=top))
     return suggested
 
 
@@ -139,10 +149,10 @@ def not_tried(evidence: Evidence, result: Result) -> dict[str, str]:
         reasons["precision=bf16"] = "this CPU has no bf16 instructions"
     if evidence.channels_last_breaks:
         reasons["channels_last=true"] = evidence.channels_last_breaks
-    if evidence.pipeline and evidence.loader_ms > 2 * _LEAST_SHARE * evidence.replayed_ms:
+    if evidence.pipeline and evidence.loader_ms > 2 * _MIN_SHARE * evidence.replayed_ms:
         if evidence.pipeline.why_not_fused:
             reasons["transforms=fused"] = evidence.pipeline.why_not_fused
-        if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds > _LONGEST_FILL_SECONDS:
+        if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds > _MAX_FILL_SECONDS:
             reasons["cache=disk"] = f"not tried, as filling it takes about {evidence.fill_seconds:,.0f} s"
     if ran.compile == "none":
         reasons["compile=default"] = "not tried, as compiling takes minutes; `trainperf tune` tries it"
@@ -161,7 +171,7 @@ def short_line(line: str | None) -> str | None:
 def faults_in_code(
     evidence: Evidence, shares: dict[str, float], result: Result, run: WholeRun | None = None
 ) -> list[Finding]:
-    """What no override can mend. The gain is that of taking the cost away, which a fix may not reach."""
+    """Problems that no setting can fix. Each gain is an upper bound: that of removing the cost entirely."""
     faults = _layout_faults(evidence, shares, result.ran) + _leaks(evidence, run)
     if result.ran.on_gpu:
         for line, count in evidence.syncs.items():
@@ -180,7 +190,7 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
         return min(0.9, busy * copies[module].ms / evidence.operator_ms) if module in copies else 0
 
     lost = {row.module: row for row in _lost(evidence.layouts + evidence.layouts_if_channels_last)}
-    costly = [copy for name, copy in copies.items() if name not in lost and share_of(name) > _LEAST_SHARE]
+    costly = [copy for name, copy in copies.items() if name not in lost and share_of(name) > _MIN_SHARE]
     # A copy with no line is made inside a kernel, often as the backward pass of a fault that is named elsewhere.
     # If there is such a fault, the copy is charged to it and not reported by itself.
     has_named_fault = bool(lost) or any(copy.line for copy in costly)
@@ -189,12 +199,12 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
     for name, row in lost.items():
         gain = 1 / (1 - min(0.9, share_of(name) + unnamed_share / len(lost)))
         if not ran.channels_last and evidence.bandwidth:
-            # The profile has no such copies yet. There are two in each pass. Each reads and writes, at about half
-            # the rate of a straight copy.
+            # The profile ran without channels-last, so estimate the copies: two in each pass, each of which reads
+            # and writes at about half the rate of a contiguous copy.
             passes = evidence.samples_per_step / max(1, evidence.profiled_samples) / ran.ranks
             ms = 1000 * passes * 16 * row.bytes / evidence.bandwidth
             gain = max(gain, 1 / (1 - min(0.9, ms / sum(evidence.phases.values()))))
-        if gain < _LEAST_GAIN:
+        if gain < _MIN_GAIN:
             continue
         when = "" if ran.channels_last else "With channels_last=true, "
         text = f"{when}{name} ({row.type}) drops channels-last: it takes NHWC and returns {row.returns}, "

@@ -1,4 +1,4 @@
-"""What some settings do to the whole run, from raced steps and surveyed chores."""
+"""Predict the speedup of the whole run, from raced steps and from surveys of the time between them."""
 
 import statistics
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from trainperf.analysis.stats import Estimate
 from trainperf.records.whole_run import WholeRun
 
-# A gain that rests on a single round has no interval. From here on, no round has been seen to stray so far.
-EVIDENT = 1.3
+# A single round gives no interval. A gain this large is believed anyway, since noise has never been seen to reach it.
+CLEAR_GAIN = 1.3
 
 
 @dataclass(kw_only=True)
@@ -20,12 +20,12 @@ class Forecast:
     @property
     def is_shown(self) -> bool:
         low = self.recurring.low
-        return self.recurring.value >= EVIDENT if low is None else low > 1
+        return self.recurring.value >= CLEAR_GAIN if low is None else low > 1
 
 
 def gain_of(estimate: Estimate, round_gains: list[float]) -> Estimate:
-    """Two rounds can give an interval so wide that a second evident gain would count for less than the first alone."""
-    if estimate.low is not None and estimate.low <= 1 and min(round_gains) >= EVIDENT:
+    """Drop an interval that includes 1 if every round gained beyond noise: two rounds can give a very wide one."""
+    if estimate.low is not None and estimate.low <= 1 and min(round_gains) >= CLEAR_GAIN:
         return Estimate(estimate.value)
     return estimate
 
@@ -40,24 +40,24 @@ def forecast(step_seconds: float, step_gain: Estimate, surveys: list[tuple[Whole
     def epochs(run: WholeRun) -> float:
         return run.pace.epoch * counts.epochs
 
-    def chores(run: WholeRun) -> float:
+    def between_steps(run: WholeRun) -> float:
         return epochs(run) + run.pace.validation * counts.validations
 
     training = _ratio(steps, step_gain, [(epochs(before), epochs(after)) for before, after in surveys])
-    recurring = _ratio(steps, step_gain, [(chores(before), chores(after)) for before, after in surveys])
+    recurring = _ratio(steps, step_gain, [(between_steps(before), between_steps(after)) for before, after in surveys])
     if not counts.is_known:
         return Forecast(training=training, recurring=recurring)
     fixed = first.start_s + first.exit_s + first.checkpoint_s * counts.checkpoints
     # The least set-up is that of a run which finds the caches filled, as the user's next one will.
     totals = [
-        fixed + min(run.setup_s for run in runs) + steps / gain + statistics.fmean(map(chores, runs))
+        fixed + min(run.setup_s for run in runs) + steps / gain + statistics.fmean(map(between_steps, runs))
         for runs, gain in zip(zip(*surveys, strict=True), (1, step_gain.value), strict=True)
     ]
     return Forecast(training=training, recurring=recurring, baseline_seconds=totals[0], seconds=totals[1])
 
 
 def _ratio(steps: float, gain: Estimate, others: list[tuple[float, float]]) -> Estimate:
-    """The ends of the interval take the steps' ends with the worst and the best pair of `others`."""
+    """The speedup of the steps plus other time. Its bounds pair those of `gain` with the extremes of `others`."""
 
     def ratios(step_gain: float) -> list[float]:
         return [(steps + before) / (steps / step_gain + after) for before, after in others]

@@ -11,12 +11,12 @@ from typing import Any
 from trainperf._utils.values import show
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import QUALITY_TOLERANCE, Comparison, Row
-from trainperf.analysis.contrast import (
+from trainperf.analysis.differences import (
     can_differ,
     changed_inputs,
     differences,
     has_other_shapes,
-    is_other_work,
+    is_other_workload,
     overrides_from,
     remarks,
     shown_applied,
@@ -54,7 +54,7 @@ class Group:
 
     @property
     def changed(self) -> dict[str, str]:
-        """The settings that are not as they would be with none given."""
+        """The settings that differ from those of a run without overrides."""
         unset = _unset(self.first)
         return {key: self.config[key] for key in DEFAULTS if self.config[key] != unset[key]}
 
@@ -69,7 +69,7 @@ class Group:
         return {seed: statistics.fmean(qualities) for seed, qualities in seeds.items()}
 
     def notes(self) -> list[str]:
-        """The first run's, and from the others any kind of change to the training that it does not mention."""
+        """The first run's notes, plus any new kind of override or changed training that a later run reports."""
         notes = remarks(self.first)
         for note in (note for run in self.runs for note in run.notes):
             kind = kind_of(note)
@@ -79,7 +79,7 @@ class Group:
 
 
 def _unset(run: Result) -> dict[str, str]:
-    """How the settings that were not given stand in a run's config."""
+    """The value that each setting has in a run's config when it is not given."""
     return {key: "null" if "command" in run.config else show(default) for key, default in DEFAULTS.items()}
 
 
@@ -96,11 +96,11 @@ def compare_runs(
     on_one_scale([run for _, runs in sources for run in runs])
     groups = _grouped(sources)
     if kind == "sweep":
-        _name_as_swept(groups)
+        _label_as_in_sweep(groups)
     base = _baseline(groups, baseline)
     groups = [base, *(group for group in groups if group is not base)]
     metric = base.first.metric
-    # The latest that is known: a user who was asked for it has given it since.
+    # The latest run's goal wins, since the user may have given it after being asked to.
     goals = [run.goal for _, runs in sources for run in runs if run.metric == metric and run.goal]
     goal = goal or next(reversed(goals), None)
     finals = list(base.quality_by_seed(metric).values())
@@ -147,8 +147,8 @@ def _grouped(sources: list[tuple[str, list[Result]]]) -> list[Group]:
     return groups
 
 
-def _name_as_swept(groups: list[Group]) -> None:
-    """`preset=fast` says in one word what its settings say in five."""
+def _label_as_in_sweep(groups: list[Group]) -> None:
+    """Label the rows as the sweep did: `preset=fast` is shorter than the settings that it stands for."""
     names = [re.sub(r"(?:^| )seed=\d+(?= |$)", "", group.first.label).strip() for group in groups]
     if all(names) and len(set(names)) == len(groups):
         for group, name in zip(groups, names, strict=True):
@@ -177,24 +177,24 @@ def _baseline(groups: list[Group], named: str | None) -> Group:
     finished = [group for group in groups if group.runs]
     if named is None:
         first = [group for group in finished if group.source == finished[0].source]
-        plainest = min(first, key=lambda group: (len(group.changed), len(group.first.asked)))
-        return _latest_version(plainest, first)
+        simplest = min(first, key=lambda group: (len(group.changed), len(group.first.asked)))
+        return _latest_version(simplest, first)
     for group in finished:
         if named in (group.label, *(name for run in group.runs for name in (run.run_id, run.label))):
             return group
     raise ConfigError(f"No finished run has the label or id {named}.{did_you_mean(named, [g.label for g in finished])}")
 
 
-def _latest_version(plainest: Group, groups: list[Group]) -> Group:
+def _latest_version(simplest: Group, groups: list[Group]) -> Group:
     """Where a sweep was repeated after an edit, the advice is for the code and data as they are now."""
 
-    def has_rival(group: Group) -> bool:
+    def has_comparable_run(group: Group) -> bool:
         return any(other is not group and not differences(group.first, other.first) for other in groups)
 
-    first = plainest.first
+    first = simplest.first
     edited = [g for g in groups if changed_inputs(first, g.first) or shape_difference(first, g.first)]
-    alike = [g for g in edited if g.changed == plainest.changed and workload(g.first) == workload(plainest.first)]
-    return next(filter(has_rival, reversed(alike)), plainest)
+    alike = [g for g in edited if g.changed == simplest.changed and workload(g.first) == workload(simplest.first)]
+    return next(filter(has_comparable_run, reversed(alike)), simplest)
 
 
 def _time_to_target(curves: list[list[list[float]]], target: float, goal: str | None) -> float | None:
@@ -214,7 +214,7 @@ def _mean(values: Iterable[float]) -> float | None:
 
 def _row(group: Group, base: Group, comparisons: int) -> Row:
     metric, rates = base.first.metric, group.values(metrics.SAMPLES_PER_S)
-    apart = differences(base.first, group.first)
+    mismatches = differences(base.first, group.first)
     row = Row(
         label=group.label,
         runs=len(group.runs),
@@ -222,10 +222,10 @@ def _row(group: Group, base: Group, comparisons: int) -> Row:
         samples_per_s=statistics.geometric_mean(rates) if rates else None,
         peak_mb=_mean(group.values(metrics.PEAK_MB)),
         quality=_mean(group.quality_by_seed(metric).values()),
-        comparable=not apart,
+        comparable=not mismatches,
         overrides=overrides_from(base.first, group.first),
-        notes=apart + group.notes(),
-        other_workload=is_other_work(base.first, group.first),
+        notes=mismatches + group.notes(),
+        other_workload=is_other_workload(base.first, group.first),
         changed=changed_inputs(base.first, group.first),
         run_ids=[run.run_id for run in group.all_runs if run.run_id],
         rates=rates,
@@ -248,7 +248,7 @@ def _row(group: Group, base: Group, comparisons: int) -> Row:
     return row
 
 
-def _earlier_self(group: Group, stored: list[Group]) -> Group | None:
+def _same_config_in(group: Group, stored: list[Group]) -> Group | None:
     alike = [
         other for other in stored if other.changed == group.changed and workload(other.first) == workload(group.first)
     ]
@@ -261,17 +261,17 @@ def _earlier_self(group: Group, stored: list[Group]) -> Group | None:
 
 
 def _gate(comparison: Comparison, groups: list[Group], limits: dict[str, float]) -> list[str]:
-    """Judged on the estimate, and not its interval: a noisy measurement must not wave a regression through."""
+    """The failures. They go by the estimate and not its interval, so that noise cannot hide a regression."""
     rows = dict(zip(groups, comparison.rows, strict=True))
     base = groups[0]
-    # With several sources, the baseline's is the stored reference and the others are on trial.
+    # With several sources, the baseline's source is the reference, and the gate tests the others.
     tried = [group for group in groups if group.source != base.source] or groups[1:]
     if not tried:
-        raise ConfigError("A gate needs runs to set against the baseline. Name two experiments, runs or JSON files.")
+        raise ConfigError("A gate needs runs to compare with the baseline. Name two experiments, runs or JSON files.")
     stored = [group for group in groups if group.runs and group not in tried]
     failures = []
     for group in tried:
-        earlier = _earlier_self(group, stored) or base
+        earlier = _same_config_in(group, stored) or base
         row, reference = rows[group], rows[earlier]
         if not group.runs:
             failures.append(f"{row.label} did not finish: {row.status}.")

@@ -6,13 +6,13 @@ from trainperf.analysis.findings import Finding, short_line
 from trainperf.records.applied import Applied
 from trainperf.records.whole_run import Hook, WholeRun
 
-_LEAST_SHARE = 0.1
+_MIN_SHARE = 0.1
 # Advice to do something less often aims at this share of the run.
-_AIM = 0.05
+_TARGET_SHARE = 0.05
 
 
-def costly_chores(run: WholeRun, ran: Applied) -> list[Finding]:
-    """Each gain is that of taking the cost away."""
+def overhead_findings(run: WholeRun, ran: Applied) -> list[Finding]:
+    """Each gain is an upper bound: that of removing the cost entirely."""
     total, parts = run.seconds, run.parts()
     advice = {
         "validation": _validation,
@@ -22,22 +22,24 @@ def costly_chores(run: WholeRun, ran: Applied) -> list[Finding]:
     }
     findings = []
     for part, advise in advice.items():
-        if (share := parts[part] / total) > _LEAST_SHARE:
-            findings.append(Finding(message=advise(run, ran, share), part=part, gain=_ceiling(share)))
-    if parts["callbacks"] / total > _LEAST_SHARE:
+        if (share := parts[part] / total) > _MIN_SHARE:
+            restarts_workers = part == "epoch start" and ran.workers and not ran.persistent_workers
+            overrides = ["persistent_workers=true"] if restarts_workers else []
+            findings.append(
+                Finding(message=advise(run, ran, share), overrides=overrides, part=part, gain=_max_gain(share))
+            )
+    if parts["callbacks"] / total > _MIN_SHARE:
         findings += _callbacks(run)
-    if "epoch start" in (finding.part for finding in findings) and ran.workers and not ran.persistent_workers:
-        next(f for f in findings if f.part == "epoch start").overrides = ["persistent_workers=true"]
     return findings
 
 
-def _ceiling(share: float) -> float:
+def _max_gain(share: float) -> float:
     return 1 / (1 - min(share, 0.99))
 
 
-def _fewer(share: float) -> int:
-    """How many times more seldom."""
-    return math.ceil(share / (1 - min(share, 0.99)) / _AIM)
+def _reduction_factor(share: float) -> int:
+    """The factor by which to do something less often, so that it takes _TARGET_SHARE of the run."""
+    return math.ceil(share / (1 - min(share, 0.99)) / _TARGET_SHARE)
 
 
 def _validation(run: WholeRun, ran: Applied, share: float) -> str:
@@ -46,7 +48,7 @@ def _validation(run: WholeRun, ran: Applied, share: float) -> str:
     if counts.validations > counts.epochs:
         every = counts.steps // counts.validations
         return f"{text}, every {every:,} steps. Raise the Trainer's val_check_interval, or set limit_val_batches."
-    every = min(counts.epochs, _fewer(share) * (counts.epochs // counts.validations))
+    every = min(counts.epochs, _reduction_factor(share) * (counts.epochs // counts.validations))
     if counts.validations == 1:
         return f"{text}. Set the Trainer's limit_val_batches."
     return f"{text}, {counts.validations:,} times. Try Trainer(check_val_every_n_epoch={every}), or limit_val_batches."
@@ -56,10 +58,10 @@ def _epoch_start(run: WholeRun, ran: Applied, share: float) -> str:
     text = f"Starting and ending epochs takes {share:.0%} of the run: {run.loop.epoch:.3g} s each"
     text += f", for {run.steps_per_epoch:,} steps." if run.steps_per_epoch else "."
     if run.reloads_loaders:
-        return f"{text} The Trainer's reload_dataloaders_every_n_epochs makes the loaders anew: raise it."
+        return f"{text} The Trainer's reload_dataloaders_every_n_epochs rebuilds the loaders: raise it."
     if ran.workers and not ran.persistent_workers:
-        return f"{text} The workers start anew each time. Keep them with DataLoader(persistent_workers=True)."
-    return f"{text} Look at the sampler's or the data set's __iter__, and at what is logged with on_epoch=True."
+        return f"{text} The workers restart each time. Keep them with DataLoader(persistent_workers=True)."
+    return f"{text} Look at the sampler's or the dataset's __iter__, and at what is logged with on_epoch=True."
 
 
 def _checkpoints(run: WholeRun, ran: Applied, share: float) -> str:
@@ -74,18 +76,18 @@ def _logging(run: WholeRun, ran: Applied, share: float) -> str:
     text = f"The loggers take {share:.0%} of the run"
     if run.logging.step * run.counts.steps < run.logging.seconds(run.counts) / 2:
         return f"{text}, most of it at the end of each epoch. Log fewer values with on_epoch=True."
-    more = max(50, run.log_every_n_steps * _fewer(share))
+    more = max(50, run.log_every_n_steps * _reduction_factor(share))
     return f"{text}, at log_every_n_steps={run.log_every_n_steps}. Try Trainer(log_every_n_steps={more})."
 
 
 def _callbacks(run: WholeRun) -> list[Finding]:
-    """Each class whose hooks take over the least share, or else the costliest one."""
+    """A finding for each class whose hooks take a notable share of the run, or else for the costliest one."""
     by_class: dict[str, list[Hook]] = {}
     for hook in sorted(run.hooks, key=lambda hook: -hook.pace.seconds(run.counts)):
         by_class.setdefault(hook.name.partition(".")[0], []).append(hook)
     shares = {name: sum(h.pace.seconds(run.counts) for h in hooks) / run.seconds for name, hooks in by_class.items()}
     findings = []
-    for name in [name for name in shares if shares[name] > _LEAST_SHARE] or [max(shares, key=lambda n: shares[n])]:
+    for name in [name for name in shares if shares[name] > _MIN_SHARE] or [max(shares, key=lambda n: shares[n])]:
         top, share = by_class[name][0], shares[name]
         line = None if top.is_progress_bar else short_line(top.line)
         if top.is_progress_bar:
@@ -94,5 +96,5 @@ def _callbacks(run: WholeRun) -> list[Finding]:
         else:
             place = f" at {line}" if line else ""
             text = f"{name}'s hooks take {share:.0%} of the run, most of all {top.name}{place}. Do that less often."
-        findings.append(Finding(message=text, part="callbacks", module=top.name, line=line, gain=_ceiling(share)))
+        findings.append(Finding(message=text, part="callbacks", module=top.name, line=line, gain=_max_gain(share)))
     return findings

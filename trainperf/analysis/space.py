@@ -14,22 +14,22 @@ Changes = dict[str, Any]
 
 SEARCHED = {key: entry for key, entry in TUNING.items() if isinstance(entry, Searched)}
 LEFT_OUT = {key: entry.reason for key, entry in TUNING.items() if isinstance(entry, LeftOut)}
-# These gain most, so they lead their stages. The others follow in the order of their fields.
-_SOONEST = ("channels_last", "precision", "allocator", "transforms", "cache", "workers", "threads")
+# These usually gain most, so they come first in their stages. The others follow in the order of Settings' fields.
+_TRIED_FIRST = ("channels_last", "precision", "allocator", "transforms", "cache", "workers", "threads")
 # These lose as often as they gain, so each gets a race of its own.
-_CONTESTED = ("precision", "strategy", "loader", "workers")
-# Tried where the value before it cannot work. A RAM cache is no faster than a file that the kernel holds in memory,
-# and every process fills it again.
-STAND_INS = {("cache", "disk"): "ram"}
+_RACED_ALONE = ("precision", "strategy", "loader", "workers")
+# The value to try if a setting cannot work. A RAM cache is only a fallback: it is no faster than a file in the page
+# cache, and every process fills it again.
+FALLBACKS = {("cache", "disk"): "ram"}
 # A phase that takes a smaller share of the step than this cannot repay a trial.
-_LEAST_SHARE = 0.02
+_MIN_SHARE = 0.02
 # On a CPU, workers take their cores from the model, and each batch must be passed on.
-_LEAST_FOR_WORKERS = 0.15
-_LONGEST_FILL_SECONDS = 150
+_MIN_SHARE_FOR_WORKERS = 0.15
+_MAX_FILL_SECONDS = 150
 
 
 @dataclass
-class Facts:
+class WorkloadProfile:
     """From the diagnosis. Without one, the defaults rule nothing out, and the trials find what has no effect."""
 
     bottleneck: str | None = None
@@ -41,7 +41,7 @@ class Facts:
     in_memory: bool = False
     fill_seconds: float = 0.0
     loader_waits: bool = False  # on a disk or a network, and not on a core
-    own_data_module: bool = True  # trainperf's
+    own_data_module: bool = True  # the data comes from one of trainperf's DataModules
     padding_share: float | None = 1.0  # None without an attention mask
     # From the survey: shares of the run, and its length.
     epoch_share: float = 0.0
@@ -53,14 +53,14 @@ class Facts:
 
 
 @dataclass
-class State:
+class SearchState:
     """What really ran under the best settings so far, and their speedup over the baseline.
 
     The diagnosis gave each phase's share of the baseline's step. Times `speedup`, that is its share now.
     """
 
     ran: Applied
-    facts: Facts
+    facts: WorkloadProfile
     speedup: float = 1.0
     data_wait: float | None = None  # as a share of the step now, if that was measured
 
@@ -70,7 +70,7 @@ class State:
 
     @property
     def loading_share(self) -> float:
-        """At most. Validation loads too, and may do little else."""
+        """An upper bound on the share of time spent loading. Validation loads data too, and may do little else."""
         share = self.facts.input_share * self.speedup
         if self.data_wait is not None and not self.ran.workers:  # then all loading is waited for
             share = self.data_wait
@@ -78,14 +78,14 @@ class State:
 
 
 # The values to try, or the reason for trying none.
-Offer = list[Any] | str
+ValuesOrReason = list[Any] | str
 
 
 def _declared(key: str) -> list[Any]:
     return list(SEARCHED[key].values)
 
 
-def _precision(state: State) -> Offer:
+def _precision(state: SearchState) -> ValuesOrReason:
     if state.ran.on_gpu:
         return _declared("precision")
     native = [name for name in ("bf16", "fp16") if machine.cpu_supports(name)]
@@ -94,29 +94,29 @@ def _precision(state: State) -> Offer:
     return native or "this CPU has no bf16 instructions"
 
 
-def _channels_last(state: State) -> Offer:
+def _channels_last(state: SearchState) -> ValuesOrReason:
     return _declared("channels_last") if state.facts.convolutions else "the model has no convolutions"
 
 
-def _cudnn_benchmark(state: State) -> Offer:
+def _cudnn_benchmark(state: SearchState) -> ValuesOrReason:
     if not state.ran.on_gpu:
         return "it needs a CUDA device"
     return _declared("cudnn_benchmark") if state.facts.convolutions else "the model has no convolutions"
 
 
-def _fused_optimizer(state: State) -> Offer:
-    if state.facts.optimizer_share * state.speedup < _LEAST_SHARE / 2:
-        return f"the optimizer takes under {_LEAST_SHARE / 2:.0%}"
+def _fused_optimizer(state: SearchState) -> ValuesOrReason:
+    if state.facts.optimizer_share * state.speedup < _MIN_SHARE / 2:
+        return f"the optimizer takes under {_MIN_SHARE / 2:.0%}"
     return _declared("fused_optimizer")
 
 
-def _attention(state: State) -> Offer:
+def _attention(state: SearchState) -> ValuesOrReason:
     if state.ran.attention == "auto":
         return "the model does not use scaled_dot_product_attention"
     return _declared("attention") if state.ran.on_gpu else "on a CPU, torch takes its one fused kernel wherever it can"
 
 
-def _threads(state: State) -> Offer:
+def _threads(state: SearchState) -> ValuesOrReason:
     if state.ran.on_gpu:
         return "the GPU does the computing"
     return sorted({max(1, state.cores // 2), max(1, state.cores - (state.ran.workers or 0)), state.cores})
@@ -138,7 +138,7 @@ def smaller_micro_batches(ran: Applied) -> list[int]:
     return sizes[1:]
 
 
-def _micro_batch_size(state: State) -> Offer:
+def _micro_batch_size(state: SearchState) -> ValuesOrReason:
     ran = state.ran
     if not ran.batch_size or not isinstance(ran.micro_batch_size, int):
         return "the loader makes its own batches"
@@ -148,23 +148,23 @@ def _micro_batch_size(state: State) -> Offer:
     return [*larger[-1:], *larger[:1], *smaller] or "the whole batch fits"
 
 
-def _checkpointing(state: State) -> Offer:
+def _checkpointing(state: SearchState) -> ValuesOrReason:
     return _declared("checkpointing") if state.ran.checkpointing != "none" else "it only saves memory"
 
 
-def _strategy(state: State) -> Offer:
+def _strategy(state: SearchState) -> ValuesOrReason:
     return _declared("strategy") if state.ran.ranks > 1 else "there is one device"
 
 
-def _loader(state: State) -> Offer:
+def _loader(state: SearchState) -> ValuesOrReason:
     if not state.facts.decodes_files:
         return "DALI needs image files, and transforms that it can take over"
     return _declared("loader") if "dali" in machine.versions() else "DALI is not installed"
 
 
-def _workers(state: State) -> Offer:
+def _workers(state: SearchState) -> ValuesOrReason:
     most = min(state.cores, 16)
-    least = _LEAST_SHARE if state.ran.on_gpu or state.facts.loader_waits else _LEAST_FOR_WORKERS
+    least = _MIN_SHARE if state.ran.on_gpu or state.facts.loader_waits else _MIN_SHARE_FOR_WORKERS
     if state.loading_share < least:
         return [0] if state.ran.workers and not state.ran.on_gpu else f"loading takes under {least:.0%}"
     counts = {max(1, most // 2), most}
@@ -175,50 +175,50 @@ def _workers(state: State) -> Offer:
     return sorted(counts)
 
 
-def _prefetch(state: State) -> Offer:
+def _prefetch(state: SearchState) -> ValuesOrReason:
     if not state.ran.on_gpu and not state.facts.loader_waits:
         return "only a loader that waits gains from a longer queue"
     return _declared("prefetch") if state.ran.workers else "there are no workers"
 
 
-def _transforms(state: State) -> Offer:
+def _transforms(state: SearchState) -> ValuesOrReason:
     return state.facts.why_not_fused or _declared("transforms")
 
 
-def _cache(state: State) -> Offer:
+def _cache(state: SearchState) -> ValuesOrReason:
     if state.facts.in_memory:
         return "the data is in memory already"
-    if state.facts.fill_seconds > _LONGEST_FILL_SECONDS:
+    if state.facts.fill_seconds > _MAX_FILL_SECONDS:
         return f"filling it takes about {state.facts.fill_seconds:,.0f} s; give cache=none,disk to try it"
     if state.facts.epochs == 1:
         return "the run reads each sample once; give cache=none,disk to try it"
     return _declared("cache")
 
 
-def _pin_memory(state: State) -> Offer:
+def _pin_memory(state: SearchState) -> ValuesOrReason:
     return _declared("pin_memory") if state.ran.on_gpu else "it needs a CUDA device"
 
 
-def _persistent_workers(state: State) -> Offer:
+def _persistent_workers(state: SearchState) -> ValuesOrReason:
     if state.facts.epochs == 1:
         return "the run has one epoch"
     return _declared("persistent_workers") if state.ran.workers else "there are no workers"
 
 
-def _trim_padding(state: State) -> Offer:
+def _trim_padding(state: SearchState) -> ValuesOrReason:
     if state.facts.padding_share is None:
         return "the batches have no attention mask"
-    if state.facts.padding_share < _LEAST_SHARE:
-        return f"under {_LEAST_SHARE:.0%} of the tokens could be cut"
+    if state.facts.padding_share < _MIN_SHARE:
+        return f"under {_MIN_SHARE:.0%} of the tokens could be cut"
     return _declared("trim_padding")
 
 
-def _compile(state: State) -> Offer:
+def _compile(state: SearchState) -> ValuesOrReason:
     return [mode for mode in _declared("compile") if state.ran.on_gpu or mode in ("blocks", "default")]
 
 
 # The settings whose values depend on the run. Any other is tried at the values that its field declares.
-_FITTED_TO_THE_RUN: dict[str, Callable[[State], Offer]] = {
+_VALUES_FOR_RUN: dict[str, Callable[[SearchState], ValuesOrReason]] = {
     "precision": _precision,
     "channels_last": _channels_last,
     "cudnn_benchmark": _cudnn_benchmark,
@@ -240,29 +240,29 @@ _FITTED_TO_THE_RUN: dict[str, Callable[[State], Offer]] = {
 }
 
 
-def _offer(key: str, state: State) -> Offer:
+def _values_to_try(key: str, state: SearchState) -> ValuesOrReason:
     if key in state.facts.ruled_out:
         return state.facts.ruled_out[key]
     loads = key == "prefetch" or (SEARCHED[key].stage is Stage.INPUT and key != "workers")
-    if loads and state.loading_share < _LEAST_SHARE:
-        return f"loading takes under {_LEAST_SHARE:.0%}"
-    return _FITTED_TO_THE_RUN[key](state) if key in _FITTED_TO_THE_RUN else _declared(key)
+    if loads and state.loading_share < _MIN_SHARE:
+        return f"loading takes under {_MIN_SHARE:.0%}"
+    return _VALUES_FOR_RUN[key](state) if key in _VALUES_FOR_RUN else _declared(key)
 
 
-def order(facts: Facts) -> list[str]:
+def order(facts: WorkloadProfile) -> list[str]:
     """The bottleneck hides every other gain, so it comes first. Compiling slows each later trial, so it is last."""
     stages = [Stage.INPUT, Stage.MODEL] if facts.bottleneck == "input" else [Stage.MODEL, Stage.INPUT]
     stages += [Stage.MINOR, Stage.LAST]
-    keys = sorted(dict.fromkeys([*_SOONEST, *SEARCHED]), key=lambda key: stages.index(SEARCHED[key].stage))
+    keys = sorted(dict.fromkeys([*_TRIED_FIRST, *SEARCHED]), key=lambda key: stages.index(SEARCHED[key].stage))
     first = {"optimizer": ["fused_optimizer"], "communication": ["strategy"]}.get(facts.bottleneck or "", [])
     return list(dict.fromkeys([*first, *keys]))
 
 
-def moves(key: str, state: State, choices: dict[str, list[Any]]) -> list[Changes] | str:
+def moves(key: str, state: SearchState, choices: dict[str, list[Any]]) -> list[Changes] | str:
     """The changes to try for a key, or why there are none. `choices` holds the user's values; a single one fixes it."""
     if len(choices.get(key, ())) == 1:
         return "you set it"
-    values = choices.get(key) or _offer(key, state)
+    values = choices.get(key) or _values_to_try(key, state)
     if isinstance(values, str):
         return values
     changes = [{key: value} for value in dict.fromkeys(values)]
@@ -281,23 +281,23 @@ def moves(key: str, state: State, choices: dict[str, list[Any]]) -> list[Changes
 
 
 def moved(changes: Changes, move: Changes, choices: dict[str, list[Any]]) -> Changes:
-    """The changes after a move. Without workers, what was chosen for them goes too."""
+    """The changes after a move. `workers=0` also drops the settings that only apply to workers."""
     idle = {"persistent_workers", "prefetch"} - choices.keys() if move.get("workers") == 0 else set()
     return {key: value for key, value in (changes | move).items() if key not in idle}
 
 
-def suggested(state: State, choices: dict[str, list[Any]]) -> Changes:
-    """The settings that nothing speaks against, and that have only one value to try. They are tried all at once."""
+def suggested(state: SearchState, choices: dict[str, list[Any]]) -> Changes:
+    """The settings that are likely to help and have only one value to try. They are tried all at once."""
     changes: Changes = {}
     for key in order(state.facts):
         is_plain = SEARCHED[key].stage in (Stage.MODEL, Stage.INPUT) or key in ("pin_memory", "persistent_workers")
-        offer = _offer(key, state) if is_plain and key not in (*choices, *_CONTESTED) else []
-        values = [] if isinstance(offer, str) else [value for value in offer if state.ran.differs_in({key: value})]
+        to_try = _values_to_try(key, state) if is_plain and key not in (*choices, *_RACED_ALONE) else []
+        values = [] if isinstance(to_try, str) else [value for value in to_try if state.ran.differs_in({key: value})]
         if len(values) == 1:
             changes[key] = values[0]
     if state.facts.fill_seconds > state.facts.affordable_seconds:
         changes.pop("cache", None)
-    # Loading that stays as it is written gains from workers, if it waits or a GPU leaves the cores free.
+    # Workers help if loading waits on I/O, or if a GPU leaves the cores free.
     is_starved = state.facts.bottleneck == "input" and (state.ran.on_gpu or state.facts.loader_waits)
     if is_starved and "workers" not in choices and isinstance(counts := _workers(state), list):
         changes |= {"workers": counts[-1]} if counts[-1] > (state.ran.workers or 0) else {}

@@ -13,8 +13,8 @@ TIGHT = 0.01
 # Stopping once an interval is tight favours rounds that happened to agree. Spending only this share of the error
 # rate makes up for it at every level of noise; the tests simulate that.
 SEQUENTIAL_ALPHA = 0.6 * ALPHA
-# Luck is allowed for from this many rounds on, unless its mean is this many standard errors from 0.
-_ROUNDS_FOR_LUCK, _NOT_LUCK = 8, 3.0
+# A covariate is adjusted for from this many rounds on, unless its mean is this many standard errors from 0.
+_MIN_ROUNDS_TO_ADJUST, _MAX_STANDARD_ERRORS = 8, 3.0
 
 
 class Estimate(NamedTuple):
@@ -43,38 +43,40 @@ def mean_of(samples: Sequence[float], alpha: float = ALPHA) -> Estimate:
 
 
 def paired_ratio(
-    rates: Sequence[float], baseline: Sequence[float], comparisons: int = 1, luck: Sequence[float] = ()
+    rates: Sequence[float], baseline: Sequence[float], comparisons: int = 1, covariate: Sequence[float] = ()
 ) -> Estimate:
     """From rounds in which both were measured, where the rounds went on until `is_tight`.
 
-    `luck` holds a figure for each round that sways its ratio, and that is 0 in the long run. The ratio is then read
-    where the figure is 0, as in an analysis of covariance.
+    `luck` is a value for each round that affects its ratio and averages 0 in the long run. The ratio is then
+    estimated at 0, as in an analysis of covariance.
     """
     logs = [math.log(rate / reference) for rate, reference in zip(rates, baseline, strict=False)]
     alpha = SEQUENTIAL_ALPHA / comparisons
-    if not is_luck(luck):
+    if not is_chance(covariate):
         return mean_of(logs, alpha).exp()
-    slope, value = statistics.linear_regression(luck, logs)
+    slope, value = statistics.linear_regression(covariate, logs)
     count, freedom = len(logs), len(logs) - 2
-    unexplained = sum((log - value - slope * figure) ** 2 for log, figure in zip(logs, luck, strict=True)) / freedom
-    leverage = 1 / count + statistics.fmean(luck) ** 2 / (count * statistics.pvariance(luck))
+    unexplained = (
+        sum((log - value - slope * figure) ** 2 for log, figure in zip(logs, covariate, strict=True)) / freedom
+    )
+    leverage = 1 / count + statistics.fmean(covariate) ** 2 / (count * statistics.pvariance(covariate))
     return _interval(value, math.sqrt(unexplained * leverage), freedom, alpha).exp()
 
 
-def is_luck(figures: Sequence[float]) -> bool:
-    """Whether there are enough to allow for, and they scatter around 0."""
-    if len(figures) < _ROUNDS_FOR_LUCK:
+def is_chance(figures: Sequence[float]) -> bool:
+    """Whether there are enough values to adjust for, and they scatter around 0."""
+    if len(figures) < _MIN_ROUNDS_TO_ADJUST:
         return False
-    return abs(statistics.fmean(figures)) < _NOT_LUCK * statistics.stdev(figures) / math.sqrt(len(figures))
+    return abs(statistics.fmean(figures)) < _MAX_STANDARD_ERRORS * statistics.stdev(figures) / math.sqrt(len(figures))
 
 
 def is_tight(ratio: Estimate, rounds: int, width: float = TIGHT) -> bool:
-    """Reads the width only, never which side is ahead: stopping on a lead would make leads out of noise."""
+    """Reads the width only, never the estimate: stopping when one candidate leads would turn noise into a lead."""
     return rounds >= MIN_ROUNDS and ratio.high is not None and ratio.high / ratio.value <= 1 + width
 
 
 def round_seconds(log_ratios: Sequence[float], drifts: Sequence[float], seconds: float, overhead: float) -> float:
-    """The timed seconds in a round that narrow an interval soonest, if starting its process takes `overhead`.
+    """The round length that narrows an interval fastest, if starting a process takes `overhead` seconds.
 
     Each process has a bias of its own, which only more rounds average out. The rest of the noise shrinks with a round's
     length, and shows in `drifts`: the change in a round's log ratio from its first half to its second. The rounds so

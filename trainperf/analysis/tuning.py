@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from trainperf.analysis.gate import Check
-from trainperf.analysis.search import Added
+from trainperf.analysis.quality import Check
+from trainperf.analysis.search import Contribution
 from trainperf.records.equivalence import Equivalence
 from trainperf.records.project_output import Report
 from trainperf.settings import Settings
 
 
 @dataclass(kw_only=True)
-class Tried:
+class TrialSummary:
     """`gain` is in the whole run, over the settings that it was raced against, from the search's short rounds."""
 
     label: str
@@ -30,7 +30,7 @@ class Tuning(Report):
     settings: Settings
     overrides: list[str]
     file: str | None = None
-    # Of the training against the baseline's, measured after the search. None if it was stopped before that.
+    # The speedup of training, measured again after the search. None if the command was stopped before that.
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
@@ -51,15 +51,15 @@ class Tuning(Report):
     equivalence: Equivalence | None = None
     tolerance: float
     objective: str
-    # Compiling and filling a cache, and the steps after which that is repaid.
+    # The one-off time for compiling and filling a cache, and the steps after which it has paid for itself.
     setup_s: float = 0.0
     break_even_steps: int | None = None
     run_steps: int | None = None
-    added: list[Added] = field(default_factory=list)
+    added: list[Contribution] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    trials: list[Tried] = field(default_factory=list)
+    trials: list[TrialSummary] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    # The settings and the stages that a larger budget would have reached, and one that would do with `resume=true`.
+    # What the budget left no time for, and a budget that would finish it with `resume=true`.
     out_of_time: list[str] = field(default_factory=list)
     finished: bool = True
     suggested_budget: int | None = None

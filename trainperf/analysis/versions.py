@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from trainperf.analysis.contrast import INPUT_KINDS, workload
+from trainperf.analysis.differences import INPUT_KINDS, workload
 from trainperf.analysis.shapes import shape_difference
 from trainperf.records.trial import Result
 
@@ -18,7 +18,7 @@ class Versions:
         names = {}
         for kind in INPUT_KINDS:
             versions, digests = self._known[kind, frozenset(workload(run).items())], run.inputs.get(kind, {})
-            # Only the files that both know can tell, so a run that recorded none joins the first version.
+            # Only files that both recorded are compared, so a run without digests joins the first version.
             fitting = (i for i, known in enumerate(versions) if known | digests == digests | known)
             if (number := next(fitting, len(versions))) == len(versions):
                 versions.append({})

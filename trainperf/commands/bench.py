@@ -8,7 +8,7 @@ from dataclasses import replace
 from trainperf._utils import pauses
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison, Row
-from trainperf.analysis.contrast import can_differ, differences, is_other_bench_workload, overrides_from, remarks
+from trainperf.analysis.differences import can_differ, differences, is_other_bench_workload, overrides_from, remarks
 from trainperf.errors import OutOfTime
 from trainperf.records import metrics
 from trainperf.supervisor.candidate import Candidate, dry_run
@@ -33,11 +33,13 @@ def bench_candidates(
     budget = baseline.trial.options.budget or _SECONDS_PER_COMPARISON * max(1, len(candidates) - 1)
     notes: list[str] = []
     with session.device(*(candidate.trial for candidate in candidates)):
-        spools = [session.open(replace(candidate.trial, task="bench"), candidate.label) for candidate in candidates]
+        trial_folders = [
+            session.open(replace(candidate.trial, task="bench"), candidate.label) for candidate in candidates
+        ]
         try:
-            for candidate, spool in zip(candidates, spools, strict=True):
+            for candidate, trial_folder in zip(candidates, trial_folders, strict=True):
                 if not candidate.result.applied:  # those from `tune` have had their dry run
-                    dry_run(session, candidate, spool.folder)
+                    dry_run(session, candidate, trial_folder.path)
             run_rounds(session, candidates, started + session.waited + budget, notes, width=width)
         except (KeyboardInterrupt, OutOfTime) as stop:
             notes.append("Stopped early. The round that was under way is not counted.")
@@ -46,9 +48,9 @@ def bench_candidates(
                 if candidate.ok and not candidate.rates:
                     candidate.interrupt(stop)
     comparisons = max(1, sum(candidate.ok for candidate in candidates) - 1)
-    for candidate, spool in zip(candidates, spools, strict=True):
+    for candidate, trial_folder in zip(candidates, trial_folders, strict=True):
         candidate.result.metrics |= _timing_metrics(candidate)
-        candidate.result = session.close_trial(spool, candidate.trial, candidate.result)
+        candidate.result = session.close_trial(trial_folder, candidate.trial, candidate.result)
     rows = [_row(candidate, baseline, comparisons) for candidate in candidates]
     for candidate, row in zip(candidates[1:], rows[1:], strict=True):
         if row.speedup:
@@ -177,7 +179,7 @@ def _row(candidate: Candidate, baseline: Candidate, comparisons: int) -> Row:
         row.verdict = "baseline"
         row.speedup = row.speedup_low = row.speedup_high = 1.0 if candidate.ok else None
         return row
-    if stats.is_luck(_extra_faults(candidate, baseline)):
+    if stats.is_chance(_extra_faults(candidate, baseline)):
         row.notes.append("It allocates as the baseline does, so its speedup is corrected for chance page faults.")
     if candidate.ok and baseline.ok and candidate.rates:
         row.judge(_speedup(candidate, baseline, comparisons), can_differ(baseline.result, result))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainperf._utils import pauses
-from trainperf.analysis.contrast import shown_workload
 from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_bottleneck, step_metrics
-from trainperf.analysis.findings import Finding, Idea, faults_in_code, ideas, not_tried
-from trainperf.analysis.overhead import costly_chores
-from trainperf.analysis.space import Facts
+from trainperf.analysis.differences import shown_workload
+from trainperf.analysis.findings import Finding, Suggestion, faults_in_code, not_tried, suggest_settings
+from trainperf.analysis.overhead import overhead_findings
+from trainperf.analysis.space import WorkloadProfile
 from trainperf.commands.bench import rounded_metrics, run_rounds
 from trainperf.commands.survey import run_survey, survey_failed_note
 from trainperf.errors import ConfigError, TrainperfError
@@ -57,7 +57,7 @@ def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
     return replace(diagnosis, run_id=result.run_id, workload=shown, hardware=result.hardware, versions=result.versions)
 
 
-def quick_diagnosis(session: Session, trial: Trial, seconds: float) -> Facts | None:
+def quick_diagnosis(session: Session, trial: Trial, seconds: float) -> WorkloadProfile | None:
     """For `tune`: time the step's phases, but profile nothing and try no settings. None if that fails."""
     baseline = Candidate(trial, "diagnosis")
     with _tracked(session, baseline) as folder:
@@ -70,12 +70,12 @@ def quick_diagnosis(session: Session, trial: Trial, seconds: float) -> Facts | N
 @contextlib.contextmanager
 def _tracked(session: Session, baseline: Candidate) -> Iterator[Path]:
     """Yields the trial's folder. Its MLflow run is closed however the block ends."""
-    spool = session.open(replace(baseline.trial, task="diagnose"), baseline.label)
+    trial_folder = session.open(replace(baseline.trial, task="diagnose"), baseline.label)
     try:
         with baseline.interruptible():
-            yield spool.folder
+            yield trial_folder.path
     finally:
-        baseline.result = session.close_trial(spool, baseline.trial, baseline.result)
+        baseline.result = session.close_trial(trial_folder, baseline.trial, baseline.result)
 
 
 @dataclass
@@ -122,13 +122,13 @@ class _Diagnoser:
             shares["input"] = max(shares["input"], 1 - evidence.replayed_ms / step_ms)
 
         run, not_helping = self._survey(), not_tried(evidence, result)
-        suggested = ideas(evidence, shares, bottleneck, result.ran, self.baseline.trial.settings)
+        suggested = suggest_settings(evidence, shares, bottleneck, result.ran, self.baseline.trial.settings)
         advised = self._try_ideas(suggested, step_ms, not_helping)
-        findings = [_finding(idea, gain) for idea, gain in advised]
-        if bottleneck == "input" and not any(idea.for_input for idea, _ in advised):
+        findings = [_finding(suggestion, gain) for suggestion, gain in advised]
+        if bottleneck == "input" and not any(suggestion.for_input for suggestion, _ in advised):
             text = f"{shares['input']:.0%} of a step goes to loading, and no setting helps. Make the dataset faster."
             findings.append(Finding(message=text, gain=max(1, step_ms / evidence.replayed_ms)))
-        findings += faults_in_code(evidence, shares, result, run) + (costly_chores(run, result.ran) if run else [])
+        findings += faults_in_code(evidence, shares, result, run) + (overhead_findings(run, result.ran) if run else [])
         if self.session.stopped:
             self.notes.append("Stopped early: this is what was known by then.")
         diagnosis = Diagnosis(
@@ -173,8 +173,8 @@ class _Diagnoser:
         return run
 
     def _try_ideas(
-        self, suggested: list[Idea], step_ms: float, not_helping: dict[str, str]
-    ) -> list[tuple[Idea, float | None]]:
+        self, suggested: list[Suggestion], step_ms: float, not_helping: dict[str, str]
+    ) -> list[tuple[Suggestion, float | None]]:
         """Returns the ideas that help, with their gains, and those that there was no time for, with None.
 
         The others are added to `not_helping`, with the reason.
@@ -185,7 +185,8 @@ class _Diagnoser:
         timed = [] if self.session.stopped else suggested[: max(0, affordable)]
         baseline = Candidate(trial, "baseline", replace(result))
         candidates = [
-            Candidate(trial.with_settings(**idea.changes), overrides(idea.changes), replace(result)) for idea in timed
+            Candidate(trial.with_settings(**suggestion.changes), overrides(suggestion.changes), replace(result))
+            for suggestion in timed
         ]
         if candidates:
             with self._optional_stage():
@@ -193,26 +194,26 @@ class _Diagnoser:
         if len(baseline.rates) == 1:
             text = "Each gain rests on one short round. Confirm it with `trainperf bench`, or raise budget."
             self.notes.append(Note(text, NoteKind.UNCERTAIN))
-        advised: list[tuple[Idea, float | None]] = []
-        for idea, candidate in zip(timed, candidates, strict=True):
+        advised: list[tuple[Suggestion, float | None]] = []
+        for suggestion, candidate in zip(timed, candidates, strict=True):
             gains = candidate.speedups_over(baseline)
             if not candidate.ok:
                 not_helping[candidate.label] = candidate.result.reason or "it failed"
             elif not gains:
-                advised.append((idea, None))
+                advised.append((suggestion, None))
             elif (gain := statistics.geometric_mean(gains)) >= _MIN_GAIN and min(gains) >= _MIN_GAIN_IN_EVERY_ROUND:
-                advised.append((idea, gain))
+                advised.append((suggestion, gain))
             elif gain >= _MIN_GAIN_IN_EVERY_ROUND:
                 not_helping[candidate.label] = f"too small or unsteady a gain to tell from noise ({gain:.2f}x)"
             else:
-                not_helping[candidate.label] = f"{idea.otherwise} ({gain:.2f}x)"
-        return advised + [(idea, None) for idea in suggested[len(timed) :]]
+                not_helping[candidate.label] = f"{suggestion.if_no_gain} ({gain:.2f}x)"
+        return advised + [(suggestion, None) for suggestion in suggested[len(timed) :]]
 
 
-def _finding(idea: Idea, gain: float | None) -> Finding:
-    message = idea.because if gain else f"{idea.because} No time was left to try this."
-    words = overrides(idea.changes).split()
-    return Finding(message=message, module=idea.module, overrides=words, gain=gain or 1, measured=bool(gain))
+def _finding(suggestion: Suggestion, gain: float | None) -> Finding:
+    message = suggestion.reason if gain else f"{suggestion.reason} No time was left to try this."
+    words = overrides(suggestion.changes).split()
+    return Finding(message=message, module=suggestion.module, overrides=words, gain=gain or 1, measured=bool(gain))
 
 
 def _add_whole_run(diagnosis: Diagnosis, run: WholeRun) -> None:

@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.goals import named_with_direction
-from trainperf.analysis.tuning import Tried
+from trainperf.analysis.tuning import TrialSummary
 
 _MAX_ROWS, _MAX_CURVES = 20, 8
 _GREY, _INK = "#7b8494", "#1c2330"
@@ -53,8 +53,8 @@ def charts(comparison: Comparison) -> dict[str, str]:
         return {title: _svg(figure) for title, figure in figures.items()}
 
 
-def speed_against_memory(trials: list[Tried]) -> str:
-    """Those that have a time and a peak, each numbered by its row in the table."""
+def speed_against_memory(trials: list[TrialSummary]) -> str:
+    """A scatter plot of the trials that were timed, each numbered by its row in the table."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((9.4, 3.4), layout="constrained")
         axes = figure.subplots()
@@ -78,7 +78,7 @@ def _svg(figure: Figure) -> str:
 
 
 def _names(rows: Numbered, width: int) -> list[str]:
-    """A label that is too long loses the words that it shares with most others, and the start of long paths."""
+    """Wrapped labels. One that is too long drops its commonest words, and the middle of long paths."""
     uses = Counter(word for _, row in rows for word in set(row.label.split()))
     names = []
     for number, row in rows:

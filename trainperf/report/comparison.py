@@ -13,7 +13,7 @@ from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.goals import direction_sentence
 from trainperf.records import metrics
 from trainperf.records.project_output import without_project_output
-from trainperf.report.terminal import figure, quality_header, table
+from trainperf.report.terminal import figure, format_quality, quality_header, table
 
 _NOT_IN_CSV = ("rates", "curves")
 
@@ -34,20 +34,17 @@ def _speedup(row: Row) -> str:
     return f"{row.speedup:.2f}x ({row.speedup_low:.2f}-{min(row.speedup_high, 99):.2f})"
 
 
-def _quality(row: Row, percent: bool) -> str:
-    if row.quality is None:
-        return "-"
-    text = f"{row.quality:.1%}" if percent else f"{row.quality:.4g}"
+def _quality(row: Row, metric: str | None) -> str:
+    text = format_quality(row.quality, metric)
     if row.quality_diff is None:
         return text
-    scale, digits = (100, ".1f") if percent else (1, ".2g")
+    scale, digits = (100, ".1f") if metric == metrics.VAL_ACCURACY else (1, ".2g")
     spread = "" if row.quality_high is None else f"±{scale * (row.quality_high - row.quality_diff):{digits}}"
     return f"{text} {scale * row.quality_diff:+{digits}}{spread}"
 
 
 def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     """The headers and rows, without the columns that are empty."""
-    percent = comparison.metric == metrics.VAL_ACCURACY
     has_ratios = len(comparison.rows) == 1 or not all(row.other_workload for row in comparison.rows[1:])
     columns: dict[str, Callable[[Row], str]] = {
         "settings": lambda row: f"{row.label} †" if row.pareto and len(comparison.rows) > 1 else row.label,
@@ -58,7 +55,7 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
         "p50/95/99 ms": lambda row: "/".join(map(figure, (row.latency_p50_ms, row.latency_p95_ms, row.latency_p99_ms))),
         "peak MB": lambda row: figure(row.peak_mb),
         # The space keeps a metric called `target` or `n` apart from that column.
-        f"{quality_header(comparison.metric)} ": lambda row: _quality(row, percent),
+        f"{quality_header(comparison.metric)} ": lambda row: _quality(row, comparison.metric),
         "target": lambda row: "-" if row.time_to_target_s is None else f"{figure(row.time_to_target_s)} s",
     }
     shown = {name: [cell(row) for row in comparison.rows] for name, cell in columns.items()}
@@ -66,13 +63,17 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     return ["#", *shown], [[str(i), *row] for i, row in enumerate(zip(*shown.values(), strict=True), 1)]
 
 
+def numbered_notes(notes_of_rows: list[list[str]]) -> list[str]:
+    """Each note once, after the numbers of the rows that have it, unless all of them do."""
+    rows = defaultdict(list)
+    for number, notes in enumerate(notes_of_rows, 1):
+        for note in notes:
+            rows[note].append(f"#{number}")
+    return [note if len(who) == len(notes_of_rows) else f"{', '.join(who)}: {note}" for note, who in rows.items()]
+
+
 def footnotes(comparison: Comparison) -> list[str]:
-    numbers = defaultdict(list)
-    for number, row in enumerate(comparison.rows, 1):
-        for note in row.notes:
-            numbers[note].append(f"#{number}")
-    everyone = len(comparison.rows)
-    notes = [text if len(who) == everyone else f"{', '.join(who)}: {text}" for text, who in numbers.items()]
+    notes = numbered_notes([row.notes for row in comparison.rows])
     notes += comparison.notes
     if any(row.quality is not None for row in comparison.rows):
         notes.append(direction_sentence(comparison.metric, comparison.goal))

@@ -5,16 +5,16 @@ from collections import defaultdict
 
 from rich.console import Console
 
-from trainperf.analysis.contrast import can_differ, workload
+from trainperf.analysis.differences import can_differ, workload
 from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.seeds import same_seed_notes
 from trainperf.analysis.versions import Versions
 from trainperf.records import metrics
 from trainperf.records.equivalence import NOT_CHECKED
-from trainperf.records.trial import LOG_FILE, Result, overrides
-from trainperf.report.comparison import cells, legend
-from trainperf.report.terminal import figure, quality_header, table
+from trainperf.records.trial import LOG_FILE, Result
+from trainperf.report.comparison import cells, legend, numbered_notes
+from trainperf.report.terminal import figure, format_quality, quality_header, table
 
 _ROOM_FOR_SETTINGS = 40
 
@@ -40,9 +40,8 @@ def print_sweep(out: Console, results: list[Result], varied: list[dict[str, str]
     out.print()
     out.print(table(headers, rows, text_columns=1 + len(keys)))
     out.print()
-    for text, numbers in _remarks(results).items():
-        who = "" if len(numbers) == len(results) else f"#{', #'.join(map(str, numbers))}: "
-        out.print(who + text, soft_wrap="/" in text)
+    for text in numbered_notes([_notes(result, results) for result in results]):
+        out.print(text, soft_wrap="/" in text)
     if several_workloads:
         out.print("The rows train different things. A ratio is against the first row that trains the same.")
     shown = set()
@@ -103,52 +102,38 @@ def _figures(result: Result, ratio: str) -> list[str]:
     if result.status != "ok":
         return [result.status, "", "", "", "", "", ""]
     measured = result.metrics
-    is_share = result.metric == metrics.VAL_ACCURACY
-    quality = figure(result.quality, percent=True) if is_share else _precise(result.quality)
+    quality = format_quality(result.quality, result.metric)
     wait = f"{measured[metrics.DATA_WAIT]:.0%}" if metrics.DATA_WAIT in measured else "-"
     speed, memory = figure(measured.get(metrics.SAMPLES_PER_S)), figure(measured.get(metrics.PEAK_MB))
     verdict = result.equivalence.verdict if result.equivalence else NOT_CHECKED
     return [speed, ratio, memory, wait, f"{measured.get(metrics.WARMUP_S, 0):.1f} s", quality, verdict]
 
 
-def _precise(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}"
+def _notes(result: Result, results: list[Result]) -> list[str]:
+    measured = result.metrics
+    notes = [result.reason] if result.reason else []
+    if result.status == "crashed" and not result.traceback and os.path.exists(log := f"{result.folder}/{LOG_FILE}"):
+        notes.append(f"Its output is in {os.path.relpath(log)}")
+    notes += [f"* {key} has no effect: {why}." for key, why in result.no_effect.items()] + result.notes
+    if metrics.CACHE_FILL_S in measured:
+        notes.append(f"The cache took {measured[metrics.CACHE_FILL_S]:.1f} s to fill or open, apart from the warm-up.")
+    if metrics.TOKENS_PER_S in measured and metrics.VAL_PERPLEXITY in measured:
+        tokens = figure(measured[metrics.TOKENS_PER_S])
+        notes.append(f"{tokens} tokens/s, perplexity {measured[metrics.VAL_PERPLEXITY]:.4g}.")
+    if metrics.COMM_WAIT in measured:
+        notes.append(_scaling_note(result))
+    config = result.config | {"seed": None}
+    notes += same_seed_notes([r for r in results if r.given == result.given and r.config | {"seed": None} == config])
+    if result.quality is not None:
+        notes.append(direction_sentence(result.metric, result.goal))
+    return notes
 
 
-def _without_seed(result: Result) -> str:
-    return overrides(result.config | {"seed": None, "given": result.given})
-
-
-def _remarks(results: list[Result]) -> dict[str, list[int]]:
-    remarks = defaultdict(list)
-    over_seeds = defaultdict(list)
-    for result in results:
-        over_seeds[_without_seed(result)].append(result)
-    for number, result in enumerate(results, 1):
-        measured = result.metrics
-        texts = [result.reason] if result.reason else []
-        if result.status == "crashed" and not result.traceback and os.path.exists(log := f"{result.folder}/{LOG_FILE}"):
-            texts.append(f"Its output is in {os.path.relpath(log)}")
-        texts += [f"* {key} has no effect: {why}." for key, why in result.no_effect.items()] + result.notes
-        if metrics.CACHE_FILL_S in measured:
-            texts.append(
-                f"The cache took {measured[metrics.CACHE_FILL_S]:.1f} s to fill or open, apart from the warm-up."
-            )
-        if metrics.TOKENS_PER_S in measured and metrics.VAL_PERPLEXITY in measured:
-            texts.append(
-                f"{figure(measured[metrics.TOKENS_PER_S])} tokens/s, perplexity {measured[metrics.VAL_PERPLEXITY]:.4g}."
-            )
-        if metrics.COMM_WAIT in measured:
-            efficiency = measured.get(metrics.SCALING_EFFICIENCY)
-            scaling = f", scaling efficiency {efficiency:.0%}" if efficiency else ""
-            shared = " (the ranks share one CPU)" if efficiency and result.ran.accelerator == "cpu" else ""
-            texts.append(
-                f"{result.ran.ranks} ranks: {measured[metrics.COMM_WAIT]:.0%} of a step waits on communication, "
-                f"rank {measured[metrics.SLOWEST_RANK]:.0f} is the slowest{scaling}{shared}."
-            )
-        texts += same_seed_notes(over_seeds[_without_seed(result)])
-        if result.quality is not None:
-            texts.append(direction_sentence(result.metric, result.goal))
-        for text in texts:
-            remarks[text].append(number)
-    return remarks
+def _scaling_note(result: Result) -> str:
+    measured, ran = result.metrics, result.ran
+    text = f"{ran.ranks} ranks: {measured[metrics.COMM_WAIT]:.0%} of a step waits on communication, "
+    text += f"rank {measured[metrics.SLOWEST_RANK]:.0f} is the slowest"
+    if efficiency := measured.get(metrics.SCALING_EFFICIENCY):
+        text += f", scaling efficiency {efficiency:.0%}"
+        text += " (the ranks share one CPU)" if ran.accelerator == "cpu" else ""
+    return f"{text}."

@@ -11,6 +11,7 @@ from rich.table import Column, Table
 
 from trainperf._utils import pauses
 from trainperf._utils.streams import Outlet
+from trainperf.records import metrics
 from trainperf.supervisor.session import Watcher
 
 WIDTH = 100
@@ -40,6 +41,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: i
 
 def quality_header(metric: str | None) -> str:
     return (metric or "quality").removeprefix("val/")[:14]
+
+
+def format_quality(value: float | None, metric: str | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.1%}" if metric == metrics.VAL_ACCURACY else f"{value:.4g}"
 
 
 def figure(value: float | None, percent: bool = False) -> str:

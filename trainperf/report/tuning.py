@@ -8,7 +8,7 @@ import yaml
 from rich.console import Console
 
 from trainperf.analysis.goals import direction_sentence
-from trainperf.analysis.search import Added
+from trainperf.analysis.search import Contribution
 from trainperf.analysis.tuning import Tuning
 from trainperf.records.equivalence import DIFFERS, SAME, Equivalence
 from trainperf.records.notes import NoteKind, has_note
@@ -71,7 +71,7 @@ def facts(tuning: Tuning) -> list[str]:
 def _whole_run(tuning: Tuning) -> list[str]:
     if not tuning.overrides or not tuning.run_seconds or not tuning.baseline_run_seconds:
         return []
-    times = f"about {duration(tuning.run_seconds)} in place of {duration(tuning.baseline_run_seconds)}"
+    times = f"about {duration(tuning.run_seconds)} instead of {duration(tuning.baseline_run_seconds)}"
     saved = f", which saves {tuning.hours_saved:.2g} h" if (tuning.hours_saved or 0) >= 0.01 else ""
     return [f"With its start and its validation, your run will take {times}{saved}."]
 
@@ -82,7 +82,7 @@ def _quality(tuning: Tuning) -> str:
     if tuning.quality == "inconclusive" and not lacks_goal:
         way_out = "" if has_note(tuning.notes, NoteKind.SAME_SEED) else "; raise budget to tell"
         text += f" A loss of over {100 * tuning.tolerance:g}% is neither shown nor ruled out{way_out}."
-    # The reason of a check that was made has given the direction already.
+    # If a check measured the metric, its reason has already given the direction.
     if lacks_goal or (
         tuning.metric and not any(check.reason == tuning.quality_reason and check.values for check in tuning.checks)
     ):
@@ -114,7 +114,7 @@ def _factor(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 
 
-def _effect(step: Added) -> str:
+def _effect(step: Contribution) -> str:
     return ", ".join(f"{name} {_factor(x)}" for name, x in (("speed", step.gain), ("memory", step.memory)) if x)
 
 
@@ -171,7 +171,7 @@ def _memory_chart(tuning: Tuning) -> str | None:
 
 
 def write_tuning(path: Path, tuning: Tuning) -> None:
-    bars = [(overrides(s.settings), _factor(s.gain), _factor(s.memory), 1, s.gain or 1) for s in tuning.added]
+    bars = [(overrides(s.settings), _factor(s.gain), _factor(s.memory), s.gain or 1) for s in tuning.added]
     scale = max([1, *(bar[-1] for bar in bars)])
     shown = without_project_output(tuning)
     write_page(

@@ -10,9 +10,9 @@ from pathlib import Path
 from trainperf._utils.files import RESULT_FOLDERS
 
 _MAX_CODE_FILES = 5000
-# Data up to these sizes is known by its content, which a copy or a fresh clone keeps; more, by sizes and times.
+# Data up to these limits is hashed by content, which survives a copy or a clone. Larger data, by size and mtime.
 _CONTENT_BYTES, _CONTENT_FILES = 64 << 20, 5000
-# Further files are known by their names alone: asking for their times would hold a command up for long.
+# Beyond this many files only names are hashed, since a stat of each would take too long.
 _TIMED_FILES = 200_000
 _NOT_INPUT = (*RESULT_FOLDERS, "node_modules", "site-packages", "__pycache__", "lightning_logs", "mlruns", "wandb")
 # Files that commands write beside the project, which may also be the data's folder.
@@ -20,7 +20,7 @@ _BESIDE_THE_DATA = re.compile(r"mlflow\.db.*|.*\.(json|ya?ml|html|log|out|lock|p
 
 
 def folder_digest(root: Path, code: bool) -> str:
-    """Of the Python files in a folder, or of all its data. A file stands for itself."""
+    """A digest of a folder's Python files if `code`, or else of its data files. `root` may be one file."""
     paths = python_files(root) if code else _data_files(root)
     stats = _stats(itertools.islice(paths, _TIMED_FILES))
     first = list(itertools.islice(stats, _CONTENT_FILES + 1))
@@ -64,7 +64,7 @@ def _data_files(root: Path) -> Iterator[str]:
 
 
 def _walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
-    """In order, through links, and without hidden files, environments or results."""
+    """`os.walk`, sorted and following links, without hidden files, virtual environments or results."""
     seen = set()
     for folder, folders, names in os.walk(root, followlinks=True):
         if (real := os.path.realpath(folder)) in seen or "pyvenv.cfg" in names:

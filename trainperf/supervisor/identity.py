@@ -14,12 +14,12 @@ from trainperf.supervisor.fingerprints import folder_digest
 from trainperf.supervisor.inputs import code_folder, find_inputs, is_config
 
 Digests = dict[str, dict[str, str]]
-# Of each kind. With these, the digests fit in a tag of MLflow's.
-_MOST_NAMES, _NAME_LENGTH, _DIGEST_LENGTH = 30, 80, 12
+# Limits for code and for data, under which all the digests fit in one MLflow tag.
+_MAX_NAMES, _NAME_LENGTH, _DIGEST_LENGTH = 30, 80, 12
 
 
 class Identities:
-    """Reads each file once, for as long as a command runs."""
+    """Digests of trials' code and data. Each file is read once per command."""
 
     def __init__(self) -> None:
         self._fingerprint = functools.cache(folder_digest)
@@ -36,19 +36,19 @@ class Identities:
             fingerprint = folder_digest if reread_code and path in code else self._fingerprint
             named = digests["code" if path in code or is_config(path) else "data"]
             name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)[-_NAME_LENGTH:]
-            name = name if len(named) < _MOST_NAMES else "further files"
+            name = name if len(named) < _MAX_NAMES else "further files"
             named[name] = digest([named.get(name), fingerprint(path, path in code)])[:_DIGEST_LENGTH]
         return digests
 
     def key(self, trial: Trial, store: str) -> str:
-        # All the code around the trial's own: running it again in vain costs less than a stale result.
+        # Every file in the code's folder counts: a needless rerun costs less than a stale result.
         folders = filter(None, (*_own_folders(), code_folder(trial.recipe)))
         inputs = [self.inputs(trial), [self._fingerprint(folder, True) for folder in folders]]
         where = [store, trial.options.experiment, machine.hardware(), machine.versions()]
         given = sorted(trial.settings.given())
         pickled = (trial.recipe.pickled or "") + (trial.recipe.pickled_trainer or "")
         parts = [trial.config(), given, trial.task, pickled, trial.recipe.goal, trial.options.save, inputs, where]
-        # Without the project's own place, so that it can be moved.
+        # Without the project's absolute path, so that the project can be moved.
         here = json.dumps(os.getcwd())[1:-1]
         return digest(json.dumps(parts, sort_keys=True, default=str).replace(here, "."))
 

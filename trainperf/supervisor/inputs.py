@@ -1,4 +1,4 @@
-"""Which code and data a trial uses, told from its config and its source, without running it."""
+"""Which code and data a trial uses, found by reading its config and source without running it."""
 
 import contextlib
 import itertools
@@ -68,7 +68,7 @@ def is_config(path: Path) -> bool:
 
 
 def _reached_code(trial: Trial) -> list[Path]:
-    """A neighbour counts once its name turns up: Hydra and LightningCLI import classes that only a config names."""
+    """Imported modules, and sibling ones that are named anywhere: Hydra and LightningCLI import what configs name."""
     entry, folder = entry_of(trial.recipe), code_folder(trial.recipe)
     if folder is None:
         return []
@@ -105,7 +105,7 @@ def _module(name: str, places: list[str]) -> Path | None:
         return None
     with contextlib.suppress(ImportError, ValueError):
         specs = [spec for spec in (PathFinder.find_spec(name, places), find_spec(name)) if spec]
-        # As in an import, a package goes before a mere folder of its name, such as the `wandb/` of its runs.
+        # As in an import, a package wins over a plain folder of the same name, such as W&B's `wandb/`.
         for spec in sorted(specs, key=lambda spec: spec.origin is None):
             location = next(iter(spec.submodule_search_locations or ()), spec.origin)
             return Path(location).resolve() if location and os.path.exists(location) else None
@@ -143,7 +143,7 @@ def _named_in(files: list[str], pattern: re.Pattern[str], folders: list[Path]) -
 
 
 def _existing(name: str, folders: list[Path], is_input: bool) -> Iterator[Path]:
-    """Unless `is_input`, only what looks like data: any word of a program may happen to be a path."""
+    """The paths of that name. Any string may be a path by chance, so unless `is_input` it must look like data."""
     for folder in folders if name.strip() and "\0" not in name else ():
         path = Path(os.path.realpath(folder / os.path.expanduser(name)))
         if not os.path.exists(path) or any(map(path.is_relative_to, _SYSTEM_FOLDERS)):

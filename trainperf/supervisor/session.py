@@ -1,4 +1,4 @@
-"""One command's trials: each started, watched and recorded, whatever becomes of it."""
+"""Start, watch and record the trials of one command, however each of them ends."""
 
 import contextlib
 import functools
@@ -22,12 +22,12 @@ from trainperf.supervisor.devices import locks_for
 from trainperf.supervisor.identity import Identities, git_tags
 from trainperf.supervisor.launcher import Job, Launcher
 from trainperf.tracking import store
-from trainperf.tracking.recovery import abandoned, left_behind
+from trainperf.tracking.recovery import adopt_abandoned, outcome_or_failure
 from trainperf.tracking.secrets import secrets_in
 from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.trial_folder import (
     RUNS_FOLDER,
-    Spool,
+    TrialFolder,
     hide_asked,
     hide_messages,
     open_folders,
@@ -42,7 +42,7 @@ _DELIVERY_SECONDS = 30
 
 
 class Watcher:
-    """Told what is going on. This one keeps quiet."""
+    """Receives messages and progress. This base class discards them."""
 
     def say(self, text: str) -> None: ...
 
@@ -61,13 +61,13 @@ class Session(contextlib.ExitStack):
         """With `scratch`, the trials' folders go there, and nothing goes to MLflow."""
         super().__init__()
         self._preload = preload
-        # The command line's trials, if other nodes are to follow this one through them.
-        self._led: list[Trial] = []
+        # The trials on the command line, if other nodes run variants of them in step with this one.
+        self._multi_node_trials: list[Trial] = []
         self.options, self.watcher, self.first_node = options, watcher or Watcher(), first_node
         self.root, self._is_tracked = (scratch or Path(RUNS_FOLDER)).resolve(), first_node and not scratch
         self.results: list[Result] = []
         self.tracker: Tracker | None = None
-        self._waiting: list[Spool] = []
+        self._undelivered: list[TrialFolder] = []
         self.stopped = False
         self.waited = 0.0  # seconds spent waiting for other commands, or for other nodes
         self.deadline = math.inf  # by `pauses.clock`
@@ -82,18 +82,20 @@ class Session(contextlib.ExitStack):
 
     @classmethod
     def leading(cls, trials: list[Trial], watcher: Watcher) -> "Session":
-        """For a command that decides as it goes which variants of these trials to run. Other nodes follow it."""
+        """For a command that chooses variants of these trials as it goes. Any other nodes run what it chooses."""
         session = cls.like(trials[0], watcher)
-        session._led = trials if node_count(trials) > 1 else []
+        session._multi_node_trials = trials if node_count(trials) > 1 else []
         return session
 
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as on_error:
             on_error.push(self)
-            self.watcher.progress("waiting for the other nodes" if self._led else "starting")
-            # First, so that torch loads while MLflow does.
+            self.watcher.progress("waiting for the other nodes" if self._multi_node_trials else "starting")
+            # The launcher comes first, so that its server imports torch while this process imports MLflow.
             began = pauses.clock()
-            self.launcher = Leader(self._led, self._preload) if self._led else Launcher(self._preload)
+            self.launcher = (
+                Leader(self._multi_node_trials, self._preload) if self._multi_node_trials else Launcher(self._preload)
+            )
             self.waited += pauses.clock() - began
             self.callback(self.launcher.close)
             if self._is_tracked:
@@ -111,27 +113,29 @@ class Session(contextlib.ExitStack):
         """Ctrl-C is passed on, after the trial has been ended and recorded."""
         if trial.options.mode != "train":
             raise ConfigError("mode=inference is for `trainperf bench`.")
-        pointer = self._pointer(trial)
-        earlier = self.root / pointer.read_text() if pointer and trial.options.resume and pointer.exists() else None
+        index_file = self._index_file(trial)
+        earlier = (
+            self.root / index_file.read_text() if index_file and trial.options.resume and index_file.exists() else None
+        )
         # Any other failure may have had a cause outside the trial, such as a missing package or a full memory.
         if earlier and (result := stored_result(earlier)) and result.status in ("ok", "diverged"):
             self.watcher.say(f"{label}: finished earlier, skipped.")
-            self._keep(result)
+            self._add_result(result)
             return result
         with self.device(trial):
-            spool = self.open(trial, label)
+            folder = self.open(trial, label)
             job = None
             try:
-                if resumes := earlier and (earlier / RESUME_FILE).exists():
-                    assert earlier
+                if earlier and (earlier / RESUME_FILE).exists():
                     self.watcher.say(f"{label}: continuing from its last checkpoint.")
-                    (earlier / RESUME_FILE).rename(spool.folder / RESUME_FILE)
-                if pointer:
-                    write_atomically(pointer, spool.folder.name)
-                self._deliver(spool)
+                    (earlier / RESUME_FILE).rename(folder.path / RESUME_FILE)
+                if index_file:
+                    write_atomically(index_file, folder.path.name)
+                self._deliver(folder)
+                resumes = (folder.path / RESUME_FILE).exists()
                 check_before_launch(trial)
-                job = self.launcher.start(trial, spool.folder)
-                outcome = self.watch(job, trial, label, spool)
+                job = self.launcher.start(trial, folder.path)
+                outcome = self.watch(job, trial, label, folder)
                 if resumes:  # a schedule may have changed the batches, or unfrozen layers, by then
                     outcome.shapes = None
             except Unsupported as refusal:
@@ -141,11 +145,15 @@ class Session(contextlib.ExitStack):
                     self.launcher.kill(job)
                 stopped = isinstance(error, KeyboardInterrupt | OutOfTime)
                 reason = "The command was stopped." if isinstance(error, KeyboardInterrupt) else str(error)
-                self.close_trial(spool, trial, left_behind(spool, "interrupted" if stopped else "crashed", reason))
+                self.close_trial(
+                    folder,
+                    trial,
+                    outcome_or_failure(folder, "interrupted" if stopped else "crashed", reason),
+                )
                 raise
-            return self.close_trial(spool, trial, outcome)
+            return self.close_trial(folder, trial, outcome)
 
-    def open(self, trial: Trial, label: str, **tags: str) -> Spool:
+    def open(self, trial: Trial, label: str, **tags: str) -> TrialFolder:
         secrets, target = self.secrets(trial), trial.recipe.target
         if target not in self._git_tags:
             self._git_tags[target] = git_tags(trial.recipe)
@@ -154,25 +162,30 @@ class Session(contextlib.ExitStack):
         asked["given"] = list(trial.settings.given())
         # Each trial imports a function's code anew, so an edit during a sweep takes effect.
         asked["inputs"] = self._identities.inputs(trial, reread_code=not trial.recipe.command)
-        spool = Spool.create(
+        folder = TrialFolder.create(
             self.root,
             store=self.tracker.name if self.tracker else "",
             experiment=trial.options.experiment,
             asked=hide_asked(asked, secrets) | {"hardware": machine.hardware(), "versions": machine.versions()},
             tags={"trainperf.task": trial.task} | tags | self._git_tags[target],
         )
-        self._waiting.append(spool)
-        return spool
+        self._undelivered.append(folder)
+        return folder
 
-    def close_trial(self, spool: Spool, trial: Trial, outcome: Result) -> Result:
-        result = spool.finish(outcome, self.secrets(trial))
-        self._keep(result)
+    def close_trial(self, folder: TrialFolder, trial: Trial, outcome: Result) -> Result:
+        result = folder.finish(outcome, self.secrets(trial))
+        self._add_result(result)
         self._deliver_finished()
-        result.run_id = spool.run_id
+        result.run_id = folder.run_id
         return result
 
     def watch(
-        self, job: Job, trial: Trial, label: str, spool: Spool | None = None, enough: Callable[[], bool] = bool
+        self,
+        job: Job,
+        trial: Trial,
+        label: str,
+        folder: TrialFolder | None = None,
+        enough: Callable[[], bool] = bool,
     ) -> Result:
         """Wait for a job to end, or to have reported `enough`, and end it at its timeout."""
         offset, timeout = 0, trial.options.timeout
@@ -188,8 +201,8 @@ class Session(contextlib.ExitStack):
                     self.watcher.progress(f"{label}: {event['phase']}")
             if timeout and seconds_running(job, trial, requested) > timeout and not job.ended:
                 return self.time_out(job, timeout)
-            if spool and pauses.clock() - delivered > _DELIVERY_SECONDS and not job.ended:
-                self._deliver(spool)
+            if folder and pauses.clock() - delivered > _DELIVERY_SECONDS and not job.ended:
+                self._deliver(folder)
                 delivered = pauses.clock()
         return self.outcome(job, trial)
 
@@ -208,7 +221,7 @@ class Session(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def attempt(self, seconds: float) -> Iterator[None]:
-        """What is under way after that long is given up, and the caller goes on."""
+        """Abandon the block after that many seconds, without raising."""
         with contextlib.suppress(OutOfTime), self.until(pauses.clock() + seconds):
             yield
 
@@ -229,7 +242,7 @@ class Session(contextlib.ExitStack):
         job.signal(signal.SIGUSR1)  # each process writes its stacks
         self.launcher.wait(0.5)
         self.launcher.kill(job)
-        if (job.folder / OUTCOME_FILE).exists():  # only the check after the training was left
+        if (job.folder / OUTCOME_FILE).exists():  # the training had finished, and only the equivalence check had not
             return job.outcome()
         reason = f"Still running after timeout={timeout:g} s. Its stack traces are in {job.folder / STACKS_FILE}."
         return Result(status="timeout", reason=reason)
@@ -266,20 +279,20 @@ class Session(contextlib.ExitStack):
         """A digest that is equal only for trials with the same config, code, data, machine, store and experiment."""
         return self._identities.key(trial, self.tracker.name if self.tracker else "")
 
-    def _keep(self, result: Result) -> None:
+    def _add_result(self, result: Result) -> None:
         self.results.append(result)
         for rescaled in on_one_scale(self.results):
             self.add_metrics(rescaled, {metrics.VAL_ACCURACY: rescaled.metrics[metrics.VAL_ACCURACY]})
 
-    def _pointer(self, trial: Trial) -> Path | None:
-        """The file that names the latest folder of this very trial."""
+    def _index_file(self, trial: Trial) -> Path | None:
+        """The file that names the folder of this trial's latest attempt, for `resume=true`."""
         # Nodes must all run the same trials, and only the first would know which to skip.
         if not self.tracker or trial.settings.num_nodes > 1:
             return None
         return self.root / ".index" / self.key_of(trial)
 
     def _track(self, action: Callable[[Tracker], Any]) -> bool:
-        """An outage must not stop the training."""
+        """Whether the action succeeded. An MLflow outage is reported, and must not stop the training."""
         if not self.tracker:
             return True
         try:
@@ -296,28 +309,28 @@ class Session(contextlib.ExitStack):
             return False
         return True
 
-    def _deliver(self, spool: Spool) -> bool:
-        return self._track(lambda tracker: tracker.deliver(spool))
+    def _deliver(self, folder: TrialFolder) -> bool:
+        return self._track(lambda tracker: tracker.deliver(folder))
 
     def _deliver_finished(self) -> None:
         # The newest first: one that the store refuses must not hold up those after it.
-        for spool in reversed([spool for spool in self._waiting if (spool.folder / RESULT_FILE).exists()]):
-            if not self._deliver(spool):
+        for folder in reversed([folder for folder in self._undelivered if (folder.path / RESULT_FILE).exists()]):
+            if not self._deliver(folder):
                 return
-            spool.release(delivered=True)
-            self._waiting.remove(spool)
-            for result in (result for result in self.results if result.folder == str(spool.folder)):
-                result.run_id = spool.run_id
+            folder.release(delivered=True)
+            self._undelivered.remove(folder)
+            for result in (result for result in self.results if result.folder == str(folder.path)):
+                result.run_id = folder.run_id
 
     def _last_delivery(self) -> None:
         try:
             self._deliver_finished()
         finally:
-            for spool in self._waiting:
-                spool.release(delivered=False)
-        if self._waiting:
+            for folder in self._undelivered:
+                folder.release(delivered=False)
+        if self._undelivered:
             self.watcher.say(
-                f"Results not yet in MLflow: {len(self._waiting)}. The next command run here delivers them."
+                f"Results not yet in MLflow: {len(self._undelivered)}. The next command run here delivers them."
             )
 
     def _recover(self, tracker: Tracker) -> None:
@@ -329,7 +342,7 @@ class Session(contextlib.ExitStack):
             raise ConfigError(
                 f"Cannot use the tracking store {tracker.name}: {store.describe(error, tracker.uri)}"
             ) from None
-        self._waiting += abandoned(tracker.name, [*open_folders(self.root), *elsewhere])
+        self._undelivered += adopt_abandoned(tracker.name, [*open_folders(self.root), *elsewhere])
         self._deliver_finished()
 
 
@@ -341,6 +354,6 @@ def check_before_launch(trial: Trial) -> None:
 
 
 def seconds_running(job: Job, trial: Trial, requested: float) -> float:
-    """What counts towards `timeout`: not our own start, but all of a command's, which can hang before `fit`."""
+    """The time that counts towards `timeout`. For a command it includes start-up, which can hang before `fit`."""
     started = requested if trial.recipe.command else job.started
     return pauses.clock() - started if started else 0.0

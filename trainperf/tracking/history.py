@@ -1,30 +1,17 @@
-"""Read stored runs back, from MLflow or from the JSON that `trainperf run` writes."""
+"""Stored runs for `compare`: those in MLflow, and the file that `trainperf run --json` writes."""
 
 import contextlib
 import dataclasses
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from trainperf._utils.files import read_json, write_atomically
 from trainperf.errors import ConfigError, did_you_mean
-from trainperf.records.applied import parse_applied
-from trainperf.records.equivalence import Equivalence
-from trainperf.records.notes import Note, stored_note
 from trainperf.records.project_output import without_project_output
-from trainperf.records.shapes import Shapes
 from trainperf.records.trial import SCHEMA, Result
-from trainperf.tracking.tracker import (
-    EQUIVALENCE_TAG,
-    FORMAT_TAG,
-    INPUTS_TAG,
-    NOTES_TAG,
-    SHAPES_TAG,
-    SUMMARY_TAG,
-    Tracker,
-    mlflow_name,
-)
+from trainperf.tracking.mlflow_format import FORMAT_TAG, TASK_TAG, from_run
+from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.trial_folder import hide_asked, write_private
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -38,7 +25,7 @@ def is_file(name: str) -> bool:
 
 
 def load_sources(names: list[str], tracker: Tracker | None) -> list[tuple[str, list[Result]]]:
-    """The runs behind each experiment, file or run id. Run ids together form one source, so that seeds can group."""
+    """The runs behind each experiment, file or run id. Run ids together form one source, so that seeds are pooled."""
     sources: dict[str, list[Result]] = {}
     for name in names:
         if is_file(name):
@@ -51,7 +38,7 @@ def load_sources(names: list[str], tracker: Tracker | None) -> list[tuple[str, l
     if list(sources) == [BY_RUN_ID]:
         first, *rest = sources[BY_RUN_ID]
         alike = all(run.config | {"seed": 0} == first.config | {"seed": 0} for run in rest)
-        if rest and alike:  # a run and its repeats can only be meant as before and after
+        if rest and alike:  # comparing a run with its own repeats only makes sense as before and after
             return [(str(first.run_id)[:8], [first]), (str(rest[0].run_id)[:8], rest)]
     return list(sources.items())
 
@@ -65,7 +52,7 @@ def write_results(path: Path, results: list[Result]) -> None:
 
 def _hidden_as_today(run: Result) -> Result:
     """An earlier release hid less. What it stored must not reach a new report, nor look like another command."""
-    if run.shapes:  # it is not that old
+    if run.shapes:  # the release that added them already hid as much as this one
         return run
     return dataclasses.replace(run, **hide_asked({"label": run.label, "config": run.config, "inputs": run.inputs}, []))
 
@@ -89,7 +76,7 @@ def _one_run(tracker: Tracker, run_id: str) -> Result:
         raise ConfigError(f"There is no run {run_id} in {tracker.name}.") from None
     if FORMAT_TAG not in run.data.tags:
         raise ConfigError(f"The run {run_id} was not made by trainperf.")
-    return _result(run)
+    return from_run(run)
 
 
 def _experiment(tracker: Tracker, name: str) -> list[Result]:
@@ -100,43 +87,6 @@ def _experiment(tracker: Tracker, name: str) -> list[Result]:
     runs, token = [], None
     while True:
         page = client.search_runs([experiment.experiment_id], max_results=_PAGE, page_token=token)
-        runs += [run for run in page if run.data.tags.get("trainperf.task") == "train"]
+        runs += [run for run in page if run.data.tags.get(TASK_TAG) == "train"]
         if not (token := page.token):
-            return [_result(run) for run in sorted(runs, key=lambda run: run.info.start_time)]
-
-
-def _notes(tags: dict[str, str]) -> list[str]:
-    if NOTES_TAG in tags:
-        return [stored_note(text, kind) for kind, text in json.loads(tags[NOTES_TAG])]
-    return [Note(tags["notes"])] if "notes" in tags else []  # 0.1.0 stored only their joined text
-
-
-def _result(run: Any) -> Result:
-    """The values in its `config` are the text of an override."""
-    tags, params = run.data.tags, run.data.params
-    if int(tags[FORMAT_TAG]) > SCHEMA:
-        raise ConfigError(f"The run {run.info.run_id} has format {tags[FORMAT_TAG]}. Upgrade trainperf to read it.")
-    summary = json.loads(tags.get(SUMMARY_TAG, "{}"))
-    applied = {key.removeprefix("applied."): value for key, value in params.items() if key.startswith("applied.")}
-    return Result(
-        status=tags["status"],
-        reason=tags.get("reason"),
-        run_id=run.info.run_id,
-        label=run.info.run_name,
-        given=summary.get("given"),
-        applied=parse_applied(applied),
-        no_effect=summary.get("no_effect", {}),
-        notes=_notes(tags),
-        metrics=run.data.metrics,
-        metric=summary.get("metric") and mlflow_name(summary["metric"]),
-        goal=summary.get("goal"),
-        curve=summary.get("curve", []),
-        config={key: value for key, value in params.items() if not key.startswith("applied.")},
-        seed_digest=summary.get("seed_digest"),
-        equivalence=Equivalence.from_json(json.loads(tags[EQUIVALENCE_TAG])) if EQUIVALENCE_TAG in tags else None,
-        shapes=Shapes(**json.loads(tags[SHAPES_TAG])) if SHAPES_TAG in tags else None,
-        inputs=json.loads(tags.get(INPUTS_TAG, "{}")),
-        logs_percent=summary.get("logs_percent", False),
-        hardware=tags.get("hardware", ""),
-        versions={key.removeprefix("version."): value for key, value in tags.items() if key.startswith("version.")},
-    )
+            return [from_run(run) for run in sorted(runs, key=lambda run: run.info.start_time)]

@@ -1,4 +1,4 @@
-"""The private names of MLflow that trainperf uses. They have no other home, and a test fails when one is gone."""
+"""The private names of MLflow that trainperf uses. A test fails when one is gone."""
 
 import contextlib
 import sqlite3

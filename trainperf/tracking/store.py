@@ -1,4 +1,4 @@
-"""Open an MLflow store, safely beside other commands, and quickly when it is down."""
+"""Open an MLflow store. It is safe alongside other commands, and fails fast when a server is down."""
 
 import contextlib
 import logging
@@ -50,7 +50,7 @@ def sqlite_path(uri: str) -> Path | None:
 
 
 def is_same_store(earlier: str, uri: str) -> bool:
-    """Whoever logs in; and a database that is gone from its earlier place is taken to have moved with the project."""
+    """Ignores logins. A database that is gone from its earlier path is assumed to have moved with the project."""
     before, now = sqlite_path(earlier), sqlite_path(uri)
     if before and now:
         return before == now or (before.name == now.name and not before.exists())
@@ -63,7 +63,7 @@ def is_server(uri: str) -> bool:
 
 @contextlib.contextmanager
 def mlflow_environment() -> Iterator[None]:
-    """For the length of a command only: the caller may be a program with MLflow habits of its own."""
+    """Set QUIET_ENVIRONMENT for one command only, since the calling program may use MLflow too."""
     added = [name for name in QUIET_ENVIRONMENT if name not in os.environ]
     os.environ.update({name: QUIET_ENVIRONMENT[name] for name in added})
     try:
@@ -113,7 +113,7 @@ def connect(uri: str, create: bool = True) -> "MlflowClient":
 
 
 def _follow_move(client: "MlflowClient", database: Path) -> None:
-    """MLflow stores where artifacts go as an absolute path, which a moved or copied project has left behind."""
+    """Update the artifact location, an absolute path, after the project was moved or copied."""
     from mlflow.entities import ViewType
 
     here = database.parent / _ARTIFACTS
@@ -122,14 +122,14 @@ def _follow_move(client: "MlflowClient", database: Path) -> None:
         is_ours = experiment.tags.items() >= _OUR_EXPERIMENT.items() and location.endswith(f"/{_ARTIFACTS}")
         if not is_ours or not location.startswith("file:///") or location == here.as_uri():
             continue
-        # Where the database was moved alone, the artifacts are still in their place.
+        # If only the database was moved, the old location is still right.
         if here.exists() or not os.path.exists(unquote(location.removeprefix("file://"))):
-            with contextlib.suppress(sqlite3.OperationalError):  # whoever may only read a store can still compare
+            with contextlib.suppress(sqlite3.OperationalError):  # a read-only store can still be compared
                 move_artifacts(database, experiment.experiment_id, location, here.as_uri())
 
 
 def _ping(uri: str) -> None:
-    """Ahead of MLflow's slow import. Any answer will do: MLflow then deals with certificates and logins."""
+    """Fail before MLflow's slow import. Any reply will do: MLflow itself handles certificates and logins."""
     import requests
 
     try:
@@ -144,7 +144,7 @@ def _ping(uri: str) -> None:
 
 
 def _create_sqlite(path: Path) -> None:
-    """Two commands that migrate one file both fail, and so does the next after a kill. So it is built aside."""
+    """Build it under another name, then rename it: a concurrent or killed migration leaves a file unusable."""
     import sqlalchemy
 
     with writing(path, "Run from a folder that can be written, or set tracking_uri."):
@@ -178,7 +178,7 @@ def experiment_id(client: "MlflowClient", name: str, uri: str) -> str:
     experiment: Any = client.get_experiment_by_name(name)
     if experiment is None:
         path = sqlite_path(uri)
-        # Beside the database, and not wherever the first command happened to run.
+        # Next to the database. MLflow's default is the first command's working directory.
         location = (path.parent / _ARTIFACTS).as_uri() if path else None
         try:
             return client.create_experiment(name, location, _OUR_EXPERIMENT)

@@ -34,16 +34,19 @@ RUNS_FOLDER = "trainperf-runs"
 _STATE_FILE = "run.json"
 # Held by the trial's supervisor. The kernel drops the lock when its holder dies, so it cannot go stale.
 _LOCK_FILE = ".lock"
-# A folder with an empty file for each trial that MLflow does not have in full.
+# Holds an empty marker file for each trial that is not fully uploaded.
 _OPEN = ".open"
 # The fields of a worker's result that can quote the user's program.
 _FREE_TEXT = ("reason", "traceback", "notes", "no_effect", "equivalence")
+_WRITE_ADVICE = "Run from a folder that can be written, on a disk with room."
 _OUTPUT_FILES = (LOG_FILE, STACKS_FILE)
 
 
 @dataclass
-class Spool:
-    folder: Path
+class TrialFolder:
+    """A locked folder, and the state of its upload. The fields after `_lock` are the keys of run.json."""
+
+    path: Path
     _lock: BaseFileLock
     store: str  # the tracking URI, without credentials
     experiment: str
@@ -51,24 +54,24 @@ class Spool:
     tags: dict[str, str]
     started: float = field(default_factory=time.time)
     run_id: str | None = None
-    creating: bool = False  # MLflow may have made the run although its answer never came
+    creating: bool = False  # the run may exist already, if MLflow's reply was lost
     sent: int = 0  # bytes of the events file that MLflow has
 
     @classmethod
-    def create(cls, root: Path, **fields: Any) -> "Spool":
+    def create(cls, root: Path, **fields: Any) -> "TrialFolder":
         folder = new_folder(root, mode=0o700)
-        spool = cls(folder, FileLock(folder / _LOCK_FILE), **fields)
-        with writing(root, "Run from a folder that can be written, on a disk with room."):
+        trial_folder = cls(folder, FileLock(folder / _LOCK_FILE), **fields)
+        with writing(root, _WRITE_ADVICE):
             (root / _OPEN).mkdir(exist_ok=True)
-            spool._lock.acquire()
+            trial_folder._lock.acquire()
             for name in _OUTPUT_FILES:
                 (folder / name).touch(0o600)
             (root / _OPEN / folder.name).touch()
-        spool.save()
-        return spool
+        trial_folder.save()
+        return trial_folder
 
     @classmethod
-    def adopt(cls, folder: Path) -> "Spool | None":
+    def adopt(cls, folder: Path) -> "TrialFolder | None":
         """Take over a trial that is not fully delivered, unless its supervisor is alive."""
         marker = folder.parent / _OPEN / folder.name
         if not marker.exists() or not os.access(folder, os.W_OK):
@@ -90,28 +93,28 @@ class Spool:
         return cls(folder, lock, **state)
 
     def save(self) -> None:
-        state = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in ("folder", "_lock")}
-        write_json(self.folder / _STATE_FILE, {"schema": SCHEMA, **state})
+        state = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in ("path", "_lock")}
+        write_json(self.path / _STATE_FILE, {"schema": SCHEMA, **state})
 
     def result(self) -> Result | None:
-        return stored_result(self.folder)
+        return stored_result(self.path)
 
     def finish(self, outcome: Result, secrets: list[str]) -> Result:
-        """Join what the worker reported to what was asked of it, and keep that as the trial's result."""
-        known = {"folder": str(self.folder), "run_id": self.run_id}
+        """Save the trial's result: what the worker reported, with the config that it was given."""
+        known = {"folder": str(self.path), "run_id": self.run_id}
         result = Result.from_json(hide_messages(outcome, secrets).to_json() | self.asked | known)
         save_result(result)
         for name in _OUTPUT_FILES:
-            _scrub(self.folder / name, secrets)
-        for path in (self.folder / OUTCOME_FILE, *self.folder.glob("failure-*.json")):
+            _scrub(self.path / name, secrets)
+        for path in (self.path / OUTCOME_FILE, *self.path.glob("failure-*.json")):
             path.unlink(missing_ok=True)
         if result.status == "ok":
-            _remove_checkpoint(self.folder / RESUME_FILE)
+            _remove_checkpoint(self.path / RESUME_FILE)
         return result
 
     def release(self, delivered: bool) -> None:
         if delivered:
-            (self.folder.parent / _OPEN / self.folder.name).unlink(missing_ok=True)
+            (self.path.parent / _OPEN / self.path.name).unlink(missing_ok=True)
         self._lock.release()
 
 
@@ -154,7 +157,7 @@ def _scrub(log: Path, secrets: list[str]) -> None:
 
 def new_folder(root: Path, kind: str = "", mode: int = 0o777) -> Path:
     folder = root / f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}{uuid.uuid4().hex[:8]}"
-    with writing(root, "Run from a folder that can be written, on a disk with room."):
+    with writing(root, _WRITE_ADVICE):
         folder.mkdir(mode, parents=True)
     return folder
 

@@ -34,25 +34,13 @@ def serve(uri: str, experiment: str | None, port: int | None, announce: Callable
             announce(link(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}", experiment_id), False)
             return
         port = _free_port(port)
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "mlflow",
-            "server",
-            "--host",
-            _HOST,
-            "--port",
-            str(port),
-            "--workers",
-            "1",
-        ]
+        command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}", "--workers=1"]
         # In the environment, and not among the arguments, which other users can read.
         environment = os.environ | _LEAN | {"MLFLOW_BACKEND_STORE_URI": uri}
         environment.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
-        # Ends the server's processes when this pipe closes, as it does however we die.
+        # Kills the server's process group when its stdin closes, which also happens if this process is killed.
         guard = subprocess.Popen(
             ["sh", "-c", 'read _; kill -s TERM -- "-$0"', str(server.pid)],
             stdin=subprocess.PIPE,

@@ -62,7 +62,7 @@ def _survey_both(search: Search, seconds: float) -> list[tuple[WholeRun, WholeRu
     if not baseline.survey or not winner.survey:
         return []
     surveys = [(baseline.survey, winner.survey)]
-    share = max(cost.chores / (cost.chores + cost.steps) for cost in map(search.cost, (baseline, winner)))
+    share = max(cost.between_steps / (cost.between_steps + cost.steps) for cost in map(search.cost, (baseline, winner)))
     repeats = next((count for threshold, count in _SURVEY_REPEATS if share > threshold), 0)
     with search.session.attempt(seconds):
         # The winner's first survey included compiling or filling a cache, which the user's next run is spared.

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainperf._utils import machine
 from trainperf._utils.values import Bytes
-from trainperf.analysis.search import apportioned
+from trainperf.analysis.search import split_gain
 from trainperf.analysis.space import Changes, smaller_micro_batches
 from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.supervisor.candidate import Candidate, dry_run
@@ -52,7 +52,7 @@ def without_settings(search: Search, winner: TuneCandidate, keys: list[str]) -> 
         reduced = next(iter(candidates_that_fit(search, reduced, banned=keys)), reduced)
     if reduced is not search.baseline and not reduced.added:
         kept = [worth for worth in winner.added if worth.settings.items() <= reduced.changes.items()]
-        reduced.added = apportioned(kept, [], reduced.changes)
+        reduced.added = split_gain(kept, [], reduced.changes)
     return reduced if search.fits(reduced) else None
 
 

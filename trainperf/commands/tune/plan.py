@@ -9,8 +9,8 @@ from trainperf._utils import pauses
 from trainperf._utils.files import read_json, write_json
 from trainperf._utils.fingerprint import digest
 from trainperf.analysis import space
-from trainperf.analysis.search import Added
-from trainperf.analysis.space import Changes, Facts
+from trainperf.analysis.search import Contribution
+from trainperf.analysis.space import Changes, WorkloadProfile
 from trainperf.commands.tune import stages
 from trainperf.commands.tune.confirmation import seconds_to_confirm
 from trainperf.commands.tune.search import Search
@@ -104,7 +104,7 @@ class SearchPlan:
     def _is_too_short_to_compile(self) -> bool:
         """Whether compiling would not repay its time even if it halved the run."""
         cost = self.search.cost(self.search.best)
-        return bool(self.search.run_steps) and cost.steps + cost.chores < 2 * self._compile_seconds()
+        return bool(self.search.run_steps) and cost.steps + cost.between_steps < 2 * self._compile_seconds()
 
     def _run_stage(self, stage: str) -> None:
         search, best_before = self.search, self.search.best
@@ -155,10 +155,13 @@ class SearchPlan:
         best = search.candidate(content["best"]["changes"])
         if not search.fits(best):
             return False
-        search.facts, search.setup_costs = Facts(**content["facts"]), content["one_off"]
+        search.facts, search.setup_costs = WorkloadProfile(**content["facts"]), content["one_off"]
         self.done, self.suggested = content["done"], content["together"]
         if best is not search.baseline:
-            best.speedup, best.added = content["best"]["speedup"], [Added(**step) for step in content["best"]["added"]]
+            best.speedup, best.added = (
+                content["best"]["speedup"],
+                [Contribution(**step) for step in content["best"]["added"]],
+            )
             best.outcome, search.best = "adopted earlier", best
         return True
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from trainperf._utils import pauses
-from trainperf.analysis.gate import LEAST_SEEDS, LEAST_STEPS, Check, Criterion
+from trainperf.analysis.quality import MIN_SEEDS, MIN_STEPS, Check, QualityCriterion
 from trainperf.analysis.seeds import same_seed_notes
 from trainperf.commands.tune.search import TuneCandidate
 from trainperf.errors import OutOfTime
@@ -40,7 +40,7 @@ class QualityGate:
         pair: tuple[TuneCandidate, TuneCandidate],
         seconds: float,
         run_steps: int | None,
-        seeds: int = LEAST_SEEDS + 1,
+        seeds: int = MIN_SEEDS + 1,
     ) -> float:
         """Make the runs as long as `seconds` allow for that many seeds. Returns what one pair of runs will take."""
         surveys, seconds_per_pair = [candidate.survey for candidate in pair if candidate.survey], seconds / seeds
@@ -60,8 +60,8 @@ class QualityGate:
             per_step += validated_share * run.pace.validation * run.counts.validations / run.counts.steps
 
         # A few runs that are long enough for a verdict are worth more than many that are not.
-        can_reach_verdict = fixed + LEAST_STEPS * per_step < seconds / min(seeds, LEAST_SEEDS)
-        steps = max(LEAST_STEPS if can_reach_verdict else _MIN_STEPS, (seconds_per_pair - fixed) / per_step)
+        can_reach_verdict = fixed + MIN_STEPS * per_step < seconds / min(seeds, MIN_SEEDS)
+        steps = max(MIN_STEPS if can_reach_verdict else _MIN_STEPS, (seconds_per_pair - fixed) / per_step)
         self._steps = int(min(steps, run_steps or _MAX_STEPS))
         self._is_whole_run = self._steps == run_steps
         return fixed + self._steps * per_step
@@ -70,7 +70,7 @@ class QualityGate:
         """A `spot_check` goes on past the first seed only if that looks bad. It judges what it has in time."""
         check = Check(verdict="unchecked", reason=NO_TIME, label=candidate.label)
         survey = self.baseline_survey
-        criterion = Criterion(
+        criterion = QualityCriterion(
             metric=survey.metric, goal=survey.goal, tolerance=self.tolerance, whole_run=self._is_whole_run
         )
         with contextlib.suppress(OutOfTime):
@@ -87,7 +87,7 @@ class QualityGate:
         return check
 
     def _add_seed(
-        self, check: Check, criterion: Criterion, reference: TuneCandidate, candidate: TuneCandidate, seed: int
+        self, check: Check, criterion: QualityCriterion, reference: TuneCandidate, candidate: TuneCandidate, seed: int
     ) -> bool:
         """Returns True if further seeds would be of no use."""
         references = [self._train(reference, each) for each in range(seed + 1)]

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from trainperf._utils import machine
-from trainperf.analysis.search import BEYOND_DOUBT, LEAST_GAIN, LEAST_RISKY_GAIN, MARGINS, NOISE, gain_over
+from trainperf.analysis.search import MARGINS, MIN_GAIN, MIN_RISKY_GAIN, NOISE, SURVEY_DECISIVE, gain_over
 from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.errors import OutOfTime
 from trainperf.supervisor.candidate import Candidate
@@ -44,7 +44,7 @@ def race(
 
 def ablation_gain(reduced: TuneCandidate, full: TuneCandidate) -> float:
     """The gain from removing settings. Removing a risky one counts as a gain by itself."""
-    return (reduced.gain or 0) * (LEAST_RISKY_GAIN if _is_risky(full, reduced) else 1)
+    return (reduced.gain or 0) * (MIN_RISKY_GAIN if _is_risky(full, reduced) else 1)
 
 
 @dataclass
@@ -85,7 +85,7 @@ class _Race:
         gain = _set_gain(self.search, challenger, reference, step_speedup)
         if not self.protects_reference:
             return math.log(ablation_gain(challenger, reference))
-        return math.log(gain / (LEAST_RISKY_GAIN if _is_risky(challenger, reference) else LEAST_GAIN))
+        return math.log(gain / (MIN_RISKY_GAIN if _is_risky(challenger, reference) else MIN_GAIN))
 
     def _drop_those_behind(self) -> bool:
         """Returns whether the race is decided."""
@@ -122,7 +122,7 @@ def _promising(
     return [
         challenger
         for challenger in challengers
-        if (challenger.gain or lead) * BEYOND_DOUBT > lead or (ablation and challenger.speedup < 1)
+        if (challenger.gain or lead) * SURVEY_DECISIVE > lead or (ablation and challenger.speedup < 1)
     ]
 
 
@@ -130,7 +130,7 @@ def _set_gain(search: Search, challenger: TuneCandidate, reference: TuneCandidat
     """Turn a speedup of the steps into a gain in the whole run."""
     cost = search.cost(challenger)
     challenger.speedup = reference.speedup * step_speedup
-    challenger.gain = gain_over(search.cost(reference), step_speedup, cost.chores, cost.setup)
+    challenger.gain = gain_over(search.cost(reference), step_speedup, cost.between_steps, cost.setup)
     return challenger.gain
 
 
@@ -145,6 +145,6 @@ def _why_it_lost(search: Search, loser: TuneCandidate, winner: TuneCandidate, in
     has_faster_steps = loser.speedup > winner.speedup * (1 + NOISE)
     if has_faster_steps and search.setup_seconds(loser) > search.setup_seconds(winner):
         return "the run is too short to repay its set-up"
-    if winner is not incumbent and (loser.gain or 1) > LEAST_GAIN:
+    if winner is not incumbent and (loser.gain or 1) > MIN_GAIN:
         return "another gained more"
     return "slower" if (loser.gain or 1) < 1 - NOISE else "no clear gain"

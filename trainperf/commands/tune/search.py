@@ -7,8 +7,8 @@ from typing import Any
 
 from trainperf._utils import pauses
 from trainperf.analysis import space
-from trainperf.analysis.search import Added, Cost, with_step
-from trainperf.analysis.space import Changes, Facts
+from trainperf.analysis.search import Contribution, RunCost, add_contribution
+from trainperf.analysis.space import Changes, WorkloadProfile
 from trainperf.commands.bench import rounded_metrics
 from trainperf.commands.survey import run_survey, survey_failed_note
 from trainperf.records import metrics
@@ -18,7 +18,7 @@ from trainperf.records.whole_run import LONG_RUN_SECONDS, WholeRun
 from trainperf.settings import DEFAULTS
 from trainperf.supervisor.candidate import Candidate, dry_run
 from trainperf.supervisor.session import Session
-from trainperf.tracking.trial_folder import Spool
+from trainperf.tracking.trial_folder import TrialFolder
 
 # A real run compiles again for a short last batch, which a survey seldom reaches.
 _RECOMPILE_FACTOR = 1.5
@@ -29,7 +29,7 @@ _FIRST_ANSWER_SECONDS = 40
 @dataclass(eq=False, kw_only=True)
 class TuneCandidate(Candidate):
     changes: Changes  # from the baseline's settings
-    spool: Spool | None  # None once its MLflow run is closed
+    trial_folder: TrialFolder | None  # None once its MLflow run is closed
     survey: WholeRun | None = None
     survey_took: float = 0.0  # seconds, not counting the filling of a cache
     startup_seconds: float = 0.0  # for a trial to start and warm up, once the caches are filled
@@ -37,7 +37,7 @@ class TuneCandidate(Candidate):
     speedup: float = 1.0  # of its steps, over the baseline's
     gain: float | None = None  # in the whole run, over the candidate that it was raced against
     outcome: str = "not timed"  # what became of it, in the report's words
-    added: list[Added] = field(default_factory=list)  # what each of its changes is worth
+    added: list[Contribution] = field(default_factory=list)  # what each of its changes is worth
 
     @property
     def peak_mb(self) -> float:
@@ -68,7 +68,7 @@ class Search:
     trial: Trial
     choices: dict[str, list[Any]]  # the values that the user gave for each setting; a single one fixes it
     started: float = field(default_factory=pauses.clock)
-    facts: Facts = field(default_factory=Facts)
+    facts: WorkloadProfile = field(default_factory=WorkloadProfile)
     limit_mb: float = math.inf
     round_seconds: float = 0.4
     survey_seconds: float = 1.5
@@ -90,15 +90,15 @@ class Search:
             return known
         self.session.check_time()
         trial, label = self.trial.with_settings(**changes), overrides(changes) or "baseline"
-        spool = self.session.open(replace(trial, task="tune"), label)
-        candidate = TuneCandidate(trial, label, steps_only=self._can_survey, changes=changes, spool=spool)
+        trial_folder = self.session.open(replace(trial, task="tune"), label)
+        candidate = TuneCandidate(trial, label, steps_only=self._can_survey, changes=changes, trial_folder=trial_folder)
         self.tried.append(candidate)
         with candidate.interruptible():
             if self._can_survey:
-                self._survey(candidate, spool.folder)
+                self._survey(candidate, trial_folder.path)
             if not self._can_survey:  # the baseline's survey may have just shown that
                 start = pauses.clock()
-                dry_run(self.session, candidate, spool.folder)
+                dry_run(self.session, candidate, trial_folder.path)
                 candidate.startup_seconds = pauses.clock() - start
         if candidate.ok and changes:
             self._record_setup_costs(candidate)
@@ -182,18 +182,20 @@ class Search:
         """What it costs once, for compiling and for filling a cache."""
         return sum(self.setup_costs.get(overrides({key: value}), 0) for key, value in candidate.changes.items())
 
-    def cost(self, candidate: TuneCandidate) -> Cost:
+    def cost(self, candidate: TuneCandidate) -> RunCost:
         """What the user's whole run would take with it."""
         reference = self.baseline if self.baseline.ok else candidate
         steps, between_steps = self.run_steps or LONG_RUN_SECONDS / reference.step_seconds, 0.0
         if reference.survey and candidate.survey:
             counts, pace = reference.survey.counts, candidate.survey.pace
             steps, between_steps = counts.steps, pace.epoch * counts.epochs + pace.validation * counts.validations
-        return Cost(steps * candidate.step_seconds, between_steps, self.setup_seconds(candidate))
+        return RunCost(steps * candidate.step_seconds, between_steps, self.setup_seconds(candidate))
 
-    def state(self) -> space.State:
+    def state(self) -> space.SearchState:
         best = self.best
-        return space.State(best.result.ran, self.facts, best.speedup, best.survey.data_wait if best.survey else None)
+        return space.SearchState(
+            best.result.ran, self.facts, best.speedup, best.survey.data_wait if best.survey else None
+        )
 
     def moves(self, key: str) -> list[Changes]:
         """The changes to this setting that are worth trying on top of the best candidate."""
@@ -206,18 +208,20 @@ class Search:
     def adopt(self, winner: TuneCandidate) -> None:
         best = self.best
         if winner is not best:
-            winner.added = with_step(best.added, best.changes, winner.changes, winner.gain, winner.memory_ratio(best))
+            winner.added = add_contribution(
+                best.added, best.changes, winner.changes, winner.gain, winner.memory_ratio(best)
+            )
             winner.outcome, self.best = "adopted", winner
 
     def close_runs(self) -> list[TuneCandidate]:
         """Close the MLflow runs that are still open, and return their candidates."""
         closed = []
         for candidate in self.tried:
-            if spool := candidate.spool:
+            if trial_folder := candidate.trial_folder:
                 timed = {metrics.SAMPLES_PER_S: candidate.rate, metrics.TUNE_GAIN: candidate.gain}
                 candidate.result.metrics |= rounded_metrics(timed)
-                candidate.spool = None
-                candidate.result = self.session.close_trial(spool, candidate.trial, candidate.result)
+                candidate.trial_folder = None
+                candidate.result = self.session.close_trial(trial_folder, candidate.trial, candidate.result)
                 closed.append(candidate)
         return closed
 

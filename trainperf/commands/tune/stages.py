@@ -3,7 +3,7 @@
 import contextlib
 
 from trainperf.analysis import space
-from trainperf.analysis.search import LEAST_GAIN, SURVEY_NOISE, Added, apportioned
+from trainperf.analysis.search import MIN_GAIN, SURVEY_NOISE, Contribution, split_gain
 from trainperf.analysis.space import Changes
 from trainperf.commands.tune.racing import ablation_gain, race
 from trainperf.commands.tune.search import Search, TuneCandidate
@@ -31,8 +31,8 @@ def _working_subset(search: Search, base: Changes, changes: Changes) -> TuneCand
     reason = candidate.result.reason or ""
     if len(changes) == 1:
         ((key, value),) = changes.items()
-        if candidate.result.status == "unsupported" and (key, value) in space.STAND_INS:
-            return _working_subset(search, base, {key: space.STAND_INS[key, value]})
+        if candidate.result.status == "unsupported" and (key, value) in space.FALLBACKS:
+            return _working_subset(search, base, {key: space.FALLBACKS[key, value]})
         search.facts.ruled_out[key] = search.skipped[key] = reason or candidate.outcome
         return search.candidate(base)
     # A refusal usually begins with the name of the setting at fault, so that one is split off first.
@@ -55,7 +55,7 @@ def ablate(search: Search, suggested: Changes) -> None:
         return
     winner = race(search, list(without.values()), full, ablation=True)
     worths = [_worth({key: full.changes[key]}, full, reduced) for key, reduced in without.items() if reduced.gain]
-    useless = [key for key, reduced in without.items() if reduced.ok and ablation_gain(reduced, full) * LEAST_GAIN >= 1]
+    useless = [key for key, reduced in without.items() if reduced.ok and ablation_gain(reduced, full) * MIN_GAIN >= 1]
     if len(useless) > 1:
         with contextlib.suppress(OutOfTime):  # what has been measured so far stands
             winner, worths = _ablate_together(search, full, useless, winner, worths)
@@ -68,12 +68,12 @@ def ablate(search: Search, suggested: Changes) -> None:
         search.losers.discard(winner)
         adopt_fastest(search, [winner])
     if search.best is winner:
-        winner.added = apportioned(earlier_worths, worths, winner.changes)
+        winner.added = split_gain(earlier_worths, worths, winner.changes)
 
 
 def _ablate_together(
-    search: Search, full: TuneCandidate, useless: list[str], winner: TuneCandidate, worths: list[Added]
-) -> tuple[TuneCandidate, list[Added]]:
+    search: Search, full: TuneCandidate, useless: list[str], winner: TuneCandidate, worths: list[Contribution]
+) -> tuple[TuneCandidate, list[Contribution]]:
     """Two settings may each look useless only because the other does the same work. Then they share one gain."""
     if not search.fits(minimal := search.candidate(full.changes_without(*useless))):
         return winner, worths
@@ -85,9 +85,11 @@ def _ablate_together(
     return winner, [*others, _worth(kept, winner, minimal)]
 
 
-def _worth(settings: Changes, with_them: TuneCandidate, without_them: TuneCandidate) -> Added:
+def _worth(settings: Changes, with_them: TuneCandidate, without_them: TuneCandidate) -> Contribution:
     assert without_them.gain
-    return Added(settings=settings, gain=1 / without_them.gain, memory=with_them.memory_ratio(without_them) or None)
+    return Contribution(
+        settings=settings, gain=1 / without_them.gain, memory=with_them.memory_ratio(without_them) or None
+    )
 
 
 def try_moves(search: Search, moves: list[Changes]) -> None:
@@ -96,8 +98,8 @@ def try_moves(search: Search, moves: list[Changes]) -> None:
     for move in moves:
         moved = search.candidate(space.moved(best.changes, move, search.choices))
         for key, value in move.items():
-            if moved.result.status == "unsupported" and key not in search.choices and (key, value) in space.STAND_INS:
-                moved = search.candidate(best.changes | {key: space.STAND_INS[key, value]})
+            if moved.result.status == "unsupported" and key not in search.choices and (key, value) in space.FALLBACKS:
+                moved = search.candidate(best.changes | {key: space.FALLBACKS[key, value]})
         if moved.splits_batch_norm and not best.splits_batch_norm and not move.keys() & search.choices.keys():
             moved.outcome = "it would change BatchNorm's statistics"
         else:

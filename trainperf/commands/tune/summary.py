@@ -3,8 +3,8 @@
 import math
 
 from trainperf._utils import pauses
-from trainperf.analysis.contrast import shown_workload
-from trainperf.analysis.tuning import Tried, Tuning
+from trainperf.analysis.differences import shown_workload
+from trainperf.analysis.tuning import TrialSummary, Tuning
 from trainperf.commands.tune.confirmation import Confirmation
 from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.commands.tune.verify import Verifier
@@ -67,10 +67,10 @@ def _add_whole_run(tuning: Tuning, baseline_seconds: float, seconds: float) -> N
     tuning.run_speedup, tuning.hours_saved = baseline_seconds / seconds, (baseline_seconds - seconds) / 3600
 
 
-def _tried(candidate: TuneCandidate, best: TuneCandidate) -> Tried:
+def _tried(candidate: TuneCandidate, best: TuneCandidate) -> TrialSummary:
     result = candidate.result
     outcome = candidate.outcome if candidate.ok else result.reason or result.status
-    return Tried(
+    return TrialSummary(
         label=candidate.label,
         status=result.status,
         outcome="chosen" if candidate is best else outcome,

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainperf._utils import pauses
 from trainperf.analysis import space, stats
-from trainperf.analysis.forecast import EVIDENT
+from trainperf.analysis.forecast import CLEAR_GAIN
 from trainperf.analysis.tuning import Tuning
 from trainperf.commands.diagnose import check_is_training, quick_diagnosis
 from trainperf.commands.tune.confirmation import Confirmation, confirm, seconds_to_confirm
@@ -183,8 +183,8 @@ class _Tuner:
         facts = search.facts
         if run := baseline.survey:
             cost = search.cost(baseline)
-            facts.epoch_share = run.pace.epoch * run.counts.epochs / (cost.steps + cost.chores)
-            facts.validation_share = cost.chores / (cost.steps + cost.chores) - facts.epoch_share
+            facts.epoch_share = run.pace.epoch * run.counts.epochs / (cost.steps + cost.between_steps)
+            facts.validation_share = cost.between_steps / (cost.steps + cost.between_steps) - facts.epoch_share
             facts.epochs = run.counts.epochs if run.counts.is_known else None
         facts.affordable_seconds = 0.3 * self._seconds_left()
         if facts.bottleneck:
@@ -196,7 +196,7 @@ class _Tuner:
             return f"it is {row.status}: {row.notes[0]}"
         if not forecast:
             self._cut_short.append("measuring the winner again")
-            return None if self.search.best.speedup >= EVIDENT else "no time was left to measure it again"
+            return None if self.search.best.speedup >= CLEAR_GAIN else "no time was left to measure it again"
         if forecast.is_shown:
             return None
         speedup, low, high = forecast.recurring

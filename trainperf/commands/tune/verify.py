@@ -6,7 +6,7 @@ suspects. Those that it cannot clear need the quality check, which trains on pai
 
 import contextlib
 
-from trainperf.analysis.gate import ARITHMETIC, LEAST_SEEDS, LEAST_STEPS, Check
+from trainperf.analysis.quality import ARITHMETIC, MIN_SEEDS, MIN_STEPS, Check
 from trainperf.analysis.space import SEARCHED
 from trainperf.commands.tune.equivalence import EquivalenceGate
 from trainperf.commands.tune.memory import without_settings
@@ -39,7 +39,7 @@ class Verifier:
         search, seconds = self.search, self.search.session.seconds_left()
         self.choose(search.best)
         # Time is reserved for the quality check only if it could reach a verdict. Otherwise both would be cut off.
-        quality_seconds = 2 * LEAST_SEEDS * LEAST_STEPS * search.best.step_seconds
+        quality_seconds = 2 * MIN_SEEDS * MIN_STEPS * search.best.step_seconds
         reserves_time = "precision" in self._suspects(search.best) and quality_seconds < seconds
         with search.session.attempt(_EQUIVALENCE_SHARE * seconds if reserves_time else seconds):
             self.equivalence_gate.drop_settings_that_differ()

@@ -15,12 +15,12 @@ ARITHMETIC = tuple(
     for key, entry in sorted(SEARCHED.items(), key=lambda item: -item[1].arithmetic)
     if entry.arithmetic is not Arithmetic.UNCHANGED
 )
-LEAST_SEEDS = 3
-# Runs that are shorter than this, and than the user's, cannot show that the quality is kept.
-LEAST_STEPS = 30
-# A loss of this share of the quality, on every seed, needs no interval to be believed.
-_GROSS = 0.1
-# A score within this share of a perfect one has no room to tell two models apart.
+MIN_SEEDS = 3
+# A shorter run cannot show that the quality is kept, unless the user's own run is that short.
+MIN_STEPS = 30
+# Losing this share of the quality on every seed is rejected without waiting for an interval.
+_LARGE_LOSS = 0.1
+# Above this share of a perfect score, a metric cannot tell two models apart.
 _SATURATED = 0.99
 
 
@@ -59,7 +59,7 @@ def judge(
 ) -> str:
     """`tolerance` is a share of the baseline's quality, or of `scale` if that is more.
 
-    Ask again after every seed, and with `last` when no more will come.
+    Call it after every seed, with `last` set when no more will come.
     """
     sign, scale = -1 if goal == "min" else 1, max(scale, abs(statistics.fmean(baseline)))
     gains = [sign * (value - reference) for value, reference in zip(values, baseline, strict=True)]
@@ -68,14 +68,14 @@ def judge(
         return "inconclusive"
     # Early in a training, rounding alone can move a score as far as another seed does. More seeds tell the two apart.
     chance = 0 if last else max(baseline) - min(baseline)
-    if max(gains) < -max(max(_GROSS, tolerance) * scale, chance) or (high < 0 and mean < -tolerance * scale):
+    if max(gains) < -max(max(_LARGE_LOSS, tolerance) * scale, chance) or (high < 0 and mean < -tolerance * scale):
         return "worse"
-    return "kept" if len(gains) >= LEAST_SEEDS and low >= -tolerance * scale else "inconclusive"
+    return "kept" if len(gains) >= MIN_SEEDS and low >= -tolerance * scale else "inconclusive"
 
 
 @dataclass(kw_only=True)
-class Criterion:
-    """What a check is judged by."""
+class QualityCriterion:
+    """The metric, goal and tolerance by which a check is judged."""
 
     metric: str | None
     goal: str | None
@@ -90,7 +90,9 @@ class Criterion:
         by_metric = {judge(check.values, check.baseline, goal, self.tolerance, last=last) for goal in goals}
         by_loss = None
         if check.losses:
-            by_loss = judge(check.losses, check.baseline_losses, "min", self.tolerance, self._loss_gained(check), last)
+            by_loss = judge(
+                check.losses, check.baseline_losses, "min", self.tolerance, self._loss_decrease(check), last
+            )
         if check.values:
             check.difference, check.difference_low, check.difference_high = _difference(check.values, check.baseline)
         check.rejected = "worse" in {*by_metric, by_loss}
@@ -98,14 +100,14 @@ class Criterion:
         if check.rejected:
             check.verdict = "worse" if self.goal or by_loss == "worse" else "inconclusive"
             return True
-        metric_tells = by_metric == {"kept"} and self.goal is not None and not self._is_saturated(check)
+        kept_by_metric = by_metric == {"kept"} and self.goal is not None and not self._is_saturated(check)
         # A metric that counts whole samples is often too coarse for a narrow interval, where the loss is not.
-        loss_tells = by_loss == "kept" and self._shortfall(check) <= self.tolerance
-        if not metric_tells and not loss_tells:
+        kept_by_loss = by_loss == "kept" and self._shortfall(check) <= self.tolerance
+        if not kept_by_metric and not kept_by_loss:
             if check.values and self._is_saturated(check) and not check.losses:
                 check.reason += ", which leaves it no room to move"
             return by_metric == {"kept"} and not check.losses
-        if not self.whole_run and check.steps < LEAST_STEPS:
+        if not self.whole_run and check.steps < MIN_STEPS:
             check.reason += ", which is too short to tell"
         elif not self.whole_run and not self._has_learned(check):
             check.reason += ", but neither had learned anything yet"
@@ -114,16 +116,16 @@ class Criterion:
         return True
 
     def is_alarming(self, check: Check, times: float = 1) -> bool:
-        """Whether the runs so far lose that many times the gross share, by either measure."""
+        """Whether the metric or the loss is worse by over `times` times _LARGE_LOSS."""
         worst = self._shortfall(check)
         if check.losses:
             reference = statistics.fmean(check.baseline_losses)
-            scale = max(abs(reference), self._loss_gained(check)) or 1
+            scale = max(abs(reference), self._loss_decrease(check)) or 1
             worst = max(worst, (statistics.fmean(check.losses) - reference) / scale)
-        return worst > times * _GROSS
+        return worst > times * _LARGE_LOSS
 
     def finish(self, check: Check) -> None:
-        """No more seeds will come. One proves nothing, but a loss of twice the gross share is not worth the risk."""
+        """Give the final verdict. A single seed proves nothing, but is still rejected if it is far worse."""
         if check.seeds > 1 and check.verdict == "inconclusive":
             self.update(check, last=True)
         if check.seeds == 1 and self.is_alarming(check, times=2):
@@ -149,14 +151,14 @@ class Criterion:
         is_perfect = any(all(_SATURATED * top <= score <= top for score in scores) for top in (1, 100))
         return (self.goal == "max" and is_perfect) or (check.seeds > 1 and len(set(scores)) == 1)
 
-    def _loss_gained(self, check: Check) -> float:
-        """A loss near zero is no scale for a tolerance. How far it has fallen is."""
+    def _loss_decrease(self, check: Check) -> float:
+        """How far the loss has fallen. It scales the tolerance, which a loss near zero could not."""
         if self.first_loss is None or not check.baseline_losses:
             return 0
         return self.first_loss - statistics.fmean(check.baseline_losses)
 
     def _has_learned(self, check: Check) -> bool:
-        if check.losses and self._loss_gained(check) > self.tolerance * abs(statistics.fmean(check.baseline_losses)):
+        if check.losses and self._loss_decrease(check) > self.tolerance * abs(statistics.fmean(check.baseline_losses)):
             return True
         if not check.values or self.untrained is None:
             return False

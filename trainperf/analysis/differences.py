@@ -1,4 +1,4 @@
-"""What sets one run apart from another: its workload, what it asked for, and what really ran."""
+"""How one run differs from another: in its workload, the settings that it asked for, and those that were applied."""
 
 from trainperf._utils.values import show
 from trainperf.analysis.shapes import shape_difference
@@ -12,7 +12,7 @@ INPUT_KINDS = ("code", "data", "hidden")
 def workload(result: Result) -> dict[str, str]:
     """What is trained, as opposed to how."""
     shown = {key: show(value) for key, value in result.config.items() if key not in _NOT_WORKLOAD}
-    # An unset key is the same as one that an older run lacks. An argument of the user's may default to anything.
+    # A null key equals one that an older run lacks, unless it is the user's own argument, whose default is unknown.
     return {key: value for key, value in shown.items() if value != "null" or key.startswith("recipe.args.")}
 
 
@@ -25,8 +25,8 @@ def changed_inputs(baseline: Result, result: Result) -> list[str]:
     return [kind for kind in INPUT_KINDS if result.changed_inputs(baseline, kind)]
 
 
-def is_other_work(baseline: Result, result: Result) -> bool:
-    """Whether a ratio of their speeds would mislead. An edit alone can be a gain, but not be told from a setting's."""
+def is_other_workload(baseline: Result, result: Result) -> bool:
+    """Whether a speedup would mislead. A code edit alone keeps it; with a setting too, neither can be credited."""
     changed = changed_inputs(baseline, result)
     is_edit_alone = changed == ["code"] and result.asked == baseline.asked
     is_other = workload(result) != workload(baseline) or shape_difference(baseline, result)
@@ -46,7 +46,7 @@ def is_other_bench_workload(baseline: Result, result: Result) -> bool:
 
 
 def shown_applied(result: Result) -> dict[str, str]:
-    """A setting that is newer than the result was at its default."""
+    """The applied settings as text. One that did not exist when the result was stored has its default."""
     return {key: show(result.applied.get(key, default)) for key, default in DEFAULTS.items()}
 
 
@@ -70,7 +70,7 @@ def overrides_from(baseline: Result, result: Result) -> list[str]:
 
 
 def can_differ(baseline: Result, result: Result) -> bool:
-    """False where the two asked for different settings, and still ran alike."""
+    """False if the two asked for different settings but the same ones were applied."""
     asked_otherwise = result.asked != baseline.asked or result.no_effect.keys() != baseline.no_effect.keys()
     ran_alike = shown_applied(result) == shown_applied(baseline) and not differences(baseline, result)
     return not (asked_otherwise and ran_alike)
