@@ -43,16 +43,16 @@ def with_a_new_technique():
 
 def test_the_command_line_and_tune_follow_from_the_field(with_a_new_technique):
     shown = with_a_new_technique("""
-from trainperf.analysis import gate, space
+from trainperf.analysis import quality, space
 from trainperf.records.applied import Applied
 from trainperf.config.compose import Composer
 from trainperf.cli.main import main
 
 points = Composer(None, None).sweep(["mark=no,yes"], multirun=True)
 assert [point.trial.settings.given() for point in points] == [{"mark": False}, {"mark": True}]
-assert space.moves("mark", space.State(Applied.from_stored({}), space.Facts()), {}) == [{"mark": True}]
-order = space.order(space.Facts())
-assert order.index("precision") < order.index("mark") < order.index("cache") and "mark" in gate.ARITHMETIC
+assert space.moves("mark", space.SearchState(Applied.from_stored({}), space.WorkloadProfile()), {}) == [{"mark": True}]
+order = space.order(space.WorkloadProfile())
+assert order.index("precision") < order.index("mark") < order.index("cache") and "mark" in quality.ARITHMETIC
 main(["run", "--help"])
 """)
     assert "marks it [false]" in shown
