@@ -17,7 +17,7 @@ import torch
 
 from trainperf.measure.completion import ticker_for
 from trainperf.records.step_log import ask_to_drain, count_ticks
-from trainperf.supervisor.race import Runner, race
+from trainperf.supervisor.race import TimedProcess, race
 
 # Runs for ever, and calls its argument with the number of samples in each step.
 Contender = Callable[[Callable[[int], None]], object]
@@ -39,7 +39,7 @@ def _main(contender: Contender, folder: Path, device: str) -> None:
     contender(step)
 
 
-def _start(contender: Contender, stack: ExitStack, warmup: int, settle: int, device: str) -> Runner:
+def _start(contender: Contender, stack: ExitStack, warmup: int, settle: int, device: str) -> TimedProcess:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     process = multiprocessing.get_context("fork").Process(target=_main, args=(contender, folder, device))
     process.start()
@@ -50,7 +50,7 @@ def _start(contender: Contender, stack: ExitStack, warmup: int, settle: int, dev
         if not process.is_alive():
             raise SystemExit("A contender failed.")
         time.sleep(0.02)
-    runner = Runner(folder, lambda number: os.killpg(process.pid, number), process.is_alive, settle)
+    runner = TimedProcess(folder, lambda number: os.killpg(process.pid, number), process.is_alive, settle)
     runner.queues = device == "cuda"
     if runner.queues:
         ask_to_drain(folder)

@@ -18,6 +18,7 @@ from photos import photos
 from torch.nn import functional
 
 import trainperf
+from trainperf._utils.files import cache_dir
 from trainperf.data import ImageFolderDataModule
 
 FAST = trainperf.Settings(precision="auto", channels_last=True, fused_optimizer=True, allocator="pooled")
@@ -97,10 +98,11 @@ def build_timed(root, log):
 
 
 def stopwatch():
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=cache_dir("benchmarks")) as folder:  # where a trial can really write
         arguments = f"+recipe.args.root={photos()}", f"+recipe.args.log={folder}/log", "max_steps=60", "seed=0,1,2"
         target = f"recipe.target={__file__}:build_timed"
-        trials = command("run", "-m", "recipe=custom", target, *arguments, folder=folder)["trials"]
+        (project := Path(folder, "project")).mkdir()
+        trials = command("run", "-m", "recipe=custom", target, *arguments, folder=project)["trials"]
         times = {}
         for line in Path(folder, "log").read_text().splitlines():
             times.setdefault(line.split()[0], []).append(float(line.split()[1]))

@@ -14,11 +14,11 @@ from pathlib import Path
 import planted
 from training import command
 
-from trainperf.commands.bench import bench_sides
+from trainperf.commands.bench import bench_candidates
 from trainperf.commands.diagnose import diagnose_trial
 from trainperf.config.compose import Composer
 from trainperf.records.trial import Options, Recipe, Trial
-from trainperf.supervisor.rounds import Side
+from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.session import Session
 
 # Starting torch and MLflow takes a command about this long. Here they start once, so each try is charged for it.
@@ -47,8 +47,8 @@ def busy_process():
 
 
 def bench(opened, first, second, budget):
-    sides = [Side(one.with_options(budget=budget), name) for one, name in ((first, "a"), (second, "b"))]
-    return bench_sides(opened, sides, time.monotonic()).rows[1]
+    candidates = [Candidate(one.with_options(budget=budget), name) for one, name in ((first, "a"), (second, "b"))]
+    return bench_candidates(opened, candidates, time.monotonic()).rows[1]
 
 
 def describe(row):
@@ -92,13 +92,13 @@ def queues():
     sys.path.append(str(tests := Path(__file__).parents[1] / "tests"))
     with session() as opened:
         for depth in (1, 5, 40):
-            args = {"file": os.path.abspath(f"device-{depth}"), "depth": depth, "ideal": False}
+            args = {"file": str(opened.launcher.scratch / f"device-{depth}"), "depth": depth, "ideal": False}
             recipes = [
                 Recipe(name="custom", target=f"{tests}/simulated.py:queued", args=args | {"seconds": seconds})
                 for seconds in (0.02, 0.022)
             ]
-            sides = [Side(Trial(recipe=recipe, options=Options(budget=25)), "") for recipe in recipes]
-            first, second = bench_sides(opened, sides, time.monotonic()).rows
+            candidates = [Candidate(Trial(recipe=recipe, options=Options(budget=25)), "") for recipe in recipes]
+            first, second = bench_candidates(opened, candidates, time.monotonic()).rows
             rates = (
                 f"{first.samples_per_s / 8:.2f} steps/s, and {second.samples_per_s / first.samples_per_s:.4f} of that"
             )

@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -32,6 +33,7 @@ def own_folders():
     with tempfile.TemporaryDirectory(prefix="tp") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"trainperf-tests-{os.getuid()}"))
         patch.setenv("TRAINPERF_CACHE", os.path.join(folder, "cache"))
+        os.mkdir(os.environ["TRAINPERF_CACHE"])
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
         yield
@@ -65,11 +67,11 @@ def launcher(untracked):
 
 
 @pytest.fixture
-def work(launcher, tmp_path):
+def work(launcher):
     """Run a trial in real processes, without MLflow, and return its Result."""
 
     def run(trial):
-        job = launcher.start(trial, type(tmp_path)(tempfile.mkdtemp(dir=tmp_path)))
+        job = launcher.start(trial, Path(tempfile.mkdtemp(dir=launcher.scratch)))
         while not job.ended:
             launcher.wait(1)
         result = job.outcome()

@@ -292,6 +292,11 @@ def tiny_gpt(clip=1.0, foreach=None, adam=False):
     return WithSGD(GPT(16, 2, 2, 8)), DataLoader(rows(37), 8, shuffle=True), DataLoader(rows(13), 4)
 
 
+def hold_file():
+    """While it exists, `fault=hold` stops a trial in its fifth step. The sandbox shows this folder as it really is."""
+    return Path(os.environ["TRAINPERF_CACHE"], "hold")
+
+
 class Faulty(Supervised):
     def __init__(self, fault, rank, marker, pause):
         super().__init__(mlp(dropout=0.2)[0].model)
@@ -302,7 +307,7 @@ class Faulty(Supervised):
         if self.global_step == 4 and self.global_rank == self.faulty_rank:
             if self.marker:
                 Path(self.marker).touch()
-            while self.fault == "hang" or (self.fault == "hold" and Path("hold").exists()):
+            while self.fault == "hang" or (self.fault == "hold" and hold_file().exists()):
                 time.sleep(0.05)
             if self.fault == "raise":
                 raise KeyError("the user's own mistake")

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from helpers import STARTED, alive, custom, exhaustive, outbox, start, until
+from projects import hold_file
 
 from trainperf.cli.main import main
 from trainperf.measure.clock import DeviceMark
@@ -64,7 +65,7 @@ def trials():
 @pytest.mark.slow
 @pytest.mark.parametrize("controls", [True, False], ids=["own", "detached"])
 def test_the_terminal_closes_during_run(controls):
-    Path("hold").touch()
+    hold_file().touch()
     words = *custom("faulty", fault="null,hold"), "max_epochs=3", "check=false", "--json", "out.json"
     terminal = Terminal("run", "-m", *words, controls=controls)
     until(lambda: "[1/2]" in terminal.shown() and len(list(Path().glob("trainperf-runs/*/events.jsonl"))) == 2)
@@ -72,7 +73,7 @@ def test_the_terminal_closes_during_run(controls):
         terminal.hang_up()
     else:
         terminal.close()
-        Path("hold").unlink()
+        hold_file().unlink()
         assert terminal.process.wait(90) == 0
     assert [trial["status"] for trial in trials()] == ["ok", "interrupted" if controls else "ok"]
 

@@ -50,7 +50,7 @@ def imports_torchao(folder):
 def test_a_preloaded_library_that_starts_cuda_spoils_no_trial(tmp_path, monkeypatch):
     Path("torchao.py").write_text("import torch\ntorch.cuda._initialized = True\n")
     monkeypatch.syspath_prepend(tmp_path)
-    launcher, outcomes = Launcher(), []
+    launcher, outcomes = Launcher(root=Path()), []
     for name in "ab":
         Path(name).mkdir()
         job = launcher.start(trial(f"{__file__}:imports_torchao", args={"folder": str(tmp_path)}), Path(name))

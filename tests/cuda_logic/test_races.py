@@ -2,14 +2,18 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import pytest
 import simulated
-from helpers import trial
+from helpers import outbox, trial
 
 from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.rounds import run_round
+
+
+@pytest.fixture
+def gpu():
+    return outbox() / "gpu"
 
 
 def on_device(file, depth, seconds, settings=None, **options):
@@ -18,32 +22,32 @@ def on_device(file, depth, seconds, settings=None, **options):
 
 
 @pytest.mark.parametrize("depth", [1, 5, 40])
-def test_a_race_times_the_device_and_not_its_queue(depth, untracked, tmp_path):
-    candidates = [Candidate(on_device(tmp_path / "gpu", depth, seconds), "") for seconds in (0.02, 0.022)]
+def test_a_race_times_the_device_and_not_its_queue(depth, untracked, gpu):
+    candidates = [Candidate(on_device(gpu, depth, seconds), "") for seconds in (0.02, 0.022)]
     assert run_round(untracked, candidates, 0.6, together=True)
     (first,), (second,) = (candidate.rates for candidate in candidates)
     assert first == pytest.approx(8 * 50, rel=0.03) and first / second == pytest.approx(1.1, rel=0.03)
     # No candidate began while the other's work was still queued.
-    pairs = itertools.pairwise(simulated.launches(tmp_path / "gpu"))
+    pairs = itertools.pairwise(simulated.launches(gpu))
     handovers = [launched - done for (before, _, done), (after, launched, _) in pairs if before != after]
     assert len(handovers) >= 3 and min(handovers) > 0
 
 
-def test_a_candidate_alone_keeps_its_queue_short(untracked, tmp_path):
-    candidate = Candidate(on_device(tmp_path / "gpu", 1000, 0.1), "")
+def test_a_candidate_alone_keeps_its_queue_short(untracked, gpu):
+    candidate = Candidate(on_device(gpu, 1000, 0.1), "")
     assert run_round(untracked, [candidate], 0.5, together=False)
     assert candidate.rates == [pytest.approx(8 * 10, rel=0.03)]
-    assert max(done - launched for _, launched, done in simulated.launches(tmp_path / "gpu")) < 1.5
+    assert max(done - launched for _, launched, done in simulated.launches(gpu)) < 1.5
 
 
-def test_run_times_the_device_too(work, tmp_path):
-    result = work(on_device(tmp_path / "gpu", 40, 0.02, max_steps=30, check=False, save="none"))
+def test_run_times_the_device_too(work, gpu):
+    result = work(on_device(gpu, 40, 0.02, max_steps=30, check=False, save="none"))
     assert result.metrics["speed/samples_per_s"] == pytest.approx(8 * 50, rel=0.03)
 
 
-def test_workers_that_keep_up_with_slow_steps_do_not_lengthen_the_turns(launcher, tmp_path):
-    job = launcher.start(on_device(tmp_path / "gpu", 5, 1.0, {"workers": 12}, task="timed"), tmp_path)
-    events = Path("events.jsonl")
+def test_workers_that_keep_up_with_slow_steps_do_not_lengthen_the_turns(launcher, gpu):
+    job = launcher.start(on_device(gpu, 5, 1.0, {"workers": 12}, task="timed"), gpu.parent)
+    events = gpu.with_name("events.jsonl")
     while not job.ended and not (events.exists() and '"ready"' in events.read_text()):
         launcher.wait(0.05)
     launcher.kill(job)

@@ -9,7 +9,7 @@ import projects
 import pytest
 import torch
 import torchvision
-from helpers import QUIET, photo_folder, trial
+from helpers import QUIET, outbox, photo_folder, trial
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -72,11 +72,12 @@ def read_log(path):
 
 @pytest.mark.parametrize("cache", ["none", "ram"])
 @pytest.mark.parametrize("loader", LOADERS)
-def test_two_ranks(root, loader, cache, work, tmp_path):
-    args, sanity = {"root": root, "log": str(tmp_path / "log")}, {"trainer": {"num_sanity_val_steps": 1}}
+def test_two_ranks(root, loader, cache, work):
+    log = outbox() / "log"
+    args, sanity = {"root": root, "log": str(log)}, {"trainer": {"num_sanity_val_steps": 1}}
     result = work(trial("seen", {"devices": 2, "loader": loader, "cache": cache}, args, sanity, max_epochs=2))
     assert result.metrics["val/samples"] == 11
-    seen = read_log(tmp_path / "log")
+    seen = read_log(log)
     for epoch in (0, 1):
         assert sorted(seen["val", epoch, 0] + seen["val", epoch, 1]) == list(range(11))
         assert len(set(seen["train", epoch, 0] + seen["train", epoch, 1])) == 22 == 2 * len(seen["train", epoch, 0])

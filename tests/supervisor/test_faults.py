@@ -17,19 +17,19 @@ import psutil
 import pytest
 import torch
 from helpers import alive, command, custom, distance, free_port, photo_folder, start, stored_runs, trial, until
+from projects import hold_file
 
 from trainperf._utils import machine
 from trainperf.tracking.secrets import hide, secrets_in
 
-# The second trial stops in its second epoch for as long as the file `hold` exists.
-HELD = "run", "-m", *custom("faulty", fault="null,hold", marker="reached", workers=1), "max_epochs=3"
+# The second trial stops in its second epoch for as long as `hold_file` exists.
+HELD = "run", "-m", *custom("faulty", fault="null,hold", workers=1), "max_epochs=3"
 
 
 def hold(*more):
-    Path("hold").touch()
+    hold_file().touch()
     process = start(*HELD, *more)
     until(lambda: len(list(Path().glob("trainperf-runs/*/resume.ckpt"))) == 1 and finished() == 1)
-    Path("reached").unlink()
     time.sleep(1)
     return process, psutil.Process(process.pid).children(recursive=True)
 
@@ -63,7 +63,7 @@ def test_after_sigkill_the_next_command_closes_the_run_and_resume_carries_on():
     process.kill()
     process.communicate()
     until(lambda: not alive(family), 20)
-    Path("hold").unlink()
+    hold_file().unlink()
     status, text, content = command(*HELD, "resume=true")
     assert status == 0 and "skipped" in text and "continuing from its last checkpoint" in text
     assert states() == [("FINISHED", "ok"), ("KILLED", "interrupted"), ("FINISHED", "ok")]
@@ -101,7 +101,7 @@ def test_results_outlast_an_outage_and_arrive_once_without_credentials():
     uri, plain = f"tracking_uri=http://me:hunter22@127.0.0.1:{port}", f"http://127.0.0.1:{port}"
     with mlflow_server(port):
         process, _ = hold(uri, "+recipe.args.api_key=sk-12345678")
-    Path("hold").unlink()
+    hold_file().unlink()
     text = process.communicate(timeout=120)[0]
     assert process.returncode == 0 and "results wait on disk" in text and finished() == 2
     with mlflow_server(port):

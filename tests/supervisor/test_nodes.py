@@ -7,7 +7,7 @@ import projects
 import psutil
 import pytest
 import torch
-from helpers import alive, custom, distance, fit, free_port, start, stored_runs, trial, until
+from helpers import alive, custom, distance, fit, free_port, outbox, start, stored_runs, trial, until
 
 from trainperf.analysis.space import SEARCHED
 from trainperf.supervisor.launcher import Launcher
@@ -43,12 +43,13 @@ def test_two_nodes_make_one_run():
     [pytest.param("raise", "the user's own mistake", marks=pytest.mark.exhaustive), ("SIGKILL", "SIGKILL")],
 )
 def test_a_rank_that_dies_on_another_node_ends_them_all(fault, reason):
-    started = nodes(*custom("faulty", fault=fault, rank=1, marker="failing", pause=0.3, workers=1), "max_epochs=1000")
+    marker = outbox() / "failing"
+    started = nodes(*custom("faulty", fault=fault, rank=1, marker=marker, pause=0.3, workers=1), "max_epochs=1000")
     seen = set()
 
     def failing():
         seen.update(child for node in started for child in psutil.Process(node.pid).children(recursive=True))
-        return Path("failing").exists()
+        return marker.exists()
 
     until(failing)
     deadline = time.monotonic() + 30
@@ -102,7 +103,7 @@ def test_nodes_with_different_recipes_do_not_train_together(monkeypatch):
     for node, rate in enumerate([0.1, 0.2]):
         monkeypatch.setenv("NODE_RANK", str(node))
         Path(str(node)).mkdir()
-        launcher = Launcher()
+        launcher = Launcher(root=Path())
         jobs[launcher] = launcher.start(trial("mlp", {"num_nodes": 2}, {"lr": rate}), Path(str(node)))
     for launcher, job in jobs.items():
         while not job.ended:

@@ -27,7 +27,7 @@ class Writing(Supervised):
             os.remove(Path(self.folder, "precious"))
 
     def on_train_end(self):
-        os.mkdir(Path(self.folder, "ended"))
+        os.mkdir(Path(self.marks, "ended"))
 
     def note(self, text):
         with open(Path(self.folder, "log"), "a") as log:
@@ -36,13 +36,15 @@ class Writing(Supervised):
 
 class Alarm(L.Callback):
     def on_exception(self, trainer, module, exception):
-        os.mkdir(Path(module.folder, "alarm"))
+        os.mkdir(Path(module.marks, "alarm"))
 
 
-def writing(folder):
+def writing(marks):
     module = Writing(network())
-    module.folder = folder
-    return module, *loaders(6, count=80), L.Trainer(max_epochs=2, callbacks=[Alarm()], logger=False, accelerator="cpu")
+    logger = L.pytorch.loggers.CSVLogger("logs")
+    module.folder, module.marks = logger.save_dir, marks
+    Path(module.folder, "precious").touch()
+    return module, *loaders(6, count=80), L.Trainer(max_epochs=2, callbacks=[Alarm()], logger=logger, accelerator="cpu")
 
 
 class Unseeded(Supervised):

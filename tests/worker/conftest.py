@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from helpers import outbox
 
 import trainperf
 from trainperf.records.trial import Options, Recipe, Trial
@@ -17,9 +18,10 @@ SCRIPTS = Path(__file__).with_name("scripts")
 class Project:
     """The current folder, with the scripts in it, and a launcher for trials of them."""
 
-    def __init__(self, trials):
+    def __init__(self, trials, record):
+        self.record = record
         shutil.copytree(SCRIPTS, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
-        self.launcher, self.trials = Launcher(preload=False), trials
+        self.launcher, self.trials = Launcher(preload=False, root=trials), trials
 
     def start(self, line, settings=None, task="train", **options):
         words = line if isinstance(line, list) else [sys.executable, *line.split()]
@@ -44,20 +46,20 @@ class Project:
         """In this process, which has torch loaded already."""
         script, *arguments = line.split()
         runpy.run_path(script)["main"](arguments)
-        Path("record.jsonl").unlink()
+        self.record.unlink()
 
     def events(self, name):
-        lines = Path("record.jsonl").read_text().splitlines() if Path("record.jsonl").exists() else []
+        lines = self.record.read_text().splitlines() if self.record.exists() else []
         return [event for event in map(json.loads, lines) if event["event"] == name]
 
     def files(self):
-        """Every folder and file, less the one in which the scripts say what they did."""
-        paths = (path for path in Path().rglob("*") if path.name != "record.jsonl" and "__pycache__" not in path.parts)
+        paths = Path().rglob("*")
         return {str(path): path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 
 @pytest.fixture
-def project(empty_folder, tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("trials"))
+def project(empty_folder, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("RECORD", str(record := outbox() / "record.jsonl"))  # where the scripts say what they did
+    project = Project(tmp_path_factory.mktemp("trials"), record)
     yield project
     project.launcher.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import photo_folder, start, trial
+from helpers import outbox, photo_folder, start, trial
 from rich.console import Console
 
 from trainperf.analysis import space
@@ -48,13 +48,14 @@ def test_the_setting_at_fault_and_the_cause_are_named_and_shown(work):
     assert "Likely cause: BatchNorm" in out.file.getvalue()
 
 
-def test_it_leaves_the_projects_files_alone_and_runs_no_closing_hook(work, tmp_path):
-    (folder := tmp_path / "project").mkdir()
-    (folder / "precious").touch()
-    result = checked(work, ":writing", {"fused_optimizer": True}, {"folder": str(folder)}, task="train")
+def test_it_leaves_the_trials_files_alone_and_runs_no_closing_hook(work):
+    marks = outbox()
+    result = checked(work, ":writing", {"fused_optimizer": True}, {"marks": str(marks)}, task="train")
     assert result.equivalence.verdict == "same", result.equivalence
-    assert (folder / "log").read_text() == "epoch\nepoch\n" and torch.load(folder / "step.pt") == 20
-    assert sorted(path.name for path in folder.iterdir()) == ["ended", "log", "precious", "step.pt"]
+    logs = Path(result.folder, "logs")
+    assert (logs / "log").read_text() == "epoch\nepoch\n" and torch.load(logs / "step.pt") == 20
+    assert sorted(path.name for path in logs.iterdir() if path.is_file()) == ["log", "precious", "step.pt"]
+    assert [path.name for path in marks.iterdir()] == ["ended"]
 
 
 def test_a_step_that_does_not_repeat_itself_is_not_held_against_a_setting(work):

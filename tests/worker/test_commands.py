@@ -73,7 +73,8 @@ def test_a_sweep_trains_as_the_script_does_starts_it_once_for_each_seed_and_harm
 
     starts = project.events("start")
     assert [start["torch_was_loaded"] for start in starts] == [False, False]
-    trained = project.events("train")
+    # The first fit of each trial. Those of the equivalence check share the open file.
+    trained = list({event["pid"]: event for event in reversed(project.events("train"))}.values())[::-1]
     assert {(event["read"], event["max_epochs"], event["epoch"]) for event in trained} >= {("A project", 4, 2)}
     assert {event["read"] for event in trained} == {"A project"} and trained[0]["threads"] == 3
     parked = [psutil.Process(start["pid"]) for start in starts]
@@ -114,7 +115,8 @@ def test_each_rank_runs_a_script_that_asks_for_its_rank_before_fit(project):
 def test_a_script_that_cannot_be_forked_runs_afresh_in_a_shell(project, tmp_path_factory):
     line = "everything.py --seed 1 --epochs 2 --tuner"
     expected, before = real_weights(project, line, tmp_path_factory), project.files()
-    words = ["sh", "-c", f"{sys.executable} {line} --thread; touch afterwards"]
+    afterwards = helpers.outbox() / "afterwards"
+    words = ["sh", "-c", f"{sys.executable} {line} --thread; touch {afterwards}"]
     result = project.run(words)
     assert distance(weights(result), expected) == 0 and len(project.events("start")) == 1
     assert "runs a thread" in Path(result.folder, "log.txt").read_text()
@@ -124,7 +126,7 @@ def test_a_script_that_cannot_be_forked_runs_afresh_in_a_shell(project, tmp_path
     assert {event["rank"] for event in project.events("train")} == {0, 1}
     processes = [psutil.Process(start["pid"]) for start in project.events("start") if psutil.pid_exists(start["pid"])]
     until(lambda: not alive(processes), 10)
-    assert not project.events("after_fit") and project.files().keys() - before.keys() <= {"kept", "saved"}
+    assert not project.events("after_fit") and not afterwards.exists() and project.files() == before
 
 
 @pytest.mark.slow
@@ -180,13 +182,14 @@ def test_what_would_lose_the_hook_is_refused(line, advice, project):
 
 
 def test_nothing_outlives_a_supervisor_that_is_killed_before_fit():
-    script = "import subprocess, pathlib; child = subprocess.Popen(['sleep', '600']); pathlib.Path('up').touch(); child.wait()"
-    supervisor = helpers.start("run", "--", "sh", "-c", f'{sys.executable} -c "{script}"; touch afterwards')
-    until(Path("up").exists)
+    up, afterwards = helpers.outbox() / "up", helpers.outbox() / "afterwards"
+    script = f"import subprocess, pathlib; child = subprocess.Popen(['sleep', '600']); pathlib.Path('{up}').touch(); child.wait()"
+    supervisor = helpers.start("run", "--", "sh", "-c", f'{sys.executable} -c "{script}"; touch {afterwards}')
+    until(up.exists)
     processes = psutil.Process(supervisor.pid).children(recursive=True)
     supervisor.send_signal(signal.SIGKILL)
     until(lambda: not alive(processes), 20)
-    assert not Path("afterwards").exists()
+    assert not afterwards.exists()
 
 
 @pytest.mark.gpu

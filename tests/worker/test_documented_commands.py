@@ -57,7 +57,7 @@ def test_hydra_as_a_module_that_changes_its_folder(example):
     trials = with_json(sweep)[1]["trials"]
     assert [trial["metrics"]["train/samples"] for trial in trials] == [30 * 32] * 2
     assert len({trial["seed_digest"] for trial in trials}) == 2
-    assert Path("outputs").exists() and not list(Path("outputs").rglob("lightning_logs"))
+    assert not Path("outputs").exists()
 
 
 @pytest.mark.slow

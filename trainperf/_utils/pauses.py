@@ -3,6 +3,7 @@
 Only `supervisor/pauser.py` stops and starts it. Where no command runs, it is the system's monotonic clock.
 """
 
+import contextlib
 import functools
 import mmap
 import os
@@ -53,6 +54,13 @@ def share_with_children() -> None:
     os.write(descriptor, bytes(_BYTES))
     os.environ[_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
     _state.cache_clear()
+
+
+def keep_within_reach() -> None:
+    """Call it before entering a sandbox, from which the supervisor's open files cannot be reached."""
+    with contextlib.suppress(KeyError, OSError):
+        os.set_inheritable(descriptor := os.open(os.environ[_VARIABLE], os.O_RDWR), True)
+        os.environ[_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def _read() -> tuple[float, float]:

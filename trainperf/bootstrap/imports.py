@@ -1,6 +1,5 @@
 """Patch a library once the user's code has imported it, without importing it any earlier."""
 
-import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -27,25 +26,6 @@ def when_lightning_is_imported(patch: Patch) -> None:
     when_imported("lightning", lambda lightning: patch(lightning.pytorch))
     # The name may also be an alias of the first.
     when_imported("pytorch_lightning", lambda package: patch(package) if hasattr(package, "Trainer") else None)
-
-
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Decorate a function to replace a module's function or a class's method for good. It gets the original first."""
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        if isinstance(owner, ModuleType):  # pickle finds a function by these
-            replacement.__module__, replacement.__qualname__ = owner.__name__, name
-        if hasattr(original, "__self__"):  # `random.seed.__self__` is a common way to reach the global generator
-            vars(replacement)["__self__"] = original.__self__
-        setattr(owner, name, replacement)
-
-    return install
 
 
 def import_or_exit(name: str) -> Any:

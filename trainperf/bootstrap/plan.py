@@ -19,11 +19,15 @@ _LAUNCHERS = ("torchrun", "srun", "sbatch", "mpirun", "mpiexec", "deepspeed")
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 
 
-def environment_with(module: str, **plan: Any) -> dict[str, str]:
-    """This process's environment, with the hook."""
+def hooked_environment() -> dict[str, str]:
+    """This process's environment, under which every Python loads the hook."""
     others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != _SITE]
-    path = os.pathsep.join([_SITE, *others]) if any(others) else _SITE
-    return {**os.environ, "PYTHONPATH": path, VARIABLE: json.dumps({"module": module, **plan})}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([_SITE, *others]) if any(others) else _SITE}
+
+
+def environment_with(module: str, **plan: Any) -> dict[str, str]:
+    """As `hooked_environment`, with a plan for the hook."""
+    return hooked_environment() | {VARIABLE: json.dumps({"module": module, **plan})}
 
 
 def follow_plan() -> None:

@@ -1,14 +1,17 @@
 """A command that was started for trials, on its way to `Trainer.fit`."""
 
+import errno
 import os
 import select
 import signal
 import subprocess
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from trainperf._utils import pauses
 from trainperf.bootstrap import plan
-from trainperf.bootstrap.channel import Channel, listen
+from trainperf.bootstrap.channel import Channel, connect, listen
 
 # In the private folder. The hook creates the first as soon as Python starts.
 HOOKED_FILE, OUTPUT_FILE = "hooked", "output.txt"
@@ -25,22 +28,36 @@ class StartFailed(Exception):
 
 
 class Startup:
-    """`folder` is private to this start. A rank stays in its trial's process group; a server leads its own."""
+    """`folder` is private to this start.
 
-    def __init__(self, command: list[str], seed: int, folder: Path, is_rank: bool = False) -> None:
-        self.command, self.folder = command, folder
+    A server is started through `launch` under `environment`, and leads its own process group. A rank, which has
+    neither, stays in its trial's sandbox and process group.
+    """
+
+    def __init__(
+        self,
+        command: list[str],
+        seed: int,
+        folder: Path,
+        launch: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        if not plan.is_found(command):
+            code = errno.EACCES if "/" in command[0] and os.path.exists(command[0]) else errno.ENOENT
+            raise StartFailed(plan.why_not_started(command, OSError(code, os.strerror(code))))
+        self.command, self.folder, is_rank = command, folder, not launch
         self._deadline = pauses.clock() + HOOK_SECONDS
         self._listener = listen(folder)
         launched_by = {name: os.environ.get(name) for name in ("LOCAL_RANK", "TORCHELASTIC_RUN_ID")}
-        environment = plan.environment_with(
+        hooked = plan.environment_with(
             plan.TRIAL, folder=str(folder), seed=seed, is_rank=is_rank, launched_by=launched_by
         )
         # `torch.cuda.is_available()` then leaves CUDA uninitialised, so that the process can still fork.
-        environment |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONUNBUFFERED": "1"}
+        environment = {**hooked, **(environment or {}), "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONUNBUFFERED": "1"}
         try:
             with (folder / OUTPUT_FILE).open("ab") as output:
                 self.process = subprocess.Popen(
-                    command,
+                    [*launch, *command],
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
@@ -93,3 +110,16 @@ class Startup:
         with (self.folder / OUTPUT_FILE).open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _SHOWN_BYTES))
             return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:])
+
+
+def refuse(folder: Path, reason: str, traceback: str = "") -> None:
+    """From inside the command: say why it can serve no trial, and wait to be killed. Raises EOFError if nobody will."""
+    channel = connect(folder)
+    channel.send(refusal=reason, traceback=traceback)
+    channel.receive_one()
+
+
+def end_command() -> NoReturn:
+    """From inside. No `finally` or exit handler of the script's may run, nor the rest of a shell script around it."""
+    os.killpg(0, signal.SIGKILL)
+    os._exit(1)

@@ -51,7 +51,7 @@ class Sink:
         return os.path.join(_folder(), self.__name or "trial")
 
 
-class _Folder(str):
+class _LoggerDir(str):
     """A logger of the project's own may keep its folder as a `str` or as a `Path`, so this takes `/` too."""
 
     def __truediv__(self, other: Any) -> Any:
@@ -70,7 +70,7 @@ def _folder(*parts: str) -> str:
 
 def _stand_in(name: str) -> Any:
     if _FOLDER_NAMES.fullmatch(name):
-        return _Folder(_folder())
+        return _LoggerDir(_folder())
     return "trial" if _TEXT_NAMES.fullmatch(name) else Sink(name)
 
 

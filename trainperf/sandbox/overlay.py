@@ -1,140 +1,235 @@
-"""A view of the file system in which changes to checkpoints go to a folder of the trial's, and read back from there."""
+"""The kernel diverts every write: the process gets a root in which each real folder lies under an overlayfs mount.
 
-import functools
+The real files are mounted read-only, so whatever no overlay covers cannot be written at all.
+"""
+
+import contextlib
+import fcntl
 import os
-import re
-import shutil
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import stat
+import struct
+import tempfile
+from collections.abc import Iterator
 
-_CHECKPOINT_FILE = re.compile(r".*\.(ckpt|pt|pth|safetensors|onnx)([.~_-].*)?|pytorch_model.*\.bin")
-_CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt)s?([_-]\d+)?")
-# What these functions save is data, which later trials and the real run should find.
-_DATA_FUNCTIONS = {"prepare_data", "setup", "train_dataloader", "val_dataloader", "__getitem__", "__getitems__"}
-_CACHE_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "HF_HOME", "TRAINPERF_CACHE")
+from trainperf.sandbox.linux import call, mounts
+from trainperf.sandbox.state import FILES, KERNEL_FOLDERS, SHARED_MEMORY, Sandbox, is_within
+
+# Inside the sandbox, the real files are below this folder.
+REAL = "/.trainperf-real"
+# No training writes here, unless its project is here. An overlay would only slow its imports.
+_SYSTEM = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/run", "/sbin", "/snap", "/usr", "/var/lib")
+
+_NAMESPACE = "/proc/thread-self/ns/mnt"
+_CLONE_FS, _CLONE_NEWNS, _CLONE_NEWUSER = 0x200, 0x20000, 0x10000000
+_MS_BIND, _MS_REC, _MS_UNBINDABLE, _MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
+_AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY, _MNT_DETACH = -100, 0x8000, 1, 2
+_CAP_DAC_OVERRIDE, _CAP_SYS_CHROOT, _CAP_SYS_ADMIN, _CAPABILITY_VERSION = 1, 18, 21, 0x20080522
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
 
 
-@dataclass
-class Overlay:
-    """Its methods take full paths, and use the file system as it really is."""
+def enter(sandbox: Sandbox) -> None:
+    """From outside, or from a sandbox with fewer layers. It holds for this thread, and all that it starts."""
+    cwd = os.getcwd()
+    _unshare()
+    call("mount", None, "/", None, _MS_REC | _MS_PRIVATE, None)
+    root = _Root(sandbox, cwd)
+    root.build()
+    os.chdir(root.path)
+    call("pivot_root", ".", ".")
+    unmount(".")
+    os.chdir(cwd)
 
-    # The changed form of /a/b, called its shadow, is ROOT/a/b.
-    root: str
-    # Folders that a trial may write as it likes.
-    free: list[str] = field(default_factory=list)
-    # The folders of the project's checkpoint callbacks.
-    guarded: Callable[[], list[str]] = list
-    # Whether a file also counts as a checkpoint for its name, or for the function that saves it.
-    strict: bool = False
-    removed: set[str] = field(default_factory=set)
 
-    def shadow(self, path: str) -> str:
-        return self.root + path
-
-    def is_untouched(self) -> bool:
-        return not self.removed and not os.access(self.root, os.F_OK)
-
-    def is_free(self, path: str) -> bool:
-        return any(is_within(path, folder) for folder in self.free)
-
-    def is_removed(self, path: str) -> bool:
-        return any(is_within(path, removed) for removed in self.removed)
-
-    def guards(self, path: str) -> bool:
-        """Whether a change to this path must go to its shadow."""
-        if self.is_free(path):
-            return False
-        parent = os.path.dirname(path)
-        if self.to_read(path) != path or self.to_read(parent) != parent:
-            return True
-        here, name = os.getcwd(), os.path.basename(path)
-        for folder in (folder for folder in self.guarded() if is_within(path, folder)):
-            # A folder that holds the whole project, or the temporary files, holds much else than checkpoints.
-            holds_more = is_within(here, folder) or is_within(os.environ.get("TMPDIR") or "/tmp", folder)
-            if ".ckpt" in name or not (holds_more or _is_saving_data()):
-                return True
-        below = os.path.relpath(path, os.path.commonpath([path, here])).split(os.sep)
-        named_so = _CHECKPOINT_FILE.fullmatch(name) or any(map(_CHECKPOINT_FOLDER.fullmatch, below))
-        return bool(named_so) and self.is_strict_about(path)
-
-    def is_strict_about(self, path: str) -> bool:
-        """Not about data, nor about downloads, which are often `.pt` files too."""
-        if not self.strict or self.is_free(path):
-            return False
-        caches = [os.path.realpath(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
-        for cache in (*caches, os.path.realpath(os.path.expanduser("~/.cache"))):
-            if is_within(path, cache) and not is_within(os.getcwd(), cache):
-                return False
-        return not _is_saving_data()
-
-    def guards_any_in(self, path: str) -> bool:
-        files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-        return self.guards(path) or any(map(self.guards, files))
-
-    def to_read(self, path: str) -> str:
-        shadow = self.shadow(path)
-        if self.is_removed(path):
-            return shadow
-        if not os.path.lexists(shadow) or (os.path.isdir(shadow) and os.path.isdir(path)):
-            return path
-        return shadow
-
-    def to_write(self, path: str, keep_content: bool = False) -> str:
-        shadow = self.shadow(path)
-        os.makedirs(os.path.dirname(shadow), exist_ok=True)
-        current = os.path.realpath(self.to_read(path))
-        if os.path.islink(shadow):  # it may lead to one of the project's files
-            os.unlink(shadow)
-        if keep_content and os.path.isfile(current) and not os.path.exists(shadow):
-            shutil.copyfile(current, shadow)
-        return shadow
-
-    def remove(self, path: str) -> None:
-        shadow = self.shadow(path)
-        if os.path.isdir(shadow) and not os.path.islink(shadow):
-            shutil.rmtree(shadow)
-        elif os.path.lexists(shadow):
-            os.unlink(shadow)
-        if os.path.lexists(path):
-            self.removed.add(path)
-
-    def copy(self, source: str, target: str) -> None:
-        if os.path.isdir(self.to_read(source)):
-            os.makedirs(self.to_write(target), exist_ok=True)
-            for entry in self.entries(source):
-                self.copy(os.path.join(source, entry.name), os.path.join(target, entry.name))
+@contextlib.contextmanager
+def visiting(sandbox: Sandbox) -> Iterator[None]:
+    """As `enter`, for a while. Processes that visit the same top layer join the mounts that the first one made."""
+    cwd, outer, address = os.getcwd(), os.open(_NAMESPACE, os.O_RDONLY), f"{sandbox.layers[0]}/namespace"
+    with open(f"{sandbox.layers[0]}/lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.path.exists(address):
+            _join(os.open(address, os.O_RDONLY), cwd)
         else:
-            shutil.copyfile(self.to_read(source), self.to_write(target))
-
-    def entries(self, folder: str) -> list[os.DirEntry[str]]:
-        """What is in a folder, shadows included."""
-        by_name: dict[str, os.DirEntry[str]] = {}
-        for place in (folder, self.shadow(folder)):
-            if os.path.isdir(place):
-                with os.scandir(place) as entries:
-                    by_name |= {
-                        entry.name: entry
-                        for entry in entries
-                        if self.to_read(os.path.join(folder, entry.name)) == entry.path
-                    }
-        return list(by_name.values())
+            enter(sandbox)
+            os.symlink(f"/proc/{os.getpid()}/fd/{os.open(_NAMESPACE, os.O_RDONLY)}", address)
+    try:
+        yield
+    finally:
+        _join(outer, cwd)
 
 
-def _is_saving_data() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in _DATA_FUNCTIONS)
-    # A callback has a `setup` too, and a `state_key`.
-    return any(not hasattr(type(frame.f_locals.get("self")), "state_key") for frame in frames)
+def check_usable(sandbox: Sandbox) -> None:
+    """Raises OSError where an overlay can be mounted, but would break a training. Call it before `enter`."""
+    for point, kind in mounts():
+        if kind == "autofs" and not is_within(point, (*KERNEL_FOLDERS, "/boot", "/efi")):
+            raise OSError(f"{point} is mounted on demand")
+    os.setxattr(sandbox.folder, "user.trainperf", b"")  # overlayfs records deleted folders that way
+    _unshare()
+    cwd = os.getcwd()
+    if _is_unprivileged() and (os.stat(cwd).st_uid, os.stat(cwd).st_gid) != (os.geteuid(), os.getegid()):
+        raise OSError("the current folder belongs to another user or group")
+    if _is_unprivileged() and any(is_within(point, cwd) for point, _ in mounts() if point != cwd):
+        raise OSError("another file system is mounted below the current folder")
 
 
-def full_path(path: str | os.PathLike[str]) -> str:
-    """Without links among the folders, so that a file has one name."""
-    folder, name = os.path.split(os.path.abspath(path))
-    return os.path.join(real_folder(folder), name)
+def expose(path: str, writable: bool, root: str = "") -> None:
+    """Mount the real file or folder over whatever the sandbox has in its place."""
+    call("mount", root + REAL + path, root + path, None, _MS_BIND | _MS_REC, None)
+    if writable:
+        call("mount_setattr", _AT_FDCWD, root + path, 0, struct.pack("4Q", 0, _MOUNT_ATTR_RDONLY, 0, 0), 32)
 
 
-real_folder = functools.lru_cache(maxsize=4096)(os.path.realpath)
+def unmount(path: str) -> None:
+    call("umount2", path, _MNT_DETACH)
 
 
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+class _Root:
+    """The new root, while it is being put together in the top layer's folder."""
+
+    def __init__(self, sandbox: Sandbox, cwd: str) -> None:
+        self.sandbox, self.cwd, self.layer = sandbox, cwd, sandbox.layers[0]
+        self.path = self._new_folder()
+        self.outer = REAL if os.path.isdir(REAL) else ""
+        self.points = {point.removeprefix(self.outer) or "/" for point, _ in mounts() if is_within(point, self.outer)}
+        self.is_unprivileged = _is_unprivileged()
+
+    def build(self) -> None:
+        if self.is_unprivileged:
+            # overlayfs could not copy up the folders on the way there, which may belong to root.
+            for folder in (self.cwd, os.path.expanduser("~"), tempfile.gettempdir()):
+                self._upper(os.path.realpath(folder))
+        children = self._overlay_outline("/")
+        call("mount", None, self.path, None, _MS_UNBINDABLE, None)  # or it would turn up inside itself
+        os.makedirs(self.path + REAL, exist_ok=True)
+        call("mount", self.outer or "/", self.path + REAL, None, _MS_BIND | _MS_REC, None)
+        read_only = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
+        call("mount_setattr", _AT_FDCWD, self.path + REAL, _AT_RECURSIVE, read_only, 32)
+        for folder in KERNEL_FOLDERS:
+            call("mount", folder, self.path + folder, None, _MS_BIND | _MS_REC, None)
+        # People keep datasets in /dev/shm. Shared memory itself makes no folders there.
+        children += [entry.path for entry in os.scandir(SHARED_MEMORY) if entry.is_dir(follow_symlinks=False)]
+        for child in children:
+            self._cover(child)
+        for socket in _sockets():  # through an overlay, nobody could connect to a local database
+            with contextlib.suppress(OSError):
+                expose(socket, writable=False, root=self.path)
+        for folder in sorted(self.sandbox.writable):
+            os.makedirs(self.path + folder, exist_ok=True)
+            expose(folder, writable=True, root=self.path)
+        call("mount", None, self.path, None, _MS_PRIVATE, None)
+
+    def _cover(self, path: str) -> None:
+        """Put a real file or folder in its place: under an overlay where that works, and else read-only."""
+        real, inner = self.path + REAL + path, {point for point in self.points - {path} if is_within(point, path)}
+        has_project = is_within(self.cwd, path)
+        try:
+            if not os.path.isdir(real) or (is_within(path, _SYSTEM) and not has_project):
+                expose(path, writable=False, root=self.path)
+                return
+            if inner and self.is_unprivileged:  # the kernel then refuses to show what those mounts hide
+                children = self._overlay_outline(path)
+            else:
+                with self._apart_from_layers(path, real) as lower:
+                    self._overlay(path, lower)
+                children = [point for point in inner if not is_within(point, inner - {point})]
+        except OSError:
+            if has_project:
+                raise
+            with contextlib.suppress(OSError):  # it is gone, or not ours to read
+                expose(path, writable=False, root=self.path)
+            return
+        for child in children:
+            self._cover(child)
+
+    def _overlay_outline(self, path: str) -> list[str]:
+        """Overlay an empty imitation of a folder. Returns its entries, which are yet to be covered."""
+        outline, children = self._new_folder(), []
+        for entry in os.scandir(self.outer + path):
+            if entry.is_symlink():
+                os.symlink(os.readlink(entry.path), os.path.join(outline, entry.name))
+                continue
+            (os.mkdir if entry.is_dir() else os.mknod)(os.path.join(outline, entry.name))
+            children.append(os.path.join(path, entry.name))
+        self._overlay(path, outline)
+        return [child for child in children if child not in (*KERNEL_FOLDERS, REAL)]
+
+    def _overlay(self, path: str, real: str) -> None:
+        earlier = [folder for layer in self.sandbox.layers[1:] if os.path.isdir(folder := f"{layer}/{FILES}{path}")]
+        self._mount(
+            self.path + path, lowerdir=[*earlier, real], upperdir=[self._upper(path)], workdir=[self._new_folder()]
+        )
+
+    @contextlib.contextmanager
+    def _apart_from_layers(self, path: str, real: str) -> Iterator[str]:
+        """overlayfs refuses a lower folder that holds another, as /tmp holds the layers. A view of it will do."""
+        if not is_within(self.layer, path):
+            yield real
+            return
+        view, empty = self._new_folder(), self._new_folder()
+        call("mount", "tmpfs", empty, "tmpfs", 0, None)  # without an upper folder it takes two lower ones
+        self._mount(view, lowerdir=[real, empty])
+        yield view
+        unmount(view)
+        unmount(empty)
+
+    def _mount(self, target: str, **folders: list[str]) -> None:
+        # With `index` or `redirect_dir`, a new folder would hide the files that the shared layer gains there later.
+        # `volatile` skips syncing what will be thrown away.
+        options = ["userxattr", "index=off", *(["volatile"] if "upperdir" in folders else [])]
+        with contextlib.ExitStack() as opened:
+
+            def name(folder: str) -> str:  # a path may hold the separators of mount options
+                opened.callback(os.close, descriptor := os.open(folder, os.O_PATH))
+                return f"/proc/self/fd/{descriptor}"
+
+            options += [f"{option}={':'.join(map(name, paths))}" for option, paths in folders.items()]
+            call("mount", "overlay", target, "overlay", 0, ",".join(options))
+
+    def _upper(self, path: str) -> str:
+        os.makedirs(upper := f"{self.layer}/{FILES}{path}", exist_ok=True)
+        with contextlib.suppress(OSError):  # the overlay shows this folder's mode in place of the real one's
+            os.chmod(upper, stat.S_IMODE(os.stat(self.outer + path).st_mode) | stat.S_IRWXU)
+        return upper
+
+    def _new_folder(self) -> str:
+        return tempfile.mkdtemp(dir=self.layer)
+
+
+def _join(namespace: int, cwd: str) -> None:
+    call("unshare", _CLONE_FS)  # the other threads stay where they are
+    call("setns", namespace, _CLONE_NEWNS)
+    os.close(namespace)
+    os.chdir(cwd)
+
+
+def _sockets() -> Iterator[str]:
+    with open("/proc/net/unix", "rb") as table:
+        paths = {os.fsdecode(line.rstrip(b"\n").split(None, 7)[-1]) for line in table}
+    return (os.path.realpath(path) for path in paths if path.startswith("/"))
+
+
+def _unshare() -> None:
+    try:
+        call("unshare", _CLONE_NEWNS)
+    except PermissionError:
+        _become_administrator()
+
+
+def _become_administrator() -> None:
+    """Of a new user namespace, in which the user keeps their own id."""
+    user, group = os.geteuid(), os.getegid()
+    call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+    # The command must keep these through `exec`, since each trial that is forked from it mounts a layer of its own.
+    capabilities = (_CAP_SYS_ADMIN, _CAP_SYS_CHROOT, _CAP_DAC_OVERRIDE)
+    kept = sum(1 << capability for capability in capabilities)
+    call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), struct.pack("6I", kept, kept, kept, 0, 0, 0))
+    for capability in capabilities:
+        call("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability, 0, 0)
+
+
+def _is_unprivileged() -> bool:
+    """Whether this is a user namespace, and not the machine's own."""
+    with open("/proc/self/uid_map") as file:
+        return file.read().split() != ["0", "0", str(2**32 - 1)]

@@ -5,19 +5,16 @@ compile of that kernel would fail with "file too short", the user's real run inc
 """
 
 import contextlib
-import getpass
-import os
-import tempfile
-from pathlib import Path
 
 from filelock import FileLock
+
+from trainperf.sandbox.create import compile_cache
 
 
 def remove_unfinished_kernels(since: float) -> None:
     """`since` is a time of day. Each kernel has torch's own lock, which a linker that is still alive holds."""
-    with contextlib.suppress(OSError, KeyError):  # there is no cache, or the user has no name
-        default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-        cache = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default))
+    with contextlib.suppress(OSError):  # there is no cache
+        cache = compile_cache()
         recent = [folder for folder in cache.glob("??") if folder.stat().st_mtime >= since - 1]
         for library in (library for folder in recent for library in folder.glob("*.so")):
             lock = cache / "locks" / f"{library.name.partition('.')[0]}.lock"

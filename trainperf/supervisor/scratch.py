@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainperf._utils.files import writing
 
-_PREFIX = "trainperf-scratch-"
+_PREFIX = "trainperf-"
 # Locked for as long as the folder's owner lives.
 _LOCK_FILE = "lock"
 # An overlay leaves folders behind that even their owner cannot list.

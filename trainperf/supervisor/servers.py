@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,16 +11,19 @@ import tempfile
 from pathlib import Path
 
 from trainperf.bootstrap.channel import Channel
-from trainperf.bootstrap.startup import StartFailed, Startup
+from trainperf.bootstrap.startup import Startup
+from trainperf.sandbox.create import LAUNCH, environment_for
+from trainperf.sandbox.state import Sandbox
 
 # Its input ends when the supervisor dies. A server that notices first gets a second to end its trials itself.
-_WATCHDOG = 'read _; sleep 1; kill -s KILL -- "-$1"; rm -rf -- "$2"'
+_WATCHDOG = 'read _; sleep 1; kill -s KILL -- "-$1"'
 
 
 class FunctionServer:
     """For recipes and build functions, and for the ranks of a command that cannot be forked."""
 
-    def __init__(self) -> None:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
         paths = [os.path.abspath(path) for path in (*sys.path, ".")]
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         near_end, far_end = socket.socketpair()
@@ -29,7 +31,8 @@ class FunctionServer:
         with far_end:
             self.process = subprocess.Popen(
                 # -P: a file in the user's folder must not hide a library.
-                [sys.executable, "-P", "-u", "-m", "trainperf.worker.server", json.dumps(paths)],
+                [*LAUNCH, sys.executable, "-P", "-u", "-m", "trainperf.worker.server", json.dumps(paths)],
+                env=environment_for(sandbox),
                 stdin=far_end.fileno(),
                 stdout=self._errors,
                 stderr=self._errors,
@@ -58,17 +61,13 @@ class FunctionServer:
 class CommandServer:
     """One start of a command. It has a channel once it has reached `fit`, and takes trials once it has parked."""
 
-    def __init__(self, command: list[str], seed: int) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="trainperf-")).resolve()
-        try:
-            self.startup = Startup(command, seed, folder)
-        except StartFailed:
-            shutil.rmtree(folder)
-            raise
+    def __init__(self, sandbox: Sandbox, command: list[str], seed: int) -> None:
+        self.sandbox = sandbox
+        self.startup = Startup(command, seed, Path(sandbox.layers[0]), LAUNCH, environment_for(sandbox))
         self.process = self.startup.process
         # The script may hang before `fit`, or start programs of its own. None of them may outlive the supervisor.
         self._watchdog = subprocess.Popen(
-            ["sh", "-c", _WATCHDOG, "trainperf-watchdog", str(self.process.pid), str(folder)],
+            ["sh", "-c", _WATCHDOG, "trainperf-watchdog", str(self.process.pid)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -94,4 +93,3 @@ class CommandServer:
         if self.channel:
             self.channel.close()
         self.startup.close()
-        shutil.rmtree(self.startup.folder, ignore_errors=True)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from trainperf.bootstrap.imports import around
+from trainperf._utils.patch import wrap
 from trainperf.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ _ASKED = "trainperf_asked"
 def rescue_construction(package: Any) -> None:
     """Such a Trainer gets as many CPU ranks as it asked for GPUs, which keeps the project's global batch."""
 
-    @around(package.Trainer, "__init__")
+    @wrap(None, package.Trainer, "__init__")
     def construct(original: Any, trainer: Any, *args: Any, **arguments: Any) -> None:
         try:
             original(trainer, *args, **arguments)

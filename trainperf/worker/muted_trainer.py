@@ -1,23 +1,41 @@
 """Fit a project's own Trainer out for a trial."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.sandbox.checkpoints import guard_folders_of
+from trainperf.sandbox.layers import preparing_data
 from trainperf.sandbox.loggers import Muted
+
+_DATA_HOOKS = (".prepare_data", ".setup", "_dataloader")
 
 
 def quieten(trainer: Any, log_metrics: Callable[..., None], keeps_bar: bool = False) -> None:
     """What the module logs then goes to `log_metrics`, and nowhere else."""
     _keep_checkpoint_folders(trainer)
-    guard_folders_of(trainer)
+    _keep_prepared_data(trainer)
     loggers = [logger for logger in trainer.loggers if isinstance(logger, Muted)]
     trainer.loggers = loggers or [internals.part_of(trainer, "loggers.logger").DummyLogger()]
     trainer.loggers[0].log_metrics = log_metrics
     if trainer.progress_bar_callback and not keeps_bar:  # it would add a line to the trial's log for each step
         trainer.progress_bar_callback.disable()
+
+
+def _keep_prepared_data(trainer: Any) -> None:
+    """Lightning calls every hook within its profiler, which shows when the data hooks of a module or DataModule run."""
+    until_training = contextlib.ExitStack()
+
+    @wrap(until_training, trainer.profiler, "profile")
+    @contextlib.contextmanager
+    def profile(original: Any, action: str) -> Iterator[None]:
+        if action == "run_training_epoch":
+            until_training.close()
+        is_data_hook = action.endswith(_DATA_HOOKS) and action.startswith("[Lightning")
+        with original(action), preparing_data() if is_data_hook else contextlib.nullcontext():
+            yield
 
 
 def _keep_checkpoint_folders(trainer: Any) -> None:

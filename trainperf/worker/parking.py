@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-import signal
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
-from trainperf.bootstrap import folders
 from trainperf.bootstrap.channel import Channel, connect
+from trainperf.bootstrap.startup import end_command, refuse
 from trainperf.errors import ConfigError
+from trainperf.sandbox.layers import note_prepared
 from trainperf.worker import rank_readers, server
 from trainperf.worker.elastic import run_trial
 from trainperf.worker.forking import flush_output, why_not_forkable
@@ -20,15 +20,13 @@ from trainperf.worker.request import Request
 from trainperf.worker.targets.parked import Parked
 
 
-def park(
-    folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None, seconds: float
-) -> NoReturn:
+def park(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, seconds: float) -> NoReturn:
     """`arguments` are those of `fit`, which the script called after `seconds`.
 
     `is_rank` says that the command was started as one rank of one trial.
     """
     try:
-        _take_trials(folder, trainer, arguments, is_rank, refusal, seconds)
+        _take_trials(folder, trainer, arguments, is_rank, seconds)
     except EOFError:
         if is_rank:  # its group is the whole trial, whose other ranks may not have finished
             with contextlib.suppress(psutil.Error):
@@ -37,27 +35,19 @@ def park(
         traceback.print_exc()
     finally:
         flush_output()
-        # No `finally` or exit handler of the script's may run, nor the rest of a shell script around it.
-        os.killpg(0, signal.SIGKILL)
-        os._exit(1)
+        end_command()
 
 
-def _take_trials(
-    folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, refusal: str | None, seconds: float
-) -> None:
-    frames = ""
-    if not refusal:
-        try:
-            parked = Parked(folder, trainer, arguments, sets_up_data=not is_rank, seconds=seconds)
-        except (Exception, SystemExit) as error:
-            traceback.print_exc()
-            refusal, frames = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", users_frames(error)
-    flush_output()
-    if refusal:
-        channel = connect(folder)
-        channel.send(refusal=refusal, traceback=frames)
-        channel.receive_one()
+def _take_trials(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank: bool, seconds: float) -> None:
+    try:
+        parked = Parked(trainer, arguments, sets_up_data=not is_rank, seconds=seconds)
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        flush_output()
+        refuse(folder, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", users_frames(error))
         return
+    flush_output()
+    note_prepared()
     obstacle = why_not_forkable(parked.module)
     if parked.placement.ranks > 1 and rank_readers.readers:
         obstacle = f"{min(rank_readers.readers)} asks for its rank before fit"
@@ -67,7 +57,7 @@ def _take_trials(
     channel = connect(folder)
     channel.send(group=os.getpgrp(), forks=parked.is_forked, memory=psutil.Process().memory_info().rss)
     if parked.is_forked:
-        server.serve(channel, str(folder), parked)
+        server.serve(channel, parked)
     elif is_rank:
         _become_rank(channel, parked)
     else:
@@ -77,7 +67,7 @@ def _take_trials(
 
 def _become_rank(channel: Channel, parked: Parked) -> None:
     request = Request.from_json(channel.receive_one())
-    _enter(request, parked)
+    server.become_trial(request)
     succeeded = run_rank(request, os.getpid(), parked, launched=True)
     flush_output()
     channel.send(succeeded=succeeded)
@@ -94,13 +84,7 @@ def _become_trial(channel: Channel, parked: Parked) -> None:
         channel.send(folder=folder, layout=layout)
     else:
         channel.send(folder=folder, pid=os.getpgrp())
-        _enter(request, parked)
+        server.become_trial(request)
         run_trial(request, os.getpid(), parked)
         flush_output()
         channel.send(folder=folder, exit=0)
-
-
-def _enter(request: Request, parked: Parked) -> None:
-    folders.hand_over(parked.folder, request.folder)
-    server.keep_temporary_files_in(str(parked.folder))
-    server.become_trial(request.folder)

@@ -1,6 +1,5 @@
 """The life of one rank: set the process up, run its task, and say why if that fails."""
 
-import contextlib
 import functools
 import json
 import logging
@@ -20,8 +19,7 @@ from trainperf._utils.files import write_json
 from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
 from trainperf.measure.memory import is_out_of_memory
 from trainperf.records.trial import Result
-from trainperf.sandbox.checkpoints import strictly
-from trainperf.sandbox.protect import divert_to, protect
+from trainperf.sandbox.process import save_logs
 from trainperf.worker.context import Worker
 from trainperf.worker.forking import flush_output, reopen_files
 from trainperf.worker.request import IMPORTS_FILE, Request
@@ -58,14 +56,9 @@ def run_rank(request: Request, server: int, parked: Parked | None, launched: boo
     warnings.filterwarnings("ignore", module="(pytorch_)?lightning")
     _share_cores(int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1, is_command=parked is not None)
     if parked:
-        divert_to(folder)
         reopen_files()
-    else:
-        protect(folder)
     try:
-        # A build function is written for trials, so what its module saves by itself is meant to be saved.
-        with strictly() if parked else contextlib.nullcontext():
-            _TASKS[request.trial.task](worker)
+        _TASKS[request.trial.task](worker)
         return True
     except BaseException as error:
         failed = time.time()
@@ -73,8 +66,11 @@ def run_rank(request: Request, server: int, parked: Parked | None, launched: boo
         write_json(failure_file(folder, worker.rank), failure(worker, error).to_json() | {"time": failed})
         return False
     finally:
-        if worker.local_rank == 0 and not parked:
-            (folder / IMPORTS_FILE).write_text(json.dumps([name for name in sys.modules if is_worth_preloading(name)]))
+        if worker.local_rank == 0:
+            save_logs(folder)
+        if worker.local_rank == 0 and request.layer and not parked:
+            imports = [name for name in sys.modules if is_worth_preloading(name)]
+            Path(request.layer, IMPORTS_FILE).write_text(json.dumps(imports))
         flush_output()
 
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from trainperf.bootstrap.imports import around
+from trainperf._utils.patch import wrap
 
 _VARIABLES = ("RANK", "LOCAL_RANK")
 _LIBRARY_PATHS = ("site-packages", "dist-packages")
@@ -12,7 +12,7 @@ readers: set[str] = set()
 
 
 def watch_environment(environment: Any) -> None:
-    @around(type(environment), "__getitem__")
+    @wrap(None, type(environment), "__getitem__")
     def read(original: Any, mapping: Any, name: Any) -> Any:
         if isinstance(name, str) and name in _VARIABLES:
             _note_reader()
@@ -34,7 +34,7 @@ def watch_trainers(package: Any) -> None:
 
 def _note_reader() -> None:
     frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, around.__module__, "os", "collections.abc"):
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, wrap.__module__, "os", "collections.abc"):
         frame = frame.f_back
     file, module = frame.f_code.co_filename, frame.f_globals.get("__name__") or ""
     if not module.startswith("trainperf.") and not any(part in file for part in _LIBRARY_PATHS):

@@ -7,9 +7,9 @@ import os
 import sys
 from typing import Any
 
-from trainperf.bootstrap.imports import around, import_or_exit, when_lightning_is_imported
+from trainperf._utils.patch import wrap
+from trainperf.bootstrap.imports import import_or_exit, when_lightning_is_imported
 from trainperf.worker import cpu_fallback
-from trainperf.worker.seeds import keeping_random_state
 
 _RUNS = ("fit", "validate", "test", "predict")
 # The id of the outermost Python process. That one speaks for those that it starts, as torchrun does.
@@ -28,7 +28,7 @@ def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int,
         if getattr(trainer, _MARK, False) or _is_side_run(trainer):
             return
         setattr(trainer, _MARK, True)
-        with keeping_random_state():  # importing a library can draw numbers
+        with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
             _attach(trainer, settings, options)
         _has_attached = True
         if os.getpid() != outermost and os.path.exists(f"/proc/{outermost}"):
@@ -39,7 +39,7 @@ def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int,
         if "accelerator" in settings or "devices" in settings:
             cpu_fallback.rescue_construction(package)
         for name in _RUNS:
-            around(package.Trainer, name)(functools.partial(_run, attach_once))
+            wrap(None, package.Trainer, name)(functools.partial(_run, attach_once))
 
     when_lightning_is_imported(patch)
     if os.getpid() == outermost:

@@ -22,7 +22,7 @@ def run_afresh(request: Request) -> bool:
     rank, oom_kills = int(os.environ["RANK"]), machine.oom_kills()
     private = Path(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir())).resolve()
     try:
-        startup = Startup(request.trial.recipe.command or [], request.trial.options.seed, private, is_rank=True)
+        startup = Startup(request.trial.recipe.command or [], request.trial.options.seed, private)
         return _stand_in(startup, request)
     except StartFailed as failure:
         result = Result(status="crashed", reason=f"Rank {rank}: {failure}", traceback=failure.output or None)

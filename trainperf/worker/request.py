@@ -6,7 +6,7 @@ from typing import Any
 
 from trainperf.records.trial import Trial
 
-# In a trial's folder: the slow imports that it made, for the server to make before the next trial.
+# In a trial's layer: the slow imports that it made, for the server to make before the next trial.
 IMPORTS_FILE = "imports.json"
 
 
@@ -18,11 +18,14 @@ class Request:
     number: int
     # The devices on each node and the nodes, for a command whose ranks must each run it afresh.
     layout: tuple[int, int] | None = None
+    # The sandbox layer that a forked trial writes to.
+    layer: str | None = None
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Request":
         layout = content.get("layout")
-        return cls(Trial.from_json(content["trial"]), Path(content["folder"]), content["number"], layout and (*layout,))
+        trial, folder = Trial.from_json(content["trial"]), Path(content["folder"])
+        return cls(trial, folder, content["number"], layout and (*layout,), content.get("layer"))
 
     def to_json(self) -> dict[str, Any]:
         return {"trial": self.trial.to_json(), "folder": str(self.folder), "number": self.number}

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainperf.bootstrap.imports import around, when_imported
+from trainperf._utils.patch import wrap
+from trainperf.bootstrap.imports import when_imported
 
 _SEEDS = 2**32
 # Far from the seeds that people choose, so that a rank's stream is not that of another trial.
@@ -20,7 +21,7 @@ def shift_seeds(shift: int) -> None:
     """Seed each library with `shift`, and add `shift` to every seed that the script gives it later."""
 
     def patch(library: str, owner: Any, name: str, keyword: str) -> None:
-        @around(owner, name)
+        @wrap(None, owner, name)
         def seed(original: Any, *args: Any, **kwargs: Any) -> Any:
             given = args[0] if args else kwargs.pop(keyword, None)
             if given is not None:
@@ -41,14 +42,14 @@ def shift_seeds(shift: int) -> None:
             patch("cuda", torch.cuda, name, "seed")
 
         # Lightning gives its samplers the number that `seed_everything` got, or else 0.
-        @around(torch.utils.data.DistributedSampler, "__init__")
+        @wrap(None, torch.utils.data.DistributedSampler, "__init__")
         def construct(original: Any, sampler: Any, *args: Any, **kwargs: Any) -> None:
             original(sampler, *args, **kwargs)
             if shift and isinstance(sampler.seed, int):
                 sampler.seed += shift
 
     def take_over_images(images: Any) -> None:
-        @around(images.ImageDataModule, "__init__")
+        @wrap(None, images.ImageDataModule, "__init__")
         def construct(original: Any, data: Any, *args: Any, **kwargs: Any) -> None:
             original(data, *args, **kwargs)
             data.seed += shift

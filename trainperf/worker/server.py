@@ -17,15 +17,15 @@ import select
 import signal
 import socket
 import sys
-import tempfile
 import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainperf._utils.files import read_json
-from trainperf.bootstrap import folders
 from trainperf.bootstrap.channel import Channel
 from trainperf.records.trial import LOG_FILE, STACKS_FILE
+from trainperf.sandbox.process import enter_trial
+from trainperf.sandbox.state import Sandbox
 from trainperf.worker.request import IMPORTS_FILE, Request
 
 if TYPE_CHECKING:
@@ -40,33 +40,27 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def serve(channel: Channel, scratch: str, parked: "Parked | None" = None, preloads: bool = True) -> bool:
+def serve(channel: Channel, parked: "Parked | None" = None, preloads: bool = True) -> bool:
     """Returns False when the supervisor has gone, and True when preloading has spoilt this process for forking."""
     from trainperf.worker.forking import has_started_cuda
 
     _prctl(_SET_CHILD_SUBREAPER, 1)  # a dead rank's loader workers become ours to collect
-    keep_temporary_files_in(scratch)
-    running: dict[int, Path] = {}
+    running: dict[int, Request] = {}
     try:
         while True:
             messages = channel.receive() if select.select([channel], [], [], 0.02 if running else None)[0] else []
             for request in map(Request.from_json, messages):
-                if parked:
-                    folders.hand_over(parked.folder, request.folder)
                 pid = _fork(request, channel, parked)
-                running[pid] = request.folder
+                running[pid] = request
                 channel.send(folder=str(request.folder), pid=pid)
             for pid, code in _ended_children():
-                if not (folder := running.pop(pid, None)):
+                if not (ended := running.pop(pid, None)):
                     continue
                 _end_group(pid)
-                imports = read_json(folder / IMPORTS_FILE) or []
-                (folder / IMPORTS_FILE).unlink(missing_ok=True)
+                imports = read_json(Path(ended.layer or "", IMPORTS_FILE)) or []
                 if imports and preloads and not running:
                     _preload(imports)
-                elif running and parked:  # the folder of the trial that has ended may be removed
-                    folders.point_logs_at(parked.folder, [*running.values()][-1])
-                channel.send(folder=str(folder), exit=code)
+                channel.send(folder=str(ended.folder), exit=code)
                 if imports and not running and has_started_cuda():  # as transformers does where torchao is installed
                     return True
     except EOFError:
@@ -75,11 +69,6 @@ def serve(channel: Channel, scratch: str, parked: "Parked | None" = None, preloa
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for pid in running:
             _end_group(pid)
-
-
-def keep_temporary_files_in(scratch: str) -> None:
-    """A trial is killed, so multiprocessing never gets to remove its own folder."""
-    multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
 
 
 def _ended_children() -> list[tuple[int, int]]:
@@ -120,7 +109,7 @@ def _fork(request: Request, channel: Channel, parked: "Parked | None") -> int:
         _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         os.register_at_fork(after_in_child=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL))
         channel.close()
-        become_trial(request.folder)
+        become_trial(request)
         run_trial(request, server, parked)
         code = 0
     except BaseException:
@@ -130,13 +119,17 @@ def _fork(request: Request, channel: Channel, parked: "Parked | None") -> int:
         os._exit(code)
 
 
-def become_trial(folder: Path) -> None:
-    """From now on, this process writes its output and its stack traces to the trial's folder."""
+def become_trial(request: Request) -> None:
+    """From now on, this process writes to the trial's layer, and its output and stack traces to the trial's folder."""
+    enter_trial(request.folder, request.layer)
+    # A trial is killed, so multiprocessing never gets to remove a folder of its own.
+    multiprocessing.current_process()._config["tempdir"] = Sandbox.current().folder  # type: ignore[attr-defined]
     with contextlib.suppress(ValueError):  # a script may call `fit` from another thread
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     log, stacks = (
-        os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) for name in (LOG_FILE, STACKS_FILE)
+        os.open(request.folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        for name in (LOG_FILE, STACKS_FILE)
     )
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -152,10 +145,10 @@ def main() -> None:
     channel = Channel(socket.socket(fileno=0))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     is_spoilt = False
-    with tempfile.TemporaryDirectory(prefix="trainperf-") as scratch, contextlib.suppress(SystemExit):
+    with contextlib.suppress(SystemExit):
         importlib.import_module("trainperf.worker.elastic")
         multiprocessing.set_start_method("fork", force=True)
-        is_spoilt = serve(channel, scratch, preloads=_NO_PRELOADING not in arguments)
+        is_spoilt = serve(channel, preloads=_NO_PRELOADING not in arguments)
     if is_spoilt:  # the new program keeps this one's process id and channel
         os.execv(sys.executable, [*sys.orig_argv, _NO_PRELOADING])
     os._exit(0)

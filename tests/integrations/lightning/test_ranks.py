@@ -5,7 +5,7 @@ from pathlib import Path
 import projects
 import pytest
 import torch
-from helpers import distance, exhaustive, fit, trial, weights
+from helpers import distance, exhaustive, fit, outbox, trial, weights
 
 import trainperf
 
@@ -129,7 +129,7 @@ def test_fsdp_syncs_once_in_a_window(tmp_path, work):
         "    module, *data = projects.mlp()\n"
         "    return module, *data\n"
     )
-    settings, log = on("cpu", "fsdp", micro_batch_size=1), tmp_path / "log"
+    settings, log = on("cpu", "fsdp", micro_batch_size=1), outbox() / "log"
     result = work(trial(f"{tmp_path}/counting.py:build", settings, {"log": str(log)}, max_steps=2, check=True))
     assert result.status == "ok"
     # Two steps of four micro-batches, and the equivalence check's one.

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
 
 
 def record(event, **facts):
-    with open("record.jsonl", "a") as file:
+    with open(os.environ.get("RECORD", "record.jsonl"), "a") as file:
         file.write(json.dumps({"event": event, **facts}) + "\n")
 
 
@@ -91,7 +91,14 @@ class Habits(pl.Callback):
     def on_train_start(self, trainer, module):
         facts = {"read": self.source.read(9).decode(), "threads": torch.get_num_threads(), "rank": trainer.global_rank}
         product = float((torch.ones(300, 300) @ torch.ones(300, 300)).exp().isinf().sum())
-        record("train", **facts, max_epochs=trainer.max_epochs, epoch=trainer.current_epoch, product=product)
+        record(
+            "train",
+            **facts,
+            pid=os.getpid(),
+            max_epochs=trainer.max_epochs,
+            epoch=trainer.current_epoch,
+            product=product,
+        )
 
     def on_train_epoch_end(self, trainer, module):
         score = float(trainer.callback_metrics["val_SMAPE"])

@@ -12,7 +12,7 @@ import torch
 
 
 def record(event, **facts):
-    with open("record.jsonl", "a") as file:
+    with open(os.environ.get("RECORD", "record.jsonl"), "a") as file:
         file.write(json.dumps({"event": event, **facts}) + "\n")
 
 

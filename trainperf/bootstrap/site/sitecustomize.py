@@ -13,7 +13,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 class _RefuseLightning:
-    """Training without the hook would ignore the settings, or write the project's files in a trial."""
+    """Training without the hook would ignore the settings, or run a trial to its end."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -32,6 +32,8 @@ def _install_hook() -> None:
     assert spec and spec.loader
     sys.modules["trainperf"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["trainperf"])
+    if "TRAINPERF_SANDBOX" in os.environ:
+        importlib.import_module("trainperf.sandbox.process").install()
     importlib.import_module("trainperf.bootstrap.plan").follow_plan()
 
 

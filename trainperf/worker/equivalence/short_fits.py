@@ -18,11 +18,11 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.placement import Placement, place
 from trainperf.integrations.lightning.rehearsal import Done, quiet
+from trainperf.sandbox.process import discarding_writes
 from trainperf.settings import Settings
 from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.plan import RANK_KEYS, CheckPlan
 from trainperf.worker.equivalence.rank_group import RankGroup
-from trainperf.worker.equivalence.scratch import writing_to_scratch
 from trainperf.worker.muted_trainer import quieten
 
 # These save, show, time or stop a training, or run a fit of their own.
@@ -61,6 +61,7 @@ class ShortFits:
     worker: Worker
     group: RankGroup
     plan: CheckPlan
+    count: int = 0  # of the fits so far, the same on every rank
 
     def uses_all_ranks(self, keys: Collection[str]) -> bool:
         """Whether a fit with these settings runs on all ranks."""
@@ -68,6 +69,7 @@ class ShortFits:
 
     def run(self, keys: Collection[str], observer: FitObserver, settings: Settings | None = None) -> None:
         """With no keys, nothing is attached. Each rank must call this. It raises FitFailed on all or on none."""
+        self.count += 1
         chosen = settings or self.plan.settings_with(keys)
         try:
             self.group.run(lambda: self._fit(keys, chosen, observer), self.uses_all_ranks(keys))
@@ -91,7 +93,7 @@ class ShortFits:
             observer.prepare(undo, trainer, module)
             undo.callback(internals.release_module, trainer)
             undo.callback(module.zero_grad)
-            with writing_to_scratch(), suppress(Done):
+            with discarding_writes(f"check-{self.count}"), suppress(Done):
                 internals.package_of(trainer).Trainer.fit(trainer, module, **workload.data)
 
     def _place(self, trainer: Any, keys: Collection[str], settings: Settings) -> None:

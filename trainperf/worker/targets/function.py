@@ -12,10 +12,11 @@ from typing import Any
 
 import lightning
 
+from trainperf._utils.rng import preserve_rng
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.records.trial import Recipe
-from trainperf.worker.seeds import keeping_random_state
+from trainperf.sandbox.layers import preparing_data
 from trainperf.worker.targets.arguments import trainer_arguments
 from trainperf.worker.targets.workload import STAND_IN_LENGTH, Workload
 
@@ -23,7 +24,8 @@ _SHAPES = "(module, datamodule) or (module, train_loader, val_loader)"
 
 
 def build_workload(recipe: Recipe, seed: int, folder: Path) -> Workload:
-    returned = _call(recipe, seed)
+    with preparing_data():
+        returned = _call(recipe, seed)
     parts = list(returned) if isinstance(returned, tuple | list) else [returned]
     trainers = [part for part in parts if _is_a(part, "Trainer")]
     module, *data = [part for part in parts if not _is_a(part, "Trainer")] or [None]
@@ -44,7 +46,7 @@ def build_workload(recipe: Recipe, seed: int, folder: Path) -> Workload:
 def _make_trainer(recipe: Recipe, module: Any, datamodule: Any, folder: Path) -> Any:
     """On one device and for one epoch, unless `recipe.trainer` says otherwise."""
     package = internals.package_of(module)
-    with keeping_random_state():  # adding a callback must not change the order of the data
+    with preserve_rng():  # adding a callback must not change the order of the data
         given = trainer_arguments(recipe.trainer, package.__name__)
         given |= _unpickled(recipe.pickled_trainer) if recipe.pickled_trainer else {}
     callbacks = given.get("callbacks") or []

@@ -1,19 +1,18 @@
 """What a script passed to `fit`, as the workload of each trial."""
 
 import gc
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainperf._utils import pauses
+from trainperf._utils.rng import RNGState
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.placement import Placement
 from trainperf.measure.memory import tensor_bytes
 from trainperf.settings import Settings
 from trainperf.worker import cpu_fallback
-from trainperf.worker.seeds import random_state, set_random_state
 from trainperf.worker.targets.copies import attributes_of, copy_of
 from trainperf.worker.targets.workload import Workload
 
@@ -25,14 +24,12 @@ _COLLECTIONS_IN_AN_EXIT = 5
 
 
 class Parked:
-    """`folder` is private to this start of the command, and `arguments` are those of `fit`, called after `seconds`."""
+    """`arguments` are those of `fit`, called after `seconds`."""
 
-    def __init__(
-        self, folder: Path, trainer: Any, arguments: dict[str, Any], sets_up_data: bool, seconds: float = 0
-    ) -> None:
+    def __init__(self, trainer: Any, arguments: dict[str, Any], sets_up_data: bool, seconds: float = 0) -> None:
         began = pauses.clock()
         package = internals.package_of(trainer)
-        self.folder, self.trainer, self.is_forked = folder, trainer, False
+        self.trainer, self.is_forked = trainer, False
         self._model = arguments["model"]
         self.module = getattr(self._model, "_orig_mod", self._model)  # inside what `torch.compile` returned
         if not isinstance(self.module, package.LightningModule):
@@ -47,7 +44,7 @@ class Parked:
         self._weight_bytes = tensor_bytes([*self.module.parameters(), *self.module.buffers()], _HOST)
         self._spare: Workload | Exception | None = None
         self._is_prepared = self._is_set_up = False
-        self._random = self._random_after_setup = random_state()
+        self._random = self._random_after_setup = RNGState()
         if sets_up_data and isinstance(trainer.strategy, package.strategies.SingleDeviceStrategy):
             self._set_up_data()
         at_fit = pauses.clock()
@@ -112,14 +109,14 @@ class Parked:
         """Once for all trials, in Lightning's order. Tokenizing and indexing often happen here."""
         datamodule = self._data.get("datamodule")
         internals.prepare_data_early(self.trainer, self.module, datamodule)
-        self._is_prepared, self._random = True, random_state()
+        self._is_prepared, self._random = True, RNGState()
         if datamodule is not None:
             self._data_before_setup = attributes_of(datamodule)
             datamodule.setup(stage=self.trainer.state.fn)
-            self._is_set_up, self._random_after_setup = True, random_state()
+            self._is_set_up, self._random_after_setup = True, RNGState()
 
     def _from_the_start(self, workload: Workload) -> Workload:
-        set_random_state(self._random)  # also because Python's generator seeds itself anew in a forked process
+        self._random.restore()  # also because Python's generator seeds itself anew in a forked process
         if self._is_set_up:
             self._skip_setup(workload.data["datamodule"])
         return workload
@@ -133,7 +130,7 @@ class Parked:
             if before:
                 datamodule.setup = before
             if stage == "fit":
-                set_random_state(self._random_after_setup)
+                self._random_after_setup.restore()
             else:
                 real_setup(stage=stage)
 

@@ -10,7 +10,6 @@ from trainperf.records import metrics
 from trainperf.records.equivalence import NOT_CHECKED, Equivalence
 from trainperf.records.trial import Result
 from trainperf.worker.context import Worker
-from trainperf.worker.equivalence.scratch import writing_to_scratch
 from trainperf.worker.equivalence.short_fits import FitObserver, disable_saving_and_end_hooks
 from trainperf.worker.equivalence.verdict import check_equivalence
 from trainperf.worker.recorder import rounded
@@ -32,7 +31,7 @@ def check(worker: Worker) -> None:
             raise Done
 
     monitor.on_step.append(stop)
-    with ExitStack() as undo, writing_to_scratch(), suppress(Done):
+    with ExitStack() as undo, suppress(Done):
         disable_saving_and_end_hooks(undo, trainer)
         trainer.callbacks.insert(0, FitObserver())
         worker.fit(workload)

@@ -1,0 +1,156 @@
+"""Take a dataset's folder out from under the overlay, through which reading a small file takes 40 to 80% longer.
+
+A folder from which Python keeps opening files, and which the trial has not changed, is covered by a read-only mount of
+the real one. Anything that may write there takes those mounts away first.
+"""
+
+import builtins
+import contextlib
+import errno
+import itertools
+import os
+import shutil
+import subprocess
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from trainperf._utils.patch import wrap
+from trainperf.sandbox import overlay
+from trainperf.sandbox.builtin import replace_builtin
+from trainperf.sandbox.state import KERNEL_FOLDERS, Sandbox, is_within
+
+# One `open` in this many is looked at. A prime, so that the images and the masks of a dataset both turn up.
+_SAMPLING_PERIOD = 61
+# A dataset's folder has at least this many entries, and they are all files or all folders.
+_MIN_ENTRIES = 16
+_CHANGING = ("open", "mkdir", "rmdir", "unlink", "remove", "symlink", "link", "chmod", "utime", "truncate")
+
+
+class DirectReads:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.use(sandbox)
+
+    def use(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        # A link to each folder that is read directly. All processes of a trial share their mounts.
+        self._registry = os.path.join(sandbox.layers[0], "direct")
+        os.makedirs(self._registry, exist_ok=True)
+        self._datasets: dict[str, str | None] = {}
+        self._sightings: Counter[str] = Counter()
+
+    def to_read(self, path: str) -> str:
+        return path
+
+    def to_write(self, path: str, keep_content: bool = True) -> str:
+        self.stop()
+        return path
+
+    def notice(self, file: Any) -> None:
+        with contextlib.suppress(OSError, TypeError):  # `open` will say what is wrong with it
+            folder = os.path.dirname(os.fsdecode(file)) or "."
+            if os.statvfs(folder).f_flag & os.ST_RDONLY:
+                return
+            if folder not in self._datasets:
+                self._datasets[folder] = self._dataset_around(os.path.realpath(folder))
+            if dataset := self._datasets[folder]:
+                self._sightings[dataset] += 1
+                if self._sightings[dataset] % 2 == 0 and self._is_unchanged(dataset):
+                    overlay.expose(dataset, writable=False)
+                    os.symlink(dataset, os.path.join(self._registry, os.urandom(8).hex()))
+
+    def stop(self) -> None:
+        """Put every folder back under the overlay."""
+        links = [entry.path for entry in os.scandir(self._registry)]
+        for link in links:
+            with contextlib.suppress(OSError):  # another process was faster
+                folder = os.readlink(link)
+                os.unlink(link)
+                overlay.unmount(folder)
+
+    def _dataset_around(self, folder: str) -> str | None:
+        """A folder of class folders, or else the folder of the samples itself."""
+        for candidate in (os.path.dirname(folder), folder):
+            if self._is_unchanged(candidate):
+                with os.scandir(candidate) as entries:
+                    kinds = [entry.is_dir() for entry in itertools.islice(entries, 4 * _MIN_ENTRIES)]
+                if len(kinds) >= _MIN_ENTRIES and len(set(kinds)) == 1:
+                    return candidate
+        return None
+
+    def _is_unchanged(self, folder: str) -> bool:
+        """A write anywhere below a folder gives it a copy in a layer, which has a time of its own."""
+        in_use = (os.getcwd(), *self._sandbox.writable)
+        if any(is_within(path, folder) for path in in_use) or is_within(folder, (*in_use[1:], *KERNEL_FOLDERS)):
+            return False
+        real = overlay.REAL + folder
+        return os.path.isdir(real) and os.stat(real).st_ctime_ns == os.stat(folder).st_ctime_ns
+
+
+def watch_file_functions(reads: DirectReads) -> None:
+    is_sampled = itertools.cycle([False] * (_SAMPLING_PERIOD - 1) + [True]).__next__
+    real_open = builtins.open
+    open_again = _retrying(reads, real_open)
+
+    def open_file(*args: Any, **kwargs: Any) -> Any:
+        if is_sampled() and args:
+            reads.notice(args[0])
+        try:
+            return real_open(*args, **kwargs)
+        except OSError as error:
+            if error.errno != errno.EROFS:
+                raise
+        return open_again(*args, **kwargs)
+
+    def stop_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        reads.stop()
+        return original(*args, **kwargs)
+
+    replace_builtin(builtins, "open", open_file)
+    for name in _CHANGING:
+        replace_builtin(os, name, _retrying(reads, getattr(os, name)))
+    for name in ("rename", "replace"):
+        replace_builtin(os, name, _or_copying(_retrying(reads, getattr(os, name))))
+    # These would hold on to the read-only mount, ask whether it can be written, or start a writer that we cannot see.
+    for owner, name in (
+        (shutil, "rmtree"),
+        (os, "chdir"),
+        (os, "access"),
+        (os, "system"),
+        (subprocess.Popen, "__init__"),
+    ):
+        wrap(None, owner, name)(stop_first)
+
+
+def _retrying(reads: DirectReads, original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EBUSY, errno.EXDEV):
+                raise
+        reads.stop()
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _or_copying(rename: Callable[..., None]) -> Callable[..., None]:
+    """Each overlay is a file system of its own, and a real folder cannot be renamed even within one."""
+
+    def call(src: Any, dst: Any, **dir_fds: int | None) -> None:
+        try:
+            return rename(src, dst, **dir_fds)
+        except OSError as error:
+            if error.errno != errno.EXDEV or any(dir_fds.values()):
+                raise
+        is_folder = os.path.isdir(src) and not os.path.islink(src)
+        if os.path.lexists(dst):
+            (os.rmdir if is_folder else os.unlink)(dst)
+        if is_folder:
+            shutil.copytree(src, dst, symlinks=True)
+        else:
+            shutil.copy2(src, dst, follow_symlinks=False)
+        (shutil.rmtree if is_folder else os.unlink)(src)
+
+    return call

@@ -1,0 +1,154 @@
+"""Send Python's own file functions through `CopyOnWrite`. pathlib, shutil and most libraries are built on them."""
+
+import builtins
+import contextlib
+import os
+import posix
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainperf.sandbox.builtin import replace_builtin
+from trainperf.sandbox.copy_on_write import CopyOnWrite
+
+_READING = ("stat", "access", "getxattr", "listxattr", "statvfs")
+_CHANGING = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
+_CREATING = ("mkdir", "mkfifo", "mknod")
+
+
+def redirect_file_functions(files: CopyOnWrite) -> None:
+    real_open, to_read = builtins.open, files.to_read
+
+    def full(path: Any, dir_fd: int | None = None) -> str:
+        if dir_fd is None:
+            return path if type(path) is str else os.fsdecode(path)
+        return os.path.join(files.path_of(posix.readlink(f"/proc/self/fd/{dir_fd}")), os.fsdecode(path))
+
+    def redirect(name: str, place_of: Callable[..., str]) -> None:
+        """For a function of `os` that takes one path first. `place_of` gets all its arguments."""
+        original = getattr(os, name)
+
+        def redirected(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+            if isinstance(path, int):
+                return original(path, *args, **kwargs)
+            try:
+                return original(place_of(full(path, dir_fd), *args, **kwargs), *args, **kwargs)
+            except OSError as error:
+                error.filename = os.fspath(path)
+                raise
+
+        replace_builtin(os, name, redirected)
+
+    def place_for_flags(path: str, flags: int, *_: Any, **__: Any) -> str:
+        if flags & os.O_CREAT and flags & os.O_EXCL:
+            return files.to_create(path)
+        if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC):
+            return files.to_write(path, not flags & os.O_TRUNC, not flags & os.O_NOFOLLOW)
+        return to_read(path, not flags & os.O_NOFOLLOW)
+
+    def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, int) or kwargs.get("opener"):  # an opener goes through `os.open`
+            return real_open(file, mode, *args, **kwargs)
+        path = file if type(file) is str else os.fsdecode(file)
+        try:
+            if "r" in mode and "+" not in mode:
+                return real_open(to_read(path), mode, *args, **kwargs)
+            place = files.to_create(path) if "x" in mode else files.to_write(path, "w" not in mode)
+            return real_open(place, mode, *args, **kwargs)
+        except OSError as error:
+            error.filename = path
+            raise
+
+    def rename(src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
+        files.rename(full(src, src_dir_fd), full(dst, dst_dir_fd))
+
+    def link(src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None, **_: Any) -> None:
+        # To a copy: a second name for a real file would let the trial change it.
+        posix.link(files.to_write(full(src, src_dir_fd)), files.to_create(full(dst, dst_dir_fd)))
+
+    def symlink(src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
+        posix.symlink(src, files.to_create(full(dst, dir_fd)))
+
+    def chdir(path: Any) -> None:
+        posix.chdir(path if isinstance(path, int) else to_read(full(path)))
+        files.forget()
+
+    def scandir(path: Any = None) -> Any:
+        folder = full(".", path) if isinstance(path, int) else full("." if path is None else path)
+        resolved = files.find(folder)[0]
+        if not isinstance(path, int) and files.is_untouched(folder):
+            return posix.scandir(path)
+        spelled = "" if isinstance(path, int) else "." if path is None else os.fspath(path)
+        names = [os.fsencode(name) if isinstance(spelled, bytes) else name for name in files.entries(folder)]
+        return _Listing([_Entry(name, os.path.join(spelled, name), resolved) for name in names])  # type: ignore[arg-type]
+
+    def listdir(path: Any = None) -> list[Any]:
+        with scandir(path) as entries:
+            return [entry.name for entry in entries]
+
+    for name in _READING:
+        redirect(name, lambda path, *_, follow_symlinks=True, **__: to_read(path, follow_symlinks))
+    for name in _CHANGING:
+        redirect(name, lambda path, *_, follow_symlinks=True, **__: files.to_write(path, True, follow_symlinks))
+    for name in _CREATING:
+        redirect(name, lambda path, *_, **__: files.to_create(path))
+    for name in ("lstat", "readlink"):
+        redirect(name, lambda path: to_read(path, False))
+    redirect("open", place_for_flags)
+    replacements: dict[str, Callable[..., Any]] = {
+        "unlink": lambda path, *, dir_fd=None: files.remove(full(path, dir_fd), is_folder=False),
+        "remove": lambda path, *, dir_fd=None: files.remove(full(path, dir_fd), is_folder=False),
+        "rmdir": lambda path, *, dir_fd=None: files.remove(full(path, dir_fd), is_folder=True),
+        "rename": rename,
+        "replace": lambda src, dst, **dir_fds: rename(src, dst, **dir_fds),
+        "link": link,
+        "symlink": symlink,
+        "chdir": chdir,
+        "getcwd": lambda: files.path_of(posix.getcwd()),
+        "scandir": scandir,
+        "listdir": listdir,
+    }
+    for name, replacement in replacements.items():
+        replace_builtin(os, name, replacement)
+    replace_builtin(builtins, "open", open_file)
+
+
+class _Entry:
+    """An `os.DirEntry` of a folder that the trial has changed."""
+
+    def __init__(self, name: Any, path: Any, folder: str) -> None:
+        self.name, self.path, self._absolute = name, path, os.path.join(folder, os.fsdecode(name))
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._absolute, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self._absolute).st_ino
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self._absolute)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self._absolute) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self._absolute) and (follow_symlinks or not self.is_symlink())
+
+
+class _Listing(contextlib.AbstractContextManager["_Listing"], Iterator[_Entry]):
+    """What `os.scandir` returns."""
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._entries = iter(entries)
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __exit__(self, *_: Any) -> None: ...
+
+    def close(self) -> None: ...
