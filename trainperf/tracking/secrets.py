@@ -25,12 +25,14 @@ Span = tuple[int, int]
 
 # These patterns are searched in a name's words, in lower case and joined by spaces.
 _CREDENTIAL_NAME = re.compile(
-    r"(?:password|passwd|\bpwd|\bpw|pass ?phrase|secret|authorization|webhook(?: url)?|cookies?|^pin|passcode"
+    r"(?<!\bn )(?<!\bnum )(?:password|passwd|\bpwd|\bpw|pass ?phrase|secret|authorization|webhook(?: url)?|cookies?|^pin|passcode"
     r"|(?:^|\b(?:db|pg|user|smtp|ftp|ssh|proxy|admin|root|sql) ?)pass"
     r"|(?:api|access|secret|private|account|auth|client|bearer|session|refresh) ?(?:keys?|token))$"
 )
 _SUSPECT_NAME = re.compile(
-    r"(?:key|token|\b(?:pass|auth|bearer|jwt|pat|sig|signature|salt|creds?|credentials?))$"
+    r"(?:(?<!mon|tur|hot)key|token|session ?id"
+    r"|\b(?:pass|auth|login|bearer|jwt|pat|otp|psk|mnemonic|sig|signature|salt|creds?|credentials?))"
+    r"(?: (?:value|string|data|hex|base))?$"
     r"|\b(?:password|passwd|secrets?|credentials|api ?key) (?!(?:file|path|dir|env|var|name|id|type)$)"
 )
 # Words of the field. They make a suspect name harmless (`sort_key`, `pad_token`), and its value too (`key=val_loss`).
@@ -43,6 +45,7 @@ _FIELD_VOCABULARY = """
     source src tgt split train val valid validation test eval monitor metric score loss acc accuracy reward obs action
     state dict ckpt checkpoint weight weights ema layer embedding logits hidden length bucket time step epoch seed rng
     prng query value forward backward low high band single multi one two default auto basic oauth x y
+    arch config task exp experiment object word char subword serving
 """
 _FIELD_WORDS = frozenset(_FIELD_VOCABULARY.split())
 _NO_VALUE = re.compile(r"true|false|none|null|[01]|\*\*\*|\$\{[^,]*\}|\$[A-Z_]+|", re.I)
@@ -50,22 +53,23 @@ _NUMBER = r"[-+]?(?:\d{1,10}(?:_\d{3})*(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?[km%]?"
 _HARMLESS_VALUE = re.compile(
     rf"[\[(]?{_NUMBER}(?:, ?{_NUMBER})*[\])]?|\w{{1,2}}"
     r"|<.*>|\[[a-z_]+\]"  # a tokenizer's marker
-    r"|(?-i:(?:~|\.\.?|/[a-z]+)/[\w./-]+)|[\w./-]+\.(?:json|ya?ml|txt|csv|pem|key|ini|env)",  # a file
+    r"|(?-i:(?:~|\.\.?|/[a-z]+)/[\w./-]+|[a-z][\w.-]*/[\w./-]+\.[a-z]{2,7})"  # a path
+    r"|[\w./-]+\.(?:json|ya?ml|txt|csv|pem|key|ini|env)",
     re.I,
 )
 # Flags that take no value, so that the next word is not theirs.
-_SWITCH = re.compile(r"-+(?:no|use|with|without)[_-]")
-_LOGIN_NAME = re.compile(r"^u$|\b(?:user|login|proxy)$")
+_SWITCH = re.compile(r"-+(?:no|without)[_-]")
+_LOGIN_NAME = re.compile(r"^u$|\b(?:user|proxy)$")
 # Letters, digits and a symbol that no path, glob, slice or model name has.
 _PASSWORD_LOOKS = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])(?=.+[!#$^&])[\w!#$%^&*@+.?-]{8,}")
 
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]++)"
-_QUOTED = r"""(?P<quote>['"])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\n])*+)(?P=quote)"""
+_QUOTED = r"""(?P<quote>\\?['"])(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\\\n]))*+)(?P=quote)"""
 # The value is in a lookahead, because it may hold further pairs.
 _PAIRS = (
     # name=value, name: value, "name": "value"
     re.compile(
-        rf"""{_NAME}['"]?(?P<separator>=|: ?| = )(?=(?:(?i:bearer|basic|token) )?"""
+        rf"""{_NAME}\\?['"]?(?P<separator>=|: ?| = )(?=(?:(?i:bearer|basic|token) )?"""
         rf"""(?:{_QUOTED}|(?P<bare>\[[^\]\n]{{1,999}}\]|(?:(?!,\s|,[\w.]+[=:]|[}}\])]+(?:[,\s]|$))[^\s&;'"]){{1,999}})))"""
     ),
     # --flag value, also as Python prints a list of arguments
@@ -190,7 +194,7 @@ def _named_items(name: str, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     before = ""
     for item in items:
         text = item if isinstance(item, str) else ""
-        is_name = re.fullmatch(r"-[\w.-]+|[A-Z_]+(?:\.[A-Z_]+)+", before) and not _SWITCH.match(before)
+        is_name = re.fullmatch(r"-[\w.-]+|\w+(?:\.\w+)+|password", before) and not _SWITCH.match(before)
         yield before if is_name and not re.match(r"--|-\w$", text) else name, item
         before = text
 
