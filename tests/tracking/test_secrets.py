@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from trainperf.cli.main import main
 from trainperf.records.trial import Result
-from trainperf.tracking.secrets import hidden_digests, hide, hide_command, hide_config, hide_log, secrets_in
+from trainperf.tracking.secrets import hidden_digests, hide, hide_command, hide_config, hide_named, secrets_in
 from trainperf.tracking.trial_folder import TrialFolder
 
 HARMLESS = {
@@ -169,7 +169,7 @@ def test_a_key_is_hidden_by_its_looks(form):
         shown = hide_command(words)
         assert not any(key[i : i + 14] in shown for i in range(len(key) - 13)), (name, key, shown)
         assert hide_command(shlex.split(shown)) == shown
-        assert key not in hide_log(f"Logging in with {key}.", secrets_in({"command": shlex.join(words)}))
+        assert key not in hide_named(f"Logging in with {key}.", secrets_in({"command": shlex.join(words)}))
 
 
 @pytest.mark.parametrize("weak", ["swordfish", "hunter22", "my-dog_rex", "Tr0ub4dor"])
@@ -183,12 +183,14 @@ def test_a_key_is_hidden_by_its_looks(form):
         *("db={{user:me,password:{}}}", """--json '{{"db": {{"password": "{}"}}, "n": 1}}'""", "api_keys=[{},b]"),
         *("sh -c 'python t.py --token {} && echo done'", """sh -c 'TOKEN="{}" python t.py'""", "secrets.wandb={}"),
         *("--url https://x.example/a?n=1&key={}", "--webhook https://x.example/{}", "--extra='--password {}'"),
+        *("--use_auth_token {}", "--set db.password {}", "--token-value {}", "--wandb-login {}"),
+        r"""sh -c 'python t.py --json "{{\"password\": \"{}\"}}"' """,
     ],
 )
 def test_a_weak_password_is_hidden_by_its_name(form, weak):
     command = f"python t.py {form.format(weak)}"
     assert weak not in hide({"command": command})["command"]
-    assert weak not in hide_log(f"{shlex.split(command)}", secrets_in({"command": command}))
+    assert weak not in hide_named(f"{shlex.split(command)}", secrets_in({"command": command}))
 
 
 ORDINARY = [
@@ -256,6 +258,10 @@ ORDINARY_PAIRS = [
     "eos_token=</s>",
     "placeholder_token=sks",
     "num_pass=2",
+    "s3_key=datasets/train.parquet",
+    "task_key=mnli",
+    "n_secret=100",
+    "monkey=patch",
     "high_pass=80",
     "password_file=/run/secrets/db",
     "pin_memory=true",

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 
-from trainperf._utils.files import digest
+from trainperf._utils.fingerprint import digest
 from trainperf.errors import Unsupported
 from trainperf.records.trial import Trial
 

@@ -8,10 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from trainperf._utils import machine
-from trainperf._utils.files import digest
+from trainperf._utils.fingerprint import digest
 from trainperf.records.trial import Recipe, Trial
 from trainperf.supervisor.fingerprints import folder_digest
 from trainperf.supervisor.inputs import code_folder, find_inputs, is_config
+from trainperf.tracking.secrets import hidden_digests, hide_config
 
 Digests = dict[str, dict[str, str]]
 # Limits for code and for data, under which all the digests fit in one MLflow tag.
@@ -47,7 +48,9 @@ class Identities:
         where = [store, trial.options.experiment, machine.hardware(), machine.versions()]
         given = sorted(trial.settings.given())
         pickled = (trial.recipe.pickled or "") + (trial.recipe.pickled_trainer or "")
-        parts = [trial.config(), given, trial.task, pickled, trial.recipe.goal, trial.options.save, inputs, where]
+        # The key becomes a file's name, which must not let anyone test a guess at a password.
+        config = [hide_config(trial.config()), hidden_digests(trial.config())]
+        parts = [config, given, trial.task, pickled, trial.recipe.goal, trial.options.save, inputs, where]
         # Without the project's absolute path, so that the project can be moved.
         here = json.dumps(os.getcwd())[1:-1]
         return digest(json.dumps(parts, sort_keys=True, default=str).replace(here, "."))

@@ -103,9 +103,6 @@ class Session(contextlib.ExitStack):
                 self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri), warn=self.watcher.say)
                 self.callback(self._last_delivery)
                 self._recover(self.tracker)
-                # The names in it are digests of whole configs, credentials included.
-                with contextlib.suppress(OSError):  # the first trial's folder reports that
-                    (self.root / ".index").mkdir(0o700, parents=True)
             on_error.pop_all()
         return self
 
@@ -114,9 +111,9 @@ class Session(contextlib.ExitStack):
         if trial.options.mode != "train":
             raise ConfigError("mode=inference is for `trainperf bench`.")
         index_file = self._index_file(trial)
-        earlier = (
-            self.root / index_file.read_text() if index_file and trial.options.resume and index_file.exists() else None
-        )
+        earlier = None
+        if trial.options.resume and index_file and index_file.exists():
+            earlier = self.root / index_file.read_text()
         # Any other failure may have had a cause outside the trial, such as a missing package or a full memory.
         if earlier and (result := stored_result(earlier)) and result.status in ("ok", "diverged"):
             self.watcher.say(f"{label}: finished earlier, skipped.")

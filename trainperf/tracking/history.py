@@ -9,7 +9,8 @@ from pathlib import Path
 from trainperf._utils.files import read_json, write_atomically
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records.project_output import without_project_output
-from trainperf.records.trial import SCHEMA, Result
+from trainperf.records.serialization import SCHEMA
+from trainperf.records.trial import Result
 from trainperf.tracking.mlflow_format import FORMAT_TAG, TASK_TAG, from_run
 from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.trial_folder import hide_asked, write_private

@@ -16,7 +16,8 @@ from secrets import token_bytes
 from typing import Any
 from urllib.parse import quote, unquote
 
-from trainperf._utils.files import cache_home, digest
+from trainperf._utils.files import cache_home
+from trainperf._utils.fingerprint import digest
 from trainperf._utils.values import show
 from trainperf.tracking.random_strings import random_spans
 
@@ -25,7 +26,8 @@ Span = tuple[int, int]
 
 # These patterns are searched in a name's words, in lower case and joined by spaces.
 _CREDENTIAL_NAME = re.compile(
-    r"(?<!\bn )(?<!\bnum )(?:password|passwd|\bpwd|\bpw|pass ?phrase|secret|authorization|webhook(?: url)?|cookies?|^pin|passcode"
+    r"(?<!\bn )(?<!\bnum )"  # a count
+    r"(?:password|passwd|\bpwd|\bpw|pass ?phrase|secret|authorization|webhook(?: url)?|cookies?|^pin|passcode"
     r"|(?:^|\b(?:db|pg|user|smtp|ftp|ssh|proxy|admin|root|sql) ?)pass"
     r"|(?:api|access|secret|private|account|auth|client|bearer|session|refresh) ?(?:keys?|token))$"
 )
@@ -113,8 +115,8 @@ def hide_command(words: list[str], known: Iterable[str] = ()) -> str:
     return shlex.join(_replace(word, spans, known) for word, spans in _command_spans(words))
 
 
-def hide_log(text: str, known: Iterable[str]) -> str:
-    """Only what is certainly a credential: a log is private, and its hashes and symbols are needed for debugging."""
+def hide_named(text: str, known: Iterable[str] = ()) -> str:
+    """As `hide`, but not by looks: for a private log or a server's address, whose generated names are needed."""
     return _replace(text, _named_spans(text), known)
 
 

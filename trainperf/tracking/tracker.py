@@ -12,11 +12,13 @@ from typing import Any
 
 import yaml
 
-from trainperf._utils.files import digest, write_json
+from trainperf._utils.files import write_json
+from trainperf._utils.fingerprint import digest
 from trainperf.errors import ConfigError
 from trainperf.records import metrics
 from trainperf.records.project_output import without_project_output
-from trainperf.records.trial import RESULT_FILE, SCHEMA, Result, differing_keys, overrides
+from trainperf.records.serialization import SCHEMA
+from trainperf.records.trial import RESULT_FILE, Result, differing_keys, overrides
 from trainperf.tracking import store
 from trainperf.tracking.mlflow_format import (
     FORMAT_TAG,
@@ -29,7 +31,7 @@ from trainperf.tracking.mlflow_format import (
     summary_tag,
     valid_unicode,
 )
-from trainperf.tracking.secrets import hide, secrets_in
+from trainperf.tracking.secrets import hide_named, secrets_in
 from trainperf.tracking.trial_folder import RUNS_FOLDER, TrialFolder, hide_messages, read_events, save_result
 from trainperf.tracking.view import VIEW_TAG, saved_view
 
@@ -43,7 +45,7 @@ _MAX_METRICS_IN_BATCH = 1000
 
 class Tracker:
     def __init__(self, uri: str, create: bool = True, warn: Callable[[str], None] = lambda _: None) -> None:
-        self.uri, self.name, self.warn = uri, hide(uri), warn
+        self.uri, self.name, self.warn = uri, hide_named(uri), warn
         self._warned_of_artifacts = False
         self.client = store.connect(uri, create)
         self._experiments: dict[str, str] = {}

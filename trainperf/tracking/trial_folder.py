@@ -18,17 +18,17 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from trainperf._utils.files import read_json, write_atomically, write_json, writing
+from trainperf.records.serialization import SCHEMA
 from trainperf.records.trial import (
     EVENTS_FILE,
     LOG_FILE,
     OUTCOME_FILE,
     RESULT_FILE,
     RESUME_FILE,
-    SCHEMA,
     STACKS_FILE,
     Result,
 )
-from trainperf.tracking.secrets import hidden_digests, hide, hide_config, hide_log, secrets_in
+from trainperf.tracking.secrets import hidden_digests, hide, hide_config, hide_named, secrets_in
 
 RUNS_FOLDER = "trainperf-runs"
 _STATE_FILE = "run.json"
@@ -151,7 +151,7 @@ def _scrub(log: Path, secrets: list[str]) -> None:
     text = log.read_text(errors="replace") if log.exists() else ""
     if not text:
         log.unlink(missing_ok=True)
-    elif (clean := hide_log(text, secrets)) != text:
+    elif (clean := hide_named(text, secrets)) != text:
         write_private(log, clean)
 
 
