@@ -274,34 +274,28 @@ def test_set_up_counts_against_the_length_of_the_run(session):
     assert choose(100) == "the run is too short to repay its set-up" and choose(10**6) == "adopted"
 
 
-def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
-    search = Search(session, trial(f"{PLANTED_PROJECTS}:without_randomness"), {}, survey_seconds=0.1)
+def check_quality(session, project, steps):
+    search = Search(session, trial(f"{PLANTED_PROJECTS}:{project}"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
     search.close_runs()
     quality = QualityGate(session, 0.01, pair[0].result)
-    quality.choose_length(pair, 1000, run_steps=3)
-    check = quality.check(*pair)
+    quality.choose_length(pair, 1000, run_steps=steps)
+    return quality.check(*pair), quality.notes
+
+
+def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
+    check, notes = check_quality(session, "without_randomness", steps=3)
     assert check.verdict == "inconclusive" and "on 1 seed" in check.reason and "higher is better" in check.reason
-    assert has_note(quality.notes, NoteKind.SAME_SEED)
+    assert has_note(notes, NoteKind.SAME_SEED)
 
 
 def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session):
-    search = Search(session, trial(f"{PLANTED_PROJECTS}:in_percent_near_one"), {}, survey_seconds=0.1)
-    pair = search.candidate({}), search.candidate({"fused_optimizer": True})
-    search.close_runs()
-    quality = QualityGate(session, 0.01, pair[0].result)
-    quality.choose_length(pair, 1000, run_steps=3)
-    check = quality.check(*pair)
+    check, _ = check_quality(session, "in_percent_near_one", steps=3)
     assert check.baseline[:3] == check.values[:3] == pytest.approx([0.009, 0.012, 0.009])
 
 
 def test_without_validation_the_training_loss_decides(session):
-    search = Search(session, trial(f"{PLANTED_PROJECTS}:without_validation"), {}, survey_seconds=0.1)
-    pair = search.candidate({}), search.candidate({"fused_optimizer": True})
-    search.close_runs()
-    quality = QualityGate(session, 0.01, pair[0].result)
-    quality.choose_length(pair, 1000, run_steps=30)
-    check = quality.check(*pair)
+    check, _ = check_quality(session, "without_validation", steps=30)
     assert (check.verdict, check.loss, check.values) == ("kept", "train/late_loss", []) and len(set(check.losses)) == 3
 
 

@@ -60,9 +60,6 @@ def bench_candidates(
     return Comparison.against(baseline.result, kind="bench", rows=rows, notes=notes)
 
 
-bench_sides = bench_candidates  # until api.py and the benchmarks have switched
-
-
 def run_rounds(
     session: Session,
     candidates: list[Candidate],

@@ -111,9 +111,6 @@ class TimedProcess:
         return rate_of(self.steps())
 
 
-Runner = TimedProcess  # until the benchmarks have switched
-
-
 def _differences(ends: list[tuple[float, float]]) -> list[TimedStep]:
     return [TimedStep(end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(ends)]
 

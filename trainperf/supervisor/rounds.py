@@ -17,8 +17,6 @@ from trainperf.supervisor.race import TimedProcess, TimedStep, race, rate_of
 from trainperf.supervisor.session import Session, seconds_running
 from trainperf.tracking.trial_folder import read_events
 
-Side = Candidate  # until api.py and the benchmarks have switched
-
 # The share of the free memory that candidates may take together.
 _USABLE_MEMORY = 0.8
 
