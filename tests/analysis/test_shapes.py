@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+from helpers import trial
 from rich.console import Console
 from torch import nn
 
@@ -50,11 +51,11 @@ def result(batch=images, width=64, speed=100, seed=0, given=None, own_batch=8, s
     for step in range(steps):
         recorder.record_batch(batch(rng, share // 2 if step % 10 == 9 else share, **arguments))  # a short last batch
     recorder.record_model(nn.Linear(8, width))
-    trial = Trial(recipe=Recipe.for_command(["python", "t.py"]), settings=Settings(**given), options=Options(seed=seed))
+    asked = Trial(recipe=Recipe.for_command(["python", "t.py"]), settings=Settings(**given), options=Options(seed=seed))
     return Result(
         status="ok",
         label="a run",
-        config=trial.config(),
+        config=asked.config(),
         given=list(given),
         applied=Applied.from_stored({"batch_size": size, "micro_batch_size": share} | given).as_dict(),
         metrics={"speed/samples_per_s": speed * (1 + seed / 100), "memory/peak_mb": 1},
@@ -136,3 +137,21 @@ def test_older_runs_without_shapes_still_compare():
         run.shapes = None
     rows = compare_runs([("", older + runs() + runs(speed=200, given={"allocator": "pooled"}))]).rows
     assert [(row.runs, row.verdict) for row in rows] == [(6, "baseline"), (3, "faster")]
+
+
+@pytest.mark.slow
+def test_real_trials_record_shapes_that_settings_do_not_change(work):
+    def run(settings=None, **args):
+        asked = trial("mlp", settings, args, max_epochs=2)
+        outcome = work(asked)
+        assert outcome.shapes, outcome.reason
+        outcome.config, outcome.given = asked.config(), list(asked.settings.given())
+        return outcome
+
+    plain = run()
+    for settings in (
+        {"batch_size": 4, "micro_batch_size": 2},
+        {"devices": 2, "accelerator": "cpu", "strategy": "fsdp"},
+    ):
+        assert shape_difference(plain, run(settings)) is None
+    assert "parameters" in shape_difference(plain, run(width=8))

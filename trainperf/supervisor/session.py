@@ -93,9 +93,10 @@ class Session(contextlib.ExitStack):
             self.watcher.progress("waiting for the other nodes" if self._multi_node_trials else "starting")
             # The launcher comes first, so that its server imports torch while this process imports MLflow.
             began = pauses.clock()
-            self.launcher = (
-                Leader(self._multi_node_trials, self._preload) if self._multi_node_trials else Launcher(self._preload)
-            )
+            if self._multi_node_trials:
+                self.launcher: Launcher = Leader(self._multi_node_trials, self._preload)
+            else:
+                self.launcher = Launcher(self._preload, self.root)
             self.waited += pauses.clock() - began
             self.callback(self.launcher.close)
             if self._is_tracked:

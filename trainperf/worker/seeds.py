@@ -1,10 +1,8 @@
 """Make a trial's seed count in a script that seeds itself, or does not seed at all. It imports no library early."""
 
-import contextlib
 import numbers
 import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from trainperf._utils.patch import wrap
@@ -64,30 +62,3 @@ def separate_unseeded(seed: int, rank: int) -> None:
     """In the real run, each rank of a script that does not seed draws numbers of its own."""
     for set_seed in _unseeded.values() if rank else ():
         set_seed((seed + _RANK_STRIDE * rank) % _SEEDS)
-
-
-def random_state(include_cuda: bool = True) -> dict[str, Any]:
-    import numpy as np
-    import torch
-
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-    return state | {"cuda": torch.cuda.get_rng_state_all() if include_cuda and torch.cuda.is_initialized() else None}
-
-
-def set_random_state(state: dict[str, Any]) -> None:
-    torch = sys.modules["torch"]
-    random.setstate(state["python"])
-    sys.modules["numpy"].random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None:
-        torch.cuda.set_rng_state_all(state["cuda"])
-
-
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """Unlike Lightning's `isolate_rng`, this does not initialise CUDA."""
-    state = random_state()
-    try:
-        yield
-    finally:
-        set_random_state(state)
