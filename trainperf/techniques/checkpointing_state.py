@@ -111,27 +111,28 @@ class BlockSnapshot(Snapshot):
         """The entries, with some of the objects that they hold replaced. `replacements` is keyed by `id`."""
         suspects = self._tuples | replacements.keys()
 
-        def replace(value: Any) -> Any:
-            if id(value) not in self._tuples or not issubclass(type(value), tuple):
-                return replacements.get(id(value), value)
-            members = list(map(replace, value))
-            if all(map(operator.is_, members, value)):
-                return value
-            rebuilt = getattr(value, "_make", type(value))(members)  # named tuples have `_make`
-            self._tuples.add(id(rebuilt))
-            return rebuilt
-
         def replaced(entry: entries.Entry) -> entries.Entry:
             if suspects.isdisjoint(map(id, _held_by(entry))):
                 return entry
             changed: Any = copy.copy(entry)
-            members = list(map(replace, _held_by(entry)))
+            members = [self._replaced(member, replacements) for member in _held_by(entry)]
             changed.saved = (
                 dict(zip(changed.saved, members, strict=True)) if isinstance(changed.saved, dict) else members
             )
             return changed
 
         return list(map(replaced, saved))
+
+    def _replaced(self, value: Any, replacements: dict[int, Any]) -> Any:
+        # Not a recursive closure: that is a reference cycle, which keeps the block's inputs until the next collection.
+        if id(value) not in self._tuples or not issubclass(type(value), tuple):
+            return replacements.get(id(value), value)
+        members = [self._replaced(member, replacements) for member in value]
+        if all(map(operator.is_, members, value)):
+            return value
+        rebuilt = getattr(value, "_make", type(value))(members)  # named tuples have `_make`
+        self._tuples.add(id(rebuilt))
+        return rebuilt
 
     def _same_attention(self) -> contextlib.AbstractContextManager[Any]:
         now = [backend for backend, is_on in _ATTENTION_SWITCHES.items() if is_on()]
