@@ -120,6 +120,16 @@ def test_replays_leave_no_trace(seed):
     assert run.ledger.applied == plain.ledger.applied
 
 
+def test_a_replay_serves_an_optimizer_that_calls_its_closure_again():
+    def replay(run, step, batch, index):
+        run.optimizers = [torch.optim.LBFGS(run.model.parameters(), max_iter=3)]
+        calls = []
+        run.replay(step._replace(function=lambda batch: calls.append(1) or step.function(batch)), batch, update=True)
+        assert len(calls) == 2 * 3 and not run.optimizers[0].state
+
+    assert torch.equal(weights(train(replay)), weights(train()))
+
+
 def test_a_step_that_raises_leaves_no_trace():
     def replay(run, step, batch, index):
         def failing(batch):

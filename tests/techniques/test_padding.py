@@ -191,6 +191,18 @@ def test_a_model_that_reads_its_padding_is_refused(build, sign):
 
 
 @pytest.mark.filterwarnings("ignore:trim_padding leaves")
+def test_a_model_that_replaces_its_attention_for_short_batches_is_refused_and_left_as_it_was():
+    config = transformers.BigBirdConfig(**BERT, block_size=8, num_random_blocks=1)
+    project, (tokens, mask) = Project(transformers.BigBirdForSequenceClassification(config)), padded(length=128)
+    data, layers = (
+        loaders({"input_ids": tokens, "attention_mask": mask, "labels": tokens[:, 0] % 2}),
+        [*project.modules()],
+    )
+    with pytest.raises(Unsupported, match=r"it replaces the layer .*attention\.self"):
+        fit(lambda: (project, *data), TRIM)
+    assert list(project.modules()) == layers and project.model.bert.attention_type == "block_sparse"
+
+
 def test_a_step_that_fails_with_its_padding_too_raises_its_own_error():
     def broken(model, batch):
         raise KeyError("targets")

@@ -30,7 +30,7 @@ from trainperf.recipes.vit import ViT
 from trainperf.report.tuning import write_tuning
 from trainperf.settings import DEFAULTS
 from trainperf.techniques.checkpointing import block_modes, modes_by_memory
-from trainperf.worker.selftest.projects import Classifier, mlp
+from trainperf.worker.selftest.projects import SmallClassifier, mlp
 
 SMALL = {"vocab_size": 30, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -172,10 +172,23 @@ def test_a_graph_that_is_dropped_frees_its_tensors_at_once():
         gc.enable()
 
 
+def test_a_recomputed_blocks_input_is_freed_without_the_garbage_collector():
+    model = trainperf.optimize(nn.Sequential(*(Block(32, 2, causal=False) for _ in range(2))), checkpointing="full")
+    storages = []
+    model[0].register_forward_hook(lambda _, args, output: storages.append(weakref.ref(output.untyped_storage())))
+    gc.disable()
+    try:
+        for _ in range(2):
+            model(torch.randn(2, 4, 32)).sum().backward()
+        assert [storage() for storage in storages] == [None, None]
+    finally:
+        gc.enable()
+
+
 def stack():
     layers = [Block(32, 2, causal=False) for _ in range(4)]
     data = TensorDataset(torch.randn(32, 64, 32), torch.randint(4, (32,)))
-    return Classifier(*layers, nn.Flatten(), nn.Linear(64 * 32, 4)), DataLoader(data, 8)
+    return SmallClassifier(*layers, nn.Flatten(), nn.Linear(64 * 32, 4)), DataLoader(data, 8)
 
 
 def run(budget=None, **settings):
@@ -201,6 +214,40 @@ def test_auto_recomputes_as_little_as_fits():
         run(0.8 * peaks["full"], checkpointing="auto")
     _, trainer, peak = run(0.8 * peaks["full"], checkpointing="auto", micro_batch_size="auto")
     assert peak <= 0.8 * peaks["full"] and trainer.applied["micro_batch_size"] < 8
+
+
+class ByHand(SmallClassifier):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+
+class Fetching(SmallClassifier):
+    def training_step(self, dataloader_iter):
+        return super().training_step(next(dataloader_iter)[0], 0)
+
+
+class Started(SmallClassifier):
+    def on_train_epoch_start(self):
+        self.factor = 2
+
+    def training_step(self, batch, batch_idx):
+        return self.factor * super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("kind", [ByHand, Fetching, Started])
+def test_auto_replays_any_kind_of_step(kind):
+    def build():
+        module, loader = stack()
+        return kind(*module.model), loader
+
+    plain, trainer = fit(build, {}, max_epochs=1)
+    budget = int(0.8 * trainer.metrics["memory/peak_mb"] * 2**20)
+    module, trainer = fit(build, {"checkpointing": "auto"}, max_epochs=1, memory_budget=budget)
+    assert trainer.applied["checkpointing"] not in ("none", "full") and distance(plain, module) == 0
 
 
 def test_ops_says_when_it_finds_nothing_to_recompute():

@@ -90,8 +90,8 @@ class Snapshot:
         self._add_table(prefix, buffers, depth)
         self._add_attributes(prefix, module, depth)
         self._add_flags(prefix, module, "__class__")  # a parametrization changes the class
-        for key, weight in module.named_parameters(recurse=False):
-            if not is_sharded:
+        for key, weight in parameters.items():
+            if weight is not None and not is_sharded:
                 self._add_flags(f"{prefix}{key}.", weight, "requires_grad")
             if self._frozen_weights:
                 self._add(prefix + key, weight, depth)

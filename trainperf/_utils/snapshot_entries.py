@@ -46,6 +46,8 @@ class Attributes:
         return Attributes(self.prefix, self.table, self.wanted)
 
     def _rebound(self) -> Changes:
+        if not self.saved and not len(self.table):
+            return
         now = dict(self.table.items())
         if now.keys() == self.saved.keys() and all(map(operator.is_, now.values(), map(self.saved.get, now))):
             return
@@ -110,7 +112,7 @@ class Property:
         return Property(self.name, self.owner, self.attribute)
 
     def restore(self) -> None:
-        if any(self.changes()):
+        if getattr(self.owner, self.attribute) is not self.saved:
             setattr(self.owner, self.attribute, self.saved)
 
     def changes(self) -> Changes:
@@ -122,20 +124,23 @@ class Hooks:
     """The hooks of a module or a parameter."""
 
     def __init__(self, name: str, owner: nn.Module | torch.Tensor) -> None:
-        self.name, self.owner, self.saved = name, owner, [table.copy() for table in hook_tables_of(owner)]
+        self.name, self.owner = name, owner
+        self.saved = self._copies()
+
+    def _copies(self) -> dict[int, Any]:
+        return {position: table.copy() for position, table in enumerate(hook_tables_of(self.owner)) if table}
 
     def current(self) -> "Hooks":
         return Hooks(self.name, self.owner)
 
     def restore(self) -> None:
-        for table, saved in zip(hook_tables_of(self.owner), self.saved, strict=True):
-            if table != saved:
-                table.clear()
-                table.update(saved)
+        for position, table in enumerate(hook_tables_of(self.owner)) if self._copies() != self.saved else ():
+            table.clear()
+            table.update(self.saved.get(position, ()))
 
     def changes(self) -> Changes:
-        if (tables := hook_tables_of(self.owner)) != self.saved:
-            yield self.name, sum(map(len, tables))  # a count, since each call of a step makes other closures
+        if (tables := self._copies()) != self.saved:
+            yield self.name, sum(map(len, tables.values()))  # a count, since each call of a step makes other closures
 
 
 class TensorValues:

@@ -1,5 +1,6 @@
 """Every private name of torch that trainperf uses. A test fails by name when one is gone."""
 
+import itertools
 import math
 import sys
 import types
@@ -20,6 +21,7 @@ COMPILED_CALL = "_compiled_call_impl"
 MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL})
 FSDP_ATTRIBUTE_PREFIXES = ("__composable_api_", "_is_fsdp_", "_fsdp_")
 _HOOK_TABLES = [name for name, value in vars(nn.Module()).items() if "hooks" in name and isinstance(value, dict)]
+_HOOK_TABLES += ["_non_persistent_buffers_set"]
 
 
 def is_bookkeeping(attribute: str) -> bool:
@@ -40,8 +42,7 @@ def hook_tables_of(owner: nn.Module | torch.Tensor) -> list[Any]:
     """Every table of hooks. A module's also include the set of its buffers that stay out of the state dict."""
     if isinstance(owner, torch.Tensor):
         return [owner._backward_hooks or {}, owner._post_accumulate_grad_hooks or {}]
-    attributes = vars(owner)
-    return [attributes.get(name, {}) for name in (*_HOOK_TABLES, "_non_persistent_buffers_set")]
+    return list(map(vars(owner).get, _HOOK_TABLES, itertools.repeat({})))
 
 
 def tables_of(module: nn.Module) -> list[Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -94,8 +96,8 @@ def replay_step(
             result.gradients = sketches((name, torch_internals.local(grad)) for name, grad in gradients)
         if update:
             with _timed(result, run.device):
-                _update(run, loss)
-            result.peak_bytes = _peak_bytes(run, bare, copies())
+                _update(run, bare, copies, loss)
+            result.peak_bytes = _peak_bytes(run, bare, copies)
     return result
 
 
@@ -131,17 +133,20 @@ def _accumulate(run: Run, step: Step, batches: list[Any]) -> Any:
     return output
 
 
-def _update(run: Run, loss: torch.Tensor | None) -> None:
+def _update(run: Run, step: Step, copies: Callable[[], list[Any]], loss: torch.Tensor | None) -> None:
+    """The gradients are there already. Only a second call of the closure, as by LBFGS or SAM, computes new ones."""
     for optimizer in () if run.adapter.manual_optimization else run.optimizers:
-        optimizer.step(lambda: 0.0 if loss is None else loss.detach())  # type: ignore[arg-type,return-value]
+        again = (loss_of(_accumulate(run, step, copies())) for _ in itertools.count())
+        optimizer.step(closure=functools.partial(next, itertools.chain([loss], again)))
 
 
-def _peak_bytes(run: Run, step: Step, batches: list[Any]) -> int | None:
+def _peak_bytes(run: Run, step: Step, copies: Callable[[], list[Any]]) -> int | None:
     if not StepTrace.available():
         return None
+    batches = copies()
     probe = MemoryProbe(run.model, run.optimizers, batches[0], run.device, run.adapter.wrapped_model)
     try:
-        _update(run, loss_of(_accumulate(run, step, batches)))
+        _update(run, step, copies, loss_of(_accumulate(run, step, batches)))
     finally:
         probe.trace.stop()
     return probe.peak_bytes()

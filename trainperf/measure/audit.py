@@ -15,6 +15,7 @@ from trainperf._utils.tree import tensors_in
 from trainperf.measure.flops import flops_of
 from trainperf.measure.layout import describe_layout
 from trainperf.measure.memory import logical_bytes
+from trainperf.records.evidence import LayerLayout
 
 MODULE_SCOPE = "module: "
 _SYNCS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal")
@@ -84,7 +85,7 @@ class OperatorAudit(TorchDispatchMode):
         # FLOPs and bytes moved, for each operator and for each module's own forward pass.
         self.operators: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         self.modules: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-        self.layouts: list[dict[str, Any]] = []
+        self.layouts: list[LayerLayout] = []
         self.copy_lines: dict[str, str] = {}
         self.syncs: Counter[str] = Counter()
 
@@ -124,11 +125,18 @@ class OperatorAudit(TorchDispatchMode):
         before, after = describe_layout(first).layout, describe_layout(last).layout
         # A permute only renames the dimensions. And a container is not to blame for what a layer inside it did.
         moved = first.untyped_storage().data_ptr() != last.untyped_storage().data_ptr()
-        inner = any(row["lost"] and (name == self.root or row["module"].startswith(f"{name}.")) for row in self.layouts)
+        inner = any(row.lost and (name == self.root or row.module.startswith(f"{name}.")) for row in self.layouts)
         lost = before in _CHANNELS_LAST and after not in (*_CHANNELS_LAST, "both") and moved and not inner
-        is_convolution = isinstance(layer, Convolution)
-        row = {"module": name, "type": type(layer).__name__, "in": before, "out": after, "lost": lost}
-        self.layouts.append(row | {"convolution": is_convolution, "bytes": last.numel() * last.element_size()})
+        row = LayerLayout(
+            module=name,
+            type=type(layer).__name__,
+            takes=before,
+            returns=after,
+            lost=lost,
+            convolution=isinstance(layer, Convolution),
+            bytes=last.numel() * last.element_size(),
+        )
+        self.layouts.append(row)
 
 
 def _has_strides(tensor: torch.Tensor) -> bool:

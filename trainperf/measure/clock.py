@@ -42,7 +42,7 @@ class Totals:
 
 @dataclass
 class StepClock:
-    """Each batch runs from the end of the one before, so loading is included. Time while paused is not.
+    """Each batch runs from the end of the one before, so loading is included. Time in a pause is not.
 
     On CUDA the marks are events on the device's own timeline, read once they have passed. A wait for data then
     counts only if it left the device idle.

@@ -1,4 +1,4 @@
-"""Tick when a device has done each step, which on a GPU is long after the host has queued it."""
+"""Log the time at which the device finishes each step, which on a GPU is long after the host has queued it."""
 
 import time
 from collections import deque

@@ -1,4 +1,4 @@
-"""Turn the profiler's events into time for each operator and module, and set it against the machine's limits."""
+"""Turn the profiler's events into time for each operator and module, and compare it with the machine's limits."""
 
 import math
 from collections import Counter, defaultdict

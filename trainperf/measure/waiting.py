@@ -1,4 +1,4 @@
-"""How much this thread waits for things that go on while its process is frozen: disks, networks and sleeps."""
+"""Measure how long this thread waits for disks, networks and sleeps, which go on while its process is frozen."""
 
 import contextlib
 import os

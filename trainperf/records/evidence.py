@@ -47,11 +47,6 @@ class LayerLayout:
     convolution: bool
     bytes: int
 
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "LayerLayout":
-        row = dict(content)
-        return cls(takes=row.pop("in"), returns=row.pop("out"), **row)
-
 
 @dataclass(kw_only=True)
 class InputStep:

@@ -164,13 +164,13 @@ class OperatorRecomputation:
         values = (getattr(layer, "eps", None) for layer in block.modules())
         self.eps = next((value for value in values if isinstance(value, float)), 1e-5)
 
-    def hooks(self) -> "_Hooks":
+    def hooks(self) -> "_PackHooks":
         """The context for one call."""
         self.calls += 1
-        return _Hooks(self, is_checked=self.calls % _CHECK_EVERY == 1)
+        return _PackHooks(self, is_checked=self.calls % _CHECK_EVERY == 1)
 
 
-class _Hooks(saved_tensors_hooks):
+class _PackHooks(saved_tensors_hooks):
     def __init__(self, block: OperatorRecomputation, is_checked: bool) -> None:
         super().__init__(self._pack, _unpack)
         self.block, self.is_checked = block, is_checked

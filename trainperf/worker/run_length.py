@@ -47,7 +47,7 @@ class RunLength(Callback):
         trainer.callbacks.append(self)
 
     def planned_steps(self, steps_per_epoch: int | None = None) -> int | None:
-        """The steps that the whole training would take from where this fit began. For after its first steps.
+        """The steps that the whole training would take from where this fit began. Call it after the first steps.
 
         `steps_per_epoch` is for a stream, whose length the Trainer does not know.
         """

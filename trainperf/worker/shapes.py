@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback
 from torch import nn
 
-from trainperf._utils.files import digest
+from trainperf._utils.fingerprint import digest
 from trainperf._utils.tree import tensors_in
 from trainperf.records.shapes import Shapes
 

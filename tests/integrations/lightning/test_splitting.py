@@ -232,6 +232,18 @@ def test_batches_of_other_shapes(name, workers):
     assert_same_training(functools.partial(ragged, *BATCHES[name]), MICRO | {"workers": workers})
 
 
+def test_auto_measures_a_batch_that_cannot_be_sliced():
+    def build():
+        module, loader = ragged(*BATCHES["graphs"])
+        module.model[1].register_forward_hook(lambda _, args, output: output.repeat(1, 999).tanh()[:, :4])
+        return module, loader
+
+    whole = fit(build, {})[1].metrics["memory/peak_mb"] * 2**20
+    module, trainer = fit(build, {"micro_batch_size": "auto"}, memory_budget=f"{int(0.8 * whole)}B")
+    assert trainer.applied["micro_batch_size"] < trainer.applied["batch_size"]
+    assert distance(module, fit(build)[0]) < 2e-6
+
+
 def test_a_batch_that_is_mixed_as_a_whole_stays_mixed():
     def mixed(rows):
         inputs, labels = torch.utils.data.default_collate(rows)

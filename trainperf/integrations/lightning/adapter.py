@@ -19,7 +19,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.added_ranks import WorldSizeReaders
 from trainperf.integrations.lightning.amp import Mixed, skipped_last_step
 from trainperf.integrations.lightning.placement import Placement
-from trainperf.integrations.lightning.sharding import Sharded
+from trainperf.integrations.lightning.sharding import ShardedStrategy
 from trainperf.records import metrics
 
 _STEPS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -34,7 +34,10 @@ class LightningAdapter(Adapter):
         world = World(trainer.world_size, tensor_parallel, own.ranks if overrides_ranks else None)
         super().__init__(trainer.strategy.root_device, world)
         self.is_training, self.step_methods = trainer.state.fn == "fit", _STEPS
-        self.is_sharded, self.is_sharded_by_script = isinstance(trainer.strategy, Sharded), own.strategy != "ddp"
+        self.is_sharded, self.is_sharded_by_script = (
+            isinstance(trainer.strategy, ShardedStrategy),
+            own.strategy != "ddp",
+        )
         self.world_size_readers = WorldSizeReaders(trainer, own)
 
     @property

@@ -30,7 +30,7 @@ def set_precision(trainer: Any, precision: str) -> None:
     if wanted == "fp32":
         strategy.precision_plugin = plugins.Precision()
     else:
-        mixed = internals.mixed_into(Mixed, plugins.MixedPrecision)
+        mixed = internals.subclass_with(Mixed, plugins.MixedPrecision)
         strategy.precision_plugin = mixed(wanted, strategy.root_device.type)
 
 

@@ -57,13 +57,13 @@ def save_sharded(checkpoint: dict[str, Any], path: str | os.PathLike[str], strat
 
     shards: dict[str, torch.Tensor] = {}
 
-    def set_aside(tensor: torch.Tensor) -> torch.Tensor | str:
+    def replace_by_name(tensor: torch.Tensor) -> torch.Tensor | str:
         if local(tensor) is tensor:
             return tensor
         shards[f"{_SHARD}{len(shards)}"] = tensor
         return f"{_SHARD}{len(shards) - 1}"
 
-    rest = tree_map(checkpoint, torch.Tensor, set_aside, enter_objects=False)
+    rest = tree_map(checkpoint, torch.Tensor, replace_by_name, enter_objects=False)
     folder = Path(strategy.broadcast(os.fspath(path)))
     if folder.exists() and not is_sharded_checkpoint(folder) and (folder.is_file() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists and is not a sharded checkpoint. Choose another path.")
@@ -101,7 +101,7 @@ def load_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = Tr
     return tree_map(meta["checkpoint"], str, lambda name: shards.get(name, name), enter_objects=False)
 
 
-def read_every_form(undo: ExitStack, trainer: Any) -> None:
+def accept_all_checkpoint_formats(undo: ExitStack, trainer: Any) -> None:
     """Let the trainer resume from a folder of shards, and from a checkpoint of version 1."""
 
     @wrap(undo, trainer.strategy, "load_checkpoint")
@@ -135,7 +135,7 @@ def _check_metadata(path: Path) -> None:
     allowed = {("torch", "Size"), ("torch.serialization", "_get_layout"), ("pathlib", "PosixPath")}
     allowed |= {("pathlib._local", "PosixPath"), ("torch.distributed.checkpoint.filesystem", "_StorageInfo")}
 
-    class Guarded(pickle.Unpickler):
+    class RestrictedUnpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             is_dtype = module == "torch" and isinstance(getattr(torch, name, None), torch.dtype)
             is_metadata = module == "torch.distributed.checkpoint.metadata" and name.lstrip("_")[0].isupper()
@@ -144,7 +144,7 @@ def _check_metadata(path: Path) -> None:
             return super().find_class(module, name)
 
     with path.open("rb") as file:
-        Guarded(file).load()
+        RestrictedUnpickler(file).load()
 
 
 def weights_in(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:

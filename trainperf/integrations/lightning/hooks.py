@@ -18,7 +18,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.adapter import LightningAdapter
 from trainperf.integrations.lightning.added_ranks import act_as_one_device
 from trainperf.integrations.lightning.amp import precision_of, set_precision, skipped_last_step
-from trainperf.integrations.lightning.checkpoints import ENTRY, VERSION, read_every_form
+from trainperf.integrations.lightning.checkpoints import ENTRY, VERSION, accept_all_checkpoint_formats
 from trainperf.integrations.lightning.placement import Placement
 from trainperf.records.rules import check_rules
 from trainperf.techniques.precision import choose_precision
@@ -35,7 +35,7 @@ def start_run(undo: ExitStack, trainer: Any) -> Run:
     add_callback(trainer)
     _settle_precision(run, trainer)
     _record_placement(run, trainer)
-    read_every_form(run.undo, trainer)
+    accept_all_checkpoint_formats(run.undo, trainer)
     if adapter.is_sharded:  # weights that were gathered in inference mode could not be trained afterwards
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             run.undo.callback(override(loop, "inference_mode", False))

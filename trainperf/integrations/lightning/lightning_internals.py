@@ -35,7 +35,7 @@ def part_of(thing: object, name: str) -> Any:
 
 
 @functools.cache
-def mixed_into(mixin: type, base: type) -> Any:
+def subclass_with(mixin: type, base: type) -> Any:
     """A subclass of `base`, from either copy of Lightning, with the methods and the name of `mixin`."""
 
     def reduce(self: Any) -> tuple[Any, ...]:  # ddp_spawn pickles the trainer
@@ -45,7 +45,7 @@ def mixed_into(mixin: type, base: type) -> Any:
 
 
 def _blank(mixin: type, base: type) -> Any:
-    return object.__new__(mixed_into(mixin, base))
+    return object.__new__(subclass_with(mixin, base))
 
 
 # Where a run can be entered.
@@ -252,7 +252,7 @@ def adds_distributed_sampler(trainer: Any) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
 
 
-def unplaced(strategy: Any, ranks_exist: bool) -> Any:
+def without_devices(strategy: Any, ranks_exist: bool) -> Any:
     """A copy of a parallel strategy that keeps its options, and has no devices or plugins yet."""
     blank = copy.copy(strategy)
     blank.accelerator = blank.parallel_devices = blank.cluster_environment = None

@@ -7,7 +7,7 @@ import torch
 
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.sharding import Sharded, sharded_strategy
+from trainperf.integrations.lightning.sharding import ShardedStrategy, sharded_strategy
 from trainperf.records.rules import is_sharded
 from trainperf.settings import Settings
 
@@ -93,12 +93,12 @@ def place(trainer: Any, wanted: Placement, settings: Settings, environment: Any 
         return
     strategy: Any = "auto"
     is_parallel = isinstance(trainer.strategy, strategies.ParallelStrategy) and not isinstance(
-        trainer.strategy, Sharded
+        trainer.strategy, ShardedStrategy
     )
     if shards:
         strategy = sharded_strategy(trainer, settings.tensor_parallel)
     elif is_parallel and wanted.strategy == present.strategy:
-        strategy = internals.unplaced(trainer.strategy, ranks_exist=environment is not None)
+        strategy = internals.without_devices(trainer.strategy, ranks_exist=environment is not None)
     devices = list(wanted.devices) if isinstance(wanted.devices, tuple) else wanted.devices
     internals.reconnect(
         trainer,

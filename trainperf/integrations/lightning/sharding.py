@@ -22,10 +22,12 @@ _Base = DDPStrategy if TYPE_CHECKING else object
 
 
 def sharded_strategy(trainer: Any, tensor_parallel: int) -> Any:
-    return internals.mixed_into(Sharded, internals.part_of(trainer, "strategies").DDPStrategy)(tensor_parallel)
+    return internals.subclass_with(ShardedStrategy, internals.part_of(trainer, "strategies").DDPStrategy)(
+        tensor_parallel
+    )
 
 
-class Sharded(_Base):  # type: ignore[valid-type,misc]
+class ShardedStrategy(_Base):  # type: ignore[valid-type,misc]
     """The techniques do the sharding; this keeps clipping, optimizers and checkpoints working on the result.
 
     Lightning's ModelParallelStrategy would need `configure_model`, and refuses fp16.
@@ -53,11 +55,11 @@ class Sharded(_Base):  # type: ignore[valid-type,misc]
                     f"{type(callback).__name__} averages a whole copy of the weights, and they are sharded. "
                     "Use strategy=ddp."
                 )
-        self._share(t for t in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(t))
+        self._broadcast(t for t in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(t))
         shape = self.world_size // self.tensor_parallel, self.tensor_parallel
         return init_device_mesh(self.root_device.type, shape, mesh_dim_names=("data", "tensor"))
 
-    def _share(self, tensors: Iterable[torch.Tensor]) -> None:
+    def _broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             moved = tensor.data.to(self.root_device).contiguous()
             dist.broadcast(moved, 0)
@@ -72,7 +74,7 @@ class Sharded(_Base):  # type: ignore[valid-type,misc]
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
-                _step_by_mesh(optimizer)
+                _split_groups_by_mesh(optimizer)
         self.setup_precision_plugin()
         override(self.precision_plugin, "clip_grad_by_norm", clip_by_norm)
         override(self.precision_plugin, "clip_grad_by_value", clip_by_value)
@@ -101,7 +103,7 @@ class Sharded(_Base):  # type: ignore[valid-type,misc]
     def on_validation_start(self) -> None:
         # As DDP does, so that all ranks validate with the BatchNorm statistics that will be saved.
         assert self.model is not None
-        self._share(self.model.buffers())
+        self._broadcast(self.model.buffers())
 
     def on_validation_end(self) -> None:
         # With no backward pass, nothing else would put the root's weights back.
@@ -135,7 +137,7 @@ def _by_mesh(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     return list(groups.values())
 
 
-def _step_by_mesh(optimizer: Optimizer) -> None:
+def _split_groups_by_mesh(optimizer: Optimizer) -> None:
     """`foreach` and fused kernels cannot mix meshes. The groups are split only during a step: schedulers count them."""
     whole: list[list[dict[str, Any]]] = []
 
@@ -156,7 +158,7 @@ def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def clip_by_norm(optimizer: Optimizer, limit: float) -> None:
-    """torch's own clipping cannot mix meshes, so each mesh's norm is taken apart."""
+    """torch's own clipping cannot mix meshes, so each mesh's norm is computed separately."""
     groups = _by_mesh(p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
     norms: list[Any] = [torch.nn.utils.get_total_norm([p.grad for p in params]) for params in groups]  # type: ignore[misc]
     if norms:

@@ -18,7 +18,7 @@ from trainperf.integrations.lightning.attachment import Attachment
 from trainperf.settings import Settings
 
 # For each setting, the arguments of Lightning's that decide the same thing, with their defaults.
-_SAME_THING: dict[str, dict[str, Any]] = {
+_CONFLICTING_ARGUMENTS: dict[str, dict[str, Any]] = {
     "precision": {"precision": None},
     "batch_size": {"accumulate_grad_batches": 1},
     "micro_batch_size": {"accumulate_grad_batches": 1},
@@ -88,23 +88,23 @@ class Trainer(lightning.Trainer):
         return self.trainperf.notes
 
     def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        self._match(model)
+        self._match_import_of(model)
         super().fit(model, *args, **kwargs)
 
     def validate(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._match(model)
+        self._match_import_of(model)
         return super().validate(model, *args, **kwargs)
 
     def test(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._match(model)
+        self._match_import_of(model)
         return super().test(model, *args, **kwargs)
 
     def predict(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._match(model)
+        self._match_import_of(model)
         return super().predict(model, *args, **kwargs)
 
-    def _match(self, model: Any) -> None:
-        """Each copy of Lightning refuses the other's modules, so this is made again as the one that `model` needs."""
+    def _match_import_of(self, model: Any) -> None:
+        """Each copy of Lightning refuses the other's modules, so this is rebuilt from the one that `model` uses."""
         wanted = internals.package_name(torch_internals.uncompiled(model))
         if wanted in (None, internals.package_name(self)):
             return
@@ -160,7 +160,7 @@ def _on_own_devices(settings: Settings, arguments: dict[str, Any]) -> dict[str, 
 
 def _check_conflicts(settings: Settings, arguments: dict[str, Any]) -> None:
     for key, value in settings.changed().items():
-        for name, default in _SAME_THING.get(key, {}).items():
+        for name, default in _CONFLICTING_ARGUMENTS.get(key, {}).items():
             if arguments.get(name) not in (None, default):
                 raise ConfigError(
                     f"Settings({key}={value!r}) and Trainer({name}={arguments[name]!r}) decide the same thing. "

@@ -37,7 +37,7 @@ _MAX_FROZEN_SHARE = 2
 def find_rules(run: Run, slicer: BatchSlicer, step: Step, batch: Any, attempts: range) -> LossRules | None:
     """Every rank must call it. None if the experiment worked on no rank. Each attempt takes other samples."""
     loaders, world = run.loaders, run.world
-    experiment = _Experiment(run, step, lambda span: slicer.cut(batch, loaders.batch_info, run.share.samples, span))
+    experiment = _LossExperiment(run, step, lambda span: slicer.cut(batch, loaders.batch_info, run.share.samples, span))
     fewest = min(world.gather(run.share.samples))  # the ranks make as many passes, since one may hold collectives
     size, attempt = loaders.micro_batch_size, attempts.start
     found: list[LossRules] = []
@@ -69,7 +69,7 @@ def find_rules(run: Run, slicer: BatchSlicer, step: Step, batch: Any, attempts: 
 
 
 @dataclass
-class _Experiment:
+class _LossExperiment:
     run: Run
     step: Step
     cut: Callable[[Span], Any]  # it may run the user's transfer hooks, so it is called only within a replay

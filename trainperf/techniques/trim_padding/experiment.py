@@ -55,7 +55,7 @@ class _Results:
 
 
 @dataclass
-class Experiment:
+class PaddingExperiment:
     """Every rank must run it, and all get the same outcome: a pass may hold collectives."""
 
     run: Run

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trainperf._utils.step import Step
 from trainperf.errors import Unsupported
 from trainperf.records.notes import NoteKind
-from trainperf.techniques.trim_padding.experiment import Experiment
+from trainperf.techniques.trim_padding.experiment import PaddingExperiment
 from trainperf.techniques.trim_padding.masks import MULTIPLE, Plan, find_masks, kept_lengths, tensors_by_path, trimmed
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class _Trimmer:
         method = self.run.adapter.step_methods.get(step.stage, "the step")
         if reason := self.run.adapter.why_no_replay(step.stage):
             return self._disable(state, method, reason)
-        outcome, state.tried_at = Experiment(self.run, step).on(batch), state.batches
+        outcome, state.tried_at = PaddingExperiment(self.run, step).on(batch), state.batches
         if outcome.plan:
             state.plan, state.paths, self._has_trimmed = outcome.plan, frozenset(tensors_by_path(batch)), True
             self.ledger.resume(_KEY)

@@ -20,7 +20,7 @@ from trainperf.data import ImageFolderDataModule
 _CLASSES = 4
 
 
-class Classifier(lightning.LightningModule):
+class SmallClassifier(lightning.LightningModule):
     tensor_parallel_plan: ClassVar = {"model.*.up": "colwise", "model.*.down": "rowwise"}
 
     def __init__(self, *layers: nn.Module) -> None:
@@ -53,7 +53,7 @@ def _loaders(shape: tuple[int, ...], batch: int, samples: int = 21) -> tuple[Dat
     return DataLoader(train, batch, shuffle=True), DataLoader(val, batch)
 
 
-class _Convolving(nn.Module):
+class _ConvBlock(nn.Module):
     def __init__(self, batch_norm: bool, dropout: float) -> None:
         super().__init__()
         self.watched = nn.Conv2d(8, 8, 3, padding=1)
@@ -65,12 +65,12 @@ class _Convolving(nn.Module):
 
 
 def cnn(batch_norm: bool = True, dropout: float = 0.0, batch: int = 8, validates: bool = True) -> tuple[Any, ...]:
-    blocks = [_Convolving(batch_norm, dropout) for _ in range(3)]
+    blocks = [_ConvBlock(batch_norm, dropout) for _ in range(3)]
     head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, _CLASSES)
-    return Classifier(nn.Conv2d(3, 8, 3), *blocks, *head), *_loaders((3, 12, 12), batch)[: 2 if validates else 1]
+    return SmallClassifier(nn.Conv2d(3, 8, 3), *blocks, *head), *_loaders((3, 12, 12), batch)[: 2 if validates else 1]
 
 
-class _Widening(nn.Module):
+class _MLPBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
@@ -80,10 +80,10 @@ class _Widening(nn.Module):
 
 
 def mlp(samples: int = 21) -> tuple[Any, ...]:
-    return Classifier(_Widening(8), _Widening(8), nn.Linear(8, _CLASSES)), *_loaders((8,), 8, samples)
+    return SmallClassifier(_MLPBlock(8), _MLPBlock(8), nn.Linear(8, _CLASSES)), *_loaders((8,), 8, samples)
 
 
-class _Normed(nn.Module):
+class _NormBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norm, self.up, self.watched, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)
@@ -93,15 +93,15 @@ class _Normed(nn.Module):
 
 
 def normed() -> tuple[Any, ...]:
-    return Classifier(_Normed(), _Normed(), nn.Linear(8, _CLASSES)), *_loaders((8,), 8)
+    return SmallClassifier(_NormBlock(), _NormBlock(), nn.Linear(8, _CLASSES)), *_loaders((8,), 8)
 
 
-class InParts(Classifier):
-    """Its steps call each layer by itself, so that each is compiled apart and gets a CUDA graph of its own."""
+class InParts(SmallClassifier):
+    """Its steps call each layer by itself, so that each is compiled separately and gets a CUDA graph of its own."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.second, self.head = _Widening(8), _Widening(8), nn.Linear(8, _CLASSES)
+        self.first, self.second, self.head = _MLPBlock(8), _MLPBlock(8), nn.Linear(8, _CLASSES)
 
     def logits(self, inputs: torch.Tensor) -> torch.Tensor:
         hidden = self.first(inputs)
@@ -112,7 +112,7 @@ def mlp_in_parts(samples: int) -> tuple[Any, ...]:
     return InParts(), *_loaders((8,), 8, samples)
 
 
-class _Attending(nn.Module):
+class _AttentionBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.watched = nn.Linear(32, 3 * 32)
@@ -124,10 +124,12 @@ class _Attending(nn.Module):
 
 def transformer() -> tuple[Any, ...]:
     """Its heads have a size that every attention kernel takes."""
-    return Classifier(_Attending(), _Attending(), nn.Flatten(), nn.Linear(8 * 32, _CLASSES)), *_loaders((8, 32), 8)
+    return SmallClassifier(_AttentionBlock(), _AttentionBlock(), nn.Flatten(), nn.Linear(8 * 32, _CLASSES)), *_loaders(
+        (8, 32), 8
+    )
 
 
-class _Reading(nn.Module):
+class _MaskedAttentionBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.watched = nn.Linear(16, 3 * 16)
@@ -137,13 +139,13 @@ class _Reading(nn.Module):
         return x + functional.scaled_dot_product_attention(query, key, value, mask[:, None, None])[:, 0]
 
 
-class Sentences(Classifier):
+class Sentences(SmallClassifier):
     """Its batches are tokens, their mask and the classes."""
 
     def __init__(self) -> None:
         super().__init__()
         self.embedding, self.head = nn.Embedding(20, 16), nn.Linear(16, _CLASSES)
-        self.blocks = nn.ModuleList([_Reading(), _Reading()])
+        self.blocks = nn.ModuleList([_MaskedAttentionBlock(), _MaskedAttentionBlock()])
 
     def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         hidden = self.embedding(tokens)
@@ -217,10 +219,10 @@ class _Ballast(nn.Module):
 
 
 def ballast(side: int) -> tuple[Any, ...]:
-    return Classifier(nn.Linear(8, 8), _Ballast(side), nn.Linear(8, _CLASSES)), _loaders((8,), 8, 16)[0]
+    return SmallClassifier(nn.Linear(8, 8), _Ballast(side), nn.Linear(8, _CLASSES)), _loaders((8,), 8, 16)[0]
 
 
-class Busy(Classifier):
+class Busy(SmallClassifier):
     """A step's time goes to `products` equal matrix products. On a GPU the host queues them far faster than that."""
 
     def __init__(self, products: int) -> None:

@@ -22,7 +22,7 @@ from trainperf.measure.audit import MODULE_SCOPE, OperatorAudit, misaligned, mod
 from trainperf.measure.flops import bandwidth
 from trainperf.measure.memory import MB, device_peak, is_out_of_memory
 from trainperf.measure.operators import Roofline, add_profile
-from trainperf.records.evidence import Evidence, LayerLayout
+from trainperf.records.evidence import Evidence
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import EVIDENCE_FILE, TRACE_FILE
 from trainperf.settings import Settings
@@ -125,19 +125,15 @@ def _inspect(worker: Worker, trainer: Any, roofline: Roofline, evidence: Evidenc
     audit, profile, samples, model = _watch(worker, settings, arguments, profiled=True)
     profile.export_chrome_trace(str(worker.folder / TRACE_FILE))
     add_profile(evidence, list(profile.events()), audit, roofline, device.type == "cuda")
-    evidence.layouts, evidence.syncs, evidence.misaligned = _layouts(audit), dict(audit.syncs), misaligned(model)
+    evidence.layouts, evidence.syncs, evidence.misaligned = audit.layouts, dict(audit.syncs), misaligned(model)
     evidence.profiled_samples = samples
     evidence.flops_per_sample = sum(flops for flops, _ in audit.operators.values()) / max(1, samples)
     if not ran.channels_last and any(row.convolution for row in evidence.layouts):
         try:
             audit, *_ = _watch(worker, settings.with_changes(channels_last=True), arguments)
-            evidence.layouts_if_channels_last = _layouts(audit)
+            evidence.layouts_if_channels_last = audit.layouts
         except Unsupported as refusal:
             evidence.channels_last_breaks = str(refusal)
-
-
-def _layouts(audit: OperatorAudit) -> list[LayerLayout]:
-    return list(map(LayerLayout.from_json, audit.layouts))
 
 
 def _watch(
