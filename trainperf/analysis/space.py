@@ -1,7 +1,6 @@
 """The values that `tune` tries next. Each field of Settings says whether it is searched, and in which stage."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,49 +76,80 @@ class SearchState:
         return max(share, self.facts.validation_share / 5)
 
 
-# The values to try, or the reason for trying none.
-ValuesOrReason = list[Any] | str
+def _why_not_to_try(key: str, state: SearchState) -> str | None:
+    """The reason, if the setting cannot help this run."""
+    ran, facts = state.ran, state.facts
+    if key in facts.ruled_out:
+        return facts.ruled_out[key]
+    loads = key == "prefetch" or (SEARCHED[key].stage is Stage.INPUT and key != "workers")
+    if loads and state.loading_share < _MIN_SHARE:
+        return f"loading takes under {_MIN_SHARE:.0%}"
+    no_gpu, no_convolutions, no_workers = not ran.on_gpu, not facts.convolutions, not ran.workers
+    cheap_optimizer = facts.optimizer_share * state.speedup < _MIN_SHARE / 2
+    own_batches = not ran.batch_size or not isinstance(ran.micro_batch_size, int)
+    slow_to_fill, way_out = facts.fill_seconds > _MAX_FILL_SECONDS, "give cache=none,disk to try it"
+    # A setting, a condition and the reason. The first that holds is given.
+    rules = [
+        ("channels_last", no_convolutions, "the model has no convolutions"),
+        ("cudnn_benchmark", no_gpu, "it needs a CUDA device"),
+        ("cudnn_benchmark", no_convolutions, "the model has no convolutions"),
+        ("fused_optimizer", cheap_optimizer, f"the optimizer takes under {_MIN_SHARE / 2:.0%}"),
+        ("attention", ran.attention == "auto", "the model does not use scaled_dot_product_attention"),
+        ("attention", no_gpu, "on a CPU, torch takes its one fused kernel wherever it can"),
+        ("threads", ran.on_gpu, "the GPU does the computing"),
+        ("micro_batch_size", own_batches, "the loader makes its own batches"),
+        ("checkpointing", ran.checkpointing == "none", "it only saves memory"),
+        ("strategy", ran.ranks == 1, "there is one device"),
+        ("loader", not facts.decodes_files, "DALI needs image files, and transforms that it can take over"),
+        ("loader", "dali" not in machine.versions(), "DALI is not installed"),
+        ("prefetch", no_gpu and not facts.loader_waits, "only a loader that waits gains from a longer queue"),
+        ("prefetch", no_workers, "there are no workers"),
+        ("transforms", bool(facts.why_not_fused), facts.why_not_fused),
+        ("cache", facts.in_memory, "the data is in memory already"),
+        ("cache", slow_to_fill, f"filling it takes about {facts.fill_seconds:,.0f} s; {way_out}"),
+        ("cache", facts.epochs == 1, f"the run reads each sample once; {way_out}"),
+        ("pin_memory", no_gpu, "it needs a CUDA device"),
+        ("persistent_workers", facts.epochs == 1, "the run has one epoch"),
+        ("persistent_workers", no_workers, "there are no workers"),
+        ("trim_padding", facts.padding_share is None, "the batches have no attention mask"),
+        ("trim_padding", (facts.padding_share or 0) < _MIN_SHARE, f"under {_MIN_SHARE:.0%} of the tokens could be cut"),
+    ]
+    return next((reason for setting, holds, reason in rules if setting == key and holds), None)
 
 
-def _declared(key: str) -> list[Any]:
-    return list(SEARCHED[key].values)
+def _values_to_try(key: str, state: SearchState) -> list[Any] | str:
+    """The values that its field declares, unless they depend on the run. Or the reason for trying none."""
+    ran = state.ran
+    if reason := _why_not_to_try(key, state):
+        return reason
+    if key == "precision" and not ran.on_gpu:
+        native = [name for name in ("bf16", "fp16") if machine.cpu_supports(name)]
+        if ran.precision != "fp32":  # the project's own choice may be emulated, or double
+            native.append("fp32")
+        return native or "this CPU has no bf16 instructions"
+    if key == "compile" and not ran.on_gpu:
+        return ["blocks", "default"]
+    if key == "threads":
+        return sorted({max(1, state.cores // 2), max(1, state.cores - (ran.workers or 0)), state.cores})
+    if key == "micro_batch_size":
+        # Larger, now that other settings may have made room. Smaller, so that the activations fit a CPU's caches.
+        larger = [size for size in _micro_batch_sizes(ran) if size > (ran.micro_batch_size or 0)]
+        smaller = [] if ran.on_gpu else smaller_micro_batches(ran)[:1]
+        return [*larger[-1:], *larger[:1], *smaller] or "the whole batch fits"
+    return _workers(state) if key == "workers" else list(SEARCHED[key].values)
 
 
-def _precision(state: SearchState) -> ValuesOrReason:
-    if state.ran.on_gpu:
-        return _declared("precision")
-    native = [name for name in ("bf16", "fp16") if machine.cpu_supports(name)]
-    if state.ran.precision != "fp32":  # the project's own choice may be emulated, or double
-        native.append("fp32")
-    return native or "this CPU has no bf16 instructions"
-
-
-def _channels_last(state: SearchState) -> ValuesOrReason:
-    return _declared("channels_last") if state.facts.convolutions else "the model has no convolutions"
-
-
-def _cudnn_benchmark(state: SearchState) -> ValuesOrReason:
-    if not state.ran.on_gpu:
-        return "it needs a CUDA device"
-    return _declared("cudnn_benchmark") if state.facts.convolutions else "the model has no convolutions"
-
-
-def _fused_optimizer(state: SearchState) -> ValuesOrReason:
-    if state.facts.optimizer_share * state.speedup < _MIN_SHARE / 2:
-        return f"the optimizer takes under {_MIN_SHARE / 2:.0%}"
-    return _declared("fused_optimizer")
-
-
-def _attention(state: SearchState) -> ValuesOrReason:
-    if state.ran.attention == "auto":
-        return "the model does not use scaled_dot_product_attention"
-    return _declared("attention") if state.ran.on_gpu else "on a CPU, torch takes its one fused kernel wherever it can"
-
-
-def _threads(state: SearchState) -> ValuesOrReason:
-    if state.ran.on_gpu:
-        return "the GPU does the computing"
-    return sorted({max(1, state.cores // 2), max(1, state.cores - (state.ran.workers or 0)), state.cores})
+def _workers(state: SearchState) -> list[int] | str:
+    most = min(state.cores, 16)
+    least = _MIN_SHARE if state.ran.on_gpu or state.facts.loader_waits else _MIN_SHARE_FOR_WORKERS
+    if state.loading_share < least:
+        return [0] if state.ran.workers and not state.ran.on_gpu else f"loading takes under {least:.0%}"
+    counts = {max(1, most // 2), most}
+    if state.facts.loader_waits:  # a worker that waits needs no core
+        counts.add(min(4 * most, 32))
+    # On a CPU, workers take their cores from the model, so none may be best.
+    counts.add(max(1, most // 4) if state.ran.on_gpu else 0)
+    return sorted(counts)
 
 
 def _micro_batch_sizes(ran: Applied) -> list[int]:
@@ -136,117 +166,6 @@ def smaller_micro_batches(ran: Applied) -> list[int]:
         if 2 * size <= sizes[-1]:
             sizes.append(size)
     return sizes[1:]
-
-
-def _micro_batch_size(state: SearchState) -> ValuesOrReason:
-    ran = state.ran
-    if not ran.batch_size or not isinstance(ran.micro_batch_size, int):
-        return "the loader makes its own batches"
-    # Larger, now that other settings may have made room. Smaller, so that the activations fit a CPU's caches.
-    larger = [size for size in _micro_batch_sizes(ran) if size > ran.micro_batch_size]
-    smaller = [] if ran.on_gpu else smaller_micro_batches(ran)[:1]
-    return [*larger[-1:], *larger[:1], *smaller] or "the whole batch fits"
-
-
-def _checkpointing(state: SearchState) -> ValuesOrReason:
-    return _declared("checkpointing") if state.ran.checkpointing != "none" else "it only saves memory"
-
-
-def _strategy(state: SearchState) -> ValuesOrReason:
-    return _declared("strategy") if state.ran.ranks > 1 else "there is one device"
-
-
-def _loader(state: SearchState) -> ValuesOrReason:
-    if not state.facts.decodes_files:
-        return "DALI needs image files, and transforms that it can take over"
-    return _declared("loader") if "dali" in machine.versions() else "DALI is not installed"
-
-
-def _workers(state: SearchState) -> ValuesOrReason:
-    most = min(state.cores, 16)
-    least = _MIN_SHARE if state.ran.on_gpu or state.facts.loader_waits else _MIN_SHARE_FOR_WORKERS
-    if state.loading_share < least:
-        return [0] if state.ran.workers and not state.ran.on_gpu else f"loading takes under {least:.0%}"
-    counts = {max(1, most // 2), most}
-    if state.facts.loader_waits:  # a worker that waits needs no core
-        counts.add(min(4 * most, 32))
-    # On a CPU, workers take their cores from the model, so none may be best.
-    counts.add(max(1, most // 4) if state.ran.on_gpu else 0)
-    return sorted(counts)
-
-
-def _prefetch(state: SearchState) -> ValuesOrReason:
-    if not state.ran.on_gpu and not state.facts.loader_waits:
-        return "only a loader that waits gains from a longer queue"
-    return _declared("prefetch") if state.ran.workers else "there are no workers"
-
-
-def _transforms(state: SearchState) -> ValuesOrReason:
-    return state.facts.why_not_fused or _declared("transforms")
-
-
-def _cache(state: SearchState) -> ValuesOrReason:
-    if state.facts.in_memory:
-        return "the data is in memory already"
-    if state.facts.fill_seconds > _MAX_FILL_SECONDS:
-        return f"filling it takes about {state.facts.fill_seconds:,.0f} s; give cache=none,disk to try it"
-    if state.facts.epochs == 1:
-        return "the run reads each sample once; give cache=none,disk to try it"
-    return _declared("cache")
-
-
-def _pin_memory(state: SearchState) -> ValuesOrReason:
-    return _declared("pin_memory") if state.ran.on_gpu else "it needs a CUDA device"
-
-
-def _persistent_workers(state: SearchState) -> ValuesOrReason:
-    if state.facts.epochs == 1:
-        return "the run has one epoch"
-    return _declared("persistent_workers") if state.ran.workers else "there are no workers"
-
-
-def _trim_padding(state: SearchState) -> ValuesOrReason:
-    if state.facts.padding_share is None:
-        return "the batches have no attention mask"
-    if state.facts.padding_share < _MIN_SHARE:
-        return f"under {_MIN_SHARE:.0%} of the tokens could be cut"
-    return _declared("trim_padding")
-
-
-def _compile(state: SearchState) -> ValuesOrReason:
-    return [mode for mode in _declared("compile") if state.ran.on_gpu or mode in ("blocks", "default")]
-
-
-# The settings whose values depend on the run. Any other is tried at the values that its field declares.
-_VALUES_FOR_RUN: dict[str, Callable[[SearchState], ValuesOrReason]] = {
-    "precision": _precision,
-    "channels_last": _channels_last,
-    "cudnn_benchmark": _cudnn_benchmark,
-    "fused_optimizer": _fused_optimizer,
-    "attention": _attention,
-    "threads": _threads,
-    "micro_batch_size": _micro_batch_size,
-    "checkpointing": _checkpointing,
-    "strategy": _strategy,
-    "loader": _loader,
-    "workers": _workers,
-    "prefetch": _prefetch,
-    "transforms": _transforms,
-    "cache": _cache,
-    "pin_memory": _pin_memory,
-    "persistent_workers": _persistent_workers,
-    "compile": _compile,
-    "trim_padding": _trim_padding,
-}
-
-
-def _values_to_try(key: str, state: SearchState) -> ValuesOrReason:
-    if key in state.facts.ruled_out:
-        return state.facts.ruled_out[key]
-    loads = key == "prefetch" or (SEARCHED[key].stage is Stage.INPUT and key != "workers")
-    if loads and state.loading_share < _MIN_SHARE:
-        return f"loading takes under {_MIN_SHARE:.0%}"
-    return _VALUES_FOR_RUN[key](state) if key in _VALUES_FOR_RUN else _declared(key)
 
 
 def order(facts: WorkloadProfile) -> list[str]:
