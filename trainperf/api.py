@@ -141,7 +141,7 @@ def tune_one(trial: Trial, choices: dict[str, list[Any]], file: Path | None) -> 
         write_tuning(folder / REPORT_FILE, tuning)
         write_json(folder / "tuning.json", tuning.to_json())
         for name in (REPORT_FILE, "tuned.yaml", "tuning.json"):
-            session.attach(folder / name, session.results[-2:])
+            session.uploads.attach(folder / name, session.results[-2:])
         return tuning
 
 
@@ -159,7 +159,7 @@ def diagnose_one(trial: Trial) -> Diagnosis:
         write_diagnosis(path := Path(session.results[0].folder or "", REPORT_FILE), diagnosis)
         for file in (path, Path(diagnosis.trace)):
             if file.exists():
-                session.attach(file, session.results)
+                session.uploads.attach(file, session.results)
         return diagnosis
 
 
@@ -179,7 +179,7 @@ def _open_session(trials: list[Trial]) -> Iterator[tuple[Session, float]]:
 def publish_report(session: Session, comparison: Comparison, results: list[Result]) -> None:
     """Write the comparison report, and attach it to the MLflow runs."""
     write_comparison(path := Path(results[-1].folder or "", REPORT_FILE), comparison)
-    session.attach(path, results[:_MAX_ATTACHMENTS])
+    session.uploads.attach(path, results[:_MAX_ATTACHMENTS])
 
 
 def _make_trial(build: BuildFunction, settings: Any, keys: dict[str, Any]) -> Trial:

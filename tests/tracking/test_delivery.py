@@ -9,10 +9,10 @@ import pytest
 
 from trainperf.records.trial import Result
 from trainperf.tracking import history
-from trainperf.tracking.recovery import deliver_abandoned
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.trial_folder import TrialFolder, open_folders, stored_result
+from trainperf.tracking.uploads import deliver_abandoned
 
 
 @pytest.fixture(scope="module")

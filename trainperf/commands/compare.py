@@ -7,8 +7,8 @@ from trainperf.analysis.grouping import compare_runs
 from trainperf.errors import ConfigError
 from trainperf.records.trial import Result
 from trainperf.tracking import history, store
-from trainperf.tracking.recovery import deliver_abandoned
 from trainperf.tracking.tracker import Tracker
+from trainperf.tracking.uploads import deliver_abandoned
 
 
 def tracker_for(names: list[str], tracking_uri: str | None) -> Tracker | None:

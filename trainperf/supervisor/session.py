@@ -1,7 +1,6 @@
 """Start, watch and record the trials of one command, however each of them ends."""
 
 import contextlib
-import functools
 import math
 import signal
 from collections.abc import Callable, Iterator
@@ -12,17 +11,16 @@ from filelock import Timeout
 
 from trainperf._utils import machine, pauses
 from trainperf._utils.files import write_atomically
-from trainperf.errors import ConfigError, OutOfTime, TrainperfError, Unsupported
+from trainperf.errors import ConfigError, OutOfTime, Unsupported
 from trainperf.records import metrics
 from trainperf.records.accuracy import on_one_scale
 from trainperf.records.rules import check_rules, known_ranks
-from trainperf.records.trial import OUTCOME_FILE, RESULT_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
+from trainperf.records.trial import OUTCOME_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
 from trainperf.supervisor.cluster import Leader, node_count
 from trainperf.supervisor.devices import locks_for
 from trainperf.supervisor.identity import Identities, git_tags
 from trainperf.supervisor.launcher import Job, Launcher
 from trainperf.tracking import store
-from trainperf.tracking.recovery import adopt_abandoned, outcome_or_failure
 from trainperf.tracking.secrets import secrets_in
 from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.trial_folder import (
@@ -30,11 +28,11 @@ from trainperf.tracking.trial_folder import (
     TrialFolder,
     hide_asked,
     hide_messages,
-    open_folders,
     read_events,
     save_result,
     stored_result,
 )
+from trainperf.tracking.uploads import Uploads
 
 _POLL_SECONDS = 0.5
 # Logging takes CPU time from the trial that is being timed, so it is rare.
@@ -67,11 +65,10 @@ class Session(contextlib.ExitStack):
         self.root, self._is_tracked = (scratch or Path(RUNS_FOLDER)).resolve(), first_node and not scratch
         self.results: list[Result] = []
         self.tracker: Tracker | None = None
-        self._undelivered: list[TrialFolder] = []
+        self.uploads = Uploads()
         self.stopped = False
         self.waited = 0.0  # seconds spent waiting for other commands, or for other nodes
         self.deadline = math.inf  # by `pauses.clock`
-        self._reported_problems: set[str] = set()
         self._identities = Identities()
         self._git_tags: dict[str, dict[str, str]] = {}
 
@@ -102,8 +99,9 @@ class Session(contextlib.ExitStack):
             if self._is_tracked:
                 self.enter_context(store.mlflow_environment())
                 self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri), warn=self.watcher.say)
-                self.callback(self._last_delivery)
-                self._recover(self.tracker)
+                self.uploads = Uploads(self.tracker)
+                self.callback(lambda: self.uploads.close(self.results))
+                self.uploads.recover(self.root, self.options.experiment)
             on_error.pop_all()
         return self
 
@@ -129,7 +127,7 @@ class Session(contextlib.ExitStack):
                     (earlier / RESUME_FILE).rename(folder.path / RESUME_FILE)
                 if index_file:
                     write_atomically(index_file, folder.path.name)
-                self._deliver(folder)
+                self.uploads.deliver(folder)
                 resumes = (folder.path / RESUME_FILE).exists()
                 check_before_launch(trial)
                 job = self.launcher.start(trial, folder.path)
@@ -143,11 +141,8 @@ class Session(contextlib.ExitStack):
                     self.launcher.kill(job)
                 stopped = isinstance(error, KeyboardInterrupt | OutOfTime)
                 reason = "The command was stopped." if isinstance(error, KeyboardInterrupt) else str(error)
-                self.close_trial(
-                    folder,
-                    trial,
-                    outcome_or_failure(folder, "interrupted" if stopped else "crashed", reason),
-                )
+                outcome = folder.outcome_or_failure("interrupted" if stopped else "crashed", reason)
+                self.close_trial(folder, trial, outcome)
                 raise
             return self.close_trial(folder, trial, outcome)
 
@@ -167,13 +162,13 @@ class Session(contextlib.ExitStack):
             asked=hide_asked(asked, secrets) | {"hardware": machine.hardware(), "versions": machine.versions()},
             tags={"trainperf.task": trial.task} | tags | self._git_tags[target],
         )
-        self._undelivered.append(folder)
+        self.uploads.pending.append(folder)
         return folder
 
     def close_trial(self, folder: TrialFolder, trial: Trial, outcome: Result) -> Result:
         result = folder.finish(outcome, self.secrets(trial))
         self._add_result(result)
-        self._deliver_finished()
+        self.uploads.deliver_finished(self.results)
         result.run_id = folder.run_id
         return result
 
@@ -200,7 +195,7 @@ class Session(contextlib.ExitStack):
             if timeout and seconds_running(job, trial, requested) > timeout and not job.ended:
                 return self.time_out(job, timeout)
             if folder and pauses.clock() - delivered > _DELIVERY_SECONDS and not job.ended:
-                self._deliver(folder)
+                self.uploads.deliver(folder)
                 delivered = pauses.clock()
         return self.outcome(job, trial)
 
@@ -267,11 +262,7 @@ class Session(contextlib.ExitStack):
         result.metrics |= figures
         save_result(result)
         if result.run_id:
-            self._track(lambda tracker: tracker.add_metrics(result, figures))
-
-    def attach(self, path: Path, results: list[Result]) -> None:
-        for run_id in filter(None, (result.run_id for result in results)):
-            self._track(functools.partial(Tracker.attach, run_id=run_id, path=path))
+            self.uploads.attempt(lambda tracker: tracker.add_metrics(result, figures))
 
     def key_of(self, trial: Trial) -> str:
         """A digest that is equal only for trials with the same config, code, data, machine, store and experiment."""
@@ -288,60 +279,6 @@ class Session(contextlib.ExitStack):
         if not self.tracker or trial.settings.num_nodes > 1:
             return None
         return self.root / ".index" / self.key_of(trial)
-
-    def _track(self, action: Callable[[Tracker], Any]) -> bool:
-        """Whether the action succeeded. An MLflow outage is reported, and must not stop the training."""
-        if not self.tracker:
-            return True
-        try:
-            action(self.tracker)
-        except TrainperfError:
-            raise
-        except Exception as error:
-            problem = store.describe(error, self.tracker.uri)
-            if problem not in self._reported_problems:
-                self._reported_problems.add(problem)
-                self.watcher.say(
-                    f"Cannot log to {self.tracker.name}: {problem}. Training goes on; results wait on disk."
-                )
-            return False
-        return True
-
-    def _deliver(self, folder: TrialFolder) -> bool:
-        return self._track(lambda tracker: tracker.deliver(folder))
-
-    def _deliver_finished(self) -> None:
-        # The newest first: one that the store refuses must not hold up those after it.
-        for folder in reversed([folder for folder in self._undelivered if (folder.path / RESULT_FILE).exists()]):
-            if not self._deliver(folder):
-                return
-            folder.release(delivered=True)
-            self._undelivered.remove(folder)
-            for result in (result for result in self.results if result.folder == str(folder.path)):
-                result.run_id = folder.run_id
-
-    def _last_delivery(self) -> None:
-        try:
-            self._deliver_finished()
-        finally:
-            for folder in self._undelivered:
-                folder.release(delivered=False)
-        if self._undelivered:
-            self.watcher.say(
-                f"Results not yet in MLflow: {len(self._undelivered)}. The next command run here delivers them."
-            )
-
-    def _recover(self, tracker: Tracker) -> None:
-        try:
-            elsewhere = tracker.running_here(self.options.experiment)
-        except TrainperfError:
-            raise
-        except Exception as error:
-            raise ConfigError(
-                f"Cannot use the tracking store {tracker.name}: {store.describe(error, tracker.uri)}"
-            ) from None
-        self._undelivered += adopt_abandoned(tracker.name, [*open_folders(self.root), *elsewhere])
-        self._deliver_finished()
 
 
 def check_before_launch(trial: Trial) -> None:

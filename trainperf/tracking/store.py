@@ -96,7 +96,7 @@ def connect(uri: str, create: bool = True) -> "MlflowClient":
         logging.getLogger(name).setLevel(logging.ERROR)
     # It logs a traceback for each database error, such as a full disk, and then raises the error that we report.
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
-    try:
+    with refusing_on_error(uri):
         if path and not path.exists():
             _create_sqlite(path)
         # The first client of a new store adds MLflow's default experiment.
@@ -105,11 +105,18 @@ def connect(uri: str, create: bool = True) -> "MlflowClient":
             client.search_experiments(max_results=1)
             if path:
                 _follow_move(client, path)
+    return client
+
+
+@contextlib.contextmanager
+def refusing_on_error(uri: str) -> Iterator[None]:
+    """For a command's first requests. A store that fails these is refused before any training."""
+    try:
+        yield
     except TrainperfError:
         raise
     except Exception as error:
         raise ConfigError(f"Cannot use the tracking store {hide(uri)}: {describe(error, uri)}") from None
-    return client
 
 
 def _follow_move(client: "MlflowClient", database: Path) -> None:

@@ -99,6 +99,12 @@ class TrialFolder:
     def result(self) -> Result | None:
         return stored_result(self.path)
 
+    def outcome_or_failure(self, status: str, reason: str) -> Result:
+        """The trial's own outcome if it finished just before its supervisor stopped, and else this failure."""
+        content = read_json(self.path / OUTCOME_FILE)
+        is_ok = content and content["status"] == "ok"
+        return Result.from_json(content) if is_ok else Result(status=status, reason=reason)
+
     def finish(self, outcome: Result, secrets: list[str]) -> Result:
         """Save the trial's result: what the worker reported, with the config that it was given."""
         known = {"folder": str(self.path), "run_id": self.run_id}

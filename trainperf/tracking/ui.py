@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 from trainperf.tracking import store
-from trainperf.tracking.recovery import deliver_abandoned
 from trainperf.tracking.secrets import hide
 from trainperf.tracking.tracker import Tracker
+from trainperf.tracking.uploads import deliver_abandoned
 from trainperf.tracking.view import VIEW_TAG, link
 
 _HOST, _PORTS = "127.0.0.1", range(5000, 5100)
