@@ -10,9 +10,9 @@ from trainperf._utils import pauses, values
 from trainperf._utils.files import replacing, write_atomically, write_json
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.diagnose import Diagnosis
+from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.tuning import Tuning
 from trainperf.commands.bench import bench_candidates
-from trainperf.commands.compare import compare_sources, tracker_for
 from trainperf.commands.diagnose import diagnose_trial
 from trainperf.commands.tune.tuner import check_request, tune_trial
 from trainperf.errors import TrainperfError
@@ -27,7 +27,7 @@ from trainperf.supervisor import cluster
 from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.pickling import recipe_for
 from trainperf.supervisor.session import Session
-from trainperf.tracking import store
+from trainperf.tracking import history, store
 from trainperf.tracking.trial_folder import RUNS_FOLDER, new_folder
 
 BuildFunction = Callable[..., Any] | str
@@ -71,7 +71,7 @@ def compare(
 ) -> Comparison:
     """Compare experiments, run ids, files from `run --json`, or Results. Gates that fail are listed in `failures`.
 
-    `goal` is `min` or `max`, for runs whose metric has no known direction.
+    Among run ids, the first is the baseline. `goal` is `min` or `max`, for a metric with no known direction.
     """
     listed = [item for given in sources for item in ([given] if isinstance(given, str | Result) else given)]
     results = [item for item in listed if isinstance(item, Result)]
@@ -80,10 +80,11 @@ def compare(
     limits = {name: values.parsed(f"fail-if-{name}", x, values.share) for name, x in gates.items() if x is not None}
     goal = values.parsed("recipe.goal", goal, values.optional(values.choice("max", "min")))
     with store.mlflow_environment():
-        tracker = tracker_for(names, tracking_uri)
-        comparison = compare_sources(
-            tracker, names, results, baseline=baseline, target=target, limits=limits, goal=goal
-        )
+        tracker = history.tracker_for(names, tracking_uri)
+        runs = history.load_sources(names, tracker)
+        if runs and runs[0][0] == history.BY_RUN_ID and (first := runs[0][1][0]).status == "ok":
+            baseline = baseline or first.run_id
+        comparison = compare_runs([*runs, ("", results)] if results else runs, baseline, target, limits, goal)
         try:
             path = Path(report or new_folder(Path(RUNS_FOLDER), "compare-") / "comparison.html")
             write_comparison(path, comparison)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
+import warnings
 from pathlib import Path
 
 from trainperf._utils.files import read_json, write_atomically
@@ -11,9 +12,11 @@ from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records.project_output import without_project_output
 from trainperf.records.serialization import SCHEMA
 from trainperf.records.trial import Result
+from trainperf.tracking import store
 from trainperf.tracking.mlflow_format import FORMAT_TAG, TASK_TAG, from_run
 from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.trial_folder import hide_asked, write_private
+from trainperf.tracking.uploads import deliver_abandoned
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _PAGE = 1000
@@ -23,6 +26,20 @@ BY_RUN_ID = ""
 
 def is_file(name: str) -> bool:
     return name.endswith(".json") and Path(name).is_file()
+
+
+def tracker_for(names: list[str], tracking_uri: str | None) -> Tracker | None:
+    """None if every source is a file, so that no store is needed."""
+    if all(map(is_file, names)):
+        return None
+    try:
+        tracker = Tracker(store.resolve_uri(tracking_uri), create=False, warn=warnings.warn)
+    except ConfigError:
+        for name in (name for name in names if name.endswith(".json") and not is_file(name)):
+            raise ConfigError(f"There is no file {name}.") from None
+        raise
+    deliver_abandoned(tracker)
+    return tracker
 
 
 def load_sources(names: list[str], tracker: Tracker | None) -> list[tuple[str, list[Result]]]:
