@@ -18,8 +18,9 @@ from trainperf.commands.tune.tuner import check_request, tune_trial
 from trainperf.errors import TrainperfError
 from trainperf.records import nodes
 from trainperf.records.trial import Options, Result, Trial, labels, trial_labels
+from trainperf.report.comparison import write_comparison
 from trainperf.report.diagnosis import write_diagnosis
-from trainperf.report.html import REPORT_FILE, write_comparison
+from trainperf.report.html import REPORT_FILE
 from trainperf.report.terminal import Display
 from trainperf.report.tuning import as_settings_file, write_tuning
 from trainperf.settings import Settings, parse_setting

@@ -16,8 +16,7 @@ from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.shapes import shape_difference
 from trainperf.records.applied import Applied
 from trainperf.records.trial import Options, Recipe, Result, Trial
-from trainperf.report.comparison import as_csv, as_markdown, print_comparison
-from trainperf.report.html import write_comparison
+from trainperf.report.comparison import as_csv, as_markdown, print_comparison, write_comparison
 from trainperf.report.sweep import print_sweep
 from trainperf.worker.shapes import ShapeRecorder
 

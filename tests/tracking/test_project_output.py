@@ -8,8 +8,7 @@ from trainperf.analysis.grouping import compare_runs
 from trainperf.records.notes import Note, NoteKind, has_note
 from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import Result
-from trainperf.report.comparison import as_csv, as_markdown
-from trainperf.report.html import write_comparison
+from trainperf.report.comparison import as_csv, as_markdown, write_comparison
 from trainperf.tracking import history
 
 QUOTES = [

@@ -75,12 +75,7 @@ class Comparison(Report):
     metric: str | None = None
     goal: str | None = None
     target: float | None = None
-    notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
-    workload: dict[str, Any] = field(default_factory=dict)
-    hardware: str = ""
-    versions: dict[str, str] = field(default_factory=dict)
-    report: str | None = None
 
     @classmethod
     def against(cls, baseline: Result, **fields: Any) -> "Comparison":

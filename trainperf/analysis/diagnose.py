@@ -36,12 +36,7 @@ class Diagnosis(Report):
     run_shares: dict[str, float] = field(default_factory=dict)
     whole_run: dict[str, Any] | None = None  # a `WholeRun`, as JSON
     stopped: bool = False
-    notes: list[str] = field(default_factory=list)
     run_id: str | None = None
-    report: str | None = None
-    workload: dict[str, str] = field(default_factory=dict)
-    hardware: str = ""
-    versions: dict[str, str] = field(default_factory=dict)
 
 
 def phases_and_bottleneck(evidence: Evidence, result: Result) -> tuple[dict[str, float], str]:

@@ -65,10 +65,5 @@ class Tuning(Report):
     suggested_budget: int | None = None
     first_answer_s: float | None = None
     bottleneck: str | None = None
-    notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
     stopped: bool = False
-    workload: dict[str, str] = field(default_factory=dict)
-    hardware: str = ""
-    versions: dict[str, str] = field(default_factory=dict)
-    report: str | None = None

@@ -37,6 +37,13 @@ _BEFORE_QUOTE = re.compile(
 class Report(Record):
     """What a command concludes. People pass its JSON around, so that holds none of the project's output."""
 
+    notes: list[str] = dataclasses.field(default_factory=list)
+    # What was measured, and where.
+    workload: dict[str, str] = dataclasses.field(default_factory=dict)
+    hardware: str = ""
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    report: str | None = None  # the path of its HTML page
+
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **without_project_output(super().to_json())}
 

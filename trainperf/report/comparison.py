@@ -1,4 +1,4 @@
-"""A comparison as a terminal table, Markdown or CSV."""
+"""A comparison as a terminal table, an HTML page, Markdown or CSV."""
 
 import csv
 import dataclasses
@@ -6,6 +6,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 
 from rich.console import Console
 
@@ -13,6 +14,7 @@ from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.goals import direction_sentence
 from trainperf.records import metrics
 from trainperf.records.project_output import without_project_output
+from trainperf.report.html import write_page
 from trainperf.report.terminal import figure, format_quality, quality_header, table
 
 _NOT_IN_CSV = ("rates", "curves")
@@ -102,6 +104,15 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
     for failure in comparison.failures:
         out.print(f"Gate failed: {failure}", style="bold red")
     out.print(comparison.recommendation, style="bold")
+
+
+def write_comparison(path: Path, comparison: Comparison) -> None:
+    from trainperf.report.charts import charts  # matplotlib is slow to load
+
+    shown = without_project_output(comparison)
+    headers, rows = cells(shown)
+    text = {"headers": headers, "rows": rows, "notes": footnotes(shown), "legend": legend(shown)}
+    write_page(path, "comparison.html", comparison, charts=charts(shown), **text)
 
 
 def as_markdown(comparison: Comparison) -> str:

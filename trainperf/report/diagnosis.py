@@ -26,12 +26,9 @@ _MEANING = {
 
 
 def write_diagnosis(path: Path, diagnosis: Diagnosis) -> None:
-    shown = without_project_output(diagnosis)
-    evidence = Evidence.from_json(shown.evidence)
+    evidence = Evidence.from_json(without_project_output(diagnosis.evidence))
     run = WholeRun.from_json(diagnosis.whole_run) if diagnosis.whole_run else None
-    meaning = _MEANING[diagnosis.bottleneck]
-    write_page(path, "diagnosis.html", about=shown, meaning=meaning, seen=evidence, run=run, duration=duration)
-    diagnosis.report = str(path)
+    write_page(path, "diagnosis.html", diagnosis, meaning=_MEANING[diagnosis.bottleneck], seen=evidence, run=run)
 
 
 def _gain(finding: Finding) -> str:

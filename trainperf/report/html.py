@@ -1,4 +1,4 @@
-"""One self-contained HTML page for a comparison or a diagnosis."""
+"""One self-contained HTML page for a comparison, a diagnosis or a tuning."""
 
 import shlex
 import time
@@ -6,29 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from trainperf._utils.files import write_atomically
-from trainperf.analysis.comparison import Comparison
 from trainperf.records import metrics
-from trainperf.records.project_output import without_project_output
-from trainperf.report.comparison import cells, footnotes, legend
-from trainperf.report.terminal import figure
+from trainperf.records.project_output import Report, without_project_output
+from trainperf.report.terminal import duration, figure
 
 REPORT_FILE = "report.html"
 
 
-def write_page(path: Path, template: str, **context: Any) -> None:
+def write_page(path: Path, template: str, report: Report, **context: Any) -> None:
+    """The template sees the report as `about`, without the project's output."""
     import jinja2
 
     pages = jinja2.Environment(loader=jinja2.PackageLoader("trainperf.report", "."), autoescape=True)
     pages.filters |= {"figure": figure, "shell": shlex.join}
-    pages.globals["names"] = metrics
-    write_atomically(path, pages.get_template(template).render(date=time.strftime("%Y-%m-%d %H:%M"), **context))
-
-
-def write_comparison(path: Path, comparison: Comparison) -> None:
-    from trainperf.report.charts import charts
-
-    shown = without_project_output(comparison)
-    headers, rows = cells(shown)
-    text = {"headers": headers, "rows": rows, "notes": footnotes(shown), "legend": legend(shown)}
-    write_page(path, "comparison.html", about=shown, charts=charts(shown), **text)
-    comparison.report = str(path)
+    pages.globals |= {"names": metrics, "duration": duration, "date": time.strftime("%Y-%m-%d %H:%M")}
+    write_atomically(path, pages.get_template(template).render(about=without_project_output(report), **context))
+    report.report = str(path)

@@ -173,15 +173,5 @@ def _memory_chart(tuning: Tuning) -> str | None:
 def write_tuning(path: Path, tuning: Tuning) -> None:
     bars = [(overrides(s.settings), _factor(s.gain), _factor(s.memory), s.gain or 1) for s in tuning.added]
     scale = max([1, *(bar[-1] for bar in bars)])
-    shown = without_project_output(tuning)
-    write_page(
-        path,
-        "tuning.html",
-        about=shown,
-        headline=headline(tuning),
-        facts=facts(shown),
-        bars=bars,
-        scale=scale,
-        chart=_memory_chart(tuning),
-    )
-    tuning.report = str(path)
+    text = {"headline": headline(tuning), "facts": facts(without_project_output(tuning))}
+    write_page(path, "tuning.html", tuning, bars=bars, scale=scale, chart=_memory_chart(tuning), **text)
