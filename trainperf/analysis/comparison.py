@@ -6,7 +6,7 @@ from typing import Any
 
 from trainperf.analysis import stats
 from trainperf.analysis.differences import shown_workload
-from trainperf.analysis.goals import ASK_FOR_GOAL, named_with_direction
+from trainperf.records.metrics import ASK_FOR_GOAL, named_with_direction
 from trainperf.records.project_output import Report
 from trainperf.records.trial import Result
 

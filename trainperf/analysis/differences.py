@@ -1,12 +1,14 @@
 """How one run differs from another: in its workload, the settings that it asked for, and those that were applied."""
 
+from collections import defaultdict
+
 from trainperf._utils.values import show
 from trainperf.analysis.shapes import shape_difference
 from trainperf.records.trial import Result
 from trainperf.settings import DEFAULTS
 
 _NOT_WORKLOAD = (*DEFAULTS, "seed", "memory_budget")
-INPUT_KINDS = ("code", "data", "hidden")
+_INPUT_KINDS = ("code", "data", "hidden")
 
 
 def workload(result: Result) -> dict[str, str]:
@@ -22,7 +24,7 @@ def shown_workload(result: Result) -> dict[str, str]:
 
 def changed_inputs(baseline: Result, result: Result) -> list[str]:
     """Which of `code`, `data` and `hidden` differ."""
-    return [kind for kind in INPUT_KINDS if result.changed_inputs(baseline, kind)]
+    return [kind for kind in _INPUT_KINDS if result.changed_inputs(baseline, kind)]
 
 
 def is_other_workload(baseline: Result, result: Result) -> bool:
@@ -104,3 +106,33 @@ def _difference(what: str, baseline: dict[str, str], other: dict[str, str]) -> l
 
 def remarks(result: Result) -> list[str]:
     return [f"{key} has no effect: {why}." for key, why in result.no_effect.items()] + result.notes
+
+
+class Versions:
+    """Numbers the versions of the code, the data and the shapes among runs, in the order in which they turn up."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, list[dict[str, str]]] = defaultdict(list)
+        # For each workload and version of its inputs, the first run with each set of shapes.
+        self._first_runs: dict[object, list[Result]] = defaultdict(list)
+
+    def of(self, run: Result) -> dict[str, str]:
+        """As config keys, such as `code_version=2`. The first version of each workload needs no name."""
+        names = {}
+        for kind in _INPUT_KINDS:
+            versions, digests = self._known[kind, frozenset(workload(run).items())], run.inputs.get(kind, {})
+            # Only files that both recorded are compared, so a run without digests joins the first version.
+            fitting = (i for i, known in enumerate(versions) if known | digests == digests | known)
+            if (number := next(fitting, len(versions))) == len(versions):
+                versions.append({})
+            versions[number] |= digests
+            if number:
+                names[f"{kind}_version"] = str(number + 1)
+        if run.shapes:
+            firsts = self._first_runs[frozenset((workload(run) | names).items())]
+            alike = (i for i, first in enumerate(firsts) if not shape_difference(first, run))
+            if (number := next(alike, len(firsts))) == len(firsts):
+                firsts.append(run)
+            if number:
+                names["shapes_version"] = str(number + 1)
+        return names

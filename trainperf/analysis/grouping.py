@@ -12,6 +12,7 @@ from trainperf._utils.values import show
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import QUALITY_TOLERANCE, Comparison, Row
 from trainperf.analysis.differences import (
+    Versions,
     can_differ,
     changed_inputs,
     differences,
@@ -22,13 +23,12 @@ from trainperf.analysis.differences import (
     shown_applied,
     workload,
 )
-from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.seeds import distinct_seeds, same_seed_notes
 from trainperf.analysis.shapes import shape_difference
-from trainperf.analysis.versions import Versions
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records import metrics
 from trainperf.records.accuracy import on_one_scale
+from trainperf.records.metrics import direction_sentence
 from trainperf.records.notes import NoteKind, has_note, kind_of
 from trainperf.records.trial import Result, differing_keys, overrides
 from trainperf.settings import DEFAULTS

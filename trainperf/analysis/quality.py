@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trainperf.analysis import stats
-from trainperf.analysis.goals import named_with_direction
 from trainperf.analysis.space import SEARCHED
+from trainperf.records.metrics import named_with_direction
 from trainperf.settings import Arithmetic
 
 # The settings that can change the numbers that a step computes, the likeliest to do harm first.

@@ -1,4 +1,4 @@
-"""The name of every metric. docs/results.md says what each means."""
+"""The name of every metric, and its direction in words. docs/results.md says what each means."""
 
 SPEED, MEMORY = "speed/", "memory/"
 
@@ -54,6 +54,10 @@ SPEEDUP_HIGH = "bench/speedup_high"
 ROUNDS = "bench/rounds"
 TUNE_GAIN = "tune/gain"
 
+# A quality metric's goal is `max`, `min`, or None where it is unknown.
+ASK_FOR_GOAL = "Give recipe.goal=min or recipe.goal=max."
+_DIRECTIONS = {"max": "higher is better", "min": "lower is better", None: "direction unknown"}
+
 
 def run_seconds(part: str) -> str:
     return f"run/{part.replace(' ', '_')}_s"
@@ -65,3 +69,13 @@ def latency_ms(percentile: int) -> str:
 
 def phase_ms(phase: str) -> str:
     return f"step/{phase}_ms"
+
+
+def named_with_direction(metric: str | None, goal: str | None) -> str:
+    return f"{metric} ({_DIRECTIONS[goal]})"
+
+
+def direction_sentence(metric: str | None, goal: str | None) -> str:
+    if goal is None:
+        return f"{metric}: it is unknown whether higher or lower is better. {ASK_FOR_GOAL}"
+    return f"{metric}: {_DIRECTIONS[goal]}."

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from trainperf.analysis.comparison import Comparison, Row
-from trainperf.analysis.goals import named_with_direction
 from trainperf.analysis.tuning import TrialSummary
+from trainperf.records.metrics import named_with_direction
 
 _MAX_ROWS, _MAX_CURVES = 20, 8
 _GREY, _INK = "#7b8494", "#1c2330"

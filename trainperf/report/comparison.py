@@ -11,8 +11,8 @@ from pathlib import Path
 from rich.console import Console
 
 from trainperf.analysis.comparison import Comparison, Row
-from trainperf.analysis.goals import direction_sentence
 from trainperf.records import metrics
+from trainperf.records.metrics import direction_sentence
 from trainperf.records.project_output import without_project_output
 from trainperf.report.html import write_page
 from trainperf.report.terminal import figure, format_quality, quality_header, table

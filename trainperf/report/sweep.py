@@ -5,13 +5,12 @@ from collections import defaultdict
 
 from rich.console import Console
 
-from trainperf.analysis.differences import can_differ, workload
-from trainperf.analysis.goals import direction_sentence
+from trainperf.analysis.differences import Versions, can_differ, workload
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.seeds import same_seed_notes
-from trainperf.analysis.versions import Versions
 from trainperf.records import metrics
 from trainperf.records.equivalence import NOT_CHECKED
+from trainperf.records.metrics import direction_sentence
 from trainperf.records.trial import LOG_FILE, Result
 from trainperf.report.comparison import cells, legend, numbered_notes
 from trainperf.report.terminal import figure, format_quality, quality_header, table

@@ -7,10 +7,10 @@ from pathlib import Path
 import yaml
 from rich.console import Console
 
-from trainperf.analysis.goals import direction_sentence
 from trainperf.analysis.search import Contribution
 from trainperf.analysis.tuning import Tuning
 from trainperf.records.equivalence import DIFFERS, SAME, Equivalence
+from trainperf.records.metrics import direction_sentence
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import overrides
