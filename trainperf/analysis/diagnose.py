@@ -42,8 +42,7 @@ class Diagnosis(Report):
 def phases_and_bottleneck(evidence: Evidence, result: Result) -> tuple[dict[str, float], str]:
     """A step's milliseconds in each phase, and the bottleneck."""
     phases = split_step(evidence, result.metrics.get(metrics.COMM_WAIT, 0))
-    passes = evidence.samples_per_step / max(1, evidence.profiled_samples) / result.ran.ranks
-    return phases, bottleneck_of(phases, evidence, passes)
+    return phases, bottleneck_of(phases, evidence, evidence.passes(result.ran.ranks))
 
 
 def split_step(evidence: Evidence, comm_wait: float) -> dict[str, float]:
@@ -88,8 +87,7 @@ def step_metrics(evidence: Evidence, phases: dict[str, float], ranks: int) -> di
     figures = {metrics.SAMPLES_PER_S: rate, metrics.STEP_MS: step_ms, metrics.DATA_WAIT: phases["input"] / step_ms}
     if evidence.peak_flops and evidence.profiled_samples:
         figures[metrics.MFU] = rate * evidence.flops_per_sample / (ranks * evidence.peak_flops)
-    figures |= {metrics.phase_ms(name): ms for name, ms in phases.items()}
-    return {key: float(f"{value:.5g}") for key, value in figures.items()}
+    return metrics.rounded(figures | {metrics.phase_ms(name): ms for name, ms in phases.items()})
 
 
 def facts_for_tuning(evidence: Evidence, result: Result) -> WorkloadProfile:

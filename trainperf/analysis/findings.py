@@ -201,8 +201,7 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
         if not ran.channels_last and evidence.bandwidth:
             # The profile ran without channels-last, so estimate the copies: two in each pass, each of which reads
             # and writes at about half the rate of a contiguous copy.
-            passes = evidence.samples_per_step / max(1, evidence.profiled_samples) / ran.ranks
-            ms = 1000 * passes * 16 * row.bytes / evidence.bandwidth
+            ms = 1000 * evidence.passes(ran.ranks) * 16 * row.bytes / evidence.bandwidth
             gain = max(gain, 1 / (1 - min(0.9, ms / sum(evidence.phases.values()))))
         if gain < _MIN_GAIN:
             continue

@@ -41,7 +41,7 @@ def forecast(step_seconds: float, step_gain: Estimate, surveys: list[tuple[Whole
         return run.pace.epoch * counts.epochs
 
     def between_steps(run: WholeRun) -> float:
-        return epochs(run) + run.pace.validation * counts.validations
+        return run.pace.between_steps(counts)
 
     training = _ratio(steps, step_gain, [(epochs(before), epochs(after)) for before, after in surveys])
     recurring = _ratio(steps, step_gain, [(between_steps(before), between_steps(after)) for before, after in surveys])

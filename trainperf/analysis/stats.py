@@ -47,7 +47,7 @@ def paired_ratio(
 ) -> Estimate:
     """From rounds in which both were measured, where the rounds went on until `is_tight`.
 
-    `luck` is a value for each round that affects its ratio and averages 0 in the long run. The ratio is then
+    `covariate` has a value for each round that affects its ratio and averages 0 in the long run. The ratio is then
     estimated at 0, as in an analysis of covariance.
     """
     logs = [math.log(rate / reference) for rate, reference in zip(rates, baseline, strict=False)]

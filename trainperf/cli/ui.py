@@ -29,15 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise ConfigError(
                 f"`trainperf ui` takes experiment= and tracking_uri=.{did_you_mean(word.partition('=')[0], _KEYS)}"
             )
-
-    def announce(link: str, serving: bool) -> None:
-        print(f"Open {link}" + ("\nCtrl-C stops the server." if serving else ""), flush=True)
-
+    experiment = given.get("experiment", next(iter(names), None))
     with contextlib.suppress(KeyboardInterrupt):
-        serve(
-            resolve_uri(given.get("tracking_uri")),
-            given.get("experiment", next(iter(names), None)),
-            arguments.port,
-            announce,
-        )
+        serve(resolve_uri(given.get("tracking_uri")), experiment, arguments.port)
     return 0

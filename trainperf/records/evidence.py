@@ -134,6 +134,10 @@ class Evidence(Record):
     def fill_seconds(self) -> float:
         return self.pipeline.fill_seconds if self.pipeline else 0.0
 
+    def passes(self, ranks: int) -> float:
+        """The number of profiled micro-batches that make one rank's step."""
+        return self.samples_per_step / max(1, self.profiled_samples) / ranks
+
     @classmethod
     def load(cls, folder: Path) -> "Evidence":
         if (content := read_json(folder / EVIDENCE_FILE)) is None:

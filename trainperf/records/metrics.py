@@ -1,5 +1,7 @@
 """The name of every metric, and its direction in words. docs/results.md says what each means."""
 
+from collections.abc import Mapping
+
 SPEED, MEMORY = "speed/", "memory/"
 
 SAMPLES_PER_S = "speed/samples_per_s"
@@ -69,6 +71,11 @@ def latency_ms(percentile: int) -> str:
 
 def phase_ms(phase: str) -> str:
     return f"step/{phase}_ms"
+
+
+def rounded(figures: Mapping[str, float | None]) -> dict[str, float]:
+    """Those that were measured, to five digits, since MLflow's tables show every digit."""
+    return {name: float(f"{value:.5g}") for name, value in figures.items() if value is not None}
 
 
 def named_with_direction(metric: str | None, goal: str | None) -> str:

@@ -29,7 +29,10 @@ class Pace:
     validation: float = 0.0
 
     def seconds(self, counts: Counts) -> float:
-        return self.step * counts.steps + self.epoch * counts.epochs + self.validation * counts.validations
+        return self.step * counts.steps + self.between_steps(counts)
+
+    def between_steps(self, counts: Counts) -> float:
+        return self.epoch * counts.epochs + self.validation * counts.validations
 
 
 @dataclass(kw_only=True)

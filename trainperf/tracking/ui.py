@@ -1,7 +1,6 @@
 """A lean MLflow server on loopback, and the link that opens on the comparison."""
 
 import contextlib
-import http.client
 import os
 import signal
 import socket
@@ -9,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
@@ -25,13 +24,13 @@ _START_SECONDS = 120
 _LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
-def serve(uri: str, experiment: str | None, port: int | None, announce: Callable[[str, bool], None]) -> None:
-    """`announce` gets the link, and whether this call now keeps a server running for it."""
+def serve(uri: str, experiment: str | None, port: int | None) -> None:
+    """Print the link. Unless `uri` is a server already, run one until Ctrl-C."""
     with store.mlflow_environment():
         experiment_id = _experiment(uri, experiment)
         if store.is_server(uri):
             parts = urlsplit(uri)
-            announce(link(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}", experiment_id), False)
+            print("Open", link(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}", experiment_id))
             return
         port = _free_port(port)
         command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}", "--workers=1"]
@@ -49,7 +48,7 @@ def serve(uri: str, experiment: str | None, port: int | None, announce: Callable
         )
         try:
             if _answers(server, port):
-                announce(link(f"http://{_HOST}:{port}", experiment_id), True)
+                print("Open", link(f"http://{_HOST}:{port}", experiment_id) + "\nCtrl-C stops the server.", flush=True)
                 server.wait()
             log.seek(0)
             last = hide(log.read().decode(errors="replace")).strip().splitlines()[-1:]
@@ -89,10 +88,7 @@ def _free_port(wanted: int | None) -> int:
 def _answers(server: subprocess.Popen[bytes], port: int) -> bool:
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
-        with (
-            contextlib.suppress(OSError),
-            contextlib.closing(http.client.HTTPConnection(_HOST, port, timeout=5)) as connection,
-        ):
+        with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(_HOST, port, timeout=5)) as connection:
             connection.request("GET", "/health")
             if connection.getresponse().status == 200:
                 return True
