@@ -11,6 +11,7 @@ BENCHMARKS = {
     "fast": "training:fast",
     "stopwatch": "training:stopwatch",
     "startup": "training:startup",
+    "sandbox": "sandbox:costs",
     "memory": "training:memory",
     "meter": "training:meter",
     "accuracy": "training:accuracy",

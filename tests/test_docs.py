@@ -1,3 +1,4 @@
+import inspect
 import re
 import shlex
 import sys
@@ -6,8 +7,10 @@ from pathlib import Path
 import pytest
 from helpers import command
 
+import trainperf
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -43,3 +46,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", trainperf.__all__)
+def test_the_api_page_has_each_public_name_with_its_parameters(name):
+    shown = re.search(rf"`{name}(?:\((.*?)\))?`", (ROOT / "docs/api.md").read_text())
+    assert shown
+    if shown[1] and name != "Settings":
+        real = inspect.signature(getattr(trainperf, name)).parameters.values()
+        assert [word for word in shown[1].split(", ") if "*" not in word] == [p.name for p in real if "*" not in str(p)[:1]]
