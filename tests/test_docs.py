@@ -54,4 +54,5 @@ def test_the_api_page_has_each_public_name_with_its_parameters(name):
     assert shown
     if shown[1] and name != "Settings":
         real = inspect.signature(getattr(trainperf, name)).parameters.values()
-        assert [word for word in shown[1].split(", ") if "*" not in word] == [p.name for p in real if "*" not in str(p)[:1]]
+        named = [parameter.name for parameter in real if not str(parameter).startswith("*")]
+        assert [word for word in shown[1].split(", ") if not word.startswith("*")] == named
