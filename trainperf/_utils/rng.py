@@ -5,7 +5,7 @@ import itertools
 import logging
 import random
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,10 +75,6 @@ def preserve_rng(device: torch.device | None = None, holders: Iterable[Any] = ()
         yield state
     finally:
         state.restore()
-
-
-def global_random_state(device: torch.device) -> Callable[[], None]:
-    return RNGState(device).restore
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import AnyStr
 
 import numpy as np
 
 from trainperf._utils import machine
 from trainperf._utils.files import RESULT_FOLDERS, cache_dir, replacing
-from trainperf._utils.fingerprint import digest
+from trainperf._utils.fingerprint import digest, file_stamp
 from trainperf.data.image_folder.decode import HIGH_DEPTH_KINDS, ImageKind
 from trainperf.data.image_folder.headers import read_header, why_unreadable
 from trainperf.errors import ConfigError, TrainperfError
@@ -67,11 +68,16 @@ class ImageIndex:
         return replace(self.select(chosen), parent=self, positions=chosen)
 
 
-def _subfolders(root: Path) -> list[Path]:
+def list_folder(folder: AnyStr) -> Iterator[os.DirEntry[AnyStr]]:
+    """Without hidden files, and those of the system or of trainperf."""
     try:
-        return sorted(path for path in root.iterdir() if path.is_dir() and is_data(os.fsencode(path.name)))
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                name = os.fsencode(entry.name)
+                if not name.startswith(b".") and name not in _NOT_DATA:
+                    yield entry
     except OSError as error:
-        raise ConfigError(f"Cannot read the folder {root}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read the folder {os.fsdecode(folder)}: {error.strerror}.") from None
 
 
 def index_folder(root: Path) -> ImageIndex:
@@ -79,9 +85,10 @@ def index_folder(root: Path) -> ImageIndex:
     base = os.fsencode(root.resolve())
     stored = _load(base)
     classes, names, stamps = [], [], []
+    folders = [entry.name for entry in list_folder(str(root)) if entry.is_dir()]
     # macOS and Linux spell accents differently.
-    for name, folder in sorted((unicodedata.normalize("NFC", f.name), f) for f in _subfolders(root)):
-        listing, stamp = _list_class(base, os.fsencode(folder.name))
+    for name, folder in sorted((unicodedata.normalize("NFC", folder), folder) for folder in folders):
+        listing, stamp = _list_class(base, os.fsencode(folder))
         if listing:
             classes.append(name)
             names.append(listing)
@@ -132,12 +139,8 @@ def unify_bit_depth(indexes: list[ImageIndex]) -> list[ImageIndex]:
     return indexes
 
 
-def is_data(name: bytes) -> bool:
-    return not name.startswith(b".") and name not in _NOT_DATA
-
-
-def is_image(name: bytes) -> bool:
-    return name.lower().endswith(_EXTENSIONS)
+def is_image(entry: os.DirEntry[AnyStr]) -> bool:
+    return os.fsencode(entry.name).lower().endswith(_EXTENSIONS) and not entry.is_dir()
 
 
 def _list_class(base: bytes, folder: bytes) -> tuple[bytes, str]:
@@ -153,30 +156,10 @@ def _walk(base: bytes, folder: bytes, above: frozenset[bytes]) -> Iterator[tuple
     real = os.path.realpath(base + b"/" + folder)
     if real in above:  # a link back to a parent
         return
-    try:
-        with os.scandir(real) as entries:
-            files, folders = [], []
-            for entry in entries:
-                if not is_data(entry.name):
-                    continue
-                if entry.is_dir():
-                    folders.append(entry.name)
-                elif is_image(entry.name):
-                    files.append(entry.name)
-        fd = os.open(real, os.O_RDONLY)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the folder {os.fsdecode(real)}: {error.strerror}.") from None
-    try:
-        for name in sorted(files):
-            try:
-                stat = os.stat(name, dir_fd=fd)
-            except OSError:  # a broken link, which is later reported as unreadable
-                yield folder + b"/" + name, -1, -1
-            else:
-                yield folder + b"/" + name, stat.st_size, stat.st_mtime_ns
-    finally:
-        os.close(fd)
-    for name in sorted(folders):
+    entries = list(list_folder(real))
+    for name in sorted(entry.name for entry in entries if is_image(entry)):
+        yield folder + b"/" + name, *file_stamp(real + b"/" + name)  # a broken link is later reported as unreadable
+    for name in sorted(entry.name for entry in entries if entry.is_dir()):
         yield from _walk(base, folder + b"/" + name, above | {real})
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainperf.data.image_folder.index import is_data, is_image
+from trainperf.data.image_folder.index import is_image, list_folder
 from trainperf.errors import ConfigError
 
 # A test folder is used for validation only if there is no validation folder.
@@ -32,28 +32,21 @@ class FolderLayout:
 
 
 class _Folder:
-    """Lazy, so that a large tree is join_names only as far as necessary."""
+    """Lazy, so that a large tree is listed only as far as necessary."""
 
     def __init__(self, path: Path, above: frozenset[str] = frozenset()) -> None:
         self.path, self.name = path, unicodedata.normalize("NFC", path.name)
         self._visited = above | {os.path.realpath(path)}
 
-    def entries(self) -> Iterator[os.DirEntry[str]]:
-        try:
-            with os.scandir(self.path) as entries:
-                yield from (entry for entry in entries if is_data(os.fsencode(entry.name)))
-        except OSError as error:
-            raise ConfigError(f"Cannot read the folder {self.path}: {error.strerror}.") from None
-
     @functools.cached_property
     def children(self) -> list["_Folder"]:
         """Without links back to a parent."""
-        paths = sorted(Path(entry.path) for entry in self.entries() if entry.is_dir())
+        paths = sorted(Path(entry.path) for entry in list_folder(str(self.path)) if entry.is_dir())
         return [_Folder(path, self._visited) for path in paths if os.path.realpath(path) not in self._visited]
 
     @functools.cached_property
     def has_images(self) -> bool:
-        return any(is_image(os.fsencode(entry.name)) and not entry.is_dir() for entry in self.entries())
+        return any(map(is_image, list_folder(str(self.path))))
 
     @functools.cached_property
     def image_folders(self) -> dict[str, "_Folder"]:
@@ -87,10 +80,10 @@ def unused_files(root: Path, layout: FolderLayout) -> Iterator[tuple[str, str]]:
     """Every file below `root` that is not an image in a class of the layout, and why. Hidden files do not count."""
 
     def walk(folder: _Folder, in_class: bool) -> Iterator[tuple[str, str]]:
-        for entry in folder.entries():
+        for entry in list_folder(str(folder.path)):
             if entry.is_dir():
                 continue
-            if not is_image(os.fsencode(entry.name)):
+            if not is_image(entry):
                 yield entry.path, f"of type {os.path.splitext(entry.name)[1].lower() or 'unknown'}"
             elif not in_class:
                 yield entry.path, "outside the classes in use"

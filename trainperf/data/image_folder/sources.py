@@ -94,8 +94,6 @@ class ImageArrays:
 
 
 ImageSet = ImageFiles | ImageArrays
-Files = ImageFiles
-Arrays = ImageArrays
 
 
 def open_cached(files: ImageFiles, mode: str, transform: CropAugmentation, training: bool) -> CachedFiles:

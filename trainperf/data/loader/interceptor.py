@@ -3,9 +3,9 @@
 import copy
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,13 +26,12 @@ from trainperf.data.prefetch import prefetch_to_device
 SpansToCollate = Callable[[int, bool], list[Span]]
 
 
-@dataclass
-class BatchInfo:
+class BatchInfo(NamedTuple):  # a tuple, so that DataLoader pins the memory of what it holds
     """A batch as it left the DataLoader. `parts` are its micro-batches, if a custom collate function made any."""
 
     batch: Any
     share: Share | None = None
-    parts: dict[Span, Any] = field(default_factory=dict)
+    parts: Mapping[Span, Any] = {}
 
 
 @dataclass(eq=False)
@@ -157,18 +156,12 @@ class _Iterator(torch_internals.RestartableIterator):
             self._check_dataset()
 
         def finish(info: BatchInfo) -> BatchInfo:
-            return BatchInfo(transfer(info.batch), info.share, info.parts)
+            return info._replace(batch=transfer(info.batch))
 
         # Without workers, prefetching would run the dataset's code before the step and not beside it.
         if transfer.dali or (transfer.device.type == "cuda" and has_workers):
             return prefetch_to_device(finish, batches, transfer.device, transfer.depth)
         return map(finish, batches) if self._interceptor.fetcher else batches
-
-
-class _BatchWithParts(NamedTuple):
-    batch: Any
-    samples: int
-    parts: dict[Span, Any]
 
 
 @dataclass
@@ -179,14 +172,14 @@ class _CollateWithParts:
     spans: SpansToCollate
     is_first_batch: bool = True
 
-    def __call__(self, samples: Any) -> _BatchWithParts:
+    def __call__(self, samples: Any) -> BatchInfo:
         if not isinstance(samples, list):  # the dataset has made the batch itself
-            return _BatchWithParts(self.collate(samples), 0, {})
+            return BatchInfo(self.collate(samples))
         is_custom = self.collate not in (default_collate, collate_if_needed)
         spans = self.spans(len(samples), self.is_first_batch) if is_custom else []
         self.is_first_batch = False
         parts = self._parts(samples, spans) if spans else {}
-        return _BatchWithParts(self.collate(samples), len(samples), parts)
+        return BatchInfo(self.collate(samples), Share(len(samples), len(samples)) if samples else None, parts)
 
     def _parts(self, samples: list[Any], spans: list[Span]) -> dict[Span, Any]:
         parts = {}
@@ -223,8 +216,8 @@ class _CountingBatchSampler:
 
 
 def _batch_info(shares: deque[Share], batch: Any) -> BatchInfo:
-    if not isinstance(batch, _BatchWithParts):
+    if not isinstance(batch, BatchInfo):
         return BatchInfo(batch)
-    counted = Share(batch.samples, batch.samples) if batch.samples else None
-    share = shares.popleft() if shares else counted
-    return BatchInfo(batch.batch, share, batch.parts if share and max(1, share.samples) == batch.samples else {})
+    share = shares.popleft() if shares else batch.share
+    has_all_samples = share and batch.share and max(1, share.samples) == batch.share.samples
+    return BatchInfo(batch.batch, share, batch.parts if has_all_samples else {})

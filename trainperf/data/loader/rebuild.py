@@ -42,9 +42,6 @@ def modify(undo: ExitStack, loader: DataLoader[Any], changes: LoaderChanges) -> 
         attributes.update(changes | NO_LOADER_ITERATOR)
 
 
-changed, change = copy_with, modify
-
-
 def without_workers(loader: Any) -> Any:
     """A copy of any loader that reads in this process and fills no cache. A plain iterable is returned as it is."""
     if isinstance(loader, ImageLoader):

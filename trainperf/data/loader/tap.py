@@ -1,3 +1,0 @@
-from trainperf.data.loader.interceptor import BatchInfo
-
-Arrival = BatchInfo

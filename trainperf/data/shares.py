@@ -1,3 +1,0 @@
-from trainperf.data.batching import Share
-
-__all__ = ["Share"]
