@@ -1,16 +1,19 @@
 """What a process sees in the sandbox, and what it leaves. These load no torch, so each takes a fraction of a second."""
 
+import os
 import random
 import runpy
 import shutil
 import socket
 import sqlite3
 import sys
+import tempfile
 from pathlib import Path
 
 import h5py
 import lmdb
 import numpy as np
+import ordinary_user
 import pytest
 
 from trainperf.sandbox.native import LARGE_FILE_BYTES
@@ -206,3 +209,130 @@ def test_a_project_with_a_mount_inside_and_separators_in_its_name(machine):
     mounting = ["unshare", "-rm", "sh", "-c", 'mount --bind ../disk data && exec "$@"', "-"]
     text = machine.run(*mounting, sys.executable, RANDOM_OPERATIONS.with_name("sandboxed.py"), "auto", script)
     assert text.split() == ["older", "older"] and machine.files() == before
+
+
+@both_mechanisms
+def test_modules_and_the_standard_library_see_what_was_written(mechanism, machine):
+    machine.write({"version.py": "number = 1", "shared/config": "old", "links/.keep": "", "data/a": "a"})
+    (machine.project / "links/config").symlink_to("../shared/config")
+    before = machine.files()
+    script = """
+import bz2, inspect, os, runpy, shutil, subprocess, tempfile
+from pathlib import Path
+Path("version.py").write_text("number = 22")
+import version
+os.mkdir("generated")
+Path("generated/model.py").write_text("def build(): ...")
+import generated.model
+assert version.number == 22 and inspect.getsource(generated.model.build) and runpy.run_path("generated/model.py")
+for kind in ("zip", "gztar", "bztar"):
+    shutil.unpack_archive(shutil.make_archive("archive", kind, "data"), kind)
+    assert [path.read_text() for path in Path(kind).rglob("a")] == ["a"]
+with tempfile.NamedTemporaryFile(dir="data"):
+    assert len(os.listdir("data")) == 2
+assert os.listdir("data") == ["a"]
+Path("links/config").write_text("new")
+assert [Path("links/config").read_text() for _ in range(3)] == ["new"] * 3
+assert os.path.realpath(b"links/config").endswith(b"/shared/config")
+subprocess.run(["true"], cwd="generated", check=True)
+"""
+    machine.in_sandbox(mechanism, script)
+    assert machine.files() == before
+
+
+def test_arrow_files_and_tokenizers_are_read_back_under_landlock(machine):
+    script = """
+import pyarrow, tokenizers
+with open("cache.arrow", "wb") as file:
+    file.write(b"mapped")
+assert pyarrow.memory_map("cache.arrow").read() == pyarrow.input_stream("cache.arrow").read() == b"mapped"
+tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, "word")).save("tokenizer.json")
+assert tokenizers.Tokenizer.from_file("tokenizer.json").get_vocab() == {"word": 0}
+"""
+    machine.in_sandbox("landlock", script)
+    assert not list(machine.project.glob("*.*"))
+
+
+# Before Linux 5.19, Landlock lets no file move to another folder.
+OLD_LANDLOCK = """
+from trainperf.sandbox import landlock, state
+landlock._WRITE_RIGHTS = {1: landlock._WRITE_RIGHTS[1]}
+landlock.enter(state.Sandbox.current())
+"""
+
+
+@pytest.mark.parametrize(("mechanism", "start"), [("overlay", ""), ("landlock", OLD_LANDLOCK)], ids=["overlay", "old"])
+def test_files_move_and_link_between_any_folders(mechanism, start, machine):
+    machine.write({"out/best.pt": "best", "../home/.cache/torch/hub/weights": "weights"})
+    before = machine.files()
+    script = """
+import contextlib, os, pathlib
+hub = pathlib.Path.home() / ".cache/torch/hub"
+with contextlib.suppress(FileNotFoundError):
+    os.replace("missing", hub / "weights")
+os.link(hub / "weights", "out/weights")
+os.rename("out", "earlier")
+os.replace("earlier/best.pt", hub / "best.pt")
+print(os.listdir("earlier"), sorted(os.listdir(hub)), (hub / "best.pt").read_text(), os.path.exists("out"))
+"""
+    assert machine.in_sandbox(mechanism, start + script).strip() == "['weights'] ['best.pt', 'weights'] best False"
+    assert machine.files() == before
+
+
+@both_users
+@both_mechanisms
+def test_later_starts_find_a_dataset_as_its_preparation_left_it(mechanism, machine):
+    machine.write({"val/images/cat.jpg": "", "tiles/outdated.png": ""})
+    before = machine.files()
+    script = """
+import glob, os, shutil
+from trainperf.sandbox.layers import preparing_data
+with preparing_data():
+    if not os.path.exists("val/cat"):
+        os.renames("val/images/cat.jpg", "val/cat/cat.jpg")
+        os.mkdir("val/dog")
+        shutil.rmtree("tiles")
+        os.mkdir("tiles")
+print(sorted(glob.glob("*/*")))
+"""
+    assert machine.in_sandbox(mechanism, script, FORK_A_TRIAL + script).splitlines() == ["['val/cat', 'val/dog']"] * 2
+    assert machine.files() == before
+
+
+@pytest.mark.parametrize("user", ["ordinary"])
+def test_folders_below_those_of_another_user_or_group_can_be_written(machine):
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        os.chmod(scratch, 0o755)
+        for name in ("users/me/out", "users/me/cache", "users/me/old/run", "lab/shared", "linked/me"):
+            os.makedirs(f"{scratch}/{name}")
+        for folder in (*Path(scratch).glob("*/me"), *Path(scratch).glob("users/me/**")):
+            os.chown(folder, ordinary_user.USER, ordinary_user.USER)
+        os.chown(f"{scratch}/lab/shared", ordinary_user.USER, 77)
+        (machine.project / "logs").symlink_to(f"{scratch}/linked/me")
+        before = sorted(Path(scratch).rglob("*"))
+        script = f"""
+import os, pathlib, shutil, subprocess
+subprocess.run(["touch", "logs/log"], check=True)
+os.chdir({scratch!r})
+for name in ("users/me/out/a", "users/me/cache/a", "lab/shared/a"):
+    pathlib.Path(name).write_text("new")
+shutil.rmtree("users/me/old")
+os.mkdir("users/me/new")
+assert sorted(os.listdir("users/me")) == ["cache", "new", "out"] and open("users/me/out/a").read() == "new"
+try:
+    os.mkdir("users/someone")
+except OSError:
+    print("refused")
+"""
+        assert machine.in_sandbox("overlay", script, FORK_A_TRIAL + script).split() == ["refused"] * 2
+        assert sorted(Path(scratch).rglob("*")) == before
+
+
+def test_compilers_get_folders_that_they_can_write_under_landlock(machine):
+    machine.environment = {name: value for name, value in machine.environment.items() if "TRITON" not in name}
+    script = """
+import subprocess
+subprocess.run('mkdir -p "$TRITON_HOME/.triton/cache" "$TORCH_EXTENSIONS_DIR/kernel"', shell=True, check=True)
+"""
+    machine.in_sandbox("landlock", script)
+    assert not (machine.home / ".triton").exists()

@@ -11,6 +11,7 @@ import os
 import posix  # `os` is redirected through this module, and `posix` has its originals
 import stat
 import time
+from collections.abc import Callable
 from io import FileIO
 
 from trainperf.sandbox.state import FILES, KERNEL_FOLDERS, SHARED_MEMORY, Sandbox, is_within
@@ -48,12 +49,15 @@ class CopyOnWrite:
                 return place.removeprefix(root) or "/"
         return place
 
-    def to_read(self, path: str, follow_link: bool = True) -> str:
-        """The real file where the sandbox has not changed it, and a place that does not exist for a removed one."""
+    def to_read(self, path: str, follow_link: bool = True, real_folder: bool = True) -> str:
+        """The real file where the sandbox has not changed it, and a place that does not exist for a removed one.
+
+        Of a folder that has several places, it is the real one, or without `real_folder` the one that changed last.
+        """
         if self._seen == self._generation[0] and path[: path.rfind("/") + 1] in self._untouched:
             return path
         resolved, places = self.find(path, follow_link)
-        if resolved in places or self.is_writable(resolved) or not path:
+        if (real_folder and resolved in places) or self.is_writable(resolved) or not path:
             return resolved
         return places[0] if places else self._roots[0] + resolved
 
@@ -66,16 +70,19 @@ class CopyOnWrite:
         ):
             return resolved
         top = self._roots[0] + resolved
+        if (link := self.find(path, follow_link=False)[0]) != resolved:  # `to_read` must now look where it leads
+            self._make_folders(self._roots[0] + os.path.dirname(link))
         if places[:1] == [top]:
             return top
         parent = self.find(os.path.dirname(resolved))[1]
         if not parent or not stat.S_ISDIR(_mode(parent[0])):
             raise _error(errno.ENOTDIR if parent else errno.ENOENT, path)
         self._make_folders(top if stat.S_ISDIR(mode) else os.path.dirname(top))
-        if stat.S_ISLNK(mode):
-            posix.symlink(posix.readlink(places[0]), top)
-        elif stat.S_ISREG(mode):
-            _copy_file(places[0], top, keep_content)
+        if mode and not stat.S_ISDIR(mode):
+            copy = _copy_beside(places[0], top, keep_content)
+            with contextlib.suppress(FileExistsError):  # another rank was faster
+                posix.link(copy, top, follow_symlinks=False)
+            posix.unlink(copy)
         return top
 
     def to_create(self, path: str) -> str:
@@ -119,8 +126,14 @@ class CopyOnWrite:
             for name in self.entries(old):
                 self.rename(f"{old}/{name}", f"{new}/{name}")
             return self.remove(old, is_folder)
-        posix.rename(self.to_write(old, follow_link=False), self.to_write(new, keep_content=False, follow_link=False))
+        place = self.to_write(old, follow_link=False)
+        if _link_or_copy(posix.rename, place, self.to_write(new, keep_content=False, follow_link=False)):
+            posix.unlink(place)
         self._hide(old)
+
+    def link(self, source: str, target: str) -> None:
+        """To a copy: a second name for a real file would let the trial change it."""
+        _link_or_copy(posix.link, self.to_write(source), self.to_create(target))
 
     def entries(self, path: str) -> list[str]:
         """The names in a folder. The real ones come first and in their own order, as a dataset may depend on that."""
@@ -149,7 +162,7 @@ class CopyOnWrite:
             return self.find(folder if name == "." else os.path.dirname(folder))
         resolved, places = os.path.join(folder, name), _look_up(folder_places, name)
         # The links in /proc and /dev lead to open files, whatever has become of their names.
-        if follow_link and places and stat.S_ISLNK(_mode(places[0])) and not self._is_kernels(resolved):
+        if follow_link and places and stat.S_ISLNK(_mode(places[0])) and not _is_kernels(resolved):
             return self.find(os.path.join(folder, posix.readlink(places[0])), links=links + 1)
         return resolved, places
 
@@ -159,15 +172,10 @@ class CopyOnWrite:
         return bool(folder) and inside[:-1] in self._untouched
 
     def is_writable(self, resolved: str) -> bool:
-        return is_within(resolved, self._writable) or self._is_kernels(resolved)
+        return is_within(resolved, self._writable) or _is_kernels(resolved)
 
     def changed(self) -> None:
         self._generation[0] = time.monotonic_ns()
-
-    def _is_kernels(self, resolved: str) -> bool:
-        # People keep datasets in /dev/shm. Shared memory itself makes no folders there.
-        is_kept_in_memory = os.path.dirname(resolved).startswith(SHARED_MEMORY + "/")
-        return is_within(resolved, KERNEL_FOLDERS) and not is_kept_in_memory
 
     def _folder(self, spelled: str, links: int) -> tuple[str, list[str]]:
         if found := self._folders.get(spelled):
@@ -195,6 +203,11 @@ class CopyOnWrite:
             with contextlib.suppress(FileExistsError):  # another rank was faster
                 posix.mkdir(place)
             self.changed()
+
+
+def _is_kernels(resolved: str) -> bool:
+    # People keep datasets in /dev/shm. Shared memory itself is opened in native code.
+    return is_within(resolved, KERNEL_FOLDERS) and not is_within(resolved, SHARED_MEMORY)
 
 
 def _look_up(folders: list[str], name: str) -> list[str]:
@@ -225,20 +238,33 @@ def _is_same(first: str, second: str) -> bool:
         return False
 
 
-def _copy_file(source: str, target: str, keep_content: bool) -> None:
-    """Another process never sees half a copy."""
-    partial = f"{os.path.dirname(target)}/{WHITEOUT}{os.getpid()}-{time.monotonic_ns()}"
-    original = posix.stat(source)
-    with FileIO(partial, "w") as copy:
+def _link_or_copy(link: Callable[[str, str], None], source: str, target: str) -> bool:
+    """Whether it had to copy. A cache may be on another disk, and before Linux 5.19 Landlock keeps folders apart."""
+    try:
+        link(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV or stat.S_ISDIR(_mode(source)):
+            raise
+        posix.rename(_copy_beside(source, target), target)
+        return True
+    return False
+
+
+def _copy_beside(source: str, target: str, keep_content: bool = True) -> str:
+    """Under a hidden name, so that no other process sees half a copy."""
+    hidden = f"{os.path.dirname(target)}/{WHITEOUT}{os.getpid()}-{time.monotonic_ns()}"
+    original = posix.lstat(source)
+    if stat.S_ISLNK(original.st_mode):
+        posix.symlink(posix.readlink(source), hidden)
+        return hidden
+    with FileIO(hidden, "w") as copy:
         if keep_content:
             with FileIO(source) as content:
                 while os.sendfile(copy.fileno(), content.fileno(), None, 1 << 30):
                     pass
-    posix.chmod(partial, stat.S_IMODE(original.st_mode))
-    posix.utime(partial, ns=(original.st_atime_ns, original.st_mtime_ns))
-    with contextlib.suppress(FileExistsError):
-        posix.link(partial, target)
-    posix.unlink(partial)
+    posix.chmod(hidden, stat.S_IMODE(original.st_mode))
+    posix.utime(hidden, ns=(original.st_atime_ns, original.st_mtime_ns))
+    return hidden
 
 
 def _error(number: int, path: str) -> OSError:

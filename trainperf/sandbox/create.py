@@ -21,7 +21,7 @@ LAUNCH = [sys.executable, "-I", "-S", "-c", _MAIN, str(Path(__file__).parents[2]
 # What a denied write looks like in an error, and the way out, for each mechanism.
 _DENIALS = {
     "overlay": (
-        ("Read-only file system", "Value too large for defined data type"),
+        ("Read-only file system", "Value too large for defined data type", "Permission denied"),
         "The sandbox may have denied that write. Try sandbox=landlock.",
     ),
     "landlock": (
@@ -57,11 +57,14 @@ def environment_for(sandbox: Sandbox) -> dict[str, str]:
     if sandbox.mechanism in ("landlock", "python"):  # compilers and other programs need a folder that they can write
         os.makedirs(temporary := f"{sandbox.folder}/tmp", exist_ok=True)
         environment |= {"TMPDIR": temporary, "TORCHINDUCTOR_CACHE_DIR": str(compile_cache())}
+        environment |= {name: temporary for name, folder in _build_folders().items() if folder not in sandbox.writable}
     return environment
 
 
 def advice_on(sandbox: Sandbox, error: str) -> str:
     """A sentence to add to a trial's failure if the sandbox may have caused it, and else nothing."""
+    if "No space left on device" in error and sandbox.mechanism != "off":
+        return f" What a trial writes is kept in {os.path.dirname(sandbox.folder)}. If that is full, set TMPDIR."
     signs, advice = _DENIALS.get(sandbox.mechanism, ((), ""))
     return f" {advice}" if any(sign in error for sign in signs) else ""
 
@@ -87,12 +90,20 @@ def _caches() -> Iterator[str]:
     for folder in made:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-    kept = [_folder("TRITON_CACHE_DIR", "~/.triton"), _folder("CUDA_CACHE_PATH", "~/.nv")]
-    kept += [_folder("TORCH_EXTENSIONS_DIR", home / "torch_extensions"), home / "torch" / "kernels"]
-    for path in map(os.path.realpath, made + kept):
+    kept = [_folder("CUDA_CACHE_PATH", "~/.nv"), home / "torch" / "kernels"]
+    for path in [*map(os.path.realpath, made + kept), *_build_folders().values()]:
         holds_more = any(is_within(os.path.realpath(other), path) for other in (".", expanded("~")))
         if os.path.isdir(path) and os.access(path, os.W_OK) and not holds_more:
             yield path
+
+
+def _build_folders() -> dict[str, str]:
+    """Where compilers write and native code loads what they wrote, each by the variable that moves it."""
+    triton = _folder("TRITON_CACHE_DIR", _folder("TRITON_HOME", "~") / ".triton")
+    extensions = _folder("TORCH_EXTENSIONS_DIR", _folder("XDG_CACHE_HOME", "~/.cache") / "torch_extensions")
+    # torch.compile chooses a folder for Triton only if TRITON_CACHE_DIR is not set.
+    moves_triton = "TRITON_CACHE_DIR" if os.environ.get("TRITON_CACHE_DIR") else "TRITON_HOME"
+    return {moves_triton: os.path.realpath(triton), "TORCH_EXTENSIONS_DIR": os.path.realpath(extensions)}
 
 
 def _folder(variable: str, default: str | Path) -> Path:

@@ -10,7 +10,9 @@ import errno
 import itertools
 import os
 import shutil
+import stat
 import subprocess
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +26,9 @@ from trainperf.sandbox.state import KERNEL_FOLDERS, Sandbox, is_within
 _SAMPLING_PERIOD = 61
 # A dataset's folder has at least this many entries, and they are all files or all folders.
 _MIN_ENTRIES = 16
-_CHANGING = ("open", "mkdir", "rmdir", "unlink", "remove", "symlink", "link", "chmod", "utime", "truncate")
+_CHANGING = ("open", "mkdir", "rmdir", "unlink", "remove", "symlink", "chmod", "utime", "truncate")
+# What a write may fail with until `to_write` has been called.
+_CURABLE = (errno.EROFS, errno.EBUSY, errno.EXDEV, errno.EOVERFLOW, errno.EACCES)
 
 
 class DirectReads:
@@ -44,6 +48,8 @@ class DirectReads:
 
     def to_write(self, path: str, keep_content: bool = True) -> str:
         self.stop()
+        with contextlib.suppress(OSError):  # the write will say what is wrong
+            overlay.open_the_way_to(path, self._sandbox)
         return path
 
     def notice(self, file: Any) -> None:
@@ -98,7 +104,7 @@ def watch_file_functions(reads: DirectReads) -> None:
         try:
             return real_open(*args, **kwargs)
         except OSError as error:
-            if error.errno != errno.EROFS:
+            if error.errno not in _CURABLE:
                 raise
         return open_again(*args, **kwargs)
 
@@ -106,20 +112,21 @@ def watch_file_functions(reads: DirectReads) -> None:
         reads.stop()
         return original(*args, **kwargs)
 
+    def prepare_first(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        reads.to_write("." if isinstance(path, int) else os.path.join(os.fsdecode(path), "any file"))
+        return original(path, *args, **kwargs)
+
     replace_builtin(builtins, "open", open_file)
     for name in _CHANGING:
         replace_builtin(os, name, _retrying(reads, getattr(os, name)))
-    for name in ("rename", "replace"):
-        replace_builtin(os, name, _or_copying(_retrying(reads, getattr(os, name))))
-    # These would hold on to the read-only mount, ask whether it can be written, or start a writer that we cannot see.
-    for owner, name in (
-        (shutil, "rmtree"),
-        (os, "chdir"),
-        (os, "access"),
-        (os, "system"),
-        (subprocess.Popen, "__init__"),
-    ):
+    for name in ("rename", "replace", "link"):
+        replace_builtin(os, name, _or_copying(_retrying(reads, getattr(os, name)), keeps_source=name == "link"))
+    # These ask whether a folder can be written, or start a writer that we cannot see.
+    for owner, name in ((os, "access"), (os, "system"), (subprocess.Popen, "__init__")):
         wrap(None, owner, name)(stop_first)
+    # These hold on to the mount that they find.
+    for owner, name in ((os, "chdir"), (shutil, "rmtree")):
+        wrap(None, owner, name)(prepare_first)
 
 
 def _retrying(reads: DirectReads, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,30 +134,35 @@ def _retrying(reads: DirectReads, original: Callable[..., Any]) -> Callable[...,
         try:
             return original(*args, **kwargs)
         except OSError as error:
-            if error.errno not in (errno.EROFS, errno.EBUSY, errno.EXDEV):
+            if error.errno not in _CURABLE:
                 raise
-        reads.stop()
+            paths = [path for path in (error.filename, error.filename2) if isinstance(path, str | bytes | os.PathLike)]
+        for path in paths or ["."]:
+            reads.to_write(os.fsdecode(path))
         return original(*args, **kwargs)
 
     return call
 
 
-def _or_copying(rename: Callable[..., None]) -> Callable[..., None]:
+def _or_copying(original: Callable[..., None], keeps_source: bool) -> Callable[..., None]:
     """Each overlay is a file system of its own, and a real folder cannot be renamed even within one."""
 
-    def call(src: Any, dst: Any, **dir_fds: int | None) -> None:
+    def call(src: Any, dst: Any, **options: Any) -> None:
         try:
-            return rename(src, dst, **dir_fds)
+            return original(src, dst, **options)
         except OSError as error:
-            if error.errno != errno.EXDEV or any(dir_fds.values()):
+            if error.errno != errno.EXDEV or options.get("src_dir_fd") or options.get("dst_dir_fd"):
                 raise
-        is_folder = os.path.isdir(src) and not os.path.islink(src)
-        if os.path.lexists(dst):
-            (os.rmdir if is_folder else os.unlink)(dst)
-        if is_folder:
-            shutil.copytree(src, dst, symlinks=True)
-        else:
-            shutil.copy2(src, dst, follow_symlinks=False)
-        (shutil.rmtree if is_folder else os.unlink)(src)
+        source, target = os.fsdecode(src), os.fsdecode(dst)
+        is_folder = stat.S_ISDIR(os.lstat(source).st_mode)
+        # The target may be in a cache, where half a copy would outlive the trial.
+        with tempfile.TemporaryDirectory(prefix=".", dir=os.path.dirname(target.rstrip("/")) or ".") as beside:
+            if is_folder:
+                shutil.copytree(source, f"{beside}/copy", symlinks=True)
+            else:
+                shutil.copy2(source, f"{beside}/copy", follow_symlinks=False)
+            original(f"{beside}/copy", target, **options)
+        if not keeps_source:
+            (shutil.rmtree if is_folder else os.unlink)(source)
 
     return call

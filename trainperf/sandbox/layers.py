@@ -1,7 +1,7 @@
 """Make layers, and let prepared data outlive them.
 
-What a script writes before `fit`, and what data hooks and build functions write, is noted in its layer. The supervisor
-then links those files into one shared layer that all later trials read, so nothing is downloaded or prepared twice.
+What a script changes before `fit`, and what data hooks and build functions change, is noted in its layer. The
+supervisor then links that into one shared layer that all later trials read, so nothing is downloaded or prepared twice.
 What training writes is never shared: the next trial could resume from it.
 """
 
@@ -14,11 +14,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainperf.sandbox.copy_on_write import WHITEOUT
 from trainperf.sandbox.state import FILES, Sandbox
 
 # In a layer's folder: on each line, some prepared files with their stamps.
 _PREPARED = "prepared.jsonl"
+# overlayfs sets this on a folder that was removed and made again.
+_REPLACED = "user.overlay.opaque"
 Stamps = dict[str, list[int]]
 
 
@@ -55,29 +56,32 @@ def share_prepared(layer: str, shared: str) -> None:
         os.unlink(file.name)
         for line in file:
             prepared |= json.loads(line)
-    for path, stamp in prepared.items():
+    # In the order of their making, in which some file systems list a folder.
+    for path, stamp in sorted(prepared.items(), key=lambda item: item[1]):
         source, target = f"{layer}/{FILES}{path}", f"{shared}/{FILES}{path}"
         with contextlib.suppress(OSError):
-            if _stamp(posix.lstat(source)) == stamp:
+            if _stamp(status := posix.lstat(source)) != stamp:
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                os.makedirs(target, exist_ok=True)
+                os.setxattr(target, _REPLACED, os.getxattr(source, _REPLACED))
+            elif not stat.S_ISSOCK(status.st_mode):  # the next trial could not listen there
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 os.link(source, target, follow_symlinks=False)
 
 
 def _stamps(sandbox: Sandbox) -> Stamps:
+    """Of folders too, and of the files that stand for removed ones: preparing a dataset may rearrange it."""
     root, stamps, folders = f"{sandbox.layers[0]}/{FILES}", {}, [""]
     while folders:
         folder = folders.pop()
         with contextlib.suppress(OSError), posix.scandir(root + folder) as entries:  # another rank may be removing it
             for entry in entries:
-                path, status = f"{folder}/{entry.name}", entry.stat(follow_symlinks=False)
-                if stat.S_ISDIR(status.st_mode) and path != sandbox.logs:
-                    folders.append(path)
-                elif stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK) and not entry.name.startswith(
-                    WHITEOUT
-                ):
-                    stamps[path] = _stamp(status)
+                if (path := f"{folder}/{entry.name}") != sandbox.logs:
+                    stamps[path] = _stamp(entry.stat(follow_symlinks=False))
+                    folders += [path] if entry.is_dir(follow_symlinks=False) else []
     return stamps
 
 
 def _stamp(status: os.stat_result) -> list[int]:
-    return [status.st_ino, status.st_size, status.st_mtime_ns]
+    return [status.st_ino] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_size, status.st_mtime_ns]

@@ -30,6 +30,7 @@ _WRITERS = {
     "cv2:imwrite": (0, "filename"),
     "pyarrow.parquet:write_table": (1, "where"),
     "soundfile:write": (0, "file"),
+    "tokenizers:Tokenizer.save": (1, "path"),
 }
 _READERS = {
     "torch.serialization:load": (0, "f"),
@@ -37,7 +38,10 @@ _READERS = {
     "safetensors:safe_open": (0, "filename"),
     "cv2:imread": (0, "filename"),
     "pyarrow.parquet:read_table": (0, "source"),
+    "pyarrow:memory_map": (0, "path"),
+    "pyarrow:input_stream": (0, "source"),
     "soundfile:read": (0, "file"),
+    "tokenizers:Tokenizer.from_file": (0, "path"),
     "torchvision.io.image:read_file": (0, "path"),
 }
 

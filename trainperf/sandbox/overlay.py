@@ -4,12 +4,14 @@ The real files are mounted read-only, so whatever no overlay covers cannot be wr
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import stat
 import struct
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 from trainperf.sandbox.linux import call, mounts
 from trainperf.sandbox.state import FILES, KERNEL_FOLDERS, SHARED_MEMORY, Sandbox, is_within
@@ -32,7 +34,7 @@ def enter(sandbox: Sandbox) -> None:
     cwd = os.getcwd()
     _unshare()
     call("mount", None, "/", None, _MS_REC | _MS_PRIVATE, None)
-    root = _Root(sandbox, cwd)
+    root = _Root(sandbox, cwd, tempfile.mkdtemp(dir=sandbox.layers[0]))
     root.build()
     os.chdir(root.path)
     call("pivot_root", ".", ".")
@@ -71,6 +73,22 @@ def check_usable(sandbox: Sandbox) -> None:
         raise OSError("another file system is mounted below the current folder")
 
 
+def open_the_way_to(path: str, sandbox: Sandbox) -> None:
+    """Give the folder of a path that is to be written an overlay of its own, if it needs one.
+
+    Before an overlay writes a file, it copies up the folders on the way. In a user namespace it cannot copy those of
+    another user or group, such as `users` in /scratch/users/me.
+    """
+    if not _is_unprivileged():
+        return
+    way = {str(folder): folder.stat() for folder in Path(os.path.realpath(path)).parents if folder.is_dir()}
+    folder = next(iter(way), "/")
+    owners = {(status.st_uid, status.st_gid) for status in way.values() if status.st_dev == way[folder].st_dev}
+    is_real = any(is_within(kept, folder) or is_within(folder, kept) for kept in (*sandbox.writable, *KERNEL_FOLDERS))
+    if owners != {(os.geteuid(), os.getegid())} and not is_real and _may_write(folder):
+        _Root(sandbox, os.getcwd(), path="").cover(folder)
+
+
 def expose(path: str, writable: bool, root: str = "") -> None:
     """Mount the real file or folder over whatever the sandbox has in its place."""
     call("mount", root + REAL + path, root + path, None, _MS_BIND | _MS_REC, None)
@@ -83,11 +101,10 @@ def unmount(path: str) -> None:
 
 
 class _Root:
-    """The new root, while it is being put together in the top layer's folder."""
+    """The sandbox's root, at `path`. That is in the top layer's folder while it is being put together, then empty."""
 
-    def __init__(self, sandbox: Sandbox, cwd: str) -> None:
-        self.sandbox, self.cwd, self.layer = sandbox, cwd, sandbox.layers[0]
-        self.path = self._new_folder()
+    def __init__(self, sandbox: Sandbox, cwd: str, path: str) -> None:
+        self.sandbox, self.cwd, self.path, self.layer = sandbox, cwd, path, sandbox.layers[0]
         self.outer = REAL if os.path.isdir(REAL) else ""
         self.points = {point.removeprefix(self.outer) or "/" for point, _ in mounts() if is_within(point, self.outer)}
         self.is_unprivileged = _is_unprivileged()
@@ -95,7 +112,9 @@ class _Root:
     def build(self) -> None:
         if self.is_unprivileged:
             # overlayfs could not copy up the folders on the way there, which may belong to root.
-            for folder in (self.cwd, os.path.expanduser("~"), tempfile.gettempdir()):
+            links = [entry for entry in os.scandir(self.cwd) if entry.is_symlink() and os.path.isdir(entry)]
+            linked = [os.path.dirname(os.path.realpath(link)) for link in links]
+            for folder in (self.cwd, os.path.expanduser("~"), tempfile.gettempdir(), *linked):
                 self._upper(os.path.realpath(folder))
         children = self._overlay_outline("/")
         call("mount", None, self.path, None, _MS_UNBINDABLE, None)  # or it would turn up inside itself
@@ -108,7 +127,7 @@ class _Root:
         # People keep datasets in /dev/shm. Shared memory itself makes no folders there.
         children += [entry.path for entry in os.scandir(SHARED_MEMORY) if entry.is_dir(follow_symlinks=False)]
         for child in children:
-            self._cover(child)
+            self.cover(child)
         for socket in _sockets():  # through an overlay, nobody could connect to a local database
             with contextlib.suppress(OSError):
                 expose(socket, writable=False, root=self.path)
@@ -117,7 +136,7 @@ class _Root:
             expose(folder, writable=True, root=self.path)
         call("mount", None, self.path, None, _MS_PRIVATE, None)
 
-    def _cover(self, path: str) -> None:
+    def cover(self, path: str) -> None:
         """Put a real file or folder in its place: under an overlay where that works, and else read-only."""
         real, inner = self.path + REAL + path, {point for point in self.points - {path} if is_within(point, path)}
         has_project = is_within(self.cwd, path)
@@ -138,7 +157,7 @@ class _Root:
                 expose(path, writable=False, root=self.path)
             return
         for child in children:
-            self._cover(child)
+            self.cover(child)
 
     def _overlay_outline(self, path: str) -> list[str]:
         """Overlay an empty imitation of a folder. Returns its entries, which are yet to be covered."""
@@ -199,6 +218,15 @@ def _join(namespace: int, cwd: str) -> None:
     call("setns", namespace, _CLONE_NEWNS)
     os.close(namespace)
     os.chdir(cwd)
+
+
+def _may_write(folder: str) -> bool:
+    """Outside the sandbox. The kernel looks at the permissions first, and then at the mount."""
+    try:
+        call("access", REAL + folder, os.W_OK)
+    except OSError as error:
+        return error.errno == errno.EROFS
+    return True
 
 
 def _sockets() -> Iterator[str]:

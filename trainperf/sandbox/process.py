@@ -10,6 +10,7 @@ from typing import Any
 from trainperf._utils.patch import wrap
 from trainperf.bootstrap.imports import when_lightning_is_imported
 from trainperf.sandbox import overlay
+from trainperf.sandbox.builtin import update_loaded_modules
 from trainperf.sandbox.copy_on_write import CopyOnWrite
 from trainperf.sandbox.direct_reads import DirectReads, watch_file_functions
 from trainperf.sandbox.loggers import Sink, mute_class
@@ -31,6 +32,7 @@ def install() -> None:
     elif sandbox.mechanism != "off":
         redirect_file_functions(_files := CopyOnWrite(sandbox))
     if _files:
+        update_loaded_modules()
         redirect_native_libraries(_files)
     Sink.root = sandbox.logs
     mute_services()

@@ -2,11 +2,15 @@
 
 import builtins
 import contextlib
+import io
 import os
 import posix
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainperf._utils.patch import wrap
 from trainperf.sandbox.builtin import replace_builtin
 from trainperf.sandbox.copy_on_write import CopyOnWrite
 
@@ -62,11 +66,14 @@ def redirect_file_functions(files: CopyOnWrite) -> None:
         files.rename(full(src, src_dir_fd), full(dst, dst_dir_fd))
 
     def link(src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None, **_: Any) -> None:
-        # To a copy: a second name for a real file would let the trial change it.
-        posix.link(files.to_write(full(src, src_dir_fd)), files.to_create(full(dst, dst_dir_fd)))
+        files.link(full(src, src_dir_fd), full(dst, dst_dir_fd))
 
     def symlink(src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
         posix.symlink(src, files.to_create(full(dst, dir_fd)))
+
+    def readlink(path: Any, *, dir_fd: int | None = None) -> Any:
+        place = to_read(full(path, dir_fd), False)
+        return posix.readlink(os.fsencode(place) if isinstance(path, bytes) else place)
 
     def chdir(path: Any) -> None:
         posix.chdir(path if isinstance(path, int) else to_read(full(path)))
@@ -91,8 +98,7 @@ def redirect_file_functions(files: CopyOnWrite) -> None:
         redirect(name, lambda path, *_, follow_symlinks=True, **__: files.to_write(path, True, follow_symlinks))
     for name in _CREATING:
         redirect(name, lambda path, *_, **__: files.to_create(path))
-    for name in ("lstat", "readlink"):
-        redirect(name, lambda path: to_read(path, False))
+    redirect("lstat", lambda path: to_read(path, False))
     redirect("open", place_for_flags)
     replacements: dict[str, Callable[..., Any]] = {
         "unlink": lambda path, *, dir_fd=None: files.remove(full(path, dir_fd), is_folder=False),
@@ -102,14 +108,30 @@ def redirect_file_functions(files: CopyOnWrite) -> None:
         "replace": lambda src, dst, **dir_fds: rename(src, dst, **dir_fds),
         "link": link,
         "symlink": symlink,
+        "readlink": readlink,
         "chdir": chdir,
         "getcwd": lambda: files.path_of(posix.getcwd()),
+        "getcwdb": lambda: os.fsencode(os.getcwd()),
         "scandir": scandir,
         "listdir": listdir,
     }
     for name, replacement in replacements.items():
         replace_builtin(os, name, replacement)
     replace_builtin(builtins, "open", open_file)
+    _redirect_imports(files)
+
+    @wrap(None, subprocess.Popen, "__init__")
+    def start_program(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs | ({"cwd": to_read(full(kwargs["cwd"]))} if kwargs.get("cwd") else {}))
+
+
+def _redirect_imports(files: CopyOnWrite) -> None:
+    """Scripts generate modules, or download them. The import system bypasses `os` and `open`."""
+    open_code = io.open_code
+    replace_builtin(io, "open_code", lambda path: open_code(files.to_read(path)))
+    # It lists a folder again when that folder's time changes.
+    replacements = {"_os": os, "_io": io, "_path_stat": lambda path: posix.stat(files.to_read(path, real_folder=False))}
+    vars(sys.modules["_frozen_importlib_external"]).update(replacements)
 
 
 class _Entry:

@@ -31,7 +31,7 @@ class Sandbox:
     @property
     def logs(self) -> str:
         """Where the project's loggers seem to write. It is not writable, so each trial has it in its own layer."""
-        return f"{self.folder}/logs" if self.mechanism == "off" else f"{self.folder}-logs"
+        return f"{self.folder}/logs" if self.mechanism == "off" else f"/{os.path.basename(self.folder)}-logs"
 
     def environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}

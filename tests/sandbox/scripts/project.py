@@ -90,6 +90,7 @@ def build():
 
 if __name__ == "__main__":
     shutil.rmtree("checkpoints")
+    os.mkdir("checkpoints")
     if "--needs-new-folder" in sys.argv:
         os.mkdir("run")
         Path("run/arguments.txt").write_text(str(sys.argv))
