@@ -14,6 +14,7 @@ import h5py
 import lmdb
 import numpy as np
 import ordinary_user
+import pyarrow.parquet
 import pytest
 
 from trainperf.sandbox.native import LARGE_FILE_BYTES
@@ -241,8 +242,15 @@ subprocess.run(["true"], cwd="generated", check=True)
 
 
 def test_arrow_files_and_tokenizers_are_read_back_under_landlock(machine):
+    (machine.home / "bucket").mkdir()
+    pyarrow.parquet.write_table(pyarrow.table({"label": [1]}), machine.home / "bucket/table.parquet")
+    before = machine.files()
     script = """
-import pyarrow, tokenizers
+import os, pandas, pyarrow.fs, pyarrow.parquet, tokenizers
+pandas.DataFrame({"label": [1, 2]}).to_parquet("~/labels.parquet")
+assert len(pandas.read_parquet("~/labels.parquet")) == pyarrow.parquet.ParquetFile("~/labels.parquet").metadata.num_rows
+elsewhere = pyarrow.fs.SubTreeFileSystem(os.path.expanduser("~/bucket"), pyarrow.fs.LocalFileSystem())
+assert len(pyarrow.parquet.read_table("table.parquet", filesystem=elsewhere)) == 1
 with open("cache.arrow", "wb") as file:
     file.write(b"mapped")
 assert pyarrow.memory_map("cache.arrow").read() == pyarrow.input_stream("cache.arrow").read() == b"mapped"
@@ -250,7 +258,7 @@ tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, "word")).save("tok
 assert tokenizers.Tokenizer.from_file("tokenizer.json").get_vocab() == {"word": 0}
 """
     machine.in_sandbox("landlock", script)
-    assert not list(machine.project.glob("*.*"))
+    assert machine.files() == before
 
 
 # Before Linux 5.19, Landlock lets no file move to another folder.
@@ -336,3 +344,22 @@ subprocess.run('mkdir -p "$TRITON_HOME/.triton/cache" "$TORCH_EXTENSIONS_DIR/ker
 """
     machine.in_sandbox("landlock", script)
     assert not (machine.home / ".triton").exists()
+
+
+def test_workers_that_begin_to_write_into_a_directly_read_dataset_at_once_all_succeed(machine):
+    machine.write({f"{top}/{n}.txt": "" for top in range(10) for n in range(20)})
+    script = """
+import multiprocessing, os
+def write(barrier, top):
+    barrier.wait()
+    open(f"{top}/{os.getpid()}.npy", "w").close()
+for top in range(10):
+    for n in range(200):
+        open(f"{top}/{n % 20}.txt").close()
+    assert os.statvfs(str(top)).f_flag & os.ST_RDONLY
+    barrier = multiprocessing.Barrier(6)
+    workers = [multiprocessing.get_context("fork").Process(target=write, args=(barrier, top)) for _ in range(6)]
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+    assert len(os.listdir(str(top))) == 26
+"""
+    machine.in_sandbox("overlay", script)

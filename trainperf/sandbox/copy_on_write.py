@@ -59,7 +59,9 @@ class CopyOnWrite:
         resolved, places = self.find(path, follow_link)
         if (real_folder and resolved in places) or self.is_writable(resolved) or not path:
             return resolved
-        return places[0] if places else self._roots[0] + resolved
+        if places:
+            return places[0]
+        return self._roots[0] + resolved if _mode(path) else path  # which may be the name of a file on a server
 
     def to_write(self, path: str, keep_content: bool = True, follow_link: bool = True) -> str:
         """Its place in the top layer. What the path holds is copied there first, unless it is about to be replaced."""

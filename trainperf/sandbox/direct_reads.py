@@ -7,6 +7,7 @@ the real one. Anything that may write there takes those mounts away first.
 import builtins
 import contextlib
 import errno
+import fcntl
 import itertools
 import os
 import shutil
@@ -14,7 +15,7 @@ import stat
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainperf._utils.patch import wrap
@@ -61,18 +62,29 @@ class DirectReads:
                 self._datasets[folder] = self._dataset_around(os.path.realpath(folder))
             if dataset := self._datasets[folder]:
                 self._sightings[dataset] += 1
-                if self._sightings[dataset] % 2 == 0 and self._is_unchanged(dataset):
-                    overlay.expose(dataset, writable=False)
-                    os.symlink(dataset, os.path.join(self._registry, os.urandom(8).hex()))
+                with self._alone():
+                    if self._sightings[dataset] % 2 == 0 and self._is_unchanged(dataset):
+                        overlay.expose(dataset, writable=False)
+                        os.symlink(dataset, os.path.join(self._registry, os.urandom(8).hex()))
 
     def stop(self) -> None:
         """Put every folder back under the overlay."""
-        links = [entry.path for entry in os.scandir(self._registry)]
-        for link in links:
-            with contextlib.suppress(OSError):  # another process was faster
-                folder = os.readlink(link)
+        with self._alone():
+            for link in list(os.scandir(self._registry)):
+                with contextlib.suppress(OSError):  # it went with the mount around it
+                    overlay.unmount(os.readlink(link))
                 os.unlink(link)
-                overlay.unmount(folder)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Loader workers often begin to write at once, and none may try again before the mounts are gone."""
+        registry = os.open(self._registry, os.O_RDONLY)
+        try:
+            fcntl.flock(registry, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(registry, fcntl.LOCK_UN)  # another thread may have forked meanwhile
+            os.close(registry)
 
     def _dataset_around(self, folder: str) -> str | None:
         """A folder of class folders, or else the folder of the samples itself."""

@@ -28,6 +28,7 @@ _WRITERS = {
     "torch.jit:RecursiveScriptModule.save": (1, "f"),
     "safetensors:serialize_file": (1, "filename"),
     "cv2:imwrite": (0, "filename"),
+    "pandas:DataFrame.to_parquet": (1, "path"),
     "pyarrow.parquet:write_table": (1, "where"),
     "soundfile:write": (0, "file"),
     "tokenizers:Tokenizer.save": (1, "path"),
@@ -37,6 +38,8 @@ _READERS = {
     "torch.jit:load": (0, "f"),
     "safetensors:safe_open": (0, "filename"),
     "cv2:imread": (0, "filename"),
+    "pandas:read_parquet": (0, "path"),
+    "pyarrow.parquet:ParquetFile.__init__": (1, "source"),
     "pyarrow.parquet:read_table": (0, "source"),
     "pyarrow:memory_map": (0, "path"),
     "pyarrow:input_stream": (0, "source"),
@@ -74,11 +77,14 @@ def _patch(target: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _moving(position: int, keyword: str, place_of: Callable[[str], str]) -> Callable[..., Any]:
+    def moved(path: Any) -> str:
+        return place_of(os.path.expanduser(os.fsdecode(path)))
+
     def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(args) > position and _is_path(args[position]):
-            args = (*args[:position], place_of(os.fsdecode(args[position])), *args[position + 1 :])
+            args = (*args[:position], moved(args[position]), *args[position + 1 :])
         elif _is_path(kwargs.get(keyword)):
-            kwargs[keyword] = place_of(os.fsdecode(kwargs[keyword]))
+            kwargs[keyword] = moved(kwargs[keyword])
         return original(*args, **kwargs)
 
     return call

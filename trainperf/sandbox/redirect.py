@@ -73,7 +73,7 @@ def redirect_file_functions(files: CopyOnWrite) -> None:
 
     def readlink(path: Any, *, dir_fd: int | None = None) -> Any:
         place = to_read(full(path, dir_fd), False)
-        return posix.readlink(os.fsencode(place) if isinstance(path, bytes) else place)
+        return posix.readlink(os.fsencode(place)) if isinstance(path, bytes) else posix.readlink(place)
 
     def chdir(path: Any) -> None:
         posix.chdir(path if isinstance(path, int) else to_read(full(path)))
@@ -86,7 +86,7 @@ def redirect_file_functions(files: CopyOnWrite) -> None:
             return posix.scandir(path)
         spelled = "" if isinstance(path, int) else "." if path is None else os.fspath(path)
         names = [os.fsencode(name) if isinstance(spelled, bytes) else name for name in files.entries(folder)]
-        return _Listing([_Entry(name, os.path.join(spelled, name), resolved) for name in names])  # type: ignore[arg-type]
+        return _Listing([_DirEntry(name, os.path.join(spelled, name), resolved) for name in names])  # type: ignore[arg-type]
 
     def listdir(path: Any = None) -> list[Any]:
         with scandir(path) as entries:
@@ -134,7 +134,7 @@ def _redirect_imports(files: CopyOnWrite) -> None:
     vars(sys.modules["_frozen_importlib_external"]).update(replacements)
 
 
-class _Entry:
+class _DirEntry:
     """An `os.DirEntry` of a folder that the trial has changed."""
 
     def __init__(self, name: Any, path: Any, folder: str) -> None:
@@ -162,13 +162,13 @@ class _Entry:
         return os.path.isfile(self._absolute) and (follow_symlinks or not self.is_symlink())
 
 
-class _Listing(contextlib.AbstractContextManager["_Listing"], Iterator[_Entry]):
+class _Listing(contextlib.AbstractContextManager["_Listing"], Iterator[_DirEntry]):
     """What `os.scandir` returns."""
 
-    def __init__(self, entries: list[_Entry]) -> None:
+    def __init__(self, entries: list[_DirEntry]) -> None:
         self._entries = iter(entries)
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
     def __exit__(self, *_: Any) -> None: ...
