@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from trainperf.measure.completion import ticker_for
-from trainperf.records.step_log import ask_to_drain, count_ticks
+from trainperf.records.step_log import ask_to_drain, count_steps
 from trainperf.supervisor.race import TimedProcess, race
 
 # Runs for ever, and calls its argument with the number of samples in each step.
@@ -46,7 +46,7 @@ def _start(contender: Contender, stack: ExitStack, warmup: int, settle: int, dev
     os.setpgid(process.pid, process.pid)
     stack.callback(process.join)
     stack.callback(os.killpg, process.pid, signal.SIGKILL)
-    while count_ticks(folder) < warmup:
+    while count_steps(folder) < warmup:
         if not process.is_alive():
             raise SystemExit("A contender failed.")
         time.sleep(0.02)

@@ -12,7 +12,8 @@ from pathlib import Path
 import planted
 from training import command
 
-from trainperf._utils.files import cache_dir, digest
+from trainperf._utils.files import cache_dir
+from trainperf._utils.fingerprint import digest
 
 PACKAGES = ["pytorch-autotune==2.0.0", "loadtune==0.3.0", "train-doctor==0.2.0", "traceml-ai==0.5.0", "msgspec"]
 SCRIPT = str(Path(__file__).with_name("script.py"))

@@ -14,7 +14,7 @@ def mark(model):
     model.marked = True
     return lambda: delattr(model, "marked")
 """
-FIELD = '    mark: bool = setting(False, flag, "marks it", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)))\n'
+FIELD = '    mark: bool = setting(False, boolean, "marks it", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)))\n'
 ORDER = '    run.apply("mark", mark, model)\n'
 
 

@@ -120,8 +120,8 @@ def test_bad_files_name_the_line(text, message):
 @quick
 @given(st.integers(1, 4096), st.sampled_from(["", " "]), st.sampled_from([str.upper, str.lower, str]))
 def test_sizes(amount, gap, case):
-    assert values.size(case(f"{amount}{gap}GB")) == amount * 10**9
-    assert values.size(case(f"{amount}{gap}MiB")) == amount * 2**20
+    assert values.byte_size(case(f"{amount}{gap}GB")) == amount * 10**9
+    assert values.byte_size(case(f"{amount}{gap}MiB")) == amount * 2**20
 
 
 @quick
@@ -129,10 +129,10 @@ def test_sizes(amount, gap, case):
 def test_parsers_raise_only_their_own_error(value):
     for key, parse in (values.parsers(Settings) | values.parsers(Options)).items():
         try:
-            canonical = values.parsed(key, value, parse)
+            canonical = values.parse_value(key, value, parse)
         except ConfigError:
             continue
-        assert key == "memory_budget" or values.parsed(key, canonical, parse) == canonical
+        assert key == "memory_budget" or values.parse_value(key, canonical, parse) == canonical
 
 
 def test_a_bare_small_budget_is_ambiguous():

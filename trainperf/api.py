@@ -78,8 +78,10 @@ def compare(
     results = [item for item in listed if isinstance(item, Result)]
     names = [item for item in listed if isinstance(item, str)] if listed else [Options().experiment]
     gates = {"slower": fail_if_slower, "larger": fail_if_larger, "worse": fail_if_worse}
-    limits = {name: values.parsed(f"fail-if-{name}", x, values.share) for name, x in gates.items() if x is not None}
-    goal = values.parsed("recipe.goal", goal, values.optional(values.choice("max", "min")))
+    limits = {
+        name: values.parse_value(f"fail-if-{name}", x, values.fraction) for name, x in gates.items() if x is not None
+    }
+    goal = values.parse_value("recipe.goal", goal, values.optional(values.choice("max", "min")))
     with store.mlflow_environment():
         tracker = history.tracker_for(names, tracking_uri)
         runs = history.load_sources(names, tracker)

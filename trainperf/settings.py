@@ -15,7 +15,18 @@ import yaml
 
 from trainperf._utils import config_limits, machine
 from trainperf._utils.files import write_atomically
-from trainperf._utils.values import Parser, choice, flag, normalise, nullable, option, parse_key, parsed, parsers, whole
+from trainperf._utils.values import (
+    Parser,
+    boolean,
+    choice,
+    integer,
+    normalise,
+    nullable,
+    option,
+    parse_key,
+    parse_value,
+    parsers,
+)
 from trainperf._utils.yaml_file import YamlFile, read_yaml
 from trainperf.errors import ConfigError, error_at
 
@@ -56,16 +67,16 @@ class Searched:
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class NotSearched:
     """`tune` leaves the setting to the user."""
 
     reason: str
 
 
-_HARDWARE = LeftOut("it chooses the hardware")
+_HARDWARE = NotSearched("it chooses the hardware")
 
 
-def setting(default: Any, parse: Parser, doc: str, tuning: Searched | LeftOut) -> Any:
+def setting(default: Any, parse: Parser, doc: str, tuning: Searched | NotSearched) -> Any:
     """A field of Settings. The command line, its help, `tune` and its quality check are all derived from these."""
     return option(default, parse, doc, tuning=tuning)
 
@@ -82,8 +93,8 @@ def _checkpointing(value: Any) -> str:
 
 def _devices(value: Any) -> int | str | tuple[int, ...]:
     if isinstance(value, list | tuple) and value:
-        return tuple(whole(0, 1024)(index) for index in value)
-    return "auto" if str(value) == "-1" else whole(1, 1024, words=("auto",))(value)
+        return tuple(integer(0, 1024)(index) for index in value)
+    return "auto" if str(value) == "-1" else integer(1, 1024, words=("auto",))(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,13 +113,13 @@ class Settings:
     )
     channels_last: bool = setting(
         False,
-        flag,
+        boolean,
         "NHWC layout for convolution weights and inputs",
         Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
     )
     trim_padding: bool = setting(
         False,
-        flag,
+        boolean,
         "drop the trailing columns of a batch that are padding in every row",
         Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
     )
@@ -119,11 +130,11 @@ class Settings:
         Searched(Stage.MINOR, Arithmetic.ROUNDING, ("none", "ops", "selective")),
     )
     batch_size: int | None = setting(
-        None, whole(1), "samples in one optimizer step, over all devices", LeftOut("it changes the maths")
+        None, integer(1), "samples in one optimizer step, over all devices", NotSearched("it changes the maths")
     )
     micro_batch_size: int | str | None = setting(
         None,
-        whole(1, words=("auto",)),
+        integer(1, words=("auto",)),
         "samples in one forward pass on one device, or auto",
         Searched(Stage.MINOR, Arithmetic.MATHS),
     )
@@ -134,10 +145,10 @@ class Settings:
         Searched(Stage.LAST, Arithmetic.KERNELS, ("blocks", "default", "reduce-overhead", "max-autotune")),
     )
     fused_optimizer: bool = setting(
-        False, flag, "one kernel for the optimizer step", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,))
+        False, boolean, "one kernel for the optimizer step", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,))
     )
     cudnn_benchmark: bool = setting(
-        False, flag, "let cuDNN time its convolution algorithms", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,))
+        False, boolean, "let cuDNN time its convolution algorithms", Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,))
     )
     attention: str = setting(
         "auto",
@@ -152,7 +163,7 @@ class Settings:
         Searched(Stage.MODEL, Arithmetic.UNCHANGED, ("pooled",)),
     )
     threads: int | None = setting(
-        None, whole(1, 4096), "compute threads for each rank", Searched(Stage.MINOR, Arithmetic.UNCHANGED)
+        None, integer(1, 4096), "compute threads for each rank", Searched(Stage.MINOR, Arithmetic.UNCHANGED)
     )
     accelerator: str = setting(
         "auto", choice("auto", "cpu", "gpu", "cuda", "mps"), "auto, cpu, gpu, cuda, mps", _HARDWARE
@@ -160,7 +171,7 @@ class Settings:
     devices: int | str | tuple[int, ...] | None = setting(
         None, _devices, "devices on each node: a count, [0,2] or auto", _HARDWARE
     )
-    num_nodes: int = setting(1, whole(1, 65536), "machines that train together", _HARDWARE)
+    num_nodes: int = setting(1, integer(1, 65536), "machines that train together", _HARDWARE)
     strategy: str = setting(
         "ddp",
         choice("ddp", "fsdp", aliases={"fsdp2": "fsdp"}),
@@ -168,20 +179,20 @@ class Settings:
         Searched(Stage.MODEL, Arithmetic.ROUNDING, ("ddp", "fsdp")),
     )
     tensor_parallel: int = setting(
-        1, whole(1, 1024), "ranks in a tensor-parallel group", LeftOut("it needs a plan for the model")
+        1, integer(1, 1024), "ranks in a tensor-parallel group", NotSearched("it needs a plan for the model")
     )
     loader: str = setting(
         "torch", choice("torch", "dali"), "torch or dali", Searched(Stage.INPUT, Arithmetic.DATA, ("torch", "dali"))
     )
     workers: int | None = setting(
         None,
-        whole(0, 1024),
+        integer(0, 1024),
         "loader processes (torch) or threads (dali) for each rank",
         Searched(Stage.INPUT, Arithmetic.UNCHANGED),
     )
     prefetch: int | None = setting(
         None,
-        whole(1, 1024),
+        integer(1, 1024),
         "batches to load ahead, per worker (torch) or in total (dali)",
         Searched(Stage.MINOR, Arithmetic.UNCHANGED, (4,)),
     )
@@ -199,12 +210,15 @@ class Settings:
     )
     pin_memory: bool | None = setting(
         None,
-        flag,
+        boolean,
         "page-locked batches, copied to a GPU while it computes",
         Searched(Stage.MINOR, Arithmetic.UNCHANGED, (True,)),
     )
     persistent_workers: bool | None = setting(
-        None, flag, "keep the workers from one epoch to the next", Searched(Stage.MINOR, Arithmetic.UNCHANGED, (True,))
+        None,
+        boolean,
+        "keep the workers from one epoch to the next",
+        Searched(Stage.MINOR, Arithmetic.UNCHANGED, (True,)),
     )
     # `dataclasses.replace` passes every field, as if all were given. This tells it which the original was given.
     _origin: InitVar[Any] = None
@@ -266,7 +280,9 @@ class Settings:
 # The settings of the input pipeline.
 INPUT_KEYS = ("loader", "workers", "prefetch", "cache", "transforms", "pin_memory", "persistent_workers")
 DEFAULTS: dict[str, Any] = Settings().as_dict()
-TUNING: dict[str, Searched | LeftOut] = {field.name: field.metadata["tuning"] for field in dataclasses.fields(Settings)}
+TUNING: dict[str, Searched | NotSearched] = {
+    field.name: field.metadata["tuning"] for field in dataclasses.fields(Settings)
+}
 # In a file or an override, `null` leaves any setting to the project.
 PARSERS: dict[str, Parser] = {key: nullable(parse) for key, parse in parsers(Settings).items()}
 
@@ -304,7 +320,7 @@ def load_settings(
 
 def _preset(name: Any) -> dict[str, Any]:
     files = {file.stem: file for file in sorted(Path(str(resources.files("trainperf.conf"))).glob("preset/*.yaml"))}
-    return load_settings(files[parsed("preset", name, choice(*files))])
+    return load_settings(files[parse_value("preset", name, choice(*files))])
 
 
 def strip_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 from helpers import alive, command, custom, start, stored_runs, trial, until
 
 from trainperf.commands.bench import _extra_faults, bench_candidates
-from trainperf.records.step_log import _TICK, TICKS_FILE
+from trainperf.records.step_log import _TICK, STEP_LOG_FILE
 from trainperf.records.trial import Result
 from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.race import TimedProcess
@@ -20,7 +20,7 @@ PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 
 
 def runner(ticks, turns, **options):
-    Path(TICKS_FILE).write_bytes(b"".join(_TICK.pack(when, 8 * i, 100 * i) for i, when in enumerate(ticks)))
+    Path(STEP_LOG_FILE).write_bytes(b"".join(_TICK.pack(when, 8 * i, 100 * i) for i, when in enumerate(ticks)))
     return TimedProcess(Path(), print, bool, turns=turns, **options)
 
 

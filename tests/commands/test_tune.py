@@ -22,7 +22,7 @@ from trainperf.commands.tune.tuner import tune_trial
 from trainperf.config.compose import Composer
 from trainperf.records.applied import Applied
 from trainperf.records.notes import NoteKind, has_note
-from trainperf.records.whole_run import Counts, Pace, WholeRun
+from trainperf.records.whole_run import Durations, RunCounts, WholeRun
 from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
 
@@ -130,9 +130,9 @@ def test_a_gain_is_shown_by_its_interval_or_by_rounds_that_are_all_evident(gains
 
 
 def test_a_forecast_counts_the_start_and_the_exit_on_both_sides():
-    counts = Counts(steps=100, epochs=2, validations=2, checkpoints=0, is_known=True)
+    counts = RunCounts(steps=100, epochs=2, validations=2, checkpoints=0, is_known=True)
     before, after = (
-        WholeRun(counts=counts, start_s=6, exit_s=2, setup_s=setup, loop=Pace(validation=validation))
+        WholeRun(counts=counts, start_s=6, exit_s=2, setup_s=setup, loop=Durations(validation=validation))
         for setup, validation in ((0, 5), (1, 1))
     )
     found = forecast(0.8, stats.Estimate(4), [(before, after)])

@@ -22,7 +22,7 @@ from trainperf.commands.tune.search import Search
 from trainperf.records.applied import Applied
 from trainperf.records.evidence import Evidence, LayerLayout
 from trainperf.records.trial import WHOLE_RUN_FILE, Result
-from trainperf.records.whole_run import Counts, Hook, Pace, WholeRun
+from trainperf.records.whole_run import Durations, HookCost, RunCounts, WholeRun
 from trainperf.worker.survey.overhead import savings
 from trainperf.worker.survey.prediction import counts_of
 
@@ -42,8 +42,8 @@ def surveyed(work):
 
 
 def a_run(steps=1000, epochs=10, **fields):
-    counts = Counts(steps=steps, epochs=epochs, validations=epochs, checkpoints=0, is_known=True)
-    return WholeRun(**{"counts": counts, "start_s": 0, "setup_s": 0, "loop": Pace(step=0.01)} | fields)
+    counts = RunCounts(steps=steps, epochs=epochs, validations=epochs, checkpoints=0, is_known=True)
+    return WholeRun(**{"counts": counts, "start_s": 0, "setup_s": 0, "loop": Durations(step=0.01)} | fields)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def a_run(steps=1000, epochs=10, **fields):
 )
 def test_a_costly_chore_is_counted_whole_and_named(chore, least, advice, surveyed):
     run, result = surveyed("with_a_chore", chore=chore)
-    assert run.counts == Counts(steps=200, epochs=20, validations=20, checkpoints=20, is_known=True)
+    assert run.counts == RunCounts(steps=200, epochs=20, validations=20, checkpoints=20, is_known=True)
     assert run.parts()[chore] >= least and result.metric == "val/accuracy" and result.quality is None
     top = max(overhead_findings(run, result.ran), key=lambda finding: finding.gain)
     assert top.part == chore and advice in top.message
@@ -104,12 +104,14 @@ def test_the_counts_are_those_of_a_real_run(seed):
 
 
 def test_advice_names_the_argument():
-    bar = Hook(name="TQDMProgressBar.on_train_batch_end", line="x.py:1", pace=Pace(step=0.005), is_progress_bar=True)
-    run = a_run(loop=Pace(step=0.01, epoch=1), logging=Pace(step=0.005), log_every_n_steps=1, hooks=[bar])
+    bar = HookCost(
+        name="TQDMProgressBar.on_train_batch_end", line="x.py:1", pace=Durations(step=0.005), is_progress_bar=True
+    )
+    run = a_run(loop=Durations(step=0.01, epoch=1), logging=Durations(step=0.005), log_every_n_steps=1, hooks=[bar])
     starting, logging, progress = overhead_findings(run, Applied.from_stored({"workers": 2}))
     assert starting.overrides == ["persistent_workers=true"] and starting.gain == pytest.approx(1.5)
     assert "log_every_n_steps=50" in logging.message and "refresh_rate" in progress.message and not progress.line
-    assert not overhead_findings(a_run(loop=Pace(step=0.01, epoch=0.1, validation=0.1)), Applied.from_stored({}))
+    assert not overhead_findings(a_run(loop=Durations(step=0.01, epoch=0.1, validation=0.1)), Applied.from_stored({}))
 
 
 @pytest.mark.parametrize("clears", [True, False])
@@ -137,14 +139,14 @@ def test_growth_that_never_matters_and_a_layout_that_costs_nothing_get_no_advice
 
 
 def test_the_whole_run_gains_less_than_its_steps_and_finds_the_caches_filled():
-    before = a_run(start_s=5, loop=Pace(step=0.01, validation=1))
-    cold, warm = (a_run(setup_s=seconds, loop=Pace(step=0.005, validation=1)) for seconds in (30, 0))
+    before = a_run(start_s=5, loop=Durations(step=0.01, validation=1))
+    cold, warm = (a_run(setup_s=seconds, loop=Durations(step=0.005, validation=1)) for seconds in (30, 0))
     found = forecast(0.01, Estimate(2, 1.9, 2.1), [(before, cold), (before, warm)])
     assert found.training.value == 2 and found.recurring.value == pytest.approx(20 / 15) and found.is_shown
     assert (found.baseline_seconds, found.seconds) == pytest.approx((25, 20))
     assert not forecast(0.01, Estimate(1.11, 0.8, 1.53), [(before, before)]).is_shown
     # A gain that lies only between the epochs is shown too.
-    assert forecast(0.01, Estimate(1, 0.95, 1.05), [(a_run(loop=Pace(step=0.01, epoch=1)), a_run())]).is_shown
+    assert forecast(0.01, Estimate(1, 0.95, 1.05), [(a_run(loop=Durations(step=0.01, epoch=1)), a_run())]).is_shown
 
 
 def test_a_project_that_needs_whole_validations_is_still_tuned_on_its_steps(session):

@@ -153,7 +153,7 @@ def test_rehearsals_under_sbatch(task, work):
 )
 def test_where_slurm_s_nodes_meet(variables, expected):
     with mock.patch.dict(os.environ, {"SLURM_NODEID": "1"} | variables, clear=True):
-        assert (nodes.meeting_point(2), nodes.node_rank()) == (expected, 1)
+        assert (nodes.master_address(2), nodes.node_rank()) == (expected, 1)
 
 
 def fits_only_recomputed(most, kills=False):

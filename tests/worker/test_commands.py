@@ -16,7 +16,7 @@ from helpers import alive, distance, until, weights
 from trainperf.bootstrap import startup
 from trainperf.errors import ConfigError
 from trainperf.records.notes import NoteKind, has_note
-from trainperf.records.step_log import count_ticks
+from trainperf.records.step_log import count_steps
 
 
 def real_weights(project, line, tmp_path_factory):
@@ -29,7 +29,7 @@ def real_weights(project, line, tmp_path_factory):
 
 def time_for_a_while(project, *args, ticks, **kwargs):
     job = project.start(*args, task="timed", **kwargs)
-    until(lambda: project.launcher.wait(0) or job.ended or count_ticks(job.folder) > ticks)
+    until(lambda: project.launcher.wait(0) or job.ended or count_steps(job.folder) > ticks)
     assert not job.ended, job.outcome()
     return job
 
@@ -56,8 +56,8 @@ def test_a_sweep_trains_as_the_script_does_starts_it_once_for_each_seed_and_harm
     timed = [time_for_a_while(project, line, ticks=20) for _ in range(2)]
     project.launcher.kill(timed[1])
     shutil.rmtree(timed[1].folder)
-    ticks = count_ticks(timed[0].folder)
-    until(lambda: count_ticks(timed[0].folder) > ticks + 10, 30)
+    ticks = count_steps(timed[0].folder)
+    until(lambda: count_steps(timed[0].folder) > ticks + 10, 30)
     project.launcher.kill(timed[0])
     assert project.run(line, task="inference_pilot").metrics["val_SMAPE"] > 0
     assert project.run(line, task="diagnose").status == "ok"

@@ -8,7 +8,7 @@ import pytest
 from helpers import trial, until, weights
 from lightning.pytorch.loggers import WandbLogger
 
-from trainperf.records.step_log import count_ticks
+from trainperf.records.step_log import count_steps
 from trainperf.supervisor.pickling import recipe_for
 
 FILE = Path(__file__).with_name("own_trainers.py")
@@ -113,7 +113,7 @@ def test_timed_steps_outlast_every_limit(launcher, tmp_path):
     arguments = {"max_epochs": 1, "max_steps": 2, "max_time": {"microseconds": 1}, "num_sanity_val_steps": 0}
     job = launcher.start(own("with_trainer", "timed", args={"arguments": arguments, "monitor": "val_loss"}), tmp_path)
     try:
-        until(lambda: launcher.wait(0) or job.ended or count_ticks(tmp_path) > 40)
+        until(lambda: launcher.wait(0) or job.ended or count_steps(tmp_path) > 40)
         assert not job.ended, job.outcome()
     finally:
         launcher.kill(job)

@@ -1,7 +1,6 @@
 """The cache folder, and atomic writes: after a crash or on a full disk, a file keeps its old content."""
 
 import contextlib
-import hashlib
 import json
 import os
 import uuid
@@ -77,7 +76,3 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -12,7 +12,7 @@ from typing import Any
 _READER_GONE = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)
 
 
-class Outlet:
+class SafeStream:
     """A text stream that discards all that is written to it from its first failure on."""
 
     def __init__(self, stream: Any) -> None:
@@ -45,10 +45,10 @@ class Outlet:
 
 
 @contextlib.contextmanager
-def safe_streams() -> Iterator[Outlet]:
+def safe_streams() -> Iterator[SafeStream]:
     """Wrap stdout and stderr. Yields the wrapper of stdout."""
-    out: Any = Outlet(sys.stdout)
-    err: Any = Outlet(sys.stderr)
+    out: Any = SafeStream(sys.stdout)
+    err: Any = SafeStream(sys.stderr)
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             yield out

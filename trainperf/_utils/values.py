@@ -38,7 +38,7 @@ def choice(*options: str, aliases: Mapping[str, str] | None = None) -> Parser:
     return parse
 
 
-def flag(value: Any) -> bool:
+def boolean(value: Any) -> bool:
     if _word(value) not in _FLAGS:
         raise ValueError(f"use true or false.{did_you_mean(value, ['true', 'false'])}")
     return _FLAGS[_word(value)]
@@ -52,7 +52,7 @@ def _decimal(value: Any) -> Decimal | None:
     return number if number.is_finite() and math.isfinite(float(number)) else None
 
 
-def whole(least: int, most: int = 2**62, words: tuple[str, ...] = ()) -> Parser:
+def integer(least: int, most: int = 2**62, words: tuple[str, ...] = ()) -> Parser:
     """A whole number in a range (`1e3` counts), or one of `words`."""
 
     def parse(value: Any) -> int | str:
@@ -88,7 +88,7 @@ class Bytes(int):
     """A size that is known to be in bytes, and so needs no unit."""
 
 
-def size(value: Any) -> Bytes:
+def byte_size(value: Any) -> Bytes:
     """Bytes. A bare number under a million is refused: `16` could mean MB or GB."""
     if isinstance(value, Bytes):
         return value
@@ -98,14 +98,14 @@ def size(value: Any) -> Bytes:
     return Bytes(amount)
 
 
-def seconds(value: Any) -> float:
+def duration(value: Any) -> float:
     amount = _with_unit(value, _SECONDS)
     if amount is None:
         raise ValueError("use a positive number of seconds, or a unit as in 10min or 2h.")
     return float(amount)
 
 
-def share(value: Any) -> float:
+def fraction(value: Any) -> float:
     """A fraction, typed as `5%` or `0.05`."""
     amount = _decimal(_word(value).removesuffix("%"))
     percent = _word(value).endswith("%")
@@ -148,17 +148,17 @@ def nullable(parse: Parser) -> Parser:
     return lambda value: None if value is None or _word(value) == "null" else parse(value)
 
 
-def parsed(key: str, value: Any, parse: Parser) -> Any:
+def parse_value(key: str, value: Any, parse: Parser) -> Any:
     try:
         return parse(value)
     except ValueError as error:
-        raise ConfigError(f"{key}={show(value)[:80]} is not valid: {error}") from None
+        raise ConfigError(f"{key}={format_value(value)[:80]} is not valid: {error}") from None
 
 
-def show(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as it is typed in an override."""
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(show, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -175,10 +175,10 @@ def parsers(cls: Any) -> dict[str, Parser]:
 def normalise(instance: Any) -> None:
     """Bring each field of a frozen dataclass to its canonical form."""
     for key, parse in parsers(instance).items():
-        object.__setattr__(instance, key, parsed(key, getattr(instance, key), parse))
+        object.__setattr__(instance, key, parse_value(key, getattr(instance, key), parse))
 
 
 def parse_key(key: str, value: Any, known: Mapping[str, Parser]) -> Any:
     if key not in known:
         raise ConfigError(f"Unknown key {key}.{did_you_mean(key, known)}")
-    return parsed(key, value, known[key])
+    return parse_value(key, value, known[key])

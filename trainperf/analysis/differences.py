@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from trainperf._utils.values import show
+from trainperf._utils.values import format_value
 from trainperf.analysis.shapes import shape_difference
 from trainperf.records.trial import Result
 from trainperf.settings import DEFAULTS
@@ -13,7 +13,7 @@ _INPUT_KINDS = ("code", "data", "hidden")
 
 def workload(result: Result) -> dict[str, str]:
     """What is trained, as opposed to how."""
-    shown = {key: show(value) for key, value in result.config.items() if key not in _NOT_WORKLOAD}
+    shown = {key: format_value(value) for key, value in result.config.items() if key not in _NOT_WORKLOAD}
     # A null key equals one that an older run lacks, unless it is the user's own argument, whose default is unknown.
     return {key: value for key, value in shown.items() if value != "null" or key.startswith("recipe.args.")}
 
@@ -49,7 +49,7 @@ def is_other_bench_workload(baseline: Result, result: Result) -> bool:
 
 def shown_applied(result: Result) -> dict[str, str]:
     """The applied settings as text. One that did not exist when the result was stored has its default."""
-    return {key: show(result.applied.get(key, default)) for key, default in DEFAULTS.items()}
+    return {key: format_value(result.applied.get(key, default)) for key, default in DEFAULTS.items()}
 
 
 def overrides_from(baseline: Result, result: Result) -> list[str]:
@@ -58,7 +58,7 @@ def overrides_from(baseline: Result, result: Result) -> list[str]:
     ran_before, ran = shown_applied(baseline), shown_applied(result)
     overrides = []
     for key, default in DEFAULTS.items():
-        before, value, shown_default = asked_before.get(key), asked.get(key), show(default)
+        before, value, shown_default = asked_before.get(key), asked.get(key), format_value(default)
         restates_default = {before, value} == {None, shown_default}
         ran_alike = ran[key] == ran_before[key]
         if before == value or (ran_alike and restates_default):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainperf._utils.values import show
+from trainperf._utils.values import format_value
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import QUALITY_TOLERANCE, Comparison, Row
 from trainperf.analysis.differences import (
@@ -80,7 +80,7 @@ class Group:
 
 def _unset(run: Result) -> dict[str, str]:
     """The value that each setting has in a run's config when it is not given."""
-    return {key: "null" if "command" in run.config else show(default) for key, default in DEFAULTS.items()}
+    return {key: "null" if "command" in run.config else format_value(default) for key, default in DEFAULTS.items()}
 
 
 def compare_runs(
@@ -128,7 +128,9 @@ def _grouped(sources: list[tuple[str, list[Result]]]) -> list[Group]:
     versions = Versions()
     for name, runs in sources:
         for run in runs:
-            config = {key: show(value) for key, value in run.config.items() if key in (*DEFAULTS, "memory_budget")}
+            config = {
+                key: format_value(value) for key, value in run.config.items() if key in (*DEFAULTS, "memory_budget")
+            }
             config = workload(run) | config | versions.of(run)
             config |= {key: value for key, value in _unset(run).items() if key not in config}
             config |= {"hardware": run.hardware} | run.versions | {"source": name}

@@ -4,7 +4,7 @@ import math
 
 from trainperf.analysis.findings import Finding, short_line
 from trainperf.records.applied import Applied
-from trainperf.records.whole_run import Hook, WholeRun
+from trainperf.records.whole_run import HookCost, WholeRun
 
 _MIN_SHARE = 0.1
 # Advice to do something less often aims at this share of the run.
@@ -82,7 +82,7 @@ def _logging(run: WholeRun, ran: Applied, share: float) -> str:
 
 def _callbacks(run: WholeRun) -> list[Finding]:
     """A finding for each class whose hooks take a notable share of the run, or else for the costliest one."""
-    by_class: dict[str, list[Hook]] = {}
+    by_class: dict[str, list[HookCost]] = {}
     for hook in sorted(run.hooks, key=lambda hook: -hook.pace.seconds(run.counts)):
         by_class.setdefault(hook.name.partition(".")[0], []).append(hook)
     shares = {name: sum(h.pace.seconds(run.counts) for h in hooks) / run.seconds for name, hooks in by_class.items()}

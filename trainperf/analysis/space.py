@@ -7,12 +7,12 @@ from typing import Any
 from trainperf._utils import machine
 from trainperf.records.applied import Applied
 from trainperf.records.rules import divisors
-from trainperf.settings import TUNING, LeftOut, Searched, Stage
+from trainperf.settings import TUNING, NotSearched, Searched, Stage
 
 Changes = dict[str, Any]
 
 SEARCHED = {key: entry for key, entry in TUNING.items() if isinstance(entry, Searched)}
-LEFT_OUT = {key: entry.reason for key, entry in TUNING.items() if isinstance(entry, LeftOut)}
+LEFT_OUT = {key: entry.reason for key, entry in TUNING.items() if isinstance(entry, NotSearched)}
 # These usually gain most, so they come first in their stages. The others follow in the order of Settings' fields.
 _TRIED_FIRST = ("channels_last", "precision", "allocator", "transforms", "cache", "workers", "threads")
 # These lose as often as they gain, so each gets a race of its own.

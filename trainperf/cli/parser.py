@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from trainperf import __version__
-from trainperf._utils.values import show
+from trainperf._utils.values import format_value
 from trainperf.errors import ConfigError
 from trainperf.records.trial import Options
 from trainperf.settings import Settings
@@ -164,5 +164,5 @@ def _examples(examples: list[str]) -> str:
 
 
 def _keys(title: str, cls: Any) -> str:
-    lines = [f"  {f.name:<17} {f.metadata['doc']} [{show(f.default)}]" for f in dataclasses.fields(cls)]
+    lines = [f"  {f.name:<17} {f.metadata['doc']} [{format_value(f.default)}]" for f in dataclasses.fields(cls)]
     return "\n".join([f"{title}:", *lines])

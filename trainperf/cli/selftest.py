@@ -7,15 +7,15 @@ from pathlib import Path
 
 from trainperf._utils import machine
 from trainperf._utils.files import write_json
-from trainperf.commands.selftest.checks import FAILED, PASSED, SKIPPED, Verdict
+from trainperf.commands.selftest.checks import FAILED, PASSED, SKIPPED, CheckResult
 from trainperf.commands.selftest.runner import chosen_names, run_checks
-from trainperf.records.trial import SCHEMA
+from trainperf.records.serialization import SCHEMA
 from trainperf.report.terminal import Display, console
 
 
 def main(arguments: argparse.Namespace) -> int:
     names, out = chosen_names(arguments.names), console()
-    verdicts: list[Verdict] = []
+    verdicts: list[CheckResult] = []
     about = {"schema": SCHEMA, "hardware": machine.hardware(), "versions": machine.versions()}
     out.print(f"Checks on {machine.hardware()}: {len(names)}", soft_wrap=True)
     with Display() as display:

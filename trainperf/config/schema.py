@@ -6,7 +6,7 @@ from typing import Any
 
 from trainperf import conf
 from trainperf._utils import values
-from trainperf._utils.values import Parser, optional, parsers, whole
+from trainperf._utils.values import Parser, integer, optional, parsers
 from trainperf.config.model_names import check_model_name
 from trainperf.config.resolve import Origins
 from trainperf.errors import ConfigError, error_at
@@ -44,17 +44,17 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "size": values.choice("tiny", "small", "medium", "gpt2"),
         "lr": optional(values.number()),
         "weight_decay": values.number(),
-        **dict.fromkeys(("width", "depth", "heads"), whole(1)),
+        **dict.fromkeys(("width", "depth", "heads"), integer(1)),
     },
     "data": {
         "name": values.text,
         "root": optional(values.existing_path),
         "encoding": optional(values.text),
-        "val_bytes": optional(whole(1)),
+        "val_bytes": optional(integer(1)),
         "layout": optional(values.choice("auto", "classes")),
-        **dict.fromkeys(("size", "samples", "classes"), whole(1)),
+        **dict.fromkeys(("size", "samples", "classes"), integer(1)),
         **dict.fromkeys(("val_fraction", "min_area"), values.number(most=1)),
-        **dict.fromkeys(("flip", "skip_unreadable"), values.flag),
+        **dict.fromkeys(("flip", "skip_unreadable"), values.boolean),
     },
 }
 
@@ -76,7 +76,7 @@ def parse_values(config: Mapping[str, Any], places: Mapping[str, str], is_resolv
     for key, value, parse in _keys_with_parsers(config):
         if is_resolved or ("${" not in str(value) and value != "???"):
             try:
-                parsed[key] = values.parsed(key, value, parse)
+                parsed[key] = values.parse_value(key, value, parse)
             except ConfigError as error:
                 raise error_at(places, key, error) from None
     return parsed
@@ -96,7 +96,7 @@ def to_trial(config: Mapping[str, Any], origins: Origins, command: list[str] | N
     """`config` is resolved. A setting that is None in it was not given."""
     parsed = parse_values(config, origins.places)
     if parsed["checkpoint"]:
-        parsed["checkpoint"] = values.parsed("checkpoint", parsed["checkpoint"], values.existing_path)
+        parsed["checkpoint"] = values.parse_value("checkpoint", parsed["checkpoint"], values.existing_path)
     if parsed.get("recipe.model") and "recipe.model" in origins.user_keys:
         try:
             check_model_name(parsed["recipe.model"])

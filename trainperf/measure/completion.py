@@ -23,7 +23,7 @@ class QueueTicker:
     _last_time: float
 
     def __init__(self, folder: Path, device: torch.device) -> None:
-        self._folder, self._device, self._ticker = folder, device, step_log.Ticker(folder)
+        self._folder, self._device, self._ticker = folder, device, step_log.StepLogWriter(folder)
         self._queued: deque[tuple[clock.DeviceMark, float]] = deque()
         self._step_seconds = _AHEAD_SECONDS
         self._set_clocks()
@@ -61,5 +61,5 @@ class QueueTicker:
         self._last_time, self._last_mark = pauses.clock(), clock.DeviceMark(clock.queue_event(self._device))
 
 
-def ticker_for(folder: Path, device: torch.device) -> step_log.Ticker | QueueTicker:
-    return QueueTicker(folder, device) if clock.has_queue(device) else step_log.Ticker(folder)
+def ticker_for(folder: Path, device: torch.device) -> step_log.StepLogWriter | QueueTicker:
+    return QueueTicker(folder, device) if clock.has_queue(device) else step_log.StepLogWriter(folder)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainperf.measure.audit import MODULE_SCOPE, OperatorAudit
-from trainperf.records.evidence import OUTSIDE_THE_MODEL, Copy, Cost, Evidence
+from trainperf.records.evidence import OUTSIDE_THE_MODEL, Evidence, LayoutCopy, OperatorCost
 
 _TOP = 12
 # A call that is shorter than this spends its time on dispatch, and not on arithmetic.
@@ -20,12 +20,12 @@ class Roofline:
     flops: float
     bandwidth: float
 
-    def describe(self, name: str, ms: float, calls: int, flops: float, moved: float) -> Cost:
+    def describe(self, name: str, ms: float, calls: int, flops: float, moved: float) -> OperatorCost:
         computing, moving = flops / self.flops, moved / self.bandwidth
         bound = "compute" if computing > moving else "bandwidth"
         if ms < _TINY_MS * calls:
             bound = "overhead"
-        return Cost(name=name, ms=ms, calls=calls, bound=bound, gflops=flops / 1e9, mb=moved / 2**20)
+        return OperatorCost(name=name, ms=ms, calls=calls, bound=bound, gflops=flops / 1e9, mb=moved / 2**20)
 
 
 def _width(event: Any) -> int:
@@ -64,7 +64,7 @@ def add_profile(evidence: Evidence, events: list[Any], audit: OperatorAudit, roo
         if event.device_type.name == "CPU":
             visit(event, None, False)
 
-    def costliest(times: dict[str, list[float]], work: dict[str, list[int]]) -> list[Cost]:
+    def costliest(times: dict[str, list[float]], work: dict[str, list[int]]) -> list[OperatorCost]:
         ranked = sorted(times.items(), key=lambda item: -sum(item[1]))[:_TOP]
         return [roofline.describe(name, sum(ms), len(ms), *work.get(name, (0, 1))) for name, ms in ranked]
 
@@ -72,7 +72,7 @@ def add_profile(evidence: Evidence, events: list[Any], audit: OperatorAudit, roo
     evidence.operators = costliest(operators, audit.operators)
     evidence.modules = costliest(modules, audit.modules)
     evidence.copies = [
-        Copy(module=module, line=audit.copy_lines.get(module), ms=total["us"] / 1000, mb=total["bytes"] / 2**20)
+        LayoutCopy(module=module, line=audit.copy_lines.get(module), ms=total["us"] / 1000, mb=total["bytes"] / 2**20)
         for module, total in sorted(copies.items(), key=lambda item: -item[1]["us"])[:_TOP]
     ]
     evidence.operator_ms = sum(map(sum, operators.values()))

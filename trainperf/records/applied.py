@@ -82,8 +82,8 @@ class Ledger:
             self.note_overriding(key, own)
 
     def note_overriding(self, key: str, own: Any) -> None:
-        asked = values.show(getattr(self.asked, key))
-        self.note(NoteKind.OVERRIDE, f"{key}={asked} overrides the project's own {values.show(own)}.")
+        asked = values.format_value(getattr(self.asked, key))
+        self.note(NoteKind.OVERRIDE, f"{key}={asked} overrides the project's own {values.format_value(own)}.")
 
     def note(self, kind: NoteKind, text: str) -> None:
         if text in self.notes:

@@ -14,7 +14,7 @@ OUTSIDE_THE_MODEL = "(optimizer and gradient accumulation)"
 
 
 @dataclass(kw_only=True)
-class Cost:
+class OperatorCost:
     """An operator or a module in the profiled step. It is `bound` by compute, bandwidth or overhead."""
 
     name: str
@@ -26,7 +26,7 @@ class Cost:
 
 
 @dataclass(kw_only=True)
-class Copy:
+class LayoutCopy:
     """The copies that a module makes in one step to change a tensor's layout."""
 
     module: str
@@ -96,9 +96,9 @@ class Evidence(Record):
     # From profiling one uncompiled micro-batch.
     profiled_samples: int = 0
     flops_per_sample: float = 0.0
-    operators: list[Cost] = field(default_factory=list)
-    modules: list[Cost] = field(default_factory=list)
-    copies: list[Copy] = field(default_factory=list)
+    operators: list[OperatorCost] = field(default_factory=list)
+    modules: list[OperatorCost] = field(default_factory=list)
+    copies: list[LayoutCopy] = field(default_factory=list)
     operator_ms: float = 0.0
     kernel_ms: float | None = None  # the part of it that is not dispatch overhead; None without a profile
     backends: list[str] = field(default_factory=list)

@@ -18,7 +18,7 @@ def node_rank() -> int:
     return int(next((os.environ[name] for name in names if name in os.environ), 0))
 
 
-def meeting_point(nodes: int) -> tuple[str, int]:
+def master_address(nodes: int) -> tuple[str, int]:
     """The first node's host and port. On one node, any free port will do."""
     if nodes == 1:
         return LOOPBACK[0], 0

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-SEEN_FILE = "seen.json"
+OBSERVATIONS_FILE = "seen.json"
 
 
 @dataclass(kw_only=True)
-class Seen:
+class Observations:
     """Read from torch and Lightning within a fit, and never from trainperf's own record of what it applied."""
 
     device: str = ""

@@ -13,8 +13,7 @@ from trainperf.errors import TrainperfError
 from trainperf.records.applied import Applied
 from trainperf.records.equivalence import Equivalence
 from trainperf.records.notes import kind_of, stored_note
-from trainperf.records.serialization import SCHEMA as SCHEMA
-from trainperf.records.serialization import Record, decode
+from trainperf.records.serialization import SCHEMA, Record, decode
 from trainperf.records.shapes import Shapes
 from trainperf.settings import DEFAULTS, Settings
 
@@ -37,23 +36,23 @@ _sandbox = values.choice(*_SANDBOXES, aliases={"false": "off"})  # YAML reads a 
 class Options:
     """The config keys that are not speed settings."""
 
-    seed: int = option(0, values.whole(0, 2**32 - 1), "seeds the weights, the data order and the augmentation")
-    max_steps: int | None = option(None, values.whole(1), "optimizer steps to train for")
-    max_epochs: int | None = option(None, values.whole(1), "epochs to train for")
+    seed: int = option(0, values.integer(0, 2**32 - 1), "seeds the weights, the data order and the augmentation")
+    max_steps: int | None = option(None, values.integer(1), "optimizer steps to train for")
+    max_epochs: int | None = option(None, values.integer(1), "epochs to train for")
     experiment: str = option("trainperf", values.text, "the MLflow experiment")
     tracking_uri: str | None = option(None, values.text, "default: MLFLOW_TRACKING_URI, else SQLite in ./mlflow.db")
-    timeout: float | None = option(None, values.seconds, "seconds before a trial is ended")
-    memory_budget: int | None = option(None, values.size, "limit on memory/peak_mb, such as 16GB")
-    resume: bool = option(False, values.flag, "skip finished trials and continue unfinished ones")
+    timeout: float | None = option(None, values.duration, "seconds before a trial is ended")
+    memory_budget: int | None = option(None, values.byte_size, "limit on memory/peak_mb, such as 16GB")
+    resume: bool = option(False, values.boolean, "skip finished trials and continue unfinished ones")
     save: str = option(
         "weights", values.choice("none", "weights", "full", "sharded"), "final checkpoint: none, weights, full, sharded"
     )
-    check: bool = option(True, values.flag, "after each trial of run, check that the training is the same")
+    check: bool = option(True, values.boolean, "after each trial of run, check that the training is the same")
     sandbox: str = option("auto", _sandbox, "what keeps trials from changing your files: " + ", ".join(_SANDBOXES))
     checkpoint: str | None = option(None, values.text, "a checkpoint to start from")
-    budget: float | None = option(None, values.seconds, "seconds for bench, diagnose and tune")
+    budget: float | None = option(None, values.duration, "seconds for bench, diagnose and tune")
     objective: str = option("speed", values.choice("speed", "memory"), "what tune improves: speed or memory")
-    tolerance: float = option(0.01, values.share, "the share of the quality that tune may lose, such as 1%")
+    tolerance: float = option(0.01, values.fraction, "the share of the quality that tune may lose, such as 1%")
     mode: str = option("train", values.choice("train", "inference"), "what bench times: train or inference")
 
     def __post_init__(self) -> None:
@@ -198,10 +197,10 @@ class Result(Record):
     @property
     def asked(self) -> dict[str, str]:
         """The settings that were given, as they are typed in an override."""
-        typed = {key: values.show(self.config[key]) for key in DEFAULTS if key in self.config}
+        typed = {key: values.format_value(self.config[key]) for key in DEFAULTS if key in self.config}
         if self.given is not None:
             return {key: value for key, value in typed.items() if key in self.given}
-        return {key: value for key, value in typed.items() if value not in ("null", values.show(DEFAULTS[key]))}
+        return {key: value for key, value in typed.items() if value not in ("null", values.format_value(DEFAULTS[key]))}
 
     @property
     def quality(self) -> float | None:
@@ -224,7 +223,7 @@ def differing_keys(configs: list[dict[str, Any]]) -> list[str]:
     keys = list(dict.fromkeys(key for config in configs for key in config))
 
     def varies(key: str, among: list[dict[str, Any]]) -> bool:
-        return len({values.show(config.get(key)) for config in among}) > 1
+        return len({values.format_value(config.get(key)) for config in among}) > 1
 
     def matters(key: str) -> bool:
         group = key.partition(".")[0]
@@ -261,4 +260,4 @@ def trial_labels(trials: list[Trial]) -> list[str]:
 
 def overrides(config: dict[str, Any]) -> str:
     """A config as it is typed on the command line."""
-    return " ".join(f"{key}={values.show(value)}" for key, value in config.items())
+    return " ".join(f"{key}={values.format_value(value)}" for key, value in config.items())

@@ -10,7 +10,7 @@ LONG_RUN_SECONDS = 3600
 
 
 @dataclass(kw_only=True)
-class Counts:
+class RunCounts:
     """How often each thing happens in the run."""
 
     steps: int
@@ -21,39 +21,39 @@ class Counts:
 
 
 @dataclass(kw_only=True)
-class Pace:
+class Durations:
     """Seconds for each step, for each epoch beyond its steps, and for each whole validation."""
 
     step: float = 0.0
     epoch: float = 0.0
     validation: float = 0.0
 
-    def seconds(self, counts: Counts) -> float:
+    def seconds(self, counts: RunCounts) -> float:
         return self.step * counts.steps + self.between_steps(counts)
 
-    def between_steps(self, counts: Counts) -> float:
+    def between_steps(self, counts: RunCounts) -> float:
         return self.epoch * counts.epochs + self.validation * counts.validations
 
 
 @dataclass(kw_only=True)
-class Hook:
+class HookCost:
     """A hook of a callback or of the module, such as `Plotter.on_validation_end`."""
 
     name: str
     line: str | None
-    pace: Pace
+    pace: Durations
     is_progress_bar: bool = False
 
 
 @dataclass(kw_only=True)
 class WholeRun(Record):
-    counts: Counts
+    counts: RunCounts
     start_s: float  # from the start of the command to `fit`
     setup_s: float  # once, within `fit`: loaders, caches, the sanity check, compiling and warming up
     exit_s: float = 0.0  # for a command: Python's own exit
-    loop: Pace  # without the hooks and the loggers
-    logging: Pace = field(default_factory=Pace)
-    hooks: list[Hook] = field(default_factory=list)
+    loop: Durations  # without the hooks and the loggers
+    logging: Durations = field(default_factory=Durations)
+    hooks: list[HookCost] = field(default_factory=list)
     checkpoint_s: float = 0.0
     checkpoint_mb: float = 0.0
     data_wait: float | None = None  # the share of a step
@@ -69,9 +69,11 @@ class WholeRun(Record):
     kept_bytes: float = 0.0
 
     @property
-    def pace(self) -> Pace:
+    def pace(self) -> Durations:
         paces = [self.loop, self.logging, *(hook.pace for hook in self.hooks)]
-        return Pace(**{part.name: sum(getattr(pace, part.name) for pace in paces) for part in dataclasses.fields(Pace)})
+        return Durations(
+            **{part.name: sum(getattr(pace, part.name) for pace in paces) for part in dataclasses.fields(Durations)}
+        )
 
     def parts(self) -> dict[str, float]:
         """Seconds in the whole run."""

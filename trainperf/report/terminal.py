@@ -10,9 +10,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 from trainperf._utils import pauses
-from trainperf._utils.streams import Outlet
+from trainperf._utils.streams import SafeStream
 from trainperf.records import metrics
-from trainperf.supervisor.session import Watcher
+from trainperf.supervisor.session import ProgressListener
 
 WIDTH = 100
 _LOG_SECONDS = 30
@@ -20,7 +20,7 @@ _LOG_SECONDS = 30
 
 def console(stderr: bool = False) -> Console:
     """Users' names and messages are printed as they are, never read as markup."""
-    file: Any = Outlet(sys.stderr if stderr else sys.stdout)
+    file: Any = SafeStream(sys.stderr if stderr else sys.stdout)
     out = Console(file=file, markup=False, highlight=False, emoji=False)
     out.width = min(out.width, WIDTH) if out.is_terminal else WIDTH
     return out
@@ -63,7 +63,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-class Display(Watcher):
+class Display(ProgressListener):
     """A bar on a terminal, and a line now and then in a log. Both go to stderr."""
 
     def __init__(self, trials: int = 1) -> None:

@@ -38,7 +38,7 @@ def _workload(trial: Trial) -> dict[str, str]:
     return {key: value for key, value in nodes.fingerprints(trial).items() if key not in (*DEFAULTS, *_OPTIONS)}
 
 
-class Leader(Launcher):
+class MultiNodeLauncher(Launcher):
     """The first node's launcher. It waits for the other nodes, whose command lines must give the same `trials`."""
 
     def __init__(self, trials: list[Trial], preload: bool) -> None:
@@ -103,7 +103,7 @@ class Leader(Launcher):
         """The listener is closed afterwards, since each trial's rendezvous uses the same port."""
         count, expected = node_count(trials), [nodes.fingerprints(trial) for trial in trials]
         deadline, greetings = pauses.clock() + nodes.JOIN_SECONDS, {}
-        with nodes.listen(*nodes.meeting_point(count)) as listener:
+        with nodes.listen(*nodes.master_address(count)) as listener:
             while len(self._followers) < count - 1:
                 if not select.select([listener], [], [], max(0, deadline - pauses.clock()))[0]:
                     joined = len(self._followers) + 1
@@ -138,7 +138,7 @@ def follow(trials: list[Trial]) -> None:
     with contextlib.ExitStack() as stack:
         launcher = Launcher(preload=not trials[0].recipe.command)
         stack.callback(launcher.close)
-        leader = stack.enter_context(contextlib.closing(_connect(*nodes.meeting_point(node_count(trials)))))
+        leader = stack.enter_context(contextlib.closing(_connect(*nodes.master_address(node_count(trials)))))
         leader.send(node=nodes.node_rank(), trials=[nodes.fingerprints(trial) for trial in trials])
         jobs: dict[int, Job] = {}
         while True:

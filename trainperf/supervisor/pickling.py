@@ -22,7 +22,7 @@ def recipe_for(build: Callable[..., Any] | str, fields: dict[str, Any]) -> Recip
         named = {key: _class_names(value) for key, value in objects.items()}
         fields = fields | {"trainer": fields["trainer"] | named, "pickled_trainer": _pickled(objects, "trainer=")}
     if isinstance(build, str):
-        return Recipe(name="custom", target=values.parsed("build", build, values.target), **fields)
+        return Recipe(name="custom", target=values.parse_value("build", build, values.target), **fields)
     if not callable(build):
         raise ConfigError(f"build must be a function that returns the module and its data, not {type(build).__name__}.")
     args = fields.pop("args", {})

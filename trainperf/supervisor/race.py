@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from trainperf._utils import pauses
 from trainperf.records import step_log
-from trainperf.records.step_log import LONG_TURN_SECONDS, count_ticks, read_ticks
+from trainperf.records.step_log import LONG_TURN_SECONDS, count_steps, read_steps
 
 _TURN_SECONDS = 0.1
 _MIN_STEPS = 3
@@ -57,20 +57,20 @@ class TimedProcess:
 
     def take_turn(self, min_seconds: float) -> float:
         """Returns how long the turn took."""
-        before = count_ticks(self.folder)
+        before = count_steps(self.folder)
         min_steps = self.settle + 1 + self.stride if self.settle else 0
         start = self._turn_start = pauses.clock()
-        step_log.let_queue(self.folder)
+        step_log.end_drain(self.folder)
         self.signal(signal.SIGCONT)
         time.sleep(min_seconds)
-        while count_ticks(self.folder) - before < min_steps and self.is_alive():
+        while count_steps(self.folder) - before < min_steps and self.is_alive():
             time.sleep(0.01)
         if self.queues:
             step_log.ask_to_drain(self.folder)
         self.freeze()
         self._turn_start, end = None, pauses.clock()
         self.turns.append((start, end))
-        self.steps_done += count_ticks(self.folder) - before
+        self.steps_done += count_steps(self.folder) - before
         return end - start
 
     def freeze(self) -> None:
@@ -80,7 +80,7 @@ class TimedProcess:
 
     def steps(self) -> list[TimedStep]:
         """The process logs no samples for a step that must not be timed, such as an epoch's first."""
-        ends = [(tick.when, tick.samples) for tick in read_ticks(self.folder)]
+        ends = [(tick.when, tick.samples) for tick in read_steps(self.folder)]
         steps = self._steps_within_turns(ends) if self.settle else self._steps_across_turns(ends)
         return [step for step in steps if step.samples]
 
@@ -104,7 +104,7 @@ class TimedProcess:
         return _differences([(running_time(when), samples) for when, samples in ends if when > starts[0]])
 
     def faults_per_step(self) -> float:
-        counts = [tick.faults for tick in read_ticks(self.folder) if tick.when > self.turns[0][0]]
+        counts = [tick.faults for tick in read_steps(self.folder) if tick.when > self.turns[0][0]]
         return (counts[-1] - counts[0]) / (len(counts) - 1)
 
     def rate(self) -> float:

@@ -16,7 +16,7 @@ from trainperf.records import metrics
 from trainperf.records.accuracy import on_one_scale
 from trainperf.records.rules import check_rules, known_ranks
 from trainperf.records.trial import OUTCOME_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
-from trainperf.supervisor.cluster import Leader, node_count
+from trainperf.supervisor.cluster import MultiNodeLauncher, node_count
 from trainperf.supervisor.devices import locks_for
 from trainperf.supervisor.identity import Identities, git_tags
 from trainperf.supervisor.launcher import Job, Launcher
@@ -39,7 +39,7 @@ _POLL_SECONDS = 0.5
 _DELIVERY_SECONDS = 30
 
 
-class Watcher:
+class ProgressListener:
     """Receives messages and progress. This base class discards them."""
 
     def say(self, text: str) -> None: ...
@@ -51,7 +51,7 @@ class Session(contextlib.ExitStack):
     def __init__(
         self,
         options: Options,
-        watcher: Watcher | None = None,
+        watcher: ProgressListener | None = None,
         first_node: bool = True,
         preload: bool = True,
         scratch: Path | None = None,
@@ -61,7 +61,7 @@ class Session(contextlib.ExitStack):
         self._preload = preload
         # The trials on the command line, if other nodes run variants of them in step with this one.
         self._multi_node_trials: list[Trial] = []
-        self.options, self.watcher, self.first_node = options, watcher or Watcher(), first_node
+        self.options, self.watcher, self.first_node = options, watcher or ProgressListener(), first_node
         self.root, self._is_tracked = (scratch or Path(RUNS_FOLDER)).resolve(), first_node and not scratch
         self.results: list[Result] = []
         self.tracker: Tracker | None = None
@@ -73,12 +73,12 @@ class Session(contextlib.ExitStack):
         self._git_tags: dict[str, dict[str, str]] = {}
 
     @classmethod
-    def like(cls, trial: Trial, watcher: Watcher | None = None, first_node: bool = True) -> "Session":
+    def like(cls, trial: Trial, watcher: ProgressListener | None = None, first_node: bool = True) -> "Session":
         """For trials with this one's options and kind of workload."""
         return cls(trial.options, watcher, first_node, preload=not trial.recipe.command)
 
     @classmethod
-    def leading(cls, trials: list[Trial], watcher: Watcher) -> "Session":
+    def leading(cls, trials: list[Trial], watcher: ProgressListener) -> "Session":
         """For a command that chooses variants of these trials as it goes. Any other nodes run what it chooses."""
         session = cls.like(trials[0], watcher)
         session._multi_node_trials = trials if node_count(trials) > 1 else []
@@ -91,7 +91,7 @@ class Session(contextlib.ExitStack):
             # The launcher comes first, so that its server imports torch while this process imports MLflow.
             began = pauses.clock()
             if self._multi_node_trials:
-                self.launcher: Launcher = Leader(self._multi_node_trials, self._preload)
+                self.launcher: Launcher = MultiNodeLauncher(self._multi_node_trials, self._preload)
             else:
                 self.launcher = Launcher(self._preload, self.root)
             self.waited += pauses.clock() - began

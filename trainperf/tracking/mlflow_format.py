@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from trainperf._utils.values import show
+from trainperf._utils.values import format_value
 from trainperf.errors import ConfigError
 from trainperf.records.applied import parse_applied
 from trainperf.records.notes import kind_of
@@ -34,7 +34,7 @@ def valid_unicode(text: str) -> str:
 
 
 def as_params(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    return {mlflow_name(prefix + key): valid_unicode(show(value))[:_MAX_PARAM] for key, value in config.items()}
+    return {mlflow_name(prefix + key): valid_unicode(format_value(value))[:_MAX_PARAM] for key, value in config.items()}
 
 
 def as_tags(result: Result) -> dict[str, str]:

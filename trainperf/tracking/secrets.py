@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 
 from trainperf._utils.files import cache_home
 from trainperf._utils.fingerprint import digest
-from trainperf._utils.values import show
+from trainperf._utils.values import format_value
 from trainperf.tracking.random_strings import random_spans
 
 HIDDEN = "***"
@@ -138,7 +138,9 @@ def hidden_digests(config: Mapping[str, Any], known: Iterable[str] = ()) -> dict
     The key never leaves this machine, so the digest cannot confirm a guess at a password.
     """
     shown = hide_config(config, known)
-    hidden = {name: show(value) for name, value in config.items() if show(value) != show(shown[name])}
+    hidden = {
+        name: format_value(value) for name, value in config.items() if format_value(value) != format_value(shown[name])
+    }
     if not hidden:
         return {}
     key = _digest_key()
@@ -168,7 +170,7 @@ def _hide_value(name: str, value: Any, known: list[str]) -> Any:
         return [_hide_value(item_name, item, known) for item_name, item in _named_items(name, value)]
     if words := _as_command(name, value):
         return hide_command(words, known)
-    shown = _replace(text := show(value), _value_spans(name, text), known if isinstance(value, str) else ())
+    shown = _replace(text := format_value(value), _value_spans(name, text), known if isinstance(value, str) else ())
     return value if shown == text else shown
 
 
@@ -179,7 +181,7 @@ def _hidden_parts(name: str, value: Any) -> Iterator[str]:
     elif isinstance(value, list | tuple):
         yield from (part for item_name, item in _named_items(name, value) for part in _hidden_parts(item_name, item))
     else:
-        words, text = _as_command(name, value), show(value)
+        words, text = _as_command(name, value), format_value(value)
         for word, spans in _command_spans(words) if words else [(text, _value_spans(name, text))]:
             yield from (word[start:end] for start, end in spans)
 

@@ -29,7 +29,7 @@ from trainperf.records.nodes import (
     disagreement,
     fingerprints,
     listen,
-    meeting_point,
+    master_address,
     node_rank,
 )
 from trainperf.records.rules import check_rules
@@ -88,7 +88,7 @@ def _run_ranks(request: Request, server: int, parked: Parked | None, on_node: in
     """The causes of the trial's failure, or none if it succeeded."""
     trial, folder, number = request.trial, request.folder, request.number
     node = node_rank() if nodes > 1 else 0
-    host, port = meeting_point(nodes)
+    host, port = master_address(nodes)
     if host in LOOPBACK:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf.records import metrics
-from trainperf.records.observations import Seen
+from trainperf.records.observations import Observations
 from trainperf.records.trial import Result, overrides
 
 
 @dataclass(frozen=True)
 class Case:
     settings: dict[str, Any]
-    took_effect: Callable[[Seen, Result], bool]
+    took_effect: Callable[[Observations, Result], bool]
     tolerance: float = 1e-5
     project: str = "cnn"  # a function in worker/selftest/projects.py
     args: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ def _kernel(name: str, **more: Any) -> Case:
 
 
 def _compiled(settings: dict[str, Any], graphs: bool, **more: Any) -> Case:
-    def took_effect(seen: Seen, result: Result) -> bool:
+    def took_effect(seen: Observations, result: Result) -> bool:
         return seen.compiled and result.ran.compile != "none" and seen.graphs == graphs
 
     # Equal batches, since each further shape is compiled again.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainperf._utils.files import read_json
-from trainperf.records.observations import SEEN_FILE, Seen
+from trainperf.records.observations import OBSERVATIONS_FILE, Observations
 from trainperf.records.trial import Options, Recipe, Result, Trial
 from trainperf.settings import Settings
 from trainperf.supervisor.session import Session
@@ -16,13 +16,13 @@ _TIMEOUT_SECONDS = 300
 
 
 @dataclass
-class Verdict:
+class CheckResult:
     name: str
     status: str
     detail: str
     seconds: float = 0.0
     traceback: str | None = None
-    seen: Seen | None = None
+    seen: Observations | None = None
 
 
 @dataclass(frozen=True)
@@ -50,5 +50,5 @@ def run_or_raise(session: Session, trial: Trial, name: str) -> Result:
     return result
 
 
-def seen_in(result: Result) -> Seen:
-    return Seen(**read_json(Path(result.folder or "", SEEN_FILE)))
+def seen_in(result: Result) -> Observations:
+    return Observations(**read_json(Path(result.folder or "", OBSERVATIONS_FILE)))

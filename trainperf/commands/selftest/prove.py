@@ -10,13 +10,13 @@ from trainperf.commands.selftest.checks import (
     FAILED,
     PASSED,
     SKIPPED,
+    CheckResult,
     CheckTrialError,
     Devices,
-    Verdict,
     project_trial,
     seen_in,
 )
-from trainperf.records.observations import Seen
+from trainperf.records.observations import Observations
 from trainperf.records.trial import Result
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.session import Session, seconds_running
@@ -25,13 +25,13 @@ from trainperf.supervisor.session import Session, seconds_running
 _GPU_TOLERANCE = 1e-4
 
 
-def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterator[Verdict]:
+def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterator[CheckResult]:
     """Yields each verdict as its trial ends."""
     waiting = list(cases)
     running: dict[Job, Case] = {}
     while waiting or running:
         if waiting and (reason := _why_skipped(waiting[0], devices)):
-            yield Verdict(waiting.pop(0).name, SKIPPED, reason)
+            yield CheckResult(waiting.pop(0).name, SKIPPED, reason)
         elif waiting and _has_room(waiting[0], list(running.values()), devices):
             case = waiting.pop(0)
             settings = {"accelerator": devices.accelerator} | case.settings
@@ -46,7 +46,7 @@ def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterat
                 case = running.pop(job)
                 seen = seen_in(result) if result.status == "ok" else None
                 status, detail = _judge(case, result, seen, devices)
-                yield Verdict(case.name, status, detail, round(seconds, 1), result.traceback, seen)
+                yield CheckResult(case.name, status, detail, round(seconds, 1), result.traceback, seen)
 
 
 def _ranks(case: Case) -> int:
@@ -74,7 +74,7 @@ def _outcome(session: Session, job: Job, seconds: float) -> Result | None:
     return result
 
 
-def _judge(case: Case, result: Result, seen: Seen | None, devices: Devices) -> tuple[str, str]:
+def _judge(case: Case, result: Result, seen: Observations | None, devices: Devices) -> tuple[str, str]:
     """The status and the detail."""
     if case.optional and result.status == "unsupported":
         return SKIPPED, result.reason or ""

@@ -8,9 +8,9 @@ from trainperf._utils import machine, nvml, pauses
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import (
     FAILED,
+    CheckResult,
     CheckTrialError,
     Devices,
-    Verdict,
     project_trial,
     run_or_raise,
     seen_in,
@@ -20,7 +20,7 @@ from trainperf.commands.selftest.prove import prove_cases
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.records.trial import Options
 from trainperf.supervisor.scratch import scratch_folder
-from trainperf.supervisor.session import Session, Watcher
+from trainperf.supervisor.session import ProgressListener, Session
 
 # The first check runs the stopwatch right before and after the benchmark, whose result the second check reuses.
 _MEASUREMENTS = {
@@ -42,7 +42,7 @@ def chosen_names(words: list[str]) -> list[str]:
     return [name for name in NAMES if not words or any(word in name for word in words)]
 
 
-def run_checks(names: list[str], watcher: Watcher) -> Iterator[Verdict]:
+def run_checks(names: list[str], watcher: ProgressListener) -> Iterator[CheckResult]:
     """It leaves nothing behind: no MLflow run, no trial folder and no cached image."""
     with (
         scratch_folder() as scratch,
@@ -52,7 +52,7 @@ def run_checks(names: list[str], watcher: Watcher) -> Iterator[Verdict]:
         try:
             devices = find_devices(session)
         except CheckTrialError as failure:
-            yield Verdict("a plain training", FAILED, str(failure), traceback=failure.result.traceback)
+            yield CheckResult("a plain training", FAILED, str(failure), traceback=failure.result.traceback)
             return
         yield from verdicts(session, devices, names)
 
@@ -66,17 +66,17 @@ def find_devices(session: Session) -> Devices:
     return Devices(seen.device, seen.gpus, parallel_trials)
 
 
-def verdicts(session: Session, devices: Devices, names: list[str]) -> Iterator[Verdict]:
+def verdicts(session: Session, devices: Devices, names: list[str]) -> Iterator[CheckResult]:
     with session.device(project_trial("mlp", {"accelerator": devices.accelerator, "devices": 2}, "prove", {})):
         yield from prove_cases(session, devices, [case for case in CASES if case.name in names])
     checks = MeasurementChecks(session, devices)
     for name in (name for name in _MEASUREMENTS if name in names):
         began = pauses.clock()
         try:
-            verdict = Verdict(name, *_MEASUREMENTS[name](checks))
+            verdict = CheckResult(name, *_MEASUREMENTS[name](checks))
         except CheckTrialError as failure:
-            verdict = Verdict(name, FAILED, str(failure), traceback=failure.result.traceback)
+            verdict = CheckResult(name, FAILED, str(failure), traceback=failure.result.traceback)
         except KeyError as missing:
-            verdict = Verdict(name, FAILED, f"The trial did not measure {missing}.")
+            verdict = CheckResult(name, FAILED, f"The trial did not measure {missing}.")
         verdict.seconds = round(pauses.clock() - began, 1)
         yield verdict

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 
-from trainperf._utils.values import choice, optional, parsed, whole
+from trainperf._utils.values import choice, integer, optional, parse_value
 from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.image_folder.index import ImageIndex, drop_unreadable, index_folder, unify_bit_depth
@@ -102,11 +102,11 @@ class ImageFolderDataModule(ImageDataModule):
         pipeline = Settings(loader=loader, workers=workers, prefetch=prefetch, cache=cache)
         settings = replace(pipeline, batch_size=batch_size, channels_last=channels_last)
         super().__init__(
-            CropAugmentation(parsed("size", size, whole(1, 8192)), min_area, flip), settings, seed, drop_last
+            CropAugmentation(parse_value("size", size, integer(1, 8192)), min_area, flip), settings, seed, drop_last
         )
         self.root = Path(root).expanduser()
         self.val_fraction, self.skip_unreadable = val_fraction, skip_unreadable
-        self.layout = parsed("layout", layout, optional(choice("auto", "classes")))
+        self.layout = parse_value("layout", layout, optional(choice("auto", "classes")))
         self.skipped = 0  # unreadable files
         self.left_out = 0  # those, and the files of other formats or outside the splits
         self.data_notes: list[str] = []

@@ -15,14 +15,14 @@ from trainperf._utils.torch_internals import is_sharded
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.measure.clock import compilations
 from trainperf.measure.memory import MB, graph_pool_bytes, heap_bytes
-from trainperf.records.observations import Seen
+from trainperf.records.observations import Observations
 from trainperf.settings import Settings
 from trainperf.worker.selftest.projects import OwnPhotos
 
 
 class Spy(Callback):
     def __init__(self, settings: Settings) -> None:
-        self.seen, self._settings = Seen(), settings
+        self.seen, self._settings = Observations(), settings
         self._workers: set[int] = set()
         # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
         self._outputs: queue.SimpleQueue[tuple[torch.Size, torch.dtype]] = queue.SimpleQueue()

@@ -12,7 +12,7 @@ from trainperf._utils import pauses
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.measure.memory import MB
 from trainperf.measure.stopwatch import Stopwatch
-from trainperf.records.whole_run import Hook, Pace
+from trainperf.records.whole_run import Durations, HookCost
 from trainperf.sandbox.loggers import Muted, unmuted
 
 LOGGING = "logging"
@@ -22,7 +22,7 @@ _LOCAL_LOGGERS = ("CSVLogger", "TensorBoardLogger")
 _PART_OF_THE_STEP = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
-def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, Hook]:
+def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, HookCost]:
     """Through Lightning's profiler. Returns the project's own hooks, each by its name as an owner of time."""
     package, module = internals.package_of(trainer), trainer.lightning_module
     hooks = _own_hooks(module, package.LightningModule, f"[LightningModule]{type(module).__name__}")
@@ -44,7 +44,7 @@ def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, Hook]:
     return hooks
 
 
-def _own_hooks(owner: Any, base: type, prefix: str) -> dict[str, Hook]:
+def _own_hooks(owner: Any, base: type, prefix: str) -> dict[str, HookCost]:
     hooks = {}
     for name, inherited in inspect.getmembers(base, inspect.isfunction):
         if not name.startswith("on_") or name in _PART_OF_THE_STEP:
@@ -57,7 +57,7 @@ def _own_hooks(owner: Any, base: type, prefix: str) -> dict[str, Hook]:
         if not is_ours and not is_inherited:
             code = getattr(function, "__code__", None)
             line = f"{code.co_filename}:{code.co_firstlineno}" if code else None
-            hooks[f"{prefix}.{name}"] = Hook(name=f"{type(owner).__name__}.{name}", line=line, pace=Pace())
+            hooks[f"{prefix}.{name}"] = HookCost(name=f"{type(owner).__name__}.{name}", line=line, pace=Durations())
     return hooks
 
 

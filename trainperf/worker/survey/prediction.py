@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trainperf.measure.stopwatch import Laps, seconds_by_owner
-from trainperf.records.whole_run import Counts, Pace
+from trainperf.records.whole_run import Durations, RunCounts
 from trainperf.worker.survey.epochs import Epoch
 from trainperf.worker.survey.overhead import CheckpointSchedule
 
 
-def paces(epochs: list[Epoch], real_batches: Sequence[float]) -> dict[str, Pace]:
+def paces(epochs: list[Epoch], real_batches: Sequence[float]) -> dict[str, Durations]:
     """For each owner of time. `real_batches` are those of each validation loader, or infinite where that is unknown."""
     later_steps = [step for epoch in epochs for step in epoch.steps[1:]]
     step = _mean(later_steps or [epoch.steps[0] for epoch in epochs])
@@ -22,10 +22,10 @@ def paces(epochs: list[Epoch], real_batches: Sequence[float]) -> dict[str, Pace]
         left_out = sum(real - len(batches) for batches in measured) if math.isfinite(real) else 0
         for owner, seconds in _mean([batch for batches in measured for batch in batches[1:]]).items():
             validation[owner] += left_out * seconds
-    found: dict[str, Pace] = defaultdict(Pace)
+    found: dict[str, Durations] = defaultdict(Durations)
     for owner in {*step, *epoch_total, *validation}:
         beyond_steps = max(0, epoch_total[owner] / len(epochs) - step[owner])
-        found[owner] = Pace(step=step[owner], epoch=beyond_steps, validation=validation[owner] / len(epochs))
+        found[owner] = Durations(step=step[owner], epoch=beyond_steps, validation=validation[owner] / len(epochs))
     return found
 
 
@@ -43,7 +43,7 @@ def one_off_seconds(before_training: Laps, warmup: list[Epoch], timed: list[Epoc
 
 def counts_of(
     trainer: Any, steps: int, steps_per_epoch: int | None, seconds: float, saving: list[CheckpointSchedule]
-) -> Counts:
+) -> RunCounts:
     """For a run of `steps` that takes about `seconds`. `steps_per_epoch` is None for a stream of unknown length."""
     whole_epochs, rest = divmod(steps, steps_per_epoch) if steps_per_epoch else (0, steps)
     epochs, interval = whole_epochs + bool(rest), trainer.val_check_batch
@@ -58,7 +58,7 @@ def counts_of(
         in_an_epoch = (steps_per_epoch or 0) * accumulated // interval
         validations = whole_epochs // every * in_an_epoch + (0 if epochs % every else rest * accumulated // interval)
     checkpoints = sum(plan.count(steps, epochs, validations, seconds) for plan in saving)
-    return Counts(steps=steps, epochs=epochs, validations=int(validations), checkpoints=checkpoints, is_known=True)
+    return RunCounts(steps=steps, epochs=epochs, validations=int(validations), checkpoints=checkpoints, is_known=True)
 
 
 def _validation_of(epoch: Epoch) -> Iterable[Laps]:

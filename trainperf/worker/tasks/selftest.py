@@ -14,7 +14,7 @@ from trainperf.integrations.lightning.checkpoints import load_checkpoint, weight
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.flops import synchronize
 from trainperf.records import metrics
-from trainperf.records.observations import SEEN_FILE
+from trainperf.records.observations import OBSERVATIONS_FILE
 from trainperf.worker.context import Worker
 from trainperf.worker.selftest.spy import Spy
 from trainperf.worker.targets.function import build_workload
@@ -37,7 +37,7 @@ def prove(worker: Worker) -> None:
     plain.trainer.fit(plain.module, **plain.data)
     trained = plain.module.state_dict()
     spy.seen.error, spy.seen.moved = _distance(trained, weights_in(load_checkpoint(path))), _distance(start, trained)
-    write_json(worker.folder / SEEN_FILE, dataclasses.asdict(spy.seen))
+    write_json(worker.folder / OBSERVATIONS_FILE, dataclasses.asdict(spy.seen))
     worker.report(worker.result("ok"))
 
 

@@ -14,7 +14,7 @@ from trainperf.measure.flops import synchronize
 from trainperf.measure.stopwatch import LOOP
 from trainperf.records import metrics
 from trainperf.records.trial import WHOLE_RUN_FILE
-from trainperf.records.whole_run import LONG_RUN_SECONDS, Hook, Pace, WholeRun
+from trainperf.records.whole_run import LONG_RUN_SECONDS, Durations, HookCost, WholeRun
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
 from trainperf.worker.survey import overhead, prediction
@@ -31,7 +31,7 @@ def survey(worker: Worker, saves: bool = True) -> None:
     start_s = worker.parked.seconds_to_fit if worker.parked else pauses.clock() - began
     trainer = worker.attach_for_timing(workload, validates=True)
     monitor, short = trainer.trainperf.monitor, ShortEpochs(trainer, worker.trial.seconds or _SECONDS)
-    hooks: dict[str, Hook] = {}
+    hooks: dict[str, HookCost] = {}
     saving: list[overhead.CheckpointSchedule] = []
     samples_before, whole_run = 0, None
 
@@ -73,7 +73,7 @@ def survey(worker: Worker, saves: bool = True) -> None:
 def _predict(
     worker: Worker,
     short: ShortEpochs,
-    hooks: dict[str, Hook],
+    hooks: dict[str, HookCost],
     loggers: overhead.Loggers,
     saving: list[overhead.CheckpointSchedule],
     start_s: float,
@@ -100,7 +100,7 @@ def _predict(
         exit_s=worker.parked.seconds_to_exit if worker.parked else 0,
         loop=paces[LOOP],
         logging=logging,
-        hooks=[hook for hook in hooks.values() if hook.pace != Pace()],
+        hooks=[hook for hook in hooks.values() if hook.pace != Durations()],
         data_wait=trainer.trainperf.monitor.clock.steady.speed().get(metrics.DATA_WAIT),
         steps_per_epoch=steps_per_epoch,
         validation_batches=int(sum(filter(math.isfinite, short.real_batches))),
