@@ -363,3 +363,13 @@ for top in range(10):
     assert len(os.listdir(str(top))) == 26
 """
     machine.in_sandbox("overlay", script)
+
+
+@both_mechanisms
+def test_a_cache_variable_does_not_lay_open_a_folder_that_holds_more(mechanism, machine):
+    machine.write({"../disk/me/best.pt": "old", "../disk/datasets/labels.csv": "old"})
+    disk = machine.top / "disk"
+    machine.environment |= {"TRITON_CACHE_DIR": str(disk / "me"), "HF_HOME": str(disk)}
+    names = [str(disk / name) for name in ("me/best.pt", "datasets/labels.csv", "hub/model")]
+    machine.in_sandbox(mechanism, f"for name in {names}: print('new', end='', file=open(name, 'w'), flush=True)")
+    assert [Path(name).read_text() for name in names] == ["old", "old", "new"]

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,8 @@ from trainperf.sandbox.state import Sandbox, is_within
 _MAIN = "import sys; sys.path.insert(0, sys.argv[1]); from trainperf.sandbox.launch import main; main(sys.argv[2:])"
 # Put in front of a command, it starts that in the sandbox, under the same process id. It loads no site-packages.
 LAUNCH = [sys.executable, "-I", "-S", "-c", _MAIN, str(Path(__file__).parents[2])]
+_HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "xet")
+_CACHE_NAMES = re.compile(r"cache|huggingface|triton|extensions|(?<![a-z])(hf|hub|xet|nv|kernels)(?![a-z])")
 # What a denied write looks like in an error, and the way out, for each mechanism.
 _DENIALS = {
     "overlay": (
@@ -57,7 +60,9 @@ def environment_for(sandbox: Sandbox) -> dict[str, str]:
     if sandbox.mechanism in ("landlock", "python"):  # compilers and other programs need a folder that they can write
         os.makedirs(temporary := f"{sandbox.folder}/tmp", exist_ok=True)
         environment |= {"TMPDIR": temporary, "TORCHINDUCTOR_CACHE_DIR": str(compile_cache())}
-        environment |= {name: temporary for name, folder in _build_folders().items() if folder not in sandbox.writable}
+        for variable, folder in _build_folders().items():
+            if not is_within(os.path.realpath(folder), sandbox.writable):
+                environment[variable] = temporary
     return environment
 
 
@@ -85,25 +90,30 @@ def _caches() -> Iterator[str]:
     """
     home = _folder("XDG_CACHE_HOME", "~/.cache")
     hugging_face, torch = _folder("HF_HOME", home / "huggingface"), _folder("TORCH_HOME", home / "torch")
-    made = [cache_home(), compile_cache(), torch / "hub"]
-    made += [_folder(f"HF_{name.upper()}_CACHE", hugging_face / name) for name in ("hub", "datasets", "modules", "xet")]
+    downloads = [_folder(f"HF_{name.upper()}_CACHE", hugging_face / name) for name in _HUGGING_FACE_CACHES]
+    made = [cache_home(), compile_cache(), *filter(_is_named_as_cache, [torch / "hub", *downloads])]
     for folder in made:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-    kept = [_folder("CUDA_CACHE_PATH", "~/.nv"), home / "torch" / "kernels"]
-    for path in [*map(os.path.realpath, made + kept), *_build_folders().values()]:
+    kernels = [_folder("CUDA_CACHE_PATH", "~/.nv"), home / "torch" / "kernels", *_build_folders().values()]
+    for path in map(os.path.realpath, [*made, *filter(_is_named_as_cache, kernels)]):
         holds_more = any(is_within(os.path.realpath(other), path) for other in (".", expanded("~")))
         if os.path.isdir(path) and os.access(path, os.W_OK) and not holds_more:
             yield path
 
 
-def _build_folders() -> dict[str, str]:
+def _is_named_as_cache(folder: Path) -> bool:
+    """With HF_DATASETS_CACHE=/scratch/me or HF_HOME=/data, the folder may well hold results or datasets too."""
+    return bool(_CACHE_NAMES.search("/".join(folder.parts[-2:]).lower()))
+
+
+def _build_folders() -> dict[str, Path]:
     """Where compilers write and native code loads what they wrote, each by the variable that moves it."""
     triton = _folder("TRITON_CACHE_DIR", _folder("TRITON_HOME", "~") / ".triton")
     extensions = _folder("TORCH_EXTENSIONS_DIR", _folder("XDG_CACHE_HOME", "~/.cache") / "torch_extensions")
     # torch.compile chooses a folder for Triton only if TRITON_CACHE_DIR is not set.
     moves_triton = "TRITON_CACHE_DIR" if os.environ.get("TRITON_CACHE_DIR") else "TRITON_HOME"
-    return {moves_triton: os.path.realpath(triton), "TORCH_EXTENSIONS_DIR": os.path.realpath(extensions)}
+    return {moves_triton: triton, "TORCH_EXTENSIONS_DIR": extensions}
 
 
 def _folder(variable: str, default: str | Path) -> Path:
