@@ -1,4 +1,4 @@
-"""Users' own data sets under the input settings: unedited scripts, other loaders, more data, and the accuracy."""
+"""Users' own datasets under the input settings: unedited scripts, other loaders, more data, and the accuracy."""
 
 import importlib.util
 import multiprocessing
@@ -23,7 +23,7 @@ from torchvision import transforms
 
 import trainperf
 from trainperf.data import ImageFolderDataModule
-from trainperf.worker import real_run
+from trainperf.worker import exec_hook
 
 FASHION = os.environ.get("TRAINPERF_FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 FUSED, CACHED = "transforms=fused", "transforms=fused cache=disk"
@@ -37,7 +37,7 @@ def _script(kind, workers, data, settings=""):
 
     def contender(step):
         if settings:
-            real_run.install(dict(word.split("=") for word in settings.split()), {}, os.getpid(), marker="")
+            exec_hook.install(dict(word.split("=") for word in settings.split()), {}, os.getpid(), marker="")
         sys.argv = [ordinary.__file__, kind, str(workers), str(data)]
         runpy.run_path(sys.argv[0], {"print": lambda samples, flush: step(samples)}, "__main__")
 
@@ -142,7 +142,7 @@ def rivals():
                 lambda: stock.image_folder(root, 224, 0), **{name: value}
             )
         for loader in ("torch", "dali"):
-            contenders[f"our data module, loader={loader}"] = _drain(
+            contenders[f"our DataModule, loader={loader}"] = _drain(
                 ImageFolderDataModule(root, loader=loader).train_dataloader
             )
         report(

@@ -11,7 +11,7 @@ from trainperf.errors import ConfigError
 
 VARIABLE = "TRAINPERF_HOOK"
 # The modules whose `install` takes a plan.
-TRIAL, EXEC = "trainperf.worker.targets.command", "trainperf.worker.real_run"
+TRIAL, EXEC = "trainperf.worker.targets.command", "trainperf.worker.exec_hook"
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")

@@ -107,7 +107,7 @@ class Launcher:
         # Each server with the start that it stands for. The last used comes last.
         self._servers: dict[Server, _Start] = {}
         self._failed_starts: dict[_Start, StartFailed] = {}
-        # The devices and nodes of the commands whose ranks must each run them afresh.
+        # The devices and nodes of the commands whose ranks must each start them again.
         self._layouts: dict[Any, list[int]] = {}
         with contextlib.suppress(ConfigError):  # a trial will say so, unless it asks for another sandbox
             if preload:

@@ -22,11 +22,11 @@ from trainperf.records.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
 from trainperf.settings import Settings
 from trainperf.worker import cpu_fallback
 from trainperf.worker.endless import EndlessFit
-from trainperf.worker.muted_trainer import quieten
+from trainperf.worker.muted_trainer import mute_trainer
 from trainperf.worker.recorder import EventLog, Recorder, rounded
 from trainperf.worker.run_length import RunLength
 from trainperf.worker.seed_digest import SeedDigest
-from trainperf.worker.seeds import separate_unseeded
+from trainperf.worker.seeds import seed_unseeded_rank
 from trainperf.worker.shapes import ShapeRecorder
 from trainperf.worker.targets.function import build_workload
 from trainperf.worker.targets.parked import Parked
@@ -85,13 +85,13 @@ class Worker:
     def attach(self, workload: Workload, callbacks: list[Any], keeps_bar: bool = False) -> Any:
         """The workload's trainer, with the trial's settings, reporting to the trial's folder."""
         trial, trainer = self.trial, workload.trainer
-        quieten(trainer, self.log.log_metrics, keeps_bar)
+        mute_trainer(trainer, self.log.log_metrics, keeps_bar)
         options = trial.recipe.blocks, trial.options.memory_budget, trial.options.save == "sharded"
         monitor = attach_in(self.environment(trainer), trainer, self._settings(trainer), *options).monitor
         trainer.callbacks += [*callbacks, self.recorder, self._seed_digest, self._shapes]
         if self.parked and self.ranks == self.parked.placement.ranks:
             seed = trial.options.seed
-            trainer.callbacks.append(LambdaCallback(on_fit_start=lambda *_: separate_unseeded(seed, self.rank)))
+            trainer.callbacks.append(LambdaCallback(on_fit_start=lambda *_: seed_unseeded_rank(seed, self.rank)))
         # Lightning's SIGTERM handler waits for the step to end, and a step with a dead peer never does.
         internals.ignore_signals(trainer)
         monitor.other_pids = [self.server] if self.local_rank == 0 else []

@@ -8,11 +8,11 @@ from trainperf.errors import Unsupported
 if TYPE_CHECKING:
     from trainperf.settings import Settings
 
-# An attribute of a rescued Trainer: the arguments that the script gave it.
+# An attribute of a Trainer that fell back to the CPU: the arguments that the script gave it.
 _ASKED = "trainperf_asked"
 
 
-def rescue_construction(package: Any) -> None:
+def install_cpu_fallback(package: Any) -> None:
     """Such a Trainer gets as many CPU ranks as it asked for GPUs, which keeps the project's global batch."""
 
     @wrap(None, package.Trainer, "__init__")
@@ -23,7 +23,7 @@ def rescue_construction(package: Any) -> None:
             on_cpu = {"accelerator": "cpu", "devices": _count(arguments.get("devices", "auto"))}
             try:
                 original(trainer, *args, **arguments | on_cpu)
-            except Exception:  # the devices were not the trouble
+            except Exception:  # so the devices were not the cause
                 raise refusal from None
             setattr(trainer, _ASKED, {key: str(arguments[key]) for key in (*on_cpu, "precision") if key in arguments})
 
@@ -37,13 +37,13 @@ def _count(devices: Any) -> int:
 
 
 def missing_devices(trainer: Any) -> str | None:
-    """The arguments that Lightning refused, if the trainer was rescued."""
+    """The arguments that Lightning refused, if the trainer fell back to the CPU."""
     asked = getattr(trainer, _ASKED, {})
     return " ".join(f"{key}={asked[key]}" for key in ("accelerator", "devices") if key in asked) or None
 
 
 def settings_for(trainer: Any, settings: "Settings") -> "Settings":
-    """A rescued trainer must not stay on the CPU unless the settings say so."""
+    """A trainer that fell back to the CPU stays there only if the settings say so."""
     asked, given = missing_devices(trainer), settings.given()
     if not asked or settings.accelerator == "cpu":
         return settings

@@ -35,12 +35,19 @@ from trainperf.records.nodes import (
 from trainperf.records.rules import check_rules
 from trainperf.records.trial import OUTCOME_FILE, Result
 from trainperf.worker.rank import failure_file, run_rank
-from trainperf.worker.relaunch import run_afresh
+from trainperf.worker.relaunch import relaunch_rank
 from trainperf.worker.request import Request
 from trainperf.worker.targets.parked import Parked
 
 # What the other ranks see when one is gone.
-_ECHOES = ("Connection reset", "Connection closed", "Broken pipe", "SIGTERM", "NCCL error", "remote process exited")
+_PEER_ERRORS = (
+    "Connection reset",
+    "Connection closed",
+    "Broken pipe",
+    "SIGTERM",
+    "NCCL error",
+    "remote process exited",
+)
 _told_to_end = threading.Event()
 
 
@@ -58,7 +65,9 @@ def run_trial(request: Request, server: int, parked: Parked | None) -> None:
     except ConfigError as error:
         causes = [_cause("unsupported", str(error))]
     if causes and not (folder / OUTCOME_FILE).exists():
-        write_json(folder / OUTCOME_FILE, min(causes, key=lambda cause: (_is_echo(cause), cause["time"])))
+        write_json(
+            folder / OUTCOME_FILE, min(causes, key=lambda cause: (_is_caused_by_another_rank(cause), cause["time"]))
+        )
 
 
 def _layout(request: Request, parked: Parked | None) -> tuple[int, int]:
@@ -76,8 +85,8 @@ def _cause(status: str, reason: str) -> dict[str, Any]:
     return Result(status=status, reason=reason).to_json() | {"time": 0}
 
 
-def _is_echo(cause: dict[str, Any]) -> bool:
-    return any(echo in cause["reason"] for echo in _ECHOES)
+def _is_caused_by_another_rank(cause: dict[str, Any]) -> bool:
+    return any(echo in cause["reason"] for echo in _PEER_ERRORS)
 
 
 def _reported(folder: Path) -> list[dict[str, Any]]:
@@ -127,7 +136,7 @@ def _run_ranks(request: Request, server: int, parked: Parked | None, on_node: in
 
 def _rank(request: Request, server: int, parked: Parked | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the launcher's handler was inherited
-    succeeded = run_afresh(request) if request.layout else run_rank(request, server, parked, launched=True)
+    succeeded = relaunch_rank(request) if request.layout else run_rank(request, server, parked, launched=True)
     if not succeeded:
         os._exit(1)
 

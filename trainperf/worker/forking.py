@@ -15,9 +15,9 @@ import torch
 
 _OMP_PAUSE_SOFT = 1
 # tqdm's thread only redraws bars that have stalled.
-_DISPENSABLE_THREADS = ("TMonitor",)
+_IGNORED_THREADS = ("TMonitor",)
 # Most native pools, such as OpenBLAS's and Arrow's, start anew after a fork. Those with these names do not.
-_FRAGILE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc", "cuda")
+_FORK_UNSAFE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc", "cuda")
 
 
 def why_not_forkable(module: torch.nn.Module) -> str | None:
@@ -26,9 +26,9 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
     if has_started_cuda():
         return "it has initialised CUDA"
     for thread in threading.enumerate():
-        if thread is not threading.current_thread() and type(thread).__name__ not in _DISPENSABLE_THREADS:
+        if thread is not threading.current_thread() and type(thread).__name__ not in _IGNORED_THREADS:
             return f"it runs a thread ({thread.name})"
-    if pool := _fragile_pool():
+    if pool := _fork_unsafe_pool():
         return f"it runs native threads ({pool})"
     if any(map(_is_working, psutil.Process().children())):
         return "it has child processes"
@@ -47,14 +47,18 @@ def has_started_cuda() -> bool:
     return torch.cuda.is_initialized() or any(target == "/dev/nvidia-uvm" for _, target in _open_descriptors())
 
 
-def _fragile_pool() -> str | None:
+def _fork_unsafe_pool() -> str | None:
     # Hugging Face's tokenizers give their pool up after a fork, unless this variable insists on it.
     if "tokenizers" in sys.modules and os.environ.get("TOKENIZERS_PARALLELISM", "").lower() in ("true", "1"):
         return "tokenizers"
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # it has just ended
             name = (task / "comm").read_text().strip()
-            if int(task.name) != os.getpid() and name.startswith(_FRAGILE_POOLS) and name != psutil.Process().name():
+            if (
+                int(task.name) != os.getpid()
+                and name.startswith(_FORK_UNSAFE_POOLS)
+                and name != psutil.Process().name()
+            ):
                 return name
     return None
 

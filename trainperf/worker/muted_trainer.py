@@ -1,4 +1,4 @@
-"""Fit a project's own Trainer out for a trial."""
+"""Prepare a project's own Trainer for a trial: mute its loggers, and keep the data that its hooks prepare."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from trainperf.sandbox.loggers import Muted
 _DATA_HOOKS = (".prepare_data", ".setup", "_dataloader")
 
 
-def quieten(trainer: Any, log_metrics: Callable[..., None], keeps_bar: bool = False) -> None:
+def mute_trainer(trainer: Any, log_metrics: Callable[..., None], keeps_bar: bool = False) -> None:
     """What the module logs then goes to `log_metrics`, and nowhere else."""
     _keep_checkpoint_folders(trainer)
     _keep_prepared_data(trainer)

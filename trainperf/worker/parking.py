@@ -15,7 +15,7 @@ from trainperf.sandbox.layers import note_prepared
 from trainperf.worker import rank_readers, server
 from trainperf.worker.elastic import run_trial
 from trainperf.worker.forking import flush_output, why_not_forkable
-from trainperf.worker.rank import run_rank, users_frames
+from trainperf.worker.rank import run_rank, user_traceback
 from trainperf.worker.request import Request
 from trainperf.worker.targets.parked import Parked
 
@@ -44,7 +44,7 @@ def _take_trials(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank:
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         flush_output()
-        refuse(folder, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", users_frames(error))
+        refuse(folder, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", user_traceback(error))
         return
     flush_output()
     note_prepared()
@@ -52,7 +52,7 @@ def _take_trials(folder: Path, trainer: Any, arguments: dict[str, Any], is_rank:
     if parked.placement.ranks > 1 and rank_readers.readers:
         obstacle = f"{min(rank_readers.readers)} asks for its rank before fit"
     if obstacle:
-        print(f"trainperf: each trial runs this command afresh, because {obstacle}.", flush=True)
+        print(f"trainperf: each trial starts this command again, because {obstacle}.", flush=True)
     parked.is_forked = not obstacle and not is_rank
     channel = connect(folder)
     channel.send(group=os.getpgrp(), forks=parked.is_forked, memory=psutil.Process().memory_info().rss)

@@ -54,7 +54,7 @@ def run_rank(request: Request, server: int, parked: Parked | None, launched: boo
     for package in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(package).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="(pytorch_)?lightning")
-    _share_cores(int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1, is_command=parked is not None)
+    _limit_threads(int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1, is_command=parked is not None)
     if parked:
         reopen_files()
     try:
@@ -78,7 +78,7 @@ def failure_file(folder: Path, rank: int) -> Path:
     return folder / f"failure-{rank}.json"
 
 
-def _share_cores(on_node: int, is_command: bool) -> None:
+def _limit_threads(on_node: int, is_command: bool) -> None:
     """torch would give every rank all the cores, even those outside a container's quota."""
     # A command keeps the threads of its real run, where Lightning divides them only among several ranks.
     if is_command and (on_node == 1 or "OMP_NUM_THREADS" in os.environ):
@@ -110,11 +110,11 @@ def failure(worker: Worker, error: BaseException) -> Result:
     if "Original Traceback" in text:
         text = text.rpartition(f"{type(error).__name__}: ")[2]
     return worker.result(
-        "crashed", reason=f"{where}{type(error).__name__}: {text[:500]}", traceback=users_frames(error)
+        "crashed", reason=f"{where}{type(error).__name__}: {text[:500]}", traceback=user_traceback(error)
     )
 
 
-def users_frames(error: BaseException) -> str:
+def user_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on: ours and Lightning's above it explain nothing."""
     report = traceback.TracebackException.from_exception(error)
     libraries = (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))

@@ -1,4 +1,4 @@
-"""One rank of a command that cannot be forked: run the command anew, and stand in for it until it is done."""
+"""One rank of a command that cannot be forked: start the command again, and wait for it."""
 
 import contextlib
 import multiprocessing.util
@@ -17,13 +17,13 @@ from trainperf.worker.rank import failure_file
 from trainperf.worker.request import Request
 
 
-def run_afresh(request: Request) -> bool:
+def relaunch_rank(request: Request) -> bool:
     """Whether the rank succeeded. The command stays in the trial's process group, and is killed with it."""
     rank, oom_kills = int(os.environ["RANK"]), machine.oom_kills()
     private = Path(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir())).resolve()
     try:
         startup = Startup(request.trial.recipe.command or [], request.trial.options.seed, private)
-        return _stand_in(startup, request)
+        return _run_command(startup, request)
     except StartFailed as failure:
         result = Result(status="crashed", reason=f"Rank {rank}: {failure}", traceback=failure.output or None)
     except EOFError:
@@ -35,7 +35,7 @@ def run_afresh(request: Request) -> bool:
     return False
 
 
-def _stand_in(startup: Startup, request: Request) -> bool:
+def _run_command(startup: Startup, request: Request) -> bool:
     try:
         while not (channel := startup.poll(0.1)):
             pass

@@ -16,7 +16,7 @@ class Request:
     folder: Path
     # Counts the supervisor's trials, so that nodes can tell that they are at the same one.
     number: int
-    # The devices on each node and the nodes, for a command whose ranks must each run it afresh.
+    # The devices on each node and the nodes, for a command whose ranks must each start it again.
     layout: tuple[int, int] | None = None
     # The sandbox layer that a forked trial writes to.
     layer: str | None = None

@@ -12,7 +12,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.checkpoints import ENTRY
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import Options
-from trainperf.worker.targets.workload import STAND_IN_LENGTH
+from trainperf.worker.targets.workload import HAS_DEFAULT_LENGTH
 
 _MONITORING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
@@ -31,7 +31,7 @@ class RunLength(Callback):
         # What the checkpoint that is loaded means for `steps` and `epochs`. By default they include its training.
         self.counts_from_checkpoint = self.extends_past_checkpoint = self.continues_trial = False
         has_limit = trainer.max_epochs is not None or trainer.max_steps > 0
-        self._is_known = bool(self.steps or self.epochs or (has_limit and not hasattr(trainer, STAND_IN_LENGTH)))
+        self._is_known = bool(self.steps or self.epochs or (has_limit and not hasattr(trainer, HAS_DEFAULT_LENGTH)))
         self._steps_before_epoch, self._project_counts_epochs = 0, trainer.max_steps == -1
         self._was_fast_dev_run, self._tolerating = bool(trainer.fast_dev_run), ExitStack()
         if trainer.fast_dev_run and (self.steps or self.epochs or endless):

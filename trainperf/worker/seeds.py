@@ -58,7 +58,7 @@ def shift_seeds(shift: int) -> None:
     when_imported("torch", take_over_torch)
 
 
-def separate_unseeded(seed: int, rank: int) -> None:
+def seed_unseeded_rank(seed: int, rank: int) -> None:
     """In the real run, each rank of a script that does not seed draws numbers of its own."""
     for set_seed in _unseeded.values() if rank else ():
         set_seed((seed + _RANK_STRIDE * rank) % _SEEDS)

@@ -41,7 +41,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def serve(channel: Channel, parked: "Parked | None" = None, preloads: bool = True) -> bool:
-    """Returns False when the supervisor has gone, and True when preloading has spoilt this process for forking."""
+    """Returns False when the supervisor has gone, and True when preloading has started CUDA, which forbids forking."""
     from trainperf.worker.forking import has_started_cuda
 
     _prctl(_SET_CHILD_SUBREAPER, 1)  # a dead rank's loader workers become ours to collect
@@ -144,12 +144,12 @@ def main() -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)  # the channel is not watched during the long imports
     channel = Channel(socket.socket(fileno=0))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    is_spoilt = False
+    must_restart = False
     with contextlib.suppress(SystemExit):
         importlib.import_module("trainperf.worker.elastic")
         multiprocessing.set_start_method("fork", force=True)
-        is_spoilt = serve(channel, preloads=_NO_PRELOADING not in arguments)
-    if is_spoilt:  # the new program keeps this one's process id and channel
+        must_restart = serve(channel, preloads=_NO_PRELOADING not in arguments)
+    if must_restart:  # the new program keeps this one's process id and channel
         os.execv(sys.executable, [*sys.orig_argv, _NO_PRELOADING])
     os._exit(0)
 

@@ -23,7 +23,7 @@ from trainperf.settings import Settings
 from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.plan import RANK_KEYS, CheckPlan
 from trainperf.worker.equivalence.rank_group import RankGroup
-from trainperf.worker.muted_trainer import quieten
+from trainperf.worker.muted_trainer import mute_trainer
 
 # These save, show, time or stop a training, or run a fit of their own.
 _UNWANTED = ["Checkpoint", "EarlyStopping", "ProgressBar", "ModelSummary", "Timer"]
@@ -86,7 +86,7 @@ class ShortFits:
             trainer, module = workload.trainer, workload.module
             self._place(trainer, keys, settings)
             self._report_real_length(undo, trainer)
-            quieten(trainer, lambda *_, **__: None)
+            mute_trainer(trainer, lambda *_, **__: None)
             disable_saving_and_end_hooks(undo, trainer)
             trainer.callbacks.insert(0, observer)
             _intercept_loaders(undo, trainer, lambda loader, training: observer.loader(undo, trainer, loader, training))

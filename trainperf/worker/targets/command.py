@@ -17,7 +17,7 @@ from trainperf.bootstrap import plan
 from trainperf.bootstrap.imports import import_or_exit, when_imported, when_lightning_is_imported
 from trainperf.bootstrap.startup import HOOKED_FILE, end_command, refuse
 from trainperf.worker import rank_readers
-from trainperf.worker.cpu_fallback import rescue_construction
+from trainperf.worker.cpu_fallback import install_cpu_fallback
 from trainperf.worker.seeds import shift_seeds
 
 # While this is not empty, a fit is a tuner's, a callback's or a trial's, and not the workload.
@@ -55,7 +55,7 @@ def _stop_other_trainings(folder: Path, optimizers: Any) -> None:
 
 
 def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], started: float, package: Any) -> None:
-    rescue_construction(package)
+    install_cpu_fallback(package)
     rank_readers.watch_trainers(package)
 
     def let_pass(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], star
         if os.environ.get("TORCHELASTIC_RUN_ID") != launched_by["TORCHELASTIC_RUN_ID"]:
             _refuse(folder, str(plan.launcher_refusal("torchrun")))
         if os.environ.get("LOCAL_RANK", "0") not in ("0", launched_by["LOCAL_RANK"]):
-            while True:  # Lightning started this rank for a validation before `fit`. The first rank speaks for it.
+            while True:  # Lightning started this rank for a validation before `fit`. Only the first rank serves trials.
                 signal.pause()
         del os.environ[plan.VARIABLE]  # a Python that a trial starts, such as a spawned loader worker, is no command
         _within.append(trainer)

@@ -1,4 +1,4 @@
-"""Copy a script's module and Trainer, which unlike a function's cannot be built again. The data sets are shared."""
+"""Copy a script's module and Trainer, which unlike a function's cannot be built again. The datasets are shared."""
 
 import contextlib
 import copy

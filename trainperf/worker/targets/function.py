@@ -18,7 +18,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.records.trial import Recipe
 from trainperf.sandbox.layers import preparing_data
 from trainperf.worker.targets.arguments import trainer_arguments
-from trainperf.worker.targets.workload import STAND_IN_LENGTH, Workload
+from trainperf.worker.targets.workload import HAS_DEFAULT_LENGTH, Workload
 
 _SHAPES = "(module, datamodule) or (module, train_loader, val_loader)"
 
@@ -69,7 +69,7 @@ def _make_trainer(recipe: Recipe, module: Any, datamodule: Any, folder: Path) ->
     except (TypeError, ValueError, package.utilities.exceptions.MisconfigurationException) as error:
         raise ConfigError(f"recipe.trainer: {str(error).rstrip('.')}.") from None
     if not has_length:
-        setattr(trainer, STAND_IN_LENGTH, True)
+        setattr(trainer, HAS_DEFAULT_LENGTH, True)
     return trainer
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # An attribute of a Trainer whose length is our default, and says nothing of the project's.
-STAND_IN_LENGTH = "trainperf_stand_in_length"
+HAS_DEFAULT_LENGTH = "trainperf_default_length"
 
 
 @dataclass

@@ -12,7 +12,7 @@ from trainperf.bootstrap.imports import import_or_exit, when_lightning_is_import
 from trainperf.worker import cpu_fallback
 
 _RUNS = ("fit", "validate", "test", "predict")
-# The id of the outermost Python process. That one speaks for those that it starts, as torchrun does.
+# The id of the outermost Python process. Only that one warns, and not the ranks that it starts as torchrun does.
 _OUTERMOST = "TRAINPERF_OUTERMOST"
 _MARK = "trainperf_exec"
 _has_attached = False
@@ -25,7 +25,7 @@ def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int,
 
     def attach_once(trainer: Any) -> None:
         global _has_attached
-        if getattr(trainer, _MARK, False) or _is_side_run(trainer):
+        if getattr(trainer, _MARK, False) or _is_nested_run(trainer):
             return
         setattr(trainer, _MARK, True)
         with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
@@ -37,13 +37,13 @@ def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int,
 
     def patch(package: Any) -> None:
         if "accelerator" in settings or "devices" in settings:
-            cpu_fallback.rescue_construction(package)
+            cpu_fallback.install_cpu_fallback(package)
         for name in _RUNS:
             wrap(None, package.Trainer, name)(functools.partial(_run, attach_once))
 
     when_lightning_is_imported(patch)
     if os.getpid() == outermost:
-        atexit.register(_say_if_unused, outermost, command_pid, marker)
+        atexit.register(_warn_if_unused, outermost, command_pid, marker)
 
 
 def _run(attach_once: Any, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ def _run(attach_once: Any, original: Any, trainer: Any, *args: Any, **kwargs: An
         _running.pop()
 
 
-def _is_side_run(trainer: Any) -> bool:
+def _is_nested_run(trainer: Any) -> bool:
     """A Trainer within another's run, such as a probe that a callback fits, is not what the settings were tuned for."""
     return bool(_running) and trainer not in _running
 
@@ -74,7 +74,7 @@ def _attach(trainer: Any, given: dict[str, Any], options: dict[str, Any]) -> Non
         sys.exit(f"trainperf: {error}")
 
 
-def _say_if_unused(outermost: int, command_pid: int, marker: str) -> None:
+def _warn_if_unused(outermost: int, command_pid: int, marker: str) -> None:
     if os.getpid() != outermost:  # a forked child
         return
     with contextlib.suppress(OSError):
