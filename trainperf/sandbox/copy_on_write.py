@@ -26,11 +26,11 @@ class CopyOnWrite:
         # Changes whenever any process changes the folders of a layer, which outdates what all have cached.
         with FileIO(os.path.join(sandbox.folder, "generation"), "a+") as file:
             file.truncate(8)
-            self._generation = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+            self.generation = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
         # By a folder's name as the script spells it: its path without links, and its places from the top layer down.
         self._folders: dict[str, tuple[str, list[str]]] = {}
-        # The names among those that no layer has. Reading from them must cost next to nothing.
-        self._untouched: set[str] = set()
+        # The folders among those that no layer has. Reading from them must cost next to nothing.
+        self.untouched: set[str] = set()
         self.use(sandbox)
 
     def use(self, sandbox: Sandbox) -> None:
@@ -39,9 +39,9 @@ class CopyOnWrite:
         self.forget()
 
     def forget(self) -> None:
-        self._seen = self._generation[0]
+        self.seen = self.generation[0]
         self._folders.clear()
-        self._untouched.clear()
+        self.untouched.clear()
 
     def path_of(self, place: str) -> str:
         for root in self._roots:
@@ -54,7 +54,7 @@ class CopyOnWrite:
 
         Of a folder that has several places, it is the real one, or without `real_folder` the one that changed last.
         """
-        if self._seen == self._generation[0] and path[: path.rfind("/") + 1] in self._untouched:
+        if self.seen == self.generation[0] and _folder_of(path) in self.untouched:
             return path
         resolved, places = self.find(path, follow_link)
         if (real_folder and resolved in places) or self.is_writable(resolved) or not path:
@@ -151,7 +151,7 @@ class CopyOnWrite:
 
     def find(self, path: str, follow_link: bool = True, links: int = 0) -> tuple[str, list[str]]:
         """The absolute path without links, and its places: none, one for a file, and one or more for a folder."""
-        if self._seen != self._generation[0] or len(self._folders) > _MAX_CACHED_FOLDERS:
+        if self.seen != self.generation[0] or len(self._folders) > _MAX_CACHED_FOLDERS:
             self.forget()
         if links > _MAX_LINKS:
             raise _error(errno.ELOOP, path)
@@ -171,13 +171,13 @@ class CopyOnWrite:
     def is_untouched(self, folder: str) -> bool:
         """Whether the real file system, under this very name, shows all that the folder holds."""
         self.find(inside := os.path.join(folder, "."))
-        return bool(folder) and inside[:-1] in self._untouched
+        return bool(folder) and _folder_of(inside) in self.untouched
 
     def is_writable(self, resolved: str) -> bool:
         return is_within(resolved, self._writable) or _is_kernels(resolved)
 
     def changed(self) -> None:
-        self._generation[0] = time.monotonic_ns()
+        self.generation[0] = time.monotonic_ns()
 
     def _folder(self, spelled: str, links: int) -> tuple[str, list[str]]:
         if found := self._folders.get(spelled):
@@ -187,7 +187,7 @@ class CopyOnWrite:
             self._folders[spelled] = found
         # Through a link that only a layer has, the real file system would lead elsewhere.
         if places == [resolved] and _is_same(spelled or ".", resolved):
-            self._untouched.add(spelled)
+            self.untouched.add(_folder_of(spelled))
         return found
 
     def _hide(self, resolved: str) -> None:
@@ -205,6 +205,11 @@ class CopyOnWrite:
             with contextlib.suppress(FileExistsError):  # another rank was faster
                 posix.mkdir(place)
             self.changed()
+
+
+def _folder_of(path: str) -> str:
+    folder, slash, _ = path.rpartition("/")
+    return folder or slash
 
 
 def _is_kernels(resolved: str) -> bool:

@@ -21,6 +21,7 @@ _CREATING = ("mkdir", "mkfifo", "mknod")
 
 def redirect_file_functions(files: CopyOnWrite) -> None:
     real_open, to_read = builtins.open, files.to_read
+    generation, untouched = files.generation, files.untouched
 
     def full(path: Any, dir_fd: int | None = None) -> str:
         if dir_fd is None:
@@ -49,17 +50,32 @@ def redirect_file_functions(files: CopyOnWrite) -> None:
             return files.to_write(path, not flags & os.O_TRUNC, not flags & os.O_NOFOLLOW)
         return to_read(path, not flags & os.O_NOFOLLOW)
 
-    def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if isinstance(file, int) or kwargs.get("opener"):  # an opener goes through `os.open`
-            return real_open(file, mode, *args, **kwargs)
-        path = file if type(file) is str else os.fsdecode(file)
+    def open_file(
+        file: Any,
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        closefd: bool = True,
+        opener: Any = None,
+    ) -> Any:
+        # The first step of `to_read`, spelt out like the arguments: one more call costs a small file 2% of its time.
+        if mode in ("rb", "r") and type(file) is str and files.seen == generation[0]:
+            folder, slash, _ = file.rpartition("/")
+            if (folder or slash) in untouched:
+                return real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
         try:
-            if "r" in mode and "+" not in mode:
-                return real_open(to_read(path), mode, *args, **kwargs)
-            place = files.to_create(path) if "x" in mode else files.to_write(path, "w" not in mode)
-            return real_open(place, mode, *args, **kwargs)
+            if opener or isinstance(file, int):  # an opener goes through `os.open`
+                place = file
+            elif "r" in mode and "+" not in mode:
+                place = to_read(full(file))
+            else:
+                place = files.to_create(full(file)) if "x" in mode else files.to_write(full(file), "w" not in mode)
+            return real_open(place, mode, buffering, encoding, errors, newline, closefd, opener)
         except OSError as error:
-            error.filename = path
+            if not isinstance(file, int):
+                error.filename = os.fspath(file)
             raise
 
     def rename(src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
