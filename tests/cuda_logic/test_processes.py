@@ -84,7 +84,7 @@ def first_of_two_ranks(monkeypatch):
     variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr("trainperf.core.world.World.gather", lambda _, value: [value, value])
+    monkeypatch.setattr("trainperf._utils.world.World.gather", lambda _, value: [value, value])
     monkeypatch.setattr(torch.distributed, "broadcast_object_list", lambda *_, **__: None)
     monkeypatch.setattr(
         "trainperf.techniques.order.allow_unused_weights", lambda *_: None

@@ -1,5 +1,6 @@
 """Projects that are awkward for the equivalence check."""
 
+import datetime
 import os
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 from projects import Supervised, loaders
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
+
+from trainperf.worker.equivalence import rank_group
 
 
 def network():
@@ -124,3 +127,17 @@ class Tempting(Supervised):
 def tempting():
     module, train, _ = projects.tempting()
     return Tempting(module.model), train
+
+
+class FailingOnOneRank(Supervised):
+    def on_train_epoch_start(self):
+        is_in_check = self.trainer.world_size > 1 and not self.trainer.trainperf.monitor.probes
+        if is_in_check and self.global_rank == self.failing_rank:
+            raise KeyError("this rank's own")
+
+
+def failing_on_one_rank(rank):
+    rank_group._TIMEOUT = datetime.timedelta(seconds=3)
+    module = FailingOnOneRank(network())
+    module.failing_rank = rank
+    return module, *loaders(6)

@@ -105,6 +105,13 @@ def test_a_command_with_ranks_of_its_own():
     assert [list(outcome["left_out"]) for outcome in outcomes] == [[], ["devices"]]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_hook_that_raises_on_one_rank_ends_the_check(rank, work):
+    outcome = checked(work, ":failing_on_one_rank", {"devices": 2}, {"rank": rank}).equivalence
+    assert outcome.verdict == "not checked" and "one of its ranks failed" in outcome.reason
+
+
 def tuned(asked, *searched):
     choices = {key: [asked.settings.given().get(key, DEFAULTS[key])] for key in space.SEARCHED if key not in searched}
     with Session(Options()) as session:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainperf.core.world import World
+from trainperf._utils.world import World
 from trainperf.data.loader.context import LoaderContext
 from trainperf.errors import Unsupported
 
@@ -34,14 +34,9 @@ class Adapter:
         return False
 
     @property
-    def accumulation(self) -> int:
-        """The batches in one optimizer step, as the script chose."""
-        return 1
-
-    @property
     def may_accumulate(self) -> bool:
         """Whether the script accumulates gradients now, or will later."""
-        return self.accumulation > 1
+        return False
 
     @property
     def is_accumulating(self) -> bool:
@@ -54,7 +49,7 @@ class Adapter:
         return False
 
     def loader_context(self) -> LoaderContext:
-        return LoaderContext(device=self.device)
+        return LoaderContext(device=self.device, world=self.world)
 
     # The step
 

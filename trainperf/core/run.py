@@ -145,7 +145,8 @@ class Run:
         variant = Run(self.adapter, Ledger(settings), blocks=self.blocks)
         variant.model, variant.share, variant.autocast = self.model, self.share, self.autocast
         variant.loaders.train, variant.loaders.batch_info = self.loaders.train, self.loaders.batch_info
-        variant.world = dataclasses.replace(self.world, original_ranks=None)  # each rank replays its own batch
+        # Each rank replays its own batch.
+        variant.world = dataclasses.replace(self.world, original_ranks=None)
         with variant.undo:
             if precision := choose_precision(variant.ledger, self.device):
                 variant.autocast = functools.partial(autocast, precision, self.device)

@@ -60,7 +60,7 @@ class MemoryProbe:
         """For after the trace has stopped."""
         if self.device.type == "cpu":
             return self.resident + self.trace.allocations()[0]
-        return device_peak(self.device) or max((held for _, held in self.marks), default=0)
+        return device_peak(self.device) or max((held for _, held in self.marks), default=self.resident)
 
     def _activations(self) -> list[int]:
         """The bytes that each forward pass left for its backward pass."""

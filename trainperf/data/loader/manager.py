@@ -51,7 +51,7 @@ class LoaderManager:
     @property
     def may_split(self) -> bool:
         """Whether a step may see only part of the script's batch: a micro-batch, or one rank's share."""
-        return bool(self.settings.micro_batch_size or self.context.overrides_ranks)
+        return bool(self.settings.micro_batch_size or self.context.world.overrides_ranks)
 
     @property
     def resizes(self) -> bool:
@@ -75,11 +75,13 @@ class LoaderManager:
             if (unchanged := next(in_use, None)) is not None:
                 loader = rebuild.copy_with(unchanged)
             # Ranks that the settings added each validate on all the data, which is exact however metrics are logged.
-            if add_sampler and (not self.context.overrides_ranks or stage == "predict"):
+            if add_sampler and (not self.context.world.overrides_ranks or stage == "predict"):
                 loader = add_sampler(loader)
         settings = self.settings.with_changes(micro_batch_size=self._micro_batch_size)
         is_subclass = isinstance(loader, DataLoader) and type(loader) is not DataLoader
-        is_changed_in_place = is_subclass and (loader_settings(settings, self.context) or self.context.overrides_ranks)
+        is_changed_in_place = is_subclass and (
+            loader_settings(settings, self.context) or self.context.world.overrides_ranks
+        )
         change = _Change(
             loader, rebuild.copy_with(loader) if is_changed_in_place else None, training, epoch, ExitStack()
         )
@@ -121,10 +123,10 @@ class LoaderManager:
     def share(self, count_samples: Callable[[], int]) -> Share:
         """The samples in the current training batch. `count_samples` is called if the loader could not tell."""
         share = self.batch_info.share
-        if share and self.context.overrides_ranks and not rebuild.shards_itself(self.train.loader):
+        if share and self.context.world.overrides_ranks and not rebuild.shards_itself(self.train.loader):
             return share
         samples = share.samples if share else count_samples()
-        return Share(samples, samples * self.context.ranks)
+        return Share(samples, samples * self.context.world.ranks)
 
     def _record_micro_batch_size(self) -> None:
         size, split = self.micro_batch_size, self.train.split

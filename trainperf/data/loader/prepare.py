@@ -80,7 +80,7 @@ def prepare_dataloader(
 def loader_settings(settings: Settings, context: LoaderContext) -> dict[str, Any]:
     """The changed settings that concern the loaders, with their values."""
     keys = [*INPUT_KEYS, "batch_size", "micro_batch_size"]
-    keys += ["devices", "num_nodes", "tensor_parallel"] if context.overrides_ranks else []
+    keys += ["devices", "num_nodes", "tensor_parallel"] if context.world.overrides_ranks else []
     changed = settings.changed()
     return {key: changed[key] for key in keys if key in changed}
 
@@ -99,8 +99,8 @@ class _Preparation:
         self.cache_fill_seconds = 0.0
 
     def dataloader(self, original: DataLoader[Any]) -> PreparedLoader:
-        settings, context = self.settings, self.context
-        is_needed = bool(self.requested) or context.overrides_ranks
+        settings, world = self.settings, self.context.world
+        is_needed = bool(self.requested) or world.overrides_ranks
         is_copy = is_needed and type(original) is DataLoader
         loader, undo = (rebuild.copy_with(original), ExitStack()) if is_copy else (original, self.undo)
         original_workers = original.num_workers
@@ -124,28 +124,28 @@ class _Preparation:
         interceptor = prepared.interceptor = LoaderInterceptor(loader, original, fetcher, transfer, persistent_workers)
         if self.training:
             interceptor.starts_lazily = loader.num_workers > 0 and not original_workers
-            if settings.micro_batch_size or context.overrides_ranks:
+            if settings.micro_batch_size or world.overrides_ranks:
                 interceptor.spans = functools.partial(spans_to_collate, settings.micro_batch_size)
-            if context.overrides_ranks and context.rank:  # or all ranks would draw the same augmentations
-                interceptor.seed_offset = context.rank
-                reseed_generators([loader.dataset, loader.collate_fn], context.rank)
+            if world.overrides_ranks and world.rank:  # or all ranks would draw the same augmentations
+                interceptor.seed_offset = world.rank
+                reseed_generators([loader.dataset, loader.collate_fn], world.rank)
         interceptor.install(undo)
         return prepared
 
     def image_loader(self, original: ImageLoader) -> PreparedLoader:
-        settings, context = self.settings, self.context
+        settings, world = self.settings, self.context.world
         if self.training:
             split = self._split(original.batch_size)
         else:
-            size = max(1, (settings.batch_size or original.batch_size * context.script_ranks) // context.ranks)
+            size = max(1, (settings.batch_size or original.batch_size * world.script_ranks) // world.ranks)
             if self.micro_batch_size:  # a batch_size that needs micro-batches would not fit in memory whole
                 size = min(size, max(self.micro_batch_size, original.batch_size))
-            split = Split(size * context.ranks, size, context.ranks)
+            split = Split(size * world.ranks, size, world.ranks)
         given = {key: value for key, value in settings.given().items() if key in _IMAGE_LOADER_KEYS}
         if "channels_last" in settings.given():
             given["channels_last"] = self.channels_last
-        plan = replace(original.plan, split=split, rank=context.rank)
-        loader = replace(original, plan=plan, device=context.device, **given)
+        plan = replace(original.plan, split=split, rank=world.rank)
+        loader = replace(original, plan=plan, device=self.context.device, **given)
         loader.prepare()
 
         prefetched = self._record_workers(loader.loader, loader.num_workers, loader.prefetch)
@@ -167,39 +167,39 @@ class _Preparation:
 
     def _resize(self, undo: ExitStack, loader: DataLoader[Any]) -> Split | None:
         """Give each rank its part of the global batch. Micro-batches are cut later, inside the step."""
-        settings, context, size = self.settings, self.context, rebuild.batch_size_of(loader)
-        may_split = settings.micro_batch_size or context.overrides_ranks
+        settings, world, size = self.settings, self.context.world, rebuild.batch_size_of(loader)
+        may_split = settings.micro_batch_size or world.overrides_ranks
         if not size and (settings.batch_size or self.micro_batch_size or (may_split and loader.batch_sampler is None)):
             maker = f"its {type(loader.batch_sampler).__name__}" if loader.batch_sampler else "the dataset itself"
             setting = self._first_requested(besides=INPUT_KEYS) or "devices"
             raise Unsupported(f"{setting} cannot resize this loader's batches, which are made by {maker}.")
         is_sharded = rebuild.shards_itself(loader)
-        if is_sharded and context.tensor_parallel > 1:
+        if is_sharded and world.tensor_parallel > 1:
             raise Unsupported("tensor_parallel needs the same data on each rank of a group. Remove DistributedSampler.")
-        if not size and context.overrides_ranks and (is_sharded or context.script_ranks > 1):
+        if not size and world.overrides_ranks and (is_sharded or world.script_ranks > 1):
             self.ledger.note(
                 NoteKind.DIFFERENT_TRAINING,
                 f"{type(loader.batch_sampler).__name__} makes the batches, so the global batch follows the devices.",
             )
-        we_shard = context.overrides_ranks and not is_sharded
+        we_shard = world.overrides_ranks and not is_sharded
         split = self._split(size) if size else None
         if split:
-            if we_shard and context.script_ranks > 1 and context.adds_distributed_sampler:
+            if we_shard and world.script_ranks > 1 and self.context.adds_distributed_sampler:
                 rebuild.modify(undo, loader, rebuild.in_distributed_order(loader))
             rebuild.modify(undo, loader, rebuild.resized(loader, split.batch if we_shard else split.micro))
-        if we_shard and context.ranks * context.tensor_parallel > 1:
-            rebuild.modify(undo, loader, rebuild.sharded(loader, context.rank, context.ranks))
+        if we_shard and world.size > 1:
+            rebuild.modify(undo, loader, rebuild.sharded(loader, world.rank, world.ranks))
         return split
 
     def _split(self, loader_batch_size: int) -> Split:
-        context = self.context
+        context, world = self.context, self.context.world
         batch = context.global_batch_size(self.settings, loader_batch_size)
         assert batch
-        split = split_batch(batch, None, context.ranks)
-        split_batch(batch * context.accumulation, self.micro_batch_size, context.ranks)  # fail before a cache is filled
+        split = split_batch(batch, None, world.ranks)
+        split_batch(batch * context.accumulation, self.micro_batch_size, world.ranks)  # fail before a cache is filled
         self.ledger.record(batch_size=batch * context.accumulation)
         if self.settings.batch_size:
-            original = context.original_batch_size(loader_batch_size) * context.script_ranks
+            original = context.original_batch_size(loader_batch_size) * world.script_ranks
             self.ledger.note_override("batch_size", original * context.accumulation)
         return split
 

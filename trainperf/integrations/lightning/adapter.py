@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import override
 from trainperf._utils.source import is_library
+from trainperf._utils.world import World
 from trainperf.core.adapter import Adapter
-from trainperf.core.world import World
 from trainperf.data.loader.context import LoaderContext
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
@@ -49,10 +49,6 @@ class LightningAdapter(Adapter):
         return self.trainer.is_last_batch
 
     @property
-    def accumulation(self) -> int:
-        return self.trainer.accumulate_grad_batches
-
-    @property
     def may_accumulate(self) -> bool:
         return internals.may_accumulate(self.trainer)
 
@@ -65,19 +61,16 @@ class LightningAdapter(Adapter):
         return skipped_last_step(self.trainer)
 
     def loader_context(self) -> LoaderContext:
-        trainer, world = self.trainer, self.world
+        trainer = self.trainer
         hooks = internals.part_of(trainer, "core.hooks").DataHooks
         owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
         methods = [(getattr(owner, name), getattr(hooks, name)) for owner in owners for name in _TRANSFER_HOOKS]
         return LoaderContext(
             device=self.device,
-            rank=world.rank,
-            ranks=world.ranks,
-            tensor_parallel=world.tensor_parallel,
+            world=self.world,
             local_ranks=trainer.num_devices,
-            original_ranks=world.original_ranks,
             original_batch_size=self.world_size_readers.original_batch_size,
-            accumulation=self.accumulation,
+            accumulation=trainer.accumulate_grad_batches,
             adds_distributed_sampler=internals.adds_distributed_sampler(trainer),
             has_transfer_hooks=any(getattr(method, "__func__", None) is not default for method, default in methods),
             epoch=lambda: -1 if trainer.sanity_checking else trainer.current_epoch,

@@ -1,19 +1,14 @@
 """The weight of each term of each micro-batch, such that the gradients add up to those of the whole batch."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
+from trainperf._utils.world import World
 from trainperf.data.batching import Share
 from trainperf.techniques.micro_batches.rules import LossRules
 from trainperf.techniques.micro_batches.terms import Number, Reduction, Term, weighted
-
-if TYPE_CHECKING:
-    from trainperf.core.world import World
 
 
 class LossWeights:

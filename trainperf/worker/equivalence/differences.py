@@ -47,7 +47,7 @@ def gradient_error(tried: Trajectory, plain: Trajectory) -> float:
 def first_difference(
     plain: Trajectory, tried: Trajectory, precision: str, noisy: Sequence[Trajectory] = ()
 ) -> Difference | None:
-    """`noisy` are plain runs with noise on their weights. Aspect differs in them too does not count."""
+    """`noisy` are plain runs with noise on their weights. What differs in them too does not count."""
     return next(_differences(plain, tried, precision, noisy), None)
 
 

@@ -25,6 +25,10 @@ class FitFailed(Exception):
         self.out_of_memory = out_of_memory
 
 
+class RanksOutOfStep(Exception):
+    """Other ranks wait in a collective that this one will never join. Only the failure of this rank ends them."""
+
+
 def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())[:200].rstrip(".")
     return text if isinstance(error, FitFailed) else f"{type(error).__name__}: {text}"
@@ -51,7 +55,7 @@ class RankGroup:
         return box[0]
 
     def run(self, fit: Callable[[], Value], on_all_ranks: bool) -> Value | None:
-        """HookCall `fit` on every rank, or on the first as if it were the only one. The others then get None."""
+        """Call `fit` on every rank, or on the first as if it were the only one. The others then get None."""
         value, failure = None, None
         try:
             if on_all_ranks:
@@ -66,7 +70,10 @@ class RankGroup:
             traceback.print_exc()  # into the trial's log
             failure = describe(error), is_out_of_memory(error)
         if on_all_ranks and self.ranks > 1:
-            dist.monitored_barrier(self._group, _TIMEOUT)
+            try:  # not monitored_barrier, which times out on the first rank only
+                dist.barrier(self._group, async_op=True).wait(_TIMEOUT)
+            except RuntimeError as error:
+                raise RanksOutOfStep("A short fit of the equivalence check ended on some ranks only.") from error
         if failures := [each for each in self.gather(failure) if each]:
             raise FitFailed(*failures[0])
         return value

@@ -1,4 +1,4 @@
-"""Aspect one short fit did, in a form that is small enough to keep and to send between ranks."""
+"""What one short fit did, in a form that is small enough to keep and to send between ranks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Trajectory:
     flops_per_sample: float = 0.0
     overflowed: bool = False
     drew_random: bool = False
-    # Aspect helps to name a cause.
+    # What helps to name a cause.
     has_batch_norm: bool = False
     has_generator: bool = False
     has_plateau: bool = False

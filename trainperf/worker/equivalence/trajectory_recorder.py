@@ -224,7 +224,7 @@ def _buffers(module: nn.Module) -> Any:
 
 
 def _attributes(module: nn.Module) -> Any:
-    """Aspect the layers hold, short of the trainer, the data and other layers."""
+    """What the layers hold, short of the trainer, the data and other layers."""
     outside = nn.Module, torch.utils.data.DataLoader, torch.utils.data.Dataset
     for layer in module.modules():
         for name, value in vars(layer).items():

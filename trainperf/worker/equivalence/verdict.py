@@ -11,7 +11,7 @@ from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.blame import at_fault, likely_cause
 from trainperf.worker.equivalence.data_check import DataCheck
 from trainperf.worker.equivalence.plan import RANK_KEYS, cache_is_slow, plan_check
-from trainperf.worker.equivalence.rank_group import FitFailed, RankGroup, describe
+from trainperf.worker.equivalence.rank_group import FitFailed, RankGroup, RanksOutOfStep, describe
 from trainperf.worker.equivalence.short_fits import ShortFits
 from trainperf.worker.equivalence.training_check import CheckOutcome, TrainingCheck
 
@@ -27,6 +27,8 @@ def check_equivalence(worker: Worker) -> tuple[Equivalence, float]:
         training = _shrunk_to_fit(fits)
         flops = training.flops_per_sample()
         equivalence = _conclude(fits, training, started)
+    except RanksOutOfStep:
+        raise  # the result that was reported before the check stands
     except Exception as error:
         equivalence = Equivalence(verdict=NOT_CHECKED, reason=describe(error))
     equivalence.seconds = round(pauses.clock() - started, 2)

@@ -14,7 +14,7 @@ from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.clock import compilations
-from trainperf.measure.growth import container_sizes, held_bytes
+from trainperf.measure.memory import container_sizes, held_bytes
 from trainperf.measure.stopwatch import Laps, Stopwatch
 
 # By then the monitor has measured the memory.

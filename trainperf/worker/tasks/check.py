@@ -45,7 +45,8 @@ def check(worker: Worker) -> None:
 
 def add_check(result: Result, worker: Worker) -> float:
     """Add the check's outcome to the result of the worker's fit. Returns the FLOPs for one sample, or 0."""
-    result.equivalence = Equivalence(verdict=NOT_CHECKED, reason="its process ran out of time or memory")
+    reason = "its process ran out of time or memory" + (", or one of its ranks failed" if worker.ranks > 1 else "")
+    result.equivalence = Equivalence(verdict=NOT_CHECKED, reason=reason)
     earlier_notes, result.notes = result.notes, [*result.notes, *result.equivalence.notes()]
     worker.report(result)  # whatever becomes of the check, the result stands
     worker.log.write(phase="checking")

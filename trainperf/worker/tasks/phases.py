@@ -22,8 +22,7 @@ from trainperf.integrations.lightning.lightning_internals import training_loader
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
-from trainperf.measure.growth import container_sizes
-from trainperf.measure.memory import heap_bytes
+from trainperf.measure.memory import container_sizes, heap_bytes
 from trainperf.measure.trace import StepTrace
 from trainperf.measure.waiting import queued_seconds
 from trainperf.records.evidence import Evidence

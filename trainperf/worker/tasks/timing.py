@@ -11,15 +11,14 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf._utils import pauses
-from trainperf._utils.tree import tensors_in
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.batches import count_samples
 from trainperf.measure.clock import compilations
 from trainperf.measure.completion import QueueTicker, ticker_for
 from trainperf.measure.flops import synchronize
-from trainperf.measure.memory import MB, device_peak, host_bytes, state_bytes, tensor_bytes
-from trainperf.measure.trace import StepTrace
+from trainperf.measure.memory import MB, host_bytes, state_bytes
+from trainperf.measure.memory_probe import MemoryProbe
 from trainperf.measure.waiting import Waiting
 from trainperf.records import metrics
 from trainperf.records.step_log import LONG_TURN_SECONDS, ask_to_drain
@@ -238,15 +237,14 @@ def inference_pilot(worker: Worker) -> None:
     def measure(calls: _ModelCalls) -> None:
         device = calls.trainer.strategy.root_device
         calls()
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-        weights = state_bytes(calls.trainer.lightning_module, [], device)["weights"]
-        inputs = tensor_bytes(tensors_in([call[1:] for call in calls.recorded]), device)
-        trace = StepTrace(device)
+        probe = MemoryProbe(module := calls.trainer.lightning_module, [], [call[1:] for call in calls.recorded], device)
         calls()
-        trace.stop()
-        peak = device_peak(device) or weights + inputs + trace.allocations()[0]
-        sizes = {"peak": peak, "weights": weights, "host": host_bytes(also=[worker.server])}
+        probe.trace.stop()
+        sizes = {
+            "peak": probe.peak_bytes(),
+            "weights": state_bytes(module, [], device)["weights"],
+            "host": host_bytes(also=[worker.server]),
+        }
         figures.update({f"memory/{name}_mb": size / MB for name, size in sizes.items()})
         calls.trainer.trainperf.ledger.record(batch_size=calls.samples)
 
