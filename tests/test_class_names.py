@@ -12,6 +12,5 @@ def test_each_class_name_has_one_meaning():
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.ClassDef):
                 places[node.name.lstrip("_")].append(f"{file.relative_to(ROOT)}:{node.lineno}")
-    del places["ConvBlock"]  # the convnet recipe and the self-test each have one
     assert len(places) > 100
     assert {name: found for name, found in places.items() if len(found) > 1} == {}

@@ -53,7 +53,7 @@ def _loaders(shape: tuple[int, ...], batch: int, samples: int = 21) -> tuple[Dat
     return DataLoader(train, batch, shuffle=True), DataLoader(val, batch)
 
 
-class _ConvBlock(nn.Module):
+class _ResidualConv(nn.Module):
     def __init__(self, batch_norm: bool, dropout: float) -> None:
         super().__init__()
         self.watched = nn.Conv2d(8, 8, 3, padding=1)
@@ -65,7 +65,7 @@ class _ConvBlock(nn.Module):
 
 
 def cnn(batch_norm: bool = True, dropout: float = 0.0, batch: int = 8, validates: bool = True) -> tuple[Any, ...]:
-    blocks = [_ConvBlock(batch_norm, dropout) for _ in range(3)]
+    blocks = [_ResidualConv(batch_norm, dropout) for _ in range(3)]
     head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, _CLASSES)
     return SmallClassifier(nn.Conv2d(3, 8, 3), *blocks, *head), *_loaders((3, 12, 12), batch)[: 2 if validates else 1]
 
