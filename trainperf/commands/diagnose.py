@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,14 +13,13 @@ from trainperf.analysis.findings import Finding, Suggestion, faults_in_code, not
 from trainperf.analysis.overhead import overhead_findings
 from trainperf.analysis.space import WorkloadProfile
 from trainperf.commands.bench import rounded_metrics, run_rounds
-from trainperf.commands.survey import run_survey, survey_failed_note
 from trainperf.errors import ConfigError, TrainperfError
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import OUTCOME_FILE, TRACE_FILE, Trial, labels, overrides
 from trainperf.records.whole_run import WholeRun
-from trainperf.supervisor.candidate import Candidate, dry_run, launched
+from trainperf.supervisor.candidate import Candidate, dry_run, launched, run_survey, survey_failed_note
 from trainperf.supervisor.session import Session
 
 _DEFAULT_BUDGET = 50
@@ -98,18 +96,18 @@ class _Diagnoser:
         has_reported, outcome = (self.folder / OUTCOME_FILE).exists, None
         with launched(session, trial, self.folder) as job:
             try:
-                outcome = session.watch(job, trial, baseline.label, enough=has_reported)
+                outcome = session.watch(job, baseline.label, enough=has_reported)
                 if not trial.options.budget:
                     self.deadline = max(self.deadline, pauses.clock() + _SECONDS_AFTER_START)
                 if not job.ended:
                     outcome = None  # if the profiling is cut short, the latest report is read below
                     with self._optional_stage(_PROFILING_SHARE):
-                        outcome = session.watch(job, trial, baseline.label)
+                        outcome = session.watch(job, baseline.label)
             except KeyboardInterrupt:
                 if not has_reported():
                     raise
                 session.stopped = True
-        baseline.set_first_result(outcome or session.outcome(job, trial))
+        baseline.set_first_result(outcome or session.outcome(job))
 
     def diagnose(self) -> Diagnosis:
         result = self.baseline.result
@@ -163,8 +161,8 @@ class _Diagnoser:
     def _survey(self) -> WholeRun | None:
         run, surveyed = None, Candidate(self.baseline.trial, "timing validation and the rest of the run")
         if not self.session.stopped:
-            with tempfile.TemporaryDirectory(dir=self.session.launcher.scratch) as folder, self._optional_stage():
-                run = run_survey(self.session, surveyed, Path(folder), min(_SURVEY_SECONDS, self._seconds_left() / 3))
+            with self._optional_stage():
+                run = run_survey(self.session, surveyed, min(_SURVEY_SECONDS, self._seconds_left() / 3))
         if not surveyed.ok:
             self.notes.append(survey_failed_note(surveyed.result.reason))
         elif not run:

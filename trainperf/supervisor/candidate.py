@@ -5,9 +5,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from trainperf._utils.files import read_json
 from trainperf.errors import OutOfTime, Unsupported
-from trainperf.records.trial import Result, Trial
+from trainperf.records.notes import Note, NoteKind
+from trainperf.records.trial import WHOLE_RUN_FILE, Result, Trial
+from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.session import Session, check_before_launch
 
@@ -73,21 +77,46 @@ class Candidate:
 
 
 @contextlib.contextmanager
-def launched(session: Session, trial: Trial, folder: Path) -> Iterator[Job]:
-    """The trial's processes are killed at the end of the block."""
-    job = session.launcher.start(trial, folder)
-    try:
-        yield job
-    finally:
-        session.launcher.kill(job)
+def launched(session: Session, trial: Trial, folder: Path | None = None) -> Iterator[Job]:
+    """The trial's processes are killed at the end of the block. Without a `folder`, its files are thrown away."""
+    with _or_temporary(session, folder) as folder:
+        job = session.launcher.start(trial, folder)
+        try:
+            yield job
+        finally:
+            session.launcher.kill(job)
 
 
 def dry_run(
-    session: Session, candidate: Candidate, folder: Path, task: str | None = None, seconds: float | None = None
+    session: Session,
+    candidate: Candidate,
+    folder: Path | None = None,
+    task: str | None = None,
+    seconds: float | None = None,
 ) -> None:
     """Run a few untimed steps, which show whether the candidate works, which settings apply, and its peak memory."""
     if candidate.check_settings():
         task = task or ("inference_pilot" if candidate.is_inference else "pilot")
-        trial = replace(candidate.trial, task=task, seconds=seconds)
-        with launched(session, trial, folder) as job:
-            candidate.set_first_result(session.watch(job, trial, f"{candidate.label}: first steps"))
+        with launched(session, replace(candidate.trial, task=task, seconds=seconds), folder) as job:
+            candidate.set_first_result(session.watch(job, f"{candidate.label}: first steps"))
+
+
+def run_survey(
+    session: Session, candidate: Candidate, seconds: float, folder: Path | None = None, times_checkpoint: bool = True
+) -> WholeRun | None:
+    """A dry run of a few shortened epochs, which predicts the time of the whole run. None if the trial failed."""
+    with _or_temporary(session, folder) as folder:
+        dry_run(session, candidate, folder, "survey" if times_checkpoint else "survey_without_saving", seconds)
+        content = read_json(folder / WHOLE_RUN_FILE) if candidate.ok else None
+    return WholeRun.from_json(content) if content else None
+
+
+def survey_failed_note(reason: str | None) -> Note:
+    text = f"Validation and the rest of the run were not timed, since training with shortened epochs failed: {reason}"
+    return Note(text, NoteKind.NOT_MEASURED)
+
+
+@contextlib.contextmanager
+def _or_temporary(session: Session, folder: Path | None) -> Iterator[Path]:
+    with contextlib.nullcontext(folder) if folder else TemporaryDirectory(dir=session.launcher.scratch) as name:
+        yield Path(name)

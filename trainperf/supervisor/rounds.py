@@ -2,14 +2,12 @@
 
 import contextlib
 import math
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from trainperf._utils import machine, pauses
 from trainperf.records import metrics
-from trainperf.records.trial import Result
+from trainperf.records.trial import Result, Trial
 from trainperf.supervisor.candidate import Candidate, launched
 from trainperf.supervisor.devices import gpus_of
 from trainperf.supervisor.launcher import Job
@@ -54,7 +52,9 @@ def run_round(session: Session, candidates: list[Candidate], seconds: float, tog
     for group in [ordered] if together else [[candidate] for candidate in ordered]:
         with contextlib.ExitStack() as stack:
             # Lazy, so that each is launched only after the one before has warmed up.
-            launches: Iterable[_Launch] = (stack.enter_context(_launch(session, candidate)) for candidate in group)
+            launches: Iterable[_Launch] = (
+                _Launch(session, each, stack.enter_context(launched(session, _timed_trial(each)))) for each in group
+            )
             if _have_cores_of_their_own(group):
                 launches = list(launches)
             processes = {launch: process for launch in launches if (process := launch.warm_up())}
@@ -104,26 +104,20 @@ class _Launch:
     def is_alive(self) -> bool:
         self.session.check_time()
         self.session.launcher.wait(0)
-        trial = self.candidate.trial
-        spent = self.process.seconds if self.process else seconds_running(self.job, trial, self.requested)
-        return not self.job.ended and spent <= (trial.options.timeout or math.inf)
+        spent = self.process.seconds if self.process else seconds_running(self.job, self.requested)
+        return not self.job.ended and spent <= (self.job.trial.options.timeout or math.inf)
 
     def record_failure(self) -> None:
         if self.job.ended:
-            self.candidate.fail(self.session.outcome(self.job, self.candidate.trial))
+            self.candidate.fail(self.session.outcome(self.job))
         else:
             reason = f"A round was still running after timeout={self.candidate.trial.options.timeout:g} s."
             self.candidate.fail(Result(status="timeout", reason=reason))
 
 
-@contextlib.contextmanager
-def _launch(session: Session, candidate: Candidate) -> Iterator[_Launch]:
+def _timed_trial(candidate: Candidate) -> Trial:
     task = "inference_timed" if candidate.is_inference else "timed_steps" if candidate.steps_only else "timed"
-    with (
-        tempfile.TemporaryDirectory(dir=session.launcher.scratch) as folder,
-        launched(session, replace(candidate.trial, task=task), Path(folder)) as job,
-    ):
-        yield _Launch(session, candidate, job)
+    return replace(candidate.trial, task=task)
 
 
 def _have_cores_of_their_own(candidates: list[Candidate]) -> bool:

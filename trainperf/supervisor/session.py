@@ -131,7 +131,7 @@ class Session(contextlib.ExitStack):
                 resumes = (folder.path / RESUME_FILE).exists()
                 check_before_launch(trial)
                 job = self.launcher.start(trial, folder.path)
-                outcome = self.watch(job, trial, label, folder)
+                outcome = self.watch(job, label, folder)
                 if resumes:  # a schedule may have changed the batches, or unfrozen layers, by then
                     outcome.shapes = None
             except Unsupported as refusal:
@@ -173,15 +173,10 @@ class Session(contextlib.ExitStack):
         return result
 
     def watch(
-        self,
-        job: Job,
-        trial: Trial,
-        label: str,
-        folder: TrialFolder | None = None,
-        enough: Callable[[], bool] = bool,
+        self, job: Job, label: str, folder: TrialFolder | None = None, enough: Callable[[], bool] = bool
     ) -> Result:
         """Wait for a job to end, or to have reported `enough`, and end it at its timeout."""
-        offset, timeout = 0, trial.options.timeout
+        offset, timeout = 0, job.trial.options.timeout
         requested = delivered = pauses.clock()
         self.watcher.progress(label)
         while not job.ended and not enough():
@@ -192,16 +187,16 @@ class Session(contextlib.ExitStack):
                     self.watcher.progress(label, event["step"], event["total"])
                 elif "phase" in event:
                     self.watcher.progress(f"{label}: {event['phase']}")
-            if timeout and seconds_running(job, trial, requested) > timeout and not job.ended:
+            if timeout and seconds_running(job, requested) > timeout and not job.ended:
                 return self.time_out(job, timeout)
             if folder and pauses.clock() - delivered > _DELIVERY_SECONDS and not job.ended:
                 self.uploads.deliver(folder)
                 delivered = pauses.clock()
-        return self.outcome(job, trial)
+        return self.outcome(job)
 
-    def outcome(self, job: Job, trial: Trial) -> Result:
+    def outcome(self, job: Job) -> Result:
         """What an ended job reported, without the trial's credentials."""
-        return hide_messages(job.outcome(), self.secrets(trial))
+        return hide_messages(job.outcome(), self.secrets(job.trial))
 
     @contextlib.contextmanager
     def until(self, deadline: float) -> Iterator[None]:
@@ -288,7 +283,7 @@ def check_before_launch(trial: Trial) -> None:
     check_rules(trial.settings, ranks, training=trial.options.mode == "train")
 
 
-def seconds_running(job: Job, trial: Trial, requested: float) -> float:
+def seconds_running(job: Job, requested: float) -> float:
     """The time that counts towards `timeout`. For a command it includes start-up, which can hang before `fit`."""
-    started = requested if trial.recipe.command else job.started
+    started = requested if job.trial.recipe.command else job.started
     return pauses.clock() - started if started else 0.0

@@ -41,7 +41,7 @@ def prove_cases(session: Session, devices: Devices, cases: list[Case]) -> Iterat
         else:
             session.launcher.wait(0.5)
         for job in list(running):
-            seconds = seconds_running(job, job.trial, pauses.clock())
+            seconds = seconds_running(job, pauses.clock())
             if result := _outcome(session, job, seconds):
                 case = running.pop(job)
                 seen = seen_in(result) if result.status == "ok" else None

@@ -1,19 +1,16 @@
 """Measure the winner again. The figure that won the search is the luckiest of many, so it is not the one to report."""
 
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from trainperf._utils import pauses
 from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.forecast import Forecast, forecast, gain_of
 from trainperf.commands.bench import bench_candidates
-from trainperf.commands.survey import run_survey
 from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.records import metrics
 from trainperf.records.whole_run import WholeRun
-from trainperf.supervisor.candidate import Candidate
+from trainperf.supervisor.candidate import Candidate, run_survey
 
 # The rounds end once the interval is this narrow, either way.
 _INTERVAL_WIDTH = 0.025
@@ -76,6 +73,5 @@ def _survey_both(search: Search, seconds: float) -> list[tuple[WholeRun, WholeRu
 
 
 def _survey(search: Search, candidate: TuneCandidate) -> WholeRun | None:
-    with tempfile.TemporaryDirectory(dir=search.session.launcher.scratch) as folder:
-        copy = Candidate(candidate.trial, candidate.label)
-        return run_survey(search.session, copy, Path(folder), search.survey_seconds, times_checkpoint=False)
+    copy = Candidate(candidate.trial, candidate.label)
+    return run_survey(search.session, copy, search.survey_seconds, times_checkpoint=False)

@@ -1,9 +1,7 @@
 """Find settings that fit a memory limit, or that take the least memory. Peaks hardly vary, so they need no race."""
 
 import math
-import tempfile
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from trainperf._utils import machine
@@ -109,6 +107,5 @@ def _auto_checkpointed(search: Search, start: TuneCandidate) -> TuneCandidate | 
         trial = trial.with_options(memory_budget=Bytes(int(search.limit_mb * 2**20)))
     auto = Candidate(trial, "checkpointing=auto")
     search.session.check_time()
-    with tempfile.TemporaryDirectory(dir=search.session.launcher.scratch) as folder:
-        dry_run(search.session, auto, Path(folder))
+    dry_run(search.session, auto)
     return search.candidate(start.changes | {"checkpointing": auto.result.ran.checkpointing}) if auto.ok else None

@@ -10,13 +10,12 @@ from trainperf.analysis import space
 from trainperf.analysis.search import Contribution, RunCost, add_contribution
 from trainperf.analysis.space import Changes, WorkloadProfile
 from trainperf.commands.bench import rounded_metrics
-from trainperf.commands.survey import run_survey, survey_failed_note
 from trainperf.records import metrics
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import OUTCOME_FILE, Trial, overrides
 from trainperf.records.whole_run import LONG_RUN_SECONDS, WholeRun
 from trainperf.settings import DEFAULTS
-from trainperf.supervisor.candidate import Candidate, dry_run
+from trainperf.supervisor.candidate import Candidate, dry_run, run_survey, survey_failed_note
 from trainperf.supervisor.session import Session
 from trainperf.tracking.trial_folder import TrialFolder
 
@@ -110,7 +109,7 @@ class Search:
     def _survey(self, candidate: TuneCandidate, folder: Path) -> None:
         start, is_baseline = pauses.clock(), len(self.tried) == 1
         seconds = self.survey_seconds * (2 if is_baseline else 1)
-        candidate.survey = run = run_survey(self.session, candidate, folder, seconds, times_checkpoint=is_baseline)
+        candidate.survey = run = run_survey(self.session, candidate, seconds, folder, times_checkpoint=is_baseline)
         if run:
             candidate.startup_seconds = 0.5 + 2 * run.pace.step + run.pace.epoch
             candidate.survey_took = pauses.clock() - start - candidate.result.metrics.get(metrics.CACHE_FILL_S, 0)
