@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf.analysis import stats
-from trainperf.analysis.differences import shown_workload
+from trainperf.analysis.differences import measured_on
 from trainperf.records.metrics import ASK_FOR_GOAL, named_with_direction
 from trainperf.records.project_output import Report
 from trainperf.records.trial import Result
@@ -79,9 +79,8 @@ class Comparison(Report):
 
     @classmethod
     def against(cls, baseline: Result, **fields: Any) -> "Comparison":
-        fields |= {"workload": shown_workload(baseline), "hardware": baseline.hardware, "versions": baseline.versions}
         fields.setdefault("goal", baseline.goal)
-        comparison = cls(metric=baseline.metric, **fields)
+        comparison = cls(metric=baseline.metric, **measured_on(baseline), **fields)
         comparison._mark_pareto()
         comparison._recommend()
         return comparison

@@ -1,6 +1,7 @@
 """How one run differs from another: in its workload, the settings that it asked for, and those that were applied."""
 
 from collections import defaultdict
+from typing import Any
 
 from trainperf._utils.values import format_value
 from trainperf.analysis.shapes import shape_difference
@@ -18,8 +19,10 @@ def workload(result: Result) -> dict[str, str]:
     return {key: value for key, value in shown.items() if value != "null" or key.startswith("recipe.args.")}
 
 
-def shown_workload(result: Result) -> dict[str, str]:
-    return {key: value for key, value in workload(result).items() if value != "null"}
+def measured_on(result: Result) -> dict[str, Any]:
+    """The fields of a Report that say what was measured, and where."""
+    shown = {key: value for key, value in workload(result).items() if value != "null"}
+    return {"workload": shown, "hardware": result.hardware, "versions": result.versions}
 
 
 def changed_inputs(baseline: Result, result: Result) -> list[str]:

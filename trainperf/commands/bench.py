@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import replace
 
 from trainperf._utils import pauses
@@ -56,7 +55,7 @@ def bench_candidates(
         if row.speedup:
             names = metrics.SPEEDUP, metrics.SPEEDUP_LOW, metrics.SPEEDUP_HIGH
             figures = zip(names, (row.speedup, row.speedup_low, row.speedup_high), strict=True)
-            session.add_metrics(candidate.result, rounded_metrics(dict(figures)))
+            session.add_metrics(candidate.result, metrics.rounded(dict(figures)))
     return Comparison.against(baseline.result, kind="bench", rows=rows, notes=notes)
 
 
@@ -136,18 +135,13 @@ def _extra_faults(candidate: Candidate, baseline: Candidate) -> list[float]:
     return [faults - reference for faults, reference in zip(candidate.faults, baseline.faults, strict=False)]
 
 
-def rounded_metrics(figures: Mapping[str, float | None]) -> dict[str, float]:
-    """Those that were measured, to five digits, since MLflow's tables show every digit."""
-    return {name: float(f"{value:.5g}") for name, value in figures.items() if value is not None}
-
-
 def _timing_metrics(candidate: Candidate) -> dict[str, float]:
     if not candidate.ok or not candidate.rates:
         return {}
     figures = {metrics.SAMPLES_PER_S: statistics.geometric_mean(candidate.rates), metrics.ROUNDS: len(candidate.rates)}
     if candidate.latencies:
         figures |= {metrics.latency_ms(p): 1000 * stats.percentile(candidate.latencies, p / 100) for p in (50, 95, 99)}
-    return rounded_metrics(figures)
+    return metrics.rounded(figures)
 
 
 def _row(candidate: Candidate, baseline: Candidate, comparisons: int) -> Row:

@@ -8,19 +8,19 @@ from pathlib import Path
 
 from trainperf._utils import pauses
 from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_bottleneck, step_metrics
-from trainperf.analysis.differences import shown_workload
+from trainperf.analysis.differences import measured_on
 from trainperf.analysis.findings import Finding, Suggestion, faults_in_code, not_tried, suggest_settings
 from trainperf.analysis.overhead import overhead_findings
 from trainperf.analysis.space import WorkloadProfile
-from trainperf.commands.bench import rounded_metrics, run_rounds
-from trainperf.errors import ConfigError, TrainperfError
+from trainperf.commands.bench import run_rounds
+from trainperf.errors import TrainperfError
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import OUTCOME_FILE, TRACE_FILE, Trial, labels, overrides
 from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.candidate import Candidate, dry_run, launched, run_survey, survey_failed_note
-from trainperf.supervisor.session import Session
+from trainperf.supervisor.session import Session, check_is_training
 
 _DEFAULT_BUDGET = 50
 # Under the default budget, a project that is slow to start still gets this long after its first steps.
@@ -32,11 +32,6 @@ _SURVEY_SECONDS = 8
 _ROUNDS = 3
 # So few rounds cannot tell a smaller gain from noise.
 _MIN_GAIN, _MIN_GAIN_IN_EVERY_ROUND = 1.08, 1.02
-
-
-def check_is_training(trial: Trial) -> None:
-    if trial.options.mode != "train":
-        raise ConfigError("mode=inference is for `trainperf bench`.")
 
 
 def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
@@ -51,8 +46,7 @@ def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
     result = baseline.result
     if not diagnosis:
         raise TrainperfError(f"The trial is {result.status}: {result.reason}\n{result.traceback or ''}".strip())
-    shown = shown_workload(result)
-    return replace(diagnosis, run_id=result.run_id, workload=shown, hardware=result.hardware, versions=result.versions)
+    return replace(diagnosis, run_id=result.run_id, **measured_on(result))
 
 
 def quick_diagnosis(session: Session, trial: Trial, seconds: float) -> WorkloadProfile | None:
@@ -220,7 +214,7 @@ def _add_whole_run(diagnosis: Diagnosis, run: WholeRun) -> None:
     if run.counts.is_known:
         diagnosis.run_seconds, diagnosis.run_parts = run.seconds, run.parts()
         parts = run.parts() | {"total": run.seconds}
-        diagnosis.metrics |= rounded_metrics({metrics.run_seconds(part): seconds for part, seconds in parts.items()})
+        diagnosis.metrics |= metrics.rounded({metrics.run_seconds(part): seconds for part, seconds in parts.items()})
     if run.unmeasured_loggers:
         text = f"{', '.join(run.unmeasured_loggers)} is switched off in a trial, so its time is not counted."
         diagnosis.notes.append(Note(text, NoteKind.NOT_MEASURED))

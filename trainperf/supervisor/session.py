@@ -107,8 +107,7 @@ class Session(contextlib.ExitStack):
 
     def run(self, trial: Trial, label: str) -> Result:
         """Ctrl-C is passed on, after the trial has been ended and recorded."""
-        if trial.options.mode != "train":
-            raise ConfigError("mode=inference is for `trainperf bench`.")
+        check_is_training(trial)
         index_file = self._index_file(trial)
         earlier = None
         if trial.options.resume and index_file and index_file.exists():
@@ -287,3 +286,8 @@ def seconds_running(job: Job, requested: float) -> float:
     """The time that counts towards `timeout`. For a command it includes start-up, which can hang before `fit`."""
     started = requested if job.trial.recipe.command else job.started
     return pauses.clock() - started if started else 0.0
+
+
+def check_is_training(trial: Trial) -> None:
+    if trial.options.mode != "train":
+        raise ConfigError("mode=inference is for `trainperf bench`.")

@@ -9,7 +9,6 @@ from trainperf._utils import pauses
 from trainperf.analysis import space
 from trainperf.analysis.search import Contribution, RunCost, add_contribution
 from trainperf.analysis.space import Changes, WorkloadProfile
-from trainperf.commands.bench import rounded_metrics
 from trainperf.records import metrics
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import OUTCOME_FILE, Trial, overrides
@@ -186,8 +185,8 @@ class Search:
         reference = self.baseline if self.baseline.ok else candidate
         steps, between_steps = self.run_steps or LONG_RUN_SECONDS / reference.step_seconds, 0.0
         if reference.survey and candidate.survey:
-            counts, pace = reference.survey.counts, candidate.survey.pace
-            steps, between_steps = counts.steps, pace.epoch * counts.epochs + pace.validation * counts.validations
+            counts = reference.survey.counts
+            steps, between_steps = counts.steps, candidate.survey.pace.between_steps(counts)
         return RunCost(steps * candidate.step_seconds, between_steps, self.setup_seconds(candidate))
 
     def state(self) -> space.SearchState:
@@ -218,7 +217,7 @@ class Search:
         for candidate in self.tried:
             if trial_folder := candidate.trial_folder:
                 timed = {metrics.SAMPLES_PER_S: candidate.rate, metrics.TUNE_GAIN: candidate.gain}
-                candidate.result.metrics |= rounded_metrics(timed)
+                candidate.result.metrics |= metrics.rounded(timed)
                 candidate.trial_folder = None
                 candidate.result = self.session.close_trial(trial_folder, candidate.trial, candidate.result)
                 closed.append(candidate)

@@ -3,7 +3,7 @@
 import math
 
 from trainperf._utils import pauses
-from trainperf.analysis.differences import shown_workload
+from trainperf.analysis.differences import measured_on
 from trainperf.analysis.tuning import TrialSummary, Tuning
 from trainperf.commands.tune.confirmation import Confirmation
 from trainperf.commands.tune.search import Search, TuneCandidate
@@ -38,9 +38,7 @@ def summarize(search: Search, requested: Trial, verifier: Verifier, confirmation
         first_answer_s=search.first_answer_s,
         seconds=round(pauses.clock() - search.started, 1),
         stopped=search.session.stopped,
-        workload=shown_workload(baseline.result),
-        hardware=baseline.result.hardware,
-        versions=baseline.result.versions,
+        **measured_on(baseline.result),
     )
     if best is baseline:
         tuning.speedup = tuning.speedup_low = tuning.speedup_high = 1.0

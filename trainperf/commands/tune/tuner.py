@@ -8,7 +8,7 @@ from trainperf._utils import pauses
 from trainperf.analysis import space, stats
 from trainperf.analysis.forecast import CLEAR_GAIN
 from trainperf.analysis.tuning import Tuning
-from trainperf.commands.diagnose import check_is_training, quick_diagnosis
+from trainperf.commands.diagnose import quick_diagnosis
 from trainperf.commands.tune.confirmation import Confirmation, confirm, seconds_to_confirm
 from trainperf.commands.tune.memory import candidates_that_fit, minimize_memory
 from trainperf.commands.tune.plan import SearchPlan, progress_file
@@ -19,7 +19,7 @@ from trainperf.commands.tune.summary import summarize
 from trainperf.commands.tune.verify import Verifier
 from trainperf.errors import ConfigError, OutOfTime, TrainperfError
 from trainperf.records.trial import Trial
-from trainperf.supervisor.session import Session
+from trainperf.supervisor.session import Session, check_is_training
 
 _DEFAULT_BUDGET = 600
 _REPORT_SECONDS, _CONFIRM_SECONDS = 3, 30
