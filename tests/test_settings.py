@@ -188,3 +188,8 @@ def test_a_damaged_byte_in_a_value_is_never_read_as_something_else():
     Path("own.yaml").write_bytes(b"\xef\xbb\xbf# caf\xc3\xa9\nexperiment: caf\xe9\n")
     with pytest.raises(ConfigError, match="line 2"):
         read_yaml(Path("own.yaml"))
+
+
+def test_a_mistyped_setting_is_named_in_python_too():
+    with pytest.raises(ConfigError, match=r"Unknown setting chanels_last\. Did you mean channels_last"):
+        Settings(chanels_last=True)

@@ -28,7 +28,7 @@ from trainperf._utils.values import (
     parsers,
 )
 from trainperf._utils.yaml_file import YamlFile, read_yaml
-from trainperf.errors import ConfigError, error_at
+from trainperf.errors import ConfigError, did_you_mean, error_at
 
 FILE_VERSION = 1
 # As in `2full+4ops`: 2 blocks are recomputed in full, and the next 4 recompute only their cheap operators.
@@ -53,8 +53,8 @@ class Stage(Enum):
 
     MODEL = "model"
     INPUT = "input"
-    MINOR = "minor"
-    LAST = "last"
+    MINOR = "minor"  # after both: it seldom gains more than a few percent
+    LAST = "last"  # it is slow to try, as compiling is
 
 
 @dataclass(frozen=True)
@@ -205,7 +205,7 @@ class Settings:
     transforms: str = setting(
         "original",
         choice("original", "fused"),
-        "the dataset's transforms: original (per sample), fused (per batch)",
+        "the dataset's transforms: original (per sample), fused (per batch; also indexes tensors by batch)",
         Searched(Stage.INPUT, Arithmetic.DATA, ("fused",)),
     )
     pin_memory: bool | None = setting(
@@ -224,6 +224,8 @@ class Settings:
     _origin: InitVar[Any] = None
 
     def __new__(cls, **passed: Any) -> "Settings":
+        for key in passed.keys() - cls.__dataclass_fields__.keys():
+            raise ConfigError(f"Unknown setting {key}.{did_you_mean(key, DEFAULTS)}")
         settings = super().__new__(cls)
         vars(settings)["_given"] = frozenset(passed)
         return settings

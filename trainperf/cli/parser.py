@@ -77,7 +77,7 @@ groups:
   hydra/sweeper     basic, or optuna (needs the optuna extra, and optimized_metric=NAME)"""
 _EXEC_HELP = """The keys are the settings that `trainperf run --help` lists, preset, memory_budget and recipe.blocks.
 A key overrides a preset, which overrides the file."""
-_MAIN_HELP = """`trainperf COMMAND --help` lists the settings.
+_MAIN_HELP = """`trainperf COMMAND --help` explains a command, and `trainperf run --help` lists the settings.
 For tab completion: eval "$(trainperf -sc install=bash)\""""
 
 

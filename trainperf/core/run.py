@@ -139,7 +139,7 @@ class Run:
     def using(self, settings: Settings) -> Iterator["Run"]:
         """A run on the same model and batch, for replays. It has its own ledger.
 
-        The settings override this run's as this run's override the project's, and an absent key changes nothing.
+        A key that `settings` gives overrides this run's, and an absent key leaves it as it is.
         The exceptions are the techniques that wrap the step: they apply only if `settings` asks for them.
         """
         variant = Run(self.adapter, Ledger(settings), blocks=self.blocks)

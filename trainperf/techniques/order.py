@@ -35,7 +35,7 @@ _OUT_OF_SHARED_MEMORY = ("unable to allocate shared memory", "unable to write to
 
 
 def apply_to_model(run: Run) -> None:
-    """`run.apply` calls a technique if its setting asks for it. `apply_*` also look at what the project does itself."""
+    """`run.apply` calls a technique if its setting asks for it. `apply_*` can also override the project's choice."""
     settings, model, device = run.settings, run.model, run.device
     blocks, mesh = find_blocks(model, run.blocks), run.adapter.device_mesh()
     run.apply("threads", threads, settings.threads)
