@@ -297,3 +297,11 @@ def test_every_timm_model_and_torch_class_is_shown():
 def test_messages_keep_ids_and_sentences():
     for text in ("There is no run 0f8e1c2ab3d4465f9a7b6c5d4e3f2a1b.", "Missing key: fc1.weight", "KeyError: 'token'"):
         assert hide(text) == text
+
+
+def test_no_float_is_taken_for_a_key():
+    rng = random.Random(0)
+    for number in (rng.uniform(-1, 1) * 10 ** rng.randint(-30, 30) for _ in range(500)):
+        content = {"gradient_error": number, "lr": [number], "reason": f"It is {number} off."}
+        words = ["--lr", str(number), f"optimizer.lr={number}", f"run-{number}"]
+        assert hide(content) == content and hide_command(words) == " ".join(words)

@@ -20,6 +20,8 @@ _USUAL_PAIRS = {entry[0] + follower for entry in _FOLLOWERS.split() for follower
 
 _CANDIDATE = re.compile(r"[\w+/.~%-]{10,}(?:=+(?![^\s,;&'\"\]}]))?", re.ASCII)
 _HEX = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?<![\da-f])(?=\d*+[a-f])[\da-f]{16,}", re.I)
+# The digits and the `e` of 3.0000000000000004e-05, which would pass for hexadecimal.
+_MANTISSA = re.compile(r"(?<=\d\.)\d+[eE](?=[-+]\d)")
 # What stands before a hexadecimal string that names a commit, a checksum or a run.
 _BEFORE_DIGEST = re.compile(
     r"(?:(?:commit|revision|(?<![a-z])(?:rev|ref|sha\d*|md5|hash|checksum|digest|version|resume|run|run[_-]?id))"
@@ -51,6 +53,7 @@ def random_spans(text: str, name: str = "", hex_is_harmless: bool = False) -> It
         is_path = not is_url and bool(_PLAIN_FOLDER.search(word))
         # Hexadecimal names in a path are run ids, commits and checksums. In a URL they may grant access.
         is_commit = is_url and re.search(r"/(?:resolve|blob|tree|commit|raw|archive)/", word)
+        word = _MANTISSA.sub(lambda match: "0" * len(match[0]), word)
         if hex_is_harmless or is_path or is_commit or _BEFORE_DIGEST.search(before):
             word = _HEX.sub(lambda match: "0" * len(match[0]), word)
         if not _looks_random(word, is_path):
