@@ -94,7 +94,7 @@ def test_lightning_does_not_load_where_the_hook_could_not():
     """Here the hook fails on a file that hides a module of the standard library."""
     script = "try:\n import pytorch_lightning\nexcept ImportError:\n print('went on')"
     Path("broken").mkdir()
-    Path("broken/numbers.py").write_text("raise ImportError('no numbers')")
+    Path("broken/json.py").write_text("raise ImportError('no json')")
     ran = execute("--", "sh", "-c", f'PYTHONPATH=$PYTHONPATH:broken {sys.executable} -c "{script}"')
     assert ran.returncode == 1 and "trainperf cannot be imported" in ran.stderr and not ran.stdout
 

@@ -107,7 +107,7 @@ class SaveAtOnce(transformers.TrainerCallback):
     def on_train_begin(self, *_, **__):
         trainer.state.global_step = 2000
         trainer._save_checkpoint(trainer.model, None)
-        import os; print("checkpoints:", os.listdir("out"))
+        import glob; print("checkpoints:", glob.glob("checkpoint-*", root_dir="out"))
 model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1))
 arguments = transformers.TrainingArguments("out", save_steps=1, save_total_limit=1, report_to=[], use_cpu=True, push_to_hub=True, hub_model_id="me/model")
 samples = [{"input_ids": [1, 2], "labels": [1, 2]}] * 16

@@ -165,7 +165,8 @@ def test_attach_moves_a_trainer_and_keeps_its_strategys_options(package):
         {"bucket_cap_mb": 7},
     )
     trainperf.attach(trainer, Settings(strategy="fsdp", precision="fp16"))
-    assert type(trainer.strategy).__name__ == "Sharded" and isinstance(trainer.strategy, package.strategies.DDPStrategy)
+    assert type(trainer.strategy).__name__ == "ShardedStrategy"
+    assert isinstance(trainer.strategy, package.strategies.DDPStrategy)
     assert pickle.loads(pickle.dumps(trainer.precision_plugin)).scaler is not None
 
 

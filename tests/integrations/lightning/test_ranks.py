@@ -130,10 +130,9 @@ def test_fsdp_syncs_once_in_a_window(tmp_path, work):
         "    return module, *data\n"
     )
     settings, log = on("cpu", "fsdp", micro_batch_size=1), outbox() / "log"
-    result = work(trial(f"{tmp_path}/counting.py:build", settings, {"log": str(log)}, max_steps=2, check=True))
+    result = work(trial(f"{tmp_path}/counting.py:build", settings, {"log": str(log)}, max_steps=2))
     assert result.status == "ok"
-    # Two steps of four micro-batches, and the equivalence check's one.
-    assert len(log.read_text().split()) <= 3
+    assert len(log.read_text().split()) == 2  # for two steps of four micro-batches
 
 
 @pytest.mark.slow
