@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -19,7 +20,7 @@ FOLDERS, FILES_IN_EACH, TURNS, ROUNDS = 100, 1000, 50, 6
 READER = f"""
 import random, sys, time
 paths = [f"data/{{folder}}/{{file}}.bin" for folder in range({FOLDERS}) for file in range({FILES_IN_EACH})]
-random.Random(0).shuffle(paths)
+random.shuffle(paths)  # in one order, each reader would warm the processor's caches for the next
 for turn, _ in enumerate(sys.stdin):
     start = time.perf_counter()
     for path in paths[turn::{TURNS}]:
@@ -57,7 +58,7 @@ def _read(scratch):
     readers = {mechanism: _start(mechanism, READER, scratch) for mechanism in (None, *MECHANISMS)}
     seconds = dict.fromkeys(readers, 0.0)
     for turn in range(TURNS):
-        for mechanism in list(readers)[:: -1 if turn % 2 else 1]:
+        for mechanism in random.Random(turn).sample(list(readers), len(readers)):
             print(file=readers[mechanism].stdin)
             seconds[mechanism] += float(readers[mechanism].stdout.readline())
     for reader in readers.values():
@@ -67,7 +68,7 @@ def _read(scratch):
 
 def _seconds_to_start(mechanism, scratch):
     began = time.perf_counter()
-    with _start(mechanism, "import lightning, os; print(flush=True); os._exit(0)", scratch) as process:
+    with _start(mechanism, "print(flush=True)", scratch) as process:
         process.stdout.readline()
         return time.perf_counter() - began
 

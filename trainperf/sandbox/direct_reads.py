@@ -24,7 +24,7 @@ from trainperf.sandbox.builtin import replace_builtin
 from trainperf.sandbox.state import KERNEL_FOLDERS, Sandbox, is_within
 
 # One `open` in this many is looked at. A prime, so that the images and the masks of a dataset both turn up.
-_SAMPLING_PERIOD = 61
+_SAMPLING_PERIOD = 127
 # A dataset's folder has at least this many entries, and they are all files or all folders.
 _MIN_ENTRIES = 16
 _CHANGING = ("open", "mkdir", "rmdir", "unlink", "remove", "symlink", "chmod", "utime", "truncate")
@@ -110,15 +110,25 @@ def watch_file_functions(reads: DirectReads) -> None:
     real_open = builtins.open
     open_again = _retrying(reads, real_open)
 
-    def open_file(*args: Any, **kwargs: Any) -> Any:
-        if is_sampled() and args:
-            reads.notice(args[0])
+    # The arguments are spelled out: packing them costs a small file 2% of its time.
+    def open_file(
+        file: Any,
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        closefd: bool = True,
+        opener: Any = None,
+    ) -> Any:
+        if is_sampled():
+            reads.notice(file)
         try:
-            return real_open(*args, **kwargs)
+            return real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
         except OSError as error:
             if error.errno not in _CURABLE:
                 raise
-        return open_again(*args, **kwargs)
+        return open_again(file, mode, buffering, encoding, errors, newline, closefd, opener)
 
     def stop_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         reads.stop()
