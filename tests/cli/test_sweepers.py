@@ -14,6 +14,7 @@ def optunas_result():
     return yaml.safe_load(file.read_text())
 
 
+@pytest.mark.slow
 def test_optunas_trials_appear_in_mlflow():
     """One value of batch_size cannot work, and the search goes on past it."""
     Path("search.yaml").write_text(

@@ -349,6 +349,7 @@ def test_ctrl_c_returns_the_best_so_far():
     assert all(run.info.status != "RUNNING" for run in stored_runs()[1])
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_a_trial_that_hangs(session):
     hanging = trial(f"{PLANTED_PROJECTS}:hanging_when_fused", budget=20)
     found = tune_trial(session, hanging, only("fused_optimizer") | {"fused_optimizer": [False, True]}, pauses.clock())

@@ -158,6 +158,7 @@ def test_a_saved_tensor_that_is_changed_in_place_is_still_an_error():
             model(torch.randn(5, 6)).sum().backward()
 
 
+@pytest.mark.slow
 def test_a_graph_that_is_dropped_frees_its_tensors_at_once():
     _, model = pair(lambda: GPT(32, 2))
     storages = []

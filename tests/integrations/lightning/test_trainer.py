@@ -156,6 +156,7 @@ def test_activations_match_a_count_by_hand():
     assert fit(build, {})[1].metrics["memory/activations_mb"] == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_largest_micro_batch_that_fits_is_found():
     build = functools.partial(projects.cnn, count=128, batch=64)
     whole = fit(build, {})[1].metrics["memory/peak_mb"] * 2**20
