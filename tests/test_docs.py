@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import command
+from helpers import command, start
 
 import trainperf
 
@@ -56,3 +56,12 @@ def test_the_api_page_has_each_public_name_with_its_parameters(name):
         real = inspect.signature(getattr(trainperf, name)).parameters.values()
         named = [parameter.name for parameter in real if not str(parameter).startswith("*")]
         assert [word for word in shown[1].split(", ") if not word.startswith("*")] == named
+
+
+@pytest.mark.exhaustive
+def test_the_tutorials_script_has_the_bottleneck_that_it_shows():
+    (script,) = blocks("tutorial.md", "python")
+    Path("train.py").write_text(script)
+    process = start("diagnose", "--", sys.executable, "train.py")
+    text = process.communicate(timeout=900)[0]
+    assert "Bottleneck: input" in text and not Path("lightning_logs").exists(), text
