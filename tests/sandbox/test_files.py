@@ -214,8 +214,8 @@ def test_a_project_with_a_mount_inside_and_separators_in_its_name(machine):
 
 @both_mechanisms
 def test_modules_and_the_standard_library_see_what_was_written(mechanism, machine):
-    machine.write({"version.py": "number = 1", "shared/config": "old", "links/.keep": "", "data/a": "a"})
-    (machine.project / "links/config").symlink_to("../shared/config")
+    machine.write({"version.py": "number = 1", "common/config": "old", "links/.keep": "", "data/a": "a"})
+    (machine.project / "links/config").symlink_to("../common/config")
     before = machine.files()
     script = """
 import bz2, inspect, os, runpy, shutil, subprocess, tempfile
@@ -234,7 +234,7 @@ with tempfile.NamedTemporaryFile(dir="data"):
 assert os.listdir("data") == ["a"]
 Path("links/config").write_text("new")
 assert [Path("links/config").read_text() for _ in range(3)] == ["new"] * 3
-assert os.path.realpath(b"links/config").endswith(b"/shared/config")
+assert os.path.realpath(b"links/config").endswith(b"/common/config")
 subprocess.run(["true"], cwd="generated", check=True)
 """
     machine.in_sandbox(mechanism, script)
