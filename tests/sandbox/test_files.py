@@ -354,7 +354,7 @@ def write(barrier, top):
     barrier.wait()
     open(f"{top}/{os.getpid()}.npy", "w").close()
 for top in range(10):
-    for n in range(200):
+    for n in range(400):
         open(f"{top}/{n % 20}.txt").close()
     assert os.statvfs(str(top)).f_flag & os.ST_RDONLY
     barrier = multiprocessing.Barrier(6)
