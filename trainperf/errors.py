@@ -32,6 +32,12 @@ class NoEffect(Exception):
     """A technique would change nothing for this model or data. Training goes on without it."""
 
 
+def describe_error(error: BaseException) -> str:
+    """One line, to end a sentence with. Our own errors need no type in front."""
+    line = str(error).strip().partition("\n")[0].rstrip(".")
+    return line if isinstance(error, ConfigError) else f"{type(error).__name__}: {line}"
+
+
 def error_at(places: Mapping[str, str], key: str, message: object) -> ConfigError:
     """An error about a key. It starts with the key's file and line, if `places` has them."""
     return ConfigError(f"{places[key]}: {message}" if key in places else str(message))

@@ -220,6 +220,12 @@ class Settings:
         "keep the workers from one epoch to the next",
         Searched(Stage.MINOR, Arithmetic.UNCHANGED, (True,)),
     )
+    guard: str = setting(
+        "default",
+        choice("default", "strict", "none", aliases=_true_means("default")),
+        "compare with the original during the run: default, strict (also ends a precision once rounding matters), none",
+        NotSearched("it changes no speed"),
+    )
     # `dataclasses.replace` passes every field, as if all were given. This tells it which the original was given.
     _origin: InitVar[Any] = None
 

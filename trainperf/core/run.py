@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainperf._utils.patch import Undo
+from trainperf._utils.patch import Undo, undo_all
 from trainperf._utils.step import Step, StepWrapper
 from trainperf.core.adapter import Adapter
 from trainperf.core.monitor import Monitor
 from trainperf.core.replay import StepResult, replay_step
 from trainperf.data.batching import Share
 from trainperf.data.loader.manager import LoaderManager
-from trainperf.errors import NoEffect
 from trainperf.measure.batches import count_samples
 from trainperf.records.applied import Ledger
 from trainperf.settings import DEFAULTS, Settings
@@ -122,11 +121,11 @@ class Run:
             ledger.note_overriding(key, own)
             if switch_off:
                 self.undo.callback(switch_off())
-        try:
+        with ledger.attempt(key):
             if getattr(self.settings, key) != DEFAULTS[key] and (undo := technique(*args)):
-                self.undo.callback(undo)
-        except NoEffect as reason:
-            ledger.skip(key, str(reason))
+                once = undo_all([undo])
+                self.undo.callback(once)
+                ledger.on_switch_off(key, once)
         if is_in_use and not is_overridden:
             ledger.record(**{key: own})
 

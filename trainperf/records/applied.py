@@ -1,11 +1,12 @@
 """The values that the settings really had in a run, and why some had no effect."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf._utils import values
+from trainperf.errors import NoEffect, TrainperfError, describe_error
 from trainperf.records.notes import Note, NoteKind
 from trainperf.settings import DEFAULTS, PARSERS, Settings
 
@@ -58,10 +59,17 @@ class Ledger:
     announce: Callable[[Note], object] | None = None
     no_effect: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    # Whether a setting that cannot be applied is skipped. Otherwise its error ends the run before it starts.
+    skips_failures: bool = False
+    switched_off: dict[str, str] = field(default_factory=dict)  # during the run, each with the reason
     applied: Applied = field(init=False)
 
     def __post_init__(self) -> None:
         self.applied = Applied(**self.asked.as_dict())
+        self._fallbacks: dict[str, list[Callable[[], object]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fallbacks": {}}  # they act on this process's run
 
     def record(self, **ran: Any) -> None:
         self.applied = Applied(**self.applied.as_dict() | ran)
@@ -70,6 +78,38 @@ class Ledger:
         """The setting was asked for, and changed nothing."""
         self.record(**{key: DEFAULTS[key]})
         self.no_effect[key] = reason
+
+    @contextlib.contextmanager
+    def attempt(self, key: str) -> Iterator[None]:
+        """Apply a setting within this. The code must leave nothing half done when it raises."""
+        try:
+            yield
+        except NoEffect as reason:
+            self.skip(key, str(reason))
+        except Exception as error:
+            if not self.skips_failures or isinstance(error, TrainperfError):
+                raise
+            self.skip(key, describe_error(error))
+
+    def on_switch_off(self, key: str, fall_back: Callable[[], object]) -> None:
+        """`fall_back` puts the original back in the middle of the run. It is called at once if the setting is off."""
+        if key in self.switched_off:
+            fall_back()
+        else:
+            self._fallbacks.setdefault(key, []).append(fall_back)
+
+    def can_switch_off(self, key: str) -> bool:
+        return key in self._fallbacks
+
+    def switch_off(self, key: str, reason: str) -> None:
+        """End a setting for the rest of the run. The guard passes this on to the other ranks and to checkpoints."""
+        if key in self.switched_off:
+            return
+        value, self.switched_off[key] = values.format_value(getattr(self.applied, key)), reason
+        self.skip(key, reason)
+        for fall_back in reversed(self._fallbacks.pop(key, [])):
+            fall_back()
+        self.note(NoteKind.SWITCHED_OFF, f"{key}={value} is switched off for the rest of the run: {reason}.")
 
     def resume(self, key: str) -> None:
         """Undo `skip`: the setting has had an effect after all."""

@@ -15,6 +15,7 @@ class NoteKind(StrEnum):
     NOT_MEASURED = "not_measured"  # a figure or a check is missing
     UNCERTAIN = "uncertain"  # a figure rests on little evidence
     SAME_SEED = "same_seed"  # the seed changed nothing
+    SWITCHED_OFF = "switched_off"  # a setting failed or changed the training, and the original took over
     DATA = "data"  # what the data is, or lacks
 
 
