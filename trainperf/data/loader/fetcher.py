@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
+from trainperf._utils.rng import RNGState
+from trainperf.data.fallback import watch_fallback
 from trainperf.data.loader import in_memory
 from trainperf.data.loader.reader import BatchReader, Collated
 from trainperf.data.loader.strategy import FetchStrategy, choose_for_loader, choose_strategy
+from trainperf.data.probing import read_samples
 from trainperf.data.proxy import Proxy
 from trainperf.data.transforms.dali_backend import DaliBackend
 from trainperf.data.transforms.fusion import FusedBatch
@@ -52,6 +55,16 @@ class Fetcher:
 
     def fetch(self, keys: Sequence[Any]) -> Any:
         """A `Collated` batch, or a list of samples. This is where `transforms=fused` acts."""
+        with watch_fallback() as fallback:
+            rng = RNGState(torch.device("cpu"))
+            with contextlib.suppress(Exception):
+                batch = self._fetch_fast(keys)
+                if not fallback.is_needed:
+                    return batch
+        rng.restore()
+        return read_samples(self.reader.dataset, keys)
+
+    def _fetch_fast(self, keys: Sequence[Any]) -> Any:
         reader = self.reader
         self._check_cache(thorough=False)
         if self._needs_check():
