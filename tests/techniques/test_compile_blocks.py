@@ -28,7 +28,7 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=backend))
     torch.compiler.reset()
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, suppress_errors=False):
         yield made
     torch.compiler.reset()
 

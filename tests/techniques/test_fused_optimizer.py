@@ -8,6 +8,7 @@ import projects
 import pytest
 import torch
 from helpers import distance, fit
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import nn
 
 import trainperf
@@ -114,3 +115,108 @@ def test_a_callback_thaws_a_layer_under_fused_sgd():
     fused, trainer = fit(projects.mlp, {"fused_optimizer": True}, callbacks=[Thaw()])
     assert trainer.optimizers[0].defaults["momentum"] and trainer.applied["fused_optimizer"]
     assert distance(fused, fit(projects.mlp, callbacks=[Thaw()])[0]) < 1e-6
+
+
+class Slow(torch.optim.Optimizer):
+    """Like the usual Lookahead, it never calls `Optimizer.__init__`, and keeps more than dicts in its state."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
+        self.state = {weight: weight.detach().clone() for group in self.param_groups for weight in group["params"]}
+
+    def step(self, closure=None):
+        self.inner.step(closure)
+        for weight, slow in self.state.items():
+            weight.data.copy_(slow.lerp_(weight.data, 0.8))
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+
+class TwoPasses(torch.optim.Optimizer):
+    """Like SAM, it shares its groups with the optimizer inside."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    def step(self, closure):
+        closure()
+        self.inner.step(closure)
+
+
+class Forwarding:
+    """Like the wrappers for LARS, it is no Optimizer."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def step(self, closure):
+        closure()
+        self.inner.step()
+
+
+@pytest.mark.parametrize(
+    "wrap", [Slow, TwoPasses, Forwarding, LightningOptimizer, lambda inner: Forwarding(Slow(inner))]
+)
+def test_a_wrapped_optimizer_is_fused_inside_and_can_be_switched_off(wrap):
+    def train(**settings):
+        model, run = convolutions(), Run(Adapter(torch.device("cpu")), Ledger(trainperf.Settings(**settings)))
+        outer = wrap(inner := OPTIMIZERS["AdamW"](model.parameters()))
+        stepped = inner if wrap is LightningOptimizer else outer  # that one steps only within a Trainer
+        step(model, stepped)
+        with run.undo:
+            run.prepare_model(model)
+            run.prepare_optimizer(outer)
+            step(model, stepped)
+            assert bool(inner.param_groups[0]["fused"]) == bool(settings)
+            assert not outer.state_dict()["param_groups"][0]["fused"]
+            run.ledger.switch_off("fused_optimizer", "a test")
+            step(model, stepped)
+            assert not inner.param_groups[0]["fused"]
+        step(model, stepped)
+        return model
+
+    assert distance(train(fused_optimizer=True, channels_last=True), train()) < 1e-5
+
+
+def test_a_subclass_with_a_step_of_its_own_is_left_alone():
+    class Signed(torch.optim.SGD):
+        def step(self, closure=None):
+            raise NotImplementedError
+
+    model = convolutions()
+    with pytest.warns(UserWarning, match="Signed has a step of its own"):
+        trainperf.optimize(model, optimizer := Signed(model.parameters()), fused_optimizer=True)
+    assert not optimizer.param_groups[0]["fused"]
+
+
+def test_a_state_in_another_dtype_takes_the_usual_kernel():
+    def train(fused):
+        model = convolutions()
+        trainperf.optimize(model, optimizer := OPTIMIZERS["SGD"](model.parameters()), fused_optimizer=fused)
+        for _ in range(3):
+            step(model, optimizer)
+            for state in optimizer.state.values():
+                state["momentum_buffer"] = state["momentum_buffer"].double()
+        return model
+
+    assert distance(train(True), train(False)) < 1e-6
+
+
+def test_a_failure_on_the_second_optimizer_leaves_the_first_as_it_was():
+    model = convolutions()
+    first, second = (OPTIMIZERS["AdamW"](model[index].parameters()) for index in (0, 2))
+    second.state[model[2].weight]["step"] = "unreadable"
+    run = Run(Adapter(torch.device("cpu")), Ledger(trainperf.Settings(fused_optimizer=True), skips_failures=True))
+    run.prepare_model(model)
+    run.prepare_optimizer(first, second)
+    step(model, first)
+    assert "fused_optimizer" in run.ledger.no_effect
+    assert not first.param_groups[0]["fused"] and not second.param_groups[0]["fused"]

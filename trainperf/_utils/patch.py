@@ -26,6 +26,12 @@ def override(owner: Any, name: str, value: Any) -> Undo:
     return undo
 
 
+def override_until_replaced(owner: Any, name: str, value: Any) -> Undo:
+    """Like `override`, but the way back leaves alone what the project has put there since."""
+    undo = override(owner, name, value)
+    return lambda: vars(owner).get(name) is value and undo()
+
+
 def wrap(undo: ExitStack | None, owner: Any, name: str) -> Decorator:
     """Decorate `wrapper(original, ...)` to take the place of a function or method until `undo` closes.
 
@@ -41,11 +47,11 @@ def wrap(undo: ExitStack | None, owner: Any, name: str) -> Decorator:
 
 
 def undo_all(undos: Iterable[Undo]) -> Undo:
-    """One function that calls them all, the last one first."""
-    stack = ExitStack()
-    for undo in undos:
-        stack.callback(undo)
-    return stack.close
+    """One function that calls them all, the last one first. If a generator raises, what it has done is undone."""
+    with ExitStack() as stack:
+        for undo in undos:
+            stack.callback(undo)
+        return stack.pop_all().close
 
 
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:

@@ -25,8 +25,8 @@ _HOOK_TABLES += ["_non_persistent_buffers_set"]
 
 
 def is_bookkeeping(attribute: str) -> bool:
-    """Whether torch keeps this attribute of a module up to date by itself, as FSDP and recurrent layers do."""
-    return attribute.startswith((*FSDP_ATTRIBUTE_PREFIXES, "_flat_weight"))
+    """Whether this attribute of a module is torch's own business: FSDP's, a recurrent layer's or the compiler's."""
+    return attribute.startswith((*FSDP_ATTRIBUTE_PREFIXES, "_flat_weight", COMPILED_CALL))
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:
@@ -53,6 +53,11 @@ def tables_of(module: nn.Module) -> list[Any]:
 def forward_hooks_of(module: nn.Module) -> list[dict[int, Any]]:
     """The module's own tables of the hooks that run before and after its `forward`."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules at once."""
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def uncompiled(module: Any) -> Any:
@@ -149,6 +154,11 @@ def saved_option(node: Any, name: str, default: Any) -> Any:
     return getattr(node, f"_saved_{name}", default)
 
 
+def nodes_made() -> int:
+    """How many autograd nodes this thread has made so far."""
+    return torch._C._autograd._get_sequence_nr()
+
+
 def is_mean(node: Any) -> bool:
     return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == MEAN_REDUCTION
 
@@ -240,6 +250,11 @@ def configure_cuda_allocator(options: str) -> None:
         torch._C._accelerator_setAllocatorSettings(options)
 
 
+def takes_hooks(optimizer: Any) -> bool:
+    """False for an optimizer that never called `Optimizer.__init__`."""
+    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
+
+
 def fuses_unscaling(optimizer: torch.optim.Optimizer, fuses: bool) -> bool:
     """Tell GradScaler whether the optimizer unscales gradients in its own kernel. Returns the former answer."""
     before = vars(optimizer).get("_step_supports_amp_scaling", False)  # absent unless it was made fused
@@ -267,6 +282,27 @@ def multiply_recompile_limit(factor: int) -> Callable[[], None]:
     before = config.recompile_limit
     config.recompile_limit = before * factor
     return lambda: setattr(config, "recompile_limit", before)
+
+
+# Under `suppress_errors`, it warns of each function that failed to compile, and which runs uncompiled instead.
+COMPILE_FAILURE_LOGGER = "torch._dynamo.convert_frame"
+
+
+def careful_compiler_options() -> list[tuple[Any, str, bool]]:
+    """Each is a config module, an option and its value."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+
+    return [
+        # Notice a hook that is added later: https://github.com/pytorch/pytorch/issues/117758
+        (dynamo, "skip_nnmodule_hook_guards", False),
+        # And weights that are tied or frozen later.
+        (dynamo, "skip_no_tensor_aliasing_guards_on_parameters", False),
+        (dynamo, "suppress_errors", not dynamo.fail_on_recompile_limit_hit),  # torch refuses both at once
+        # Compile the backward pass with the forward pass, while there is still time to fall back.
+        (autograd, "force_non_lazy_backward_lowering", True),
+        (autograd, "donated_buffer", False),  # a later step may pass `retain_graph=True`
+    ]
 
 
 def compile_mode_of(function: Any) -> str | None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from trainperf._utils.patch import Undo, override, undo_all
+from trainperf._utils import torch_internals
+from trainperf._utils.patch import Undo, override_until_replaced, undo_all
 from trainperf._utils.step import Step
 from trainperf._utils.torch_internals import COMPILED_CALL, compile_mode_of, uncompiled_call
-from trainperf.errors import Unsupported
+from trainperf.errors import Unsupported, describe_error
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.blocks import parts
 from trainperf.techniques.compile_blocks import compile_blocks
@@ -35,6 +39,10 @@ def apply_compile(run: Run, blocks: list[nn.Module]) -> None:
         counts_tokens = run.loaders.may_split and any(isinstance(layer, nn.Embedding) for layer in model.modules())
         targets = (blocks or parts(model)) if run.adapter.is_sharded or counts_tokens else None
         run.apply("compile", compile_model, model, mode, targets, own=compile_mode(model))
+    if mode != "none" and "compile" not in run.ledger.no_effect:
+        # Until the run ends, since a call that fails to compile goes on to the functions that it calls.
+        run.undo.callback(compile_carefully(functools.partial(run.ledger.switch_off, "compile")))
+        run.step_wrappers.append(_eager_under_global_hooks)
     if run.settings.given().get("compile") == "none":  # also for functions outside the model, which we cannot see
         run.undo.callback(no_compiling())
     if records_graphs(mode, run.device):
@@ -54,6 +62,12 @@ def why_no_graphs(run: Run) -> str | None:
     return "gradients are accumulated" if run.adapter.may_accumulate else None
 
 
+def _eager_under_global_hooks(step: Step, batch: Any) -> Any:
+    """Compiled code does not always notice a hook that is registered for all modules at once."""
+    with torch.compiler.set_stance("force_eager") if torch_internals.has_global_hooks() else nullcontext():
+        return step.forward(batch)
+
+
 def _mark_step_begin(step: Step, batch: Any) -> Any:
     # Without a backward pass torch takes each compiled call for a new batch, and so one block would overwrite
     # the output of the block before it: https://github.com/pytorch/pytorch/issues/160281
@@ -64,7 +78,30 @@ def _mark_step_begin(step: Step, batch: Any) -> Any:
 def compile_model(model: nn.Module, mode: str, blocks: list[nn.Module] | None = None) -> Undo:
     """Compile `blocks` if given. Otherwise the model, and its parts for steps that call them directly."""
     targets = blocks or [model, *parts(model)]
-    return undo_all([override(m, COMPILED_CALL, torch.compile(uncompiled_call(m), mode=mode)) for m in targets])
+    calls = {target: torch.compile(uncompiled_call(target), mode=mode) for target in targets}
+    return undo_all(override_until_replaced(target, COMPILED_CALL, call) for target, call in calls.items())
+
+
+def compile_carefully(on_failure: Callable[[str], object]) -> Undo:
+    """Compiled code follows later changes to the model. What fails to compile runs as it is, and the reason is told."""
+
+    def report(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING or not record.exc_info or (error := record.exc_info[1]) is None:
+            return True
+        on_failure(f"torch.compile failed with {describe_error(getattr(error, 'inner_exception', error))}")
+        return False  # in place of pages of the compiler's own traceback
+
+    stack, logger = ExitStack(), logging.getLogger(torch_internals.COMPILE_FAILURE_LOGGER)
+    for config, option, value in torch_internals.careful_compiler_options():
+        if hasattr(config, option):
+            stack.callback(setattr, config, option, getattr(config, option))
+            setattr(config, option, value)
+    logger.addFilter(report)
+    stack.callback(logger.removeFilter, report)
+    # Failures are logged as warnings, so a project that shows only errors would hide them.
+    stack.callback(logger.setLevel, logger.level)
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+    return stack.close
 
 
 def records_graphs(mode: str, device: torch.device) -> bool:

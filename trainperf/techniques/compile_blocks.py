@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainperf._utils.patch import Undo, override, undo_all
+from trainperf._utils.patch import Undo, override_until_replaced, undo_all
 from trainperf._utils.torch_internals import COMPILED_CALL, multiply_recompile_limit, uncompiled_call
 from trainperf.errors import NoEffect
 from trainperf.techniques.blocks import NO_BLOCKS, parts
@@ -36,7 +36,7 @@ def compile_blocks(blocks: list[nn.Module]) -> Undo:
         calls |= {part: torch.compile(uncompiled_call(part)) for part in inner}
     # Blocks of one class and several widths, as in a ResNet, would use up each other's allowance of graphs.
     kinds = {(_shape(unit), _rates(unit)) for unit in units}
-    undos = [override(unit, COMPILED_CALL, call) for unit, call in calls.items()]
+    undos = [override_until_replaced(unit, COMPILED_CALL, call) for unit, call in calls.items()]
     return undo_all([*undos, multiply_recompile_limit(len(kinds))])
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import Undo, undo_all
+from trainperf._utils.snapshot_entries import has_plain_memory
 from trainperf.errors import NoEffect
 
 if TYPE_CHECKING:
@@ -18,12 +20,14 @@ if TYPE_CHECKING:
 
 Group = dict[str, Any]
 _FLAGS = ("fused", "foreach")
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 
 
 def apply_fused_optimizer(run: Run, optimizers: list[Optimizer]) -> None:
-    for optimizer in optimizers if run.changed_layout else ():
+    for optimizer in _innermost(optimizers) if run.changed_layout else ():
         match_layout(optimizer)
-        run.undo.callback(follow_layout(optimizer))
+        if torch_internals.takes_hooks(optimizer):
+            run.undo.callback(follow_layout(optimizer))
 
     def fuse() -> Undo:
         if any(getattr(module, "sparse", False) is True for module in run.model.modules()):
@@ -36,25 +40,51 @@ def apply_fused_optimizer(run: Run, optimizers: list[Optimizer]) -> None:
 
 def fused_optimizer(optimizers: list[Optimizer]) -> Undo:
     """GradScaler is not told, so it still unscales first and clipping and hooks see true gradients."""
-    reasons = {optimizer: _why_not_fusable(optimizer) for optimizer in optimizers}
+    reasons = {optimizer: _why_not_fusable(optimizer) for optimizer in _innermost(optimizers)}
     if all(reasons.values()):
         raise NoEffect(next(iter(reasons.values()), "the module has no optimizer"))
-    return undo_all([_switch(optimizer, fused=True) for optimizer, reason in reasons.items() if not reason])
+    layers = _layers(optimizers)
+    return undo_all(_switch(optimizer, True, layers) for optimizer, reason in reasons.items() if not reason)
 
 
 def unfused_optimizer(optimizers: list[Optimizer]) -> Undo:
-    undos: list[Undo] = []
-    for optimizer in filter(is_fused, optimizers):
-        before = torch_internals.fuses_unscaling(optimizer, False)
-        undos += [
-            functools.partial(torch_internals.fuses_unscaling, optimizer, before),
-            _switch(optimizer, fused=False),
-        ]
-    return undo_all(undos)
+    def changes() -> Iterator[Undo]:
+        for optimizer in filter(torch_internals.takes_hooks, filter(is_fused, _innermost(optimizers))):
+            before = torch_internals.fuses_unscaling(optimizer, False)
+            yield functools.partial(torch_internals.fuses_unscaling, optimizer, before)
+            yield _switch(optimizer, False, _layers(optimizers))
+
+    return undo_all(changes())
 
 
 def is_fused(optimizer: Optimizer) -> bool:
-    return any(group.get("fused") for group in optimizer.param_groups)
+    return any(group.get("fused") for inner in _innermost([optimizer]) for group in inner.param_groups)
+
+
+def _wrapped_by(optimizer: Any) -> list[Optimizer]:
+    """The optimizers that it hands its work to, as Lookahead, SAM, LARS and LightningOptimizer do."""
+    values = getattr(optimizer, "__dict__", {}).values()
+    members = (member for value in values for member in (value if type(value) in (list, tuple) else [value]))
+    return [
+        member
+        for member in members
+        if member is not optimizer
+        and callable(getattr(type(member), "step", None))
+        and isinstance(getattr(member, "param_groups", None), list)
+    ]
+
+
+def _layers(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """These optimizers and all that they wrap."""
+    found = list(optimizers)
+    for optimizer in found:
+        found += [inner for inner in _wrapped_by(optimizer) if not any(inner is known for known in found)]
+    return found
+
+
+def _innermost(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """Those that update the weights. A wrapper may lack any part of an Optimizer, even if it inherits from one."""
+    return [each for each in _layers(optimizers) if isinstance(each, Optimizer) and not _wrapped_by(each)]
 
 
 def follow_layout(optimizer: Optimizer) -> Undo:
@@ -79,16 +109,19 @@ def follow_layout(optimizer: Optimizer) -> Undo:
 
 
 def match_layout(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            _match_strides(param, optimizer.state.get(param, {}))
+    for inner in _innermost([optimizer]):
+        for param, state in getattr(inner, "state", {}).items():
+            if isinstance(param, torch.Tensor) and isinstance(state, dict):
+                _match_strides(param, state)
 
 
 def _why_not_fusable(optimizer: Optimizer) -> str | None:
     name = type(optimizer).__name__
-    groups = optimizer.param_groups
     if not isinstance(optimizer, Adam | SGD | Adagrad):  # AdamW is an Adam
         return f"torch has no fused kernel for {name}"
+    if not type(optimizer).step.__module__.startswith("torch.optim") or not torch_internals.takes_hooks(optimizer):
+        return f"{name} has a step of its own"
+    groups = optimizer.param_groups
     if all(group.get("fused") for group in groups):
         return f"{name} is fused already"
     return next(filter(None, (_why_not_fusable_group(optimizer, group) for group in groups)), None)
@@ -102,40 +135,44 @@ def _why_not_fusable_group(optimizer: Optimizer, group: Group) -> str | None:
         return "torch fuses Adagrad on a CPU only"
     if group.get("differentiable") or any(p.requires_grad and not p.is_floating_point() for p in params):
         return f"torch cannot fuse {name} when it is differentiable or has complex weights"
+    if any(not has_plain_memory(torch_internals.local(p)) for p in params if p.grad is not None):
+        return "fused kernels cannot take sparse or quantised weights"
     return None
 
 
-def _switch(optimizer: Optimizer, fused: bool) -> Undo:
+def _switch(optimizer: Optimizer, fused: bool, layers: list[Optimizer]) -> Undo:
     """The flags are set again before each update: groups may be added or loaded, and weights may thaw."""
-    own_flags: list[Group] = []
+    own_flags = [{key: group.get(key) for key in _FLAGS} for group in optimizer.param_groups]
+    # A later group may be a copy of an earlier one, with our flags in it.
+    default_flags = {key: optimizer.defaults.get(key) for key in _FLAGS}
 
     def set_flags(group: Group, fuse: bool) -> None:
         group.update(fused=fuse, foreach=None if fuse else group.get("foreach"))
 
-    def adopt() -> None:
-        for group in optimizer.param_groups[len(own_flags) :]:
-            own_flags.append({key: group.get(key) for key in _FLAGS})
-        for group in optimizer.param_groups:
-            set_flags(group, fused)
-
     def before_update() -> None:
-        adopt()
-        for group in optimizer.param_groups if fused else ():
-            set_flags(group, not _why_not_fusable_group(optimizer, group) and _prepare(optimizer, group))
+        for group in optimizer.param_groups:
+            set_flags(group, fused and not _why_not_fusable_group(optimizer, group) and _prepare(optimizer, group))
 
     def restore_flags(groups: list[Group]) -> None:
-        for group, flags in zip(groups, own_flags, strict=False):
+        for group, flags in zip(groups, itertools.chain(own_flags, itertools.repeat(default_flags)), strict=False):
             group.update(flags)
 
     def undo() -> None:
         restore_flags(optimizer.param_groups)
         _place_steps(optimizer)
 
-    adopt()
-    _place_steps(optimizer)
-    # A checkpoint holds the project's own flags, so that it resumes without trainperf as it would have.
-    saving = optimizer.register_state_dict_post_hook(lambda _, saved: restore_flags(saved["param_groups"]))
-    return undo_all([undo, saving.remove, _before_each_update(optimizer, before_update)])
+    def changes() -> Iterator[Undo]:
+        yield undo
+        for group in optimizer.param_groups:
+            set_flags(group, fused)
+        _place_steps(optimizer)
+        yield _before_each_update(optimizer, before_update)
+        # A checkpoint holds the project's own flags, so that it resumes without trainperf as it would have.
+        for layer in filter(torch_internals.takes_hooks, layers):
+            if layer.param_groups is optimizer.param_groups:  # SAM saves the groups of its base as its own
+                yield layer.register_state_dict_post_hook(lambda _, saved: restore_flags(saved["param_groups"])).remove
+
+    return undo_all(changes())
 
 
 def _before_each_update(optimizer: Optimizer, prepare: Callable[[], None]) -> Undo:
@@ -164,7 +201,7 @@ def _prepare(optimizer: Optimizer, group: Group) -> bool:
     """Make a group ready for the fused kernel. False if this one update needs the usual kernel."""
     params = [param for param in group["params"] if param.grad is not None]
     states = [optimizer.state.get(param, {}) for param in params]
-    if any(param.grad.is_sparse for param in params):
+    if not all(map(_is_like_its_weight, params, states)):
         return False
     ready = [_match_strides(param, state) for param, state in zip(params, states, strict=True)]
     for param, state in zip(params, states, strict=True):
@@ -172,6 +209,13 @@ def _prepare(optimizer: Optimizer, group: Group) -> bool:
     # Fused SGD starts the momentum of all its weights at once, and cannot take in one whose first gradient is late.
     started = {state.get("momentum_buffer") is not None for state in states}
     return all(ready) and len(started) <= 1
+
+
+def _is_like_its_weight(param: torch.Tensor, state: dict[str, Any]) -> bool:
+    """Not so a sparse gradient, or a state that was loaded by hand or has outlived a cast or a change of size."""
+    tensors = (param.grad, *map(state.get, _MOMENTS))
+    kind = torch.strided, param.shape, param.dtype, param.device
+    return all((each.layout, each.shape, each.dtype, each.device) == kind for each in tensors if each is not None)
 
 
 def _match_strides(param: torch.Tensor, state: dict[str, Any]) -> bool:

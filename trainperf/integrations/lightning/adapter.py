@@ -124,7 +124,7 @@ class LightningAdapter(Adapter):
             if args:
                 names = list(inspect.signature(type(module).log).parameters)[3:]
                 options = dict(zip(names, args, strict=False)) | options
-            logged[name] = {"value": value.detach() if torch.is_tensor(value) else value, **options}
+            logged[name] = {"value": value.detach().clone() if torch.is_tensor(value) else value, **options}
 
         restore = override(module, "log", record)
         try:
