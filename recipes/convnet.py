@@ -5,8 +5,9 @@ from typing import Any
 from torch import nn
 
 from trainperf.recipes.classifier import Classifier
-from trainperf.recipes.images import ImageData, image_data
-from trainperf.recipes.zoo import named_model
+from trainperf.recipes.hparams import describe
+from trainperf.recipes.images import ImageData, facts_of
+from trainperf.recipes.instantiate import create_data
 
 
 class ConvBlock(nn.Sequential):
@@ -32,13 +33,14 @@ class ConvNet(nn.Sequential):
 
 
 def build(
-    data: dict[str, Any] | None = None,
+    data: Any = None,
     model: str | None = None,
     width: int = 32,
     lr: float = 3e-3,
     weight_decay: float = 0.05,
+    **options: Any,
 ) -> tuple[Classifier, ImageData]:
-    images = image_data(**data or {})
-    classes = images.num_classes
-    network = named_model(model, classes, images.transform.size) if model else ConvNet(classes, width)
-    return Classifier(network, lr, weight_decay, scored=not images.synthetic), images
+    """`options` are those of Classifier, such as `pretrained` and `optimizer`."""
+    images = create_data(data, "digits", ImageData)
+    network = model or describe(ConvNet, num_classes=images.num_classes, width=width)
+    return Classifier(network, lr, weight_decay, **facts_of(images), **options), images

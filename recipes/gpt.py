@@ -7,12 +7,15 @@ import torch
 from lightning import LightningModule
 from torch import nn
 from torch.nn import functional
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassAccuracy
 
 from trainperf.errors import ConfigError, Unsupported, did_you_mean
-from trainperf.recipes.optimization import adamw_with_schedule
+from trainperf.recipes.hparams import describe
+from trainperf.recipes.instantiate import create_data
+from trainperf.recipes.optimization import optimizer_with_schedule
 from trainperf.recipes.text import IGNORE_INDEX, VOCAB_SIZE, TextData, text_data
 from trainperf.recipes.transformer import Block
-from trainperf.records import metrics
 
 # Width, depth and heads. `gpt2` has the blocks of GPT-2's smallest model.
 SIZES = {"tiny": (128, 6, 4), "small": (256, 8, 8), "medium": (512, 8, 8), "gpt2": (768, 12, 12)}
@@ -37,9 +40,24 @@ class GPT(nn.Module):
 
 
 class LanguageModel(LightningModule):
-    def __init__(self, model: GPT, lr: float = 2e-3, weight_decay: float = 0.1, scored: bool = True) -> None:
+    """`model` is the arguments of a GPT. A GPT itself works too, and must be given to `load_from_checkpoint` again."""
+
+    def __init__(
+        self,
+        model: GPT | dict[str, int],
+        lr: float = 2e-3,
+        weight_decay: float = 0.1,
+        scored: bool = True,
+        *,
+        optimizer: Any = None,
+        scheduler: Any = None,
+    ) -> None:
         super().__init__()
-        self.model, self.lr, self.weight_decay, self.scored = model, lr, weight_decay, scored
+        optimizer, scheduler = describe(optimizer), describe(scheduler)
+        self.save_hyperparameters(ignore=[] if isinstance(model, dict) else ["model"])
+        self.model = GPT(**model) if isinstance(model, dict) else model
+        self.val_accuracy = MulticlassAccuracy(VOCAB_SIZE, average="micro", validate_args=False)
+        self.test_accuracy = self.val_accuracy.clone()
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.model(ids)
@@ -49,19 +67,36 @@ class LanguageModel(LightningModule):
         return functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), ignore_index=IGNORE_INDEX)
 
     def validation_step(self, batch: dict[str, torch.Tensor], batch_idx: int) -> None:
+        self._evaluate("val", self.val_accuracy, batch)
+
+    def test_step(self, batch: dict[str, torch.Tensor], batch_idx: int) -> None:
+        self._evaluate("test", self.test_accuracy, batch)
+
+    def _evaluate(self, split: str, accuracy: Metric, batch: dict[str, torch.Tensor]) -> None:
         valid = batch["labels"] != IGNORE_INDEX
         logits, labels = self.model(batch["input_ids"])[valid].float(), batch["labels"][valid]
-        if self.scored:
-            accuracy = (logits.argmax(1) == labels).float().mean()
-            scores = {metrics.VAL_LOSS: functional.cross_entropy(logits, labels), metrics.VAL_ACCURACY: accuracy}
-            self.log_dict(scores, batch_size=len(labels), sync_dist=True)
+        if self.hparams["scored"]:
+            accuracy.update(logits.argmax(1), labels)
+            self.log(f"{split}/loss", functional.cross_entropy(logits, labels), batch_size=len(labels), sync_dist=True)
+            self.log(f"{split}/accuracy", accuracy, batch_size=len(labels), prog_bar=True)
 
     def on_validation_epoch_end(self) -> None:
-        if self.scored:
-            self.log(metrics.VAL_PERPLEXITY, self.trainer.callback_metrics[metrics.VAL_LOSS].exp(), sync_dist=True)
+        self._log_perplexity("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_perplexity("test")
+
+    def _log_perplexity(self, split: str) -> None:
+        if self.hparams["scored"]:
+            self.log(f"{split}/perplexity", self.trainer.callback_metrics[f"{split}/loss"].exp(), sync_dist=True)
+
+    def predict_step(self, batch: dict[str, torch.Tensor] | torch.Tensor, batch_idx: int = 0) -> torch.Tensor:
+        """The likeliest next byte at each position."""
+        return self.model(batch if isinstance(batch, torch.Tensor) else batch["input_ids"]).argmax(2)
 
     def configure_optimizers(self) -> Any:
-        return adamw_with_schedule(self, self.lr, self.weight_decay, beta2=0.95)
+        keys = ("lr", "weight_decay", "optimizer", "scheduler")
+        return optimizer_with_schedule(self, **{key: self.hparams[key] for key in keys}, betas=(0.9, 0.95))
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -76,11 +111,19 @@ class LanguageModel(LightningModule):
 
 
 def build(
-    data: dict[str, Any] | None = None, size: str = "tiny", lr: float | None = None, weight_decay: float = 0.1
+    data: Any = None,
+    size: str = "tiny",
+    lr: float | None = None,
+    weight_decay: float = 0.1,
+    optimizer: Any = None,
+    scheduler: Any = None,
 ) -> tuple[LanguageModel, TextData]:
     if size not in SIZES:
         raise ConfigError(f"recipe.size={size} is not one of {', '.join(SIZES)}.{did_you_mean(size, SIZES)}")
-    text = text_data(**data or {})
+    if isinstance(data, dict) and data.get("name") == "synthetic":  # that option's own DataModule holds images
+        data = text_data(**{key: value for key, value in data.items() if key not in ("_target_", "classes")})
+    text = create_data(data, "text", TextData)
     width, depth, heads = SIZES[size]
     lr = 0.256 / width if lr is None else lr  # wider models need smaller steps
-    return LanguageModel(GPT(width, depth, heads, text.context), lr, weight_decay, scored=not text.synthetic), text
+    shape = {"width": width, "depth": depth, "heads": heads, "context": text.context}
+    return LanguageModel(shape, lr, weight_decay, not text.synthetic, optimizer=optimizer, scheduler=scheduler), text

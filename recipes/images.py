@@ -1,4 +1,4 @@
-"""The image datasets."""
+"""The image datasets. Each function is the `_target_` of an option of the data group, whose `name` is only a label."""
 
 import functools
 import gzip
@@ -26,6 +26,7 @@ class ArrayData(ImageDataModule):
     ) -> None:
         super().__init__(transform, Settings(batch_size=batch_size), drop_last=True)
         self.splits, self.epochs_to_train, self.num_classes = splits, epochs, classes
+        self.classes = [str(label) for label in range(classes)]
         self.synthetic = False
 
     def sources(self) -> Splits:
@@ -34,37 +35,30 @@ class ArrayData(ImageDataModule):
 
 class FolderData(ImageFolderDataModule):
     epochs_to_train = 3
-    synthetic = False
-
-    @property
-    def num_classes(self) -> int:
-        """A classifier of one class would score 100% and learn nothing."""
-        if len(self.classes) == 1 and self.layout != "classes":
-            raise ConfigError(
-                f"{self.root} has only the class {self.classes[0]}. Put each class in a folder of its own, "
-                "or set data.layout=classes to train on one."
-            )
-        return len(self.classes)
 
 
-ImageData = ArrayData | FolderData
+ImageData = ArrayData | ImageFolderDataModule
 
 
-def image_data(name: str = "digits", **options: Any) -> ImageData:
-    builders: dict[str, Any] = {"digits": digits, "fashion_mnist": fashion_mnist, "cifar10": cifar10}
-    builders |= {"image_folder": image_folder, "synthetic": synthetic}
-    if name not in builders:
-        raise ConfigError(f"This recipe trains on images ({', '.join(builders)}), and not on data={name}.")
-    return builders[name](**options)
+def facts_of(images: ImageData) -> dict[str, Any]:
+    """The arguments of a Classifier that its data decides."""
+    if isinstance(images, ImageFolderDataModule) and len(images.classes) == 1 and images.layout != "classes":
+        raise ConfigError(  # it would score 100% and learn nothing
+            f"{images.root} has only the class {images.classes[0]}. Put each class in a folder of its own, "
+            "or set data.layout=classes to train on one."
+        )
+    inputs = {key: getattr(images.transform, key) for key in ("size", "mean", "std")}
+    classes = list(map(str, images.classes))
+    return {"classes": classes, "inputs": inputs, "scored": not getattr(images, "synthetic", False)}
 
 
-def digits(size: int = 16) -> ArrayData:
+def digits(size: int = 16, batch_size: int = 64, name: str = "digits") -> ArrayData:
     """The UCI handwritten digits that scikit-learn bundles: 1,797 scans of 8 x 8. Every fifth is for validation."""
     table = _digits_table()
     images, labels = (table[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 8, 8), table[:, -1]
     held_out = np.arange(len(labels)) % 5 == 0
     splits = _as_rgb(images[~held_out], labels[~held_out]), _as_rgb(images[held_out], labels[held_out])
-    return ArrayData(splits, CropAugmentation(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size=64, epochs=10)
+    return ArrayData(splits, CropAugmentation(size, 1, False, 1, (0.305,) * 3, (0.376,) * 3), batch_size, epochs=10)
 
 
 def _digits_table() -> np.ndarray:
@@ -78,9 +72,11 @@ def _digits_table() -> np.ndarray:
     return np.load(path)
 
 
-def fashion_mnist(root: str | None = None, size: int = 28) -> ArrayData:
+def fashion_mnist(
+    root: str | None = None, size: int = 28, batch_size: int = 128, name: str = "fashion_mnist"
+) -> ArrayData:
     transform = CropAugmentation(size, 1, False, 1, (0.286,) * 3, (0.353,) * 3)
-    return ArrayData(_fashion_mnist(root), transform, batch_size=128, epochs=3)
+    return ArrayData(_fashion_mnist(root), transform, batch_size, epochs=3)
 
 
 @functools.cache
@@ -104,9 +100,9 @@ def _fashion_mnist(root: str | None) -> Splits:
     return split("train"), split("t10k")
 
 
-def cifar10(root: str | None = None, size: int = 32) -> ArrayData:
+def cifar10(root: str | None = None, size: int = 32, batch_size: int = 128, name: str = "cifar10") -> ArrayData:
     transform = CropAugmentation(size, 0.64, True, 1, (0.491, 0.482, 0.447), (0.247, 0.243, 0.262))
-    return ArrayData(_cifar10(root), transform, batch_size=128, epochs=10)
+    return ArrayData(_cifar10(root), transform, batch_size, epochs=10)
 
 
 @functools.cache
@@ -119,11 +115,15 @@ def _cifar10(root: str | None) -> Splits:
     return ImageArrays(train.data, np.array(train.targets)), ImageArrays(test.data, np.array(test.targets))
 
 
-def image_folder(root: str, size: int = 224, **options: Any) -> FolderData:
+def image_folder(root: str | None, size: int = 224, name: str = "image_folder", **options: Any) -> FolderData:
+    if not root:
+        raise ConfigError("data=image_folder needs the folder: data.root=PATH.")
     return FolderData(root, size, drop_last=True, **options)
 
 
-def synthetic(size: int = 64, samples: int = 1024, classes: int = 10) -> ArrayData:
+def synthetic(
+    size: int = 64, samples: int = 1024, classes: int = 10, batch_size: int | None = None, name: str = "synthetic"
+) -> ArrayData:
     """Noise with random labels."""
     rng = np.random.default_rng(0)
     # Each sample starts one pixel further into the same noise, so any number of them fits in memory.
@@ -132,7 +132,7 @@ def synthetic(size: int = 64, samples: int = 1024, classes: int = 10) -> ArrayDa
     train = ImageArrays(images, rng.integers(0, classes, samples))
     held_out = max(1, samples // 16)
     splits = train, ImageArrays(images[:held_out], train.labels[:held_out])
-    data = ArrayData(splits, CropAugmentation(size, 1, False, 1), batch_size=32, epochs=1, classes=classes)
+    data = ArrayData(splits, CropAugmentation(size, 1, False, 1), batch_size or 32, epochs=1, classes=classes)
     data.synthetic = True
     return data
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 from trainperf.recipes.classifier import Classifier
-from trainperf.recipes.images import ImageData, image_data
-from trainperf.recipes.zoo import named_model
+from trainperf.recipes.images import ImageData, facts_of
+from trainperf.recipes.instantiate import create_data
 
 
 def build(
-    data: dict[str, Any] | None = None, model: str = "resnet18", lr: float = 1e-3, weight_decay: float = 0.05
+    data: Any = None, model: str = "resnet18", lr: float = 1e-3, weight_decay: float = 0.05, **options: Any
 ) -> tuple[Classifier, ImageData]:
-    images = image_data(**data or {})
-    network = named_model(model, images.num_classes, images.transform.size)
-    return Classifier(network, lr, weight_decay, scored=not images.synthetic), images
+    """`options` are those of Classifier, such as `pretrained` and `optimizer`."""
+    images = create_data(data, "digits", ImageData)
+    return Classifier(model, lr, weight_decay, **facts_of(images), **options), images

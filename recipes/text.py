@@ -68,7 +68,13 @@ class TextData(LightningDataModule):
         return DataLoader(self.train, self.batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return DataLoader(self.val, self.batch_size)
+        return DataLoader(self.val, batch_size=self.batch_size)  # by name, or Lightning cannot rebuild it to predict
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self.val_dataloader()
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self.val_dataloader()
 
 
 def text_data(
@@ -78,17 +84,18 @@ def text_data(
     encoding: str | None = None,
     samples: int = 1024,
     val_bytes: int | None = None,
-    **image_keys: Any,
+    batch_size: int | None = None,
 ) -> TextData:
+    batch_size = batch_size or 16
     if name == "synthetic":
         return TextData(
-            np.random.default_rng(0).integers(0, VOCAB_SIZE, samples * size, np.uint8), size, synthetic=True
+            np.random.default_rng(0).integers(0, VOCAB_SIZE, samples * size, np.uint8), size, batch_size, synthetic=True
         )
-    if name != "text":
-        raise ConfigError(f"recipe=gpt trains on data=text or data=synthetic, and not on data={name}.")
     if root is None:  # the Python language reference, which ships with CPython
-        return TextData(np.frombuffer("\n".join(topics.values()).encode(), np.uint8), size, val_bytes=val_bytes)
+        return TextData(
+            np.frombuffer("\n".join(topics.values()).encode(), np.uint8), size, batch_size, val_bytes=val_bytes
+        )
     text, note = read_corpus(Path(root).expanduser(), encoding)
-    data = TextData(text, size, val_bytes=val_bytes)
+    data = TextData(text, size, batch_size, val_bytes=val_bytes)
     data.data_notes.insert(0, note)
     return data

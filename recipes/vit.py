@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from trainperf.recipes.classifier import Classifier
-from trainperf.recipes.images import ImageData, image_data
+from trainperf.recipes.hparams import describe
+from trainperf.recipes.images import ImageData, facts_of
+from trainperf.recipes.instantiate import create_data
 from trainperf.recipes.transformer import Block
-from trainperf.recipes.zoo import named_model
 
 
 class ViT(nn.Module):
@@ -28,15 +29,17 @@ class ViT(nn.Module):
 
 
 def build(
-    data: dict[str, Any] | None = None,
+    data: Any = None,
     model: str | None = None,
     width: int = 192,
     depth: int = 6,
     heads: int = 3,
     lr: float = 1e-3,
     weight_decay: float = 0.05,
+    **options: Any,
 ) -> tuple[Classifier, ImageData]:
-    images = image_data(**data or {})
-    classes, size = images.num_classes, images.transform.size
-    network = named_model(model, classes, size) if model else ViT(classes, size, width, depth, heads)
-    return Classifier(network, lr, weight_decay, scored=not images.synthetic), images
+    """`options` are those of Classifier, such as `pretrained` and `optimizer`."""
+    images = create_data(data, "digits", ImageData)
+    shape = {"size": images.transform.size, "width": width, "depth": depth, "heads": heads}
+    network = model or describe(ViT, num_classes=images.num_classes, **shape)
+    return Classifier(network, lr, weight_decay, **facts_of(images), **options), images

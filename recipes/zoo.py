@@ -1,25 +1,56 @@
 """Any torchvision or timm model, by name."""
 
+from typing import Any
+
 import torchvision
 from torch import nn
+from torchvision.models.vision_transformer import interpolate_embeddings
 
 from trainperf.errors import ConfigError
+from trainperf.recipes.extras import downloading, require
 
 
-def named_model(name: str, num_classes: int, size: int) -> nn.Module:
-    """Untrained. torchvision's is taken where both have the name, unless it begins with `timm/`."""
+def named_model(name: str, num_classes: int, size: int, pretrained: bool = False) -> nn.Module:
+    """torchvision's is taken where both have the name, unless it begins with `timm/`.
+
+    A pretrained model has a new last layer, and the `mean` and `std` that it expects in `pretrained_cfg`.
+    """
     if name in torchvision.models.list_models(torchvision.models):
-        sized = {"image_size": size} if name.startswith("vit_") else {}
+        return _from_torchvision(name, num_classes, size, pretrained)
+    timm = require("timm", extra="timm")
+    arguments = {"model_name": name.removeprefix("timm/"), "num_classes": num_classes, "pretrained": pretrained}
+    with downloading(name):
         try:
-            return torchvision.models.get_model(name, num_classes=num_classes, **sized)
-        except AssertionError as error:
-            raise ConfigError(f"recipe.model={name} cannot take data.size={size}: {error}") from None
+            return timm.create_model(**arguments, img_size=size)
+        except TypeError:  # convolutional models take any size, and no such argument
+            return timm.create_model(**arguments)
+
+
+def _from_torchvision(name: str, num_classes: int, size: int, pretrained: bool) -> nn.Module:
+    sized = {"image_size": size} if name.startswith("vit_") else {}
     try:
-        import timm
-    except ImportError:
-        raise ConfigError(f"torchvision has no model {name}. For timm's, install trainperf's `timm` extra.") from None
-    name = name.removeprefix("timm/")
-    try:
-        return timm.create_model(name, num_classes=num_classes, img_size=size)
-    except TypeError:  # convolutional models take any size, and no such argument
-        return timm.create_model(name, num_classes=num_classes)
+        model: Any = torchvision.models.get_model(name, num_classes=num_classes, **sized)
+    except AssertionError as error:
+        raise ConfigError(f"recipe.model={name} cannot take data.size={size}: {error}") from None
+    if not pretrained:
+        return model
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    with downloading(name, "Check the connection, or take timm's weights, as in recipe.model=timm/resnet18."):
+        published = torchvision.models.get_model(name, weights=weights)
+    state, own = published.state_dict(), model.state_dict()
+    if sized:
+        state = interpolate_embeddings(size, model.patch_size, state)
+    # Only the layers that give class scores differ in shape.
+    model.load_state_dict({k: v for k, v in state.items() if v.shape == own[k].shape}, strict=False)
+    model.pretrained_cfg = {"mean": weights.transforms().mean, "std": weights.transforms().std}
+    if getattr(published, "transform_input", False):  # Inception and GoogLeNet rescale their input to this
+        model.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    return model
+
+
+def last_layer(model: Any) -> nn.Module:
+    """The layer or layers that give the class scores."""
+    if hasattr(model, "get_classifier"):  # timm. A distilled model has two
+        head = model.get_classifier()
+        return nn.ModuleList(head) if isinstance(head, tuple) else head
+    return [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trainperf.integrations.torch import Meter as Meter
     from trainperf.integrations.torch import optimize as optimize
     from trainperf.measure.layout import describe_layout as describe_layout
+    from trainperf.recipes.loading import load_recipe as load_recipe
     from trainperf.records.trial import Result as Result
     from trainperf.settings import Settings as Settings
 
@@ -44,6 +45,7 @@ _MODULES = {
     "describe_layout": "trainperf.measure.layout",
     "diagnose": "trainperf.api",
     "export_weights": "trainperf.integrations.lightning.checkpoints",
+    "load_recipe": "trainperf.recipes.loading",
     "optimize": "trainperf.integrations.torch",
     "run": "trainperf.api",
     "tune": "trainperf.api",

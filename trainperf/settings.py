@@ -4,10 +4,10 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from dataclasses import InitVar, dataclass
 from enum import Enum, IntEnum
-from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -281,6 +281,18 @@ class Settings:
         """Read a YAML file, as written by `trainperf tune`, by `save` or by hand."""
         return cls(**load_settings(Path(path)))
 
+    @classmethod
+    def from_preset(cls, name: str) -> "Settings":
+        """The settings of `preset=NAME`: baseline, fast or low_memory."""
+        return cls(**_preset(name))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Settings":
+        """The settings among the top-level keys of a composed Hydra config. Its other keys are ignored."""
+        given = {key: config[key] for key in DEFAULTS if key in config}
+        given |= {key: list(value) for key, value in given.items() if isinstance(value, MutableSequence)}  # ListConfig
+        return cls(**given)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.given()}, sort_keys=False))
 
@@ -326,8 +338,15 @@ def load_settings(
     return loaded
 
 
+def conf_folder() -> Path:
+    """Found without importing `trainperf.conf`, which would load Hydra."""
+    spec = find_spec("trainperf.conf")
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
 def _preset(name: Any) -> dict[str, Any]:
-    files = {file.stem: file for file in sorted(Path(str(resources.files("trainperf.conf"))).glob("preset/*.yaml"))}
+    files = {file.stem: file for file in sorted(conf_folder().glob("preset/*.yaml"))}
     return load_settings(files[parse_value("preset", name, choice(*files))])
 
 

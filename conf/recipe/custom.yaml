@@ -1,3 +1,5 @@
+_target_: trainperf.recipes.instantiate.create_module
+_recursive_: false
 name: custom
 target: null  # train.py:build, or package.module:build
 args: {}  # +recipe.args.width=64

@@ -94,7 +94,7 @@ def test_a_name_chooses_its_recipe_or_data():
     ("word", "key", "expected"),
     [
         ("preset=glob(*)", "checkpointing", ["none", "none", "full"]),
-        ("recipe=glob(*,exclude=[c*,gpt])", "recipe", ["resnet", "vit"]),
+        ("recipe=glob([res*,v*,c*],exclude=c*)", "recipe", ["resnet", "vit"]),
         ("precision=choice(fp32,bf16)", "precision", ["fp32", "bf16"]),
         ("seed=range(1,6,2)", "seed", [1, 3, 5]),
         ("recipe.lr=sort(1e-2,1e-3)", "recipe.lr", [0.001, 0.01]),
@@ -173,7 +173,7 @@ def test_folders_beside_a_settings_file_take_no_key_away():
     ("words", "text", "message"),
     [
         ("-cd conf experiment=bgi", "", "use one of big, small. Did you mean big? A folder makes experiment a group"),
-        ("-cd conf +optimizer=adam", "", "adam.yaml, line 1: Unknown key optimizer.lr. To set top-level keys"),
+        ("-cd conf +solver=adam", "", "adam.yaml, line 1: Unknown key solver.lr. To set top-level keys"),
         ("recipe.name=resnet", "", "Choose recipe=resnet"),
         ("", "recipe: {name: resnet50}", "line 1: recipe.name=resnet50 would only label"),
         ("", "seed: 1\nrecipe:\n  widht: 3", "line 3: Unknown key recipe.widht for recipe=convnet. Did you mean"),
@@ -215,7 +215,7 @@ def test_folders_beside_a_settings_file_take_no_key_away():
     ],
 )
 def test_what_would_be_ignored_or_cannot_work_is_refused(words, text, message, capsys):
-    write(EXPERIMENTS | {"m.yaml": text, "bad.yaml": "\nprecison: bf16\n", "conf/optimizer/adam.yaml": "lr: 1\n"})
+    write(EXPERIMENTS | {"m.yaml": text, "bad.yaml": "\nprecison: bf16\n", "conf/solver/adam.yaml": "lr: 1\n"})
     assert main(["run", *(["-cn", "m"] if text else []), *words.split()]) == 2
     error = capsys.readouterr().err
     assert message in error and len(error.splitlines()) == 1
@@ -257,7 +257,9 @@ def test_cfg_resolves_and_selects(capsys):
     line = "run seed=4 experiment=e${seed}-${hydra:job.num} --cfg"
     assert yaml.safe_load(shown(capsys, f"{line} job"))["experiment"] == "e${seed}-${hydra:job.num}"
     assert yaml.safe_load(shown(capsys, f"{line} all --resolve"))["experiment"] == "e4-0"
-    assert shown(capsys, f"{line} job -p data") == "# @package data\nname: digits\nsize: 16\n"
+    assert shown(capsys, f"{line} job -p data").startswith(
+        "# @package data\n_target_: trainperf.recipes.images.digits\n"
+    )
     assert shown(capsys, f"{line} hydra -p hydra.job.name") == "trainperf\n"
 
 

@@ -11,7 +11,7 @@ from trainperf import __version__
 from trainperf._utils.values import format_value
 from trainperf.errors import ConfigError
 from trainperf.records.trial import Options
-from trainperf.settings import Settings
+from trainperf.settings import Settings, conf_folder
 
 # These compose a config with Hydra.
 HYDRA_COMMANDS = ("run", "bench", "diagnose", "tune")
@@ -71,10 +71,10 @@ _HYDRA_HELP = """your own command:
   A setting that you give overrides the command's own choice. One that you leave out, or set to null, does not.
 
 groups:
-  recipe            convnet, resnet, vit, gpt, custom (see their keys with --cfg job)
-  data              digits, fashion_mnist, cifar10, image_folder, text, synthetic
-  preset            baseline, fast, low_memory
-  hydra/sweeper     basic, or optuna (needs the optuna extra, and optimized_metric=NAME)"""
+{groups}
+  hydra/sweeper     basic, or optuna (needs the optuna extra, and optimized_metric=NAME)
+
+`--cfg job` shows the keys of the options that you choose."""
 _EXEC_HELP = """The keys are the settings that `trainperf run --help` lists, preset, memory_budget and recipe.blocks.
 A key overrides a preset, which overrides the file."""
 _MAIN_HELP = """`trainperf COMMAND --help` explains a command, and `trainperf run --help` lists the settings.
@@ -103,7 +103,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
         parser = subparsers.add_parser(name, help=summary, description=summary, epilog=_examples(examples))
         if name in HYDRA_COMMANDS:
             parser.usage = "%(prog)s [KEY=VALUE ...] [OPTIONS] [-- COMMAND ...]"
-            sections = parser.epilog, _HYDRA_HELP, _keys("settings", Settings), _keys("other keys", Options)
+            sections = parser.epilog, _hydra_help(), _keys("settings", Settings), _keys("other keys", Options)
             parser.epilog = "\n\n".join(map(str, sections))
             _add_hydra_arguments(parser.add_argument)
     _add_own_arguments(subparsers.choices)
@@ -161,6 +161,12 @@ def _finite(text: str) -> float:
 
 def _examples(examples: list[str]) -> str:
     return "\n  trainperf ".join(["examples:", *examples])
+
+
+def _hydra_help() -> str:
+    groups = ("recipe", "data", "optimizer", "scheduler", "preset")
+    options = {group: sorted(file.stem for file in conf_folder().glob(f"{group}/*.yaml")) for group in groups}
+    return _HYDRA_HELP.format(groups="\n".join(f"  {group:<18}{', '.join(options[group])}" for group in groups))
 
 
 def _keys(title: str, cls: Any) -> str:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
@@ -27,10 +26,12 @@ from trainperf.config.resolve import Origins
 from trainperf.config.user_configs import UserConfigs, UserConfigSource
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 from trainperf.records import nodes
-from trainperf.records.trial import Options, Trial, labels
+from trainperf.records.trial import Trial, labels
 from trainperf.records.trial import overrides as as_overrides
-from trainperf.settings import DEFAULTS
 from trainperf.tracking.secrets import hide
+
+# Any interpolation but those by which a recipe takes its optimizer and scheduler.
+_VARYING = re.compile(r"\$\{(?!oc\.select:(optimizer|scheduler),null\})")
 
 
 @dataclass
@@ -58,9 +59,6 @@ class Composer:
         config_path: str | None = None,
     ) -> None:
         self.command, self._has_config_dir = command, bool(config_dir or config_path)
-        # Settings start as None, so that a composed config shows which of them an override, a file or a preset gave.
-        keys = dict.fromkeys((*DEFAULTS, schema.OPTIMIZED_METRIC)) | vars(Options())
-        ConfigStore.instance().store("trainperf_keys", keys | {"recipe": schema.RECIPE_DEFAULTS})
         self._user_configs = UserConfigSource.current = UserConfigs(config_dir, config_name, config_path)
         Plugins.instance().register(UserConfigSource)
         sources = [f"{UserConfigSource.scheme()}://{folder.resolve()}" for folder in self._user_configs.folders]
@@ -200,7 +198,7 @@ class Composer:
         unused_keys.check_keys(raw, origins, self.command)
         self.user_keys |= origins.user_keys
         self.reads_hydra |= "${hydra" in str(raw)
-        interpolates = "${" in f"{raw} {resolve.to_plain(config.hydra.job)['env_set']}"
+        interpolates = bool(_VARYING.search(f"{raw} {resolve.to_plain(config.hydra.job)['env_set']}"))
         has_plugin = self.has_sweeper or self.has_launcher
         if interpolates or has_plugin:
             resolve.begin_job(config, number, multirun, self.resolver_cache)

@@ -12,6 +12,7 @@ from trainperf.config import schema
 from trainperf.errors import error_at
 
 BASE, SELF, GLOBAL = "config", "_self_", "_global_"
+OURS = "trainperf_defaults"
 
 
 def over_our_defaults(
@@ -33,8 +34,7 @@ def over_our_defaults(
         generated[name] = {"defaults": [SELF, {f"override /{group}": option}]}
         return f"/{name}"
 
-    ours = read_yaml(schema.CONF / f"{BASE}.yaml").content["defaults"] if is_primary else []
-    ours = [entry for entry in ours if entry != SELF]
+    ours = read_yaml(schema.CONF / f"{OURS}.yaml").content["defaults"] if is_primary else []
     entries, overrides, chosen_at = [], [], {}
     for entry in defaults:
         if entry == SELF:
@@ -45,7 +45,7 @@ def over_our_defaults(
             ((key, option),) = entry.items()
             *keywords, path = str(key).split(" ")
             group = path.lstrip("/") if path.startswith("/") or not file_group else ""
-            if group in schema.GROUPS or group.startswith("hydra/"):
+            if group in (*schema.GROUPS, *schema.OPTIMIZATION_GROUPS) or group.startswith("hydra/"):
                 chosen_at[group] = places.get("defaults", "")
             if "override" in keywords:
                 overrides.append(entry)
@@ -58,8 +58,11 @@ def over_our_defaults(
     return [*ours, *entries, *overrides], chosen_at
 
 
-def _pop_choices(content: dict[str, Any], places: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """The groups and options of `recipe: vit` and `recipe: {name: vit}`."""
+def _pop_choices(content: dict[str, Any], places: Mapping[str, str]) -> Iterator[tuple[str, str | None]]:
+    """The groups and options of `recipe: vit` and `recipe: {name: vit}`. None where the keys stand alone."""
+    for group in schema.OPTIMIZATION_GROUPS:
+        if str(content.get(group)) in schema.built_in(group) and "${" + group not in str(content):
+            yield group, content.pop(group)
     for group in (*schema.GROUPS, "hydra"):
         value = content.get(group)
         if value in (None, {}):
@@ -69,7 +72,16 @@ def _pop_choices(content: dict[str, Any], places: Mapping[str, str]) -> Iterator
                 yield group, value
         elif not isinstance(value, dict):
             raise error_at(places, group, f"{group} takes the name of an option, or keys below it.")
+        elif group in schema.GROUP_KEYS and _stands_alone(group, value):
+            yield group, None
         elif group in schema.GROUP_KEYS and str(value.get("name")) in schema.built_in(group):
             has_own_function = value.get("target") and not schema.is_built_in(value) and value["name"] != "custom"
             if not has_own_function:
                 yield group, value.pop("name")
+
+
+def _stands_alone(group: str, keys: dict[str, Any]) -> bool:
+    """A whole recipe or data of the user's, which must not get the keys of our default."""
+    is_named = str(keys.get("name", "custom")) not in schema.built_in("recipe")
+    is_function = group == "recipe" and is_named and "target" in keys and not schema.is_built_in(keys)
+    return is_function or schema.has_own_target(keys)

@@ -18,6 +18,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.plugins.completion_plugin import DefaultCompletionPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -55,6 +56,18 @@ def _composition_limits() -> Iterator[None]:
             return original(self, defaults, repo)
 
         yield
+
+
+@contextlib.contextmanager
+def preserve_hydra() -> Iterator[None]:
+    """Put back the global state that a HydraApp changes, for a program that may be a Hydra app itself."""
+    states = [vars(kind.instance()) for kind in (GlobalHydra, HydraConfig, version.VersionBase)]
+    before = [dict(state) for state in states]
+    try:
+        yield
+    finally:
+        for state, saved in zip(states, before, strict=True):
+            state.update(saved)
 
 
 class HydraApp:

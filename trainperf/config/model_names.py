@@ -10,9 +10,13 @@ from trainperf._utils.files import cache_home, read_json, write_json
 from trainperf.errors import ConfigError, TrainperfError, did_you_mean
 
 _LIST_MODELS = {"torchvision": "torchvision.models.list_models(torchvision.models)", "timm": "timm.list_models()"}
+# The recipes whose `model` is one of these libraries'.
+IMAGE_CLASSIFIERS = [f"trainperf.recipes.{name}:build" for name in ("convnet", "resnet", "vit")]
 
 
 def check_model_name(name: str) -> None:
+    if ":" in name:  # timm's `hf-hub:OWNER/NAME` and `local-dir:FOLDER`
+        return
     if name in model_names("torchvision") or name.removeprefix("timm/").partition(".")[0] in model_names("timm"):
         return
     if model_names("timm"):

@@ -1,5 +1,6 @@
 """The keys of a config and their parsers, and the Trial that a config describes."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from trainperf import conf
 from trainperf._utils import values
 from trainperf._utils.values import Parser, integer, optional, parsers
-from trainperf.config.model_names import check_model_name
+from trainperf._utils.yaml_file import read_yaml
+from trainperf.config.model_names import IMAGE_CLASSIFIERS, check_model_name
 from trainperf.config.resolve import Origins
 from trainperf.errors import ConfigError, error_at
 from trainperf.records.trial import Options, Recipe, Trial
@@ -15,13 +17,14 @@ from trainperf.settings import PARSERS, Settings
 
 CONF = Path(conf.__file__).parent
 GROUPS = ("recipe", "data", "preset")
+# A recipe takes these through an interpolation. No option is chosen by default, so the names are free for other uses.
+OPTIMIZATION_GROUPS = ("optimizer", "scheduler")
 RECIPES_PACKAGE = "trainperf.recipes."
 # The keys under `recipe` that trainperf reads itself. Any others are arguments of the recipe's function.
-RECIPE_DEFAULTS: dict[str, Any] = {"metric": None, "goal": None, "blocks": None, "trainer": {}}
-RECIPE_FIELDS = (*RECIPE_DEFAULTS, "name", "target", "args")
+RECIPE_FIELDS = (*conf.RECIPE_DEFAULTS, "name", "target", "args")
+HYDRA_FIELDS = ("_target_", "_recursive_", "_convert_")
 COMMAND_RECIPE_KEYS = ("metric", "goal", "blocks")
-# What a sweeper plugin optimizes. It belongs to the sweep, and so is no part of a Trial.
-OPTIMIZED_METRIC = "optimized_metric"
+OPTIMIZED_METRIC = conf.OPTIMIZED_METRIC
 
 
 def _mapping(value: Any) -> dict[str, Any]:
@@ -31,6 +34,8 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 TOP_LEVEL = PARSERS | parsers(Options) | {OPTIMIZED_METRIC: optional(values.names)}
+_BY_TYPE: dict[type, Parser] = {bool: values.boolean, int: integer(0), float: values.number()}
+# A key that is not here is checked by the type of its default, in its option's file.
 GROUP_KEYS: dict[str, dict[str, Parser]] = {
     "recipe": {
         "name": values.text,
@@ -52,6 +57,7 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "encoding": optional(values.text),
         "val_bytes": optional(integer(1)),
         "layout": optional(values.choice("auto", "classes")),
+        "batch_size": optional(integer(1)),
         **dict.fromkeys(("size", "samples", "classes"), integer(1)),
         **dict.fromkeys(("val_fraction", "min_area"), values.number(most=1)),
         **dict.fromkeys(("flip", "skip_unreadable"), values.boolean),
@@ -59,13 +65,36 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
 }
 
 
-def built_in(group: str) -> dict[str, Path]:
-    """The options of one of our config groups, with their files."""
-    return {file.stem: file for file in sorted(CONF.glob(f"{group}/*.yaml"))}
+@functools.cache
+def built_in(group: str) -> dict[str, dict[str, Any]]:
+    """The options of one of our config groups, with their keys."""
+    contents = {file.stem: read_yaml(file).content for file in sorted(CONF.glob(f"{group}/*.yaml"))}
+    return {name: {key: value for key, value in keys.items() if key != "defaults"} for name, keys in contents.items()}
 
 
 def is_built_in(recipe: Mapping[str, Any]) -> bool:
-    return str(recipe.get("target")).startswith(RECIPES_PACKAGE)
+    return str(recipe.get("target")).startswith(RECIPES_PACKAGE) and not has_own_target(recipe)
+
+
+def has_own_target(keys: Mapping[str, Any]) -> bool:
+    """Whether the `_target_` of a recipe or of data is the user's."""
+    return not str(keys.get("_target_", RECIPES_PACKAGE)).startswith(RECIPES_PACKAGE)
+
+
+def declared_keys(group: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of the chosen recipe or data, with their defaults. Empty if it is the user's, which may have any."""
+    recipe, keys = config["recipe"], config[group]
+    if group == "recipe":
+        files = [file for file in built_in(group).values() if file["target"] == keys.get("target")]
+        return files[0] if files and is_built_in(recipe) else {}
+    is_ours = (is_built_in(recipe) or has_own_target(recipe)) and not has_own_target(keys)
+    return built_in(group).get(str(keys.get("name")), {}) if is_ours else {}
+
+
+def recipe_name(recipe: Mapping[str, Any], origins: Origins) -> str:
+    """A recipe without a name goes by its file's, unless it is only a function and its `args`."""
+    is_custom = not has_own_target(recipe) and recipe.keys() <= {*RECIPE_FIELDS, *HYDRA_FIELDS}
+    return str(recipe.get("name") or ("custom" if is_custom else origins.choices.get("recipe") or "recipe"))
 
 
 def parse_values(config: Mapping[str, Any], places: Mapping[str, str], is_resolved: bool = True) -> dict[str, Any]:
@@ -87,9 +116,11 @@ def _keys_with_parsers(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Pa
     yield from ((key, config[key], parse) for key, parse in TOP_LEVEL.items())
     yield from ((group, config[group], _mapping) for group in GROUP_KEYS)
     for group, known in GROUP_KEYS.items():
+        declared = declared_keys(group, config)
         for key, value in config[group].items():
-            if key in known and (is_built_in(config["recipe"]) or (group == "recipe" and key in RECIPE_FIELDS)):
-                yield f"{group}.{key}", value, known[key]
+            parse = known.get(key) or _BY_TYPE.get(type(declared.get(key)))
+            if parse and (key in declared or (group == "recipe" and key in RECIPE_FIELDS)):
+                yield f"{group}.{key}", value, parse
 
 
 def to_trial(config: Mapping[str, Any], origins: Origins, command: list[str] | None) -> Trial:
@@ -97,7 +128,11 @@ def to_trial(config: Mapping[str, Any], origins: Origins, command: list[str] | N
     parsed = parse_values(config, origins.places)
     if parsed["checkpoint"]:
         parsed["checkpoint"] = values.parse_value("checkpoint", parsed["checkpoint"], values.existing_path)
-    if parsed.get("recipe.model") and "recipe.model" in origins.user_keys:
+    if (
+        parsed.get("recipe.model")
+        and "recipe.model" in origins.user_keys
+        and parsed["recipe.target"] in IMAGE_CLASSIFIERS
+    ):
         try:
             check_model_name(parsed["recipe.model"])
         except ConfigError as error:
@@ -106,7 +141,7 @@ def to_trial(config: Mapping[str, Any], origins: Origins, command: list[str] | N
     if command:
         workload = Recipe.for_command(command, **{key: recipe.get(key) for key in COMMAND_RECIPE_KEYS})
     else:
-        workload = _to_recipe(recipe, data)
+        workload = _to_recipe(recipe, data, origins)
     return Trial(
         recipe=workload,
         settings=Settings(**{key: parsed[key] for key in PARSERS}),
@@ -114,12 +149,25 @@ def to_trial(config: Mapping[str, Any], origins: Origins, command: list[str] | N
     )
 
 
-def _to_recipe(recipe: dict[str, Any], data: dict[str, Any]) -> Recipe:
-    fields: dict[str, Any] = {"name": "custom"} | {key: recipe.pop(key) for key in RECIPE_FIELDS if key in recipe}
+def _to_recipe(recipe: dict[str, Any], data: dict[str, Any], origins: Origins) -> Recipe:
+    fields = {key: recipe[key] for key in RECIPE_FIELDS if key in recipe}
+    fields["name"] = recipe_name(recipe, origins)
+    if has_own_target(recipe):
+        fields |= {"target": ":".join(str(recipe["_target_"]).rsplit(".", 1)), "instantiates": True}
+    elif data.get("_target_") == built_in("data").get(str(data.get("name")), {}).get("_target_"):
+        data.pop("_target_", None)  # the name says as much, in labels and in MLflow
     if not fields.get("target"):
         raise ConfigError("recipe=custom needs the function that builds your model: recipe.target=train.py:build.")
-    if fields["name"] == "custom":
+    if fields["name"] == "custom" and not has_own_target(recipe):
         return Recipe(**fields)
-    if is_built_in(fields) and data.get("name") == "image_folder" and not data.get("root"):
+    if is_built_in(recipe) and data.get("name") == "image_folder" and not data.get("root"):
         raise ConfigError("data=image_folder needs the folder: data.root=PATH.")
-    return Recipe(**fields | {"args": recipe | fields.get("args", {}) | {"data": data}})
+    args = {key: value for key, value in recipe.items() if key not in (*RECIPE_FIELDS, *HYDRA_FIELDS)}
+    args |= fields.get("args", {})
+    is_chosen = "recipe/default_data" in origins.choices or any(k.split(".")[0] == "data" for k in origins.user_keys)
+    if is_chosen or is_built_in(recipe):
+        args["data"] = data
+    else:
+        fields["fallback_data"] = data
+    fields["args"] = args
+    return Recipe(**fields)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trainperf._utils.yaml_file import leaves, read_yaml
+from trainperf._utils.yaml_file import leaves
 from trainperf.config import schema
 from trainperf.config.resolve import Origins
 from trainperf.errors import did_you_mean, error_at
@@ -38,10 +38,18 @@ def unknown_key_message(key: str, config: Mapping[str, Any]) -> str:
             return f"Unknown key {key}. Arguments of your function go in +recipe.args.{inner}."
         known = [f"{group}.{other}" for other in config[group] if other != inner]
         return f"Unknown key {key} for {group}={name}.{did_you_mean(key, known)}"
-    dotted = [f"{name}.{inner}" for name, keys in schema.GROUP_KEYS.items() for inner in keys]
+    if inner in ("lr", "weight_decay") and group == "optimizer":
+        return f"Unknown key {key}. Did you mean recipe.{inner}?"
+    if inner and group in schema.OPTIMIZATION_GROUPS:
+        if config.get(group):
+            return f"Unknown key {key}. Another argument of its class needs a plus sign: +{key}=..."
+        return f"{key} needs an option to be chosen first: {group}={'|'.join(schema.built_in(group))}."
+    files = [(name, keys) for name in schema.GROUP_KEYS for keys in schema.built_in(name).values()]
+    dotted = list({f"{name}.{inner}": 0 for name, keys in (*schema.GROUP_KEYS.items(), *files) for inner in keys})
     if nested := [name for name in dotted if name.endswith(f".{key}")]:
         return f"Unknown key {key}. Did you mean {' or '.join(nested)}?"
-    return f"Unknown key {key}.{did_you_mean(key, [*schema.TOP_LEVEL, *schema.GROUPS, *dotted])}"
+    known = [*schema.TOP_LEVEL, *schema.GROUPS, *schema.OPTIMIZATION_GROUPS, *dotted]
+    return f"Unknown key {key}.{did_you_mean(key, known)}"
 
 
 def _unused(config: Mapping[str, Any], origins: Origins) -> Iterator[tuple[str, str]]:
@@ -56,8 +64,8 @@ def _unused(config: Mapping[str, Any], origins: Origins) -> Iterator[tuple[str, 
             for key in (key for key, _ in leaves({top: content}) if not is_referenced(key)):
                 yield key, _why_unknown(key, str(top), config, origins)
     recipe = config["recipe"]
-    if recipe.get("name", "custom") == "custom":
-        for key in (f"recipe.{key}" for key in recipe if key not in schema.RECIPE_FIELDS):
+    if schema.recipe_name(recipe, origins) == "custom" and not schema.has_own_target(recipe):
+        for key in (f"recipe.{key}" for key in recipe if key not in (*schema.RECIPE_FIELDS, *schema.HYDRA_FIELDS)):
             if not is_referenced(key):
                 yield key, unknown_key_message(key, config)
         reads_data = any(path.partition(".")[0] == "data" for _, path in references)
@@ -72,22 +80,33 @@ def _why_unknown(key: str, top: str, config: Mapping[str, Any], origins: Origins
     group, _, inner = top.partition(".")
     if group in schema.GROUP_KEYS:
         return f"{top} is not read as a nested key. Write `{inner}:` indented below `{group}:`."
+    if top in schema.OPTIMIZATION_GROUPS and "_target_" in str(config[top]):
+        return f"This recipe takes no {top}. A recipe that does has the key `{top}: ${{oc.select:{top},null}}`."
     if key != top and top in origins.choices:
         return f"Unknown key {key}. To set top-level keys, a file of the group {top} starts with `# @package _global_`."
     return unknown_key_message(key, config)
 
 
 def _unused_by_built_in(config: Mapping[str, Any], origins: Origins) -> Iterator[tuple[str, str]]:
-    recipe, data, recipes = config["recipe"], config["data"], schema.built_in("recipe")
-    name, trained = str(recipe["name"]), recipe["target"].removeprefix(schema.RECIPES_PACKAGE).partition(":")[0]
+    recipe, recipes = config["recipe"], schema.built_in("recipe")
+    name, trained = str(recipe.get("name")), recipe["target"].removeprefix(schema.RECIPES_PACKAGE).partition(":")[0]
     # A file in the user's own recipe group may name its variant of our recipe as it likes.
-    if name != trained and (name in recipes or origins.choices.get("recipe") in recipes):
+    is_true = recipes.get(name, {}).get("target") == recipe["target"]
+    if not is_true and (name in recipes or origins.choices.get("recipe") in recipes):
         way_out = f"recipe={name}" if name in recipes else f"one with recipe=NAME: {', '.join(recipes)}"
         yield "recipe.name", f"recipe.name={name} would only label the recipe {trained}. Choose {way_out}."
-    file = schema.built_in("data").get(str(data.get("name")))
-    known = schema.GROUP_KEYS | ({"data": read_yaml(file).content} if file else {})
-    for key in (f"{group}.{key}" for group in known for key in config[group] if key not in known[group]):
-        yield key, unknown_key_message(key, config)
+    for group, shared in (("recipe", schema.RECIPE_FIELDS), ("data", ())):
+        declared = schema.declared_keys(group, config)
+        for key in (f"{group}.{key}" for key in config[group] if declared and key not in (*declared, *shared)):
+            yield key, unknown_key_message(key, config)
+    for group in schema.OPTIMIZATION_GROUPS:
+        value = config.get(group)
+        if isinstance(value, dict) and "_target_" not in value:
+            key = next(iter(leaves({group: value})))[0]
+            yield key, unknown_key_message(key, {})
+    for key in ("lr", "weight_decay"):
+        if {f"recipe.{key}", f"optimizer.{key}"} <= origins.user_keys:
+            yield f"recipe.{key}", f"recipe.{key} and optimizer.{key} set the same argument. Give only one."
     for key in sorted(key for key in origins.user_keys if key.startswith("recipe.args.")):
         twin = "data" if key.split(".")[2] == "data" else key.replace(".args.", ".", 1)
         if twin in origins.user_keys or twin == "data":

@@ -76,6 +76,10 @@ class Recipe:
     command: list[str] | None = None
     # The callbacks, loggers and other objects among the arguments of `trainer`, pickled like the function.
     pickled_trainer: str | None = None
+    # The config had a `_target_` of the user's. As under Hydra, `data` and other arguments are then made into objects.
+    instantiates: bool = False
+    # The default data, where nothing chose any for a recipe of the user's, whose function may well make its own.
+    fallback_data: dict[str, Any] | None = None
 
     @classmethod
     def for_command(cls, words: list[str], **fields: Any) -> "Recipe":
@@ -127,6 +131,12 @@ class Trial:
             flat |= {"recipe.target": recipe.target} | _flatten("recipe.args", args)
         else:
             data = dict(args.pop("data", None) or {})
+            for group in ("optimizer", "scheduler"):
+                if isinstance(keys := args.get(group), dict) and "_target_" in keys:
+                    flat[group] = args.pop(group)["_target_"].rpartition(".")[2]
+                    flat |= _flatten(group, {key: value for key, value in keys.items() if not key.startswith("_")})
+                elif keys is None:
+                    args.pop(group, None)
             flat |= _flatten("recipe", args) | {"data": data.pop("name", None)} | _flatten("data", data)
         flat |= _flatten("recipe.trainer", recipe.trainer)
         named = {"recipe.metric": recipe.metric, "recipe.blocks": recipe.blocks, "checkpoint": self.options.checkpoint}

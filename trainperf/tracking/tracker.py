@@ -202,7 +202,9 @@ class Tracker:
 def _nested(config: dict[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in config.items():
-        *groups, last = f"{key}.name".split(".") if key in ("recipe", "data") else key.split(".")
+        *groups, last = (
+            f"{key}.name".split(".") if key in ("recipe", "data", "optimizer", "scheduler") else key.split(".")
+        )
         branch = tree
         for group in groups:
             branch = branch.setdefault(group, {})

@@ -49,6 +49,15 @@ class ImageDataModule(LightningDataModule):
         source = self.sources()[1]
         return self._loader(source, training=False) if source else []
 
+    def test_dataloader(self) -> ImageLoader:
+        """The validation images."""
+        if not (source := self.sources()[1]):
+            raise ConfigError("There are no validation images to test or predict on. Set val_fraction above 0.")
+        return self._loader(source, training=False)
+
+    def predict_dataloader(self) -> ImageLoader:
+        return self.test_dataloader()
+
     def _loader(self, source: ImageSet, training: bool) -> ImageLoader:
         trainer, settings = self.trainer, self.settings
         if trainer:

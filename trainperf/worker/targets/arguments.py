@@ -1,4 +1,4 @@
-"""Make the objects that `recipe.trainer` describes, in Hydra's form or in LightningCLI's."""
+"""Make the objects that a config describes, in Hydra's form or in LightningCLI's."""
 
 import functools
 import pkgutil
@@ -17,7 +17,7 @@ def trainer_arguments(described: dict[str, Any], package: str) -> dict[str, Any]
         # Hydra configs often give each callback a name, so that one can be overridden or set to null.
         if key in _SEVERAL and isinstance(value, dict) and not _is_object(value):
             value = [entry for entry in value.values() if entry is not None]
-        arguments[key] = _construct(value, f"recipe.trainer.{key}", package)
+        arguments[key] = construct(value, f"recipe.trainer.{key}", package)
     return arguments
 
 
@@ -25,12 +25,13 @@ def _is_object(value: dict[str, Any]) -> bool:
     return "_target_" in value or "class_path" in value
 
 
-def _construct(value: Any, key: str, package: str) -> Any:
+def construct(value: Any, key: str, package: str = "lightning.pytorch") -> Any:
+    """`key` says where the value is, for an error."""
     if isinstance(value, list):
-        return [_construct(item, key, package) for item in value]
+        return [construct(item, key, package) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = {name: _construct(item, key, package) for name, item in value.items()}
+    fields = {name: construct(item, key, package) for name, item in value.items()}
     if not _is_object(fields):
         return fields
     path = fields.pop("_target_", None) or fields.pop("class_path")

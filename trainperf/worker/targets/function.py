@@ -17,7 +17,7 @@ from trainperf.errors import ConfigError, did_you_mean
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.records.trial import Recipe
 from trainperf.sandbox.layers import preparing_data
-from trainperf.worker.targets.arguments import trainer_arguments
+from trainperf.worker.targets.arguments import construct, trainer_arguments
 from trainperf.worker.targets.workload import HAS_DEFAULT_LENGTH, Workload
 
 _SHAPES = "(module, datamodule) or (module, train_loader, val_loader)"
@@ -25,7 +25,13 @@ _SHAPES = "(module, datamodule) or (module, train_loader, val_loader)"
 
 def build_workload(recipe: Recipe, seed: int, folder: Path) -> Workload:
     with preparing_data():
-        returned = _call(recipe, seed)
+        module, sources, trainer = build_parts(recipe, seed)
+    return Workload(trainer or _make_trainer(recipe, module, sources.get("datamodule"), folder), module, sources)
+
+
+def build_parts(recipe: Recipe, seed: int) -> tuple[Any, dict[str, Any], Any]:
+    """The module, its data as arguments of `fit`, and the Trainer if the function made one."""
+    returned = call_recipe(recipe, seed)
     parts = list(returned) if isinstance(returned, tuple | list) else [returned]
     trainers = [part for part in parts if _is_a(part, "Trainer")]
     module, *data = [part for part in parts if not _is_a(part, "Trainer")] or [None]
@@ -39,8 +45,7 @@ def build_workload(recipe: Recipe, seed: int, folder: Path) -> Workload:
     sources = dict(zip(("train_dataloaders", "val_dataloaders"), [*data, None], strict=False)) if data else {}
     if data and _is_a(data[0], "LightningDataModule"):
         sources = {"datamodule": data[0]}
-    trainer = trainers[0] if trainers else _make_trainer(recipe, module, sources.get("datamodule"), folder)
-    return Workload(trainer, module, sources)
+    return module, sources, trainers[0] if trainers else None
 
 
 def _make_trainer(recipe: Recipe, module: Any, datamodule: Any, folder: Path) -> Any:
@@ -81,18 +86,28 @@ def _is_a(thing: Any, name: str) -> bool:
     return isinstance(thing, getattr(internals.package_of(thing), name))
 
 
-def _call(recipe: Recipe, seed: int) -> Any:
-    function = _function(recipe)
+def call_recipe(recipe: Recipe, seed: int | None = None) -> Any:
+    function, args = _function(recipe), dict(recipe.args)
+    signature = inspect.signature(function)
+    data = args.get("data", recipe.fallback_data)
+    if recipe.fallback_data and "data" in signature.parameters:
+        args["data"] = data
+    elif recipe.instantiates and "data" not in signature.parameters:
+        args.pop("data", None)
     try:
-        inspect.signature(function).bind(**recipe.args)
+        signature.bind(**args)
     except TypeError as error:
-        unknown = [key for key in recipe.args if key not in inspect.signature(function).parameters]
-        advice = did_you_mean(unknown[0], inspect.signature(function).parameters) if unknown else ""
-        raise ConfigError(
-            f"{recipe.target}: {error}.{advice or ' Arguments are given as +recipe.args.NAME=VALUE.'}"
-        ) from None
-    lightning.seed_everything(seed, workers=True, verbose=False)
-    return function(**recipe.args)
+        unknown = [key for key in args if key not in signature.parameters]
+        advice = did_you_mean(unknown[0], signature.parameters) if unknown else ""
+        usual = " Arguments are given as +recipe.args.NAME=VALUE." if recipe.name == "custom" else ""
+        raise ConfigError(f"{recipe.target}: {error}.{advice or usual}") from None
+    if seed is not None:
+        lightning.seed_everything(seed, workers=True, verbose=False)
+    if not recipe.instantiates:
+        return function(**args)
+    data = construct(data, "data")
+    made = function(**{key: data if key == "data" else construct(item, f"recipe.{key}") for key, item in args.items()})
+    return (made, data) if _is_a(made, "LightningModule") and data is not None else made
 
 
 def _function(recipe: Recipe) -> Callable[..., Any]:
