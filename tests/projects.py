@@ -258,19 +258,6 @@ def contrastive():
     return Contrastive(mlp()[0].model), *loaders(6)
 
 
-class Viewing(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.head = nn.Conv2d(3, 4, 3), nn.Linear(16, 4)
-
-    def forward(self, x):
-        return self.head(self.conv(x).view(len(x), -1))  # the line that channels-last breaks
-
-
-def viewing():
-    return Supervised(Viewing()), *loaders(3, 4, 4)
-
-
 def tiny_gpt(clip=1.0, foreach=None, adam=False):
     """The recipe's model under SGD, on rows with different numbers of valid tokens."""
     from trainperf.recipes.gpt import GPT, LanguageModel

@@ -1,12 +1,17 @@
-"""Take the randomness out of a computation, so that a sample gives the same result in a batch of any size."""
+"""Make two runs of a random computation comparable: without its randomness, or with the same numbers."""
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
 
 from trainperf._utils import torch_internals
+from trainperf._utils.patch import wrap
+from trainperf._utils.tree import tree_map
 
 _GOLDEN_RATIO = 0.6180339887
+_HALVES = (torch.bfloat16, torch.float16)
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
@@ -16,9 +21,67 @@ class DisableRandomness(torch_internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+        if _is_random(func):
             return _without_randomness(func, args, kwargs or {})
         return func(*args, **kwargs or {})
+
+
+class SameRandomness(torch_internals.TorchDispatchMode):
+    """From the same generator state, random operators give the same numbers in any precision and layout.
+
+    Attention and recurrent kernels draw in an order of their own, so their dropout is switched off.
+    """
+
+    supports_higher_order_operators = True
+
+    def __enter__(self) -> Any:
+        # Above the kernels too, since one precision may get a fused kernel and another the plain formula.
+        self._undo = contextlib.ExitStack()
+        wrap(self._undo, torch.nn.functional, "scaled_dot_product_attention")(_attention_without_dropout)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        self._undo.close()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_random(func):
+            return func(*args, **kwargs or {})
+        return (_without_randomness if _has_dropout(func) else _drawn_in_float32)(func, args, kwargs or {})
+
+
+@functools.cache
+def _is_random(func: Any) -> bool:
+    # The backward kernels of attention and cuDNN's RNN draw the mask again, but lack the tag.
+    return hasattr(func, "tags") and (torch.Tag.nondeterministic_seeded in func.tags or _has_dropout(func))
+
+
+def _has_dropout(func: Any) -> bool:
+    return not set(_DROPOUT_ARGUMENTS).isdisjoint(torch_internals.argument_names(func))
+
+
+def _attention_without_dropout(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 4:
+        return original(*args[:4], 0.0, *args[5:], **kwargs)
+    return original(*args, **kwargs | {"dropout_p": 0.0})
+
+
+def _drawn_in_float32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def widened(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            return (value.float() if value.dtype in _HALVES else value).contiguous()
+        return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+    wide = list(map(widened, args))
+    output = func(*wide, **{key: widened(value) for key, value in kwargs.items()})
+    for position, tensor in enumerate(args):
+        is_written = any(tensor is written for written in torch_internals.written_tensors(func, args, kwargs))
+        if is_written and wide[position] is not tensor:
+            tensor.copy_(wide[position])
+        if is_written and output is wide[position]:
+            return tensor
+    dtype = kwargs.get("dtype") or next((value.dtype for value in args if isinstance(value, torch.Tensor)), None)
+    return tree_map(output, torch.Tensor, lambda t: t.to(dtype) if dtype in _HALVES and t.is_floating_point() else t)
 
 
 def _without_randomness(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -54,6 +54,13 @@ def undo_all(undos: Iterable[Undo]) -> Undo:
         return stack.pop_all().close
 
 
+def undoing(undo: Undo) -> ExitStack:
+    """For `with`: the change has been made, and is undone on leaving."""
+    stack = ExitStack()
+    stack.callback(undo)
+    return stack
+
+
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
     original = getattr(owner, name)
     if not isinstance(owner, type | ModuleType):

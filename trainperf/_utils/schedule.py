@@ -20,6 +20,7 @@ class CheckSchedule:
         call, self._calls = self._calls, self._calls + 1
         if call < self._next:
             return False
-        interval = min(4 + 1.5 * call, 9 * math.sqrt(call + 1))
+        interval = min(3 + 1.5 * call, 9 * math.sqrt(call + 1))
         self._next = call + round(interval * self._random.uniform(0.7, 1.3))
+        self._next += (call + 5 - self._next) % 12  # in turn, each remainder of 2, 3 and 4
         return True

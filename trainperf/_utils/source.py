@@ -1,5 +1,6 @@
 """Tell the user's code from that of libraries, and find the globals that it uses."""
 
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -11,10 +12,16 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "transformers", "timm", "datasets"),
     *("einops", "pydantic", "trainperf"),
 }
+_OWN_FOLDERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(os.__file__), "<frozen")
 
 
 def is_library(module_name: Any) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def is_installed(filename: str) -> bool:
+    """Whether a file of code is a library's, ours or Python's own."""
+    return "-packages" in filename or filename.startswith(_OWN_FOLDERS)
 
 
 def globals_used(function: types.FunctionType) -> list[tuple[dict[str, Any], str]]:

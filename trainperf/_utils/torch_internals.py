@@ -1,5 +1,6 @@
 """Every private name of torch that trainperf uses. A test fails by name when one is gone."""
 
+import functools
 import itertools
 import math
 import sys
@@ -121,6 +122,21 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
+def written_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call of an `aten` operator changes in place."""
+    tensors: list[torch.Tensor] = []
+    for position, name in _written_arguments(operator):
+        value = args[position] if position < len(args) else kwargs.get(name)
+        tensors += value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return tensors
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
+    return [(position, each.name) for position, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
 # Matrix products, convolutions and attention, as `aten` names them.
 COSTLY_OPERATORS = (
     *("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grouped_mm"),
@@ -236,6 +252,10 @@ def is_being_checkpointed() -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def in_function_transform() -> bool:

@@ -1,6 +1,7 @@
 """What a `Run` asks of the framework that drives it."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ class Adapter:
 
     @property
     def epoch(self) -> int:
+        return 0
+
+    @property
+    def global_step(self) -> int:
         return 0
 
     @property
@@ -73,6 +78,27 @@ class Adapter:
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which the framework runs a forward pass."""
         return contextlib.nullcontext()
+
+    @property
+    def loss_scale(self) -> float:
+        return 1
+
+    def stateful_objects(self) -> list[Any]:
+        """Beside the model and the optimizers, what a step may change: schedulers, callbacks and the like."""
+        return []
+
+    def hold_optimizers(
+        self, backward: Callable[..., None], step: Callable[[torch.optim.Optimizer], None]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Under manual optimization: within this, the step's backward passes and updates call these instead."""
+        return contextlib.nullcontext()
+
+    def can_retry(self) -> bool:
+        """Whether the batch that has just failed can be run again, even if only on this rank."""
+        return self.world.size == 1
+
+    def prepare_retry(self) -> None:
+        """Called before it is."""
 
     def transfer(self, batch: Any) -> Any:
         """Turn a batch from the training loader into what the step is given."""

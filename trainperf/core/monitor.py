@@ -53,7 +53,7 @@ class Monitor:
         self.clock = StepClock(torch.device("cpu"))
         self._probe: MemoryProbe | None = None
         self._communication: StepTrace | None = None
-        self.in_batch = self._scans_host = False
+        self.in_batch = self._scans_host = self._is_excluded = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank, or a copy of the trainer, starts a run of its own."""
@@ -64,6 +64,15 @@ class Monitor:
         """Time spent training, warm-up included and validation not."""
         self.clock.settle()
         return self.earlier_seconds + self.clock.steady.seconds + self.clock.warmup.seconds
+
+    @property
+    def is_tracing(self) -> bool:
+        """Whether the current step is one that is profiled. It is the same on all ranks."""
+        return self.probes and self.in_batch and self.steps in (self._probe_step, self.total_steps - 1)
+
+    def exclude_step(self) -> None:
+        """The current step does more than train, so it is counted with the warm-up."""
+        self._is_excluded = True
 
     def watch(self, run: Run) -> None:
         self.run = run
@@ -106,9 +115,8 @@ class Monitor:
             self._scans_host = False
             self._measure_host_memory()
 
-    def record_loss(self, loss: torch.Tensor | None) -> None:
-        if loss is not None:
-            self._step_losses.append(loss)
+    def record_loss(self, loss: torch.Tensor) -> None:
+        self._step_losses.append(loss)
 
     def batch_end(self) -> None:
         if not self.in_batch:
@@ -118,7 +126,8 @@ class Monitor:
             self.clock.batch_done(samples, ends_step=False, steady=False)
             return
         compiled, self._compilations = compilations() != self._compilations, compilations()
-        is_steady = self.steps >= self.warmup_steps and not compiled and not self._communication
+        is_steady = self.steps >= self.warmup_steps and not (compiled or self._communication or self._is_excluded)
+        self._is_excluded = False
         self.clock.batch_done(samples, ends_step=True, steady=is_steady)
         self.steps += 1
         if not adapter.skipped_step:
@@ -133,7 +142,7 @@ class Monitor:
                 trace.stop()
                 self.metrics[metrics.COMM_WAIT] = trace.communication_share()
         if (interval := adapter.log_interval) and self.steps % interval == 0:
-            self._log(self.running_metrics())
+            self.log(self.running_metrics())
         # In epochs 1, 2, 4, 8 and so on, since it is slow.
         if self.probes and adapter.is_last_batch and (adapter.epoch + 1).bit_count() == 1:
             self._measure_host_memory()
@@ -146,14 +155,14 @@ class Monitor:
         self.validated += count / (self.run.world.tensor_parallel if shards_itself(loader) else self.run.world.size)
 
     def validation_end(self) -> None:
-        self._log({metrics.VAL_SAMPLES: round(sum(self.run.world.gather(self.validated)))})
+        self.log({metrics.VAL_SAMPLES: round(sum(self.run.world.gather(self.validated)))})
 
     def train_end(self) -> None:
         self._measure_host_memory()
         figures = self.running_metrics() | self.worst_rank() | {metrics.WARMUP_S: self.clock.warmup.seconds}
         if self.run.ledger.applied.cache != "none":
             figures[metrics.CACHE_FILL_S] = self.run.loaders.cache_fill_seconds
-        self._log(figures)
+        self.log(figures)
         self._check_budget(figures.get(metrics.PEAK_MB, 0))
 
     def running_metrics(self) -> dict[str, float]:
@@ -251,6 +260,6 @@ class Monitor:
             used = host_bytes(also=self.other_pids, skip=self.run.adapter.child_ranks()) / MB  # ranks count themselves
             self.metrics[metrics.HOST_MB] = max(used, self.metrics.get(metrics.HOST_MB, 0))
 
-    def _log(self, figures: dict[str, float]) -> None:
+    def log(self, figures: dict[str, float]) -> None:
         self.metrics |= figures
         self.run.adapter.log_metrics(figures)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from trainperf._utils import pauses, torch_internals
+from trainperf._utils.replay_state import ReplaySnapshot
 from trainperf._utils.rng import preserve_rng
-from trainperf._utils.snapshot import OptimizerSnapshot, Snapshot
+from trainperf._utils.snapshot import OptimizerSnapshot
 from trainperf._utils.step import Step, copy_batch, loss_of
 from trainperf.measure.flops import synchronize
 from trainperf.measure.memory_probe import MemoryProbe
-from trainperf.measure.sketch import Sketches, sketches
+from trainperf.measure.sketch import Sketches, sketch
 from trainperf.measure.trace import StepTrace
 
 if TYPE_CHECKING:
@@ -47,21 +50,27 @@ def replay_step(
     autocast: bool = True,
     within: contextlib.AbstractContextManager[Any] | None = None,
     frozen_weights: bool = False,
+    copy_on_write: bool = False,
+    loss_scale: float = 1,
 ) -> StepResult:
     """Run `step.function` on a copy of the batch. With several ranks, all must call this together.
 
     Even if the step raises, the model, its gradients, the optimizers and the random generators are restored, and
-    nothing is logged. What the step does outside of those, such as writing a file, is not undone.
+    so are callbacks, schedulers and the globals that the model's code names. Nothing is logged or printed. A file
+    that the step writes stays.
 
     Args:
-        backward: Compute the gradients. Without `update` there are none for sharded weights, or under reentrant
-            checkpointing, since both allow only `Tensor.backward`.
+        backward: Compute the gradients. Without `update` there are none for sharded weights, and the
+            optimizers are held back from a step that calls them itself.
         update: Run the optimizers too, and then a second step in which the peak memory is measured. It costs a copy
             of the weights and the optimizers' state on the host.
         accumulate: The times that the batch is run before the optimizers are.
         autocast: False runs the step in the weights' own precision.
         within: A context around the forward and backward passes, such as `DisableRandomness()`.
         frozen_weights: Also restore frozen parameters, which a step may change as it does an averaged teacher's.
+        copy_on_write: Restore every weight, and copy none that the step leaves alone. It slows each operator, and
+            leaves `changes` empty.
+        loss_scale: As a GradScaler's, for the backward pass. Not with `update`.
     """
     result, model = StepResult(), run.model
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -80,20 +89,27 @@ def replay_step(
         undo.enter_context(preserve_rng(run.device))
         undo.enter_context(_gradients_set_aside(run))
         undo.enter_context(run.adapter.capture_logs(result.logged))
-        before = Snapshot(model, frozen_weights=frozen_weights)
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        others = [*run.adapter.stateful_objects(), *(group for each in run.optimizers for group in each.param_groups)]
+        before = ReplaySnapshot(model, others, frozen_weights=frozen_weights, copy_on_write=copy_on_write)
         undo.callback(before.restore)
         if update:
             undo.callback(OptimizerSnapshot(run.optimizers).restore)
+        passes = _BackwardPasses(weights if backward and not is_sharded else {}, loss_scale, result)
+        if run.adapter.manual_optimization and not update:
+            undo.enter_context(run.adapter.hold_optimizers(passes.backward, passes.collect))
 
         batches = copies()
-        with _timed(result, run.device), within or contextlib.nullcontext():
+        with _timed(result, run.device), before.watching(), within or contextlib.nullcontext():
             result.output = _accumulate(run, bare, batches) if update else run.step(bare, batches[0])
             loss = loss_of(result.output)
-            has_gradients = update or (backward and not is_sharded and _fill_gradients(loss, list(weights.values())))
-        result.loss, result.changes = None if loss is None else loss.item(), before.changes()
-        if has_gradients:
-            gradients = ((name, weight.grad) for name, weight in weights.items() if weight.grad is not None)
-            result.gradients = sketches((name, torch_internals.local(grad)) for name, grad in gradients)
+            if not update and not run.adapter.manual_optimization and loss is not None:
+                passes.backward(loss, keep=bool(run.step_wrappers))  # a wrapper may have run passes of its own
+        if loss is not None and result.loss is None:
+            result.loss = loss.item()
+        result.changes = {} if copy_on_write else before.changes()
+        passes.weights = weights
+        passes.collect(None)
         if update:
             with _timed(result, run.device):
                 _update(run, bare, copies, loss)
@@ -101,20 +117,65 @@ def replay_step(
     return result
 
 
-def _fill_gradients(loss: torch.Tensor | None, weights: list[torch.nn.Parameter]) -> bool:
-    """Add to `.grad`, without the hooks that `backward` would run there: DDP's, or an optimizer's."""
-    if loss is None or not loss.requires_grad or not weights:
-        return False
-    try:
-        gradients = torch.autograd.grad(loss, weights, allow_unused=True)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # as under reentrant checkpointing
-        return False
-    for weight, gradient in zip(weights, gradients, strict=True):
-        if gradient is not None:
-            weight.grad = gradient if weight.grad is None else weight.grad + gradient
-    return True
+@dataclass
+class _BackwardPasses:
+    """Computes gradients without the hooks that `Tensor.backward` would run: DDP's, or an optimizer's."""
+
+    weights: dict[str, torch.nn.Parameter]
+    scale: float
+    result: StepResult
+
+    def backward(self, loss: torch.Tensor, keep: bool = True, retain_graph: bool | None = None) -> None:
+        """Unless `keep` asks for `.grad`, each gradient is sketched and freed as it arrives."""
+        self.result.loss = (self.result.loss or 0) + loss.item()
+        weights = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+        if not loss.requires_grad or not weights:
+            return
+        if _is_reentrant(loss):  # it allows only `Tensor.backward`
+            if not any(torch_internals.hook_tables_of(weight)[1] for weight in weights.values()):
+                scale = 1 if keep else self.scale  # earlier passes may have left gradients
+                (loss * scale).backward(retain_graph=retain_graph)
+                for weight in weights.values():
+                    weight.grad = None if weight.grad is None else weight.grad.div_(scale)
+            return
+        with contextlib.ExitStack() as hooks:
+            for name, weight in () if keep else weights.items():
+                hooks.enter_context(weight.register_hook(functools.partial(self._sketch, name)))
+            gradients = torch.autograd.grad(
+                loss * self.scale, list(weights.values()), retain_graph=retain_graph, allow_unused=True
+            )
+        for weight, gradient in zip(weights.values(), gradients, strict=True) if keep else ():
+            if gradient is not None:
+                weight.grad = gradient / self.scale + (0 if weight.grad is None else weight.grad)
+
+    def collect(self, optimizer: torch.optim.Optimizer | None) -> None:
+        """Record `.grad` of the weights that the optimizer would now update, or at the end of all that are left."""
+        if optimizer is None and self.result.gradients:
+            return
+        groups = optimizer.param_groups if optimizer else [{"params": self.weights.values()}]
+        wanted = {weight for group in groups for weight in group["params"]}
+        for name, weight in self.weights.items():
+            if weight.grad is not None and weight in wanted:
+                self.result.gradients[name] = sketch(torch_internals.local(weight.grad).detach())
+
+    def _sketch(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:
+            return None
+        with torch_internals.without_dispatch_modes():
+            self.result.gradients[name] = sketch(gradient.detach()) / np.float32(self.scale)
+            return gradient.new_zeros(()).expand_as(gradient) if gradient.layout == torch.strided else None
+
+
+def _is_reentrant(loss: torch.Tensor) -> bool:
+    """Whether the graph has a node of reentrant checkpointing."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if "Checkpoint" in node.name():
+                return True
+            seen.add(node)
+            waiting += (source for source, _ in node.next_functions)
+    return False
 
 
 def _accumulate(run: Run, step: Step, batches: list[Any]) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainperf._utils.patch import Undo, undo_all
+from trainperf._utils.patch import Undo
 from trainperf._utils.step import Step, StepWrapper
 from trainperf.core.adapter import Adapter
+from trainperf.core.guard import Guard
 from trainperf.core.monitor import Monitor
 from trainperf.core.replay import StepResult, replay_step
 from trainperf.data.batching import Share
@@ -32,12 +33,19 @@ class Run:
         prepare_dataloader               for each loader, whenever the framework asks for one
         prepare_optimizer, prepare_step  before the first training batch
         batch_start, step, batch_end     for each training batch. `step` only if there is a step function
+
+    To be guarded, it passes its whole work on a batch to `guard.train`.
     """
 
     model: nn.Module
 
     def __init__(
-        self, adapter: Adapter, ledger: Ledger, monitor: Monitor | None = None, blocks: Sequence[str] | None = None
+        self,
+        adapter: Adapter,
+        ledger: Ledger,
+        monitor: Monitor | None = None,
+        blocks: Sequence[str] | None = None,
+        guarded: bool = False,
     ) -> None:
         self.adapter, self.device, self.world = adapter, adapter.device, adapter.world
         self.ledger, self.settings, self.blocks = ledger, ledger.asked, blocks
@@ -48,6 +56,7 @@ class Run:
         self.autocast = adapter.autocast
         self.monitor = monitor or Monitor(probes=False)
         self.monitor.watch(self)
+        self.guard = Guard(self, guarded)
 
         # Techniques fill these in. An adapter needs to hook only those that are in use.
         self.batch_transforms: list[Callable[[Any], Any]] = []
@@ -99,8 +108,15 @@ class Run:
             step = step._replace(forward=functools.partial(wrapper, step))
         return step.forward(batch)
 
+    def record_loss(self, loss: torch.Tensor | None) -> None:
+        """Of the current training batch, detached."""
+        if loss is not None:
+            self.monitor.record_loss(loss)
+            self.guard.record_loss(loss)
+
     def batch_end(self) -> None:
         """Call it after the optimizer and every hook, so that only loading lies between this and the next batch."""
+        self.guard.batch_end()
         self.monitor.batch_end()
 
     def apply(
@@ -117,15 +133,22 @@ class Run:
         """
         ledger, is_in_use = self.ledger, own not in (None, DEFAULTS[key])
         is_overridden = is_in_use and self.settings.given().get(key, own) != own
+        undo = contextlib.ExitStack()
+        self.undo.callback(undo.close)
         if is_overridden:
             ledger.note_overriding(key, own)
             if switch_off:
-                self.undo.callback(switch_off())
-        with ledger.attempt(key):
-            if getattr(self.settings, key) != DEFAULTS[key] and (undo := technique(*args)):
-                once = undo_all([undo])
-                self.undo.callback(once)
-                ledger.on_switch_off(key, once)
+                undo.callback(switch_off())
+        if getattr(self.settings, key) != DEFAULTS[key]:
+            if key not in ledger.switched_off:  # as it may be in a checkpoint
+                with ledger.attempt(key):
+                    if undo_technique := technique(*args):
+                        undo.callback(undo_technique)
+            if key in ledger.no_effect:
+                undo.close()
+                is_overridden = False
+            else:
+                ledger.on_switch_off(key, undo.close)
         if is_in_use and not is_overridden:
             ledger.record(**{key: own})
 

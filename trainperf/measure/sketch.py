@@ -1,5 +1,6 @@
 """Small stand-ins for large tensors, by which gradients and weights can be compared without keeping them."""
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -7,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-# Primes, so that they do not line up with the columns of a weight matrix.
-_WIDTH, _PERIOD = 1021, 4099
+# A prime, so that it does not line up with the columns of a weight matrix.
+_WIDTH, _CHUNK_ROWS = 1021, 256
 Sketches = dict[str, np.ndarray]
 
 
@@ -19,13 +20,18 @@ def sketches(tensors: Iterable[tuple[str, torch.Tensor]]) -> Sketches:
 def sketch(tensor: torch.Tensor) -> np.ndarray:
     """A small tensor itself, and of a large one sums of its elements with random signs, which preserves distances."""
     tensor = tensor.to_dense()
-    values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).float()
-    if len(values) > _WIDTH:
-        # Signs by row alone would let the rows of a low-rank matrix cancel in every column at once.
-        scrambled = _rows(values, _PERIOD) * _signs(_PERIOD, values.device)
-        rows = _rows(scrambled.view(-1), _WIDTH)
-        values = (rows * _signs(len(rows), values.device)[:, None]).sum(0)
-    return values.cpu().numpy().copy()
+    values = torch.flatten(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    if len(values) <= _WIDTH:
+        return values.float().cpu().numpy().copy()
+    # In chunks, so that the copies stay small. Signs by row alone would let the rows of a low-rank matrix cancel in
+    # every column at once.
+    chunks = values.split(_CHUNK_ROWS * _WIDTH)
+    row_signs = _signs(len(chunks) * _CHUNK_ROWS, values.device).split(_CHUNK_ROWS)
+    element_signs, total = _signs(_CHUNK_ROWS * _WIDTH, values.device), values.new_zeros(_WIDTH, dtype=torch.float32)
+    for chunk, signs in zip(chunks, row_signs, strict=True):
+        rows = _rows(chunk * element_signs[: len(chunk)], _WIDTH)
+        total += rows.mul_(signs[: len(rows), None]).sum(0)
+    return total.cpu().numpy()
 
 
 def minus(first: Sketches, second: Sketches) -> Sketches:
@@ -43,14 +49,22 @@ def total_norm(tensors: Sketches) -> float:
     return math.hypot(*norms(tensors).values())
 
 
+def dot(first: Sketches, second: Sketches) -> float:
+    shared = (name for name in first if name in second and first[name].shape == second[name].shape)
+    return sum(float(np.sum(first[name].astype(np.float64) * second[name])) for name in shared)
+
+
 def relative_error(tried: Sketches, reference: Sketches) -> float:
     distance = total_norm(minus(tried, reference))
     return distance / (total_norm(reference) or 1) if math.isfinite(distance) else math.inf
 
 
 def _rows(values: torch.Tensor, width: int) -> torch.Tensor:
-    return nn.functional.pad(values, (0, -len(values) % width)).view(-1, width)
+    missing = -len(values) % width
+    return (nn.functional.pad(values, (0, missing)) if missing else values).view(-1, width)
 
 
+@functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
 def _signs(count: int, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(count).choice(np.array([-1, 1], np.float32), count)).to(device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf._utils import values
-from trainperf.errors import NoEffect, TrainperfError, describe_error
+from trainperf.errors import NoEffect, OverBudget, describe_error
 from trainperf.records.notes import Note, NoteKind
 from trainperf.settings import DEFAULTS, PARSERS, Settings
 
@@ -87,7 +87,7 @@ class Ledger:
         except NoEffect as reason:
             self.skip(key, str(reason))
         except Exception as error:
-            if not self.skips_failures or isinstance(error, TrainperfError):
+            if not self.skips_failures or isinstance(error, OverBudget):
                 raise
             self.skip(key, describe_error(error))
 

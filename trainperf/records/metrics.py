@@ -61,6 +61,10 @@ ASK_FOR_GOAL = "Give recipe.goal=min or recipe.goal=max."
 _DIRECTIONS = {"max": "higher is better", "min": "lower is better", None: "direction unknown"}
 
 
+def switched_off_at(setting: str) -> str:
+    return f"guard/{setting}_off_at_step"
+
+
 def run_seconds(part: str) -> str:
     return f"run/{part.replace(' ', '_')}_s"
 

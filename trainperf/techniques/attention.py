@@ -1,6 +1,7 @@
 """Choose the kernel behind `scaled_dot_product_attention`."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,6 +23,10 @@ def attention(kernel: str, device: torch.device) -> Undo:
     stack = ExitStack()
     stack.enter_context(sdpa_kernel(_BACKENDS[kernel]))
     return stack.close
+
+
+def any_kernel() -> AbstractContextManager[Any]:
+    return sdpa_kernel(list(_BACKENDS.values()))
 
 
 def explain_missing_kernel(error: BaseException, kernel: str) -> Unsupported | None:

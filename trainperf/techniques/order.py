@@ -13,7 +13,7 @@ from trainperf.records.applied import Ledger
 from trainperf.records.rules import is_sharded
 from trainperf.techniques.added_ranks import seed_ranks_differently, sync_late_weights
 from trainperf.techniques.allocator import pooled_allocator
-from trainperf.techniques.attention import attention, explain_missing_kernel
+from trainperf.techniques.attention import any_kernel, attention, explain_missing_kernel
 from trainperf.techniques.blocks import find_blocks
 from trainperf.techniques.channels_last import apply_channels_last, explain_broken_view
 from trainperf.techniques.checkpointing import apply_checkpointing, found_no_cheap_operator
@@ -42,6 +42,8 @@ def apply_to_model(run: Run) -> None:
     run.ledger.record(threads=torch.get_num_threads())
     run.apply("allocator", pooled_allocator, device)
     run.apply("attention", attention, settings.attention, device)
+    if run.ledger.applied.attention != "auto":
+        run.guard.compare("attention", any_kernel)
     apply_channels_last(run)
     apply_precision(run)
     apply_cudnn_benchmark(run)

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from trainperf._utils import machine
-from trainperf._utils.patch import Undo
+from trainperf._utils.patch import Undo, undoing, wrap
 from trainperf.errors import NoEffect, Unsupported
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
+from trainperf.settings import Settings
 
 if TYPE_CHECKING:
     from trainperf.core.run import Run
@@ -32,6 +33,11 @@ def choose_precision(ledger: Ledger, device: torch.device) -> str | None:
     return precision
 
 
+def is_strict(settings: Settings) -> bool:
+    """Whether the precision ends once its rounding matters. One that the user has named stays."""
+    return settings.guard == "strict" or settings.precision == "auto"
+
+
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device.type, AUTOCAST_DTYPES.get(precision), enabled=precision in AUTOCAST_DTYPES)
 
@@ -42,12 +48,26 @@ def apply_precision(run: Run) -> None:
     if given == "int8":
         run.apply("precision", int8, run.model)
     elif given == "tf32":
+        own = allows_tf32()
         run.apply("precision", tf32, run.device)
+        if ledger.applied.precision == "tf32" and not own:
+            run.guard.compare("precision", lambda: undoing(no_tf32()))
     elif given == "fp32" and allows_tf32():
         ledger.note_overriding("precision", "tf32")
         run.undo.callback(no_tf32())
     elif ledger.applied.precision == "fp32" and allows_tf32() and has_hardware("tf32", run.device):
         ledger.record(precision="tf32")
+
+
+def allow_numpy_of_bf16() -> Undo:
+    """NumPy has no bf16, so code that was written for fp32 gets fp32. A hook that failed could not be run again."""
+    undo = contextlib.ExitStack()
+
+    @wrap(undo, torch.Tensor, "numpy")
+    def numpy(original: Any, tensor: torch.Tensor, **options: Any) -> Any:
+        return original(tensor.float() if tensor.dtype == torch.bfloat16 else tensor, **options)
+
+    return undo.close
 
 
 def has_hardware(precision: str, device: torch.device) -> bool:

@@ -1,7 +1,6 @@
 """On modules of many shapes, each setting keeps parity with plain Lightning or is refused with its cause."""
 
 import functools
-import re
 
 import projects
 import pytest
@@ -88,14 +87,6 @@ def test_distilgpt2():
     module, trainer = fit(build, settings, max_epochs=1)
     assert not trainer.no_effect
     assert distance(module, fit(build, max_epochs=1)[0]) <= 1e-5
-
-
-def test_a_view_that_channels_last_breaks_is_pointed_at():
-    with pytest.raises(Unsupported, match="reshape") as caught:
-        fit(projects.viewing, {"channels_last": True})
-    path, line = re.search(r'"(.+)", line (\d+)', str(caught.value)).groups()
-    with open(path) as source:
-        assert "the line that channels-last breaks" in source.readlines()[int(line) - 1]
 
 
 def test_samples_are_counted_when_time_comes_first():

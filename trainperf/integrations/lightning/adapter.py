@@ -1,8 +1,10 @@
 """Answer a `Run`'s questions about a Lightning Trainer."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,10 +41,15 @@ class LightningAdapter(Adapter):
             own.strategy != "ddp",
         )
         self.world_size_readers = WorldSizeReaders(trainer, own)
+        self.has_begun_backward = False  # on the current batch
 
     @property
     def epoch(self) -> int:
         return self.trainer.current_epoch
+
+    @property
+    def global_step(self) -> int:
+        return self.trainer.global_step
 
     @property
     def is_last_batch(self) -> bool:
@@ -111,7 +118,47 @@ class LightningAdapter(Adapter):
         return stage == "predict" or not all(is_library(getattr(hook, "__module__", None)) for hook in hooks)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return self.trainer.precision_plugin.train_step_context()
+        plugin, is_evaluating = self.trainer.precision_plugin, self.trainer.evaluating or self.trainer.sanity_checking
+        return plugin.val_step_context() if is_evaluating else plugin.train_step_context()
+
+    @property
+    def loss_scale(self) -> float:
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        return scaler.get_scale() if scaler else 1
+
+    def stateful_objects(self) -> list[Any]:
+        trainer = self.trainer
+        own = (each for each in (*trainer.callbacks, trainer.datamodule) if not is_library(type(each).__module__))
+        return [*own, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+
+    @contextlib.contextmanager
+    def hold_optimizers(
+        self, backward: Callable[..., None], step: Callable[[torch.optim.Optimizer], None]
+    ) -> Iterator[None]:
+        def manual_backward(loss: torch.Tensor, *_: Any, retain_graph: bool | None = None, **__: Any) -> None:
+            backward(loss, retain_graph=retain_graph)
+
+        def held_step(optimizer: torch.optim.Optimizer, closure: Any = None, **_: Any) -> Any:
+            output = closure() if closure else None
+            step(optimizer)
+            return output
+
+        with contextlib.ExitStack() as undo:
+            undo.callback(override(self.trainer.lightning_module, "manual_backward", manual_backward))
+            for optimizer in (*self.trainer.optimizers, *internals.optimizer_wrappers(self.trainer)):
+                undo.callback(override(optimizer, "step", functools.partial(held_step, optimizer)))
+            yield
+
+    def can_retry(self) -> bool:
+        """With several ranks, only if this one has not yet taken part in a collective of the step."""
+        if self.world.size == 1:
+            return True
+        syncs = any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in self.trainer.lightning_module.modules())
+        return not (syncs or self.is_sharded or self.is_sharded_by_script or self.has_begun_backward)
+
+    def prepare_retry(self) -> None:
+        if isinstance(self.wrapped_model, torch.nn.parallel.DistributedDataParallel):
+            self.wrapped_model.require_forward_param_sync = False  # the buffers have been broadcast for this batch
 
     def transfer(self, batch: Any) -> Any:
         return internals.transfer_batch(self.trainer, batch)
@@ -126,11 +173,12 @@ class LightningAdapter(Adapter):
                 options = dict(zip(names, args, strict=False)) | options
             logged[name] = {"value": value.detach().clone() if torch.is_tensor(value) else value, **options}
 
-        restore = override(module, "log", record)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(override(module, "log", record))
+            undo.callback(internals.replace_loggers(self.trainer, list(map(_MutedLogger, self.trainer.loggers))))
+            if wandb := sys.modules.get("wandb"):
+                undo.callback(override(wandb, "log", _ignore))
             yield
-        finally:
-            restore()
 
     def log(self, name: str, **arguments: Any) -> None:
         self.trainer.lightning_module.log(name, **arguments)
@@ -167,3 +215,24 @@ class LightningAdapter(Adapter):
             return {}
         skipped = {metrics.SKIPPED_STEPS: plugin.skipped_steps} if isinstance(plugin, Mixed) else {}
         return {metrics.LOSS_SCALE: plugin.scaler.get_scale(), **skipped}
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _MutedLogger:
+    """Answers as the logger does, and logs nothing."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._logger)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "experiment":
+            return internals.part_of(self._logger, "loggers.logger").DummyLogger().experiment
+        value = getattr(self._logger, name)
+        return _ignore if name.startswith("log") and callable(value) else value

@@ -7,8 +7,11 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 from trainperf._utils import torch_internals
+from trainperf._utils.patch import override, undoing
+from trainperf.core.run import Run
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, is_strict
 
 _NAMES = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
 _Base = MixedPrecision if TYPE_CHECKING else object
@@ -19,19 +22,64 @@ def precision_of(trainer: Any) -> str:
     return _NAMES.get(trainer.precision, trainer.precision)
 
 
-def set_precision(trainer: Any, precision: str) -> None:
-    """A trainer that has this precision already keeps its own plugin."""
-    wanted = precision if precision in ("bf16", "fp16") else "fp32"
+def set_precision(trainer: Any, precision: str | None) -> None:
+    """None brings the script's own plugin back. A trainer that has this precision already keeps its plugin."""
+    strategy, own = trainer.strategy, own_plugin(trainer)
+    wanted = precision if precision in (None, "bf16", "fp16") else "fp32"
+    if wanted in (None, _NAMES.get(own.precision)):
+        if strategy.precision_plugin is not own:
+            strategy.precision_plugin = own
+        return
     if precision_of(trainer) == wanted:
         return
-    plugins, strategy = internals.part_of(trainer, "plugins"), trainer.strategy
-    if isinstance(strategy.precision_plugin, plugins.DeepSpeedPrecision | plugins.FSDPPrecision):
+    plugins = internals.part_of(trainer, "plugins")
+    if isinstance(own, plugins.DeepSpeedPrecision | plugins.FSDPPrecision):
         raise Unsupported(f"precision={precision} cannot be set from outside {type(strategy).__name__}. Leave it out.")
     if wanted == "fp32":
         strategy.precision_plugin = plugins.Precision()
     else:
         mixed = internals.subclass_with(Mixed, plugins.MixedPrecision)
         strategy.precision_plugin = mixed(wanted, strategy.root_device.type)
+    strategy.precision_plugin.replaces = own
+
+
+def own_plugin(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "replaces", trainer.precision_plugin)
+
+
+def guard_precision(run: Run, trainer: Any) -> None:
+    """Let the guard compare our 16-bit precision with the script's own, and go back to that."""
+    plugin, ledger = trainer.precision_plugin, run.ledger
+    if not isinstance(plugin, Mixed):
+        return
+    own = _NAMES.get(plugin.replaces.precision, "fp32")
+
+    def fall_back() -> None:
+        plugin.switch_to(own)
+        ledger.record(precision=own)
+
+    # What validation collects goes on to hooks, which could not be run again if they refused its dtype.
+    plugin.validates_in = own if is_strict(run.settings) or ledger.skips_failures else None
+    run.undo.callback(allow_numpy_of_bf16())
+    run.guard.compare("precision", lambda: undoing(override(plugin, "dtype", AUTOCAST_DTYPES.get(own))))
+    ledger.on_switch_off("precision", fall_back)
+
+
+def check_loss_scaling(run: Run, trainer: Any) -> None:
+    plugin = trainer.precision_plugin
+    if isinstance(plugin, Mixed) and plugin.scaler and any(isinstance(o, torch.optim.LBFGS) for o in run.optimizers):
+        if not run.ledger.skips_failures:
+            raise Unsupported("precision=fp16 cannot scale the loss for LBFGS, which evaluates it often. Try bf16.")
+        run.ledger.switch_off("precision", "the loss cannot be scaled for LBFGS, which evaluates it often")
+        plugin.scaler = None
+
+
+def start_loss_scaling(run: Run, trainer: Any) -> None:
+    """After going back to the script's fp16. All ranks must begin together, and not within an accumulation."""
+    plugin = trainer.precision_plugin
+    is_missing = isinstance(plugin, Mixed) and plugin.dtype == torch.float16 and plugin.scaler is None
+    if is_missing and "precision" in run.guard.agreed and not run.adapter.is_accumulating:
+        plugin.scaler = torch_internals.WatchedScaler(plugin.device)
 
 
 def skipped_last_step(trainer: Any) -> bool:
@@ -48,6 +96,16 @@ class Mixed(_Base):  # type: ignore[valid-type,misc]
         self.skipped_steps = 0
         self.skipped_last = False
         self.caches_casts = False
+        self.dtype: torch.dtype | None = AUTOCAST_DTYPES[precision]
+        self.validates_in: str | None = None  # if not in the same precision
+        self.replaces: Any = None  # the script's own plugin
+
+    def switch_to(self, precision: str) -> None:
+        """In the middle of a run. A scaler stays, since gradients may have been accumulated under it."""
+        self.dtype = AUTOCAST_DTYPES.get(precision)
+        self.precision: Any = next(name for name, ours in _NAMES.items() if ours == precision)
+        if self.scaler:
+            self.scaler.set_growth_interval(2**31 - 1)
 
     def connect(self, model: Any, optimizers: Any, lr_schedulers: Any) -> Any:
         # Under manual optimization the weights change inside the autocast region, and a cached cast would be stale.
@@ -57,14 +115,19 @@ class Mixed(_Base):  # type: ignore[valid-type,misc]
 
     def autocast_context_manager(self) -> torch.autocast:
         """Without the cache, a layer that is called many times keeps a cast of its weights for each call."""
-        dtype = torch.bfloat16 if self.scaler is None else torch.float16
-        return torch.autocast(self.device, dtype, cache_enabled=self.caches_casts)
+        return self._autocast(self.dtype)
+
+    def val_step_context(self) -> Any:
+        if self.validates_in is None:
+            return super().val_step_context()
+        return self._autocast(AUTOCAST_DTYPES.get(self.validates_in))
+
+    def _autocast(self, dtype: torch.dtype | None) -> torch.autocast:
+        return torch.autocast(self.device, dtype, enabled=dtype is not None, cache_enabled=self.caches_casts)
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
         if self.scaler is None:
             return super().optimizer_step(optimizer, model, closure, **kwargs)
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise Unsupported("precision=fp16 cannot scale the loss for LBFGS, which evaluates it often. Try bf16.")
         # A fused optimizer would unscale inside its kernel, after clipping and hooks have seen scaled gradients.
         torch_internals.unscale_before_step(optimizer)
         self.scaler.skipped = False

@@ -35,6 +35,7 @@ class Attachment:
     blocks: list[str] | None = None
     # Gives another loader in place of each of the project's, before the settings apply to it.
     replace_loader: Callable[[Any], Any] | None = None
+    is_guarded: bool = True  # False in trials that time or compare settings: no periodic checks, and errors raise
     ledger: Ledger = field(init=False)
 
     def __post_init__(self) -> None:

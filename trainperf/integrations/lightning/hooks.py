@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,11 +18,18 @@ from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.adapter import LightningAdapter
 from trainperf.integrations.lightning.added_ranks import act_as_one_device
-from trainperf.integrations.lightning.amp import precision_of, set_precision, skipped_last_step
+from trainperf.integrations.lightning.amp import (
+    check_loss_scaling,
+    guard_precision,
+    precision_of,
+    set_precision,
+    skipped_last_step,
+    start_loss_scaling,
+)
 from trainperf.integrations.lightning.checkpoints import ENTRY, VERSION, accept_all_checkpoint_formats
 from trainperf.integrations.lightning.placement import Placement
 from trainperf.records.rules import check_rules
-from trainperf.techniques.precision import choose_precision
+from trainperf.techniques.precision import choose_precision, is_strict
 
 
 def start_run(undo: ExitStack, trainer: Any) -> Run:
@@ -30,7 +38,7 @@ def start_run(undo: ExitStack, trainer: Any) -> Run:
     if adapter.is_training:
         check_rules(attachment.settings.with_changes(num_nodes=trainer.num_nodes), trainer.world_size)
         attachment.start_ledger()
-    run = Run(adapter, attachment.ledger, attachment.monitor, attachment.blocks)
+    run = Run(adapter, attachment.ledger, attachment.monitor, attachment.blocks, attachment.is_guarded)
     undo.enter_context(run.undo)
     add_callback(trainer)
     _settle_precision(run, trainer)
@@ -69,14 +77,19 @@ class RunCallback(Callback):
         trainer.trainperf.run.batch_start(batch, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        trainer.trainperf.run.adapter.has_begun_backward = True
         trainer.trainperf.monitor.before_backward()
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if not pl_module.automatic_optimization:  # another pass may follow, as in a GAN
             trainer.trainperf.monitor.before_forward()
 
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        trainer.trainperf.run.guard.before_update(optimizer)
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
-        trainer.trainperf.monitor.record_loss(batch_loss(trainer, outputs))
+        trainer.trainperf.run.adapter.has_begun_backward = False
+        trainer.trainperf.run.record_loss(batch_loss(trainer, outputs))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         trainer.trainperf.monitor.validated = 0.0
@@ -95,25 +108,36 @@ class RunCallback(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         trainer.trainperf.monitor.train_end()
         for key, reason in trainer.trainperf.no_effect.items() if trainer.is_global_zero else ():
-            rank_zero_warn(f"{key} had no effect: {reason}.")
+            if key not in trainer.trainperf.ledger.switched_off:  # which has been said already
+                rank_zero_warn(f"{key} had no effect: {reason}.")
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not in state_dict: Lightning's own Trainer would then ask for this callback.
         monitor = trainer.trainperf.monitor
         checkpoint[ENTRY] = {"version": VERSION, "samples": monitor.samples, "seconds": monitor.seconds}
+        if (ledger := trainer.trainperf.ledger).switched_off:
+            checkpoint[ENTRY] |= {"switched_off": dict(ledger.switched_off), "strict": is_strict(ledger.asked)}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         monitor, saved = trainer.trainperf.monitor, checkpoint.get(ENTRY, {})
         monitor.samples, monitor.earlier_seconds = saved.get("samples", 0), saved.get("seconds", 0.0)
+        ledger = trainer.trainperf.ledger
+        for key, reason in saved.get("switched_off", {}).items():
+            is_named_now = key == "precision" and saved["strict"] and not is_strict(ledger.asked)
+            if key in ledger.asked.changed() and not is_named_now:
+                ledger.switch_off(key, reason)
 
 
 def _settle_precision(run: Run, trainer: Any) -> None:
-    if precision := choose_precision(run.ledger, run.device):
+    ledger, precision = run.ledger, choose_precision(run.ledger, run.device)
+    with ledger.attempt("precision"):
         set_precision(trainer, precision)
-        if own := trainer.trainperf.own_precision:
-            run.ledger.note_override("precision", own)
-    else:
-        run.ledger.record(precision=precision_of(trainer))
+    if precision is None or "precision" in ledger.no_effect:
+        set_precision(trainer, None)
+        ledger.record(precision=precision_of(trainer))
+    elif own := trainer.trainperf.own_precision:
+        ledger.note_override("precision", own)
+    guard_precision(run, trainer)
 
 
 def _record_placement(run: Run, trainer: Any) -> None:
@@ -148,6 +172,7 @@ def _hook_setup(run: Run, trainer: Any) -> None:
     @functools.cache  # Lightning's tuners run the loop more than once
     def prepare_training() -> None:
         run.prepare_optimizer(*trainer.optimizers)
+        check_loss_scaling(run, trainer)
         if run.loaders.resizes and len(internals.training_loaders(trainer)) > 1:
             raise Unsupported("batch_size, micro_batch_size and devices need one training loader, not several.")
         run.prepare_step()
@@ -170,6 +195,7 @@ def _hook_training_loop(run: Run, trainer: Any) -> None:
     @wrap(run.undo, loop, "on_advance_end")
     def end_batch(original: Any, fetcher: Any) -> None:
         run.batch_end()
+        start_loss_scaling(run, trainer)
         original(fetcher)
 
     @wrap(run.undo, loop.val_loop, "run")
@@ -198,6 +224,8 @@ class _StepHooks:
             wrap(run.undo, strategy, "batch_to_device")(self._to_device)
         for stage in ("validate", "test", "predict") if run.step_wrappers else ():
             wrap(run.undo, strategy, run.adapter.step_methods[stage])(functools.partial(self._step, stage))
+        for stage in ("validate", "test", "predict") if run.guard.has_work else ():
+            wrap(run.undo, strategy, run.adapter.step_methods[stage])(functools.partial(self._evaluate, stage))
 
     def hook_training(self) -> None:
         run, trainer = self.run, self.trainer
@@ -205,6 +233,10 @@ class _StepHooks:
             wrap(run.undo, trainer.precision_plugin, "convert_input")(self._receive)
         if run.step_wrappers:
             wrap(run.undo, trainer.strategy, "training_step")(functools.partial(self._step, "train"))
+        if run.guard.has_work:
+            epoch_loop = trainer.fit_loop.epoch_loop
+            for loop in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
+                wrap(run.undo, loop, "run")(self._train)
         if run.calls_zero_grad:
             internals.take_over_zero_grad(run.undo, trainer, functools.partial(setattr, self, "zero_grad"))
         if run.around_backward:
@@ -221,20 +253,40 @@ class _StepHooks:
         self.loader_index = dataloader_idx  # a step is told it only if it asks
         return self.run.prepare_batch(original(batch, device, dataloader_idx))
 
+    def _train(self, original: Any, *args: Any) -> Any:
+        """The last of `args` holds the arguments of `training_step` by name, the batch first."""
+        if not self.run.monitor.in_batch:  # Lightning's tuners take the callbacks away
+            return original(*args)
+        arguments = args[-1]
+        (name, batch), *rest = arguments.items()
+
+        def train_batch(samples: Any) -> Any:
+            arguments[name] = samples
+            return original(*args)
+
+        step = self._make_step("train", self.trainer.strategy.training_step, [value for _, value in rest])
+        return self.run.guard.train(step, batch, train_batch)
+
+    def _evaluate(self, stage: str, original: Any, batch: Any, *args: Any) -> Any:
+        step = self._make_step(stage, original, args)
+        return self.run.guard.retrying(step, batch, step.forward)
+
     def _step(self, stage: str, original: Any, batch: Any, *args: Any) -> Any:
-        if stage == "train" and not self.run.monitor.in_batch:  # Lightning's tuners take the callbacks away
+        if stage == "train" and not self.run.monitor.in_batch:
             self.run.count_samples(batch, self.trainer.fit_loop.epoch_loop.batch_idx)
+        return self.run.step(self._make_step(stage, original, args), batch)
+
+    def _make_step(self, stage: str, forward: Any, args: Sequence[Any]) -> Step:
         method = getattr(self.trainer.lightning_module, self.run.adapter.step_methods[stage])
-        step = Step(
+        return Step(
             stage,
             function=lambda samples: method(samples, *args),
-            forward=lambda samples: original(samples, *args),
+            forward=lambda samples: forward(samples, *args),
             loader_index=self.loader_index,
             zero_grad=self.zero_grad,
             backward=self._backward,
             no_sync=getattr(self.trainer.strategy, "block_backward_sync", contextlib.nullcontext),
         )
-        return self.run.step(step, batch)
 
     def _backward(self, loss: torch.Tensor) -> None:
         trainer, scaler = self.trainer, getattr(self.trainer.precision_plugin, "scaler", None)

@@ -99,6 +99,15 @@ def logged_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def optimizer_wrappers(trainer: Any) -> list[Any]:
+    """What `LightningModule.optimizers()` gives."""
+    return trainer.strategy._lightning_optimizers
+
+
+def replace_loggers(trainer: Any, loggers: list[Any]) -> Undo:
+    return override(trainer, "_loggers", loggers)
+
+
 def training_loaders(trainer: Any) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else combined.flattened

@@ -1,0 +1,204 @@
+"""Replay part of a batch under the run's settings and as the script wrote it, and find the setting that differs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import statistics
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from trainperf._utils.no_randomness import SameRandomness
+from trainperf._utils.replay_state import CannotReplay
+from trainperf._utils.source import is_installed
+from trainperf._utils.step import Step
+from trainperf.core.replay import StepResult
+from trainperf.core.tolerance import Noise, Tolerance, difference, gross_difference, needs_noise
+from trainperf.errors import describe_error
+from trainperf.measure.sketch import total_norm
+from trainperf.records.notes import NoteKind
+from trainperf.techniques.micro_batches.slicing import slice_by_shape
+from trainperf.techniques.precision import is_strict
+
+if TYPE_CHECKING:
+    from trainperf.core.run import Run
+
+Pair = tuple[StepResult, StepResult]  # under the settings, and the original's
+_RECENT_LOSSES = 16
+# A batch may give no verdict, as when it has no labels. So many more are tried before the schedule goes on.
+_MAX_EXTRA_CHECKS = 4
+
+
+class Original(NamedTuple):
+    """How to take one setting out of force for a replay."""
+
+    context: Callable[[], contextlib.AbstractContextManager[Any]]
+    batch: Callable[[Any], Any] | None = None  # gives the batch as it would have come
+
+
+@contextlib.contextmanager
+def as_original(originals: Iterable[Original], batch: Any) -> Iterator[Any]:
+    with contextlib.ExitStack() as stack:
+        for original in originals:
+            stack.enter_context(original.context())
+            batch = original.batch(batch) if original.batch else batch
+        yield batch
+
+
+def describe_failure(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not is_installed(frame.filename)]
+    place = f" in {own[-1].filename}, line {own[-1].lineno}," if own else ""
+    return f"the step fails{place} with {describe_error(error)}"
+
+
+class _Failed(Exception):
+    """A replay failed on some rank."""
+
+    def __init__(self, reason: str, kind: type | None) -> None:
+        super().__init__(reason)
+        self.is_out_of_memory, self.is_final = kind is torch.OutOfMemoryError, kind is CannotReplay
+
+
+class StepComparison:
+    """Half a batch in fp32 needs the memory of a whole one in 16 bits, and the other half shows the noise.
+
+    All ranks make the same replays, since a step may hold collectives, and so they share each decision.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.originals: dict[str, Original] = {}
+        self.recent_losses: deque[torch.Tensor] = deque(maxlen=_RECENT_LOSSES)
+        self._gradient_noise = 0.0  # as a share of the gradient, when it was last measured
+        self._needs_whole_batch = self._was_different = False
+        self._divisor, self._share = 2, 0.5  # of the samples in a forward pass; and of the batch, as it came out
+        self._extra_checks = 0
+
+    def check(self, step: Step, batch: Any) -> dict[str, str] | None:
+        """The settings to switch off, each with the reason. None asks for another check on the next batch."""
+        # The precision is blamed last: a faulty kernel often needs a layout too, which is worth less.
+        keys = sorted(self.originals.keys() - self.run.ledger.switched_off.keys(), key=lambda k: (k == "precision", k))
+        if not keys:
+            return {}
+        try:
+            found = self._check(step, batch, keys)
+        except _Failed as failure:
+            self._divisor *= 2 if failure.is_out_of_memory else 1
+            is_hopeless = failure.is_final or self._extra_checks == _MAX_EXTRA_CHECKS
+            found = self._give_up(keys, str(failure)) if is_hopeless else None
+        self._extra_checks = self._extra_checks + 1 if found is None else 0
+        if self._extra_checks > _MAX_EXTRA_CHECKS:
+            found, self._extra_checks, self._was_different = {}, 0, False
+        return found
+
+    def _check(self, step: Step, batch: Any, keys: list[str]) -> dict[str, str] | None:
+        parts, reference = self._reference(step, batch, keys)
+        if not self._on_all_ranks(reference.loss is not None and math.isfinite(total_norm(reference.gradients))):
+            return None
+        second_reference = functools.cache(lambda: self._replay(step, parts[1], keys))
+
+        def differs(off: list[str]) -> tuple[str | None, bool]:
+            """With the settings `off` taken out: what differs from the original, and whether it is beyond doubt."""
+            try:
+                pairs: list[Pair] = [(self._replay(step, parts[0], off), reference)]
+            except _Failed as failure:
+                if failure.is_out_of_memory:
+                    raise
+                return str(failure), True
+            if gross := self._from_any_rank(gross_difference(*pairs[0])):
+                return gross, True
+            if (tolerance := self._tolerance([key for key in keys if key not in off])) is None:
+                return None, True
+            noise = self._noise(parts)
+            if len(parts) > 1 and self._from_any_rank(needs_noise(*pairs[0], noise, tolerance)):
+                pairs.append((self._replay(step, parts[1], off), second_reference()))
+                noise = self._noise(parts, (reference, second_reference()))
+            return self._from_any_rank(difference(pairs, noise, tolerance)), tolerance is Tolerance.EXACT
+
+        reason, is_certain = differs([])
+        if not reason:
+            return None if self._was_different else {}
+        if not (is_certain or self._was_different):  # one batch may be unlucky, so one of the next must differ too
+            self._was_different, self._extra_checks = True, 0
+            return None
+        self._was_different = False
+        culprit = next((key for key in keys if len(keys) == 1 or not differs([key])[0]), None)
+        return dict.fromkeys([culprit] if culprit else keys, reason)
+
+    def _reference(self, step: Step, batch: Any, keys: list[str]) -> tuple[list[Any], StepResult]:
+        """The parts of the batch to replay, and the original's result on the first."""
+        run, samples = self.run, self.run.share.samples
+        if self._from_any_rank(isinstance(batch, Iterator)):
+            raise _Failed("the step fetches its own batches", CannotReplay)
+        size = min(samples, run.loaders.micro_batch_size or samples) // self._divisor or min(1, samples // 2)
+        if self._on_all_ranks(size > 0 and not self._needs_whole_batch):
+            self._share = size / samples
+            try:
+                parts = [slice_by_shape(batch, samples, (start, start + size)) for start in (0, size)]
+                return parts, self._replay(step, parts[0], keys)
+            except _Failed as failure:
+                if failure.is_out_of_memory or failure.is_final or run.loaders.uses_micro_batches:
+                    raise
+                self._needs_whole_batch = True  # as when the step has its batch size built in
+        self._share = 1.0
+        return [batch], self._replay(step, batch, keys)
+
+    def _replay(self, step: Step, samples: Any, off: list[str]) -> StepResult:
+        run, result, failure = self.run, StepResult(), None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # another batch size would compile again
+            if self._share == 1 and run.device.type != "cpu":
+                stack.enter_context(torch.autograd.graph.save_on_cpu())
+            samples = stack.enter_context(as_original([self.originals[key] for key in off], samples))
+            replay = functools.partial(run.replay, step, samples, copy_on_write=True)
+            try:
+                result = replay(within=SameRandomness(), loss_scale=(scale := run.adapter.loss_scale))
+                # The scaler would skip such a step, and go on with a lower scale.
+                while scale > 1 and self._from_any_rank(not math.isfinite(total_norm(result.gradients))):
+                    result = replay(within=SameRandomness(), loss_scale=(scale := max(1, scale / 256)))
+            except Exception as error:
+                kind = next((kind for kind in (torch.OutOfMemoryError, CannotReplay) if isinstance(error, kind)), None)
+                failure = str(error) if kind is CannotReplay else describe_failure(error), kind
+        if failure := self._from_any_rank(failure):
+            raise _Failed(*failure)
+        result.output = None
+        return result
+
+    def _tolerance(self, keys: list[str]) -> Tolerance | None:
+        """None where only a gross difference counts."""
+        if "precision" in keys and not is_strict(self.run.settings):
+            return None
+        is_rounded = self.run.ledger.applied.precision != "fp32" or self.run.device.type != "cpu"  # cuDNN uses TF32
+        return Tolerance.ROUNDED if is_rounded else Tolerance.EXACT
+
+    def _noise(self, parts: list[Any], references: Pair | None = None) -> Noise:
+        losses = torch.stack(list(self.recent_losses)).tolist() if len(self.recent_losses) > 2 else []
+        changes = [abs(after - before) for before, after in itertools.pairwise(losses)]
+        loss_noise = statistics.median([change for change in changes if math.isfinite(change)] or [0])
+        if references:
+            noise = Noise.between(*references, self._share)
+            self._gradient_noise = noise.gradient
+            return noise._replace(loss=loss_noise or noise.loss)
+        # Where it cannot be measured, a batch's gradient is taken to be all noise, as it is for most of a training.
+        return Noise(loss_noise, self._gradient_noise if len(parts) > 1 else 1.0, self._share)
+
+    def _give_up(self, keys: list[str], reason: str) -> dict[str, str]:
+        self.originals.clear()
+        if "precision" in keys and is_strict(self.run.settings):
+            return {"precision": f"it cannot be checked, since in a replay {reason}"}
+        text = f"The guard does not check {' and '.join(keys)}, since in a replay {reason}."
+        self.run.ledger.note(NoteKind.NOT_MEASURED, text)
+        return {}
+
+    def _from_any_rank(self, finding: Any) -> Any:
+        return next(filter(None, self.run.world.gather(finding)), None)
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return all(self.run.world.gather(holds))

@@ -1,0 +1,184 @@
+"""The guard: during the real run, compare settings with the original, and switch off one that differs or fails."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from trainperf._utils.schedule import CheckSchedule
+from trainperf._utils.step import Step
+from trainperf.core.comparison import Original, StepComparison, as_original, describe_failure
+from trainperf.records import metrics
+from trainperf.techniques.precision import is_strict
+
+if TYPE_CHECKING:
+    from trainperf.core.run import Run
+
+T = TypeVar("T")
+# Returns what differs, in words, or None.
+Check = Callable[[Step, Any], str | None]
+_BATCHES_BETWEEN_AGREEMENTS = 50
+# A gradient that is so many times the recent ones is checked at once.
+_SPIKE = 100
+
+
+class Guard:
+    """A technique registers its way back with `ledger.on_switch_off`, and how to watch it here.
+
+    A guard that is not `active`, as in a timing trial, runs the `watch` checks once, and lets errors through.
+    """
+
+    def __init__(self, run: Run, active: bool) -> None:
+        self.run, self.ledger, self.active = run, run.ledger, active
+        self.is_periodic = active and run.settings.guard != "none"
+        self.agreed: set[str] = set()  # the settings that are off on every rank
+        self._checks: dict[str, Check] = {}
+        self._suspects: dict[str, Original] = {}
+        self._comparison = StepComparison(run)
+        self._schedule, self._batches, self._is_due = CheckSchedule(), 0, False
+        self._current: tuple[Step, Any] | None = None
+        self._largest_gradients: dict[torch.optim.Optimizer, float] = {}  # of late
+
+    def watch(self, key: str, check: Check) -> None:
+        """Call `check(step, batch)` before the first training step, and then now and again, on all ranks together."""
+        self._checks[key] = check
+
+    def suspect(self, key: str, original: Callable[[], AbstractContextManager[Any]]) -> None:
+        """If a step fails, see whether it works within `original()`, in which the setting is not in force."""
+        self._suspects[key] = Original(original)
+
+    def compare(
+        self,
+        key: str,
+        original: Callable[[], AbstractContextManager[Any]],
+        original_batch: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """As `suspect`, and now and again compare the step's loss and gradients with those within `original()`."""
+        self._suspects[key] = Original(original, original_batch)
+        if not self.run.adapter.is_sharded_by_script:  # what such a model does in a forward pass cannot be taken back
+            self._comparison.originals[key] = self._suspects[key]
+
+    def check_soon(self) -> None:
+        """Before the next batch. All ranks must call this."""
+        self._is_due = True
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._checks or (self.active and self._suspects))
+
+    def train(self, step: Step, batch: Any, train_batch: Callable[[Any], T]) -> T:
+        """`train_batch` is the framework's whole work on a batch: the forward and backward passes, and the update."""
+        self._is_due |= self._schedule.is_due() and (self.is_periodic or not self._batches)
+        if self._is_due and (not self.run.monitor.is_tracing or not self._batches):
+            self._is_due = False
+            self.run.monitor.exclude_step()
+            self._check(step, batch)
+            batch = self._without_settings_that_are_off(batch)
+        self._current = step, batch
+        try:
+            return self.retrying(step, batch, train_batch)
+        finally:
+            self._current = None
+
+    def retrying(self, step: Step, batch: Any, run_batch: Callable[[Any], T]) -> T:
+        """Call `run_batch`. If a setting makes it fail, switch that off and call it again."""
+        while True:
+            try:
+                return run_batch(batch)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                if not (keys := self._blame(step, batch, error)):
+                    raise
+                for key in keys:
+                    self.ledger.switch_off(key, describe_failure(error))
+            batch = self._without_settings_that_are_off(batch)
+            self.run.adapter.prepare_retry()
+            self.run.monitor.exclude_step()
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Drop a step whose gradient bf16 has ruined, as a GradScaler does for fp16. No later check could mend it.
+
+        Reading a gradient makes a GPU wait, so there it is done only for a precision that the user did not name.
+        """
+        run = self.run
+        is_ours = "precision" in self._comparison.originals and self.ledger.applied.precision == "bf16"
+        is_wanted = run.settings.guard != "none" and (run.device.type == "cpu" or is_strict(run.settings))
+        if not (is_ours and is_wanted and self._current) or run.adapter.is_sharded:
+            return
+        size = _gradient_sample(optimizer)  # the same on all ranks
+        largest = self._largest_gradients.get(optimizer, 0)
+        self._largest_gradients[optimizer] = max(size, 0.99 * largest)
+        if not math.isfinite(size):
+            self._agree({"precision": "a gradient is not finite"})
+        elif self.active and size > _SPIKE * largest > 0 and not run.adapter.manual_optimization:
+            self._agree(self._comparison.check(*self._current) or {})
+        if "precision" in self.ledger.switched_off:
+            run.model.zero_grad()
+
+    def record_loss(self, loss: torch.Tensor) -> None:
+        self._comparison.recent_losses.append(loss)
+
+    def batch_end(self) -> None:
+        """Bring the ranks to agree on what is off, and log it. A loader or a failure ends a setting on one rank."""
+        self._batches += 1
+        if self.run.world.size > 1:
+            is_time = self._batches % _BATCHES_BETWEEN_AGREEMENTS == 1 or self.run.adapter.is_last_batch
+            if is_time and self.run.settings.changed():
+                self._agree(self.ledger.switched_off)
+        elif len(self.agreed) < len(self.ledger.switched_off):
+            self._agree(self.ledger.switched_off)
+
+    def _check(self, step: Step, batch: Any) -> None:
+        for key, check in list(self._checks.items()):
+            if key not in self.ledger.switched_off:
+                reason = check(step, batch)
+                self._agree({key: reason} if reason else {})
+        if self.is_periodic:
+            found = self._comparison.check(step, batch)
+            self._is_due |= found is None
+            self._agree(found or {})
+
+    def _without_settings_that_are_off(self, batch: Any) -> Any:
+        for key, original in self._suspects.items():
+            if original.batch and key in self.ledger.switched_off:
+                batch = original.batch(batch)
+        return batch
+
+    def _agree(self, reasons: dict[str, str]) -> None:
+        for found in self.run.world.gather(dict(reasons)):
+            for key in [key for key in found if key not in self.agreed]:
+                self.ledger.switch_off(key, found[key])
+                self.agreed.add(key)
+                self.run.monitor.log({metrics.switched_off_at(key): self.run.adapter.global_step})
+
+    def _blame(self, step: Step, batch: Any, error: Exception) -> list[str]:
+        """The settings without which the error goes away. None if it is the project's own, or does not repeat."""
+        suspects = {key: each for key, each in self._suspects.items() if key not in self.ledger.switched_off}
+        if not (self.active and suspects and self.run.adapter.can_retry()):
+            return []
+
+        def failure(*keys: str) -> type | None:
+            try:
+                with as_original([suspects[key] for key in keys], batch) as plain:
+                    self.run.replay(step, plain, backward=step.stage == "train")
+            except Exception as again:
+                return type(again)
+            return None
+
+        if failure() is not type(error):
+            return []
+        # The precision comes last, since it is often worth most.
+        candidates = [[key] for key in sorted(suspects, key=lambda key: key == "precision")]
+        candidates += [list(suspects)] if len(suspects) > 1 else []
+        return next((keys for keys in candidates if failure(*keys) is None), [])
+
+
+def _gradient_sample(optimizer: torch.optim.Optimizer) -> float:
+    """The size of a small gradient at either end of the model. A NaN or an explosion spreads to the first layers."""
+    gradients = [w.grad for group in optimizer.param_groups for w in group["params"] if w.grad is not None]
+    return float(sum(min(end, key=torch.numel).detach().abs().sum() for end in (gradients[:4], gradients[-2:]) if end))

@@ -1,0 +1,113 @@
+"""Decide whether two replays of the same samples differ by enough to change a training.
+
+An error is judged against the noise between batches, and not against zero: an untrained ResNet's bf16 gradient is off
+by a third of its size, and trains as well, because the next batch's gradient is off by more.
+"""
+
+import math
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from trainperf.core.replay import StepResult
+from trainperf.measure.sketch import dot, minus, norms, total_norm
+
+# A weight whose gradient is below this share of the whole may have none in theory, as a bias before BatchNorm has.
+_SIGNIFICANT = 1e-3
+
+
+class Tolerance(Enum):
+    """The changes that never matter: as shares of the loss, of the gradient, and of the noise between batches."""
+
+    EXACT = 1e-3, 0.01, 0.1
+    ROUNDED = 0.02, 0.1, 1.0
+
+    def __init__(self, loss: float, gradient: float, noise: float) -> None:
+        self.loss, self.gradient, self.noise = loss, gradient, noise
+
+
+class Noise(NamedTuple):
+    """How much a whole batch's loss, and its gradient as a share of its size, differ from their means."""
+
+    loss: float
+    gradient: float
+    replayed_share: float  # of a batch
+
+    @classmethod
+    def between(cls, first: StepResult, second: StepResult, replayed_share: float) -> "Noise":
+        scale = math.sqrt(replayed_share / 2)
+        gradient = total_norm(minus(first.gradients, second.gradients)) / (total_norm(first.gradients) or 1)
+        return cls(scale * abs((first.loss or 0) - (second.loss or 0)), scale * gradient, replayed_share)
+
+
+def gross_difference(tried: StepResult, original: StepResult) -> str | None:
+    """What no rounding explains, as a faulty kernel or an overflow."""
+    assert original.loss is not None
+    if math.isfinite(original.loss) and (tried.loss is None or not math.isfinite(tried.loss)):
+        return f"the loss is {tried.loss}, and {original.loss:.4g} without it"
+    size, right_size = total_norm(tried.gradients), total_norm(original.gradients)
+    if not right_size:
+        return None
+    # Weights that have adapted to their rounding give another loss in full precision, and so another gradient too.
+    has_same_loss = math.isclose(tried.loss or 0, original.loss, rel_tol=0.01)
+    if not _within(size, right_size, 4 if has_same_loss else 1000):
+        return f"the gradient's norm is {size:.3g}, and {right_size:.3g} without it"
+    for name in _significant(original, _SIGNIFICANT) if has_same_loss else ():
+        ours, right = {name: tried.gradients.get(name, np.zeros(0))}, {name: original.gradients[name]}
+        if dot(ours, right) < -0.9 * total_norm(ours) * total_norm(right):
+            return f"the gradient of {name} points the other way"
+    return _other_norm(tried, original, 20 if has_same_loss else 1000, _SIGNIFICANT)
+
+
+def needs_noise(tried: StepResult, original: StepResult, known: Noise, tolerance: Tolerance) -> bool:
+    """Whether the error is large enough to be worth replaying other samples."""
+    error = total_norm(minus(tried.gradients, original.gradients)) / (total_norm(original.gradients) or 1)
+    is_small = error <= max(tolerance.gradient, tolerance.noise * known.gradient)
+    if not is_small or _other_norm(tried, original):
+        return True
+    return _loss_difference([(tried, original)], known, tolerance) is not None
+
+
+def difference(pairs: list[tuple[StepResult, StepResult]], noise: Noise, tolerance: Tolerance) -> str | None:
+    """Each pair is of the same samples: under the settings, and the original's."""
+    if reason := _loss_difference(pairs, noise, tolerance):
+        return reason
+    if all(reasons := [_other_norm(*pair) for pair in pairs]):  # Adam makes each weight count, whatever its gradient
+        return reasons[0]
+    errors = [minus(tried.gradients, original.gradients) for tried, original in pairs]
+    size = total_norm(pairs[0][1].gradients) or 1
+    # An error that is new in each batch only adds to the noise. One that batches share does not average out.
+    error = min(map(total_norm, errors)) / size
+    shared = math.sqrt(max(0, dot(*errors))) / size if len(errors) > 1 else 0
+    allowed = tolerance.noise * noise.gradient
+    for found, limit in ((shared, allowed), (error, 2 * allowed / math.sqrt(noise.replayed_share))):
+        if found > max(tolerance.gradient, limit):
+            return f"it changes the gradient by {found:.0%}, where batches differ by {noise.gradient:.0%}"
+    return None
+
+
+def _loss_difference(pairs: list[tuple[StepResult, StepResult]], noise: Noise, tolerance: Tolerance) -> str | None:
+    tried, original = (sum(result.loss or 0 for result in side) / len(pairs) for side in zip(*pairs, strict=True))
+    if abs(tried - original) > max(tolerance.loss * abs(original), tolerance.noise * noise.loss):
+        return f"the loss is {tried:.4g}, and {original:.4g} without it"
+    return None
+
+
+def _other_norm(tried: StepResult, original: StepResult, factor: float = 2, share: float = 0.01) -> str | None:
+    sizes = norms(tried.gradients)
+    for name, right in _significant(original, share).items():
+        if not _within(sizes.get(name, 0), right, factor):
+            return f"the gradient of {name} has the norm {sizes.get(name, 0):.3g}, and {right:.3g} without it"
+    return None
+
+
+def _significant(result: StepResult, share: float) -> dict[str, float]:
+    """The norms of the gradients with more than this share of the whole. One of a few numbers could be anything."""
+    sizes = norms(result.gradients)
+    least = share * math.hypot(*sizes.values())
+    return {name: size for name, size in sizes.items() if size > least and result.gradients[name].size >= 16}
+
+
+def _within(found: float, right: float, factor: float) -> bool:
+    return right / factor <= found <= right * factor
