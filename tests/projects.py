@@ -412,20 +412,6 @@ def late_harm():
     return HarmedLate(module.model), *data
 
 
-class EitherWay(Supervised):
-    """Channels-last or a fused optimizer saves the same pause, and the two together save no more."""
-
-    def training_step(self, batch, batch_idx):
-        is_fused = self.trainer.optimizers[0].param_groups[0].get("fused")
-        time.sleep(0.12 if self.model[0].weight.is_contiguous() and not is_fused else 0.04)
-        return super().training_step(batch, batch_idx)
-
-
-def either_way():
-    module, *data = tempting()
-    return EitherWay(module.model), *data
-
-
 def deep(norm=False):
     """Most of its memory is activations."""
     blocks = [Residual("batch" if norm else "group", 0) for _ in range(6)]

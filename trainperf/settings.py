@@ -33,6 +33,8 @@ from trainperf.errors import ConfigError, did_you_mean, error_at
 FILE_VERSION = 1
 # As in `2full+4ops`: 2 blocks are recomputed in full, and the next 4 recompute only their cheap operators.
 CHECKPOINTING_COUNTS = re.compile(r"(\d{1,5})full\+(\d{1,5})ops")
+# `tune` writes one of these only with `guard=strict`, unless the user gave it.
+LOWER_PRECISIONS = ("bf16", "fp16", "tf32")
 
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", "float32": "fp32", "16": "fp16", "16-mixed": "fp16"}
 _PRECISIONS |= {"float16": "fp16", "bf16-mixed": "bf16", "bfloat16": "bf16"}
@@ -71,6 +73,15 @@ class NotSearched:
     """`tune` leaves the setting to the user."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class TunedFile:
+    """The file from `tune` that some of the settings come from. `core/scope.py` says which runs get those."""
+
+    path: str
+    keys: tuple[str, ...]  # those that have not been given by name since
+    workload: dict[str, Any] | None  # see `records/shapes.py`
 
 
 _HARDWARE = NotSearched("it chooses the hardware")
@@ -228,15 +239,16 @@ class Settings:
     )
     # `dataclasses.replace` passes every field, as if all were given. This tells it which the original was given.
     _origin: InitVar[Any] = None
+    _tuned: InitVar[Any] = None
 
     def __new__(cls, **passed: Any) -> "Settings":
         for key in passed.keys() - cls.__dataclass_fields__.keys():
             raise ConfigError(f"Unknown setting {key}.{did_you_mean(key, DEFAULTS)}")
         settings = super().__new__(cls)
-        vars(settings)["_given"] = frozenset(passed)
+        vars(settings)["_given"] = frozenset(passed) - {"_tuned"}
         return settings
 
-    def __post_init__(self, _origin: tuple[dict[str, Any], frozenset[str]] | None) -> None:
+    def __post_init__(self, _origin: tuple[dict[str, Any], frozenset[str]] | None, _tuned: Any) -> None:
         absent = [field for field in dataclasses.fields(self) if getattr(self, field.name) is None]
         vars(self).update({field.name: field.default for field in absent})
         normalise(self)
@@ -245,18 +257,26 @@ class Settings:
             before, given = _origin
             given |= {key for key in current if current[key] != before[key]}
         given = frozenset(key for key in given if current[key] is not None) - {field.name for field in absent}
-        vars(self).update(_given=given, _origin=(current, given))
+        vars(self).update(_given=given, _origin=(current, given), _tuned=_tuned)
+
+    @property
+    def tuned(self) -> TunedFile | None:
+        return vars(self).get("_tuned")
 
     def given(self) -> dict[str, Any]:
         """The keys that were given, with their values. `None` is never given: it stands for the project's own."""
         return {key: value for key, value in self.as_dict().items() if key in vars(self)["_given"]}
 
     def with_changes(self, **changes: Any) -> "Settings":
-        return Settings(**self.given() | changes)
+        return Settings(**_overridden(self.given() | {"_tuned": self.tuned}, changes))
+
+    def joined(self, other: "Settings") -> "Settings":
+        """With the keys that `other` gives over these."""
+        return self.with_changes(**other.given(), **{"_tuned": other.tuned} if other.tuned else {})
 
     def without(self, *keys: str) -> "Settings":
         """A copy in which these keys are not given."""
-        return Settings(**{key: value for key, value in self.given().items() if key not in keys})
+        return Settings(**{key: value for key, value in self.given().items() if key not in keys}, _tuned=self.tuned)
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -319,12 +339,14 @@ def load_settings(
     """The checked values of a flat settings file or its content, with overrides over them, read without Hydra.
 
     In the file and in the overrides alike, `preset` stands for the preset's settings, and the keys beside it win.
+    For a file that `tune` wrote, the key `_tuned` holds a TunedFile.
     """
     file = read_yaml(source) if isinstance(source, Path) else YamlFile(Path("The settings file"), "", dict(source), {})
     content, overrides = strip_header(file.content, file.path), dict(overrides or {})
     config_limits.check_values([content, overrides])
-    loaded: dict[str, Any] = {}
-    for layer, places in ((content, file.places), (overrides, {})):
+    from_file: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
+    for loaded, layer, places in ((from_file, content, file.places), (by_name, overrides, {})):
         if keys := [key for key, value in layer.items() if "${" in str(value)]:
             from trainperf._utils import interpolation  # only now: training has no other use for OmegaConf
 
@@ -335,7 +357,18 @@ def load_settings(
                 loaded |= _preset(layer[key]) if key == "preset" else {key: parse(key, layer[key])}
             except ConfigError as error:
                 raise error_at(places, key, error) from None
-    return loaded
+    if "tuned_for" in file.content:
+        from_file["_tuned"] = TunedFile(str(file.path), tuple(from_file), file.content.get("workload"))
+    return _overridden(from_file, by_name)
+
+
+def _overridden(given: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    if not (tuned := given.get("_tuned")):
+        return given | changes
+    if "precision" in changes and "guard" in tuned.keys and given.get("guard") == "strict":
+        given = {key: value for key, value in given.items() if key != "guard"}  # it was for the file's precision
+    keys = tuple(key for key in tuned.keys if key in given and key not in changes)
+    return given | {"_tuned": dataclasses.replace(tuned, keys=keys)} | changes
 
 
 def conf_folder() -> Path:
@@ -356,6 +389,13 @@ def strip_header(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     version = rest.pop("version", FILE_VERSION)
     if str(version) != str(FILE_VERSION):
         raise ConfigError(f"{path} has version {version}, and this trainperf reads {FILE_VERSION}. Upgrade trainperf.")
-    if (tuned_for := rest.pop("tuned_for", None)) and tuned_for != (here := machine.hardware()):
+    if "tuned_for" not in rest:
+        return rest
+    if (tuned_for := rest.pop("tuned_for")) and tuned_for != (here := machine.hardware()):
         warnings.warn(f"{path} was tuned for {tuned_for}, and this is {here}. Tune again here.", stacklevel=3)
+    # Files from before the guard have no `workload`, and nothing but a short run speaks for their precision.
+    if "workload" not in rest and rest.get("precision") in LOWER_PRECISIONS:
+        rest.setdefault("guard", "strict")
+    if not isinstance(rest.pop("workload", None), Mapping | None):
+        raise ConfigError(f"{path}: workload is not as `trainperf tune` wrote it. Set it to null, or tune again.")
     return rest

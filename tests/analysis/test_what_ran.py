@@ -137,7 +137,7 @@ def test_an_unknown_direction_is_never_guessed(quality):
         compared(*runs, limits={"worse": 0.01})
     assert trainperf.compare(*runs, goal="min").overrides == (["workers=2"] if quality < 0.5 else [])
 
-    criterion = QualityCriterion(metric="val_SMAPE", goal=None, tolerance=0.01, untrained=1, whole_run=True)
+    criterion = QualityCriterion(metric="val_SMAPE", goal=None, tolerance=0.01, whole_run=True)
     moved = Check(verdict="unchecked", reason="", baseline=[0.5] * 3, values=[quality] * 3)
     still = replace(moved, values=[0.5] * 3)
     assert criterion.update(moved) and (moved.verdict, moved.rejected) == ("inconclusive", True)

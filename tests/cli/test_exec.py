@@ -66,6 +66,43 @@ def test_settings_reach_every_rank(launcher):
     assert seen == {(0, "bf16-mixed", 3), (1, "bf16-mixed", 3)}
 
 
+@pytest.mark.slow
+def test_a_whole_script_under_a_tuned_file_that_does_not_suit_it():
+    workload = '{"model": "other", "parameters": 1000, "batch_size": 4, "batch": []}'
+    Path("tuned.yaml").write_text(f"tuned_for: null\nworkload: {workload}\nprecision: tf32\nthreads: 3\n")
+    Path("train.py").write_text(
+        "import warnings, lightning, torch, projects\n"
+        "warnings.simplefilter('ignore')\n"
+        "class Watched(projects.Supervised):\n"
+        "    def on_train_batch_start(self, batch, index):\n"
+        "        print('threads', torch.get_num_threads())\n"
+        "        if index == 1:\n"
+        "            self.trainer.trainperf.ledger.switch_off('threads', 'it was planted')\n"
+        "def fit(model):\n"
+        "    trainer = lightning.Trainer(accelerator='cpu', max_steps=2, logger=False, enable_progress_bar=False)\n"
+        "    trainer.fit(Watched(model), projects.loaders(6)[0])\n"
+        "torch.set_num_threads(1)\n"
+        "fit(torch.nn.Linear(6, 4))\n"
+        "Watched.on_train_batch_start = lambda *_: print('other', torch.get_num_threads())\n"
+        "fit(torch.nn.Linear(6, 5))\n"
+        "fit(torch.nn.Linear(7, 4))\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    ran = execute("tuned.yaml", "tensor_parallel=3", "--", sys.executable, "train.py", env=environment)
+    said = "\n".join(line for line in ran.stderr.splitlines() if line.startswith("trainperf: "))
+    for part in (
+        "applied threads=3",
+        "skipped tensor_parallel: tensor_parallel=3 does not divide",
+        "skipped precision: TF32 needs",
+        "tuned.yaml was tuned for a model of 1,000 parameters, and this one has 28",
+        "it was planted",
+        "skipped precision, threads: it was tuned for the first fit",
+    ):
+        assert said.count(part) == 1, ran.stderr
+    assert "threads 3" in ran.stdout and "other 1" in ran.stdout and "other 3" not in ran.stdout
+    assert ran.returncode == 1 and 'File "' in ran.stderr and "cannot be multiplied" in ran.stderr.splitlines()[-1]
+
+
 def test_the_process_its_input_signals_and_other_sitecustomize_are_the_commands(tmp_path):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("MINE = 'mine'\n")
@@ -110,6 +147,8 @@ def test_lightning_does_not_load_where_the_hook_could_not():
         ("preset=quick -- false", "low_memory"),
         ("missing.yaml -- false", "Cannot read missing.yaml"),
         ("-m -- false", "Unrecognized arguments: -m"),
+        ("batch_size=10 micro_batch_size=4 -- false", "does not split"),
+        ("batch_size=9 devices=2 -- false", "does not split"),
         ("-- python -I train.py", "-I"),
     ],
 )

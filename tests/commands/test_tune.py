@@ -18,13 +18,16 @@ from trainperf.analysis.tuning import Tuning
 from trainperf.commands.tune import memory, stages
 from trainperf.commands.tune.quality import QualityGate
 from trainperf.commands.tune.search import Search
+from trainperf.commands.tune.summary import summarize
 from trainperf.commands.tune.tuner import tune_trial
+from trainperf.commands.tune.verify import Verifier
 from trainperf.config.compose import Composer
 from trainperf.records.applied import Applied
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.whole_run import Durations, RunCounts, WholeRun
 from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
+from trainperf.supervisor.candidate import run_survey
 
 PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 # What the first release searched. A later setting answers for itself, in its field.
@@ -106,19 +109,40 @@ def test_what_is_refused_or_has_no_effect_is_set_apart_and_not_tried_again(sessi
     assert set(search.facts.ruled_out) == {"tensor_parallel", "channels_last"} and not search.moves("channels_last")
 
 
+@pytest.fixture
+def plant_speeds(monkeypatch):
+    """Surveys and races report the seconds that `step_seconds(settings)` gives, whatever the machine is doing."""
+
+    def plant(step_seconds):
+        def survey(session, candidate, *args, **kwargs):
+            run, seconds = run_survey(session, candidate, *args, **kwargs), step_seconds(candidate.trial.settings)
+            return dataclasses.replace(run, loop=Durations(step=seconds), logging=Durations(), hooks=[])
+
+        def time_round(session, timings, *_):
+            for timing in timings:
+                timing.rates.append(8 / step_seconds(timing.trial.settings))
+
+        monkeypatch.setattr("trainperf.commands.tune.search.run_survey", survey)
+        monkeypatch.setattr("trainperf.commands.tune.racing.run_round", time_round)
+
+    return plant
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("together", "beside"),
     [({"channels_last": True, "fused_optimizer": True}, {}), ({"fused_optimizer": True}, {"precision": "bf16"})],
 )
-def test_taking_away_credits_what_does_the_work_and_drops_an_idle_precision(session, together, beside):
-    search = Search(session, trial("either_way", {"threads": 1}), {}, survey_seconds=0.1)
+def test_taking_away_credits_what_does_the_work_and_drops_an_idle_precision(session, plant_speeds, together, beside):
+    plant_speeds(lambda settings: 0.04 if settings.channels_last or settings.fused_optimizer else 0.12)
+    search = Search(session, trial("cnn", {"threads": 1}), {}, survey_seconds=0.1)
     search.best = search.baseline = search.candidate({})
     stages.adopt_fastest(search, [search.candidate(together | beside)])
     stages.ablate(search, together)
     search.close_runs()
     (added,) = search.best.added
-    assert added.settings == search.best.changes and "precision" not in added.settings and added.gain > 1.5
+    assert added.settings == search.best.changes and "precision" not in added.settings
+    assert added.gain == pytest.approx(3)
 
 
 @pytest.mark.parametrize(
@@ -139,26 +163,15 @@ def test_a_forecast_counts_the_start_and_the_exit_on_both_sides():
     assert (found.baseline_seconds, found.seconds) == pytest.approx((8 + 80 + 10, 9 + 20 + 2))
 
 
-def check_of(criterion, steps=100, **measures):
-    check = quality.Check(verdict="unchecked", reason="", steps=steps, loss="val/loss", **measures)
-    quality.QualityCriterion(
-        **{"metric": "val/accuracy", "goal": "max", "tolerance": 0.01, "whole_run": False} | criterion
-    ).update(check)
-    return check
+def test_paired_runs_can_reject_by_the_loss_alone_and_never_vouch():
+    def judged(losses):
+        measures = {"values": [0.99] * 3, "baseline": [0.99] * 3, "baseline_losses": [0.020, 0.021, 0.019]}
+        check = quality.Check(verdict="unchecked", reason="", steps=100, loss="val/loss", losses=losses, **measures)
+        criterion = quality.QualityCriterion(metric="val/accuracy", goal="max", tolerance=0.01, whole_run=False)
+        criterion.first_loss = 2.3
+        return criterion.update(check), check.verdict
 
-
-def test_the_verdict_rests_on_a_measure_that_can_move():
-    learned, perfect = {"untrained": 0.1, "first_loss": 2.3}, {"values": [0.9941] * 3, "baseline": [0.9941] * 3}
-    assert "no room to move" in (alone := check_of(learned, **perfect)).reason and alone.verdict == "inconclusive"
-    losses = {"baseline_losses": [0.020, 0.021, 0.019], "losses": [0.021, 0.021, 0.020]}
-    assert check_of(learned, **perfect, **losses).verdict == "kept"
-    assert check_of(learned, **perfect, **losses | {"losses": [0.10, 0.11, 0.10]}).verdict == "worse"
-    assert "too short" in check_of(learned, steps=10, **perfect, **losses).reason
-    stuck = {"baseline_losses": [2.3] * 3, "losses": [2.3] * 3}
-    assert "learned anything" in check_of({"metric": None, "goal": None, "first_loss": 2.3}, **stuck).reason
-    assert check_of(learned | {"metric": None, "goal": None}, **losses).verdict == "kept"
-    # A loss that holds does not excuse a metric that falls.
-    assert check_of(learned, values=[0.7, 0.8, 0.75], baseline=[0.8, 0.79, 0.8], **losses).verdict == "inconclusive"
+    assert judged([0.021, 0.021, 0.020]) == (True, "inconclusive") and judged([0.10, 0.11, 0.10]) == (True, "worse")
 
 
 def test_the_users_values_fix_or_narrow_a_setting():
@@ -263,9 +276,11 @@ def test_batch_norm_is_split_only_if_nothing_else_fits(session):
     search.close_runs()
 
 
-def test_set_up_counts_against_the_length_of_the_run(session):
+def test_set_up_counts_against_the_length_of_the_run(session, plant_speeds):
+    plant_speeds(lambda settings: 0.01 if settings.fused_optimizer else 0.02)
+
     def choose(steps):
-        search = Search(session, trial("tempting", max_steps=steps), {}, survey_seconds=0.3)
+        search = Search(session, trial("mlp", max_steps=steps), {}, survey_seconds=0.1)
         search.best = search.baseline = search.candidate({})
         search.setup_costs["fused_optimizer=true"] = 60
         stages.try_moves(search, [{"fused_optimizer": True}])
@@ -274,7 +289,8 @@ def test_set_up_counts_against_the_length_of_the_run(session):
     assert choose(100) == "the run is too short to repay its set-up" and choose(10**6) == "adopted"
 
 
-def check_quality(session, project, steps):
+def check_quality(session, project, steps, monkeypatch):
+    monkeypatch.setattr("trainperf.analysis.quality.QualityCriterion.is_alarming", lambda _, check, times=1: times == 1)
     search = Search(session, trial(f"{PLANTED_PROJECTS}:{project}"), {}, survey_seconds=0.1)
     pair = search.candidate({}), search.candidate({"fused_optimizer": True})
     search.close_runs()
@@ -283,24 +299,49 @@ def check_quality(session, project, steps):
     return quality.check(*pair), quality.notes
 
 
-def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session):
-    check, notes = check_quality(session, "without_randomness", steps=3)
+def test_seeds_that_train_alike_are_one_seed_to_the_quality_check(session, monkeypatch):
+    check, notes = check_quality(session, "without_randomness", 3, monkeypatch)
     assert check.verdict == "inconclusive" and "on 1 seed" in check.reason and "higher is better" in check.reason
     assert has_note(notes, NoteKind.SAME_SEED)
 
 
-def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session):
-    check, _ = check_quality(session, "in_percent_near_one", steps=3)
+def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session, monkeypatch):
+    check, _ = check_quality(session, "in_percent_near_one", 3, monkeypatch)
     assert check.baseline[:3] == check.values[:3] == pytest.approx([0.009, 0.012, 0.009])
 
 
-def test_without_validation_the_training_loss_decides(session):
-    check, _ = check_quality(session, "without_validation", steps=30)
-    assert (check.verdict, check.loss, check.values) == ("kept", "train/late_loss", []) and len(set(check.losses)) == 3
+def verified(session, project, changes, prepare=lambda verifier: None):
+    """What `tune` makes of a search that these changes have won."""
+    search = Search(session, asked := trial(project, max_epochs=2), {}, survey_seconds=0.1)
+    search.baseline = search.candidate({})
+    search.best = search.candidate(changes)
+    verifier = Verifier(search, 0.01)
+    verifier._survives_spot_check = lambda _: True
+    prepare(verifier)
+    verifier.run()
+    verifier.settle()
+    search.close_runs()
+    return summarize(search, asked, verifier, None)
+
+
+def test_a_chosen_precision_is_guarded_and_what_had_no_check_is_left_out(session):
+    def run_out(*_):
+        raise trainperf.errors.OutOfTime
+
+    def skip_equivalence(verifier):
+        verifier.equivalence_gate.drop_settings_that_differ = run_out
+
+    found = verified(session, "mlp", {"precision": "bf16", "fused_optimizer": True}, skip_equivalence)
+    assert (found.overrides, found.quality) == (["precision=bf16", "guard=strict"], "guarded")
+    assert any("fused_optimizer=true won the search, but is left out" in note for note in found.notes)
+    Path("tuned.yaml").write_text(as_settings_file(found))
+    loaded = trainperf.Settings.load("tuned.yaml")
+    assert loaded == found.settings and loaded.guard == "strict"
+    assert loaded.tuned.workload["batch_size"] == 8 and loaded.tuned.workload == found.shapes
 
 
 @pytest.mark.slow
-def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(session, monkeypatch):
+def test_proved_settings_are_kept_and_an_unfinished_search_is_resumed(session, monkeypatch):
     asked, choices = (
         trial("tempting", {"channels_last": False}, max_epochs=30, budget=100),
         only("fused_optimizer", "threads"),
@@ -313,7 +354,7 @@ def test_proved_settings_need_no_seeds_and_an_unfinished_search_is_resumed(sessi
         patch.setattr(stages, "try_moves", run_out)
         first = tune_trial(session, asked, choices | {"threads": [None, 1]}, pauses.clock())
     assert first.overrides == ["fused_optimizer=true"] and first.quality == "kept" and not first.checks, first
-    assert "no seeds are needed" in first.quality_reason and first.hours_saved > 0
+    assert "same training" in first.quality_reason and first.hours_saved > 0
     assert (first.finished, first.out_of_time) == (False, ["threads"])
     assert f"resume=true budget={first.suggested_budget}" in headline(first)
 
@@ -337,15 +378,15 @@ def test_with_nothing_to_gain_it_says_keep_your_baseline():
 
 
 @pytest.mark.slow
-def test_ctrl_c_returns_the_best_so_far():
+def test_ctrl_c_writes_only_what_has_been_checked():
     process = start("tune", *custom("tempting"), "channels_last=false", "--json", "out.json")
     until(lambda: "fused_optimizer=true" in (line := process.stdout.readline()) and "adopted" in line)
     process.send_signal(signal.SIGINT)
     text = process.communicate(timeout=60)[0]
     found = json.loads(Path("out.json").read_text())
     assert process.returncode == 1 and "best settings so far" in text and "Traceback" not in text
-    assert found["stopped"] and found["quality"] == "unchecked" and found["speedup"] is None
-    assert trainperf.Settings.load("tuned.yaml").fused_optimizer
+    assert found["stopped"] and "fused_optimizer=true won the search, but is left out" in " ".join(found["notes"])
+    assert not trainperf.Settings.load("tuned.yaml").fused_optimizer
     assert all(run.info.status != "RUNNING" for run in stored_runs()[1])
 
 

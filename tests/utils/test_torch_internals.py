@@ -17,6 +17,8 @@ from trainperf.data.cache.dependencies import track_dependencies
 NAMES = [
     "torch.distributed.tensor:DTensor._local_tensor",
     "torch.distributed._composable.contract:STATE_KEY",
+    "torch.distributed._composable_state:_module_state_mapping",
+    "torch.distributed.distributed_c10d:_abort_process_group",
     "torch.cuda.memory:_set_allocator_settings"
     if torch.__version__ < "2.10"
     else "torch._C:_accelerator_setAllocatorSettings",

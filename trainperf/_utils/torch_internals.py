@@ -80,6 +80,27 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return dtensor is not None and isinstance(tensor, dtensor.DTensor)
 
 
+def remove_sharding_state(module: nn.Module) -> None:
+    """Take FSDP2's and tensor parallelism's class, hooks and records from one module. Its weights are left alone."""
+    from torch.distributed import _composable_state
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed.fsdp import FSDPModule
+
+    if isinstance(module, FSDPModule):
+        module.__class__ = type(module).__bases__[-1]
+    for name in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+        vars(module).pop(name, None)
+    _composable_state._module_state_mapping.pop(module, None)
+    for hooks in (table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)):
+        for key, hook in list(hooks.items()):
+            if str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith("torch.distributed."):
+                del hooks[key]
+
+
+def abort_process_groups() -> None:
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a sharded tensor, outside autograd. Any other tensor is returned as it is."""
     return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Whether settings keep the model's quality, from runs against a reference on paired seeds."""
+"""Whether settings harm the model's quality, from short runs against a reference on paired seeds."""
 
 import statistics
 from collections.abc import Sequence
@@ -15,18 +15,14 @@ ARITHMETIC = tuple(
     for key, entry in sorted(SEARCHED.items(), key=lambda item: -item[1].arithmetic)
     if entry.arithmetic is not Arithmetic.UNCHANGED
 )
-MIN_SEEDS = 3
-# A shorter run cannot show that the quality is kept, unless the user's own run is that short.
-MIN_STEPS = 30
+_MIN_SEEDS = 3
 # Losing this share of the quality on every seed is rejected without waiting for an interval.
 _LARGE_LOSS = 0.1
-# Above this share of a perfect score, a metric cannot tell two models apart.
-_SATURATED = 0.99
 
 
 @dataclass(kw_only=True)
 class Check:
-    """`verdict` is kept, worse, inconclusive or unchecked. `difference` and its interval are in the metric's units."""
+    """`verdict` is as `Tuning.quality`. Paired runs never give `kept`. `difference` is in the metric's units."""
 
     verdict: str
     reason: str
@@ -70,7 +66,7 @@ def judge(
     chance = 0 if last else max(baseline) - min(baseline)
     if max(gains) < -max(max(_LARGE_LOSS, tolerance) * scale, chance) or (high < 0 and mean < -tolerance * scale):
         return "worse"
-    return "kept" if len(gains) >= MIN_SEEDS and low >= -tolerance * scale else "inconclusive"
+    return "kept" if len(gains) >= _MIN_SEEDS and low >= -tolerance * scale else "inconclusive"
 
 
 @dataclass(kw_only=True)
@@ -81,8 +77,7 @@ class QualityCriterion:
     goal: str | None
     tolerance: float
     whole_run: bool  # whether the runs are as long as the user's
-    untrained: float | None = None  # the baseline's quality after a few steps
-    first_loss: float | None = None  # the training loss of its first step
+    first_loss: float | None = None  # the training loss of the baseline's first step
 
     def update(self, check: Check, last: bool = False) -> bool:
         """Judge the seeds that `check` holds so far. True if more of them would not change the verdict."""
@@ -100,20 +95,7 @@ class QualityCriterion:
         if check.rejected:
             check.verdict = "worse" if self.goal or by_loss == "worse" else "inconclusive"
             return True
-        kept_by_metric = by_metric == {"kept"} and self.goal is not None and not self._is_saturated(check)
-        # A metric that counts whole samples is often too coarse for a narrow interval, where the loss is not.
-        kept_by_loss = by_loss == "kept" and self._shortfall(check) <= self.tolerance
-        if not kept_by_metric and not kept_by_loss:
-            if check.values and self._is_saturated(check) and not check.losses:
-                check.reason += ", which leaves it no room to move"
-            return by_metric == {"kept"} and not check.losses
-        if not self.whole_run and check.steps < MIN_STEPS:
-            check.reason += ", which is too short to tell"
-        elif not self.whole_run and not self._has_learned(check):
-            check.reason += ", but neither had learned anything yet"
-        else:
-            check.verdict = "kept"
-        return True
+        return {*by_metric, by_loss} <= {"kept", None}
 
     def is_alarming(self, check: Check, times: float = 1) -> bool:
         """Whether the metric or the loss is worse by over `times` times _LARGE_LOSS."""
@@ -146,25 +128,11 @@ class QualityCriterion:
         change = (statistics.fmean(check.values) - reference) / (abs(reference) or 1)
         return max(change if goal == "min" else -change for goal in self._goals(check))
 
-    def _is_saturated(self, check: Check) -> bool:
-        scores = [*check.values, *check.baseline]
-        is_perfect = any(all(_SATURATED * top <= score <= top for score in scores) for top in (1, 100))
-        return (self.goal == "max" and is_perfect) or (check.seeds > 1 and len(set(scores)) == 1)
-
     def _loss_decrease(self, check: Check) -> float:
         """How far the loss has fallen. It scales the tolerance, which a loss near zero could not."""
         if self.first_loss is None or not check.baseline_losses:
             return 0
         return self.first_loss - statistics.fmean(check.baseline_losses)
-
-    def _has_learned(self, check: Check) -> bool:
-        if check.losses and self._loss_decrease(check) > self.tolerance * abs(statistics.fmean(check.baseline_losses)):
-            return True
-        if not check.values or self.untrained is None:
-            return False
-        trained = statistics.fmean(check.baseline)
-        progress = self.untrained - trained if self.goal == "min" else trained - self.untrained
-        return progress > self.tolerance * abs(trained)
 
     def _describe(self, check: Check) -> str:
         measures = [

@@ -3,11 +3,9 @@
 import math
 
 from trainperf.analysis.seeds import seed_of
-from trainperf.records.shapes import Shapes
+from trainperf.records.shapes import SEED_TOLERANCE, Shapes
 from trainperf.records.trial import Result
 
-# A seed can change sizes a little, as when a vocabulary is built from a random split.
-_SEED_TOLERANCE = 0.05
 # Two samples of this many variable lengths almost never fail to overlap by chance.
 _BATCHES_FOR_RANGE = 8
 
@@ -17,7 +15,7 @@ def shape_difference(baseline: Result, result: Result) -> str | None:
     ours, theirs = result.shapes, baseline.shapes
     if not ours or not theirs:
         return None
-    tolerance = 0 if seed_of(result) == seed_of(baseline) else _SEED_TOLERANCE
+    tolerance = 0 if seed_of(result) == seed_of(baseline) else SEED_TOLERANCE
     if not math.isclose(ours.parameters, theirs.parameters, rel_tol=tolerance):
         return f"{ours.parameters:,} parameters against {theirs.parameters:,}"
     if ours.model != theirs.model and (not tolerance or ours.parameters == theirs.parameters):

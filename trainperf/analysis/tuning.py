@@ -1,6 +1,7 @@
 """What `tune` returns."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from trainperf.analysis.quality import Check
 from trainperf.analysis.search import Contribution
@@ -25,11 +26,12 @@ class TrialSummary:
 
 @dataclass(kw_only=True)
 class Tuning(Report):
-    """`quality` is kept, worse, inconclusive or unchecked. Without `overrides`, keep the baseline."""
+    """`quality` is kept, guarded, worse, inconclusive or unchecked. Without `overrides`, keep the baseline."""
 
     settings: Settings
     overrides: list[str]
     file: str | None = None
+    shapes: dict[str, Any] | None = None  # of the model and its batches: the file's `workload`
     # The speedup of training, measured again after the search. None if the command was stopped before that.
     speedup: float | None = None
     speedup_low: float | None = None

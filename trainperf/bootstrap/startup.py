@@ -54,6 +54,7 @@ class Startup:
         )
         # `torch.cuda.is_available()` then leaves CUDA uninitialised, so that the process can still fork.
         environment = {**hooked, **(environment or {}), "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONUNBUFFERED": "1"}
+        environment.setdefault("PYTHONHASHSEED", "0")  # ranks that each start the command give sets one order
         try:
             with (folder / OUTPUT_FILE).open("ab") as output:
                 self.process = subprocess.Popen(

@@ -1,5 +1,7 @@
 """`trainperf exec`: become the user's command, with the settings in its environment."""
 
+import dataclasses
+import json
 import os
 import signal
 import sys
@@ -12,7 +14,7 @@ from typing import Any
 from trainperf._utils import values
 from trainperf.bootstrap import plan
 from trainperf.errors import ConfigError
-from trainperf.records.rules import check_rules
+from trainperf.records.rules import check_rules, known_ranks, split_batch
 from trainperf.records.trial import Options
 from trainperf.settings import PARSERS, Settings, load_settings
 
@@ -29,13 +31,21 @@ def main(words: list[str], command: list[str] | None) -> int:
     options = {"memory_budget": given.pop("memory_budget", None), "blocks": given.pop("recipe.blocks", None)}
     settings = Settings(**given)
     check_rules(settings, None, training=False)
+    _check_batch_size(settings)
     plan.check_keeps_hook(command)
     if plan.is_found(command) and not plan.is_python(command):
         _warn(f"{command[0]} is not Python. The settings apply only to a Trainer in a Python program that it starts.")
     marker = os.path.join(tempfile.gettempdir(), f"trainperf-exec-{uuid.uuid4().hex}")
+    # Through JSON, since YAML can hold what JSON cannot, such as a date.
+    tuned = settings.tuned and json.loads(json.dumps(dataclasses.asdict(settings.tuned), default=str, skipkeys=True))
     environment = plan.environment_with(
-        plan.EXEC, settings=settings.given(), options=options, command_pid=os.getpid(), marker=marker
+        plan.EXEC, settings=settings.given(), tuned=tuned, options=options, command_pid=os.getpid(), marker=marker
     )
+    if known_ranks(settings) != 1:
+        # Sets then have one order in all ranks, also in those that are not forked.
+        environment.setdefault("PYTHONHASHSEED", "0")
+        # `torch.cuda.is_available()` then leaves CUDA uninitialised, so that ranks can be forked.
+        environment.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -43,6 +53,13 @@ def main(words: list[str], command: list[str] | None) -> int:
     except OSError as error:
         print(f"Error: {plan.why_not_started(command, error)}", file=sys.stderr)
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+
+
+def _check_batch_size(settings: Settings) -> None:
+    """It is part of the maths, so it is never dropped. The script's own ranks are not known yet."""
+    if settings.batch_size:
+        micro = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
+        split_batch(settings.batch_size, micro, max(1, (known_ranks(settings) or 1) // settings.tensor_parallel))
 
 
 def _warn(message: object, *_: Any) -> None:

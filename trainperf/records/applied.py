@@ -21,7 +21,7 @@ class Applied(Settings):
     threads: int
     devices: int
 
-    def __post_init__(self, _origin: Any) -> None:
+    def __post_init__(self, _origin: Any, _tuned: Any) -> None:
         pass
 
     @classmethod

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 # The fields, of any record, in which trainperf's own sentences may go on to quote the project.
 _QUOTING_FIELDS = {
-    *("reason", "cause", "notes", "no_effect", "left_out"),
+    *("reason", "cause", "notes", "no_effect", "switched_off", "left_out"),
     *("outcome", "skipped", "quality_reason", "not_helping", "why_not_fused", "channels_last_breaks"),
 }
 _WITHHELD = "(the rest is in the trial's folder)"

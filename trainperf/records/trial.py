@@ -171,6 +171,8 @@ class Result(Record):
     given: list[str] | None = None
     applied: dict[str, Any] = field(default_factory=dict)
     no_effect: dict[str, str] = field(default_factory=dict)
+    # The settings that the guard ended during the run, each with the reason. They are in `no_effect` too.
+    switched_off: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     # The key in `metrics` that stands for quality, and whether its goal is `max` or `min`.

@@ -1,5 +1,6 @@
 """What `tune` found: on the terminal, as a settings file, and as HTML."""
 
+import json
 import os
 import shlex
 from pathlib import Path
@@ -11,7 +12,6 @@ from trainperf.analysis.search import Contribution
 from trainperf.analysis.tuning import Tuning
 from trainperf.records.equivalence import DIFFERS, SAME, Equivalence
 from trainperf.records.metrics import direction_sentence
-from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import overrides
 from trainperf.report.html import write_page
@@ -79,9 +79,6 @@ def _whole_run(tuning: Tuning) -> list[str]:
 def _quality(tuning: Tuning) -> str:
     text = f"Quality {tuning.quality}: {tuning.quality_reason}."
     lacks_goal = tuning.metric and tuning.goal is None
-    if tuning.quality == "inconclusive" and not lacks_goal:
-        way_out = "" if has_note(tuning.notes, NoteKind.SAME_SEED) else "; raise budget to tell"
-        text += f" A loss of over {100 * tuning.tolerance:g}% is neither shown nor ruled out{way_out}."
     # If a check measured the metric, its reason has already given the direction.
     if lacks_goal or (
         tuning.metric and not any(check.reason == tuning.quality_reason and check.values for check in tuning.checks)
@@ -148,7 +145,8 @@ def as_settings_file(tuning: Tuning, name: str = "tuned.yaml") -> str:
         about.append(f"Use it with trainperf.Trainer({name!r}), or `trainperf run --config-name`.")
     lines = list(map(comment, about))
     lines += yaml.safe_dump({"version": FILE_VERSION, "tuned_for": tuning.hardware}, sort_keys=False).splitlines()
-    effects: dict[str, str] = {}
+    lines.append("workload: " + json.dumps(tuning.shapes))  # on one line; JSON is YAML
+    effects = {"guard": "back to your own precision once rounding matters"}
     for step in tuning.added:
         first, *others = step.settings
         effects |= {first: _effect(step)} | dict.fromkeys(others, f"together with {first}")

@@ -16,7 +16,7 @@ _SUMMARY_TAG, _NOTES_TAG = "trainperf.summary", "trainperf.notes"
 # The fields of a Result that each have a tag of JSON.
 _FIELD_TAGS = {"inputs": INPUTS_TAG, "equivalence": "trainperf.equivalence", "shapes": "trainperf.shapes"}
 # What `compare` needs beyond those. It is in a tag so that `compare` need not download an artifact for every run.
-_SUMMARY_FIELDS = ("metric", "goal", "curve", "logs_percent", "no_effect", "given", "seed_digest")
+_SUMMARY_FIELDS = ("metric", "goal", "curve", "logs_percent", "no_effect", "switched_off", "given", "seed_digest")
 # MLflow's limits.
 MAX_NAME, _MAX_PARAM, _MAX_TAG = 250, 6000, 8000
 _MAX_CURVE_POINTS, _MAX_NOTES = 50, 50
@@ -45,6 +45,7 @@ def as_tags(result: Result) -> dict[str, str]:
         "reason": result.reason,
         "notes": " ".join(result.notes),
         "no_effect": "; ".join(f"{key}: {why}" for key, why in result.no_effect.items()),
+        "switched_off": "; ".join(f"{key}: {why}" for key, why in result.switched_off.items()),
         "equivalence": result.equivalence and result.equivalence.verdict,
         _NOTES_TAG: _notes_tag(result),
     }

@@ -37,7 +37,7 @@ _LOCK_FILE = ".lock"
 # Holds an empty marker file for each trial that is not fully uploaded.
 _OPEN = ".open"
 # The fields of a worker's result that can quote the user's program.
-_FREE_TEXT = ("reason", "traceback", "notes", "no_effect", "equivalence")
+_FREE_TEXT = ("reason", "traceback", "notes", "no_effect", "switched_off", "equivalence")
 _WRITE_ADVICE = "Run from a folder that can be written, on a disk with room."
 _OUTPUT_FILES = (LOG_FILE, STACKS_FILE)
 

@@ -15,6 +15,7 @@ from trainperf.errors import ConfigError, Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
+from trainperf.integrations.lightning.shapes import ShapeRecorder
 from trainperf.measure.memory import MB
 from trainperf.records import metrics
 from trainperf.records.notes import Note, NoteKind
@@ -27,13 +28,14 @@ from trainperf.worker.recorder import EventLog, Recorder, rounded
 from trainperf.worker.run_length import RunLength
 from trainperf.worker.seed_digest import SeedDigest
 from trainperf.worker.seeds import seed_unseeded_rank
-from trainperf.worker.shapes import ShapeRecorder
 from trainperf.worker.targets.function import build_workload
 from trainperf.worker.targets.parked import Parked
 from trainperf.worker.targets.workload import Workload
 
 # The tasks that build the workload more than once.
 _REBUILDING = ("train", "check", "diagnose")
+# The tasks that train as the real run does. A timing must not pay for the guard, nor a comparison hide behind it.
+_GUARDED = ("train", "quality")
 
 
 @dataclass
@@ -87,7 +89,8 @@ class Worker:
         trial, trainer = self.trial, workload.trainer
         mute_trainer(trainer, self.log.log_metrics, keeps_bar)
         options = trial.recipe.blocks, trial.options.memory_budget, trial.options.save == "sharded"
-        monitor = attach_in(self.environment(trainer), trainer, self._settings(trainer), *options).monitor
+        attachment = attach_in(self.environment(trainer), trainer, self._settings(trainer), *options)
+        monitor, attachment.is_guarded = attachment.monitor, trial.task in _GUARDED
         trainer.callbacks += [*callbacks, self.recorder, self._seed_digest, self._shapes]
         if self.parked and self.ranks == self.parked.placement.ranks:
             seed = trial.options.seed
@@ -150,6 +153,7 @@ class Worker:
             return result
         attachment = self.trainer.trainperf
         result.applied, result.no_effect = attachment.applied, attachment.no_effect
+        result.switched_off = dict(attachment.ledger.switched_off)
         result.notes = [*attachment.ledger.notes, *(self.length.notes if self.length else []), *result.notes]
         result.notes += _data_notes(self.trainer.datamodule)
         if asked := cpu_fallback.missing_devices(self.trainer):

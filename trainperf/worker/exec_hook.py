@@ -19,7 +19,9 @@ _has_attached = False
 _running: list[Any] = []
 
 
-def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int, marker: str) -> None:
+def install(
+    settings: dict[str, Any], tuned: dict[str, Any] | None, options: dict[str, Any], command_pid: int, marker: str
+) -> None:
     """`options` are further arguments of `attach`. An inner process creates the file `marker` once it has attached."""
     outermost = int(os.environ.setdefault(_OUTERMOST, str(os.getpid())))
 
@@ -29,7 +31,7 @@ def install(settings: dict[str, Any], options: dict[str, Any], command_pid: int,
             return
         setattr(trainer, _MARK, True)
         with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
-            _attach(trainer, settings, options)
+            _attach(trainer, settings, tuned, options)
         _has_attached = True
         if os.getpid() != outermost and os.path.exists(f"/proc/{outermost}"):
             with contextlib.suppress(OSError), open(marker, "a"):
@@ -60,18 +62,31 @@ def _is_nested_run(trainer: Any) -> bool:
     return bool(_running) and trainer not in _running
 
 
-def _attach(trainer: Any, given: dict[str, Any], options: dict[str, Any]) -> None:
-    attach = import_or_exit("trainperf.integrations.lightning.attach").attach
+@functools.cache
+def _shared_by_trainers() -> tuple[Any, Any]:
+    from trainperf.core.scope import Scope
+    from trainperf.integrations.lightning.reporting import Reporter
+
+    return Scope(), Reporter(prints=True)
+
+
+def _attach(trainer: Any, given: dict[str, Any], tuned: dict[str, Any] | None, options: dict[str, Any]) -> None:
+    attach_what_works = import_or_exit("trainperf.integrations.lightning.attach").attach_what_works
     from trainperf._utils.values import Bytes
     from trainperf.errors import ConfigError
-    from trainperf.settings import Settings
+    from trainperf.settings import Settings, TunedFile
 
-    if options.get("memory_budget"):
-        options = options | {"memory_budget": Bytes(options["memory_budget"])}
+    budget = options["memory_budget"] and Bytes(options["memory_budget"])
     try:
-        attach(trainer, cpu_fallback.settings_for(trainer, Settings(**given)), **options)
+        asked = Settings(**given, _tuned=tuned and TunedFile(**tuned))
+        settings = cpu_fallback.settings_for(trainer, asked)
+        # These stand for the script's own choices, which Lightning could not make here.
+        required = settings.given().keys() - asked.given().keys()
+        required |= {"accelerator"} if cpu_fallback.missing_devices(trainer) else set()
+        attachment = attach_what_works(trainer, settings, required, options["blocks"], budget)
     except ConfigError as error:
         sys.exit(f"trainperf: {error}")
+    attachment.scope, attachment.reporter = _shared_by_trainers()
 
 
 def _warn_if_unused(outermost: int, command_pid: int, marker: str) -> None:

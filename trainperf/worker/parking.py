@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 import psutil
 
+from trainperf._utils.forking import flush_output, why_not_forkable
 from trainperf.bootstrap.channel import Channel, connect
 from trainperf.bootstrap.startup import end_command, refuse
 from trainperf.errors import ConfigError
 from trainperf.sandbox.layers import note_prepared
 from trainperf.worker import rank_readers, server
 from trainperf.worker.elastic import run_trial
-from trainperf.worker.forking import flush_output, why_not_forkable
 from trainperf.worker.rank import run_rank, user_traceback
 from trainperf.worker.request import Request
 from trainperf.worker.targets.parked import Parked

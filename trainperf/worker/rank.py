@@ -16,12 +16,12 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from trainperf._utils import machine, nvml
 from trainperf._utils.files import write_json
+from trainperf._utils.forking import flush_output, reopen_files
 from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
 from trainperf.measure.memory import is_out_of_memory
 from trainperf.records.trial import Result
 from trainperf.sandbox.process import save_logs
 from trainperf.worker.context import Worker
-from trainperf.worker.forking import flush_output, reopen_files
 from trainperf.worker.request import IMPORTS_FILE, Request
 from trainperf.worker.targets.parked import Parked
 from trainperf.worker.tasks import check, diagnose, selftest, survey, timing, train

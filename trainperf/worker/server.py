@@ -42,7 +42,7 @@ def _prctl(option: int, value: int) -> None:
 
 def serve(channel: Channel, parked: "Parked | None" = None, preloads: bool = True) -> bool:
     """Returns False when the supervisor has gone, and True when preloading has started CUDA, which forbids forking."""
-    from trainperf.worker.forking import has_started_cuda
+    from trainperf._utils.forking import has_started_cuda
 
     _prctl(_SET_CHILD_SUBREAPER, 1)  # a dead rank's loader workers become ours to collect
     running: dict[int, Request] = {}
@@ -93,8 +93,8 @@ def _preload(names: list[str]) -> None:
 
 
 def _fork(request: Request, channel: Channel, parked: "Parked | None") -> int:
+    from trainperf._utils.forking import flush_output
     from trainperf.worker.elastic import run_trial
-    from trainperf.worker.forking import flush_output
 
     server = os.getpid()
     gc.freeze()  # or each trial's first collection would copy every page

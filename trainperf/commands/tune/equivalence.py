@@ -1,14 +1,17 @@
 """Run the equivalence check on the winner, drop a setting that changes the training, and check what is left."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from trainperf.commands.tune.memory import without_settings
-from trainperf.commands.tune.search import Search, TuneCandidate
+from trainperf.commands.tune.search import Search, TuneCandidate, lowers_precision
 from trainperf.records.equivalence import DIFFERS, NOT_CHECKED, SAME, Equivalence
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import overrides
+from trainperf.settings import Settings
 
 _NOTHING_ELSE_FITS = "nothing else fits the memory"
+_GUARDS_PRECISION = "the guard checks the precision, during your run"
 
 
 @dataclass
@@ -25,23 +28,27 @@ class EquivalenceGate:
         given = candidate.trial.settings.given()
         if tolerated := [outcome for key, outcome in self._tolerated.items() if key in given]:
             return tolerated[0]
+        left_out = {"precision": _GUARDS_PRECISION} if lowers_precision(candidate.changes) else {}
         if not _may_differ(candidate):
-            return Equivalence(verdict=SAME)
-        return self._outcomes.get(candidate) or Equivalence(verdict=NOT_CHECKED, reason="no time was left for it")
+            return Equivalence(verdict=NOT_CHECKED, reason=_GUARDS_PRECISION) if left_out else Equivalence(verdict=SAME)
+        # What is left of a candidate that passed has passed too.
+        wider = (
+            found for checked, found in self._outcomes.items() if found.verdict == SAME and _has(checked, candidate)
+        )
+        outcome = self._outcomes.get(candidate) or next(wider, None)
+        outcome = outcome or Equivalence(verdict=NOT_CHECKED, reason="no time was left for it")
+        return replace(outcome, left_out=outcome.left_out | left_out)
 
-    def has_checked(self, candidate: TuneCandidate) -> bool:
-        return candidate in self._outcomes or not _may_differ(candidate)
+    def has_proved(self, key: str, value: Any) -> bool:
+        """Whether a check has shown that this change leaves the training as it is."""
+        if key in self._tolerated or lowers_precision({key: value}):
+            return False
+        passed = (each for each, found in self._outcomes.items() if found.verdict == SAME and key not in found.left_out)
+        return any((key, value) in candidate.changes.items() for candidate in passed)
 
-    def proved_keys(self, candidate: TuneCandidate) -> set[str]:
-        """The changes that the check has shown to leave the training as it is."""
-        outcome = self._outcomes.get(candidate)
-        if not outcome or outcome.verdict != SAME:
-            return set()
-        return candidate.changes.keys() - outcome.left_out.keys() - self._tolerated.keys()
-
-    def check_once(self, candidate: TuneCandidate) -> None:
-        if not self.has_checked(candidate):
-            self._check(candidate)
+    def why_unproved(self, candidate: TuneCandidate, key: str) -> str:
+        outcome = self.outcome(candidate)
+        return (outcome.left_out.get(key) or outcome.reason or "the check did not cover it").rstrip(".")
 
     def drop_settings_that_differ(self) -> None:
         """Time may run out at any moment, so a dropped setting leaves `search.best` before its replacement is tried."""
@@ -67,7 +74,7 @@ class EquivalenceGate:
     def _check(self, candidate: TuneCandidate) -> Equivalence:
         """The tolerated settings are left out, since their difference would hide any other."""
         self.search.say(f"Checking the training against plain Lightning's: {candidate.label}")
-        trial = replace(candidate.trial, settings=candidate.trial.settings.without(*self._tolerated), task="check")
+        trial = replace(candidate.trial, settings=_to_check(candidate).without(*self._tolerated), task="check")
         result = self.search.session.run(trial.with_options(resume=False), f"check: {candidate.label}")
         outcome = result.equivalence or Equivalence(verdict=NOT_CHECKED, reason=f"its trial is {result.status}")
         self.search.say(f"Equivalence: {outcome.verdict}")
@@ -90,5 +97,15 @@ class EquivalenceGate:
         self.notes.append(Note(f"{text} {outcome.reason}. Likely cause: {outcome.cause}.", NoteKind.DIFFERENT_TRAINING))
 
 
+def _to_check(candidate: TuneCandidate) -> Settings:
+    """Without a lower precision that we chose, under which the check's tolerance is too wide to prove anything."""
+    return candidate.trial.settings.without("guard", *["precision"] if lowers_precision(candidate.changes) else [])
+
+
 def _may_differ(candidate: TuneCandidate) -> bool:
-    return bool(candidate.changes or candidate.trial.settings.without("accelerator").changed())
+    settings = _to_check(candidate)
+    return bool(candidate.changes.keys() & settings.given().keys() or settings.without("accelerator").changed())
+
+
+def _has(whole: TuneCandidate, part: TuneCandidate) -> bool:
+    return part.changes.items() <= whole.changes.items()

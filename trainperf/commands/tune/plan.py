@@ -23,9 +23,8 @@ _COMPILE = "compile"
 _FILE_VERSION = 1
 # What compiling is assumed to cost until it has been measured.
 _COMPILE_SECONDS = 40
-# The search's share of the time. The rest is for checking the winner, so it is largest while there is none, and
-# smallest if the winner will need paired seeds.
-_SEARCH_SHARE, _SEARCH_SHARE_WITHOUT_WINNER, _SEARCH_SHARE_BEFORE_SEEDS = 0.62, 0.85, 0.45
+# The search's share of the time. The rest is for checking the winner, so it is larger while there is none.
+_SEARCH_SHARE, _SEARCH_SHARE_WITHOUT_WINNER = 0.62, 0.85
 # A stage's share of the search's remaining time, if others follow it. Its race then ends with the rounds that it has.
 _STAGE_SHARE = 0.55
 # The equivalence check takes about as long as this many of the baseline's steps.
@@ -68,9 +67,8 @@ class SearchPlan:
         search, seconds = self.search, deadline - began
         if search.best is search.baseline:
             return began + _SEARCH_SHARE_WITHOUT_WINNER * seconds
-        share = _SEARCH_SHARE_BEFORE_SEEDS if "precision" in search.best.changes else _SEARCH_SHARE
         checking = _CHECK_STEPS * search.baseline.step_seconds + seconds_to_confirm(search)
-        return min(began + share * seconds, deadline - checking)
+        return min(began + _SEARCH_SHARE * seconds, deadline - checking)
 
     def _has_work(self, stage: str) -> bool:
         search = self.search

@@ -1,11 +1,11 @@
-"""The quality check: train a candidate and a reference on paired seeds until there is a verdict."""
+"""Short trainings of a winner: for the guard's first checks, and on paired seeds to reject it for gross harm."""
 
 import contextlib
 import math
 from dataclasses import dataclass, field, replace
 
 from trainperf._utils import pauses
-from trainperf.analysis.quality import MIN_SEEDS, MIN_STEPS, Check, QualityCriterion
+from trainperf.analysis.quality import Check, QualityCriterion
 from trainperf.analysis.seeds import same_seed_notes
 from trainperf.commands.tune.search import TuneCandidate
 from trainperf.errors import OutOfTime
@@ -20,13 +20,15 @@ _MIN_STEPS, _MAX_STEPS = 10, 1000
 # A validation that would take more than this share of a run is cut short, equally in both runs of a pair.
 _VALIDATION_SHARE = 0.25
 _MIN_VALIDATION_BATCHES = 4
+# The guard checks before the first step, and confirms a small difference on the next.
+_FIRST_CHECK_STEPS = 4
 
 
 @dataclass
 class QualityGate:
     session: Session
     tolerance: float
-    baseline_survey: Result  # it names the metric, and has the untrained model's score
+    baseline_survey: Result  # it names the metric
     checks: list[Check] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     _steps: int = 0
@@ -35,39 +37,34 @@ class QualityGate:
     # By candidate, seed and steps: the result, and the seconds that it took.
     _runs: dict[tuple[TuneCandidate, int, int], tuple[Result, float]] = field(default_factory=dict)
 
-    def choose_length(
-        self,
-        pair: tuple[TuneCandidate, TuneCandidate],
-        seconds: float,
-        run_steps: int | None,
-        seeds: int = MIN_SEEDS + 1,
-    ) -> float:
-        """Make the runs as long as `seconds` allow for that many seeds. Returns what one pair of runs will take."""
-        surveys, seconds_per_pair = [candidate.survey for candidate in pair if candidate.survey], seconds / seeds
+    def first_checks(self, candidate: TuneCandidate) -> Result:
+        """Its first steps under the guard, as in the real run."""
+        trial = candidate.trial.with_options(max_steps=_FIRST_CHECK_STEPS, max_epochs=None, save="none", resume=False)
+        return self.session.run(replace(trial, task="quality", validation_batches=1), f"guard: {candidate.label}")
+
+    def choose_length(self, pair: tuple[TuneCandidate, TuneCandidate], seconds: float, run_steps: int | None) -> float:
+        """Make the runs as long as `seconds` allow for one pair of them. Returns what that will take."""
+        surveys = [candidate.survey for candidate in pair if candidate.survey]
         validating = sum(run.pace.validation for run in surveys)
-        validated_share = min(1, _VALIDATION_SHARE * seconds_per_pair / validating) if validating else 1
+        validated_share = min(1, _VALIDATION_SHARE * seconds / validating) if validating else 1
         self._validation_batches = None
         if validated_share < 1:
             batches = math.ceil(validated_share * surveys[0].validation_batches)
             self._validation_batches = max(_MIN_VALIDATION_BATCHES, batches)
 
-        # A command starts again for each seed but the first.
-        starting = surveys[0].start_s * (seeds - 1) / seeds if surveys else 0
-        fixed = starting + validated_share * validating + sum(1 + candidate.startup_seconds for candidate in pair)
+        fixed = validated_share * validating + sum(1 + candidate.startup_seconds for candidate in pair)
         per_step = sum(candidate.step_seconds for candidate in pair)
         for run in surveys:
             per_step += run.pace.epoch * run.counts.epochs / run.counts.steps
             per_step += validated_share * run.pace.validation * run.counts.validations / run.counts.steps
 
-        # A few runs that are long enough for a verdict are worth more than many that are not.
-        can_reach_verdict = fixed + MIN_STEPS * per_step < seconds / min(seeds, MIN_SEEDS)
-        steps = max(MIN_STEPS if can_reach_verdict else _MIN_STEPS, (seconds_per_pair - fixed) / per_step)
+        steps = max(_MIN_STEPS, (seconds - fixed) / per_step)
         self._steps = int(min(steps, run_steps or _MAX_STEPS))
         self._is_whole_run = self._steps == run_steps
         return fixed + self._steps * per_step
 
-    def check(self, reference: TuneCandidate, candidate: TuneCandidate, spot_check: bool = False) -> Check:
-        """A `spot_check` goes on past the first seed only if that looks bad. It judges what it has in time."""
+    def check(self, reference: TuneCandidate, candidate: TuneCandidate) -> Check:
+        """It goes on past the first seed only if that looks bad. It judges what it has in time."""
         check = Check(verdict="unchecked", reason=NO_TIME, label=candidate.label)
         survey = self.baseline_survey
         criterion = QualityCriterion(
@@ -79,10 +76,10 @@ class QualityGate:
                     break
                 if self._add_seed(check, criterion, reference, candidate, seed):
                     break
-                if spot_check and not criterion.is_alarming(check):
+                if not criterion.is_alarming(check):
                     return check
         criterion.finish(check)
-        if check.rejected or not spot_check:
+        if check.rejected:
             self.checks.append(check)
         return check
 
@@ -119,7 +116,6 @@ class QualityGate:
             expected[:] = [run.metrics[name] for run in references]
             found[:] = [run.metrics[name] for run in results]
         check.steps = self._steps
-        criterion.untrained = self.baseline_survey.curve[0][2] if self.baseline_survey.curve else None
         return criterion.update(check)
 
     def _seconds_for_seed(self, reference: TuneCandidate, candidate: TuneCandidate, seed: int) -> float:

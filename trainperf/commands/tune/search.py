@@ -13,7 +13,7 @@ from trainperf.records import metrics
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import OUTCOME_FILE, Trial, overrides
 from trainperf.records.whole_run import LONG_RUN_SECONDS, WholeRun
-from trainperf.settings import DEFAULTS
+from trainperf.settings import DEFAULTS, LOWER_PRECISIONS
 from trainperf.supervisor.candidate import Candidate, dry_run, run_survey, survey_failed_note
 from trainperf.supervisor.session import Session
 from trainperf.tracking.trial_folder import TrialFolder
@@ -87,7 +87,7 @@ class Search:
         if known := self._find(changes):
             return known
         self.session.check_time()
-        trial, label = self.trial.with_settings(**changes), overrides(changes) or "baseline"
+        trial, label = self.trial.with_settings(**with_guard(changes)), overrides(changes) or "baseline"
         trial_folder = self.session.open(replace(trial, task="tune"), label)
         candidate = TuneCandidate(trial, label, steps_only=self._can_survey, changes=changes, trial_folder=trial_folder)
         self.tried.append(candidate)
@@ -155,7 +155,7 @@ class Search:
             candidate.outcome = "no effect"
             return known
         candidate.changes, candidate.label = changes, overrides(changes)
-        candidate.trial = replace(candidate.trial, settings=candidate.trial.settings.without(*ineffective))
+        candidate.trial = self.trial.with_settings(**with_guard(changes))
         candidate.result.no_effect = {key: reason for key, reason in no_effect.items() if key not in ineffective}
         return candidate
 
@@ -250,7 +250,16 @@ class Search:
     def _print_first_answer(self, candidate: TuneCandidate) -> None:
         if self.first_answer_s is None:
             self.first_answer_s = round(pauses.clock() - self.started, 1)
-            self.say(f"A first answer, not yet checked: {candidate.label}")
+            self.say(f"A first answer, not yet checked: {overrides(with_guard(candidate.changes))}")
+
+
+def lowers_precision(changes: Changes) -> bool:
+    return changes.get("precision") in (*LOWER_PRECISIONS, "auto")
+
+
+def with_guard(changes: Changes) -> Changes:
+    """No trial can show that a lower precision does no harm later, so one that we choose is guarded strictly."""
+    return changes | {"guard": "strict"} if lowers_precision(changes) else changes
 
 
 def _difference(before: Changes, after: Changes) -> str:

@@ -17,7 +17,7 @@ def try_suggested(search: Search) -> Changes:
     combined = _working_subset(search, start.changes, space.suggested(search.state(), search.choices))
     if start.survey and combined.survey and start.survey.pace.step > SURVEY_NOISE * combined.survey.pace.step:
         search.report_leader(combined)
-    # A lower precision costs a quality check, so it is a separate candidate that must beat the rest.
+    # A lower precision may not last the run, so it is a separate candidate that must beat the rest.
     with_precision = [search.candidate(combined.changes | move) for move in search.moves("precision")[:1]]
     adopt_fastest(search, [combined, *with_precision])
     return {key: value for key, value in combined.changes.items() if start.changes.get(key) != value}

@@ -6,22 +6,24 @@ from trainperf._utils import pauses
 from trainperf.analysis.differences import measured_on
 from trainperf.analysis.tuning import TrialSummary, Tuning
 from trainperf.commands.tune.confirmation import Confirmation
-from trainperf.commands.tune.search import Search, TuneCandidate
+from trainperf.commands.tune.search import Search, TuneCandidate, with_guard
 from trainperf.commands.tune.verify import Verifier
 from trainperf.records import metrics
+from trainperf.records.shapes import describe_workload
 from trainperf.records.trial import Trial, overrides
 from trainperf.records.whole_run import LONG_RUN_SECONDS
 
 
 def summarize(search: Search, requested: Trial, verifier: Verifier, confirmation: Confirmation | None) -> Tuning:
-    best, baseline, gate = search.best, search.baseline, verifier.quality_gate
+    best, baseline, gate, quality = search.best, search.baseline, verifier.quality_gate, verifier.quality
     tuning = Tuning(
-        settings=requested.settings.with_changes(**best.changes),
-        overrides=overrides(best.changes).split(),
+        settings=requested.settings.with_changes(**with_guard(best.changes)),
+        overrides=overrides(with_guard(best.changes)).split(),
+        shapes=describe_workload(best.result.shapes, best.result.ran.batch_size) if best.result.shapes else None,
         peak_mb=best.result.metrics.get(metrics.PEAK_MB),
         baseline_peak_mb=baseline.result.metrics.get(metrics.PEAK_MB),
-        quality=verifier.quality.verdict,
-        quality_reason=verifier.quality.reason,
+        quality=quality.verdict,
+        quality_reason=quality.reason,
         metric=gate.baseline_survey.metric,
         goal=gate.baseline_survey.goal,
         equivalence=verifier.equivalence_gate.outcome(best),

@@ -43,10 +43,11 @@ def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], st
             try:
                 tuner.find_winner()
                 tuner.verify_winner(verifier)
-                tuner.confirm_winner(verifier)
+                tuner.confirm_winner()
             except KeyboardInterrupt:
                 session.stopped = True
                 tuner.search.notes.append("Stopped early: these are the best settings so far.")
+                verifier.settle(may_try=False)
         finally:
             tuner.search.close_runs()
     return tuner.result(verifier)
@@ -61,6 +62,8 @@ class _Tuner:
         # The search applies the memory budget itself, so that a baseline that is over it can still be timed.
         needs_budget = requested.settings.micro_batch_size == "auto"
         trial = requested if needs_budget else requested.with_options(memory_budget=None)
+        if requested.settings.guard == "none":  # nothing would watch a lower precision
+            choices = {"precision": [None], **choices}
         self.search = search = Search(session, trial, choices, started, limit_mb=self.memory_budget_mb)
         search.round_seconds = min(2, max(search.round_seconds, self.budget / 600))
         search.survey_seconds = min(4, max(search.survey_seconds, self.budget / 200))
@@ -94,7 +97,7 @@ class _Tuner:
         if not (self.requested.options.resume and self._resume()):
             self._diagnose()
         search.say(f"Plan for {self.budget:g} s: try {', '.join(self.plan.stages_left()) or 'nothing more'}.")
-        search.say("Then check the equivalence and the quality, and measure the winner again.")
+        search.say("Then check that the winner trains the same, and measure it again.")
         if minimizes_memory:
             with self._within(0.4):
                 minimize_memory(search)
@@ -109,10 +112,12 @@ class _Tuner:
         for_confirming = min(max(seconds_to_confirm(self.search), 20), 0.45 * self._seconds_left())
         with self.session.until(self.deadline - for_confirming):
             verifier.run()
-        if verifier.ran_out_of_time():
+        with self._within(0.4):
+            verifier.settle()
+        if verifier.ran_out_of_time:
             self._cut_short.append("the checks of the winner")
 
-    def confirm_winner(self, verifier: Verifier) -> None:
+    def confirm_winner(self) -> None:
         """The answer goes back to the baseline unless the winner is faster again."""
         search, winner = self.search, self.search.best
         if winner is search.baseline:
@@ -125,7 +130,7 @@ class _Tuner:
         must_be_faster = self.requested.options.objective == "speed" and search.fits(search.baseline)
         if must_be_faster and (reason := self._why_not_confirmed(self.confirmation)):
             search.notes.append(f"{winner.label} won the search, but {reason}.")
-            verifier.choose(search.baseline)
+            search.best = search.baseline
 
     def result(self, verifier: Verifier) -> Tuning:
         tuning = summarize(self.search, self.requested, verifier, self.confirmation)

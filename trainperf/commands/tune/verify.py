@@ -1,134 +1,167 @@
-"""Make sure that the winner trains as well as the baseline.
+"""Make sure that each setting of the winner is proved or guarded.
 
-A *suspect* is a changed setting that can alter the numbers that a step computes. The equivalence check clears most
-suspects. Those that it cannot clear need the quality check, which trains on paired seeds.
+A *suspect* is a changed setting that can alter the numbers that a step computes. It is *proved* if the equivalence
+check shows the same training, and *guarded* if the guard watches it in the real run and its first checks have passed.
+Paired runs can reject a winner, but they are too short to speak for one.
 """
 
 import contextlib
+from typing import Any
 
-from trainperf.analysis.quality import ARITHMETIC, MIN_SEEDS, MIN_STEPS, Check
-from trainperf.analysis.space import SEARCHED
+from trainperf.analysis.quality import ARITHMETIC, Check
 from trainperf.commands.tune.equivalence import EquivalenceGate
 from trainperf.commands.tune.memory import without_settings
 from trainperf.commands.tune.quality import NO_TIME, QualityGate
 from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.errors import OutOfTime
-from trainperf.settings import Arithmetic
+from trainperf.records.trial import overrides
 
-# The equivalence check's share of the time, if the quality check is to follow.
-_EQUIVALENCE_SHARE = 0.6
-# Cleared settings still get one pair of runs, which would show harm that begins after the check's few steps.
+# What the guard compares with the original during a run. The second group only for the project's own DataLoader.
+_WATCHED_IN_STEPS = ("precision", "micro_batch_size", "trim_padding", "compile")
+_WATCHED_IN_SAMPLES = ("transforms", "cache", "loader")
+# The winner gets one pair of runs, which would show gross harm that begins after the checks' few steps.
 _SPOT_CHECK_SHARE, _SPOT_CHECK_SECONDS = 0.3, 8
 
 
 class Verifier:
-    """Time may run out at any moment, so `search.best` and `quality` always hold an answer that belongs together."""
+    """Time may run out at any moment, so `settle` comes last, whatever has happened."""
 
     def __init__(self, search: Search, tolerance: float) -> None:
         self.search = search
         self.equivalence_gate = EquivalenceGate(search)
         self.quality_gate = QualityGate(search.session, tolerance, search.baseline.result)
-        self.quality = Check(verdict="unchecked", reason="it was stopped before the check")
-        self._rejections: list[str] = []
+        self.ran_out_of_time = False
+        self._guarded: list[tuple[str, Any]] = []  # settings and values that have passed the guard's first checks
+        self._rejected: dict[TuneCandidate, Check] = {}
+        self._notes: list[str] = []
 
     @property
     def notes(self) -> list[str]:
-        return [*self._rejections, *self.equivalence_gate.notes, *self.quality_gate.notes]
+        return [*self._notes, *self.equivalence_gate.notes, *self.quality_gate.notes]
+
+    @property
+    def quality(self) -> Check:
+        """What is known of the best candidate."""
+        best = self.search.best
+        if best in self._rejected:
+            return self._rejected[best]
+        if unverified := self._unverified(best):
+            reason = f"{', '.join(unverified)} could not be checked, and nothing else fits the memory"
+            return Check(verdict="unchecked", reason=reason)
+        if guarded := self._unproved(best):
+            names = overrides({key: best.changes[key] for key in guarded})
+            reason = f"{names} passed the first checks, and is switched off if a later one in your run fails"
+            return Check(verdict="guarded", reason=reason)
+        if _suspects(best):
+            return Check(verdict="kept", reason="the equivalence check shows the same training")
+        reason = "these settings leave the arithmetic alone" if best.changes else "nothing is changed"
+        return Check(verdict="kept", reason=reason)
 
     def run(self) -> None:
-        search, seconds = self.search, self.search.session.seconds_left()
-        self.choose(search.best)
-        # Time is reserved for the quality check only if it could reach a verdict. Otherwise both would be cut off.
-        quality_seconds = 2 * MIN_SEEDS * MIN_STEPS * search.best.step_seconds
-        reserves_time = "precision" in self._suspects(search.best) and quality_seconds < seconds
-        with search.session.attempt(_EQUIVALENCE_SHARE * seconds if reserves_time else seconds):
-            self.equivalence_gate.drop_settings_that_differ()
-        self.choose(winner := search.best)
+        self.ran_out_of_time = True
         with contextlib.suppress(OutOfTime):
-            if self._suspects(winner) and not self._keeps_quality(winner):
+            self._drop_what_the_guard_ends()
+            self.equivalence_gate.drop_settings_that_differ()
+            self.ran_out_of_time = False
+            if _suspects(winner := self.search.best) and not self._survives_spot_check(winner):
                 self._fall_back(winner)
 
-    def choose(self, candidate: TuneCandidate) -> None:
-        """Make it the answer, with what is known of its quality without training it."""
-        self.search.best = candidate
-        if candidate is self.search.baseline:
-            self.quality = Check(verdict="kept", reason="nothing is changed")
-        elif not self._suspects(candidate):
-            self.quality = Check(verdict="kept", reason="these settings leave the arithmetic alone")
-        elif not self._uncleared(candidate):
-            reason = "the equivalence check shows the same training, so no seeds are needed"
-            self.quality = Check(verdict="kept", reason=reason)
-        else:
-            self.quality = Check(verdict="unchecked", reason=NO_TIME)
+    def settle(self, may_try: bool = True) -> None:
+        """Leave out what is neither proved nor guarded. Without `may_try`, only candidates that were tried count."""
+        search, winner = self.search, self.search.best
+        if not (unverified := self._unverified(winner)):
+            return
+        usable = [each for each in search.tried if search.fits(each) and self._is_usable(each)]
+        within = (each for each in usable if each.changes.items() <= winner.changes.items())
+        search.best = max(within, key=lambda each: len(each.changes), default=usable[0] if usable else winner)
+        with contextlib.suppress(OutOfTime):
+            if may_try and (reduced := without_settings(search, winner, unverified)) and self._is_usable(reduced):
+                search.best = reduced
+        if search.best is not winner:
+            winner.outcome = "not checked"
+            why = NO_TIME if self.ran_out_of_time else self.equivalence_gate.why_unproved(winner, unverified[0])
+            names = overrides({key: winner.changes[key] for key in unverified})
+            self._notes.append(f"{names} won the search, but is left out unchecked: {why if may_try else 'stopped'}.")
 
-    def ran_out_of_time(self) -> bool:
-        best = self.search.best
-        lacks_quality = self.quality.verdict == "unchecked" and self.quality.reason == NO_TIME
-        return lacks_quality or (best is not self.search.baseline and not self.equivalence_gate.has_checked(best))
+    def _is_usable(self, candidate: TuneCandidate) -> bool:
+        return candidate not in self._rejected and not self._unverified(candidate)
 
-    def _suspects(self, candidate: TuneCandidate) -> list[str]:
-        baseline = self.search.baseline
-        return [key for key in ARITHMETIC if candidate.changes.get(key) != baseline.changes.get(key)]
+    def _unproved(self, candidate: TuneCandidate) -> list[str]:
+        return [
+            key for key in _suspects(candidate) if not self.equivalence_gate.has_proved(key, candidate.changes[key])
+        ]
 
-    def _uncleared(self, candidate: TuneCandidate) -> list[str]:
-        # Under a lower precision the check's tolerance is too wide to prove anything.
-        cleared = self.equivalence_gate.proved_keys(candidate) - {"precision"}
-        if self.search.facts.own_data_module:  # each of ImageFolderDataModule's loaders resizes in its own way
-            cleared = {key for key in cleared if key not in SEARCHED or SEARCHED[key].arithmetic is not Arithmetic.DATA}
-        return [key for key in self._suspects(candidate) if key not in cleared]
+    def _unverified(self, candidate: TuneCandidate) -> list[str]:
+        return [key for key in self._unproved(candidate) if (key, candidate.changes[key]) not in self._guarded]
 
-    def _reference_for(self, candidate: TuneCandidate) -> TuneCandidate:
-        """The candidate without its uncleared suspects, if that trains like the baseline, and otherwise the baseline.
+    def _watched(self, candidate: TuneCandidate) -> list[str]:
+        if candidate.trial.settings.guard == "none":
+            return []
+        keys = _WATCHED_IN_STEPS if self.search.facts.own_data_module else _WATCHED_IN_STEPS + _WATCHED_IN_SAMPLES
+        return [key for key in _suspects(candidate) if key in keys]
 
-        The former is faster, and draws the same random numbers as the candidate.
-        """
-        search, uncleared = self.search, self._uncleared(candidate)
-        reference = without_settings(search, candidate, uncleared) if uncleared else None
-        # Its settings have so far been compared only within the lower precision's wide tolerance.
-        if reference and "precision" in uncleared and self._suspects(reference):
-            with search.session.attempt(0.3 * search.session.seconds_left()):
-                self.equivalence_gate.check_once(reference)
-            return search.baseline if self._uncleared(reference) else reference
-        return reference or search.baseline
+    def _drop_what_the_guard_ends(self) -> None:
+        """The timed trials ran without the guard. What it switches off at once would gain nothing in the real run."""
+        search = self.search
+        dropped: list[str] = []
+        while watched := self._watched(winner := search.best):
+            search.say(f"Running the guard's first checks: {winner.label}")
+            result = self.quality_gate.first_checks(winner)
+            lost = {key: why for key, why in result.no_effect.items() if key not in search.baseline.result.no_effect}
+            failed = {key: why for key, why in result.switched_off.items() if key in winner.changes}
+            if result.status != "ok":
+                failed = {watched[0]: f"its training is {result.status}: {result.reason}"}
+            elif "precision" in watched and "micro_batch_size" in lost.keys() - winner.changes.keys():
+                failed["precision"] = "the strict guard that it needs would end your micro_batch_size"
+            if not failed:
+                self._guarded += [(key, winner.changes[key]) for key in watched]
+                return
+            dropped += failed
+            reasons = [f"{overrides({key: winner.changes[key]})} failed the guard: {failed[key]}." for key in failed]
+            self._rejected[winner] = Check(verdict="worse", reason=" ".join(reasons).rstrip("."), rejected=True)
+            self._notes += reasons
+            winner.outcome = "the guard ended it"
+            search.say(" ".join(reasons))
+            search.best = search.baseline if search.fits(search.baseline) else winner
+            search.best = without_settings(search, winner, dropped) or search.best
+            if search.best in self._rejected:  # nothing else fits the memory
+                return
 
-    def _keeps_quality(self, winner: TuneCandidate) -> bool:
-        search, gate, seconds_left = self.search, self.quality_gate, self.search.session.seconds_left
-        reference, uncleared = self._reference_for(winner), self._uncleared(winner)
-        if uncleared:
-            search.say(f"Checking the quality of {', '.join(uncleared)} on paired seeds")
-            gate.choose_length((reference, winner), seconds_left(), search.run_steps)
-        else:
-            affordable = _SPOT_CHECK_SHARE * seconds_left()
-            seconds = min(_SPOT_CHECK_SECONDS, affordable)
-            if gate.choose_length((reference, winner), seconds, search.run_steps, seeds=1) > affordable:
-                return True
-        check = gate.check(reference, winner, spot_check=not uncleared)
-        if check.rejected or uncleared:
-            self.quality = check
-        search.say(f"Quality {self.quality.verdict}: {self.quality.reason}")
-        if check.rejected:
+    def _survives_spot_check(self, winner: TuneCandidate) -> bool:
+        search, gate = self.search, self.quality_gate
+        if winner is search.baseline or winner in self._rejected:
+            return True
+        affordable = _SPOT_CHECK_SHARE * search.session.seconds_left()
+        seconds = min(_SPOT_CHECK_SECONDS, affordable)
+        if gate.choose_length((search.baseline, winner), seconds, search.run_steps) > affordable:
+            return True
+        if (check := gate.check(search.baseline, winner)).rejected:
+            self._rejected[winner] = check
             winner.outcome = "worse quality" if check.verdict == "worse" else "it changes the quality"
-            self._rejections.append(f"{winner.label} was rejected: {check.reason}.")
+            self._notes.append(f"{winner.label} was rejected: {check.reason}.")
+            search.say(f"Quality {check.verdict}: {check.reason}")
         return not check.rejected
 
     def _fall_back(self, winner: TuneCandidate) -> None:
         """First to the winner without any suspect. Then look for a single suspect whose removal is enough."""
-        search, suspects = self.search, self._uncleared(winner) or self._suspects(winner)
+        search, suspects = self.search, _suspects(winner)
         if search.fits(search.baseline):
-            self.choose(search.baseline)
-        if safe := without_settings(search, winner, suspects):
-            self.equivalence_gate.check_once(safe)
-            if not self._uncleared(safe):
-                self.choose(safe)
+            search.best = search.baseline
+        if (safe := without_settings(search, winner, suspects)) and self._is_usable(safe):
+            search.best = safe
         for key in suspects if len(suspects) > 1 else ():
             # Without compiling, which would start from scratch under other settings.
             reduced = without_settings(search, winner, [key, "compile"])
-            if not reduced or reduced is safe:
+            if not reduced or reduced is safe or not self._is_usable(reduced):
                 continue
-            self.equivalence_gate.check_once(reduced)
-            # The winner passed the equivalence check and still lost quality, so only paired seeds can clear this one.
             check = self.quality_gate.check(search.baseline, reduced)
-            search.say(f"Quality of {reduced.label} {check.verdict}: {check.reason}")
-            if not check.rejected and check.verdict != "unchecked":
-                search.best, self.quality = reduced, check
+            if check.rejected:
+                self._rejected[reduced] = check
+                search.say(f"Quality of {reduced.label} {check.verdict}: {check.reason}")
+            elif check.seeds:
+                search.best = reduced
                 return
+
+
+def _suspects(candidate: TuneCandidate) -> list[str]:
+    return [key for key in ARITHMETIC if key in candidate.changes]

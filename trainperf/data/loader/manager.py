@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
+from trainperf._utils.world import World
 from trainperf.data.batching import Share
 from trainperf.data.loader import rebuild
 from trainperf.data.loader.context import LoaderContext
@@ -75,7 +76,9 @@ class LoaderManager:
             if (unchanged := next(in_use, None)) is not None:
                 loader = rebuild.copy_with(unchanged)
             # Ranks that the settings added each validate on all the data, which is exact however metrics are logged.
-            if add_sampler and (not self.context.world.overrides_ranks or stage == "predict"):
+            # Only a script that was written for several ranks expects each to predict a part.
+            world = self.context.world
+            if add_sampler and (not world.overrides_ranks or (stage == "predict" and world.script_ranks > 1)):
                 loader = add_sampler(loader)
         settings = self.settings.with_changes(micro_batch_size=self._micro_batch_size)
         is_subclass = isinstance(loader, DataLoader) and type(loader) is not DataLoader
@@ -89,8 +92,10 @@ class LoaderManager:
         index = self._loader_counts[stage, epoch]
         self._loader_counts[stage, epoch] += 1
 
+        predicts_all = stage == "predict" and self.context.world.original_ranks == 1
+        context = replace(self.context, world=World()) if predicts_all else self.context
         prepared = prepare_dataloader(
-            loader, settings, self.context, change.undo, stage=stage, index=index, ledger=self.ledger
+            loader, settings, context, change.undo, stage=stage, index=index, ledger=self.ledger
         )
         self.cache_fill_seconds += prepared.cache_fill_seconds
         if training:

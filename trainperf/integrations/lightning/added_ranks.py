@@ -13,9 +13,11 @@ import torch.distributed as dist
 
 from trainperf._utils.patch import override, wrap
 from trainperf._utils.rng import preserve_rng
+from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader.rebuild import batch_size_of
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.placement import Placement
+from trainperf.integrations.lightning.shared_data import share_one_dataset
 from trainperf.records.notes import NoteKind
 
 # Readers of the world size that must always get the true one.
@@ -33,6 +35,8 @@ def act_as_one_device(undo: ExitStack, trainer: Any) -> None:
 
     if trainer.world_size == 1:
         return
+    if trainer.trainperf.own_placement.ranks == 1:
+        share_one_dataset(undo, trainer)
 
     @internals.around_plateau_metric(undo, trainer)
     def agree(original: Any, name: str) -> Any:
@@ -45,6 +49,26 @@ def act_as_one_device(undo: ExitStack, trainer: Any) -> None:
         if not options.get("static_graph"):
             options["find_unused_parameters"] = True  # spare heads, GANs, and layers that some batches skip
         options.setdefault("gradient_as_bucket_view", True)
+
+
+def log_over_all_ranks(undo: ExitStack, trainer: Any) -> None:
+    """An ImageLoader splits an evaluation over the ranks, where any other loader runs whole on each."""
+
+    def run(original: Any) -> Any:
+        with ExitStack() as patches:
+            wrap(patches, trainer.lightning_module, "log")(functools.partial(_log, trainer))
+            return original()
+
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        wrap(undo, loop, "run")(run)
+
+
+def _log(trainer: Any, original: Any, *args: Any, **options: Any) -> Any:
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+    is_split = any(isinstance(each, ImageLoader) for each in (loaders if isinstance(loaders, list) else [loaders]))
+    if is_split and len(args) <= 2 and not options.get("rank_zero_only"):
+        options["sync_dist"] = True
+    return original(*args, **options)
 
 
 class WorldSizeReaders:

@@ -1,18 +1,30 @@
 """Apply settings to a Trainer that someone else made."""
 
 import os
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from trainperf._utils.patch import wrap
+from trainperf.core.scope import RANK_KEYS
+from trainperf.errors import ConfigError, describe_error
 from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.added_ranks import log_over_all_ranks
 from trainperf.integrations.lightning.attachment import Attachment, configure
 from trainperf.integrations.lightning.hooks import start_run
 from trainperf.integrations.lightning.rehearsal import settle_auto
+from trainperf.integrations.lightning.reporting import report_after_first_step
 from trainperf.settings import Settings
 from trainperf.techniques.order import explain_error
 
 AnyTrainer = TypeVar("AnyTrainer")
+# What to do without when a Trainer cannot be configured, the smallest loss first.
+_DISPENSABLE = (
+    *[(key,) for key in ("compile", "micro_batch_size", "precision", "tensor_parallel", "strategy", "accelerator")],
+    RANK_KEYS,
+    ("accelerator", *RANK_KEYS),
+    ("compile", "micro_batch_size", "precision", "accelerator", *RANK_KEYS),
+)
 
 
 def attach(
@@ -46,9 +58,34 @@ def attach_in(environment: Any, trainer: Any, settings: Settings, *options: Any)
     return attachment
 
 
+def attach_what_works(trainer: Any, settings: Settings, required: Collection[str], *options: Any) -> Attachment:
+    """`attach` under `exec`: a setting that fails, now or in a run, is dropped unless it is `required`."""
+    given, failure = settings.given().keys() - set(required), None
+    for keys in dict.fromkeys(tuple(key for key in group if key in given) for group in ((), *_DISPENSABLE)):
+        try:
+            attachment = attach_in(None, trainer, settings.without(*keys), *options)
+        except Exception as error:
+            failure = failure or error
+            continue
+        attachment.skips_failures, attachment.required = True, frozenset(required)
+        attachment.dropped |= dict.fromkeys(keys, describe_error(failure)) if failure else {}
+        return attachment
+    assert failure
+    raise failure if isinstance(failure, ConfigError) else ConfigError(f"{describe_error(failure)}.")
+
+
 def enter_run(undo: ExitStack, trainer: Any) -> None:
     """Put an attached trainer's settings in force until `undo` closes."""
-    run = start_run(undo, trainer)
+    run, reporter = start_run(undo, trainer), trainer.trainperf.reporter
+    if run.world.original_ranks == 1 < run.world.size:
+        log_over_all_ranks(run.undo, trainer)
+    checks_workload = bool(run.settings.tuned and trainer.trainperf.scope.is_first_model(trainer.lightning_module))
+    if run.adapter.is_training and (reporter.prints or checks_workload):
+        report_after_first_step(run, reporter, checks_workload)
+    if reporter.prints:  # some settings prove to have no effect only later, and a run may end before its first step
+        undo.callback(reporter.say_skipped, run.ledger)
+    elif not run.adapter.is_training and run.settings.tuned:
+        reporter.say_skipped(run.ledger)
     if run.adapter.is_training and "auto" in (run.settings.micro_batch_size, run.settings.checkpointing):
 
         @wrap(undo, trainer.strategy, "setup")
@@ -63,6 +100,11 @@ def _run(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(trainer, *args, **kwargs)
         except RuntimeError as error:
-            if explained := explain_error(error, trainer.trainperf.ledger):
+            ledger = trainer.trainperf.run.ledger
+            # Once a setting is off, an error that persists is the script's own.
+            explained = None if ledger.switched_off else explain_error(error, ledger)
+            if explained and not ledger.skips_failures:
                 raise explained from error
+            if explained:
+                error.add_note(f"trainperf: {explained}")
             raise

@@ -2,27 +2,25 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
-
-from lightning.pytorch.utilities import rank_zero_warn
 
 from trainperf._utils import values
 from trainperf.core.monitor import Monitor
 from trainperf.core.run import Run
+from trainperf.core.scope import Scope
 from trainperf.errors import ConfigError
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.amp import precision_of, set_precision
 from trainperf.integrations.lightning.checkpoints import save_sharded
 from trainperf.integrations.lightning.hooks import add_callback
+from trainperf.integrations.lightning.launcher import launch_added_ranks, use_own_devices
 from trainperf.integrations.lightning.placement import Placement, place
+from trainperf.integrations.lightning.reporting import Reporter
 from trainperf.records.applied import Ledger
 from trainperf.records.rules import check_rules
 from trainperf.settings import Settings
-
-
-def _warn(note: str) -> None:
-    rank_zero_warn(str(note))
 
 
 @dataclass(eq=False)
@@ -35,15 +33,50 @@ class Attachment:
     blocks: list[str] | None = None
     # Gives another loader in place of each of the project's, before the settings apply to it.
     replace_loader: Callable[[Any], Any] | None = None
-    is_guarded: bool = True  # False in trials that time or compare settings: no periodic checks, and errors raise
+    # False in a run that is timed or compared: no step is checked, and an error is never run again.
+    is_guarded: bool = True
+    # Under `exec`, a setting that fails is dropped. `dropped` has those that failed outside a run, with the reasons.
+    skips_failures: bool = False
+    dropped: dict[str, str] = field(default_factory=dict)
+    required: frozenset[str] = frozenset()  # keys that stand for the script's own choice, and so reach every run
+    scope: Scope = field(init=False)
+    reporter: Reporter = field(default_factory=Reporter)
+    # Of the latest fit, or before any fit of the latest evaluation.
     ledger: Ledger = field(init=False)
 
     def __post_init__(self) -> None:
-        self.start_ledger()
+        self.forget_runs()
 
-    def start_ledger(self) -> None:
-        """Each new note is then also a warning."""
-        self.ledger = Ledger(self.settings, _warn)
+    def forget_runs(self) -> None:
+        """Settings that are attached after a fit are meant for what follows."""
+        self.ledger, self.scope, self._has_fit = Ledger(self.settings), Scope(), False
+
+    def start_ledger(self, undo: ExitStack, trainer: Any) -> Ledger:
+        """For the run that begins. It asks for the settings that `scope` gives that run."""
+        model, is_training, scope = trainer.lightning_module, trainer.state.fn == "fit", self.scope
+        left_out = scope.left_out(self.settings, model, is_training)
+        left_out = {key: reason for key, reason in left_out.items() if key not in self.required}
+        if not is_training:
+            left_out |= self.ledger.switched_off
+        elif self.skips_failures and self.settings.precision == "int8" and not scope.has_evaluated:
+            left_out["precision"] = "int8 is for inference only"  # after an evaluation, the weights are int8 for good
+        settings = self.settings.without(*left_out)
+        if is_training:
+            check_rules(settings.with_changes(num_nodes=trainer.num_nodes), trainer.world_size)
+
+        ledger = Ledger(settings, self.reporter.announce, skips_failures=self.skips_failures)
+        if is_training or not scope.has_fit:  # what follows a fit is as the script wrote it, which is no news
+            ledger.no_effect |= self.dropped | left_out
+        if is_training or not self._has_fit:
+            self.ledger, self._has_fit = ledger, is_training
+        else:
+            ledger.notes = self.ledger.notes
+        if not is_training:
+            scope.has_evaluated = True
+        elif scope.is_first_model(model):
+            scope.add_first_model(model)
+            undo.callback(scope.add_first_model, model)
+        return ledger
 
     @property
     def run(self) -> Run:
@@ -89,16 +122,20 @@ def configure(
     if not (attachment := getattr(trainer, "trainperf", None)):
         own_precision = precision_of(trainer) if internals.has_chosen_precision(trainer) else None
         attachment = Attachment(Settings(), Placement.of(trainer), own_precision, Monitor())
-    settings = attachment.settings.with_changes(**settings.given())
+    settings = attachment.settings.joined(settings)
     wanted = attachment.own_placement.under(settings)
     check_rules(settings.with_changes(num_nodes=wanted.num_nodes), wanted.ranks, training=False)
+    use_own_devices(trainer)
+    own = internals.connector_of(trainer)
     place(trainer, wanted, settings, environment)
+    if environment is None:
+        launch_added_ranks(trainer, own, wanted)
     # `auto` waits for the run: asking a GPU what it supports would start CUDA before ranks are forked.
     if "precision" in settings.given() and settings.precision != "auto":
         set_precision(trainer, settings.precision)
 
     attachment.settings, attachment.blocks = settings, blocks or attachment.blocks
-    attachment.start_ledger()
+    attachment.forget_runs()
     attachment.monitor.memory_budget = budget or attachment.monitor.memory_budget
     if sharded_checkpoints:
         trainer.save_checkpoint = functools.partial(_save_sharded, trainer)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.utilities import rank_zero_warn
 
 from trainperf._utils.patch import override, wrap
 from trainperf._utils.step import Step, loss_of
@@ -28,17 +27,15 @@ from trainperf.integrations.lightning.amp import (
 )
 from trainperf.integrations.lightning.checkpoints import ENTRY, VERSION, accept_all_checkpoint_formats
 from trainperf.integrations.lightning.placement import Placement
-from trainperf.records.rules import check_rules
 from trainperf.techniques.precision import choose_precision, is_strict
 
 
 def start_run(undo: ExitStack, trainer: Any) -> Run:
     """Put an attached trainer's settings in force for one fit, validation, test or prediction, until `undo` closes."""
     attachment, adapter = trainer.trainperf, LightningAdapter(trainer)
-    if adapter.is_training:
-        check_rules(attachment.settings.with_changes(num_nodes=trainer.num_nodes), trainer.world_size)
-        attachment.start_ledger()
-    run = Run(adapter, attachment.ledger, attachment.monitor, attachment.blocks, attachment.is_guarded)
+    run = Run(
+        adapter, attachment.start_ledger(undo, trainer), attachment.monitor, attachment.blocks, attachment.is_guarded
+    )
     undo.enter_context(run.undo)
     add_callback(trainer)
     _settle_precision(run, trainer)
@@ -107,9 +104,7 @@ class RunCallback(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         trainer.trainperf.monitor.train_end()
-        for key, reason in trainer.trainperf.no_effect.items() if trainer.is_global_zero else ():
-            if key not in trainer.trainperf.ledger.switched_off:  # which has been said already
-                rank_zero_warn(f"{key} had no effect: {reason}.")
+        trainer.trainperf.reporter.say_skipped(trainer.trainperf.ledger)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not in state_dict: Lightning's own Trainer would then ask for this callback.
@@ -121,7 +116,7 @@ class RunCallback(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         monitor, saved = trainer.trainperf.monitor, checkpoint.get(ENTRY, {})
         monitor.samples, monitor.earlier_seconds = saved.get("samples", 0), saved.get("seconds", 0.0)
-        ledger = trainer.trainperf.ledger
+        ledger = trainer.trainperf.run.ledger
         for key, reason in saved.get("switched_off", {}).items():
             is_named_now = key == "precision" and saved["strict"] and not is_strict(ledger.asked)
             if key in ledger.asked.changed() and not is_named_now:

@@ -271,6 +271,31 @@ def without_devices(strategy: Any, ranks_exist: bool) -> Any:
     return blank
 
 
+def connector_of(trainer: Any) -> Any:
+    """The object that holds a trainer's accelerator, strategy and plugins."""
+    return trainer._accelerator_connector
+
+
+def set_connector(trainer: Any, connector: Any) -> None:
+    trainer._accelerator_connector = connector
+
+
+def hand_over(old: Any, new: Any) -> None:
+    """Move the module, optimizers and schedulers from one strategy to another."""
+    if new is not old:
+        new._lightning_module = new.model = old._lightning_module
+        new.optimizers, new.lr_scheduler_configs = old.optimizers, old.lr_scheduler_configs
+
+
+def set_launcher(strategy: Any, launcher: Any) -> None:
+    strategy._launcher = launcher
+
+
+def is_tuner_run(trainer: Any) -> bool:
+    """Whether the fit is that of `Tuner.lr_find` or `Tuner.scale_batch_size`."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+
 def reconnect(trainer: Any, environment: Any = None, **placement: Any) -> None:
     """Give a trainer other `accelerator`, `devices`, `num_nodes` and `strategy`, and keep its other choices."""
     old = trainer._accelerator_connector

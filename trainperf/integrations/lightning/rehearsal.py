@@ -73,7 +73,8 @@ def settle_auto(run: Run, trainer: Any) -> None:
         raise Done
 
     side = _on_the_same_ranks(trainer)
-    configure(None, side, settings, trainer.trainperf.blocks).monitor.probes = False
+    attachment = configure(None, side, settings, trainer.trainperf.blocks)
+    attachment.monitor.probes = attachment.is_guarded = False
     internals.around_every_run(side, _run_unsettled)
     side.callbacks.append(LambdaCallback(on_fit_start=lambda *_: side.trainperf.run.step_wrappers.append(first_step)))
     data = (
@@ -101,7 +102,7 @@ def _on_the_same_ranks(trainer: Any) -> Any:
     if trainer.world_size > 1:
         placement |= {"num_nodes": trainer.num_nodes, "plugins": [trainer.strategy.cluster_environment]}
         placement["strategy"] = "ddp_find_unused_parameters_true"
-    is_given = "precision" in trainer.trainperf.settings.given()
+    is_given = "precision" in trainer.trainperf.run.settings.given()
     return side_trainer(trainer, **placement, precision=None if is_given else trainer.precision)
 
 

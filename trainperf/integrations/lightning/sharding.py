@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
 from trainperf._utils.patch import override
-from trainperf._utils.torch_internals import is_sharded, local
+from trainperf._utils.torch_internals import is_sharded, local, remove_sharding_state
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.checkpoints import gathered, placed_like
@@ -128,6 +128,31 @@ class ShardedStrategy(_Base):  # type: ignore[valid-type,misc]
                 for i, values in saved["state"].items()
             }
             optimizer.load_state_dict(saved | {"state": state})
+
+
+def unshard(strategy: Any) -> None:
+    """Make the module plain again, for ranks that are about to end. All call it, and the first gets whole tensors."""
+    module, keep = strategy.lightning_module, strategy.is_global_zero
+    getattr(module, "reshard", lambda: None)()
+    whole: dict[torch.Tensor, torch.nn.Parameter] = {}
+    for param in filter(is_sharded, module.parameters()):
+        data = gathered(param.detach(), keep)
+        if keep:
+            whole[param] = torch.nn.Parameter(data, param.requires_grad)
+    states = [[gathered(dict(state), keep) for state in optimizer.state.values()] for optimizer in strategy.optimizers]
+    if not keep:
+        return
+    for optimizer, gathered_states in zip(strategy.optimizers, states, strict=True):
+        params = [whole.get(param, param) for param in optimizer.state]
+        optimizer.state = defaultdict(dict, zip(params, gathered_states, strict=True))
+        for group in optimizer.param_groups:
+            group["params"] = [whole.get(param, param) for param in group["params"]]
+    for name in ("training_step", "validation_step", "test_step", "predict_step") if hasattr(module, "reshard") else ():
+        vars(module).pop(name, None)  # FSDP2's wrappers
+    for layer in module.modules():
+        remove_sharding_state(layer)
+        for name, param in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, whole.get(param, param))
 
 
 def _by_mesh(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

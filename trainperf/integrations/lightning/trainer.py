@@ -152,10 +152,12 @@ def _on_own_devices(settings: Settings, arguments: dict[str, Any]) -> dict[str, 
     """Lightning's arguments, such that it can be constructed under torchrun and under the settings' accelerator."""
     if settings.accelerator == "cpu":
         arguments = arguments | {"accelerator": "cpu"}
-    if TorchElasticEnvironment.detect() and arguments.get("devices", "auto") == "auto":
+    if arguments.get("devices", "auto") != "auto":
+        return arguments
+    if TorchElasticEnvironment.detect():
         on_node = int(os.environ["LOCAL_WORLD_SIZE"])
         return {"num_nodes": int(os.environ["WORLD_SIZE"]) // on_node} | arguments | {"devices": on_node}
-    return arguments
+    return arguments | {"devices": 1} if settings.devices else arguments
 
 
 def _check_conflicts(settings: Settings, arguments: dict[str, Any]) -> None:

@@ -104,7 +104,8 @@ class ShortFits:
         else:
             place(trainer, self._plain_placement(on_all_ranks), Settings(), environment)
         if keys or plan.kept:
-            attach_in(environment, trainer, settings, self.worker.trial.recipe.blocks).monitor.probes = False
+            attachment = attach_in(environment, trainer, settings, self.worker.trial.recipe.blocks)
+            attachment.monitor.probes = attachment.is_guarded = False
 
     def _plain_placement(self, on_all_ranks: bool) -> Placement:
         placement = replace(self.plan.placement, strategy=self.plan.own_placement.strategy)

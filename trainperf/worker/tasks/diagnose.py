@@ -160,6 +160,7 @@ def _watch(
 
     callback = LambdaCallback(on_train_batch_start=start, on_train_batch_end=lambda *_: watching.close())
     side = attach(side_trainer(workload.module, **arguments), settings)
+    side.trainperf.is_guarded = False
     side.callbacks.append(callback)
     side.trainperf.monitor.probes = False
     with watching:
