@@ -1,6 +1,5 @@
 import functools
 import os
-import pickle
 import random
 
 import lightning as L
@@ -8,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
+from loader_helpers import prepared
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from trainperf._utils.rng import find_generators
-from trainperf.data.loader.worker_seeds import reseed_in_workers
 
 MODULE_LEVEL = np.random.default_rng(0)
 
@@ -79,27 +78,30 @@ def distinct(table):
     return [len(set(column)) for column in table.T]
 
 
-def test_every_generator_is_fresh_in_each_worker_and_epoch_and_follows_the_seed():
+def test_every_generator_is_fresh_in_each_added_worker_and_epoch_and_follows_the_seed():
     data = ConcatDataset([Subset(Draws(*picklable_sources(), in_closure()), range(4))])
-    loader = DataLoader(data, 2, num_workers=2, collate_fn=Collate())
-    undo = reseed_in_workers(loader)
-    table = epochs(loader)
-    assert distinct(table) == [8] * 8
-    assert (epochs(loader) == table).all() and (epochs(loader, seed=1) != table).all()
-    undo()
-    assert distinct(epochs(loader)) == [2, 2, 2, 2, 2, 8, 2, 2]
+    for keeps in (False, True):
+        with prepared(DataLoader(data, 2, collate_fn=Collate()), workers=2, persistent_workers=keeps) as (
+            loader,
+            ledger,
+        ):
+            table = epochs(loader)
+            assert distinct(table) == [8] * 8 and not ledger.no_effect
+            assert (epochs(loader) == table).all() and (epochs(loader, seed=1) != table).all()
 
 
 @pytest.mark.exhaustive
-def test_spawned_workers(monkeypatch, tmp_path):
-    (tmp_path / "spawned_draws.py").write_text(open(__file__).read().replace("import lightning as L", ""))
+def test_spawned_workers_are_kept_with_the_same_numbers(monkeypatch, tmp_path):
+    source = open(__file__).read().replace("import lightning as L", "").replace("from loader_helpers", "#")
+    (tmp_path / "spawned_draws.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     import spawned_draws as module
 
-    data = module.Draws(*module.picklable_sources())
-    loader = DataLoader(data, 2, num_workers=1, collate_fn=module.Collate(), multiprocessing_context="spawn")
-    reseed_in_workers(loader)
-    assert distinct(epochs(loader)) == [8] * 7
+    data = module.Draws(*(source for source in module.picklable_sources() if type(source) is not functools.partial))
+    data.sources = data.sources[:-1]  # pickling NumPy's function copies its generator
+    original = DataLoader(data, 2, num_workers=1, collate_fn=module.Collate(), multiprocessing_context="spawn")
+    with prepared(original, persistent_workers=True) as (loader, ledger):
+        assert (epochs(loader) == epochs(original)).all() and not ledger.no_effect
 
 
 def test_generators_in_step_stay_so_and_one_seeded_for_each_index_is_unchanged():
@@ -110,10 +112,18 @@ def test_generators_in_step_stay_so_and_one_seeded_for_each_index_is_unchanged()
         return generator.random()
 
     data = Draws(np.random.default_rng(3).random, np.random.default_rng(3).random, seeded)
-    loader = DataLoader(data, 2, num_workers=2, collate_fn=list)
-    reseed_in_workers(loader)
-    table = epochs(loader)
+    with prepared(DataLoader(data, 2, collate_fn=list), workers=2) as (loader, _):
+        table = epochs(loader)
     assert (table[:, 0] == table[:, 1]).all() and distinct(table) == [8, 8, 1] and table[0, 2] == seeded()
+
+
+def test_a_read_that_puts_the_generator_back_does_not_repeat_in_added_workers():
+    def peek():
+        with torch.random.fork_rng([]):
+            return torch.rand(()).item()
+
+    with prepared(DataLoader(Draws(peek), 1, collate_fn=list), workers=1) as (loader, _):
+        assert distinct(epochs(loader)) == [8]
 
 
 def test_the_users_init_runs_and_its_fixed_seed_does_not_repeat_epochs():
@@ -122,21 +132,17 @@ def test_the_users_init_runs_and_its_fixed_seed_does_not_repeat_epochs():
         np.random.seed(worker_id)
 
     data = Draws(lambda: int(os.environ["WORKER"]), np.random.rand)
-    loader = DataLoader(data, 2, num_workers=2, collate_fn=list, worker_init_fn=init)
-    undo = reseed_in_workers(loader)
-    reseed_in_workers(loader)()
-    assert distinct(epochs(loader)) == [2, 8]
-    undo()
-    assert loader.worker_init_fn is init
+    with prepared(DataLoader(data, 2, collate_fn=list, worker_init_fn=init), workers=2) as (loader, _):
+        assert distinct(epochs(loader)) == [2, 8]
 
 
-def test_lightnings_seeding_of_workers_is_kept():
+@pytest.mark.parametrize("settings", [{"workers": 0}, {"persistent_workers": True}], ids=str)
+def test_lightnings_seeding_of_workers_is_kept(settings):
     L.seed_everything(0, workers=True, verbose=False)
-    options = {"dataset": Draws(np.random.rand, random.random), "num_workers": 1, "collate_fn": list}
-    loader = DataLoader(**options)
-    reseed_in_workers(loader)
-    pickle.dumps(loader.worker_init_fn)
-    assert (epochs(loader, 1) == epochs(DataLoader(**options, worker_init_fn=pl_worker_init_function), 1)).all()
+    options = {"num_workers": 2, "collate_fn": list, "worker_init_fn": pl_worker_init_function}
+    original = DataLoader(Draws(np.random.rand, random.random), **options)
+    with prepared(original, **settings) as (loader, ledger):
+        assert (epochs(loader) == epochs(original)).all() and not ledger.no_effect
 
 
 def test_samples_are_not_searched_but_many_datasets_are():

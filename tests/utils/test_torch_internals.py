@@ -152,7 +152,7 @@ def test_restarting_persistent_workers():
 
     loader = torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True)
     iterator = iter(loader)
-    assert len(list(iterator)) == torch_internals.batches_given(iterator) == 3
+    assert len(list(iterator)) == 3
     torch_internals.restart_workers(iterator, loader)
     assert next(iterator).item() == 0
     torch_internals.replace_loader_iterator(loader, Counting)

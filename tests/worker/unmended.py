@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, Sampler, default
 
 from trainperf._utils import snapshot_entries as entries
 from trainperf.core.run import Run
-from trainperf.data.loader import interceptor, prepare, rebuild, samplers
+from trainperf.data.loader import interceptor, prepare, rebuild, samplers, watched_reads
 from trainperf.integrations.lightning import amp, hooks, lightning_internals
 from trainperf.integrations.lightning.added_ranks import WorldSizeReaders
 from trainperf.techniques import checkpointing, fused_optimizer, order
@@ -197,10 +197,6 @@ def with_hooks(self, loss):
     self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
 
 
-def starting_early(original):
-    return lambda self, undo: (setattr(self, "starts_lazily", False), original(self, undo))
-
-
 @dataclass
 class Case:
     settings: dict
@@ -277,13 +273,8 @@ CASES = {
         lambda: (TwoUpdates(), *loaders(6)),
         [(amp.Mixed, "autocast_context_manager", lambda _: torch.autocast("cpu", torch.bfloat16))],
     ),
-    "workers' generators": Case(WORKERS, lambda: augmented("own"), [(prepare, "reseed_in_workers", lambda _: nothing)]),
+    "workers' generators": Case(WORKERS, lambda: augmented("own"), [(watched_reads, "reseed_generators", nothing)]),
     "link under workers": Case(WORKERS, Curriculum, NO_LINK),
-    "workers' late start": Case(
-        WORKERS,
-        Curriculum,
-        [(interceptor.LoaderInterceptor, "install", starting_early(interceptor.LoaderInterceptor.install))],
-    ),
 }
 
 

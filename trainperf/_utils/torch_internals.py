@@ -241,7 +241,7 @@ def unscale_before_step(optimizer: Any) -> None:
 # Attributes of a DataLoader
 
 NO_LOADER_ITERATOR = {"_iterator": None}  # the one that persistent workers keep
-NO_WORKER_CONTEXT = {"_DataLoader__multiprocessing_context": None}
+WORKER_CONTEXT = "_DataLoader__multiprocessing_context"
 MAP_STYLE_LOADER = {"_dataset_kind": torch.utils.data._DatasetKind.Map}
 
 
@@ -403,6 +403,40 @@ def restart_workers(iterator: Any, loader: Any) -> None:
     iterator._reset(loader)
 
 
-def batches_given(iterator: Any) -> int:
-    """By a DataLoader's iterator, in its current epoch."""
-    return iterator._num_yielded
+def makes_own_iterator(loader: Any) -> bool:
+    """Whether a subclass replaces torch's iterator, as one that saves its position does."""
+    return type(loader)._get_iterator is not torch.utils.data.DataLoader._get_iterator
+
+
+def worker_processes(iterator: Any) -> list[Any]:
+    return iterator._workers
+
+
+def ignore_dead_workers(iterator: Any) -> None:
+    """Then only `next` raises. Otherwise a signal handler does, wherever the training happens to be."""
+    if iterator._worker_pids_set:
+        torch._C._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+
+
+def set_timeout(iterator: Any, seconds: float) -> None:
+    iterator._timeout = seconds
+
+
+def stop_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def numpy_worker_seed(base_seed: int, worker_id: int) -> Any:
+    return torch.utils.data._utils.worker._generate_state(base_seed, worker_id)
+
+
+def set_worker_info(**fields: Any) -> None:
+    """What `get_worker_info` returns from now on."""
+    module = torch.utils.data._utils.worker
+    module._worker_info = module.WorkerInfo(**fields)
+
+
+def fetch_and_collate(dataset: Any, collate: Callable[[Any], Any], is_batched: bool, keys: Any) -> Any:
+    """One batch, as a DataLoader makes it of a map-style dataset."""
+    return torch.utils.data._utils.fetch._MapDatasetFetcher(dataset, is_batched, collate, False).fetch(keys)

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, SubsetRandomSampler
 
 from trainperf.data.proxy import Proxy
+from trainperf.data.read_effects import preserve_dataset
 
 
 def read_samples(dataset: Any, keys: Sequence[Any]) -> Any:
@@ -42,9 +43,10 @@ def run_in_workers(loader: DataLoader[Any], function: Callable[[Any], Any], task
     """As `map`, in worker processes like the loader's own if it has any.
 
     A dataset that opens a file on its first read must not do so in the process from which its workers will fork.
+    Without workers, what the reads change in the dataset is taken back after the last task.
     """
     if not loader.num_workers:
-        return map(function, tasks)
+        return _run_here(loader.dataset, function, tasks)
     task_loader: Any = DataLoader(
         _TaskDataset(loader.dataset, function),  # type: ignore[arg-type]
         sampler=tasks,
@@ -56,6 +58,11 @@ def run_in_workers(loader: DataLoader[Any], function: Callable[[Any], Any], task
         generator=torch.Generator(),  # or it would draw from the training's random numbers
     )
     return iter(task_loader)
+
+
+def _run_here(dataset: Any, function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
+    with preserve_dataset(dataset):
+        yield from map(function, tasks)
 
 
 def unchanged(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -15,15 +16,17 @@ from trainperf._utils import torch_internals
 from trainperf._utils.patch import override, undo_all
 from trainperf._utils.rng import preserve_rng
 from trainperf.data.batching import Share, Span
+from trainperf.data.loader import rebuild
+from trainperf.data.loader.changed_workers import ChangedWorkers
 from trainperf.data.loader.context import CPU
 from trainperf.data.loader.fetcher import Fetcher, collate_if_needed
-from trainperf.data.loader.persistent_workers import PersistentWorkers
 from trainperf.data.loader.samplers import ShardedBatchSampler
-from trainperf.data.loader.transfer import DeviceTransfer
+from trainperf.data.loader.transfer import DeviceTransfer, PinningCollate
 from trainperf.data.prefetch import prefetch_to_device
 
 # Given a batch's size and whether it is a worker's first, the spans to collate as batches of their own.
 SpansToCollate = Callable[[int, bool], list[Span]]
+_KEYS_AHEAD = 128  # in batches: more than workers prefetch
 
 
 class BatchInfo(NamedTuple):  # a tuple, so that DataLoader pins the memory of what it holds
@@ -40,16 +43,14 @@ class LoaderInterceptor:
     original: DataLoader[Any]  # the user's loader, of which `loader` may be a copy
     fetcher: Fetcher | None
     transfer: DeviceTransfer
-    persistent_workers: PersistentWorkers | None
+    workers: ChangedWorkers | None
+    adds_pinning: bool = False
     spans: SpansToCollate | None = None  # if set, the samples of each batch are counted too
-    # Start the workers only for the first batch. In a loader that had none, hooks that run after `iter()` took effect.
-    starts_lazily: bool = False
     seed_offset: int = 0  # added to the workers' seed, which is otherwise the same on each rank
 
     def install(self, undo: ExitStack) -> None:
         self._original_attributes = dict(vars(self.original))
         self.recent: deque[BatchInfo] = deque(maxlen=2)  # Lightning reads one batch ahead if a loader has no length
-        self.shares: deque[Share] = deque()  # those of the iterator that `persistent_workers` keeps
         undo.callback(torch_internals.replace_loader_iterator(self.loader, lambda: _Iterator(self)))
 
     def follow_original(self) -> None:
@@ -67,16 +68,14 @@ class LoaderInterceptor:
 
 
 class _Iterator(torch_internals.RestartableIterator):
-    """Wraps the iterator that the DataLoader itself makes."""
+    """Wraps the iterator that the DataLoader itself makes, or that of `ChangedWorkers`."""
 
     def __init__(self, interceptor: LoaderInterceptor) -> None:
         self._interceptor, self._loader = interceptor, interceptor.loader
         self._shares: deque[Share] = deque()  # of the batches that have been sampled and not yet yielded
         self._batches: Iterator[BatchInfo] | None = None
-        self._generator = None
-        if interceptor.starts_lazily or interceptor.seed_offset:
-            self._generator = torch.Generator().manual_seed(self._draw_worker_seed() + interceptor.seed_offset)
-        self._inner: Any = None if interceptor.starts_lazily else self._start()
+        self._sampler: _CountingBatchSampler | None = None
+        self._inner: Any = self._start()
 
     def __iter__(self) -> "_Iterator":
         return self
@@ -87,6 +86,8 @@ class _Iterator(torch_internals.RestartableIterator):
     def __next__(self) -> Any:
         if self._batches is None:
             self._batches = self._deliver()
+        if self._sampler and self._interceptor.workers:
+            self._sampler.keep_ranks_in_step()
         info = next(self._batches)
         self._interceptor.recent.append(info)
         return info.batch
@@ -95,73 +96,67 @@ class _Iterator(torch_internals.RestartableIterator):
         """Loaders that save their position reach into their iterator."""
         if name == "_inner" or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._started(), name)
+        return getattr(self._inner, name)
 
     def restart(self, loader: Any) -> "_Iterator":
-        if self._interceptor.persistent_workers or self._inner is None:
+        if self._interceptor.workers:
             return _Iterator(self._interceptor)
         self._batches = None  # the script's own persistent workers go on
         self._check_dataset()
         torch_internals.restart_workers(self._inner, loader)
         return self
 
-    def _draw_worker_seed(self) -> int:
-        """As a new DataLoader iterator does, so that the later random numbers stay the same."""
-        return int(torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator))
-
     def _check_dataset(self) -> None:
         if self._interceptor.fetcher:
             self._interceptor.fetcher.start_epoch(self._loader)
 
-    def _started(self) -> Any:
-        if self._inner is None:
-            self._inner = self._start()
-        return self._inner
+    @property
+    def _reads_ahead(self) -> bool:
+        """Whether the script's own loader does. If not, hooks that run after `iter()` reach its first batch."""
+        workers = self._interceptor.workers
+        return (workers.own_count if workers else self._loader.num_workers) > 0
 
     def _start(self) -> Any:
-        interceptor, loader, workers = self._interceptor, self._loader, self._interceptor.persistent_workers
+        interceptor, loader, fetcher = self._interceptor, self._loader, self._interceptor.fetcher
         interceptor.follow_original()
-        if workers and (inner := workers.reuse(loader)) is not None:
-            self._shares = interceptor.shares
-            if self._generator is None:
-                self._draw_worker_seed()
+        changes = fetcher.loader_changes(loader) if fetcher else {}
+        if changes and self._reads_ahead:  # before the workers copy the dataset
             self._check_dataset()
-            torch_internals.restart_workers(inner, loader)
-            return inner
-        changes = interceptor.fetcher.loader_changes(loader) if interceptor.fetcher else {}
-        if changes and loader.num_workers:  # before the workers copy the dataset
-            self._check_dataset()
-        if self._generator is not None:
-            changes["generator"] = self._generator
+        if interceptor.seed_offset:
+            seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))  # as DataLoader draws
+            changes["generator"] = torch.Generator().manual_seed(seed + interceptor.seed_offset)
+        collate = changes.get("collate_fn", loader.collate_fn)
         if interceptor.spans and loader.batch_sampler is not None:
-            changes["collate_fn"] = _CollateWithParts(changes.get("collate_fn", loader.collate_fn), interceptor.spans)
+            collate = _CollateWithParts(collate, interceptor.spans)
             # A loader that saves its position asks its own batch sampler for it.
             if not isinstance(loader.dataset, IterableDataset) and not hasattr(loader.batch_sampler, "state_dict"):
-                changes["batch_sampler"] = _CountingBatchSampler(loader.batch_sampler, self._shares)
+                changes["batch_sampler"] = self._sampler = _CountingBatchSampler(loader.batch_sampler, self._shares)
+        collate = fetcher.with_reports(collate) if fetcher else collate
+        changes["collate_fn"] = PinningCollate(collate) if interceptor.adds_pinning else collate
+        if interceptor.workers:
+            return interceptor.workers.iterate(rebuild.copy_with(loader, **changes))
         restore = undo_all([override(loader, name, value) for name, value in changes.items()])
         try:
-            inner = torch_internals.new_loader_iterator(loader)
+            return torch_internals.new_loader_iterator(loader)
         finally:
             restore()
-        if workers:
-            workers.keep(inner)
-            interceptor.shares = self._shares
-        return inner
 
     def _deliver(self) -> Iterator[BatchInfo]:
         """The result holds no reference to this object, so that workers end as soon as their epoch is dropped."""
-        transfer, has_workers = self._interceptor.transfer, self._loader.num_workers > 0
-        batches = map(functools.partial(_batch_info, self._shares), self._started())
-        if not has_workers:  # only now have the hooks of the epoch's start run
+        transfer, fetcher = self._interceptor.transfer, self._interceptor.fetcher
+        batches = map(PinningCollate.unwrap, self._inner) if self._interceptor.adds_pinning else self._inner
+        batches = map(fetcher.receive, batches) if fetcher else batches
+        batches = map(functools.partial(_batch_info, self._shares), batches)
+        if not self._reads_ahead:  # only now have the hooks of the epoch's start run
             self._check_dataset()
 
         def finish(info: BatchInfo) -> BatchInfo:
             return info._replace(batch=transfer(info.batch))
 
-        # Without workers, prefetching would run the dataset's code before the step and not beside it.
-        if transfer.dali or (transfer.device.type == "cuda" and has_workers):
+        # If the script reads each batch after the previous step, a batch that is taken early could be out of date.
+        if self._reads_ahead and self._loader.num_workers and (transfer.dali or transfer.device.type == "cuda"):
             return prefetch_to_device(finish, batches, transfer.device, transfer.depth)
-        return map(finish, batches) if self._interceptor.fetcher else batches
+        return map(finish, batches) if fetcher or transfer.device != CPU else batches
 
 
 @dataclass
@@ -200,19 +195,31 @@ class _CountingBatchSampler:
     batch_sampler: Any
     shares: deque[Share]
 
+    def __post_init__(self) -> None:
+        self._source: Iterator[tuple[Any, Share]] = iter(())
+        self._ahead: deque[tuple[Any, Share]] = deque()
+
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
         self.shares.clear()
+        self._ahead = deque()
         if isinstance(self.batch_sampler, ShardedBatchSampler):
-            return self._counted(self.batch_sampler.with_shares())
-        return self._counted((indices, Share(len(indices), len(indices))) for indices in self.batch_sampler)
+            self._source = self.batch_sampler.with_shares()
+        else:
+            self._source = ((indices, Share(len(indices), len(indices))) for indices in self.batch_sampler)
+        return self._counted(self._source, self._ahead)
 
-    def _counted(self, batches: Iterator[tuple[Any, Share]]) -> Iterator[Any]:
-        for indices, share in batches:
-            self.shares.append(share)
-            yield indices
+    def keep_ranks_in_step(self) -> None:
+        """Sharding broadcasts now and then, which must be at the same step on a rank that has given up its workers."""
+        if isinstance(self.batch_sampler, ShardedBatchSampler):
+            self._ahead += itertools.islice(self._source, max(0, _KEYS_AHEAD - len(self.shares) - len(self._ahead)))
+
+    def _counted(self, source: Iterator[tuple[Any, Share]], ahead: deque[tuple[Any, Share]]) -> Iterator[Any]:
+        while batch := ahead.popleft() if ahead else next(source, None):
+            self.shares.append(batch[1])
+            yield batch[0]
 
 
 def _batch_info(shares: deque[Share], batch: Any) -> BatchInfo:

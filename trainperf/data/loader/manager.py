@@ -117,7 +117,11 @@ class LoaderManager:
         if (interceptor := self.train.interceptor) is None:
             return
         info = interceptor.take(batch)
-        if info is None and not self._has_received:
+        if info is None and not self._has_received and self.ledger.skips_failures and not self.resizes:
+            reason = f"{type(interceptor.loader).__name__} keeps an iterator from before the fit, or makes its own"
+            for key in loader_settings(self.settings, self.context):
+                self.ledger.switch_off(key, reason)
+        elif info is None and not self._has_received:
             setting = next((f"{k}={v}" for k, v in loader_settings(self.settings, self.context).items()), "devices")
             raise Unsupported(
                 f"{setting} cannot reach {type(interceptor.loader).__name__}, which keeps an iterator from before "

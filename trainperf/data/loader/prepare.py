@@ -1,14 +1,15 @@
 """`prepare_dataloader` applies the batch and input settings to a loader. Each input setting is read here, once.
 
 batch_size, devices         `_resize` and `rebuild.py`
-workers, prefetch           `rebuild.with_workers` and `worker_seeds.py`
-persistent_workers          `persistent_workers.py`
+workers, prefetch           `rebuild.with_workers` and `changed_workers.py`, as is persistent_workers
 cache                       `data/cache/`
 transforms=fused            `Fetcher.fetch` in `fetcher.py`, which runs `data/transforms/fusion.py`
 loader=dali, pin_memory     as transforms=fused, and `transfer.py`
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,16 +22,18 @@ from trainperf.data.cache.base import DatasetCache
 from trainperf.data.cache.open import open_dataset_cache
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader import in_memory, rebuild
+from trainperf.data.loader.changed_workers import ChangedWorkers, why_keep_workers
 from trainperf.data.loader.context import CPU, LoaderContext
 from trainperf.data.loader.fetcher import Fetcher
 from trainperf.data.loader.interceptor import LoaderInterceptor
-from trainperf.data.loader.persistent_workers import PersistentWorkers
 from trainperf.data.loader.reader import BatchReader
+from trainperf.data.loader.switches import Switches
 from trainperf.data.loader.transfer import DeviceTransfer
-from trainperf.data.loader.worker_seeds import reseed_generators, reseed_in_workers
+from trainperf.data.loader.worker_seeds import reseed_generators
 from trainperf.data.probing import why_not_indexed
+from trainperf.data.read_effects import StateSnapshot
 from trainperf.data.transforms.dali_backend import DaliBackend, default_threads, require_dali
-from trainperf.errors import Unsupported
+from trainperf.errors import NoEffect, TrainperfError, Unsupported, describe_error
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
 from trainperf.records.rules import Split, split_batch
@@ -69,6 +72,7 @@ def prepare_dataloader(
     does not apply.
     """
     ledger = ledger or Ledger(settings)
+    settings = settings.without(*(key for key in INPUT_KEYS if key in ledger.switched_off))
     preparation = _Preparation(settings, context, undo, stage, index, ledger)
     if isinstance(loader, ImageLoader):
         return preparation.image_loader(loader)
@@ -91,7 +95,8 @@ class _Preparation:
     ) -> None:
         self.settings, self.context, self.undo, self.stage, self.index = settings, context, undo, stage, index
         self.training = stage == "train"
-        self.ledger = ledger if self.training else Ledger(settings)
+        self.ledger = ledger if self.training else Ledger(settings, skips_failures=True)
+        self.switches = Switches(ledger, stage)
         self.note = functools.partial(ledger.note, NoteKind.DATA)
         self.channels_last = settings.channels_last and ledger.applied.channels_last  # the model may have refused it
         self.micro_batch_size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
@@ -103,27 +108,27 @@ class _Preparation:
         is_needed = bool(self.requested) or world.overrides_ranks
         is_copy = is_needed and type(original) is DataLoader
         loader, undo = (rebuild.copy_with(original), ExitStack()) if is_copy else (original, self.undo)
-        original_workers = original.num_workers
+        original_workers, originally_pins = original.num_workers, original.pin_memory
 
         split = self._resize(undo, loader) if self.training else None
-        self._set_workers(undo, loader)
+        workers = self._set_workers(undo, loader)
         self._set_pin_memory(undo, loader)
-        persistent_workers = self._persistent_workers(undo, loader)
+        adds_pinning = loader.pin_memory and not originally_pins
         fetcher, transfer = self._fetcher_and_transfer(loader)
 
         if transfer.dali:
-            prefetched = self._record_workers("dali", transfer.dali.threads, transfer.depth)
+            prefetched = self._record_workers("dali", transfer.dali.threads, transfer.depth) * bool(original_workers)
         else:
-            prefetched = self._record_workers(settings.loader, loader.num_workers, loader.prefetch_factor)
-            if original_workers:
+            prefetched = self._record_workers("torch", loader.num_workers, loader.prefetch_factor)
+            if original_workers and "workers" not in self.ledger.no_effect:
                 self.ledger.note_override("workers", original_workers)
         prepared = PreparedLoader(loader, split, None, prefetched, self.cache_fill_seconds)
-        if not (fetcher or persistent_workers or transfer.device != CPU or (self.training and is_needed)):
+        if not (fetcher or workers or adds_pinning or transfer.device != CPU or (self.training and is_needed)):
             return prepared
 
-        interceptor = prepared.interceptor = LoaderInterceptor(loader, original, fetcher, transfer, persistent_workers)
+        interceptor = LoaderInterceptor(loader, original, fetcher, transfer, workers, adds_pinning)
+        prepared.interceptor = interceptor
         if self.training:
-            interceptor.starts_lazily = loader.num_workers > 0 and not original_workers
             if settings.micro_batch_size or world.overrides_ranks:
                 interceptor.spans = functools.partial(spans_to_collate, settings.micro_batch_size)
             if world.overrides_ranks and world.rank:  # or all ranks would draw the same augmentations
@@ -146,7 +151,16 @@ class _Preparation:
             given["channels_last"] = self.channels_last
         plan = replace(original.plan, split=split, rank=world.rank)
         loader = replace(original, plan=plan, device=self.context.device, **given)
-        loader.prepare()
+        try:
+            loader.prepare()
+        except Exception as error:
+            changed = [key for key in _IMAGE_LOADER_KEYS if key in given and given[key] != getattr(original, key)]
+            if not self.switches.ledger.skips_failures or not changed:
+                raise
+            loader = replace(loader, **{key: getattr(original, key) for key in changed})
+            loader.prepare()
+            for key in changed:
+                self.ledger.skip(key, describe_error(error))
 
         prefetched = self._record_workers(loader.loader, loader.num_workers, loader.prefetch)
         self.ledger.record(cache=loader.cache)
@@ -160,8 +174,12 @@ class _Preparation:
 
     def other_iterable(self, loader: Any) -> PreparedLoader:
         kind = type(loader).__name__
-        if self.training and (setting := self._first_requested(besides=_DATALOADER_ONLY_KEYS)):
-            raise Unsupported(f"{setting} needs a DataLoader to rebuild, and the data is a {kind}.")
+        for key, value in self.requested.items():
+            message = f"{key}={value} needs a DataLoader to rebuild, and the data is a {kind}."
+            if key in _IMAGE_LOADER_KEYS:
+                self._refuse(key, message)
+            elif self.training and key not in INPUT_KEYS:
+                raise Unsupported(message)
         self._skip_dataloader_keys(f"the data is a {kind}, not a DataLoader")
         return PreparedLoader(loader)
 
@@ -203,35 +221,55 @@ class _Preparation:
             self.ledger.note_override("batch_size", original * context.accumulation)
         return split
 
-    def _set_workers(self, undo: ExitStack, loader: DataLoader[Any]) -> None:
-        settings, original = self.settings, loader.num_workers
+    def _set_workers(self, undo: ExitStack, loader: DataLoader[Any]) -> ChangedWorkers | None:
+        """None if the workers are as many as the script's, and are kept no longer."""
+        settings, own_count = self.settings, loader.num_workers
+        keeps = bool(settings.persistent_workers) and not loader.persistent_workers
+        if not keeps:
+            self._set_flag(undo, loader, "persistent_workers")
+        own = rebuild.worker_options(loader)
         # Under DALI these two settings are its threads and its queue, and the loader's own workers read the files.
-        if settings.loader != "torch" or (settings.workers is None and not settings.prefetch):
-            return
-        if self.training or not isinstance(loader.dataset, IterableDataset):
-            rebuild.modify(undo, loader, rebuild.with_workers(loader, settings.workers, settings.prefetch))
-            if loader.num_workers not in (0, original):
-                undo.callback(reseed_in_workers(loader))
+        count, prefetch = (settings.workers, settings.prefetch) if settings.loader == "torch" else (None, None)
+        count = own_count if count is None else count
+        if count != own_count and not self._may_change_workers("workers", loader, count):
+            count = own_count
+        if keeps and not count:
+            self.ledger.skip("persistent_workers", self.ledger.no_effect.get("workers", "there are no workers"))
+        keeps = (
+            keeps
+            and count > 0
+            and (count != own_count or self._may_change_workers("persistent_workers", loader, count))
+        )
+        if count != own_count or (count and prefetch):
+            rebuild.modify(undo, loader, rebuild.with_workers(loader, count, prefetch))
+        rebuild.modify(undo, loader, {"persistent_workers": True} if keeps else {})
+        self.ledger.record(persistent_workers=loader.persistent_workers)
+        keys = ["workers"] * (count != own_count) + ["persistent_workers"] * keeps
+        if not keys:
+            return None
+        workers = ChangedWorkers(loader, own, self.context.epoch, self.switches.for_workers(keys, own))
+        self.undo.callback(workers.close)
+        for key in keys:
+            self.switches.register(key, workers.switch_off)
+        return workers
+
+    def _may_change_workers(self, key: str, loader: DataLoader[Any], count: int) -> bool:
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        if is_stream and max(count, 1) != max(loader.num_workers, 1):
+            reason = "would repeat or reorder the samples of an IterableDataset, since each worker runs a copy of it"
+            self._refuse(key, f"workers={count} {reason}. Leave workers unset.")
+            return False
+        with self._attempt(key):
+            if objection := why_keep_workers(loader, count):
+                raise NoEffect(objection)
+            return True
+        return False
 
     def _set_pin_memory(self, undo: ExitStack, loader: DataLoader[Any]) -> None:
         if self.settings.pin_memory and self.context.device.type != "cuda":
             self.ledger.skip("pin_memory", "only a CUDA device copies from pinned memory")
         else:
             self._set_flag(undo, loader, "pin_memory")
-
-    def _persistent_workers(self, undo: ExitStack, loader: DataLoader[Any]) -> PersistentWorkers | None:
-        """None unless it is the setting that keeps the workers. The script's own option works as it always did."""
-        turns_on = self.settings.persistent_workers and not loader.persistent_workers
-        if turns_on and (not loader.num_workers or isinstance(loader.dataset, IterableDataset)):
-            reason = "an IterableDataset may keep its position" if loader.num_workers else "there are no workers"
-            self.ledger.skip("persistent_workers", reason)
-            return None
-        self._set_flag(undo, loader, "persistent_workers")
-        if not turns_on:
-            return None
-        workers = PersistentWorkers(self.context.epoch)
-        self.undo.callback(workers.close)
-        return workers
 
     def _set_flag(self, undo: ExitStack, loader: DataLoader[Any], key: str) -> None:
         wanted, original = getattr(self.settings, key), getattr(loader, key)
@@ -249,11 +287,13 @@ class _Preparation:
         channels_last = self.channels_last and may_move
         dali = None
         if settings.loader == "dali":
-            require_dali()
-            dali = DaliBackend(device, settings.workers or default_threads(device, context.local_ranks))
+            with self._attempt("loader"):
+                require_dali()
+                dali = DaliBackend(device, settings.workers or default_threads(device, context.local_ranks))
         fetcher = self._fetcher(loader, channels_last, dali)
-        if fetcher and fetcher.fuses and dali:
-            return fetcher, DeviceTransfer(device, channels_last, dali, settings.prefetch or 2)
+        if fetcher and fetcher.fuses and fetcher.strategy.is_fast and dali:
+            on_error = functools.partial(self.switches.report, "loader")
+            return fetcher, DeviceTransfer(device, channels_last, dali, settings.prefetch or 2, on_error)
         moves = settings.pin_memory or (fetcher and fetcher.strategy.is_fast)
         return fetcher, DeviceTransfer(device if moves else CPU, channels_last)
 
@@ -264,27 +304,57 @@ class _Preparation:
         if not fuses and not caches:
             return None
         if reason := why_not_indexed(loader):
-            if self.training and caches:
-                raise Unsupported(f"cache={settings.cache} needs samples that are read by index, and {reason}.")
+            if caches:
+                self._refuse("cache", f"cache={settings.cache} needs samples that are read by index, and {reason}.")
             self._skip_fusion(reason)
             return None
-        cache = self._cache(loader, fuses) if caches else None
+        if reason := StateSnapshot({"dataset": loader.dataset}).why_not_restorable():
+            self._skip_fusion(reason)
+            if caches:
+                self.ledger.skip("cache", reason)
+            return None
+        cache = None
+        with self._attempt("cache"):
+            cache = self._cache(loader, fuses) if caches else None
         collates = loader.collate_fn is default_collate
-        fetcher = Fetcher(BatchReader(loader.dataset, collates, channels_last, dali is not None, cache), self.note)
+        reader = BatchReader(loader.dataset, collates, channels_last, dali is not None, cache)
+        fusion_keys = ["loader"] * (dali is not None) + ["transforms"] * (settings.transforms == "fused")
+        fetcher = Fetcher(reader, self.switches.for_fetcher(fusion_keys), is_guarded=settings.guard != "none")
         if dali and not collates:
             self._skip_fusion("the loader has a custom collate_fn")
         elif fuses:
-            fetcher.enable_fusion(loader, dali)
-            if not fetcher.strategy.is_fast:
-                self._skip_fusion(fetcher.strategy.reason)
+            with self._attempt(fusion_keys[0]):
+                fetcher.enable_fusion(loader, dali)
+                if not fetcher.strategy.is_fast:
+                    self._skip_fusion(fetcher.strategy.reason)
         if cache:
             cache.start_watching()
+            self.switches.register("cache", fetcher.switch_off, "cache")
+        for key in fusion_keys if fetcher.strategy.is_fast else ():
+            self.switches.register(key, fetcher.switch_off, "transforms")
         return fetcher if cache or fetcher.strategy.is_fast else None
 
     def _skip_fusion(self, reason: str) -> None:
-        if self.training and self.settings.loader == "dali":
-            raise Unsupported(f"loader=dali cannot take over this dataset's transforms: {reason}. Use loader=torch.")
-        self.ledger.skip("transforms", reason)
+        if self.settings.loader == "dali":
+            text = f"loader=dali cannot take over this dataset's transforms: {reason}. Use loader=torch."
+            self._refuse("loader", text)
+        if self.settings.transforms == "fused":
+            self.ledger.skip("transforms", reason)
+
+    def _refuse(self, key: str, message: str) -> None:
+        """Raise, unless the run is to go on without the setting."""
+        with self._attempt(key):
+            raise Unsupported(message)
+
+    @contextlib.contextmanager
+    def _attempt(self, key: str) -> Iterator[None]:
+        try:
+            with self.ledger.attempt(key):
+                yield
+        except TrainperfError as error:
+            if not self.ledger.skips_failures:
+                raise
+            self.ledger.skip(key, describe_error(error))
 
     def _cache(self, loader: DataLoader[Any], fuses: bool) -> DatasetCache | None:
         if in_memory.is_in_memory(loader.dataset):

@@ -4,7 +4,9 @@ No constructor is called, because a subclass has its own. Most functions here re
 """
 
 import copy
+import multiprocessing
 import os
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -18,14 +20,14 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from trainperf._utils.torch_internals import NO_LOADER_ITERATOR, NO_WORKER_CONTEXT
+from trainperf._utils.torch_internals import NO_LOADER_ITERATOR, WORKER_CONTEXT
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader.samplers import ShardedBatchSampler
 from trainperf.errors import Unsupported
 
 LoaderChanges = dict[str, Any]
 NO_WORKERS: LoaderChanges = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}
-NO_WORKERS |= NO_WORKER_CONTEXT
+NO_WORKERS[WORKER_CONTEXT] = None
 
 
 def copy_with(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
@@ -90,14 +92,15 @@ def sharded(loader: DataLoader[Any], rank: int, ranks: int) -> LoaderChanges:
     return {"batch_size": size, "batch_sampler": ShardedBatchSampler(loader.batch_sampler, rank, ranks)}
 
 
+def worker_options(loader: DataLoader[Any]) -> LoaderChanges:
+    return {name: vars(loader)[name] for name in NO_WORKERS}
+
+
 def with_workers(loader: DataLoader[Any], workers: int | None, prefetch: int | None) -> LoaderChanges:
     count = loader.num_workers if workers is None else workers
-    if isinstance(loader.dataset, IterableDataset) and max(count, 1) != max(loader.num_workers, 1):
-        raise Unsupported(
-            f"workers={count} would repeat or reorder the samples of an IterableDataset, since each worker runs "
-            "a copy of it. Leave workers unset."
-        )
     if not count:
         return NO_WORKERS
-    # persistent_workers is left alone: it changes how many random numbers an epoch draws, and so the order.
-    return {"num_workers": count, "prefetch_factor": prefetch or loader.prefetch_factor or 2}
+    changes: LoaderChanges = {"num_workers": count, "prefetch_factor": prefetch or loader.prefetch_factor or 2}
+    if not loader.num_workers and sys.platform == "linux":  # a spawned worker would run the script's top level again
+        changes[WORKER_CONTEXT] = multiprocessing.get_context("fork")
+    return changes

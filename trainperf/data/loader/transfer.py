@@ -1,5 +1,6 @@
 """Finish each batch in the training process: run DALI, convert uint8 images to floats, and copy to the GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from trainperf._utils.tree import tree_map
 from trainperf.data.transforms.dali_backend import DaliBackend, dali_inputs
-from trainperf.data.transforms.torch_backend import RawBatch, TransformJob
+from trainperf.data.transforms.torch_backend import RawBatch, TransformJob, run_job
+from trainperf.errors import describe_error
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class DeviceTransfer:
     channels_last: bool = False
     dali: DaliBackend | None = None
     depth: int = 1  # the batches that are finished ahead, where any are
+    on_dali_error: Callable[[str], None] = lambda reason: None
 
     def __call__(self, batch: Any) -> Any:
         # Other objects are left alone: a loop would not move the tensors in them.
@@ -29,5 +32,37 @@ class DeviceTransfer:
     def _finish_images(self, images: TransformJob | RawBatch) -> torch.Tensor:
         if isinstance(images, TransformJob):
             assert self.dali
-            images = self.dali.run(dali_inputs(images))
+            try:
+                images = self.dali.run(dali_inputs(images))
+            except Exception as error:
+                assert isinstance(images, TransformJob)
+                self.on_dali_error(describe_error(error))
+                images = run_job(images)
         return images.finish(self.device, self.channels_last)
+
+
+@dataclass
+class PinningCollate:
+    """For `pin_memory=true`. torch's own pinning turns tuples into lists, and raises for what cannot be pinned."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> "_Pinnable":
+        return _Pinnable(self.collate(samples))
+
+    @staticmethod
+    def unwrap(wrapped: "_Pinnable") -> Any:
+        return wrapped.batch
+
+
+@dataclass
+class _Pinnable:
+    batch: Any
+
+    def pin_memory(self) -> "_Pinnable":
+        """Called by DataLoader."""
+        kinds = torch.Tensor, RawBatch, PackedSequence
+        try:
+            return _Pinnable(tree_map(self.batch, kinds, lambda value: value.pin_memory(), enter_objects=False))
+        except Exception:  # a sparse tensor, or no pinned memory left
+            return self

@@ -1,0 +1,167 @@
+"""Look inside what is too large or too foreign to compare for every batch: for changes, and for open handles."""
+
+import contextlib
+import copyreg
+import functools
+import itertools
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from trainperf._utils.fingerprint import fingerprint
+from trainperf._utils.rng import GENERATORS
+from trainperf.data.reachable import IMMUTABLE, Reachable
+
+Named = list[tuple[str, Any]]
+_CONTAINERS = (list, tuple, dict, set, deque)
+_UNPICKLED = (type, types.FunctionType, types.BuiltinFunctionType, np.ndarray, torch.Tensor)
+_LARGE_BYTES, _BACKUP_BYTES = 2**24, 2**28
+# What it costs to check one member of a container, in the bytes that could be hashed meanwhile.
+_IDENTITY_COST, _PICKLE_COST = 64, 4096
+
+
+class Contents:
+    """`data` is arrays, long containers and tables. `objects` are libraries', which change as they run."""
+
+    def __init__(self, data: Named, objects: Named) -> None:
+        self._data = [(path, value) for path, value in data if not _is_mapped_file(value)]
+        self._members = [list(_members(value)) for _, value in self._data]
+        self._objects = objects
+        self._digests = [_data_digest(value) for _, value in self._data]
+        self._object_digests = [_digest(value) for _, value in objects]
+        self.cost = sum(_cost(value) for _, value in self._data) + _PICKLE_COST * len(objects)  # in bytes
+
+    def back_up(self) -> Callable[[], None]:
+        """Copy the arrays, as far as they are not too large for that. Returns what writes them back."""
+        arrays = sorted((value for _, value in self._data if isinstance(value, np.ndarray)), key=lambda a: a.nbytes)
+        totals = itertools.accumulate(array.nbytes for array in arrays)
+        copies = [(a, a.copy()) for a, total in zip(arrays, totals, strict=True) if total <= _BACKUP_BYTES]
+
+        def restore() -> None:
+            for array, saved in copies:
+                np.copyto(array, saved)
+
+        return restore
+
+    def changed(self, objects: bool = False) -> str | None:
+        for (path, value), members, digest in zip(self._data, self._members, self._digests, strict=True):
+            now = list(_members(value))
+            if len(now) != len(members) or not all(map(operator.is_, now, members)) or _data_digest(value) != digest:
+                return path
+        pairs = zip(self._objects, self._object_digests, strict=True) if objects else ()
+        return next((path for (path, value), digest in pairs if _digest(value) != digest), None)
+
+
+def find_handle(found: Reachable) -> str | None:
+    """Describe something that belongs to one process, and that a forked worker must not share.
+
+    That is whatever refuses to be pickled: files, connections, locks, thread pools, and libraries' native objects.
+    """
+    for path, array in found.arrays:
+        if isinstance(array, torch.Tensor) and not array.is_cpu:
+            return f"{path} is a tensor on {array.device.type}"
+    samples = [(path, _first_members(value)) for path, value in found.bulk if isinstance(value, _CONTAINERS)]
+    for path, value in (*found.files, *found.opaque, *samples):
+        handles: list[type] = []
+        with contextlib.suppress(Exception):
+            fingerprint(value, functools.partial(_note_handle, handles, set()))
+        if handles:
+            verb = "is" if handles[0] is type(value) else "holds"
+            return f"{path} {verb} a {handles[0].__name__}, which processes cannot share"
+    refusing = (f"{path} is a {type(value).__name__}" for path, value in found.foreign if not _can_pickle(value))
+    return next((f"{text}, which processes cannot share" for text in refusing), None)
+
+
+def _can_pickle(value: Any) -> bool:
+    """The object itself, without regard to what it holds."""
+    try:
+        return type(value) in copyreg.dispatch_table or bool(value.__reduce_ex__(5))
+    except Exception:
+        return False
+
+
+def _note_handle(handles: list[type], picklable: set[type], value: Any) -> Any:
+    if isinstance(value, Image.Image) and getattr(value, "fp", None):  # it is yet to be read from its file
+        handles.append(type(value))
+    if (summary := _summarize(value)) is not None or isinstance(value, np.ndarray | torch.Tensor):
+        return summary or "array"
+    if not isinstance(value, _UNPICKLED) and type(value) not in picklable:
+        picklable.add(type(value)) if _can_pickle(value) else handles.append(type(value))
+    return None
+
+
+def _summarize(value: Any) -> Any:
+    kind = type(value)
+    if issubclass(kind, (*GENERATORS, types.ModuleType)) or kind.__name__ == "Logger":
+        return "ignored"
+    if issubclass(kind, Image.Image) and getattr(value, "fp", None):  # pickling would load it
+        return "unread image"
+    if kind.__module__ == "pyarrow.lib" and kind.__name__.endswith("Buffer"):  # immutable, and often a mapped file
+        return "buffer", value.address
+    return "mapped" if issubclass(kind, np.memmap) else None
+
+
+def _digest(value: Any) -> str:
+    try:
+        return fingerprint(value, _summarize)
+    except Exception:  # such as a value that is nested too deeply
+        return ""
+
+
+def _data_digest(value: Any) -> str:
+    if type(value).__module__.startswith("pandas"):  # its pickle changes as it is read
+        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
+        arrays = [part.to_numpy() for part in (*value.axes, *columns)]
+        return _digest([array.tolist() if array.dtype.hasobject else array for array in arrays])
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        value = value.ravel().tolist()
+    return "" if _has_fixed_members(value) else _digest(value)
+
+
+def _members(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return value.flat
+    return value.values() if isinstance(value, dict) else value if isinstance(value, _CONTAINERS) else ()
+
+
+def _first_members(container: Any) -> list[Any]:
+    return list(itertools.islice(_members(container), 100))
+
+
+def _has_fixed_members(value: Any) -> bool:
+    def is_fixed(member: Any) -> bool:
+        return isinstance(member, IMMUTABLE) or (isinstance(member, tuple) and all(map(is_fixed, member)))
+
+    return isinstance(value, _CONTAINERS) and all(map(is_fixed, _first_members(value)))
+
+
+def _cost(value: Any) -> int:
+    if isinstance(value, _CONTAINERS):
+        if _has_fixed_members(value):
+            return len(value) * _IDENTITY_COST
+        first = next(iter(_members(value)))
+        parts = _members(first) or [first]
+        return len(value) * (_PICKLE_COST + sum(getattr(part, "nbytes", 0) for part in parts))
+    if isinstance(value, np.ndarray | torch.Tensor) and value.dtype != object:
+        return int(value.nbytes)
+    return int(getattr(value, "size", 0) or sys.getsizeof(value)) * _IDENTITY_COST
+
+
+def _is_mapped_file(value: Any) -> bool:
+    """Whether a large array's memory is a file's, or shared between processes. It may be far too large to read."""
+    if not isinstance(value, np.ndarray) or value.nbytes < _LARGE_BYTES:
+        return False
+    address = value.__array_interface__["data"][0]
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
+        for fields in map(str.split, maps):
+            start, stop = (int(bound, 16) for bound in fields[0].split("-"))
+            if start <= address < stop:
+                return fields[4] != "0"  # the inode
+    return isinstance(value, np.memmap)
