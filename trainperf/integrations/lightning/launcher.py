@@ -60,7 +60,7 @@ class AddedRanksLauncher:
         """Lightning calls this on a signal. The ranks that exist have a launcher of Lightning's, which knows them."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
-        attachment, call = trainer.trainperf, _Call(trainer, self.wanted, function, args, kwargs)
+        attachment, call = trainer.trainperf, _TrainerCall(trainer, self.wanted, function, args, kwargs)
         self._use_one_device(trainer)
         reason = "only a fit gains from them"
         if attachment.scope.uses_added_ranks(attachment.settings, trainer.state.fn):
@@ -91,7 +91,7 @@ class AddedRanksLauncher:
 
 
 @dataclasses.dataclass
-class _Call:
+class _TrainerCall:
     """A call of a Trainer's. A rank that cannot be forked gets it pickled, with all that it refers to."""
 
     trainer: Any
@@ -120,7 +120,7 @@ class _Call:
         return result
 
 
-def _run_on_ranks(call: _Call) -> Any:
+def _run_on_ranks(call: _TrainerCall) -> Any:
     trainer = call.trainer
     if dist.is_initialized() and dist.get_world_size() == 1:  # from a run under the script's own `strategy="ddp"`
         dist.destroy_process_group()
