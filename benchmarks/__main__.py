@@ -15,6 +15,8 @@ BENCHMARKS = {
     "memory": "training:memory",
     "meter": "training:meter",
     "accuracy": "training:accuracy",
+    "guard-cost": "guard:cost",
+    "guard-alarms": "guard:alarms",
     "padding": "techniques:padding",
     "recompute": "techniques:recompute",
     "compile-blocks": "techniques:compile_blocks",
