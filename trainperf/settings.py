@@ -279,7 +279,7 @@ class Settings:
         return Settings(**{key: value for key, value in self.given().items() if key not in keys}, _tuned=self.tuned)
 
     def as_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def changed(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""

@@ -35,7 +35,7 @@ class ReplaySnapshot(Snapshot):
     def __init__(
         self, model: nn.Module, others: Iterable[Any], *, frozen_weights: bool = False, copy_on_write: bool = False
     ) -> None:
-        self._writes = _CopyOnWrite() if copy_on_write else None
+        self._writes = _WriteWatcher() if copy_on_write else None
         self._iterators: dict[int, Any] = {}
         self._is_outside = False
         super().__init__(model, frozen_weights=frozen_weights or copy_on_write)
@@ -118,7 +118,7 @@ def _code_references(value: Any) -> Iterable[Reference]:
     return references(value)
 
 
-class _CopyOnWrite(torch_internals.TorchDispatchMode):
+class _WriteWatcher(torch_internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:

@@ -137,6 +137,7 @@ class StepComparison:
         run, samples = self.run, self.run.share.samples
         if self._from_any_rank(isinstance(batch, Iterator)):
             raise _Failed("the step fetches its own batches", CannotReplay)
+        batch = run.shorten_batch(batch)
         size = min(samples, run.loaders.micro_batch_size or samples) // self._divisor or min(1, samples // 2)
         if self._on_all_ranks(size > 0 and not self._needs_whole_batch):
             self._share = size / samples

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -180,5 +181,12 @@ class Guard:
 
 def _gradient_sample(optimizer: torch.optim.Optimizer) -> float:
     """The size of a small gradient at either end of the model. A NaN or an explosion spreads to the first layers."""
-    gradients = [w.grad for group in optimizer.param_groups for w in group["params"] if w.grad is not None]
-    return float(sum(min(end, key=torch.numel).detach().abs().sum() for end in (gradients[:4], gradients[-2:]) if end))
+    groups = optimizer.param_groups
+    first = (weight for group in groups for weight in group["params"])
+    last = (weight for group in reversed(groups) for weight in reversed(group["params"]))
+    size = 0.0
+    for weights in (first, last):
+        gradients = itertools.islice((weight.grad for weight in weights if weight.grad is not None), 3)
+        if (smallest := min(gradients, key=torch.numel, default=None)) is not None:
+            size += smallest.detach().abs().sum().item()
+    return size
