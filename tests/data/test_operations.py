@@ -14,9 +14,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from trainperf.data.transforms.dali_backend import DaliBackend, dali_inputs
-from trainperf.data.transforms.draws import BulkDraws, Draws
+from trainperf.data.transforms.draws import Draws
 from trainperf.data.transforms.jpeg import Jpeg, decode_jpeg
-from trainperf.data.transforms.lazy_image import lazy_decoding
 from trainperf.data.transforms.parse import ImageType, parse_steps
 from trainperf.data.transforms.torch_backend import TransformJob, run_job
 
@@ -50,17 +49,18 @@ def to_floats(t):
     return [t.ToTensor()] if t is v1 else [t.ToImage(), t.ToDtype(torch.float32, scale=True)]
 
 
-def errors(steps, images, sources=None, back_end=run_job, draws=BulkDraws):
+def errors(steps, images, sources=None, back_end=run_job, exact=True):
     """The mean error of each image, in 255ths. The generator must end where torchvision leaves it."""
     torch.manual_seed(0)
     expected, end = torch.stack([v1.Compose(steps)(image) for image in images]), torch.get_rng_state()
     known = parse_steps(steps, ImageType.PILLOW)
     assert known.count == len(steps)
     torch.manual_seed(0)
-    draws = draws()
+    draws = Draws()
     parameters, sizes = zip(*(known.pipeline.make_params(image.size[::-1], draws) for image in images), strict=True)
-    assert draws.sync() and torch.equal(torch.get_rng_state(), end)
-    work = TransformJob(known.pipeline, sources or [np.array(image) for image in images], parameters, sizes[0])
+    assert torch.equal(torch.get_rng_state(), end)
+    pipeline = known.pipeline if exact else known.pipeline.approximate()
+    work = TransformJob(pipeline, sources or [np.array(image) for image in images], parameters, sizes[0])
     got = back_end(work).finish()
     assert got.shape == expected.shape and got.dtype == expected.dtype and got.is_contiguous()
     return 255 * (got - expected).abs().mean((1, 2, 3))
@@ -78,14 +78,13 @@ def opened(files):
 
 @pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("name", STEPS)
-def test_operations_agree_by_the_batch_and_one_by_one(name, version):
+def test_operations_agree_to_the_bit_by_the_batch_and_one_by_one(name, version):
     steps = [*STEPS[name](version), *to_floats(version)]
     colour, files = [photo(i) for i in range(6)], [jpeg(photo(i)) for i in range(6)]
-    for file in files:
-        file.may_shrink = False
-    assert errors(steps, colour).max() <= 1
-    assert errors(steps, [image.convert("L") for image in colour], draws=Draws).max() <= 1
-    assert errors(steps, opened(files), files).max() <= 1
+    assert not errors(steps, colour).any()
+    assert not errors(steps, [image.convert("L") for image in colour]).any()
+    assert not errors(steps, opened(files), files).any()
+    assert errors(steps, opened(files), files, exact=False).max() <= 1
 
 
 @needs_dali
@@ -93,24 +92,28 @@ def test_dali_carries_out_the_same_operations():
     files, dali = [jpeg(photo(i), subsampling=0) for i in range(4)], DaliBackend(torch.device("cpu"), 1)
     for name, make in STEPS.items():
         for sources in (files, None):
-            found = errors([*make(v1), v1.ToTensor()], opened(files), sources, lambda work: dali.run(dali_inputs(work)))
-            assert found.mean() <= 1, name
+            steps = [*make(v1), v1.ToTensor()]
+            found = errors(steps, opened(files), sources, lambda work: dali.run(dali_inputs(work)), exact=False)
+            is_exact = sources is None and not any("Resize" in type(step).__name__ for step in steps)
+            assert found.mean() <= (0 if is_exact else 1), name
 
 
 @pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 def test_operations_on_floats(version):
     t, images = version, [photo(i) for i in range(8)]
     normalise = t.Normalize((0.5, 0.4, 0.3), (1.0, 2.0, 3.0))
-    after = [t.Resize(30), t.RandomCrop(28, 2), normalise, t.RandomHorizontalFlip(), t.RandomErasing(0.7, value=0.3)]
-    assert errors([*to_floats(t), *after, normalise], images).max() <= 1
-    in_bytes = [t.PILToTensor(), t.RandomErasing(1), t.ColorJitter(0.3, hue=0.1), t.ConvertImageDtype(torch.float32)]
-    assert errors(in_bytes, images).max() <= 1
+    after = [t.RandomCrop(28, 2), normalise, t.RandomHorizontalFlip(), t.RandomErasing(0.7, value=0.3)]
+    assert not errors([*to_floats(t), *after, normalise], images).any()
+    in_bytes = [t.PILToTensor(), t.RandomErasing(1), t.ConvertImageDtype(torch.float32)]
+    assert not errors(in_bytes, images).any()
 
 
 @pytest.mark.parametrize(
     "steps",
     [
         [v1.ToTensor(), v1.Normalize(0.5, 0.5), v1.Pad(2)],  # zero is no longer black
+        [v1.ToTensor(), v1.Resize(8)],  # in uint8, a mask's small objects would be rounded away
+        [v1.PILToTensor(), v1.ColorJitter(0.3)],
         [v1.ToTensor(), v1.RandomErasing(), v1.RandomHorizontalFlip()],
         [v1.ToTensor(), v1.RandomErasing(value="random")],
         [v2.ToImage(), v2.RandomErasing(value="random")],
@@ -129,7 +132,8 @@ def test_what_would_differ_is_not_recognised(steps):
 )
 def test_a_jpeg_that_shrinks_as_it_is_decoded(step):
     files = [jpeg(photo(i, 501, 375)) for i in range(6)]
-    assert errors([step, v1.ToTensor()], opened(files), files).max() <= 2
+    assert errors([step, v1.ToTensor()], opened(files), files, exact=False).max() <= 2
+    assert not errors([step, v1.ToTensor()], opened(files), files).any()
 
 
 @pytest.mark.parametrize(
@@ -145,23 +149,14 @@ def test_the_rows_below_a_crop_are_skipped_and_the_others_are_pillows(options):
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
-@given(st.integers(0, 2**31), st.lists(st.integers(1, 5000), max_size=6), st.integers(0, 1100))
-def test_numbers_in_bulk_are_torchs_own(seed, limits, skipped):
-    def drawn(draws):
-        torch.manual_seed(seed)
-        numbers = [draws.rand() for _ in range(skipped)][-1:]
-        numbers += [
-            (draws.randint(limit), round(draws.uniform(0.08, limit) / limit, 4), draws.randperm(4)) for limit in limits
-        ]
-        return numbers, draws.sync(), torch.rand(1).item()
-
-    assert drawn(BulkDraws()) == drawn(Draws())
-
-
-def test_bulk_draws_notice_other_code_drawing():
-    draws = BulkDraws()
-    draws.rand(), torch.rand(1)
-    assert not draws.sync()
+@given(st.integers(0, 2**31), st.integers(1, 50_000), st.integers(1, 50_000))
+def test_the_numbers_are_torchs_own(seed, first, second):
+    torch.manual_seed(seed)
+    expected = [int(torch.randint(limit, (1,))) for limit in (first, first, second)], float(torch.rand(1))
+    end, draws = torch.get_rng_state(), Draws()
+    torch.manual_seed(seed)
+    assert ([draws.randint(first), *draws.randint_pair(first, second)], draws.rand()) == expected
+    assert torch.equal(torch.get_rng_state(), end)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -172,19 +167,8 @@ def test_boxes_are_torchvisions_for_any_size(height, width, seed):
     torch.manual_seed(seed)
     expected = [crop.get_params(torch.empty(1, height, width), crop.scale, crop.ratio) for _ in range(5)]
     torch.manual_seed(seed)
-    draws = BulkDraws()
+    draws = Draws()
     assert [operation.make_params((height, width), draws)[0][0] for _ in range(5)] == expected
-
-
-def test_an_unread_image_is_an_ordinary_one_to_its_user():
-    file, pixels, before = jpeg(photo(0)), np.array(photo(1)), Image.fromarray
-    with lazy_decoding(), Image.open(io.BytesIO(file.data)) as image:
-        unread = [image.convert("RGB"), Image.fromarray(pixels)]
-    assert Image.fromarray is before and all(image.source is not None for image in unread)
-    for image, expected in zip(unread, [*opened([file]), photo(1)], strict=True):
-        assert image.rotate(5).tobytes() == expected.rotate(5).tobytes()
-        image.putpixel((0, 0), (1, 2, 3))
-        assert image.source is None and image.convert("RGB").getpixel((0, 0)) == (1, 2, 3)
 
 
 @pytest.mark.gpu
@@ -198,4 +182,4 @@ def test_on_the_gpu(name):
             return self.unfinished.finish(torch.device("cuda", 0)).cpu()
 
     files = [jpeg(photo(i), subsampling=0) for i in range(4)]
-    assert errors([*STEPS[name](v1), v1.ToTensor()], opened(files), files, OnCpu).mean() <= 2
+    assert errors([*STEPS[name](v1), v1.ToTensor()], opened(files), files, OnCpu, exact=False).mean() <= 2

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from trainperf._utils import machine, nvml
 from trainperf._utils.files import write_json
 from trainperf._utils.forking import flush_output, reopen_files
+from trainperf.data.loader.caching import fill_caches_before_training
 from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
 from trainperf.measure.memory import is_out_of_memory
 from trainperf.records.trial import Result
@@ -49,6 +50,7 @@ def run_rank(request: Request, server: int, parked: Parked | None, launched: boo
     """Whether it succeeded. If not, the reason is in its `failure_file`. `launched` ranks are torch's launcher's."""
     folder = request.folder
     place = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] if launched else [0, 0, 1]
+    fill_caches_before_training()
     worker = Worker(request.trial, folder, server, parked, place[0], place[1], place[2])
     rank_zero_only.rank = worker.rank  # type: ignore[attr-defined]
     for package in ("lightning.pytorch", "pytorch_lightning"):

@@ -1,133 +1,192 @@
-"""Cache the images that a dataset decodes with Pillow or OpenCV. For a dataset whose samples cannot be cached.
+"""Cache what Pillow and OpenCV decode, and torchvision's first steps on it. All of `__getitem__` still runs.
 
-All of its `__getitem__` still runs. An image's key covers its file's name, size and time, so none can be stale.
+Only functions of a file's content are cached, and the file's version is looked up at each read. So nothing that the
+dataset draws, counts or reads elsewhere can be frozen, and no image can be stale.
 """
 
 import contextlib
 import functools
 import io
 import os
+import pickle
+import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import PIL
-from PIL import Image
-from torch.utils.data import DataLoader
+from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
-from trainperf._utils.fingerprint import digest, file_stamp
-from trainperf._utils.patch import override
-from trainperf._utils.rng import preserve_rng
-from trainperf.data.cache.base import PROBE_SAMPLES, DatasetCache, Fuse, cache_name, read_in_chunks
+from trainperf.data.cache.log import FileVersion, Records, file_version, is_settled
 from trainperf.data.cache.serialize import deserialize, serialize
-from trainperf.data.cache.store import RecordFile, open_store
-from trainperf.data.compare import difference
-from trainperf.data.dataset_state import DatasetState
-from trainperf.data.probing import probe_indices, read_samples, run_in_workers, sampled_indices
+from trainperf.data.transforms.call_sites import CallSites
+from trainperf.data.transforms.lazy_image import LazyImage, UnloadedImage, hook_calls
+from trainperf.data.transforms.parse import call_steps, torchvision_name
 
-_VERSION = 2
-_STILL_FORMATS = ("JPEG", "PNG", "BMP", "PPM")
-# Given an image's key and a function that really opens it, the image that the dataset is to get.
-Lookup = Callable[[int, Callable[[], Any]], Any]
-
-
-class ImageCache(DatasetCache):
-    """The last record holds the key of each of the others."""
-
-    def __init__(self, dataset: Any, records: RecordFile) -> None:
-        self.dataset, self.records = dataset, records
-        self._order = np.argsort(records[-1])
-        self._sorted_keys = records[-1][self._order]
-
-    def read(self, keys: Sequence[Any], fuse: Fuse | None = None) -> Any:
-        return _read_with(self._lookup, self.dataset, keys)
-
-    def position(self, key: int) -> int | None:
-        at = int(np.searchsorted(self._sorted_keys, key))
-        return int(self._order[at]) if at < len(self._order) and self._sorted_keys[at] == key else None
-
-    def _lookup(self, key: int, open_image: Callable[[], Any]) -> Any:
-        position = self.position(key)
-        return open_image() if position is None else deserialize(self.records[position])
+_FIXED_STEPS = ("Resize", "CenterCrop", "Grayscale")
+_STEPS_THAT_CALL_OTHERS = (None, "Lambda", "RandomApply", "RandomChoice", "RandomOrder")
+_RAW_MODES = ("RGB", "RGBA", "L", "LA", "P", "1", "I;16", "CMYK")  # `tobytes` loses nothing of these
+_IMAGE = struct.Struct("<III?3x")  # the height, width and channels, and whether it is an RGB image from a JPEG
+_DECODER = "trainperf_cache"
 
 
-def open_image_cache(loader: DataLoader[Any], mode: str, purpose: Any) -> ImageCache | None:
-    """None if the dataset decodes no files, or if cached images may change its samples."""
-    dataset, count, probes = loader.dataset, len(sampled_indices(loader)), probe_indices(loader, PROBE_SAMPLES)
-    (probed,) = run_in_workers(loader, functools.partial(_probe, dataset), [probes])
-    if not probed:
-        return None
+class UnopenedImage(UnloadedImage):
+    """An image file, and the modes to which it is converted in turn."""
 
-    def fill() -> Iterator[bytes | np.ndarray]:
-        stored: dict[int, None] = {}
-        for images in read_in_chunks(loader, functools.partial(_decode_images, dataset)):
-            yield from (image for key, image in images.items() if key not in stored)
-            stored |= dict.fromkeys(images)
-        yield np.array(list(stored), np.int64)
+    __slots__ = ("modes", "open", "path", "version")
 
-    records = open_store(
-        mode,
-        name=cache_name(loader, DatasetState(dataset), [purpose, "files"]),
-        content=[_VERSION, PIL.__version__, count],
-        fill=fill,
-        size=sum(map(len, probed.values())) * count // len(probes),
-        is_current=lambda records: None not in map(ImageCache(dataset, records).position, probed),
-    )
-    return ImageCache(dataset, records)
+    def __init__(self, open_file: Callable[[str], Any], path: str, version: FileVersion, modes: tuple[str, ...] = ()):
+        self.open, self.path, self.version, self.modes = open_file, path, version, modes
+
+    def real(self) -> Image.Image:
+        return functools.reduce(Image.Image.convert, self.modes, self.open(self.path))
+
+    def convert(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or type(args[0]) is not str:
+            return super().convert(*args, **kwargs)
+        return UnopenedImage(self.open, self.path, self.version, self.modes + args)
 
 
-def _read_with(lookup: Lookup, dataset: Any, keys: Sequence[Any]) -> Any:
-    """Read the samples while `Image.open` and `cv2.imread` go through `lookup`."""
+class ImageCache:
+    def __init__(self, records: Records) -> None:
+        self.records = records
+        self.misses = 0
 
-    def open_image(original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        file = args[0] if args else None
-        path = file.name if type(file) is io.BufferedReader and file.seekable() and not file.tell() else file
-        if not isinstance(path, str | os.PathLike):
+    def refresh(self) -> None:
+        self.records.refresh()
+
+    @contextlib.contextmanager
+    def serving(self, sites: CallSites) -> Iterator[None]:
+        """Within the block, this thread's images come from the cache, or go into it."""
+
+        def open_image(original: Any, caller: Any, *args: Any, **kwargs: Any) -> Any:
+            file = _identify(args[0]) if len(args) == 1 and not kwargs and sites.only_transforms(caller) else None
+            return UnopenedImage(original, *file) if file else original(*args, **kwargs)
+
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(hook_calls(Image, "open", open_image))
+            undo.enter_context(hook_calls(ImageFile.ImageFile, "load", self._decode))
+            if hasattr(cv2 := sys.modules.get("cv2"), "imread"):
+                undo.enter_context(hook_calls(cv2, "imread", self._imread))
+            yield
+
+    def loader_for(self, steps: Sequence[Any]) -> Callable[[UnopenedImage], tuple[Any, int]]:
+        """A function that gives the image after the first of these steps that are not random, and their number."""
+        head = fixed_steps(steps)
+        description = describe_steps(head)
+        # Without a conversion, a step of the user's might be given the open file itself.
+        hides_file = all(torchvision_name(step) not in _STEPS_THAT_CALL_OTHERS for step in steps)
+
+        def load(file: UnopenedImage) -> tuple[Any, int]:
+            if not file.modes and not hides_file:
+                return file.real(), 0
+            key = file.path, file.modes, description, ImageFile.LOAD_TRUNCATED_IMAGES
+            record = self.records.get(key, file.version)
+            if record is None:
+                return self._load_and_store(file, head, key)
+            height, width, channels, is_photo = _IMAGE.unpack_from(record.data)
+            end = _IMAGE.size + height * width * channels
+            pixels = record[_IMAGE.size : end].reshape((height, width, 3) if channels == 3 else (height, width))
+            info = functools.partial(pickle.loads, record[end:].data)
+            return LazyImage(pixels, (file.path, file.version) if is_photo else None, info), len(head)
+
+        return load
+
+    def _load_and_store(self, file: UnopenedImage, head: Sequence[Any], key: Any) -> tuple[Any, int]:
+        may_store, image = is_settled(file.version), file.open(file.path)
+        is_photo, mode = image.format == "JPEG", file.modes[-1] if file.modes else image.mode
+        if mode not in ("RGB", "L"):
+            return functools.reduce(Image.Image.convert, file.modes, image), 0
+        self.misses += 1
+        with hook_calls(ImageFile.ImageFile, "load", lambda original, _, image: original(image)), image:
+            image = functools.reduce(Image.Image.convert, file.modes or (mode,), image)
+        image = call_steps(head, image)
+        pixels, is_photo = np.array(image), is_photo and image.mode == "RGB"
+        if may_store and _identify(file.path) == (file.path, file.version):
+            with contextlib.suppress(pickle.PicklingError, TypeError):
+                header = _IMAGE.pack(image.height, image.width, len(image.getbands()), is_photo)
+                self.records.put(key, file.version, header, pixels.tobytes(), pickle.dumps(image.info))
+        return LazyImage(pixels, (file.path, file.version) if is_photo else None, image.info.copy), len(head)
+
+    def _decode(self, original: Any, _: Any, image: Any) -> Any:
+        """Pillow opens and loads the file as ever, but with a decoder that only copies the cached pixels."""
+        is_simple = type(image) in (JpegImageFile, PngImageFile) and len(image.tile) == 1 and image.mode in _RAW_MODES
+        file = _identify(image.fp, at_start=False) if is_simple and not getattr(image, "is_animated", False) else None
+        if file is None or tuple(image.tile[0][1]) != (0, 0, *image.size):
+            return original(image)
+        (path, version), (tile,) = file, image.tile
+        options = image.decoderconfig, image.info.get("interlace"), ImageFile.LOAD_TRUNCATED_IMAGES
+        key = path, tuple(tile), image.mode, options
+        if (record := self.records.get(key, version)) is not None:
+            image.tile = [tile._replace(codec_name=_DECODER, args=(_Pixels(record),))]
+            return original(image)
+        self.misses += 1
+        may_store, loaded = is_settled(version), original(image)
+        if may_store and _identify(path) == file:
+            self.records.put(key, version, image.tobytes())
+        return loaded
+
+    def _imread(self, original: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+        options = [*args[1:], *kwargs.values()]
+        is_simple = args and isinstance(args[0], str | os.PathLike) and all(type(one) is int for one in options)
+        if not is_simple or (file := _identify(args[0])) is None:
             return original(*args, **kwargs)
-        identity = repr((name, os.path.abspath(path), file_stamp(path), args[1:], kwargs))
-        key = int(digest(identity.encode(errors="replace")), 16) - 2**63  # as an int64
-        return lookup(key, lambda: original(*args, **kwargs))
-
-    with contextlib.ExitStack() as undo:
-        for module, name in ((Image, "open"), (sys.modules.get("cv2"), "imread")):
-            if module:
-                undo.callback(override(module, name, functools.partial(open_image, getattr(module, name), name)))
-        return read_samples(dataset, keys)
-
-
-def _decode_images(dataset: Any, keys: Sequence[int]) -> dict[int, bytes]:
-    """The images that these samples read, serialized and by key. The random generators are left as they were."""
-    images = {}
-
-    def store(key: int, open_image: Callable[[], Any]) -> Any:
-        image = open_image()
-        is_still = getattr(image, "format", None) in _STILL_FORMATS and not getattr(image, "is_animated", False)
-        if key in images or not (is_still or isinstance(image, np.ndarray)):
-            return image
-        try:
-            images[key] = serialize(image)
-        except OSError:  # a damaged file is left to the dataset
-            return open_image()
-        return deserialize(images[key])
-
-    with preserve_rng(holders=[dataset]):
-        _read_with(store, dataset, keys)
-    return images
+        path, version = file
+        key = "imread", sys.modules["cv2"].__version__, path, options
+        if (record := self.records.get(key, version)) is not None:
+            return deserialize(record)
+        may_store, pixels = is_settled(version), original(*args, **kwargs)
+        self.misses += pixels is not None
+        if pixels is not None and may_store and _identify(path) == file:
+            self.records.put(key, version, serialize(pixels))
+        return pixels
 
 
-def _probe(dataset: Any, keys: Sequence[int]) -> dict[int, bytes]:
-    """As `_decode_images`, but empty if cached images change the samples, as they do after `Image.draft`."""
+def fixed_steps(steps: Sequence[Any]) -> Sequence[Any]:
+    """The leading steps whose result depends on nothing but the image and their options."""
+    count = next((i for i, step in enumerate(steps) if torchvision_name(step) not in _FIXED_STEPS), len(steps))
+    return steps[:count]
 
-    def samples(images: dict[int, bytes]) -> Any:
-        def lookup(key: int, open_image: Callable[[], Any]) -> Any:
-            return deserialize(images[key]) if key in images else open_image()
 
-        with preserve_rng(holders=[dataset]):
-            return deserialize(serialize(_read_with(lookup, dataset, keys)))
+def describe_steps(steps: Sequence[Any]) -> str:
+    def options(step: Any) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in vars(step).items() if name[0] != "_" and name != "training"]
 
+    return repr([(type(step), options(step)) for step in steps])
+
+
+def _identify(file: Any, at_start: bool = True) -> tuple[str, FileVersion] | None:
+    """The name and version of a file that is given by its path, or is open. None if it is not an ordinary one."""
     try:
-        images = _decode_images(dataset, keys)
-        return {} if difference(samples({}), samples(images)) else images
-    except Exception:
-        return {}
+        if type(file) is io.BufferedReader:
+            if not isinstance(file.name, str | os.PathLike) or (at_start and file.tell()):
+                return None
+            named = _identify(file.name)
+            return named if named and named[1] == file_version(os.fstat(file.fileno())) else None
+        if not isinstance(file, str | os.PathLike):
+            return None
+        path = os.fsdecode(file)
+        stat = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (path, file_version(stat)) if stat.st_size else None
+
+
+class _Pixels:
+    """Pillow compares the arguments of tiles, which an array would not allow."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.data = data
+
+
+class _CopyingDecoder(ImageFile.PyDecoder):
+    _pulls_fd = True
+
+    def decode(self, buffer: Any) -> tuple[int, int]:
+        self.set_as_raw(self.args[0].data.tobytes())
+        return -1, 0
+
+
+Image.register_decoder(_DECODER, _CopyingDecoder)

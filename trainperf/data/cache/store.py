@@ -53,11 +53,6 @@ class RecordFile:
         shape, dtype = self._types[number]
         return np.ndarray(shape, dtype, self._map, offset)
 
-    def discard(self) -> None:
-        """Keep later runs from finding it."""
-        if self._owner is None and not self.path.startswith("/proc/"):
-            Path(self.path).unlink(missing_ok=True)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return RecordFile, (self.path, self.key)
 
@@ -68,39 +63,34 @@ def open_store(
     content: Any,
     fill: Callable[[], Iterable[bytes | np.ndarray]],
     size: int,
-    is_current: Callable[[RecordFile], bool] = lambda _: True,
 ) -> RecordFile:
-    """Open the cache called `name`. Unless it holds `content` and is current, replace it with what `fill` yields.
+    """Open the cache called `name`. Unless it holds `content`, replace it with what `fill` yields.
 
     `name` and `content` are plain data; `trainperf cache` shows the first item of a name. `size` is the expected bytes.
     """
-    folder, key = _folder(mode), digest([_VERSION, name, content])
+    folder, key = cache_folder(mode), digest([_VERSION, name, content])
     path = folder / f"{digest(name)}.{mode}"
     remove_partial_files(folder)
     with FileLock(f"{path}.lock"):
-        try:
-            stored = RecordFile(str(path) if mode == "disk" else _ram_cache_address(path, key), key)
-        except (OSError, ValueError, struct.error):
-            stored = None
-        if stored is not None and is_current(stored):
-            return stored
+        with contextlib.suppress(OSError, ValueError, struct.error):
+            return RecordFile(str(path) if mode == "disk" else ram_cache_address(path, key), key)
         # Outdated, or left by a killed process. Whoever still maps it keeps it.
         for stale in (path, *folder.glob(f".{path.name}.*.partial")):
             stale.unlink(missing_ok=True)
-        _check_space(mode, size, folder)
+        check_space(mode, size, folder)
         if mode == "disk":
             with replacing(path) as file:
                 _write(file, key, fill())
                 os.fsync(file.fileno())
             describe(path, name[0] if isinstance(name, list) else name)
             return RecordFile(str(path), key)
-        file, address = _memory_file(key)
+        file, address = memory_file(key)
         _write(file, key, fill())
         write_atomically(path, address)
         return RecordFile(address, key, file)
 
 
-def _folder(mode: str) -> Path:
+def cache_folder(mode: str) -> Path:
     """A RAM cache keeps only its lock and its address in the folder, so it can fall back to a temporary one."""
     try:
         folder = cache_dir(SAMPLES)
@@ -120,7 +110,7 @@ def _folder(mode: str) -> Path:
     return folder
 
 
-def _memory_file(key: str) -> tuple[IO[bytes], str]:
+def memory_file(key: str) -> tuple[IO[bytes], str]:
     """Not in /dev/shm: containers keep that small, and a killed process would leave the file behind."""
     if not hasattr(os, "memfd_create"):
         file = tempfile.NamedTemporaryFile(prefix=f"trainperf-{key}")  # noqa: SIM115
@@ -129,7 +119,7 @@ def _memory_file(key: str) -> tuple[IO[bytes], str]:
     return os.fdopen(fd, "wb"), f"/proc/{os.getpid()}/fd/{fd}"
 
 
-def _ram_cache_address(pointer: Path, key: str) -> str:
+def ram_cache_address(pointer: Path, key: str) -> str:
     """The path under /proc at which another rank holds the RAM cache open."""
     address = pointer.read_text()
     if f"trainperf-{key}" not in os.path.realpath(address):
@@ -137,7 +127,7 @@ def _ram_cache_address(pointer: Path, key: str) -> str:
     return address
 
 
-def _check_space(mode: str, size: int, folder: Path) -> None:
+def check_space(mode: str, size: int, folder: Path) -> None:
     free = machine.free_memory() if mode == "ram" else shutil.disk_usage(folder).free
     if size > _MAX_SHARE_OF_FREE * free:
         way_out = "Try cache=disk." if mode == "ram" else "Set TRAINPERF_CACHE to a larger disk, or use cache=none."

@@ -53,9 +53,7 @@ def _measure(dataset: Any, collate: Callable[[Any], Any], keys: Sequence[int]) -
 
     with intercept_calls([(slot, with_timers(slot.get())) for slot in reader.transforms.slots]):
         samples = timed("the rest of __getitem__", strategy.indexes_batch, read_samples, dataset, keys)
-    fuses_collate = reader.collates and (
-        strategy.indexes_batch or bool(strategy.fusion and strategy.fusion.placeholders)
-    )
+    fuses_collate = reader.collates and strategy.is_fast
     with contextlib.suppress(Exception):  # the sampler may never put these samples in one batch
         timed("collate", fuses_collate, collate, samples)
     steps = [InputStep(name=name, ms=1000 * s / len(keys), fused=is_fused) for (name, is_fused), s in seconds.items()]

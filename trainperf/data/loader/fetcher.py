@@ -3,13 +3,13 @@
 import contextlib
 import multiprocessing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, default_collate
 
 from trainperf._utils.rng import RNGState
-from trainperf.data.fallback import read_original, watch_fallback
+from trainperf.data.fallback import watch_fallback
 from trainperf.data.loader import in_memory
 from trainperf.data.loader.context import CPU
 from trainperf.data.loader.reader import BatchReader, Collated
@@ -76,14 +76,15 @@ class Fetcher:
         return reports
 
     def start_epoch(self, loader: DataLoader[Any]) -> None:
-        """In the training process. Look thoroughly for changes to the dataset: `fetch` makes only the cheap checks."""
+        """In the training process. Look for new transforms, and for what the workers have added to the cache."""
         self._follow_switches()
         self._state = None
         if self._schedule:
             self._schedule.catch_up()
         try:
             self.reader.transforms.refresh()
-            self._check_cache(thorough=True)
+            if self.reader.cache:
+                self.reader.cache.refresh()
             if self._needs_check():
                 self._adopt(choose_for_loader(loader, self.reader, self._dali))
         except Exception as error:
@@ -101,7 +102,6 @@ class Fetcher:
         return read_samples(self.reader.dataset, keys)
 
     def _check(self, keys: Sequence[Any]) -> None:
-        self._check_cache(thorough=False)
         if self._needs_check():
             self._state = None
             with preserve_dataset(self.reader.dataset):
@@ -135,25 +135,8 @@ class Fetcher:
         reader = self.reader
         if self.strategy.indexes_batch and in_memory.is_in_memory(reader.dataset):
             return Collated(in_memory.fetch_batch(reader.dataset, keys))
-        return self._read_fused(keys) if self.strategy.fusion else reader.read(keys)
-
-    def _read_fused(self, keys: Sequence[Any]) -> Any:
-        assert self.strategy.fusion
         options = self.strategy.fusion
-        fused = FusedBatch(options)
-        try:
-            batch = self.reader.read_fused(keys, fused)
-        finally:
-            is_in_sync = fused.draws.sync()
-            safer = replace(
-                options,
-                bulk_draws=options.bulk_draws and is_in_sync,
-                placeholders=options.placeholders and not fused.placeholder_uses,
-            )
-            self.strategy = replace(self.strategy, fusion=safer)
-        if not is_in_sync or fused.placeholder_uses:
-            read_original()
-        return batch
+        return reader.read_fused(keys, FusedBatch(options)) if options else reader.read(keys)
 
     def _saved_state(self) -> tuple[StateSnapshot, RNGState]:
         """As it is now. The dataset is searched once in an epoch."""
@@ -189,10 +172,6 @@ class Fetcher:
         self.strategy, self._checked = strategy, self._signature()
         if was_fast and not strategy.is_fast:
             self._give_up({"transforms": f"the dataset has changed, and now {strategy.reason}"})
-
-    def _check_cache(self, thorough: bool) -> None:
-        if self.reader.cache and (changed := self.reader.cache.check(thorough)):
-            self._give_up({"cache": f"{changed} has changed"})
 
 
 class _FetchingDataset(Proxy):

@@ -1,6 +1,6 @@
 """Fetch a batch from an in-memory dataset with one indexing operation, instead of one per sample and a collate."""
 
-import dis
+import ast
 import functools
 import numbers
 import types
@@ -11,11 +11,20 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
+from trainperf.data.transforms.call_sites import function_source
+
 # The names that `__getitem__` may use besides its own arrays and numbers. All are elementwise, so they give for a batch
 # what they give for its rows. A branch on the data raises for a batch, and a wrong axis fails the comparison.
-_ELEMENTWISE = {"torch", "np", "numpy", "tensor", "as_tensor", "from_numpy", "array", "asarray", "astype", "to"}
+_ELEMENTWISE = {"numpy", "tensor", "as_tensor", "from_numpy", "array", "asarray", "astype", "to"}
 _ELEMENTWISE |= {"float", "double", "half", "long", "int", "bool", "clone", "copy", "detach", "is_tensor", "tolist"}
 _ELEMENTWISE |= {"float16", "float32", "float64", "int32", "int64", "uint8", "FloatTensor"}
+# Left out: `try`, which would hide that error; `+=`, which changes a row in place; and what is not exact, as `**` is.
+_ELEMENTWISE_SYNTAX = (
+    *(ast.Assign, ast.Return, ast.Expr, ast.If, ast.IfExp, ast.Compare, ast.Is, ast.IsNot),
+    *(ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.Constant, ast.Call, ast.keyword, ast.Load, ast.Store),
+    *(ast.Tuple, ast.List, ast.Dict, ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
+    *(ast.UnaryOp, ast.USub, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
+)
 
 
 def is_in_memory(dataset: Any) -> bool:
@@ -64,20 +73,54 @@ def _is_hugging_face_dataset(dataset: Any) -> bool:
 
 
 def _only_indexes_arrays(dataset: Any) -> bool:
-    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
-    if code is None or code.co_freevars or hasattr(dataset, "__getitems__") or not _has_no_stores_or_loops(code):
+    read: Any = getattr(type(dataset), "__getitem__", None)
+    if type(read) is not types.FunctionType or read.__closure__ or hasattr(dataset, "__getitems__"):
         return False
+    names = _elementwise_names(read.__code__, read.__code__.co_filename)
+    if names is None:
+        return False
+    own, used_globals = names
     attributes = getattr(dataset, "__dict__", {})
-    kinds = torch.Tensor | np.ndarray | numbers.Number | None
-    return all(
-        isinstance(attributes[name], kinds) if name in attributes else name in _ELEMENTWISE for name in code.co_names
+    has_plain_data = all(
+        name in attributes and not hasattr(type(dataset), name) and _is_plain(attributes[name]) for name in own
     )
+    return has_plain_data and all(_is_elementwise_global(name, read.__globals__) for name in used_globals)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, np.ndarray, np.memmap) or isinstance(value, numbers.Number | None)
+
+
+def _is_elementwise_global(name: str, namespace: dict[str, Any]) -> bool:
+    if name not in namespace:
+        return name in _BATCHED_BUILTINS
+    value = namespace[name]
+    return value is torch or value is np or (name in _ELEMENTWISE and value is getattr(torch, name, None))
 
 
 @functools.cache
-def _has_no_stores_or_loops(code: types.CodeType) -> bool:
-    forbidden = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "MAKE_FUNCTION", "FOR_ITER")
-    return not any(instruction.opname in forbidden for instruction in dis.get_instructions(code))
+def _elementwise_names(code: types.CodeType, filename: str) -> tuple[set[str], set[str]] | None:
+    """The attributes of `self` and the globals that it reads. None unless it treats a batch as it treats each row."""
+    function = function_source(code)
+    if function is None or code.co_argcount != 2:
+        return None
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+
+    def is_own(node: Any) -> bool:
+        return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == code.co_varnames[0]
+
+    for node in nodes:
+        if not isinstance(node, _ELEMENTWISE_SYNTAX):
+            return None
+        # An index into a row would run along the batch instead.
+        if isinstance(node, ast.Subscript) and not (is_own(node.value) and isinstance(node.ctx, ast.Load)):
+            return None
+        if isinstance(node, ast.Attribute) and not (
+            isinstance(node.ctx, ast.Load) and (is_own(node) or node.attr in _ELEMENTWISE)
+        ):
+            return None
+    own = {node.attr for node in nodes if isinstance(node, ast.Attribute) and is_own(node)}
+    return own, {node.id for node in nodes if isinstance(node, ast.Name)} - set(code.co_varnames)
 
 
 # `int(row)` and `float(row)` for a batch, in the types that `default_collate` gives to Python's numbers.

@@ -18,15 +18,14 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trainperf._utils import pauses
 from trainperf.data.batching import spans_to_collate
-from trainperf.data.cache.base import DatasetCache
-from trainperf.data.cache.open import open_dataset_cache
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader import in_memory, rebuild
+from trainperf.data.loader.caching import open_dataset_cache
 from trainperf.data.loader.changed_workers import ChangedWorkers, why_keep_workers
 from trainperf.data.loader.context import CPU, LoaderContext
 from trainperf.data.loader.fetcher import Fetcher
 from trainperf.data.loader.interceptor import LoaderInterceptor
-from trainperf.data.loader.reader import BatchReader
+from trainperf.data.loader.reader import BatchReader, DatasetCache
 from trainperf.data.loader.switches import Switches
 from trainperf.data.loader.transfer import DeviceTransfer
 from trainperf.data.loader.worker_seeds import reseed_generators
@@ -328,7 +327,6 @@ class _Preparation:
                 if not fetcher.strategy.is_fast:
                     self._skip_fusion(fetcher.strategy.reason)
         if cache:
-            cache.start_watching()
             self.switches.register("cache", fetcher.switch_off, "cache")
         for key in fusion_keys if fetcher.strategy.is_fast else ():
             self.switches.register(key, fetcher.switch_off, "transforms")
@@ -362,9 +360,7 @@ class _Preparation:
             return None
         start = pauses.clock()
         try:
-            cache, note = open_dataset_cache(
-                loader, self.settings.cache, [self.stage, self.index + 1], keep_uint8=fuses
-            )
+            cache, note = open_dataset_cache(loader, self.settings.cache, [self.stage, self.index + 1], fuses)
         except Unsupported as error:
             if self.training:
                 raise

@@ -7,17 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
 
 from trainperf._utils.rng import RNGState
 from trainperf._utils.schedule import CheckSchedule
 from trainperf._utils.tree import tree_map
-from trainperf.data.compare import difference
 from trainperf.data.fallback import watch_fallback
-from trainperf.data.loader.reader import BatchReader, Collated
+from trainperf.data.loader.reader import BatchReader
+from trainperf.data.loader.strategy import compare_fused
 from trainperf.data.probing import read_samples
 from trainperf.data.read_effects import StateSnapshot
-from trainperf.data.transforms.torch_backend import RawBatch, TransformJob, run_job
 from trainperf.errors import describe_error
 
 _SAMPLES = 8
@@ -60,7 +58,7 @@ def find_difference(
             batch = read_fast(keys)
         if batch is None or fallback.is_needed:  # the real read then goes the original way too
             return None
-        if mismatch := compare_fused(reader, expected, batch, 2.0 if read_fast != reader.read else 0):
+        if mismatch := compare_fused(reader, expected, batch):
             return f"a check against the dataset's own code found {mismatch}"
         return None if rng.current() == rng_afterwards else "the dataset's own code draws other random numbers"
     except Exception as error:
@@ -73,10 +71,3 @@ def find_difference(
 def _copied(samples: Any) -> Any:
     """A sample may be a buffer that the next read overwrites. A deep copy of a row would copy its whole tensor."""
     return copy.deepcopy(tree_map(samples, torch.Tensor, lambda tensor: tensor.detach().clone()))
-
-
-def compare_fused(reader: BatchReader, expected: Any, batch: Any, tolerance: float) -> str | None:
-    if type(batch) is Collated:
-        expected, batch = default_collate(expected), batch.batch
-    batch = tree_map(tree_map(batch, TransformJob, run_job), RawBatch, RawBatch.finish)
-    return difference(expected, batch, tolerance)

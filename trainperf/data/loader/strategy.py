@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import gc
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,19 +12,22 @@ from torch.utils.data import DataLoader, default_collate
 from trainperf._utils.rng import RNGState, preserve_rng
 from trainperf._utils.tree import find, tree_map
 from trainperf.data.compare import difference
+from trainperf.data.fallback import watch_fallback
 from trainperf.data.loader import in_memory
 from trainperf.data.loader.reader import BatchReader, Collated
 from trainperf.data.probing import probe_indices, read_samples, run_in_workers
 from trainperf.data.transforms.dali_backend import DaliBackend, dali_inputs
 from trainperf.data.transforms.fusion import FusedBatch, FusionOptions
-from trainperf.data.transforms.intercept import intercept_calls
 from trainperf.data.transforms.jpeg import Jpeg
 from trainperf.data.transforms.torch_backend import RawBatch, TransformJob, run_job
 from trainperf.errors import TrainperfError
 
 _SAMPLES = 16
-# The mean error that images may have, in 255ths. Downscaled JPEGs are held to 1.5, as a margin on the promised 2.
-_TOLERANCE, _TOLERANCE_DOWNSCALED, _TOLERANCE_DALI = 1.0, 1.5, 2.0
+# The mean error that photographs may have, in 255ths. The first check leaves a margin on what is promised.
+_TOLERANCE, _TOLERANCE_DOWNSCALED, _PROMISED = 1.0, 1.5, 2.0
+_NOTHING_FUSED = (
+    "the dataset uses what its transform returns, calls it inside a `try`, or ends it with a step that cannot be fused"
+)
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,7 @@ def choose_for_loader(loader: DataLoader[Any], reader: BatchReader, dali: DaliBa
     for job in strategy.dali_jobs if dali else ():
         assert dali
         try:
-            mismatch = difference(
-                run_job(job).finish(), dali.run(dali_inputs(job)).finish(dali.device), _TOLERANCE_DALI
-            )
+            mismatch = difference(run_job(job).finish(), dali.run(dali_inputs(job)).finish(dali.device), _PROMISED)
         except TrainperfError as error:
             mismatch = f"an error ({error})"
         if mismatch:
@@ -73,6 +72,8 @@ def choose_strategy(reader: BatchReader, keys: Sequence[Any]) -> FetchStrategy:
     if not may_index and not reader.pipelines():
         name = type(reader.dataset).__name__
         return FetchStrategy(reason=f"{name} uses no torchvision transforms and is not an in-memory tensor dataset")
+    if reader.transforms.has_memo:
+        return FetchStrategy(reason="the dataset remembers what it has read, in an lru_cache")
     keys = list(keys)[: 2 * _SAMPLES]
     with preserve_rng(holders=[reader.dataset]) as rng:
         try:
@@ -98,55 +99,39 @@ def _check_batch_indexing(dataset: Any, keys: list[Any]) -> str | None:
 
 
 def _choose_fusion(reader: BatchReader, keys: list[Any], rng: RNGState) -> FetchStrategy:
-    """Start with every option on, and turn them off one at a time until the results match."""
-    samples, keeps_outputs = _read_original(reader, keys, rng)
-    rng_afterwards = rng.current()
-    if mismatch := difference(samples, _read_original(reader, keys, rng)[0]):
+    """Start with every approximation on, and turn them off one at a time until the results match."""
+
+    def read_original() -> Any:
+        rng.restore()
+        return copy.deepcopy(tree_map(read_samples(reader.dataset, keys), torch.Tensor, torch.clone))
+
+    samples, rng_afterwards = read_original(), rng.current()
+    if mismatch := difference(samples, read_original()):
         return FetchStrategy(
             reason=f"the dataset does not repeat itself under one seed ({mismatch}), so it cannot be checked"
         )
-    options = FusionOptions(placeholders=not keeps_outputs, downscale_jpegs=not reader.uses_dali)
+    options = FusionOptions(downscale_jpegs=not reader.uses_dali)
     while True:
         rng.restore()
         fused = FusedBatch(options)
         mismatch, jobs = _check_fused(reader, keys, samples, fused)
-        is_in_sync = fused.draws.sync() and rng.current() == rng_afterwards
-        if fused.placeholder_uses and options.placeholders:
-            options = replace(options, placeholders=False)
-        elif not is_in_sync and options.bulk_draws:
-            options = replace(options, bulk_draws=False)
-        elif not fused.fused_steps:
-            return FetchStrategy(reason=mismatch or "none of its transforms can be fused where it is called")
-        elif not mismatch:
+        if not fused.pending:
+            return FetchStrategy(reason=mismatch or _NOTHING_FUSED)
+        if not mismatch and rng.current() == rng_afterwards:
             positions = tuple(i for i, step in enumerate(reader.steps()) if id(step) in fused.fused_steps)
-            suits_dali = reader.collates and any(type(image.source) is Jpeg for image in fused.pending)
+            suits_dali = reader.collates and fused.is_approximate and type(fused.pending[0].source) is Jpeg
             return FetchStrategy(fusion=options, fused_steps=positions, suits_dali=suits_dali, dali_jobs=jobs)
-        elif options.downscale_jpegs:
-            options = replace(options, downscale_jpegs=False)
-        elif options.bulk_draws:
-            options = replace(options, bulk_draws=False)
-        elif options.placeholders:
-            options = replace(options, placeholders=False)
-        else:
-            return FetchStrategy(reason=f"on real samples it gave {mismatch}")
+        if not fused.is_approximate or reader.uses_dali:
+            return FetchStrategy(reason=f"on real samples it gave {mismatch or 'other random numbers'}")
+        options = FusionOptions(approximates=options.downscale_jpegs, downscale_jpegs=False)
 
 
-def _read_original(reader: BatchReader, keys: list[Any], rng: RNGState) -> tuple[Any, bool]:
-    """The samples, and whether the dataset keeps a reference to what a transform returns."""
-    outputs: list[weakref.ref[torch.Tensor]] = []
-
-    def tracked(transform: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        output = transform(*args, **kwargs)
-        if isinstance(output, torch.Tensor):
-            outputs.append(weakref.ref(output))
-        return output
-
-    rng.restore()
-    with intercept_calls([(slot, functools.partial(tracked, slot.get())) for slot in reader.pipelines()]):
-        samples = copy.deepcopy(tree_map(read_samples(reader.dataset, keys), torch.Tensor, torch.clone))
-    if any(output() is not None for output in outputs):
-        gc.collect()
-    return samples, any(output() is not None for output in outputs)
+def compare_fused(reader: BatchReader, expected_samples: Any, batch: Any, tolerance: float = _PROMISED) -> str | None:
+    """How the batch that the reader has just given differs from these samples. Only photographs get the tolerance."""
+    if type(batch) is Collated:
+        expected_samples, batch = default_collate(expected_samples), batch.batch
+    batch = tree_map(tree_map(batch, TransformJob, run_job), RawBatch, RawBatch.finish)
+    return difference(expected_samples, batch, tolerance if reader.was_approximate else 0)
 
 
 def _check_fused(
@@ -155,18 +140,19 @@ def _check_fused(
     """How the fused batch differs from the samples, and the jobs that DALI would be given."""
     collates = reader.collates
     try:
-        expected = default_collate(samples) if collates and type(samples) is list else samples
+        default_collate(samples) if collates else None
     except Exception:  # samples of different sizes, which the sampler never puts in one batch
-        expected, reader.collates = samples, False
+        reader.collates = False
     try:
-        actual = reader.read_fused(keys, fused)
-        actual = actual.batch if type(actual) is Collated else actual
-        jobs = tuple(find(actual, TransformJob))
-        if reader.uses_dali and not jobs:
-            return "no work for DALI: the dataset uses what its transform returns, or the last step is unknown", ()
-        actual = tree_map(tree_map(actual, TransformJob, run_job), RawBatch, RawBatch.finish)
+        with watch_fallback() as fallback:
+            batch = reader.read_fused(keys, fused)
+        if fallback.is_needed:
+            return "an image to code that needs its pixels at once", ()
+        jobs = tuple(find(batch, TransformJob))
+        if reader.uses_dali and fused.pending and not jobs:
+            return "no work for DALI, which resizes and decodes only a JPEG that is the one picture in its sample", ()
         tolerance = _TOLERANCE_DOWNSCALED if fused.options.downscale_jpegs else _TOLERANCE
-        return difference(expected, actual, tolerance), jobs
+        return compare_fused(reader, samples, batch, tolerance), jobs
     except Exception as error:
         return f"{error!r:.100}", ()
     finally:

@@ -1,4 +1,4 @@
-"""The operations that change colours."""
+"""The operations that change the colours of what were Pillow images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,9 +24,8 @@ class Grayscale(Operation):
             return images
         grey = images
         if images.shape[1] > 1:
-            red, green, blue = images.float().split(1, dim=1)
-            grey = 0.299 * red + 0.587 * green + 0.114 * blue
-            grey = (grey if images.is_floating_point() else grey.round_()).to(images.dtype)
+            red, green, blue = images.int().split(1, dim=1)
+            grey = ((19595 * red + 38470 * green + 7471 * blue + 0x8000) >> 16).to(images.dtype)  # as Pillow rounds
         return where(parameters, grey.repeat(1, self.channels or images.shape[1], 1, 1), images)
 
 
@@ -35,7 +34,6 @@ class ColorJitter(Operation):
     """Parameters: the adjustments in order, each as a position in `ranges` and a factor."""
 
     ranges: tuple[Range | None, ...]  # brightness, contrast, saturation and hue
-    on_pillow: bool  # Pillow rounds hues more coarsely than the kernels for tensors
     probability: float | None = None
 
     def make_params(self, size: Size, draws: Draws) -> tuple[list[tuple[int, float]], Size]:
@@ -50,7 +48,7 @@ class ColorJitter(Operation):
 
     def _adjusted(self, image: Any, adjustments: list[tuple[int, float]]) -> torch.Tensor:
         adjust = vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation, vision.adjust_hue
-        as_pillow = self.on_pillow and image.is_cpu and adjustments
+        as_pillow = image.is_cpu and adjustments  # only DALI gives images on a GPU
         image = vision.to_pil_image(image) if as_pillow else image
         for kind, factor in adjustments:
             image = adjust[kind](image, factor)

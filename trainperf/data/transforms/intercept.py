@@ -6,6 +6,7 @@ Between reads the user's own objects are back in place, so hooks can inspect, ch
 import contextlib
 import functools
 import itertools
+import operator
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,7 @@ from torch.utils.data import Dataset
 
 from trainperf._utils.crawl import Reference, Slot, crawl, item_count, references
 from trainperf._utils.source import is_library
+from trainperf.data import fallback
 from trainperf.data.proxy import Proxy
 from trainperf.data.transforms.parse import steps_of, torchvision_name
 
@@ -52,7 +54,13 @@ class TransformSlots:
 
     def refresh(self) -> list[Slot]:
         found: dict[tuple[int, Any], Slot] = {}
+        # A memo such as `lru_cache` would keep a stand-in, or a sample that was read only for a check.
+        self.has_memo = False
         for owner, (_, value, slot) in itertools.islice(crawl([self.dataset], _follow, _MAX_DEPTH), _MAX_REFERENCES):
+            if hasattr(type(value), "cache_info") and is_dataset(owner):
+                self.has_memo = True
+            if issubclass(type(value), type) and hasattr(getattr(value, "__getitem__", None), "cache_info"):
+                self.has_memo = True
             if slot and _may_be_transform(value, owner):
                 found.setdefault((id(slot.holder), slot.key), slot)
         self._slots: list[Slot] | None = list(found.values())
@@ -110,22 +118,31 @@ class _TransformProxy(Proxy):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._function if threading.get_ident() == self._thread else self._target)(*args, **kwargs)
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._target)
+
+    def __repr__(self) -> str:
+        return repr(self._target)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is one of the user's own transform."""
+        return operator.getitem, ((self._target,), 0)
+
 
 class PlaceholderUsed(Exception):
-    """The dataset's code did something with a placeholder other than return it."""
+    """The dataset's code did something with a placeholder other than pass it on."""
 
 
 class Placeholder:
-    """What an intercepted transform returns when its result will be computed later.
+    """A stand-in for a value that will be computed later. `CallSites` says which code may be given one.
 
-    Any use of it raises, and is also appended to `uses`, since the dataset may catch the error.
+    Should one be used all the same, the batch is read again the original way, even if the dataset catches the error.
     """
 
-    __slots__ = ("uses",)
-    uses: list[bool]
+    __slots__ = ()
 
     def refuse(self, *_: Any, **__: Any) -> Any:
-        self.uses.append(True)
+        fallback.read_original()
         raise PlaceholderUsed
 
     __getattr__ = refuse
@@ -134,5 +151,6 @@ class Placeholder:
 
 _OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
 _OTHERS = "bool len iter contains getitem setitem call neg abs invert int float index eq ne lt le gt ge reduce_ex"
-for _name in (*_OPERATORS, *(f"r{operator}" for operator in _OPERATORS), *_OTHERS.split()):
+_OTHERS += " hash repr str format"
+for _name in (*_OPERATORS, *(f"r{name}" for name in _OPERATORS), *_OTHERS.split()):
     setattr(Placeholder, f"__{_name}__", Placeholder.refuse)

@@ -42,7 +42,7 @@ class ImageSource:
 
 @dataclass
 class Jpeg(ImageSource):
-    """A file that Pillow has opened as RGB."""
+    """A file that Pillow has opened, to be read as RGB."""
 
     data: bytes
     size: Size
@@ -55,8 +55,8 @@ class Jpeg(ImageSource):
     def resized(self, operation: Resampling, box: Box, size: Size) -> torch.Tensor:
         top, left, height, width = box
         downscale = downscale_up_to(min(height / size[0], width / size[1]) / _OVERSAMPLING)
-        may_downscale = self.may_downscale and operation.antialias and max(self.size) >= _MIN_SIDE_TO_DOWNSCALE
-        if downscale == 1 or not may_downscale:
+        may_downscale = self.may_downscale and operation.antialias and not operation.with_pillow
+        if downscale == 1 or not may_downscale or max(self.size) < _MIN_SIDE_TO_DOWNSCALE:
             return super().resized(operation, box, size)
         if (height, width) == self.size:
             return operation.resize(as_batch(decode_jpeg(self.data, downscale)), size)
@@ -96,7 +96,7 @@ def decode_jpeg(data: bytes, downscale: int = 1, rows: int | None = None, mode: 
             if pixels.shape[:2] == wanted:
                 return pixels
     with Image.open(io.BytesIO(data)) as image:
-        whole = image.convert("RGB")
+        whole = Image.Image.convert(image, "RGB")
         return np.array((whole.reduce(downscale) if downscale > 1 else whole).convert(mode))
 
 

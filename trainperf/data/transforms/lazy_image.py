@@ -1,53 +1,68 @@
-"""Pillow images that are decoded only when their pixels are used. A fused pipeline takes their source instead."""
+"""Stand-ins for Pillow images on their way to a transform, which can then do with less decoding and copying."""
 
 import contextlib
+import functools
 import io
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from trainperf._utils.patch import override
+from trainperf.data.transforms.call_sites import CallSites
+from trainperf.data.transforms.intercept import Placeholder
 from trainperf.data.transforms.jpeg import Jpeg
 
 _MODES = {(): "L", (3,): "RGB"}
 
 
-class LazyImage(Image.Image):
-    """Like an image that was just opened, it loads itself before any use of its pixels."""
+class UnloadedImage(Placeholder):
+    """Only code that `CallSites.only_transforms` has cleared gets one, and that code may call `convert`."""
 
-    source: Jpeg | np.ndarray | None = None
+    __slots__ = ()
 
-    def __init__(self, source: Jpeg | np.ndarray) -> None:
-        super().__init__()
-        self.source = source
-        # Pillow's plugins set these two in the same way.
-        if isinstance(source, Jpeg):
-            self._mode, self._size = "RGB", source.size[::-1]
-        else:
-            self._mode, self._size = _MODES[source.shape[2:]], (source.shape[1], source.shape[0])
+    def real(self) -> Image.Image:
+        """The image that it stands for."""
+        raise NotImplementedError
 
-    def load(self) -> Any:
+    def convert(self, *args: Any, **kwargs: Any) -> Any:
+        return self.real().convert(*args, **kwargs)
+
+    def __enter__(self) -> "UnloadedImage":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class LazyImage(UnloadedImage):
+    """A grey or RGB image. `photo` identifies the JPEG file that it came from, if any."""
+
+    __slots__ = ("info", "photo", "source")
+
+    def __init__(self, source: Jpeg | np.ndarray, photo: Any = None, info: Callable[[], Any] = dict) -> None:
+        self.source, self.photo, self.info = source, photo, info
+
+    def real(self) -> Image.Image:
         if isinstance(self.source, Jpeg):
-            image = Image.open(io.BytesIO(self.source.data))
-            image.load()
-            self.im, self.source = image.im, None
-        elif self.source is not None:
-            self.im, self.source = Image.frombytes(self.mode, self.size, self.source.tobytes()).im, None
-        return super().load()
+            with Image.open(io.BytesIO(self.source.data)) as file:
+                return Image.Image.convert(file, "RGB")
+        mode, (height, width) = _MODES[self.source.shape[2:]], self.source.shape[:2]
+        image = Image.frombytes(mode, (width, height), self.source.tobytes())
+        image.info = self.info()
+        return image
 
-    def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
-        if self.source is None or mode != self.mode or args or kwargs:
-            return super().convert(mode, *args, **kwargs)
-        return _with_info(self.source, self.info)
+    def convert(self, *args: Any, **kwargs: Any) -> Any:
+        mode = "RGB" if isinstance(self.source, Jpeg) else _MODES[self.source.shape[2:]]
+        return self if args == (mode,) and not kwargs else super().convert(*args, **kwargs)
 
 
-def _with_info(source: Jpeg | np.ndarray, info: dict[Any, Any]) -> LazyImage:
-    image = LazyImage(source)
-    image.info = dict(info)
-    return image
+def real_image(value: Any) -> Any:
+    return value.real() if issubclass(type(value), UnloadedImage) else value
 
 
 def is_image_array(array: Any) -> bool:
@@ -55,50 +70,70 @@ def is_image_array(array: Any) -> bool:
     return type(array) is np.ndarray and array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in _MODES
 
 
-class _ThreadState(threading.local):
-    is_lazy = False
-
-
-_thread, _lock, _users = _ThreadState(), threading.Lock(), 0
-_fromarray, _convert = Image.fromarray, Image.Image.convert
-
-
-def _from_array(obj: Any, mode: str | None = None) -> Image.Image:
-    if _thread.is_lazy and is_image_array(obj) and mode in (None, _MODES[obj.shape[2:]]):
-        return LazyImage(obj.copy())
-    return _fromarray(obj) if mode is None else _fromarray(obj, mode)
-
-
-def _convert_jpeg(image: JpegImageFile, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
-    jpeg = undecoded_jpeg(image) if _thread.is_lazy and mode == "RGB" and not args and not kwargs else None
-    return _with_info(jpeg, image.info) if jpeg else _convert(image, mode, *args, **kwargs)
-
-
-def undecoded_jpeg(image: Any) -> Jpeg | None:
-    """The file behind an RGB JPEG that is open, and neither loaded nor drafted."""
-    if type(image) is not JpegImageFile or image.mode != "RGB" or not image.tile or image.decoderconfig or not image.fp:
+def undecoded_jpeg(image: Any, modes: tuple[str, ...] = ("RGB",)) -> LazyImage | None:
+    """The file behind a JPEG that is open, and neither loaded nor drafted, as an RGB image."""
+    if type(image) is not JpegImageFile or image.mode not in modes:
+        return None
+    if not image.tile or image.decoderconfig or not image.fp:
         return None
     image.fp.seek(0)
-    return Jpeg(image.fp.read(), (image.height, image.width))
+    data = image.fp.read()
+    return LazyImage(Jpeg(data, (image.height, image.width)), photo=data)
+
+
+class _ThreadHooks(threading.local):
+    def __init__(self) -> None:
+        self.functions: dict[tuple[Any, str], Callable[..., Any]] = {}
+
+
+_hooks, _lock = _ThreadHooks(), threading.Lock()
+_installed: dict[tuple[Any, str], list[Any]] = {}  # the number of users of each patch, and its undo
 
 
 @contextlib.contextmanager
-def lazy_decoding() -> Iterator[None]:
-    """In this thread, `Image.fromarray` and a JPEG's `convert("RGB")` return a LazyImage."""
-    global _users, _fromarray
+def hook_calls(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, calls of a library's function go to `hook(original, caller's frame, *args, **kwargs)`."""
+    key = owner, name
     with _lock:
-        _users += 1
-        if _users == 1:
-            _fromarray = Image.fromarray
-            Image.fromarray = _from_array
-            JpegImageFile.convert = _convert_jpeg  # type: ignore[method-assign,assignment]
-    before, _thread.is_lazy = _thread.is_lazy, True
+        if key not in _installed:
+            _installed[key] = [0, override(owner, name, _dispatcher(key, getattr(owner, name)))]
+        _installed[key][0] += 1
+    functions = _hooks.functions
+    _hooks.functions = functions | {key: hook}
     try:
         yield
     finally:
-        _thread.is_lazy = before
+        _hooks.functions = functions
         with _lock:
-            _users -= 1
-            if not _users:
-                Image.fromarray = _fromarray
-                del JpegImageFile.convert
+            _installed[key][0] -= 1
+            if not _installed[key][0]:
+                _installed.pop(key)[1]()
+
+
+def _dispatcher(key: tuple[Any, str], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        hook = _hooks.functions.get(key)
+        return hook(original, sys._getframe(1), *args, **kwargs) if hook else original(*args, **kwargs)
+
+    return dispatch
+
+
+@contextlib.contextmanager
+def lazy_decoding(sites: CallSites, jpegs: bool = True) -> Iterator[None]:
+    """`Image.fromarray`, and a JPEG's `convert("RGB")`, return a LazyImage to code that cannot tell."""
+
+    def from_array(original: Any, caller: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_image_array(obj) and obj.size and sites.only_transforms(caller):
+            options = (*args, *kwargs.values())
+            if not options or options == (_MODES[obj.shape[2:]],):
+                return LazyImage(obj.copy())
+        return original(obj, *args, **kwargs)
+
+    def convert(original: Any, caller: Any, image: Any, *args: Any, **kwargs: Any) -> Any:
+        is_safe = jpegs and args == ("RGB",) and not kwargs and sites.only_transforms(caller)
+        lazy = undecoded_jpeg(image, ("RGB", "L")) if is_safe else None
+        return original(image, *args, **kwargs) if lazy is None else lazy
+
+    with hook_calls(Image, "fromarray", from_array), hook_calls(JpegImageFile, "convert", convert):
+        yield

@@ -6,11 +6,12 @@ A batch is N x C x H x W, in any layout and on any device. `apply` never changes
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn import functional
 from torchvision.transforms import functional as vision
 
@@ -38,6 +39,7 @@ class Resampling(Operation):
 
     mode: str
     antialias: bool
+    with_pillow: bool = field(default=False, kw_only=True)  # Pillow's own pixels. torch's kernel is faster.
 
     def apply(self, images: torch.Tensor, parameters: Sequence[tuple[Box, Size]]) -> torch.Tensor:
         if len(set(parameters)) == 1:
@@ -48,9 +50,17 @@ class Resampling(Operation):
     def resize(self, images: torch.Tensor, size: Size) -> torch.Tensor:
         if images.shape[2:] == size:
             return images
+        if self.with_pillow:
+            return torch.cat([self._resize_with_pillow(image, size) for image in images])
         if images.is_cpu or images.is_floating_point():  # torch has a vector kernel for uint8, on a CPU only
             return functional.interpolate(images, size, mode=self.mode, antialias=self.antialias)
         return self.resize(images.float(), size).round_().clamp_(0, 255).to(images.dtype)
+
+    def _resize_with_pillow(self, image: torch.Tensor, size: Size) -> torch.Tensor:
+        mode, pixels = "RGB" if len(image) == 3 else "L", image.numpy().transpose(1, 2, 0).tobytes()
+        whole = Image.frombytes(mode, (image.shape[2], image.shape[1]), pixels)
+        resized = np.array(whole.resize((size[1], size[0]), Image.Resampling[self.mode.upper()]))
+        return torch.from_numpy(np.atleast_3d(resized)).unsqueeze(0).permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -81,7 +91,7 @@ class RandomResizedCrop(Resampling):
         for _ in range(_TRIES):
             columns, rows = _random_rectangle(height * width, self.area, self.ratio, draws)
             if 0 < columns <= width and 0 < rows <= height:
-                return draws.randint(height - rows + 1), draws.randint(width - columns + 1), rows, columns
+                return *draws.randint_pair(height - rows + 1, width - columns + 1), rows, columns
         rows, columns = height, width
         if width / height < min(self.ratio):
             rows = round(width / min(self.ratio))
@@ -129,7 +139,7 @@ class RandomCrop(Crop):
     def make_params(self, size: Size, draws: Draws) -> tuple[Size, Size]:
         down, across = size[0] - self.size[0], size[1] - self.size[1]
         if down > 0 and across > 0:
-            return (draws.randint(down + 1), draws.randint(across + 1)), self.size
+            return draws.randint_pair(down + 1, across + 1), self.size
         if min(down, across) < 0 and not self.pad_if_needed:
             raise ValueError(f"A crop of {self.size} does not fit in an image of {size}.")
         both = self.draws_both and (down or across)
@@ -179,7 +189,7 @@ class RandomErasing(Operation):
         for _ in range(_TRIES if draws.rand() < self.probability else 0):
             rows, columns = _random_rectangle(height * width, self.area, self.ratio, draws)
             if rows < height and columns < width:
-                return (draws.randint(height - rows + 1), draws.randint(width - columns + 1), rows, columns), size
+                return (*draws.randint_pair(height - rows + 1, width - columns + 1), rows, columns), size
         return None, size
 
     def apply(self, images: torch.Tensor, parameters: Sequence[Box | None]) -> torch.Tensor:
@@ -201,23 +211,17 @@ class Normalize(Operation):
     scale: tuple[float, ...]
     shift: tuple[float, ...]
 
-    # Both are cached, since a pipeline is parsed anew for each batch.
     @classmethod
-    @functools.lru_cache(16)
     def from_stats(cls, mean: tuple[float, ...], std: tuple[float, ...]) -> "Normalize":
         means, deviations = np.broadcast_arrays(np.array(mean, float), np.array(std, float))
         return cls(tuple((1 / deviations).tolist()), tuple((-means / deviations).tolist()))
 
-    @functools.lru_cache(16)  # noqa: B019  # it keeps only a few small tuples alive
     def then(self, later: "Normalize") -> "Normalize":
         scale, shift = np.multiply(self.scale, later.scale), np.multiply(self.shift, later.scale) + later.shift
         return Normalize(tuple(scale.tolist()), tuple(shift.tolist()))
 
     def apply_in_place(self, images: torch.Tensor, parameters: Sequence[None]) -> None:
-        channels, width = images.shape[1], images.shape[3]
-        is_nhwc = not images.is_contiguous()
-        scale, shift = (_row_values(part, channels, width, is_nhwc, images.device) for part in (self.scale, self.shift))
-        flat = images.permute(0, 2, 3, 1).view(len(images), -1, width * channels) if is_nhwc else images
+        flat, scale, shift = _by_rows(images, self.scale, self.shift)
         torch.addcmul(shift, flat, scale, out=flat)
 
 
@@ -225,11 +229,23 @@ TO_UNIT_RANGE = Normalize((1 / 255,), (0.0,))
 
 
 @dataclass(frozen=True)
+class Arithmetic(Operation):
+    """One pass of torchvision's own, which rounds as it does. `(mask * 255).long()` depends on the last bit."""
+
+    method: str  # "sub_", "mul_" or "div_"
+    values: tuple[float, ...]  # one, or one for each channel
+
+    def apply_in_place(self, images: torch.Tensor, parameters: Sequence[None]) -> None:
+        flat, values = _by_rows(images, self.values)
+        getattr(flat, self.method)(values)
+
+
+@dataclass(frozen=True)
 class Pipeline:
     """`operations` keep the dtype, which is usually uint8. `float_operations` follow, on the training device."""
 
     operations: tuple[Operation, ...]
-    float_operations: tuple[Normalize | RandomErasing, ...] = ()
+    float_operations: tuple[Normalize | Arithmetic | RandomErasing, ...] = ()
 
     def make_params(self, size: Size, draws: Draws) -> tuple[list[Any], Size]:
         """One sample's parameters for every operation in order, and its final size."""
@@ -238,6 +254,11 @@ class Pipeline:
             drawn, size = operation.make_params(size, draws)
             parameters.append(drawn)
         return parameters, size
+
+    def approximate(self) -> "Pipeline":
+        """The same, with the faster resize that a photograph allows."""
+        faster = (replace(one, with_pillow=False) if isinstance(one, Resampling) else one for one in self.operations)
+        return replace(self, operations=tuple(faster))
 
 
 def _crop(images: torch.Tensor, box: Box) -> torch.Tensor:
@@ -281,6 +302,13 @@ def _logarithms(ratio: Range) -> list[float]:
 @functools.lru_cache(16)
 def _channel_values(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)
+
+
+def _by_rows(images: torch.Tensor, *per_channel: tuple[float, ...]) -> list[torch.Tensor]:
+    """A view of the images, and each set of values in a shape that broadcasts to it."""
+    channels, width, is_nhwc = images.shape[1], images.shape[3], not images.is_contiguous()
+    flat = images.permute(0, 2, 3, 1).view(len(images), -1, width * channels) if is_nhwc else images
+    return [flat, *(_row_values(values, channels, width, is_nhwc, images.device) for values in per_channel)]
 
 
 @functools.lru_cache(32)

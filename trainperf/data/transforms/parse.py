@@ -13,6 +13,11 @@ from trainperf.data.transforms import operations as ops
 from trainperf.data.transforms.color import ColorJitter, Grayscale
 from trainperf.data.transforms.operations import Operation, Pipeline
 
+# How uint8 becomes float32: in v1, in v2, and in v2 without `scale`.
+_DIVIDED = ops.Arithmetic("div_", (255.0,))
+_MULTIPLIED = ops.Arithmetic("mul_", (1 / 255,))
+_UNSCALED = ops.Arithmetic("mul_", (1.0,))
+
 
 class ImageType(StrEnum):
     """What a step takes or returns."""
@@ -78,13 +83,14 @@ def _add_conversion(parsed: ParsedSteps, name: str, step: Any) -> ParsedSteps | 
     """Add a step that only changes the type of the image. None if it is no such step."""
     image_type, operations = parsed.image_type, parsed.pipeline.operations
     is_tensor = image_type in (ImageType.UINT8, ImageType.FLOAT32)
+    is_v1 = ".v2" not in type(step).__module__
 
-    def as_floats(conversion: ops.Normalize) -> ParsedSteps:
+    def as_floats(conversion: ops.Arithmetic) -> ParsedSteps:
         return replace(parsed, image_type=ImageType.FLOAT32, pipeline=Pipeline(operations, (conversion,)))
 
     match name:
         case "ToTensor" if not is_tensor and torch.get_default_dtype() == torch.float32:
-            return as_floats(ops.TO_UNIT_RANGE)
+            return as_floats(_DIVIDED)
         case "PILToTensor" if image_type is ImageType.PILLOW:
             return replace(parsed, image_type=ImageType.UINT8)
         case "ToImage":
@@ -94,7 +100,7 @@ def _add_conversion(parsed: ParsedSteps, name: str, step: Any) -> ParsedSteps | 
         case "ToPILImage" if image_type in (ImageType.ARRAY, ImageType.UINT8) and step.mode is None:
             return replace(parsed, image_type=ImageType.PILLOW, is_tv_image=False)
         case "ToDtype" | "ConvertImageDtype" if image_type is ImageType.UINT8 and step.dtype == torch.float32:
-            return as_floats(ops.TO_UNIT_RANGE if getattr(step, "scale", True) else ops.Normalize((1.0,), (0.0,)))
+            return as_floats(_DIVIDED if is_v1 else _MULTIPLIED if getattr(step, "scale", True) else _UNSCALED)
         case "ToDtype" if is_tensor and step.dtype == (torch.uint8 if image_type is ImageType.UINT8 else torch.float32):
             return parsed
         case "Identity":
@@ -110,13 +116,11 @@ def _add_operation(parsed: ParsedSteps, name: str, step: Any) -> ParsedSteps | N
         parsed.pipeline.float_operations,
     )
     added = None if image_type is ImageType.ARRAY else _operations(name, step, image_type)
-    if added is None:
+    if added is None or (getattr(step, "inplace", False) and not float_operations):  # it changes the dataset's tensor
         return None
-    last = added[-1]
-    if isinstance(last, ops.Normalize) and float_operations and isinstance(float_operations[-1], ops.Normalize):
-        float_operations = (*float_operations[:-1], float_operations[-1].then(last))
-    elif isinstance(last, ops.Normalize | ops.RandomErasing) and image_type is ImageType.FLOAT32:
-        float_operations = (*float_operations, last)
+    on_floats = [operation for operation in added if isinstance(operation, ops.Arithmetic | ops.RandomErasing)]
+    if on_floats and image_type is ImageType.FLOAT32:
+        float_operations = (*float_operations, *on_floats)
     elif all(_can_run_in_uint8(operation, float_operations) for operation in added):
         operations = (*operations, *added)
     else:
@@ -125,17 +129,16 @@ def _add_operation(parsed: ParsedSteps, name: str, step: Any) -> ParsedSteps | N
 
 
 def _can_run_in_uint8(operation: Operation, float_operations: tuple[Operation, ...]) -> bool:
-    """Whether an operation on floats gives the same result if it runs before the conversion, in uint8."""
+    """Whether an operation on floats only moves pixels, so that it gives the same bits before the conversion."""
     if not float_operations:
         return True
-    if len(float_operations) > 1 or not isinstance(float_operations[0], ops.Normalize):
+    methods = [earlier.method for earlier in float_operations if isinstance(earlier, ops.Arithmetic)]
+    if len(methods) < len(float_operations):
         return False
-    keeps_zero = not any(float_operations[0].shift)
+    keeps_zero = "sub_" not in methods
     match operation:
         case ops.Flip():
             return True
-        case ops.Resampling():
-            return operation.mode == "bilinear"  # bicubic overshoots, which uint8 would clip
         case ops.RandomCrop() if not operation.pad_if_needed:
             return True
         case ops.Pad() if operation.mode != "constant":
@@ -146,17 +149,16 @@ def _can_run_in_uint8(operation: Operation, float_operations: tuple[Operation, .
 
 
 def _operations(name: str, step: Any, image_type: ImageType) -> list[Operation] | None:
+    """Resizes and colours are covered on Pillow images only: the kernels for tensors round in ways of their own."""
     on_pillow = image_type is ImageType.PILLOW
     match name:
-        case "Resize":
+        case "Resize" if on_pillow:
             size = (step.size,) if isinstance(step.size, int) else tuple(step.size)
-            return [
-                ops.Resize(
-                    *_interpolation(step, image_type), int(size[0]) if len(size) == 1 else _pair(size), step.max_size
-                )
-            ]
-        case "RandomResizedCrop":
-            return [ops.RandomResizedCrop(*_interpolation(step, image_type), _pair(step.size), *_area_and_ratio(step))]
+            target = int(size[0]) if len(size) == 1 else _pair(size)
+            return [ops.Resize(_interpolation(step), True, target, step.max_size, with_pillow=True)]
+        case "RandomResizedCrop" if on_pillow:
+            area, ratio = _area_and_ratio(step)
+            return [ops.RandomResizedCrop(_interpolation(step), True, _pair(step.size), area, ratio, with_pillow=True)]
         case "CenterCrop":
             return [ops.CenterCrop(_pair(step.size), 0)]
         case "RandomCrop" if step.padding_mode == "constant" or not step.pad_if_needed:
@@ -172,20 +174,20 @@ def _operations(name: str, step: Any, image_type: ImageType) -> list[Operation] 
             return [_pad(step.padding, step, image_type)]
         case "RandomHorizontalFlip" | "RandomVerticalFlip":
             return [ops.Flip(name == "RandomVerticalFlip", float(step.p))]
-        case "Grayscale":
+        case "Grayscale" if on_pillow:
             return [Grayscale(step.num_output_channels)]
-        case "RandomGrayscale":
+        case "RandomGrayscale" if on_pillow:
             return [Grayscale(None, float(step.p))]
-        case "ColorJitter":
-            return [ColorJitter(_ranges(step), on_pillow)]
-        case "RandomApply" if [torchvision_name(inner) for inner in step.transforms] == ["ColorJitter"]:
-            return [ColorJitter(_ranges(step.transforms[0]), on_pillow, float(step.p))]
+        case "ColorJitter" if on_pillow:
+            return [ColorJitter(_ranges(step))]
+        case "RandomApply" if on_pillow and list(map(torchvision_name, step.transforms)) == ["ColorJitter"]:
+            return [ColorJitter(_ranges(step.transforms[0]), float(step.p))]
         case "RandomErasing" if not on_pillow:
             values = [step.value] if isinstance(step.value, int | float) else step.value
             return [ops.RandomErasing(float(step.p), *_area_and_ratio(step), tuple(map(float, values)))]
         case "Normalize" if image_type is ImageType.FLOAT32:
             mean, std = _per_channel(step.mean), _per_channel(step.std)
-            return [ops.Normalize.from_stats(mean, std)] if all(std) else None
+            return [ops.Arithmetic("sub_", mean), ops.Arithmetic("div_", std)] if all(std) else None
     return None
 
 
@@ -209,13 +211,13 @@ def _ranges(step: Any) -> tuple[ops.Range | None, ...]:
     return tuple(limits and (float(limits[0]), float(limits[1])) for limits in given)
 
 
-def _interpolation(step: Any, image_type: ImageType) -> tuple[str, bool]:
-    """Pillow always antialiases. `nearest` is left out: the libraries pick other pixels, and masks use it."""
+def _interpolation(step: Any) -> str:
+    """`nearest` is left out, as a sign of a mask: no approximation may touch it."""
     mode = getattr(step.interpolation, "value", step.interpolation)
     mode = {2: "bilinear", 3: "bicubic"}.get(mode, mode)
     if mode not in ("bilinear", "bicubic"):
         raise ValueError(mode)
-    return mode, image_type is ImageType.PILLOW or bool(step.antialias)
+    return mode
 
 
 def _fill(step: Any, image_type: ImageType) -> float:
