@@ -68,6 +68,10 @@ DECOMPOSABLE = {
     "learned_weight": lambda m, out, y: 0.1 * each(out, y).sum() * torch.exp(-m.scale) + m.scale,
     "added_in_place": added_in_place,
     "skipping": skipping,
+    "ramped_sum": lambda m, out, y: F.cross_entropy(out, y) + m.global_step / 100 * (out.square().sum() / 10),
+    "in_turn": lambda m, out, y: out.square().sum() / 50 if m.global_step % 2 else F.cross_entropy(out, y),
+    "ranks_classes": lambda m, out, y: out.topk(2).values.mean(),
+    "ranks_for_a_metric": lambda m, out, y: F.cross_entropy(out, y) + 0 * out[:, 0].detach().sort().values[0],
     "second_term_later": lambda m, out, y: (
         F.cross_entropy(out, y) + (0.02 * out.square().sum() if m.current_epoch else 0)
     ),
@@ -79,6 +83,9 @@ COUPLED = {
     "dice": lambda m, out, y: 1 - (out[:, 0].sigmoid() * known(y)).sum() / (out[:, 0].sigmoid().sum() + known(y).sum()),
     "centred_targets": lambda m, out, y: F.mse_loss(out[:, 0], known(y) - known(y).float().mean()),
     "hardest": lambda m, out, y: F.cross_entropy(out, known(y), reduction="none").max(),
+    "top_four": lambda m, out, y: each(out, known(y)).topk(min(4, len(y))).values.mean(),
+    "ramped_pairing": lambda m, out, y: F.cross_entropy(out, y) + m.global_step / 10 * (out @ out.T).mean(),
+    "pairing_in_turn": lambda m, out, y: (out @ out.T).mean() / 9 if m.global_step == 1 else out.square().mean(),
 }
 RANDOM = {
     "noisy": lambda m, out, y: F.mse_loss(out + torch.randn_like(out), torch.rand(out.shape), reduction="sum"),

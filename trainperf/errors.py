@@ -32,6 +32,10 @@ class NoEffect(Exception):
     """A technique would change nothing for this model or data. Training goes on without it."""
 
 
+class RunAgain(Exception):
+    """A technique has switched itself off in the middle of a batch, which the guard then runs again."""
+
+
 def describe_error(error: BaseException) -> str:
     """One line, to end a sentence with. Our own errors need no type in front."""
     line = str(error).strip().partition("\n")[0].rstrip(".")

@@ -22,7 +22,10 @@ from torch.utils.checkpoint import checkpoint
 
 import trainperf
 from trainperf._utils.snapshot import Snapshot
+from trainperf.core.adapter import Adapter
+from trainperf.core.run import Run
 from trainperf.errors import Unsupported
+from trainperf.records.applied import Ledger
 
 GLOBAL_LOSSES = []
 GLOBAL_GENERATOR = random.Random()
@@ -366,3 +369,66 @@ def test_blocks_that_pass_one_object_along_and_overwrite_it():
 
     module, trainer = fit(build, {"checkpointing": "full"})
     assert not trainer.no_effect and distance(module, fit(build)[0]) == 0
+
+
+class Unrepeatable(nn.Module):
+    """Once it is faulty, `fault` acts on its input."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.linear, self.fault, self.is_faulty = nn.Linear(6, 6), fault, False
+
+    def forward(self, x):
+        return self.linear(self.fault(x) if self.is_faulty else x).sin()
+
+
+class Failing(projects.Supervised):
+    def __init__(self, fault, start):
+        blocks = nn.Sequential(Unrepeatable(fault), Unrepeatable(fault))
+        super().__init__(nn.Sequential(nn.Linear(6, 6), blocks, nn.Linear(6, 4)))
+        self.start = start
+
+    def on_train_batch_start(self, *_):
+        for block in self.model[1]:
+            block.is_faulty = self.global_step >= self.start
+
+
+def other_in_backward(x):
+    """As a block that reads what the step changes outside the model between its two passes."""
+    return x * (1 if torch._C._current_graph_task_id() == -1 else 2)
+
+
+def longer_in_backward(x):
+    return x if torch._C._current_graph_task_id() == -1 else x.tanh().exp()
+
+
+@pytest.mark.parametrize(
+    ("fault", "start", "more"),
+    [
+        (other_in_backward, 0, {"guard": "strict"}),
+        (lambda x: x.mul_(0.5), 3, {}),
+        (lambda x: x.mul_(0.5), 3, {"micro_batch_size": 4}),
+        (longer_in_backward, 3, {}),
+    ],
+)
+def test_a_block_that_cannot_be_recomputed_ends_the_checkpointing_and_spoils_no_step(fault, start, more):
+    def build():
+        return Failing(fault, start), projects.loaders(6)[0]
+
+    with pytest.warns(UserWarning, match="checkpointing=full is switched off"):
+        module, trainer = fit(build, {"checkpointing": "full"} | more)
+    assert distance(module, fit(build)[0]) < 1e-6 and len(trainer.notes) == 1
+
+
+@pytest.mark.parametrize("mode", ["full", "ops"])
+def test_switching_off_keeps_a_forward_that_the_project_has_wrapped_since(mode):
+    model = nn.Sequential(Unrepeatable(None), Unrepeatable(None))
+    run = Run(Adapter(torch.device("cpu")), Ledger(trainperf.Settings(checkpointing=mode)))
+    run.prepare_model(model)
+    ours = model[0].forward
+    model[0].forward = theirs = lambda x: 2 * ours(x)
+    run.ledger.switch_off("checkpointing", "a test")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        model[0](torch.ones(1, 6))
+    assert model[0].forward is theirs and "forward" not in vars(model[1]) and [*saved[-1].shape] == [1, 6]

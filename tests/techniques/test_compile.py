@@ -2,9 +2,10 @@
 
 import contextlib
 
+import projects
 import pytest
 import torch
-from helpers import distance
+from helpers import distance, fit
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -120,3 +121,19 @@ def test_a_failure_to_compile_falls_back_with_one_line(compiler, capfd, failing,
     (note,) = ledger.notes
     assert note.endswith(f"torch.compile failed with OSError: no kernel for the {failing} pass.")
     assert "Traceback" not in capfd.readouterr().err and torch._dynamo.config.suppress_errors == suppressed
+
+
+def test_a_gradient_penalty_that_starts_late_ends_the_compiling(compiler):
+    class Penalised(projects.Supervised):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step([batch[0].requires_grad_(), batch[1]], batch_idx)
+            if self.global_step < 2:
+                return loss
+            return loss + torch.autograd.grad(loss, batch[0], create_graph=True)[0].square().sum()
+
+    def build():
+        return Penalised(nn.Sequential(nn.Linear(6, 4), Residual())), projects.loaders(6, count=16)[0]
+
+    with pytest.warns(UserWarning, match="compile=default is switched off.*double backward"):
+        module, _ = fit(build, {"compile": "default"})
+    assert distance(module, fit(build)[0]) < 1e-6

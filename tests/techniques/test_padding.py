@@ -231,17 +231,104 @@ def test_validation_that_joins_its_tokens_is_left_whole():
     assert module.shapes() == {"train": {8}, "val": {LENGTH}} and trainer.applied["trim_padding"]
 
 
-def test_a_term_that_reads_the_padding_in_a_later_epoch_ends_the_trimming(monkeypatch):
-    monkeypatch.setattr("trainperf.techniques.trim_padding.step._BATCHES_BETWEEN_EXPERIMENTS", 2)
+def late(term, draws=True):
+    """A tagger whose step counts its calls, draws a number, takes its batch apart and logs. `term` is added."""
+
+    class Late(Project):
+        calls = 0
+
+        def training_step(self, batch, batch_idx):
+            self.calls += 1
+            loss = masked_tags(self.model, batch) * (1 + draws * random.random() + self.calls / 50)
+            self.log("calls", 1.0, reduce_fx="sum", on_step=False, on_epoch=True)
+            return loss + term(self, batch.pop("words"))
 
     def build():
         module, train, _ = tagger()
-        module.loss = lambda *given: masked_tags(*given) + module.current_epoch * unmasked_mean(*given)
-        return module, train
+        return Late(module.model), train
 
-    with pytest.warns(UserWarning, match="training_step whole"):
-        module, _ = fit(build, TRIM)
-    assert module.shapes()["train"] == {8, LENGTH} and distance(fit(build)[0], module) < 1e-5
+    return build
+
+
+def over_padding(module, words):
+    return module.model.embedding(words).square().mean()
+
+
+def deep_inside(module, words):
+    hidden = module.model.embedding(words)
+    hidden = hidden[:, :1] + (hidden.mean(1, keepdim=True) if module.global_step >= 7 else 0)
+    for _ in range(30):
+        hidden = 1.1 * hidden.tanh()
+    return hidden.mean()
+
+
+LATE_TERMS = {
+    "starts": lambda m, words: over_padding(m, words) if m.global_step >= 7 else 0,
+    "ramps": lambda m, words: max(0, m.global_step - 6) / 10 * over_padding(m, words),
+    "ramps from tiny": lambda m, words: (1e-9 if m.global_step < 7 else 0.5) * over_padding(m, words),
+    "ramps in a tensor": lambda m, words: torch.tensor(m.global_step >= 7) * over_padding(m, words),
+    "comes once": lambda m, words: over_padding(m, words) if m.global_step == 7 else 0,
+    "deep inside": deep_inside,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [*((name, {}) for name in LATE_TERMS), ("ramps", {"micro_batch_size": 4})], ids=str
+)
+def test_a_term_that_reads_the_padding_later_ends_the_trimming_before_its_first_gradient(name, more):
+    build = late(LATE_TERMS[name], draws=not more)  # each micro-batch would draw its own number
+    with pytest.warns(UserWarning, match="trim_padding=true is switched off.*reads its padding"):
+        module, trainer = fit(build, TRIM | more, max_epochs=4)
+    plain, reference = fit(build, max_epochs=4)
+    assert distance(plain, module) < 1e-5 and module.calls == plain.calls
+    assert more or module.shapes()["train"] == {8, LENGTH}
+    assert more or trainer.callback_metrics["calls"] == reference.callback_metrics["calls"]
+
+
+def test_a_later_term_that_fails_without_the_padding_ends_the_trimming():
+    build = late(lambda m, words: m.model.embedding(words)[:, LENGTH - 1].sum() if m.global_step >= 7 else 0)
+    with pytest.warns(UserWarning, match="trim_padding=true is switched off.*IndexError"):
+        module, _ = fit(build, TRIM, max_epochs=5)
+    assert distance(fit(build, max_epochs=5)[0], module) < 1e-5
+
+
+def test_a_later_term_that_ignores_the_padding_leaves_the_trimming_on():
+    build = late(lambda m, words: over_padding(m, words[:, :2]) if m.global_step >= 7 else 0)
+    module, trainer = fit(build, TRIM, max_epochs=5)
+    assert distance(fit(build, max_epochs=5)[0], module) < 1e-5 and not trainer.notes and not trainer.no_effect
+
+
+def counts_tokens(module, words):
+    module.tokens = getattr(module, "tokens", 0) + words.numel()
+    return 0
+
+
+def remembers(module, words):
+    before, module.memory = getattr(module, "memory", None), words.float()
+    return 0 if before is None else before.mean() * module.model.head.bias.sum()
+
+
+@pytest.mark.parametrize(
+    ("term", "sign"),
+    [
+        (counts_tokens, "tokens, which it keeps, changes"),
+        (remembers, "memory, which the next step reads, changes"),
+        (lambda m, words: over_padding(m, words) if torch.rand(1) < 0.2 else 0, "the loss goes from"),
+    ],
+)
+def test_padding_that_counts_through_state_or_by_chance_is_found_at_the_start(term, sign):
+    with pytest.warns(UserWarning, match=f"switched off.*{sign}"):
+        module, _ = fit(late(term), TRIM | {"guard": "strict"})
+    assert distance(fit(late(term))[0], module) == 0
+
+
+def test_a_timer_and_an_activation_that_is_only_kept_do_not_count():
+    def keeps(module, words):
+        module.hidden, module.seconds = module.model.embedding(words).detach(), random.SystemRandom().random()
+        return 0
+
+    module, trainer = fit(late(keeps), TRIM)
+    assert module.shapes()["train"] == {8} and not trainer.notes
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from trainperf.core.run import Run
 from trainperf.data.loader import interceptor, prepare, rebuild, samplers, watched_reads
 from trainperf.integrations.lightning import amp, hooks, lightning_internals
 from trainperf.integrations.lightning.added_ranks import WorldSizeReaders
-from trainperf.techniques import checkpointing, fused_optimizer, order
+from trainperf.techniques import checkpointing_full, fused_optimizer, order
 from trainperf.techniques.micro_batches import experiment, rules, step, terms, weights
 
 MICRO, RANKS, WORKERS = {"micro_batch_size": 2}, {"devices": 2}, {"workers": 2}
@@ -210,7 +210,7 @@ def supervised(kind):
 
 
 BY_SAMPLES = [(rules.LossRules, "reduction_of", lambda *_: terms.Reduction.SAMPLES)]
-TRUSTING = (checkpointing._BlockHistory, "report_inexact", nothing)
+TRUSTING = (checkpointing_full.BlockHistory, "report_inexact", nothing)
 NO_LINK = [(interceptor.LoaderInterceptor, "follow_original", nothing)]
 CASES = {
     "summed loss": Case(MICRO, projects.summed_module, BY_SAMPLES),
@@ -257,13 +257,17 @@ CASES = {
         lambda: blocks("dropout"),
         [
             TRUSTING,
-            (checkpointing, "checkpoint", functools.partial(checkpointing.checkpoint, preserve_rng_state=False)),
+            (
+                checkpointing_full,
+                "checkpoint",
+                functools.partial(checkpointing_full.checkpoint, preserve_rng_state=False),
+            ),
         ],
     ),
     "rrelu": Case(
         RECOMPUTE,
         lambda: blocks("rrelu"),
-        [TRUSTING, (checkpointing, "set_checkpoint_early_stop", lambda _: torch.enable_grad())],
+        [TRUSTING, (checkpointing_full, "set_checkpoint_early_stop", lambda _: torch.enable_grad())],
     ),
     "late momentum": Case(
         {"fused_optimizer": True}, supervised(Thawing), [(fused_optimizer, "_prepare", lambda *_: True)]

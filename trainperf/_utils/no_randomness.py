@@ -20,10 +20,22 @@ class DisableRandomness(torch_internals.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self, chance: float | None = None) -> None:
+        """`chance` is what a draw of a single uniform number gives, as a share of its range."""
+        super().__init__()
+        self.chance, self.drew_one_number = chance, False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_random(func):
-            return _without_randomness(func, args, kwargs or {})
-        return func(*args, **kwargs or {})
+        if not _is_random(func):
+            return func(*args, **kwargs or {})
+        output = _without_randomness(func, args, kwargs or {})
+        if func.overloadpacket.__name__ in ("rand", "uniform_", "randint") and output.numel() == 1:
+            self.drew_one_number = True
+            if self.chance is not None:
+                given = dict(zip(torch_internals.argument_names(func), args, strict=False))
+                low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to", 1))
+                output.fill_(low + self.chance * (high - low))
+        return output
 
 
 class SameRandomness(torch_internals.TorchDispatchMode):

@@ -264,11 +264,14 @@ def replace_loader_iterator(loader: Any, make: Callable[[], Any]) -> Callable[[]
 # Autograd's state, the allocator and optimizers
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_being_checkpointed() -> bool:
     """Whether `torch.utils.checkpoint` is running the calling code, or a backward pass is recomputing it."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    in_backward = torch._C._current_graph_task_id() != -1
-    return in_backward or (hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
+    return in_backward() or (hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -108,6 +108,10 @@ class Adapter:
         """Within this, what the step logs goes into `logged` instead: for each name, the keyword arguments of `log`."""
         return contextlib.nullcontext()
 
+    def mute_loggers(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this, what the step sends straight to a logger, such as an image, is dropped."""
+        return contextlib.nullcontext()
+
     def log(self, name: str, **arguments: Any) -> None:
         """Log as the step would. The arguments are `value`, and perhaps `reduce_fx`, `batch_size` and others."""
 

@@ -13,6 +13,7 @@ import torch
 from trainperf._utils.schedule import CheckSchedule
 from trainperf._utils.step import Step
 from trainperf.core.comparison import Original, StepComparison, as_original, describe_failure
+from trainperf.errors import RunAgain
 from trainperf.records import metrics
 from trainperf.techniques.precision import is_strict
 
@@ -92,6 +93,8 @@ class Guard:
                 return run_batch(batch)
             except torch.OutOfMemoryError:
                 raise
+            except RunAgain:
+                pass
             except Exception as error:
                 if not (keys := self._blame(step, batch, error)):
                     raise

@@ -89,6 +89,7 @@ def replay_step(
         undo.enter_context(preserve_rng(run.device))
         undo.enter_context(_gradients_set_aside(run))
         undo.enter_context(run.adapter.capture_logs(result.logged))
+        undo.enter_context(run.adapter.mute_loggers())
         undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
         others = [*run.adapter.stateful_objects(), *(group for each in run.optimizers for group in each.param_groups)]
         before = ReplaySnapshot(model, others, frozen_weights=frozen_weights, copy_on_write=copy_on_write)

@@ -157,7 +157,7 @@ class OperatorRecomputation:
 
     def __init__(self, block: nn.Module) -> None:
         self.calls = 0
-        self.has_saved = False
+        self.has_saved = self.disabled = False
         # The kinds of node whose computation once gave other values, as after a write through `.data`.
         self.inexact: set[str] = set()
         # Most norms' nodes do not keep this. A wrong one shows in the first call.

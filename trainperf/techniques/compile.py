@@ -42,6 +42,7 @@ def apply_compile(run: Run, blocks: list[nn.Module]) -> None:
     if mode != "none" and "compile" not in run.ledger.no_effect:
         # Until the run ends, since a call that fails to compile goes on to the functions that it calls.
         run.undo.callback(compile_carefully(functools.partial(run.ledger.switch_off, "compile")))
+        run.guard.suspect("compile", functools.partial(torch.compiler.set_stance, "force_eager"))
         run.step_wrappers.append(_eager_under_global_hooks)
     if run.settings.given().get("compile") == "none":  # also for functions outside the model, which we cannot see
         run.undo.callback(no_compiling())

@@ -31,6 +31,7 @@ trial = functools.partial(helpers.trial, check=False)
         ("dividing_and_sharding", DDP),
         ("two_sums", DDP),
         ("masked_clamped", DDP),
+        ("ramped_sum", DDP | MICRO),
         ("two_counts", DDP | MICRO),
         ("two_counts", FSDP | MICRO),
         ("ignored", FSDP | MICRO),
@@ -54,8 +55,8 @@ def test_what_sharding_cannot_do_is_refused_by_name(name, cause, work):
     assert result.status == "unsupported" and cause in result.reason, result.reason
 
 
-def test_a_loss_that_pairs_samples_is_noted_on_ranks(work):
-    result = work(trial(TARGET, DDP, {"name": "contrastive"}, max_epochs=1))
+def test_a_term_that_pairs_samples_in_one_step_is_noted_on_ranks(work):
+    result = work(trial(TARGET, DDP, {"name": "pairing_in_turn"}, max_epochs=1))
     assert any("Splitting the batch changes the training" in note for note in result.notes)
 
 

@@ -1,7 +1,9 @@
 """Micro-batches give the whole batch's training, and nothing outside the step can tell that there were any."""
 
 import copy
+import csv
 import functools
+import queue
 import warnings
 
 import lightning
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainperf
 from trainperf import Unsupported
 from trainperf._utils.step import copy_batch
+from trainperf.records.applied import Ledger
 
 MICRO = {"micro_batch_size": 4}
 
@@ -75,6 +78,86 @@ def test_a_loss_that_cannot_add_up_is_found_out(name):
     with pytest.warns(UserWarning, match="Splitting the batch changes the training"):
         _, trainer = fit(functools.partial(losses.scored, name), MICRO)
     assert [note.kind for note in trainer.trainperf.ledger.notes] == ["different_training"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(functools.partial(losses.scored, name) for name in ("top_four", "ramped_pairing", "pairing_in_turn")),
+        projects.batchnorm_cnn,
+    ],
+)
+def test_under_a_strict_guard_micro_batches_step_aside_in_time(build):
+    with pytest.warns(UserWarning, match="micro_batch_size=4 is switched off"):
+        module, trainer = fit(build, MICRO | {"guard": "strict"})
+    assert distance(module, fit(build)[0]) < 2e-6
+    assert [note.kind for note in trainer.trainperf.ledger.notes] == ["switched_off"]
+
+
+@pytest.mark.parametrize("name", ["ignored", "ramped_sum"])
+def test_no_check_takes_more_samples_than_a_micro_batch(name):
+    sizes = queue.SimpleQueue()  # which a replay does not put back
+
+    def build():
+        module, loader = losses.scored(name)
+        module.net.register_forward_pre_hook(lambda _, args: sizes.put(len(args[0])))
+        return module, loader
+
+    fit(build, MICRO, max_epochs=3)
+    assert max(sizes.get() for _ in range(sizes.qsize())) == 4
+
+
+@pytest.mark.parametrize("name", ["smoothed", "masked_clamped", "mask_inside_sum", "two_counts", "gradient_penalty"])
+def test_the_experiment_works_without_the_activations(name, monkeypatch):
+    def penalty(module, out, y):
+        (slope,) = torch.autograd.grad(out.tanh().sum(), out, create_graph=True)
+        return slope.square().sum() / 10
+
+    monkeypatch.setitem(losses.LOSSES, "gradient_penalty", penalty)
+    monkeypatch.setattr("trainperf.techniques.micro_batches.experiment._LARGE_ELEMENTS", 1)
+    assert_same_training(functools.partial(losses.scored, name))
+
+
+def test_what_a_step_sends_straight_to_its_logger_arrives():
+    class Direct(projects.Supervised):
+        def training_step(self, batch, batch_idx):
+            self.logger.log_metrics({"rows": len(batch[0])})
+            return super().training_step(batch, batch_idx)
+
+    logger = lightning.pytorch.loggers.CSVLogger(".")
+    fit(lambda: (Direct(nn.Linear(6, 4)), projects.loaders(6, count=24)[0]), MICRO, logger=logger, max_epochs=1)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        assert sum(float(row["rows"] or 0) for row in csv.DictReader(file)) == 24
+
+
+def test_a_step_that_comes_to_need_its_whole_batch_gets_it():
+    class Grouping(projects.Supervised):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss + self(batch[0]).view(8, 4).square().mean() if self.global_step >= 3 else loss
+
+    def build():
+        return Grouping(nn.Linear(6, 4)), projects.loaders(6, count=24)[0]
+
+    with pytest.warns(UserWarning, match="micro_batch_size=4 is switched off.*RuntimeError: shape"):
+        module, _ = fit(build, MICRO)
+    assert distance(module, fit(build)[0]) < 2e-6
+
+
+def test_a_batch_that_cannot_be_cut_late_in_the_run_is_taken_whole():
+    class Wrapped(projects.Supervised):
+        def on_after_batch_transfer(self, batch, _):
+            return (lambda: batch) if self.global_step >= 2 else batch
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch() if callable(batch) else batch, batch_idx)
+
+    def build():
+        return Wrapped(nn.Linear(6, 4)), projects.loaders(6)[0]
+
+    with pytest.warns(UserWarning, match="micro_batch_size=4 is switched off"):
+        module, _ = fit(build, MICRO)
+    assert distance(module, fit(build)[0]) < 2e-6
 
 
 @pytest.mark.parametrize("name", ["noisy", "dropped"])
@@ -309,6 +392,24 @@ def test_a_step_that_pulls_its_own_batches_is_refused():
 
     with pytest.raises(Unsupported, match="dataloader_iter"):
         fit(lambda: (Pulling(nn.Linear(6, 4)), DataLoader(TensorDataset(torch.ones(8, 6)), 8)), MICRO)
+
+
+def test_under_exec_manual_optimization_goes_ahead_without_micro_batches(monkeypatch):
+    class Manual(projects.Supervised):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+
+    def build():
+        module = Manual(nn.Linear(6, 4))
+        module.automatic_optimization = False
+        return module, projects.loaders(6)[0]
+
+    monkeypatch.setattr(Ledger, "skips_failures", property(lambda _: True, lambda *_: None))
+    with pytest.warns(UserWarning, match="switched off.*needs automatic optimization"):
+        module, _ = fit(build, MICRO)
+    assert distance(module, fit(build)[0]) == 0
 
 
 def test_batch_norm_that_thaws_later_is_noted_then():

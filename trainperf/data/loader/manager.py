@@ -46,8 +46,9 @@ class LoaderManager:
 
     @property
     def micro_batch_size(self) -> int | None:
-        """None if there is no limit, or if `auto` has not been settled yet."""
-        return self._micro_batch_size if isinstance(self._micro_batch_size, int) else None
+        """None if there is no limit, if `auto` has not been settled yet, or once the setting is switched off."""
+        is_off = "micro_batch_size" in self.ledger.switched_off
+        return self._micro_batch_size if isinstance(self._micro_batch_size, int) and not is_off else None
 
     @property
     def may_split(self) -> bool:

@@ -175,6 +175,11 @@ class LightningAdapter(Adapter):
 
         with contextlib.ExitStack() as undo:
             undo.callback(override(module, "log", record))
+            yield
+
+    @contextlib.contextmanager
+    def mute_loggers(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
             undo.callback(internals.replace_loggers(self.trainer, list(map(_MutedLogger, self.trainer.loggers))))
             if wandb := sys.modules.get("wandb"):
                 undo.callback(override(wandb, "log", _ignore))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,12 +33,19 @@ _SPARE_ATTEMPTS = 3
 _TWO_PAIRS = 4
 # An averaged copy of a model is no larger than the model. What is far larger is a frozen backbone, too costly to copy.
 _MAX_FROZEN_SHARE = 2
+# A loss that has fallen below this share of its start is mostly rounding, as that of confident predictions is.
+ROUNDING_FLOOR = 0.02
+_LARGE_ELEMENTS = 2**12
+_RANKINGS = ("topk", "sort", "kthvalue")
 
 
-def find_rules(run: Run, slicer: BatchSlicer, step: Step, batch: Any, attempts: range) -> LossRules | None:
+def find_rules(
+    run: Run, slicer: BatchSlicer, step: Step, batch: Any, attempts: range, largest_loss: float
+) -> LossRules | None:
     """Every rank must call it. None if the experiment worked on no rank. Each attempt takes other samples."""
     loaders, world = run.loaders, run.world
-    experiment = _LossExperiment(run, step, lambda span: slicer.cut(batch, loaders.batch_info, run.share.samples, span))
+    cut = functools.partial(slicer.cut, batch, loaders.batch_info, run.share.samples)
+    experiment = _LossExperiment(run, step, cut, largest_loss)
     fewest = min(world.gather(run.share.samples))  # the ranks make as many passes, since one may hold collectives
     size, attempt = loaders.micro_batch_size, attempts.start
     found: list[LossRules] = []
@@ -73,6 +81,7 @@ class _LossExperiment:
     run: Run
     step: Step
     cut: Callable[[Span], Any]  # it may run the user's transfer hooks, so it is called only within a replay
+    largest_loss: float  # in earlier experiments
 
     def __post_init__(self) -> None:
         self.weights = [param for param in self.run.model.parameters() if not torch.nn.parameter.is_lazy(param)]
@@ -84,9 +93,12 @@ class _LossExperiment:
             if len(passes) < len(spans) or not 0 < abs(passes[0].loss.value) < math.inf:
                 return None
             tolerance = _tolerance(self.weights)
-            rules = infer_rules(passes[0], passes[1:], tolerance, shapes_vary=self.run.loaders.has_custom_collate)
+            noise = tolerance * ROUNDING_FLOOR * self.largest_loss
+            rules = infer_rules(passes[0], passes[1:], tolerance, self.run.loaders.has_custom_collate, noise)
             second = self._second_loss(spans[0], rules.per_call) if rules.accumulated else None
-        if second is not None and not math.isclose(second, passes[0].loss.value, rel_tol=tolerance):
+            if self._loss_ranks_samples(spans[0], passes, tolerance):
+                rules.problem = rules.problem or "the loss ranks the samples of a batch, as when it keeps the hardest"
+        if second is not None and not math.isclose(second, passes[0].loss.value, rel_tol=tolerance, abs_tol=noise):
             name = min(rules.accumulated)
             rules.problem = f"the step changes {name} from its samples, and reads it back in the next call"
         return rules
@@ -103,7 +115,9 @@ class _LossExperiment:
                 terms = {term.key: TermValue.of(term) for term in read_terms(loss, scalars.values)[1]}
                 now = _addresses(model).items()
                 written = {name for name, at in now if at in operators.written or at != addresses.get(name)}
-                seen.append(Observation(span[1] - span[0], whole, terms, operators.counted_data, written))
+                seen.append(
+                    Observation(span[1] - span[0], whole, terms, operators.counted_data, written, operators.ranked)
+                )
             return output
 
         result = self._replay(observe)
@@ -113,6 +127,24 @@ class _LossExperiment:
                 result.changes,
             )
         return next(iter(seen), None)
+
+    def _loss_ranks_samples(self, span: Span, passes: list[Observation], tolerance: float) -> bool:
+        """The top k of a few samples are all of them, so the halves add up, and those of a whole batch would not."""
+        whole, half = passes[:2]
+        longer = {number for number, (a, b) in enumerate(zip(whole.ranked, half.ranked, strict=False)) if a > b}
+        if not longer:
+            return False
+
+        def spoiled(_: None) -> Any:
+            batch = copy_batch(self.cut(span))
+            with _WatchOperators(spoil=longer):
+                return self.step.function(batch)
+
+        try:  # a ranking that only serves a logged metric leaves the loss as it is
+            loss = self._replay(spoiled).loss
+        except (RuntimeError, IndexError, ValueError):
+            return bool(longer)
+        return loss is None or not math.isclose(loss, whole.loss.value, rel_tol=tolerance)
 
     def _second_loss(self, span: Span, per_call: set[str]) -> float | None:
         """The loss of the same samples in a second call, with only the state restored that is between micro-batches."""
@@ -132,18 +164,50 @@ class _LossExperiment:
         return self._replay(twice).loss
 
     def _replay(self, function: Callable[[None], Any]) -> Any:
-        trainable = sum(weight.numel() for weight in self.weights if weight.requires_grad)
-        frozen = sum(weight.numel() for weight in self.weights) - trainable
-        return self.run.replay(
+        replay = functools.partial(
+            self.run.replay,
             self.step._replace(function=function),
             None,
             backward=False,
             # Without autocast where the weights allow, so that rounding hides nothing.
             autocast=any(weight.dtype != torch.float32 for weight in self.weights),
-            # Two samples may be more than a micro-batch.
-            within=torch.autograd.graph.save_on_cpu() if self.run.device.type == "cuda" else None,
-            frozen_weights=frozen <= _MAX_FROZEN_SHARE * trainable,
+            frozen_weights=may_copy_frozen(self.run.model),
         )
+        # Two samples, or fp32, may need more than a micro-batch has. But there is no backward pass to keep them for.
+        try:
+            return replay(within=torch.autograd.graph.saved_tensors_hooks(_unless_large, _placeholder))
+        except _NeedsActivations:
+            may_offload = self.run.device.type == "cuda"
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):  # torch.func refuses them
+                raise
+            may_offload = False
+        return replay(within=torch.autograd.graph.save_on_cpu() if may_offload else None)
+
+
+class _NeedsActivations(Exception):
+    """The step takes a gradient itself, as for a gradient penalty."""
+
+
+def _unless_large(tensor: torch.Tensor) -> Any:
+    is_dropped = tensor.grad_fn is not None and _has_address(tensor) and not tensor.is_nested
+    return (tensor.new_zeros(()), tensor.shape) if is_dropped and tensor.numel() > _LARGE_ELEMENTS else tensor.detach()
+
+
+def _placeholder(saved: Any) -> torch.Tensor:
+    """Reading the loss's terms asks an activation only for its shape."""
+    if torch.is_tensor(saved):
+        return saved
+    if torch_internals.in_backward():
+        raise _NeedsActivations
+    return saved[0].expand(saved[1])
+
+
+def may_copy_frozen(model: torch.nn.Module) -> bool:
+    """Whether a replay can afford to restore the frozen weights."""
+    weights = [weight for weight in model.parameters() if not torch.nn.parameter.is_lazy(weight)]
+    trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
+    return sum(weight.numel() for weight in weights) - trainable <= _MAX_FROZEN_SHARE * trainable
 
 
 @contextlib.contextmanager
@@ -158,8 +222,10 @@ def _comparable(model: torch.nn.Module) -> Iterator[None]:
 
 
 class _WatchOperators(DisableRandomness):
-    def __init__(self) -> None:
+    def __init__(self, spoil: Collection[int] = ()) -> None:
         super().__init__()
+        self.spoil = spoil  # the rankings, by their order, that are to give zeros
+        self.ranked: list[int] = []  # how many values each `topk` or `sort` chose from
         self.counted_data = False  # whether anything was counted or selected by value, as a mask's entries are
         self.written: set[int] = set()  # the addresses of the tensors that were changed in place
 
@@ -170,6 +236,11 @@ class _WatchOperators(DisableRandomness):
                 targets = args[0] if isinstance(args[0], list) else args[:1]
                 self.written.update(tensor.data_ptr() for tensor in targets if _has_address(tensor))
             self.counted_data = self.counted_data or _counts(func, tags, args)
+            if func.overloadpacket.__name__ in _RANKINGS and args[0].is_floating_point() and args[0].dim():
+                given = dict(zip(torch_internals.argument_names(func), args, strict=False)) | (kwargs or {})
+                self.ranked.append(args[0].shape[given.get("dim", -1)])
+                if len(self.ranked) - 1 in self.spoil:
+                    return tuple(each.zero_() for each in output)
         return output
 
 

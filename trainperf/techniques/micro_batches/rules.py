@@ -1,7 +1,7 @@
 """How to combine the micro-batches of a step, as inferred from a few samples and their two halves."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainperf._utils.snapshot_entries import same
@@ -13,6 +13,8 @@ class LossRules:
     reductions: dict[str, Reduction] = field(default_factory=dict)  # by the key of each term
     # The name of the node behind a loss of one term. Another name means that the loss has changed.
     node: str | None = None
+    only_term: str | None = None  # the key that a loss of one term has when it is read term by term
+    proven: set[str] = field(default_factory=set)  # the terms that were not near zero, which fits any reduction
     # The model's state that each call changes alike, whatever its samples, such as a counter or an averaged teacher.
     per_call: set[str] = field(default_factory=set)
     # The state that a call changes according to its samples, such as a tally.
@@ -20,6 +22,7 @@ class LossRules:
     # The logged or returned numbers that add up over the samples, and those that equal the loss.
     summed: set[str] = field(default_factory=set)
     losses: set[str] = field(default_factory=set)
+    largest_loss: float = 0.0
     problem: str | None = None  # why no weighting gives the gradients of the whole batch
 
     @property
@@ -68,21 +71,27 @@ class Observation:
     terms: dict[str, TermValue]
     counts_vary: bool
     written: set[str]  # the frozen weights and buffers that it wrote to, whether or not their values changed
+    ranked: list[int]  # how many values each of its rankings chose from
     numbers: dict[str, float] = field(default_factory=dict)
     changes: dict[str, Any] = field(default_factory=dict)
 
 
-def infer_rules(whole: Observation, halves: list[Observation], tolerance: float, shapes_vary: bool) -> LossRules:
+def infer_rules(
+    whole: Observation, halves: list[Observation], tolerance: float, shapes_vary: bool, noise: float
+) -> LossRules:
+    """`tolerance` is relative to each term. A difference below `noise` is no problem, however small its term."""
     counts_vary = shapes_vary or any(each.counts_vary for each in (whole, *halves))
     sizes = [half.samples for half in halves]
     absent = TermValue(0.0, 0.0, None, "")  # a half lacks a term that needs certain samples
     terms = {key: (value, [half.terms.get(key, absent) for half in halves]) for key, value in whole.terms.items()}
-    rules = _fit(terms, sizes, tolerance, counts_vary)
-    as_one = _fit({WHOLE_LOSS: (whole.loss, [half.loss for half in halves])}, sizes, tolerance, counts_vary)
+    rules = _fit(terms, sizes, tolerance, counts_vary, noise)
+    as_one = _fit({WHOLE_LOSS: (whole.loss, [half.loss for half in halves])}, sizes, tolerance, counts_vary, noise)
     # A loop over the samples makes a term of each, and those cannot be matched.
     is_loop = any(half.terms.keys() != whole.terms.keys() for half in halves) and not as_one.problem
     if len(terms) == 1 or (rules.problem and is_loop):
         rules, as_one.node = as_one, whole.loss.node
+        rules.only_term = next(iter(terms)) if len(terms) == 1 else None
+    rules.largest_loss = abs(whole.loss.value)
     # A teacher starts as a copy of its student, so its first update leaves its values as they were.
     rules.per_call = whole.written - whole.changes.keys()
     for name, change in whole.changes.items():
@@ -99,19 +108,41 @@ def infer_rules(whole: Observation, halves: list[Observation], tolerance: float,
 
 def merge_rules(found: list[LossRules]) -> LossRules:
     """The first that tells terms apart, with what the others saw and it did not: terms, and counts that vary."""
+    if len({each.node for each in found}) > 1:  # as when two losses take turns
+        found = list(map(_by_term, found))
     rules = next((each for each in found if each.by_term), found[0])
     for other in found:
         if other.by_term == rules.by_term and other.node == rules.node:
             varying = [key for key in other.counted if rules.reductions.get(key) is Reduction.SAMPLES]
-            rules.reductions = other.reductions | rules.reductions | dict.fromkeys(varying, Reduction.COUNTED)
+            if any(_is_sum(rules, key) != _is_sum(other, key) for key in rules.proven & other.proven):
+                rules.problem = rules.problem or "a term of the loss is a sum in some steps and a mean in others"
+            proven = {key: other.reductions[key] for key in other.proven - rules.proven}
+            rules.proven |= other.proven
+            rules.reductions = other.reductions | rules.reductions | proven | dict.fromkeys(varying, Reduction.COUNTED)
+        rules.largest_loss = max(rules.largest_loss, other.largest_loss)
         rules.summed |= other.summed
         rules.accumulated |= other.accumulated
         rules.problem = rules.problem or other.problem
     return rules
 
 
+def _by_term(rules: LossRules) -> LossRules:
+    if (key := rules.only_term) is None:
+        return rules
+    reductions, proven = {key: rules.reductions[WHOLE_LOSS]}, {key} if rules.proven else set()
+    return replace(rules, reductions=reductions, proven=proven, node=None, only_term=None)
+
+
+def _is_sum(rules: LossRules, key: str) -> bool:
+    return rules.reductions[key] is Reduction.SUM
+
+
 def _fit(
-    terms: dict[str, tuple[TermValue, list[TermValue]]], sizes: list[int], tolerance: float, counts_vary: bool
+    terms: dict[str, tuple[TermValue, list[TermValue]]],
+    sizes: list[int],
+    tolerance: float,
+    counts_vary: bool,
+    noise: float,
 ) -> LossRules:
     """`terms` holds each term's value on the whole, and on the halves."""
     rules = LossRules()
@@ -120,7 +151,11 @@ def _fit(
         per_sample = [(part.count or 0) / size for part, size in zip(parts, sizes, strict=True)]
         is_fixed = not counts_vary and math.isclose(min(per_sample), max(per_sample), rel_tol=1e-4)
         rules.reductions[key] = Reduction.SAMPLES if reduction is Reduction.COUNTED and is_fixed else reduction
-        if error > tolerance:
+        if abs(whole.value) * tolerance > noise:
+            rules.proven.add(key)
+        if error > tolerance and (
+            math.isinf(error) or error * max(abs(each.value) for each in (whole, *parts)) > noise
+        ):
             rules.problem = (
                 "the loss of a batch does not follow from the losses of its halves, "
                 "as when it pairs samples or uses statistics of the batch"

@@ -33,19 +33,26 @@ class BatchSlicer:
     def cut(self, batch: Any, info: BatchInfo, samples: int, span: Span) -> Any:
         if span == (0, samples):
             return batch
+        if (sliced := self._sliced(batch, info, samples, span)) is not batch:
+            return sliced
+        if span in info.parts:  # also where the collate function has left a sample out
+            return self.transfer(info.parts[span])
+        raise Unsupported(
+            f"A batch of {samples} samples, a {type(batch).__name__}, cannot be cut into micro-batches. "
+            "Leave micro_batch_size out."
+        )
+
+    def can_cut(self, batch: Any, info: BatchInfo, samples: int, spans: list[Span]) -> bool:
+        if len(spans) == 1 or all(span in info.parts for span in spans):
+            return True
+        return self._sliced(batch, info, samples, spans[0]) is not batch
+
+    def _sliced(self, batch: Any, info: BatchInfo, samples: int, span: Span) -> Any:
         if self.dims is None and info.parts:
             (start, stop), part = next(iter(info.parts.items()))
             self.dims = {}
             self.can_slice &= _find_dims(info.batch, samples, part, stop - start, self.dims, ())
-        sliced = _slice(batch, samples, span, self.dims or {}, ()) if self.can_slice else batch
-        if sliced is batch and span in info.parts:  # also where the collate function has left a sample out
-            return self.transfer(info.parts[span])
-        if sliced is batch:
-            raise Unsupported(
-                f"A batch of {samples} samples, a {type(batch).__name__}, cannot be cut into micro-batches. "
-                "Leave micro_batch_size out."
-            )
-        return sliced
+        return _slice(batch, samples, span, self.dims or {}, ()) if self.can_slice else batch
 
 
 def slice_by_shape(batch: Any, samples: int, span: Span) -> Any:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from trainperf._utils.step import Step
 from trainperf.errors import Unsupported
 from trainperf.records.notes import NoteKind
-from trainperf.techniques.trim_padding.experiment import PaddingExperiment
+from trainperf.techniques.loss_watch import LossWatch
+from trainperf.techniques.trim_padding.experiment import Largest, PaddingExperiment
 from trainperf.techniques.trim_padding.masks import MULTIPLE, Plan, find_masks, kept_lengths, tensors_by_path, trimmed
 
 if TYPE_CHECKING:
@@ -18,14 +20,15 @@ if TYPE_CHECKING:
 _KEY = "trim_padding"
 # Until a batch has padding to cut, each of the first few is tried, and then one in so many.
 _FIRST_TRIES, _TRY_EVERY = 16, 32
-# A loss may gain a term with an epoch. The experiment costs a step or two, so short epochs share one.
-_BATCHES_BETWEEN_EXPERIMENTS = 100
 # Each length gets its own CUDA graph and its own cuDNN autotuning.
 _MAX_LENGTHS = 16
 
 
 def trim_padding(run: Run) -> None:
-    run.step_wrappers.append(_Trimmer(run).step)
+    trimmer = _Trimmer(run)
+    run.step_wrappers.append(trimmer.step)
+    run.ledger.on_switch_off(_KEY, trimmer.stop)
+    run.guard.watch(_KEY, trimmer.check)
 
 
 @dataclass
@@ -34,10 +37,10 @@ class _LoaderState:
 
     plan: Plan | None = None
     paths: frozenset[Any] = frozenset()  # of the tensors in the batch that the plan was found on
+    largest: Largest = field(default_factory=Largest)
     disabled: bool = False
     batches: int = 0
-    tried_at: int = 0
-    epoch: tuple[int, int] | None = None  # for an evaluation loader, with the training step at which it is read
+    read_at: int | None = None  # the training step at which an evaluation loader was last read
 
 
 class _Trimmer:
@@ -47,18 +50,36 @@ class _Trimmer:
         # An evaluation adds to the ledger of the fit before it.
         follows_fit = not run.adapter.is_training and run.monitor.steps > 0
         self._has_trimmed = follows_fit and self.ledger.applied.trim_padding
+        self._watch, self._is_off = LossWatch(run, _KEY), False
+
+    def stop(self) -> None:
+        self._is_off = True
 
     def step(self, step: Step, batch: Any) -> Any:
-        state = self._loaders[step.stage, step.loader_index]
-        epoch = self.run.adapter.epoch, 0 if step.stage == "train" else self.run.monitor.steps
-        is_first, state.epoch = epoch != state.epoch, epoch
-        if self._is_time_to_try(step.stage, state, is_first):
+        state = self._state_of(step)
+        if not (self._is_off or state.disabled) and self._is_time_to_try(step.stage, state):
             self._try(step, state, batch)
         state.batches += 1
-        if state.plan and tensors_by_path(batch).keys() == state.paths:
-            kept = kept_lengths(batch, state.plan, MULTIPLE)
-            batch = trimmed(batch, state.plan, self._bucketed(kept)) if kept else batch
-        return step.forward(batch)
+        if self._is_off or not state.plan:
+            return step.forward(batch)
+        kept = kept_lengths(batch, state.plan, MULTIPLE) if tensors_by_path(batch).keys() == state.paths else {}
+
+        def forward(whole: Any) -> Any:
+            plan = None if self._is_off else state.plan
+            return step.forward(trimmed(whole, plan, self._bucketed(kept)) if plan and kept else whole)
+
+        if step.stage != "train":
+            return forward(batch)
+        self._watch.matters, check = bool(kept), functools.partial(self._try, step, state, all_samples=True)
+        return self._watch.step(batch, forward, check, original=step.forward if kept else None)
+
+    def check(self, step: Step, batch: Any) -> None:
+        """For the guard. It finds what the loss's graph does not show."""
+        if (state := self._state_of(step)).plan:
+            self._try(step, state, batch)
+
+    def _state_of(self, step: Step) -> _LoaderState:
+        return self._loaders[step.stage, 0 if step.stage == "train" else step.loader_index]
 
     def _bucketed(self, kept: dict[int, int]) -> dict[int, int]:
         applied = self.ledger.applied
@@ -67,39 +88,45 @@ class _Trimmer:
         units = {length: MULTIPLE * -(-length // (MULTIPLE * _MAX_LENGTHS)) for length in kept}
         return {length: min(length, -(-kept[length] // unit) * unit) for length, unit in units.items()}
 
-    def _is_time_to_try(self, stage: str, state: _LoaderState, is_first: bool) -> bool:
+    def _is_time_to_try(self, stage: str, state: _LoaderState) -> bool:
         """The answer is the same on all ranks, although in evaluation they may have unequal numbers of batches."""
-        if state.disabled:
-            return False
-        if state.plan:
-            return stage == "train" and is_first and state.batches - state.tried_at >= _BATCHES_BETWEEN_EXPERIMENTS
-        if stage != "train" and self.run.world.size > 1:
-            return is_first
-        return state.batches < _FIRST_TRIES or state.batches % _TRY_EVERY == 0
+        if stage != "train":
+            is_first, state.read_at = state.read_at != self.run.monitor.steps, self.run.monitor.steps
+            if is_first or self.run.world.size > 1:
+                return is_first
+        return not state.plan and (state.batches < _FIRST_TRIES or state.batches % _TRY_EVERY == 0)
 
-    def _try(self, step: Step, state: _LoaderState, batch: Any) -> None:
+    def _try(self, step: Step, state: _LoaderState, batch: Any, all_samples: bool = False) -> bool:
+        """Whether the step was found to ignore its padding."""
         method = self.run.adapter.step_methods.get(step.stage, "the step")
         if reason := self.run.adapter.why_no_replay(step.stage):
-            return self._disable(state, method, reason)
-        outcome, state.tried_at = PaddingExperiment(self.run, step).on(batch), state.batches
+            self._disable(state, method, reason)
+            return False
+        known = state.plan if all(self.run.world.gather(tensors_by_path(batch).keys() == state.paths)) else None
+        outcome = PaddingExperiment(self.run, step, state.largest, known).on(batch, all_samples)
         if outcome.plan:
             state.plan, state.paths, self._has_trimmed = outcome.plan, frozenset(tensors_by_path(batch)), True
+            self._watch.add_state(outcome.state if step.stage == "train" else ())
             self.ledger.resume(_KEY)
             if outcome.changed_figure:
                 text = f"{outcome.changed_figure} counts the padding, so trim_padding changes it, but not the training."
                 self.ledger.note(NoteKind.OTHER, text)
-        elif outcome.problem:
-            # Refuse at the start. Later, only stop trimming, so that the training is not lost.
-            if step.stage == "train" and not state.plan and state.batches < _FIRST_TRIES:
+        elif outcome.problem and step.stage == "train":
+            problem = f"{method} reads its padding: without it, {outcome.problem}"
+            if not (state.batches or self.ledger.skips_failures or self.run.settings.guard == "strict"):
                 raise Unsupported(
-                    f"trim_padding=true cannot be used, since {method} reads its padding: without it, "
-                    f"{outcome.problem}. Mask the padding in the model and the loss, or use trim_padding=false."
+                    f"trim_padding=true cannot be used, since {problem}. "
+                    "Mask the padding in the model and the loss, or use trim_padding=false."
                 )
+            self.ledger.resume(_KEY)  # so that the note names the value that was asked for
+            self.ledger.switch_off(_KEY, problem)
+        elif outcome.problem:
             self._disable(state, method, f"without the padding, {outcome.problem}")
         elif outcome.failure:  # if the fault is the step's own or another setting's, the real step now raises it
             self._disable(state, method, f"run as an experiment, {outcome.failure}")
         elif not self._has_trimmed:
             self.ledger.skip(_KEY, _why_nothing_is_cut(batch))
+        return bool(outcome.plan)
 
     def _disable(self, state: _LoaderState, method: str, reason: str) -> None:
         state.plan, state.disabled = None, True
