@@ -17,6 +17,7 @@ BENCHMARKS = {
     "accuracy": "training:accuracy",
     "guard-cost": "guard:cost",
     "guard-alarms": "guard:alarms",
+    "recipes": "recipe_presets:table",
     "padding": "techniques:padding",
     "recompute": "techniques:recompute",
     "compile-blocks": "techniques:compile_blocks",

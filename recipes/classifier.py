@@ -63,7 +63,7 @@ class Classifier(LightningModule):
         inputs, optimizer, scheduler = plain(inputs), describe(optimizer), describe(scheduler)
         self.save_hyperparameters(ignore=["pretrained", *(["model"] if model is self.model else [])])
         # Done here and not in the data, so that a reloaded module is right on a fresh DataModule.
-        self.rescale = _Rescale(inputs, model_inputs) if inputs and model_inputs else nn.Identity()
+        self.rescale = _Rescale(inputs, model_inputs) if inputs and "mean" in inputs and model_inputs else nn.Identity()
         if freeze_backbone:
             self.model.requires_grad_(False)
             last_layer(self.model).requires_grad_(True)

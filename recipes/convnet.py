@@ -6,8 +6,7 @@ from torch import nn
 
 from trainperf.recipes.classifier import Classifier
 from trainperf.recipes.hparams import describe
-from trainperf.recipes.images import ImageData, facts_of
-from trainperf.recipes.instantiate import create_data
+from trainperf.recipes.images import ImageData, facts_of, image_data
 
 
 class ConvBlock(nn.Sequential):
@@ -41,6 +40,6 @@ def build(
     **options: Any,
 ) -> tuple[Classifier, ImageData]:
     """`options` are those of Classifier, such as `pretrained` and `optimizer`."""
-    images = create_data(data, "digits", ImageData)
+    images = image_data(data)
     network = model or describe(ConvNet, num_classes=images.num_classes, width=width)
     return Classifier(network, lr, weight_decay, **facts_of(images), **options), images

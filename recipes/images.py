@@ -13,6 +13,7 @@ from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.module import ImageDataModule, ImageFolderDataModule
 from trainperf.data.image_folder.sources import ImageArrays
 from trainperf.errors import ConfigError
+from trainperf.recipes.instantiate import create_data, wrong_kind
 from trainperf.settings import Settings
 
 Splits = tuple[ImageArrays, ImageArrays]
@@ -40,16 +41,31 @@ class FolderData(ImageFolderDataModule):
 ImageData = ArrayData | ImageFolderDataModule
 
 
-def facts_of(images: ImageData) -> dict[str, Any]:
-    """The arguments of a Classifier that its data decides."""
-    if isinstance(images, ImageFolderDataModule) and len(images.classes) == 1 and images.layout != "classes":
+def image_data(data: Any = None) -> Any:
+    """As `create_data`. A DataModule of the user's needs `num_classes`, and `size` unless that is 224."""
+    made = create_data(data)
+    if type(made).__module__.startswith("trainperf.") and not isinstance(made, ImageData):
+        raise wrong_kind(data, "digits")
+    if isinstance(made, ImageFolderDataModule) and len(made.classes) == 1 and made.layout != "classes":
         raise ConfigError(  # it would score 100% and learn nothing
-            f"{images.root} has only the class {images.classes[0]}. Put each class in a folder of its own, "
+            f"{made.root} has only the class {made.classes[0]}. Put each class in a folder of its own, "
             "or set data.layout=classes to train on one."
         )
-    inputs = {key: getattr(images.transform, key) for key in ("size", "mean", "std")}
-    classes = list(map(str, images.classes))
-    return {"classes": classes, "inputs": inputs, "scored": not getattr(images, "synthetic", False)}
+    if not hasattr(made, "num_classes"):
+        raise ConfigError(f"{type(made).__name__} needs the attribute num_classes, for the model's last layer.")
+    return made
+
+
+def inputs_of(images: Any) -> dict[str, Any]:
+    if isinstance(images, ImageDataModule):
+        return {key: getattr(images.transform, key) for key in ("size", "mean", "std")}
+    return {"size": getattr(images, "size", 224)}
+
+
+def facts_of(images: Any) -> dict[str, Any]:
+    """The arguments of a Classifier that its data decides."""
+    classes = [str(name) for name in getattr(images, "classes", range(images.num_classes))]
+    return {"classes": classes, "inputs": inputs_of(images), "scored": not getattr(images, "synthetic", False)}
 
 
 def digits(size: int = 16, batch_size: int = 64, name: str = "digits") -> ArrayData:

@@ -38,15 +38,20 @@ def create_module(
 
 def create_data(data: Any, default: str = "digits", kind: Any = object) -> Any:
     """A DataModule, from the keys of an option of the data group, from None for `default`, or as it is."""
-    name = getattr(data, "name", type(data).__name__)
+    made = data
     if data is None or isinstance(data, Mapping):
         keys = plain(data or {})
         if "_target_" not in keys:
             keys["_target_"] = _target_of(keys.setdefault("name", default))
-        name, data = keys.get("name", keys["_target_"]), construct(keys, "data")
-    if not isinstance(data, kind):
-        raise ConfigError(f"This recipe cannot train on data={name}. Use data={default}, or data of its kind.")
-    return data
+        made = construct(keys, "data")
+    if not isinstance(made, kind):
+        raise wrong_kind(data, default)
+    return made
+
+
+def wrong_kind(data: Any, default: str) -> ConfigError:
+    name = data.get("name") or data.get("_target_") if isinstance(data, Mapping) else type(data).__name__
+    return ConfigError(f"This recipe cannot train on data={name}. Use data={default}, or other data of that kind.")
 
 
 def _target_of(name: str) -> str:

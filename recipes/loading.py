@@ -1,6 +1,7 @@
 """A recipe in your own process, composed as `trainperf run` composes it."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from trainperf.config.compose import Composer
 from trainperf.config.hydra_internals import preserve_hydra
 from trainperf.errors import ConfigError
 from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
 from trainperf.integrations.lightning.trainer import Trainer
 from trainperf.records.trial import Options, Trial
 from trainperf.settings import Settings
@@ -15,7 +17,7 @@ from trainperf.worker.targets.arguments import trainer_arguments
 from trainperf.worker.targets.function import build_parts
 
 # The other options tell a command how to run and track its trials.
-_OPTIONS_IN_USE = ("seed", "max_steps", "max_epochs", "memory_budget")
+_OPTIONS_IN_USE = ("seed", "max_steps", "max_epochs", "memory_budget", "checkpoint")
 
 
 @dataclass
@@ -62,10 +64,12 @@ def load_recipe(name: str, *overrides: str, config_dir: str | os.PathLike[str] |
         raise ConfigError("load_recipe builds one recipe, so an override cannot have several values.")
     trial = first.trial
     for key in sorted(composer.user_keys & vars(Options()).keys() - {*_OPTIONS_IN_USE}):
-        raise ConfigError(f"{key} is for trainperf's commands, and has no meaning in load_recipe.")
+        warnings.warn(f"{key} has no effect on load_recipe. It is for trainperf's commands.", stacklevel=2)
     module, data, trainer = build_parts(trial.recipe, trial.options.seed)
     if trainer:
         raise ConfigError(f"{trial.recipe.target} returns a Trainer. Call it yourself, and use trainperf.attach.")
+    if trial.options.checkpoint:
+        module.load_state_dict(weights_in(load_checkpoint(trial.options.checkpoint)))
     datamodule = data.get("datamodule")
     if data and not datamodule:
         datamodule = _holding(internals.package_of(module), data["train_dataloaders"], data["val_dataloaders"])

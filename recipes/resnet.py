@@ -3,13 +3,12 @@
 from typing import Any
 
 from trainperf.recipes.classifier import Classifier
-from trainperf.recipes.images import ImageData, facts_of
-from trainperf.recipes.instantiate import create_data
+from trainperf.recipes.images import ImageData, facts_of, image_data
 
 
 def build(
     data: Any = None, model: str = "resnet18", lr: float = 1e-3, weight_decay: float = 0.05, **options: Any
 ) -> tuple[Classifier, ImageData]:
     """`options` are those of Classifier, such as `pretrained` and `optimizer`."""
-    images = create_data(data, "digits", ImageData)
+    images = image_data(data)
     return Classifier(model, lr, weight_decay, **facts_of(images), **options), images

@@ -7,8 +7,7 @@ from torch import nn
 
 from trainperf.recipes.classifier import Classifier
 from trainperf.recipes.hparams import describe
-from trainperf.recipes.images import ImageData, facts_of
-from trainperf.recipes.instantiate import create_data
+from trainperf.recipes.images import ImageData, facts_of, image_data, inputs_of
 from trainperf.recipes.transformer import Block
 
 
@@ -39,7 +38,7 @@ def build(
     **options: Any,
 ) -> tuple[Classifier, ImageData]:
     """`options` are those of Classifier, such as `pretrained` and `optimizer`."""
-    images = create_data(data, "digits", ImageData)
-    shape = {"size": images.transform.size, "width": width, "depth": depth, "heads": heads}
+    images = image_data(data)
+    shape = {"size": inputs_of(images)["size"], "width": width, "depth": depth, "heads": heads}
     network = model or describe(ViT, num_classes=images.num_classes, **shape)
     return Classifier(network, lr, weight_decay, **facts_of(images), **options), images

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -141,6 +142,13 @@ def alive(processes):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def files_and_examples(page):
+    """The Python and YAML blocks of a page. One that starts with a file's name, in a comment, is that file."""
+    blocks = re.findall(r"```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
+    files = {match[1]: block for block in blocks if (match := re.match(r"# (\S+\.(?:py|yaml))\n", block))}
+    return files, [block for block in blocks if block not in files.values()]
 
 
 def browser(playwright):

@@ -10,7 +10,9 @@ from rich.console import Console
 
 import trainperf
 from trainperf import Settings
+from trainperf.analysis.differences import workload
 from trainperf.cli.main import main
+from trainperf.config.compose import Composer
 from trainperf.records.trial import Options, Result
 from trainperf.report.charts import charts
 from trainperf.report.comparison import as_csv, as_markdown
@@ -151,6 +153,18 @@ def test_long_names_can_be_told_apart_in_the_charts():
     found = trainperf.compare(seeds(100), *(seeds(150, **shared, threads=count) for count in (1, 2)))
     chart = charts(found)["Speedup over the baseline"]
     assert "threads=1" in chart and "threads=2" in chart
+
+
+def test_a_recipes_newer_keys_at_their_defaults_are_the_workload_of_a_run_from_0_2():
+    def now(*words):
+        return result(100, config=Composer(None, None).sweep(list(words), False)[0].trial.config())
+
+    keys = {"recipe.model": None, "recipe.width": 32, "recipe.lr": 0.003, "recipe.weight_decay": 0.05}
+    older = result(100, config=keys | {"data": "digits", "data.size": 16})
+    assert workload(older) == workload(now())
+    assert all(
+        workload(older) != workload(now(word)) for word in ("recipe.ema=0.9", "data.batch_size=8", "optimizer=sgd")
+    )
 
 
 def test_an_unset_key_that_an_older_run_lacks_is_the_same_workload():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import alive, browser, command, custom, exhaustive, start, stored_runs, until
+from helpers import alive, browser, command, custom, exhaustive, files_and_examples, start, stored_runs, until
 
 ROOT = Path(__file__).parents[2]
 
@@ -154,3 +154,11 @@ def test_installed_outside_the_checkout(source, tmp_path):
     assert str(site) in run("env/bin/python", "-c", "import trainperf.recipes as r; print(r.__file__)")
     run("env/bin/trainperf", "run", "-m", "preset=baseline,fast", "max_steps=5", "--json", "out.json")
     assert [trial["status"] for trial in json.loads(Path("out.json").read_text())["trials"]] == ["ok", "ok"]
+
+    page = (ROOT / "docs/recipes.md").read_text()
+    files, (script, *_) = files_and_examples(page)
+    for name, text in (files | {"script.py": f"{script}print(len(probabilities), 'batches predicted')"}).items():
+        Path("mine", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("mine", name).write_text(text)
+    for words in (["script.py"], re.search(r"^python (app.py .*)", page, re.MULTILINE)[1].split()):
+        assert "6 batches predicted" in run(tmp_path / "env/bin/python", *words, cwd="mine")

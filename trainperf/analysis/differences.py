@@ -9,12 +9,20 @@ from trainperf.records.trial import Result
 from trainperf.settings import DEFAULTS
 
 _NOT_WORKLOAD = (*DEFAULTS, "seed", "memory_budget")
+# Keys that 0.2.0 lacked, at the values that it trained with, so that its stored runs are still the same workload.
+_RECIPES_BEFORE = ("convnet", "resnet", "vit")
+_OFF_BEFORE = ("recipe.pretrained", "recipe.freeze_backbone", "recipe.label_smoothing", "recipe.mixup", "recipe.ema")
+_BATCH_SIZES_BEFORE = {"digits": 64, "fashion_mnist": 128, "cifar10": 128, "image_folder": 32, "text": 16}
 _INPUT_KINDS = ("code", "data", "hidden")
 
 
 def workload(result: Result) -> dict[str, str]:
     """What is trained, as opposed to how."""
     shown = {key: format_value(value) for key, value in result.config.items() if key not in _NOT_WORKLOAD}
+    off = [key for key in _OFF_BEFORE if shown.get("recipe") in _RECIPES_BEFORE]
+    implied = {(key, value) for key in off for value in ("false", "0.0")}
+    implied.add(("data.batch_size", str(_BATCH_SIZES_BEFORE.get(shown.get("data", "")))))
+    shown = {key: value for key, value in shown.items() if (key, value) not in implied}
     # A null key equals one that an older run lacks, unless it is the user's own argument, whose default is unknown.
     return {key: value for key, value in shown.items() if value != "null" or key.startswith("recipe.args.")}
 

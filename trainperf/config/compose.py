@@ -32,6 +32,8 @@ from trainperf.tracking.secrets import hide
 
 # Any interpolation but those by which a recipe takes its optimizer and scheduler.
 _VARYING = re.compile(r"\$\{(?!oc\.select:(optimizer|scheduler),null\})")
+# Our defaults list has these groups already, so Hydra would refuse to add them.
+_LISTED_AS_NULL = re.compile(r"^\+(?=(optimizer|scheduler)=)")
 
 
 @dataclass
@@ -76,6 +78,7 @@ class Composer:
 
     def parse(self, words: list[str]) -> list[Override]:
         """The overrides, checked and spelled as Hydra needs them."""
+        words = [_LISTED_AS_NULL.sub("", word) for word in words]
         parsed = [grammar.parse(self._parser, grammar.sweeper_param(word) or word) for word in words]
         search_path = [o.input_line or "" for o in parsed if o.key_or_group == "hydra.searchpath"]
         with self._explaining_errors():

@@ -33,6 +33,15 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value
 
 
+def _option_of(group: str) -> Parser:
+    def parse(value: Any) -> Any:
+        if not isinstance(value, dict | None):
+            raise ValueError(f"choose from the group, as in {group}={next(iter(built_in(group)))}.")
+        return value
+
+    return parse
+
+
 TOP_LEVEL = PARSERS | parsers(Options) | {OPTIMIZED_METRIC: optional(values.names)}
 _BY_TYPE: dict[type, Parser] = {bool: values.boolean, int: integer(0), float: values.number()}
 # A key that is not here is checked by the type of its default, in its option's file.
@@ -45,6 +54,7 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "metric": optional(values.text),
         "goal": optional(values.choice("max", "min")),
         "blocks": optional(values.names),
+        **{group: _option_of(group) for group in OPTIMIZATION_GROUPS},
         "model": optional(values.text),
         "size": values.choice("tiny", "small", "medium", "gpt2"),
         "lr": optional(values.number()),

@@ -24,7 +24,8 @@ def check_keys(config: dict[str, Any], origins: Origins, command: list[str] | No
 
 def check_allowed_with_command(key: str, places: Mapping[str, str]) -> None:
     group, _, inner = key.partition(".")
-    if group in schema.GROUP_KEYS and not (group == "recipe" and inner in schema.COMMAND_RECIPE_KEYS):
+    is_workload = group in (*schema.GROUP_KEYS, *schema.OPTIMIZATION_GROUPS)
+    if is_workload and not (group == "recipe" and inner in schema.COMMAND_RECIPE_KEYS):
         problem = f"{key} cannot go with a command, which brings its own model and data."
         raise error_at(places, key, f"{problem} Put the command's own arguments after the --.")
 
@@ -63,6 +64,9 @@ def _unused(config: Mapping[str, Any], origins: Origins) -> Iterator[tuple[str, 
         if top not in schema.TOP_LEVEL and top not in schema.GROUP_KEYS:
             for key in (key for key, _ in leaves({top: content}) if not is_referenced(key)):
                 yield key, _why_unknown(key, str(top), config, origins)
+    for group in schema.OPTIMIZATION_GROUPS:
+        if origins.choices.get(group) and not isinstance(config.get(group), dict):
+            yield group, f"{group} is a config group, and your key of that name would undo the choice. Rename the key."
     recipe = config["recipe"]
     if schema.recipe_name(recipe, origins) == "custom" and not schema.has_own_target(recipe):
         for key in (f"recipe.{key}" for key in recipe if key not in (*schema.RECIPE_FIELDS, *schema.HYDRA_FIELDS)):

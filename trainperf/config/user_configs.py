@@ -21,7 +21,7 @@ from trainperf._utils.files import expanded
 from trainperf._utils.interpolation import cause_of
 from trainperf._utils.yaml_file import YamlFile, read_yaml
 from trainperf.config import schema
-from trainperf.config.defaults_list import BASE, GLOBAL, SELF, over_our_defaults
+from trainperf.config.defaults_list import BASE, GLOBAL, OURS, SELF, over_our_defaults
 from trainperf.errors import ConfigError, did_you_mean, error_at
 from trainperf.settings import strip_header
 
@@ -104,6 +104,7 @@ class UserConfigs:
         if isinstance(content.get("experiment"), int | float):  # a name such as 007 or 1.10 stays as it is typed
             content["experiment"] = yaml.load(file.text, yaml.BaseLoader).get("experiment", content["experiment"])
         content = strip_header(content, file.path)
+        defaults = [entry for entry in defaults if entry not in (OURS, f"/{OURS}")]  # it is always included
         # Unless the user has another file of that name, `config` means our defaults, which are always included.
         if all(self.file(folder, BASE) in (None, file.path, self.primary) for folder in self.folders):
             defaults = [entry for entry in defaults if entry != f"/{BASE}" and (entry != BASE or group)]

@@ -137,7 +137,8 @@ class Trial:
                     flat |= _flatten(group, {key: value for key, value in keys.items() if not key.startswith("_")})
                 elif keys is None:
                     args.pop(group, None)
-            flat |= _flatten("recipe", args) | {"data": data.pop("name", None)} | _flatten("data", data)
+            name = data.pop("name", None) or data.pop("_target_", None)
+            flat |= _flatten("recipe", args) | {"data": name} | _flatten("data", data)
         flat |= _flatten("recipe.trainer", recipe.trainer)
         named = {"recipe.metric": recipe.metric, "recipe.blocks": recipe.blocks, "checkpoint": self.options.checkpoint}
         flat |= {key: value for key, value in named.items() if value}

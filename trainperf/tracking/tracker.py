@@ -33,7 +33,7 @@ from trainperf.tracking.mlflow_format import (
 )
 from trainperf.tracking.secrets import hide_named, secrets_in
 from trainperf.tracking.trial_folder import RUNS_FOLDER, TrialFolder, hide_messages, read_events, save_result
-from trainperf.tracking.view import VIEW_TAG, saved_view
+from trainperf.tracking.view import MAX_QUALITIES, VIEW_TAG, qualities_in, saved_view
 
 _FOLDER_TAG, _NAME_TAG, _HOST_TAG = "trainperf.folder", "trainperf.trial", "trainperf.host"
 _LABEL_TAG = "trainperf.label_digest"
@@ -177,10 +177,10 @@ class Tracker:
 
     def _save_view(self, experiment: str, result: Result) -> None:
         experiment_id = self.experiment(experiment)
-        if result.metric or VIEW_TAG not in self.client.get_experiment(experiment_id).tags:
-            self.client.set_experiment_tag(
-                experiment_id, VIEW_TAG, saved_view(mlflow_name(result.metric or metrics.VAL_ACCURACY))
-            )
+        view = self.client.get_experiment(experiment_id).tags.get(VIEW_TAG)
+        if result.metric or not view:
+            qualities = dict.fromkeys([*qualities_in(view), *([mlflow_name(result.metric)] if result.metric else [])])
+            self.client.set_experiment_tag(experiment_id, VIEW_TAG, saved_view(list(qualities)[-MAX_QUALITIES:]))
 
     def _log(self, run_id: str, params: dict[str, str] | None = None, tags: dict[str, str] | None = None) -> None:
         from mlflow.entities import Param, RunTag

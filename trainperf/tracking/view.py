@@ -7,6 +7,7 @@ from trainperf.records import metrics
 
 VIEW_NAME = "trainperf"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_NAME}"
+MAX_QUALITIES = 4  # so that the view fits in a tag
 
 
 def link(base: str, experiment_id: str) -> str:
@@ -14,17 +15,31 @@ def link(base: str, experiment_id: str) -> str:
     return f"{base.rstrip('/')}/#/experiments/{experiment_id}/runs?{query}"
 
 
-def saved_view(quality: str = metrics.VAL_ACCURACY) -> str:
+def qualities_in(view: str | None) -> list[str]:
+    """The quality metrics that a saved view plots."""
+    try:
+        return [chart["yaxis"]["key"] for chart in json.loads(view or "")["compareRunCharts"] if "yaxis" in chart]
+    except (ValueError, LookupError, TypeError):  # there is none yet, or MLflow's page has saved its own over it
+        return []
+
+
+def saved_view(qualities: list[str]) -> str:
+    """An experiment may hold several recipes, so each of their quality metrics has a column and a chart."""
+
     def chart(name: str, kind: str, **fields: Any) -> dict[str, Any]:
         return {"uuid": name, "type": kind, "metricSectionId": "trainperf", "isGenerated": False, **fields}
 
     def axis(key: str) -> dict[str, str]:
         return {"key": key, "type": "METRIC"}
 
-    columns = [f"metrics.`{name}`" for name in (metrics.SAMPLES_PER_S, metrics.PEAK_MB, quality)]
+    columns = [f"metrics.`{name}`" for name in (metrics.SAMPLES_PER_S, metrics.PEAK_MB, *qualities)]
+    tradeoffs = [
+        chart(f"tradeoff-{i}", "SCATTER", xaxis=axis(metrics.SAMPLES_PER_S), yaxis=axis(name), runsCountToCompare=100)
+        for i, name in enumerate(qualities)
+    ]
     return json.dumps(
         {
-            "selectedColumns": [*columns, "tags.`status`", "tags.`reason`"],
+            "selectedColumns": [*columns, "params.`recipe`", "tags.`status`", "tags.`reason`"],
             "columnWidths": dict.fromkeys(columns, 175),
             "runsHiddenMode": "SHOW_ALL",
             "orderByKey": f"metrics.`{metrics.SAMPLES_PER_S}`",
@@ -34,13 +49,7 @@ def saved_view(quality: str = metrics.VAL_ACCURACY) -> str:
                 {"uuid": "trainperf", "name": "Comparison", "display": True, "isReordered": True, "columns": 1}
             ],
             "compareRunCharts": [
-                chart(
-                    "tradeoff",
-                    "SCATTER",
-                    xaxis=axis(metrics.SAMPLES_PER_S),
-                    yaxis=axis(quality),
-                    runsCountToCompare=100,
-                ),
+                *tradeoffs,
                 chart("speed", "BAR", metricKey=metrics.SAMPLES_PER_S),
                 chart("memory", "BAR", metricKey=metrics.PEAK_MB),
             ],
