@@ -84,15 +84,23 @@ class Classifier(LightningModule):
             self.model.eval()
         return self
 
-    def training_step(self, batch: Batch, batch_idx: int) -> torch.Tensor:
-        images, labels = batch
-        smoothing, alpha = self.hparams["label_smoothing"], self.hparams["mixup"]
-        if not alpha:
-            return functional.cross_entropy(self(images), labels, label_smoothing=smoothing)
-        share = torch.distributions.Beta(float(alpha), float(alpha)).sample()
-        logits = self(share * images + (1 - share) * images.roll(1, 0))
-        own, other = (functional.cross_entropy(logits, y, label_smoothing=smoothing) for y in (labels, labels.roll(1)))
-        return share * own + (1 - share) * other
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Mixup is done here, on the whole batch, so that micro-batches do not change which images are blended."""
+        if not (self.hparams["mixup"] and self.training):
+            return batch
+        (images, labels), alpha = batch, float(self.hparams["mixup"])
+        share = torch.distributions.Beta(alpha, alpha).sample().item()
+        blended = share * images + (1 - share) * images.roll(1, 0)
+        return blended, labels, labels.roll(1), torch.full(labels.shape, share, device=labels.device)
+
+    def training_step(self, batch: tuple[torch.Tensor, ...], batch_idx: int) -> torch.Tensor:
+        images, labels, *mixed = batch
+        targets, logits = labels, self(images)
+        if mixed:
+            others, shares = mixed
+            own, other = (functional.one_hot(part, logits.shape[1]) for part in (labels, others))
+            targets = shares[:, None] * own + (1 - shares[:, None]) * other
+        return functional.cross_entropy(logits, targets, label_smoothing=self.hparams["label_smoothing"])
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         self._steps_before_batch = self.global_step

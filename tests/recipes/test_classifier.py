@@ -49,9 +49,12 @@ def by_hand(network, batches, lr, smoothing=0.0, mixup=0.0, ema=0.0):
     return average
 
 
-def test_smoothing_mixup_and_ema_match_a_plain_loop(tmp_path):
+@pytest.mark.parametrize("micro", ["null", 1])
+def test_smoothing_mixup_and_ema_match_a_plain_loop(micro, tmp_path):
     words = "recipe.width=4", "recipe.label_smoothing=0.1", "recipe.mixup=0.4", "recipe.ema=0.5"
-    recipe = trainperf.load_recipe("vit", *photos(tmp_path), *words, "recipe.heads=2", "recipe.depth=1")
+    recipe = trainperf.load_recipe(
+        "vit", *photos(tmp_path), *words, "recipe.heads=2", "recipe.depth=1", f"micro_batch_size={micro}"
+    )
     module, network, batches = recipe.module, copy.deepcopy(recipe.module.model), batches_of(recipe.datamodule)
     torch.manual_seed(1)
     recipe.trainer(**CPU, max_steps=STEPS).fit(module, recipe.datamodule)
