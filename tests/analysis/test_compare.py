@@ -155,7 +155,7 @@ def test_long_names_can_be_told_apart_in_the_charts():
     assert "threads=1" in chart and "threads=2" in chart
 
 
-def test_a_recipes_newer_keys_at_their_defaults_are_the_workload_of_a_run_from_0_2():
+def test_a_recipes_newer_keys_at_their_defaults_are_the_workload_of_a_run_from_0_1():
     def now(*words):
         return result(100, config=Composer(None, None).sweep(list(words), False)[0].trial.config())
 

@@ -9,7 +9,7 @@ from trainperf.records.trial import Result
 from trainperf.settings import DEFAULTS
 
 _NOT_WORKLOAD = (*DEFAULTS, "seed", "memory_budget")
-# Keys that 0.2.0 lacked, at the values that it trained with, so that its stored runs are still the same workload.
+# Keys that 0.1.0 lacked, at the values that it trained with, so that its stored runs are still the same workload.
 _RECIPES_BEFORE = ("convnet", "resnet", "vit")
 _OFF_BEFORE = ("recipe.pretrained", "recipe.freeze_backbone", "recipe.label_smoothing", "recipe.mixup", "recipe.ema")
 _BATCH_SIZES_BEFORE = {"digits": 64, "fashion_mnist": 128, "cifar10": 128, "image_folder": 32, "text": 16}
