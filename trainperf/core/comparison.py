@@ -19,7 +19,7 @@ from trainperf._utils.replay_state import CannotReplay
 from trainperf._utils.source import is_installed
 from trainperf._utils.step import Step
 from trainperf.core.replay import StepResult
-from trainperf.core.tolerance import Noise, Tolerance, difference, gross_difference, needs_noise
+from trainperf.core.tolerance import Noise, Tolerance, difference, gradient_noise, gross_difference, needs_noise
 from trainperf.errors import describe_error
 from trainperf.measure.sketch import total_norm
 from trainperf.records.notes import NoteKind
@@ -119,7 +119,8 @@ class StepComparison:
             noise = self._noise(parts)
             if len(parts) > 1 and self._from_any_rank(needs_noise(*pairs[0], noise, tolerance)):
                 pairs.append((self._replay(step, parts[1], off), second_reference()))
-                noise = self._noise(parts, (reference, second_reference()))
+                self._gradient_noise = gradient_noise(reference, second_reference(), self._share)
+                noise = self._noise(parts)
             return self._from_any_rank(difference(pairs, noise, tolerance)), tolerance is Tolerance.EXACT
 
         reason, is_certain = differs([])
@@ -179,16 +180,12 @@ class StepComparison:
         is_rounded = self.run.ledger.applied.precision != "fp32" or self.run.device.type != "cpu"  # cuDNN uses TF32
         return Tolerance.ROUNDED if is_rounded else Tolerance.EXACT
 
-    def _noise(self, parts: list[Any], references: Pair | None = None) -> Noise:
-        losses = torch.stack(list(self.recent_losses)).tolist() if len(self.recent_losses) > 2 else []
-        changes = [abs(after - before) for before, after in itertools.pairwise(losses)]
-        loss_noise = statistics.median([change for change in changes if math.isfinite(change)] or [0])
-        if references:
-            noise = Noise.between(*references, self._share)
-            self._gradient_noise = noise.gradient
-            return noise._replace(loss=loss_noise or noise.loss)
+    def _noise(self, parts: list[Any]) -> Noise:
+        losses = torch.stack(list(self.recent_losses)).tolist() if len(self.recent_losses) > 4 else []
+        changes = list(filter(math.isfinite, (abs(after - before) for before, after in itertools.pairwise(losses))))
         # Where it cannot be measured, a batch's gradient is taken to be all noise, as it is for most of a training.
-        return Noise(loss_noise, self._gradient_noise if len(parts) > 1 else 1.0, self._share)
+        gradient = self._gradient_noise if len(parts) > 1 else 1.0
+        return Noise(statistics.median(changes) if changes else None, gradient, self._share)
 
     def _give_up(self, keys: list[str], reason: str) -> dict[str, str]:
         self.originals.clear()

@@ -15,6 +15,7 @@ from trainperf.measure.sketch import dot, minus, norms, total_norm
 
 # A weight whose gradient is below this share of the whole may have none in theory, as a bias before BatchNorm has.
 _SIGNIFICANT = 1e-3
+_UNKNOWN_LOSS_NOISE = 0.1
 
 
 class Tolerance(Enum):
@@ -28,17 +29,17 @@ class Tolerance(Enum):
 
 
 class Noise(NamedTuple):
-    """How much a whole batch's loss, and its gradient as a share of its size, differ from their means."""
+    """How much a whole batch's loss, and its gradient as a share of its size, vary from batch to batch."""
 
-    loss: float
+    loss: float | None  # None until a few batches have been trained on
     gradient: float
     replayed_share: float  # of a batch
 
-    @classmethod
-    def between(cls, first: StepResult, second: StepResult, replayed_share: float) -> "Noise":
-        scale = math.sqrt(replayed_share / 2)
-        gradient = total_norm(minus(first.gradients, second.gradients)) / (total_norm(first.gradients) or 1)
-        return cls(scale * abs((first.loss or 0) - (second.loss or 0)), scale * gradient, replayed_share)
+
+def gradient_noise(first: StepResult, second: StepResult, replayed_share: float) -> float:
+    """From two parts of a batch, each of that share."""
+    distance = total_norm(minus(first.gradients, second.gradients)) / (total_norm(first.gradients) or 1)
+    return distance * math.sqrt(replayed_share / 2)
 
 
 def gross_difference(tried: StepResult, original: StepResult) -> str | None:
@@ -88,10 +89,14 @@ def difference(pairs: list[tuple[StepResult, StepResult]], noise: Noise, toleran
 
 
 def _loss_difference(pairs: list[tuple[StepResult, StepResult]], noise: Noise, tolerance: Tolerance) -> str | None:
-    tried, original = (sum(result.loss or 0 for result in side) / len(pairs) for side in zip(*pairs, strict=True))
-    if abs(tried - original) > max(tolerance.loss * abs(original), tolerance.noise * noise.loss):
-        return f"the loss is {tried:.4g}, and {original:.4g} without it"
-    return None
+    """In a deep network rounding moves the loss at random, so each part must show a change in the same direction."""
+    losses = [(tried.loss or 0, original.loss or 0) for tried, original in pairs]
+    for tried, original in losses:
+        known_noise = _UNKNOWN_LOSS_NOISE * abs(original) if noise.loss is None else noise.loss
+        allowed = max(tolerance.loss * abs(original), tolerance.noise * known_noise / math.sqrt(noise.replayed_share))
+        if not abs(tried - original) > allowed or (tried > original) != (losses[0][0] > losses[0][1]):
+            return None
+    return f"the loss is {losses[0][0]:.4g}, and {losses[0][1]:.4g} without it"
 
 
 def _other_norm(tried: StepResult, original: StepResult, factor: float = 2, share: float = 0.01) -> str | None:
