@@ -53,5 +53,10 @@ SMALL = {
             "data.batch_size=8",
         ]
     ),
+    "segmentation": Small(
+        lambda _: ["recipe.model=test_resnet", "recipe.architecture=linknet", "data.size=32"], batch_norm=True
+    ),
+    "text_classifier": Small(lambda _: ["data.batch_size=8"], IMAGES_ONLY),
+    "causal_lm": Small(lambda _: ["recipe.max_new_tokens=2"], IMAGES_ONLY),
     "gpt": Small(lambda _: ["data.size=8", "data.batch_size=8", "data.val_bytes=128"], IMAGES_ONLY),
 }

@@ -30,6 +30,7 @@ SPLITTING = ("micro_batches", "ddp", "fsdp")
 # Between them these reach each toggle. The other pairs are exhaustive.
 SLOW = [("vit", "fsdp"), ("gpt", "micro_batches"), ("gpt", "checkpointing"), ("convnet", "fp16"), ("convnet", "bf16")]
 SLOW += [("image_classifier", "ddp"), ("image_classifier", "dali"), ("resnet", "channels_last")]
+SLOW += [("segmentation", "dali"), ("causal_lm", "micro_batches"), ("text_classifier", "checkpointing")]
 
 
 def test_each_recipe_has_a_small_form():

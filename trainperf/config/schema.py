@@ -130,7 +130,7 @@ def _keys_with_parsers(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Pa
         for key, value in config[group].items():
             parse = known.get(key) or _BY_TYPE.get(type(declared.get(key)))
             if parse and (key in declared or (group == "recipe" and key in RECIPE_FIELDS)):
-                yield f"{group}.{key}", value, parse
+                yield f"{group}.{key}", value, optional(parse) if declared.get(key, "") is None else parse
 
 
 def to_trial(config: Mapping[str, Any], origins: Origins, command: list[str] | None) -> Trial:

@@ -34,8 +34,11 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _is_composite(module: nn.Module) -> bool:
-    """Made of layers, and called as a whole. Attention layers read their children's weights directly."""
-    if isinstance(module, nn.MultiheadAttention) or hasattr(module, "parametrizations"):
+    """Made of layers, and called as a whole. Attention layers read their children's weights directly.
+
+    A layer with a parametrization or with one of peft's adapters is still one layer.
+    """
+    if isinstance(module, nn.MultiheadAttention) or any(hasattr(module, a) for a in ("parametrizations", "base_layer")):
         return False
     return type(module).forward is not nn.Module.forward and bool(parts(module))
 

@@ -14,12 +14,15 @@ _TRIES = 10
 
 @dataclass(frozen=True)
 class CropAugmentation:
-    """Training: a random crop of at least `min_area` of the image, and a flip. Validation: the central `val_crop`."""
+    """Training: a random crop of at least `min_area` of the image, and a flip. Validation: the central `val_crop`.
+
+    With a `val_crop` of None, validation sees the whole image, stretched to a square.
+    """
 
     size: int
     min_area: float = 0.08
     flip: bool = True
-    val_crop: float = 0.875
+    val_crop: float | None = 0.875
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
@@ -39,6 +42,8 @@ class CropAugmentation:
         return np.concatenate([corner, shape], axis=1).astype(np.int32)
 
     def centre_boxes(self, sizes: np.ndarray) -> np.ndarray:
+        if self.val_crop is None:
+            return _centred(sizes, sizes)
         side = np.maximum(1, np.rint(sizes.min(1) * self.val_crop))
         return _centred(sizes, np.stack([side, side], axis=1))
 

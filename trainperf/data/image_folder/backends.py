@@ -64,11 +64,12 @@ class DaliBatches:
         read = prefetch(self._read, self.plan, readers, readers)
         return prefetch_to_device(self._finish, read, self.device, self.depth)
 
-    def _read(self, batch: PlannedBatch) -> tuple[PlannedBatch, DaliInputs]:
-        return batch, dali_inputs(self.plan.job(batch))
+    def _read(self, batch: PlannedBatch) -> tuple[PlannedBatch, DaliInputs, torch.Tensor]:
+        # Masks are read here too, since DALI's decoder would turn a palette's indices into colours.
+        return batch, dali_inputs(self.plan.job(batch)), self.plan.labels(batch)
 
-    def _finish(self, read: tuple[PlannedBatch, DaliInputs]) -> Batch:
-        batch, inputs = read
+    def _finish(self, read: tuple[PlannedBatch, DaliInputs, torch.Tensor]) -> Batch:
+        batch, inputs, labels = read
         try:
             images = self.dali.run(inputs)
         except TrainperfError:
@@ -78,4 +79,4 @@ class DaliBatches:
                 for i in batch.indices.tolist():
                     decode(source.index.path(i), source.index.kinds[i])
             raise
-        return images.finish(self.device, self.channels_last), self.plan.labels(batch).to(self.device)
+        return images.finish(self.device, self.channels_last), labels.to(self.device)

@@ -25,7 +25,7 @@ from trainperf.errors import ConfigError, TrainperfError
 
 _VERSION = 2
 _FILES_PER_TASK = 2000
-_EXTENSIONS = tuple(b".jpg .jpeg .jpe .jfif .png .bmp .webp .gif .tif .tiff .ppm .pgm .avif".split())
+EXTENSIONS = tuple(b".jpg .jpeg .jpe .jfif .png .bmp .webp .gif .tif .tiff .ppm .pgm .avif".split())
 _SYSTEM_FILES = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__", "lost+found", "Thumbs.db", "desktop.ini")
 _NOT_DATA = frozenset(map(os.fsencode, (*_SYSTEM_FILES, *RESULT_FOLDERS)))
 
@@ -67,6 +67,10 @@ class ImageIndex:
         """As `select`, but it shares its parent's cache."""
         return replace(self.select(chosen), parent=self, positions=chosen)
 
+    def numbered(self) -> "ImageIndex":
+        """With each image's position as its label, by which a part of the index still finds the image's mask."""
+        return replace(self, labels=np.arange(len(self)))
+
 
 def list_folder(folder: AnyStr) -> Iterator[os.DirEntry[AnyStr]]:
     """Without hidden files, and those of the system or of trainperf."""
@@ -81,9 +85,8 @@ def list_folder(folder: AnyStr) -> Iterator[os.DirEntry[AnyStr]]:
 
 
 def index_folder(root: Path) -> ImageIndex:
-    """ImageIndex `root/CLASS/**`. Only the classes whose files changed since the last time are opened again."""
+    """Index `root/CLASS/**`. Only the classes whose files changed since the last time are opened again."""
     base = os.fsencode(root.resolve())
-    stored = _load(base)
     classes, names, stamps = [], [], []
     folders = [entry.name for entry in list_folder(str(root)) if entry.is_dir()]
     # macOS and Linux spell accents differently.
@@ -98,6 +101,23 @@ def index_folder(root: Path) -> ImageIndex:
             f"{root} has no class folders with images. Expected files such as {root}/cat/1.jpg, "
             "in JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF."
         )
+    return _index(base, classes, names, stamps)
+
+
+def list_images(root: Path) -> list[str]:
+    """The path below `root` of every image, at any depth."""
+    return [os.fsdecode(name[2:]) for name, _, _ in _walk(os.fsencode(root.resolve()), b".", frozenset())]
+
+
+def index_files(root: Path, paths: list[str]) -> ImageIndex:
+    """Of these paths below `root`, as one class."""
+    names = b"".join(os.fsencode(path) + b"\0" for path in paths)
+    stamps = array("q", (number for path in paths for number in file_stamp(root / path)))
+    return _index(os.fsencode(root.resolve()), [""], [names], [digest(names + stamps.tobytes())])
+
+
+def _index(base: bytes, classes: list[str], names: list[bytes], stamps: list[str]) -> ImageIndex:
+    stored = _load(base)
     new = [i for i, stamp in enumerate(stamps) if stamp not in stored or ImageKind.UNREADABLE in stored[stamp][:, 2]]
     fresh = _read_all_headers(base, [names[i] for i in new])
     headers_by_stamp = stored | {stamps[i]: headers for i, headers in zip(new, fresh, strict=True)}
@@ -140,7 +160,7 @@ def unify_bit_depth(indexes: list[ImageIndex]) -> list[ImageIndex]:
 
 
 def is_image(entry: os.DirEntry[AnyStr]) -> bool:
-    return os.fsencode(entry.name).lower().endswith(_EXTENSIONS) and not entry.is_dir()
+    return os.fsencode(entry.name).lower().endswith(EXTENSIONS) and not entry.is_dir()
 
 
 def _list_class(base: bytes, folder: bytes) -> tuple[bytes, str]:

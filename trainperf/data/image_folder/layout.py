@@ -12,7 +12,7 @@ from trainperf.data.image_folder.index import is_image, list_folder
 from trainperf.errors import ConfigError
 
 # A test folder is used for validation only if there is no validation folder.
-_SPLIT_NAMES = {
+SPLIT_NAMES = {
     "train": ("train", "training", "trn"),
     "val": ("val", "valid", "validation", "validate", "dev", "eval", "evaluation", "holdout"),
     "test": ("test", "testing"),
@@ -113,11 +113,11 @@ def _unwrap(folder: _Folder, classes: Iterable[str] = ()) -> _Folder:
 
 def _find_splits(top: _Folder) -> dict[str, list[_Folder]]:
     """The folders that are named like splits. `seg_train` is one beside `seg_test`, and `train_station` is a class."""
-    exact: dict[str, list[_Folder]] = {role: [] for role in _SPLIT_NAMES}
-    loose: dict[str, list[_Folder]] = {role: [] for role in _SPLIT_NAMES}
+    exact: dict[str, list[_Folder]] = {role: [] for role in SPLIT_NAMES}
+    loose: dict[str, list[_Folder]] = {role: [] for role in SPLIT_NAMES}
     for name, folder in top.image_folders.items():
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-        for role, spellings in _SPLIT_NAMES.items():
+        for role, spellings in SPLIT_NAMES.items():
             if _FILLER.sub("", name.lower()) in spellings:
                 exact[role].append(folder)
             if folder in exact[role] or set(words) & set(spellings):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trainperf.data.image_folder.augmentation import CropAugmentation
+from trainperf.data.image_folder.masks import Masks
 from trainperf.data.image_folder.sources import ImageFiles, ImageSet, align_boxes
 from trainperf.data.transforms.torch_backend import TransformJob
 from trainperf.records.rules import Split
@@ -30,6 +31,7 @@ class EpochPlan:
     seed: int
     drop_last: bool
     epoch: int = 0
+    masks: Masks | None = None  # for segmentation. An image's label is then the position of its mask.
 
     def __len__(self) -> int:
         if not self.training:
@@ -62,7 +64,10 @@ class EpochPlan:
         return TransformJob(self.transform.pipeline, images, parameters, size)
 
     def labels(self, batch: PlannedBatch) -> torch.Tensor:
-        return torch.from_numpy(self.source.labels[batch.indices])
+        labels = self.source.labels[batch.indices]
+        if self.masks:
+            return self.masks.labels(labels, batch.boxes, batch.flips, self.transform.size)
+        return torch.from_numpy(labels)
 
     def _global_batch_sizes(self) -> list[int]:
         """Every rank gets an equal share of each, and no sample is repeated."""
