@@ -13,7 +13,7 @@ from trainperf.settings import Settings
 
 
 @contextlib.contextmanager
-def prepared(loader, stage="train", skips_failures=False, **settings):
+def prepared(loader, /, stage="train", skips_failures=False, **settings):
     """Yields the loader to iterate, and the ledger."""
     ledger = Ledger(Settings(**settings), skips_failures=skips_failures)
     with contextlib.ExitStack() as undo:

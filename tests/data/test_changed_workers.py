@@ -84,7 +84,14 @@ def in_list(self):
     return len(self.log)
 
 
+def in_record(self):
+    self.records[700]["seen"] += 1
+    return self.records[700]["seen"]
+
+
 STATES = {
+    "counts in a list": lambda: Rows(in_array, visits=[0] * 20_000),
+    "record": lambda: Rows(in_record, records=[{"seen": 0, "name": "a"} for _ in range(1000)]),
     "attribute": lambda: Rows(in_attribute),
     "class": lambda: type("Own", (Rows,), {})(in_class),
     "global": lambda: globals().update(CALLS=0) or Rows(in_global),
@@ -229,6 +236,25 @@ def test_a_sampler_that_changes_the_dataset(each_batch):
     assert bool(reason(against_original(make, {"workers": 2}))) == each_batch
 
 
+class Hardest:
+    """A batch sampler that follows what the last step told it."""
+
+    start = 0
+
+    def __iter__(self):
+        return ([self.start, self.start + 1] for _ in range(6))
+
+
+def test_a_step_that_changes_the_sampler():
+    def after_step(loader, step):
+        loader.batch_sampler.start = step
+
+    ledger = against_original(
+        lambda: DataLoader(Rows(), batch_sampler=Hardest()), {"workers": 2}, after_step=after_step
+    )
+    assert "sampler.start changes" in reason(ledger)
+
+
 def test_only_what_the_dataset_reads_of_a_trainer_counts():
     class Data(lightning.LightningDataModule):
         def by_epoch(self, rows):
@@ -295,6 +321,26 @@ def test_each_worker_may_open_its_own_connection(change):
     own, settings = CHANGES[change]
     ledger = against_original(loaders(lambda: Rows(connects, connection=None), own), settings)
     assert bool(reason(ledger)) == (change == "removed")
+
+
+def test_kept_workers_follow_the_environment_and_a_replaced_file(monkeypatch):
+    def after_step(loader, step):
+        if step == 6:
+            with sqlite3.connect("new.db") as connection:
+                connection.execute("pragma user_version = 5")
+            os.replace("new.db", "rows.db")
+        monkeypatch.setenv("LEVEL", "100" if 12 <= step < 18 else "0")
+
+    def read(self):
+        self.connection = self.connection or sqlite3.connect("file:rows.db?immutable=1", uri=True)
+        return self.connection.execute("pragma user_version").fetchone()[0] + int(os.environ["LEVEL"])
+
+    def make():
+        Path("rows.db").write_bytes(b"")
+        return DataLoader(Rows(read, connection=None), 4, num_workers=1)
+
+    monkeypatch.setenv("LEVEL", "0")
+    assert not against_original(make, {"persistent_workers": True}, after_step=after_step, epochs=3).no_effect
 
 
 def in_worker(action):

@@ -126,6 +126,8 @@ class Augmented(Dataset):
         return len(self.inputs)
 
     def __getitem__(self, i):
+        if self.generator == "seed":
+            return self.inputs[i] + np.random.default_rng([torch.initial_seed(), i]).normal(), i % 4
         noise = {"own": lambda: self.own.normal(), "global": lambda: torch.randn(()), None: lambda: 0}[self.generator]()
         return self.scale * self.inputs[i] + 0.1 * noise, i % 4
 
@@ -278,6 +280,11 @@ CASES = {
         [(amp.Mixed, "autocast_context_manager", lambda _: torch.autocast("cpu", torch.bfloat16))],
     ),
     "workers' generators": Case(WORKERS, lambda: augmented("own"), [(watched_reads, "reseed_generators", nothing)]),
+    "workers' seed": Case(
+        {"persistent_workers": True},
+        lambda: (Supervised(network()), DataLoader(Augmented("seed"), 8, num_workers=1)),
+        [(watched_reads, "seed_as_worker", lambda *_: torch.manual_seed(0))],
+    ),
     "link under workers": Case(WORKERS, Curriculum, NO_LINK),
 }
 

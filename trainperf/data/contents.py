@@ -17,7 +17,7 @@ from PIL import Image
 
 from trainperf._utils.fingerprint import fingerprint
 from trainperf._utils.rng import GENERATORS
-from trainperf.data.reachable import IMMUTABLE, Reachable
+from trainperf.data.reachable import Reachable, is_fixed
 
 Named = list[tuple[str, Any]]
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -136,9 +136,6 @@ def _first_members(container: Any) -> list[Any]:
 
 
 def _has_fixed_members(value: Any) -> bool:
-    def is_fixed(member: Any) -> bool:
-        return isinstance(member, IMMUTABLE) or (isinstance(member, tuple) and all(map(is_fixed, member)))
-
     return isinstance(value, _CONTAINERS) and all(map(is_fixed, _first_members(value)))
 
 

@@ -32,7 +32,15 @@ _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "trainperf"
 # Libraries whose objects hold the user's choices in plain attributes, and keep no scratch values there.
 _TRANSPARENT = {"torch", "torchvision", "torchaudio", "timm", "argparse", "collections", "types", "functools"}
 _STATELESS = ("Logger", "member_descriptor", "getset_descriptor", "cython_function_or_method", "fused_cython_function")
-_MAX_MEMBERS = 100  # a longer container is taken to hold samples, and its members count only as its contents
+# A longer container is entered only if its members can change, and all of them fit in the budget of values.
+_SHORT, _MAX_VALUES = 100, 8192
+
+
+def is_fixed(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, IMMUTABLE) or (
+        issubclass(kind, tuple) and len(value) <= _SHORT and all(map(is_fixed, value))
+    )
 
 
 class Reachable:
@@ -42,8 +50,8 @@ class Reachable:
     only those attributes count that some reachable code names. The objects in `exclude` are not entered.
     """
 
-    def __init__(self, roots: dict[str, Any], exclude: Iterable[Any] = (), max_values: int = 4096) -> None:
-        self.tables: list[tuple[str, Any]] = []  # containers, `__dict__`s and classes, with `max_values` in all
+    def __init__(self, roots: dict[str, Any], exclude: Iterable[Any] = ()) -> None:
+        self.tables: list[tuple[str, Any]] = []  # containers, `__dict__`s and classes
         self.slots: list[tuple[str, Slot]] = []
         self.arrays: list[tuple[str, Any]] = []  # and tensors
         self.bulk: list[tuple[str, Any]] = []  # long containers, and pandas' tables
@@ -53,7 +61,7 @@ class Reachable:
         self.iterators: list[tuple[str, Any]] = []  # their position can be neither seen nor restored
         self.memos: list[tuple[str, Any]] = []  # functions under `lru_cache`
         self.functions: list[types.FunctionType] = []  # the project's own
-        self._budget, self._seen = max_values, {id(value): value for value in exclude}
+        self._budget, self._seen = _MAX_VALUES, {id(value): value for value in exclude}
         self._packages: set[str] = set()  # installed ones that define a dataset, and so count as the project's own
         self._names: set[str] = set()
         self._by_name: list[tuple[str, Any, set[str]]] = []
@@ -89,19 +97,17 @@ class Reachable:
 
     def _visit_container(self, path: str, value: Any) -> None:
         count, is_tuple = item_count(value), issubclass(type(value), tuple)
-        members = (part for part in references(value, hidden=False) if part.name != "__class__")
-        first = [part.value for part in itertools.islice(members, 1)]
-        holds_code = any(callable(member) or issubclass(type(member), Dataset) for member in first)
-        if count <= min(_MAX_MEMBERS, max(self._budget, 0)) or holds_code:
+        first = next((part.value for part in references(value, hidden=False) if count), None)
+        holds_code = callable(first) or issubclass(type(first), Dataset)
+        cost = count * (1 + item_count(first))
+        is_short = count <= _SHORT and self._budget > 0
+        if holds_code or is_short or (cost <= self._budget and not is_fixed(first)):
             self._budget -= count
             self.tables += [] if is_tuple else [(path, value)]
             items = dict.items(value) if issubclass(type(value), dict) else enumerate(value)
-            self._queue += ((f"{path}[{_label(key)}]", member) for key, member in items)
+            self._queue += ((f"{path}[{_label(key)}]", item) for key, item in items if not is_fixed(item))
         else:
             self.bulk.append((path, value))
-            if not is_tuple and count <= self._budget:
-                self._budget -= count
-                self.tables.append((path, value))
         if type(value) not in _CONTAINERS:
             self._add_attributes(path, value)
 

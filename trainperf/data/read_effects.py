@@ -19,10 +19,10 @@ from trainperf._utils.snapshot_entries import MISSING, SCALARS, has_plain_memory
 from trainperf._utils.source import names_used
 from trainperf._utils.torch_internals import version_of
 from trainperf.data.contents import Contents, find_handle
-from trainperf.data.reachable import Reachable
+from trainperf.data.reachable import Reachable, is_fixed
 
 BYTES_PER_BATCH = 2**18  # of arrays, that can be compared for every batch
-PROBE_BYTES = 2**26
+GUARD_BYTES, PROBE_BYTES = 2**22, 2**26
 _SEEDING = {"seed", "manual_seed", "default_rng", "RandomState", "Random", "SeedSequence"}
 
 
@@ -42,6 +42,10 @@ class StateSnapshot:
         self._views = [_values(table) for table in self._tables]
         self._tensors = [(path, array) for path, array in found.arrays if isinstance(array, torch.Tensor)]
         self._growing = [(path, value) for path, value in found.bulk if isinstance(value, list | dict | set | deque)]
+        # Long lists of numbers or names are compared by value, which takes a nanosecond for each.
+        flat = sorted((pair for pair in self._growing if _is_flat(pair[1])), key=lambda pair: len(pair[1]))
+        lengths = itertools.accumulate(len(value) for _, value in flat)
+        self._flat_lists = [pair for pair, total in zip(flat, lengths, strict=True) if total <= array_bytes // 8]
         self._small: list[tuple[str, np.ndarray]] = []
         self._large: list[tuple[str, Any]] = []
         writable = [(path, array) for path, value in found.arrays if (array := _writable_memory(value)) is not None]
@@ -68,6 +72,9 @@ class StateSnapshot:
         for path, _, _, before, now in self._assignments():
             if not (allow_handles and _is_new_handle(before, now)):
                 return path
+        for (path, container), saved in zip(self._flat_lists, self._flat_copies, strict=True):
+            if not _is_equal(container, saved):
+                return path
         paths = [path for path, _ in (*self._tensors, *self._growing, *self.reachable.memos, *self._small)]
         for path, before, now in zip(paths, self._marks, self._read_marks(), strict=True):
             if before != now:
@@ -85,6 +92,9 @@ class StateSnapshot:
         for _, holder, key, before, now in list(self._assignments()):
             if not (keep_handles and _is_new_handle(before, now)):
                 _put_back(holder, key, before)
+        for (_, container), saved in zip(self._flat_lists, self._flat_copies, strict=True):
+            if not _is_equal(container, saved):
+                _put_back(container, MISSING, saved)
         marks = iter(self._marks[len(self._tensors) :])
         for (_, container), length in zip(self._growing, marks, strict=False):
             while truncate and len(container) > length and not isinstance(container, set):
@@ -121,7 +131,7 @@ class StateSnapshot:
         self._copies = [dict(table.items()) if hasattr(table, "items") else list(table) for table in self._tables]
         self._slot_values = [_get(slot) for _, slot in self.reachable.slots]
         self._lengths, self._flat = list(map(len, self._tables)), list(itertools.chain.from_iterable(self._views))
-        self._marks = self._read_marks()
+        self._marks, self._flat_copies = self._read_marks(), [copy.copy(value) for _, value in self._flat_lists]
         self._positions = [_position(file) for _, file in self.reachable.files]
 
     def _read_marks(self) -> list[Any]:
@@ -138,6 +148,7 @@ class StateSnapshot:
             and all(map(operator.is_, itertools.chain.from_iterable(self._views), self._flat))
             and all(map(operator.is_, (_get(slot) for _, slot in self.reachable.slots), self._slot_values))
             and self._read_marks() == self._marks
+            and all(map(_is_equal, (value for _, value in self._flat_lists), self._flat_copies))
         )
 
     def _assignments(self) -> Iterator[tuple[str, Any, Any, Any, Any]]:
@@ -183,10 +194,21 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and isinstance(first, SCALARS) and first == second)
 
 
+def _is_flat(container: Any) -> bool:
+    return is_fixed(next(iter(_values(container)), None))
+
+
+def _is_equal(container: Any, saved: Any) -> bool:
+    try:
+        return bool(container == saved)
+    except Exception:  # a member has been replaced by an array
+        return False
+
+
 def _put_back(holder: Any, key: Any, value: Any) -> None:
     if key is MISSING:
         holder.clear()
-        holder.update(value) if isinstance(holder, set) else holder.extend(value)
+        holder.update(value) if isinstance(holder, set | dict) else holder.extend(value)
     elif value is not MISSING:
         Slot(holder, key).set(value)
     elif isinstance(holder, type):

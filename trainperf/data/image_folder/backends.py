@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from trainperf._utils.torch_internals import ignore_dead_workers
 from trainperf.data.image_folder.decode import decode
 from trainperf.data.image_folder.plan import EpochPlan, PlannedBatch
 from trainperf.data.image_folder.sources import ImageFiles
@@ -43,9 +44,12 @@ class TorchBatches:
         )
 
     def __iter__(self) -> Iterator[Batch]:
+        batches = iter(self.loader)
+        if self.loader.num_workers:
+            ignore_dead_workers(batches)
         if self.device.type == "cuda":
-            return prefetch_to_device(self._finish, self.loader, self.device, depth=1)
-        return map(self._finish, self.loader)
+            return prefetch_to_device(self._finish, batches, self.device, depth=1)
+        return map(self._finish, batches)
 
     def _finish(self, batch: tuple[RawBatch, torch.Tensor]) -> Batch:
         images, labels = batch

@@ -1,7 +1,10 @@
 """The loader that trainperf's image DataModules return."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +34,8 @@ class ImageLoader:
     cache: str = "none"
     channels_last: bool = False
     local_ranks: int = 1
+    # If set, an error in loading goes to it, and the epoch continues with the options that it returns.
+    on_failure: Callable[[Exception], dict[str, Any]] | None = field(default=None, repr=False)
     cache_fill_seconds: float = field(default=0.0, init=False)
     _batches: Iterable[Batch] | None = field(default=None, init=False, repr=False)
     _epoch: int = field(default=0, init=False)
@@ -82,10 +87,21 @@ class ImageLoader:
         batches = self.prepare()
         self.plan.epoch = self._epoch
         self._epoch += 1
-        yield from batches
+        count = 0
+        try:
+            for batch in batches:
+                yield batch
+                count += 1
+        except Exception as error:
+            if self.on_failure is None:
+                raise
+            traceback.clear_frames(error.__traceback__)  # so that its workers end now
+            del batches
+            vars(self).update(self.on_failure(error), on_failure=None, _batches=None)
+            yield from itertools.islice(self.prepare(), count, None)  # the plan gives the same batches again
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_batches": None}
+        return vars(self) | {"_batches": None, "on_failure": None}
 
     def prepare(self) -> Iterable[Batch]:
         """Fill the cache, choose the defaults and build the pipeline, once."""

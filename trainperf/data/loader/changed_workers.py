@@ -7,7 +7,6 @@ objection, the script's own loader takes over at that very batch, and keeps the 
 import contextlib
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +18,9 @@ from trainperf._utils import torch_internals
 from trainperf.data.contents import find_handle
 from trainperf.data.loader import rebuild
 from trainperf.data.loader.samplers import ShardedBatchSampler
+from trainperf.data.loader.tasks import EpochKeys, ThoroughChecks, make_tasks
 from trainperf.data.loader.watched_reads import (
+    NO_BATCH,
     BatchMaker,
     InProcess,
     InWorker,
@@ -33,7 +34,7 @@ from trainperf.data.loader.worker_pool import Resumable, WorkerPool
 from trainperf.data.loader.worker_seeds import is_lightnings_seeding
 from trainperf.data.probing import probe_indices, run_in_workers
 from trainperf.data.reachable import Reachable
-from trainperf.data.read_effects import BYTES_PER_BATCH, StateSnapshot, names_worker_identity
+from trainperf.data.read_effects import StateSnapshot, names_worker_identity
 from trainperf.errors import describe_error
 
 _PROBE_SAMPLES = 4
@@ -97,7 +98,7 @@ class ChangedWorkers:
     ) -> None:
         self.loader, self.own, self.own_count, self.epoch, self.report = loader, own, own["num_workers"], epoch, report
         self.is_off = False
-        self.read_checks, self.step_checks = _ThoroughChecks(), _ThoroughChecks()  # after a read, and after a step
+        self.read_checks, self.step_checks = ThoroughChecks(), ThoroughChecks()  # after a read, and after a step
         # What lasts from one epoch to the next:
         self.pool: WorkerPool | None = None
         self.pool_user: tuple[int, list[bool]] = (0, [])  # the epoch of its latest pass, and whether that has ended
@@ -123,60 +124,6 @@ class ChangedWorkers:
         self.pool = self.own_workers = self.in_process = None
 
 
-class _ThoroughChecks:
-    """When to look inside large arrays: at the first chance, and then whenever the batches since have paid for it."""
-
-    def __init__(self) -> None:
-        self._bytes = math.inf
-
-    def pay(self) -> None:
-        self._bytes += BYTES_PER_BATCH
-
-    def is_due(self, state: LoaderState) -> bool:
-        if is_due := max(self._bytes, BYTES_PER_BATCH) >= state.contents.cost:
-            self._bytes = 0
-        return is_due
-
-
-class _Keys:
-    """The keys of one pass, as the script's sampler gives them. They are kept until they are forgotten."""
-
-    def __init__(self, source: Iterator[Any]) -> None:
-        self._source = source
-        self._drawn: dict[int, Any] = {}
-        self._count = self.oldest = 0
-        self.error: Exception | None = None
-
-    def has(self, position: int) -> bool:
-        """An error of the sampler ends the keys, and is left for `again` to raise in its place."""
-        if position == self._count and self.error is None:
-            try:
-                keys = next(self._source)
-                self._drawn[position] = list(keys) if type(keys) is list else keys  # a sampler may reuse its list
-                self._count += 1
-            except StopIteration:
-                self.error = StopIteration()  # its traceback would keep the pass, and so the workers, alive
-            except Exception as error:
-                self.error = error
-        return position < self._count
-
-    def __getitem__(self, position: int) -> Any:
-        return self._drawn[position]
-
-    def forget_before(self, position: int) -> None:
-        while self.oldest < position:
-            del self._drawn[self.oldest]
-            self.oldest += 1
-
-    def again(self) -> Iterator[Any]:
-        """From the oldest on."""
-        yield from (self._drawn.pop(position) for position in range(self.oldest, self._count))
-        if self.error is None:
-            yield from self._source
-        elif not isinstance(self.error, StopIteration):
-            raise self.error
-
-
 class _Pass:
     """It uses the sampler and the random generator when and as the script's own iterator would."""
 
@@ -189,15 +136,18 @@ class _Pass:
         self._reads: WatchedReads | None = None
         self._original: Iterator[Any] | None = None
 
-        self._continues = workers.own["persistent_workers"] and workers.base_seed >= 0
+        is_first = workers.base_seed < 0
+        self._continues = workers.own["persistent_workers"] and not is_first
         source = iter(self._sampler)
         self._generator = torch.Generator()
         self._generator.set_state((view.generator or torch.default_generator).get_state())
         if not self._continues:  # the script's persistent workers get one seed, in the first epoch
             workers.base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=view.generator))
         self._seed = workers.base_seed
-        self._keys = _Keys(iter(self._sampler) if self._own_count and not self._continues else source)
-        self._objection: Objection | None = None
+        self._keys = EpochKeys(iter(self._sampler) if self._own_count and not self._continues else source)
+        # Keys cannot be drawn again, so none is drawn early until one step has been seen to leave the sampler alone.
+        self._keys.waits = is_first and not self._own_count
+        self._objection: str | None = None
         if self._own_count:
             self._start()
 
@@ -216,20 +166,22 @@ class _Pass:
                 if self._position == self._length:  # Lightning never asks for the batch after the last
                     self._has_ended.append(True)
                 return batch
-            except Objection as objection:
-                self._objection = objection.with_traceback(None)
             except StopIteration:
                 self._has_ended.append(True)
                 if not self._keys.has(self._position) and isinstance(self._keys.error, StopIteration):
                     raise
                 if self._keys.has(self._position):
-                    self._objection = Objection("the sampler changes the dataset, which workers would not see")
+                    self._objection = "the sampler changes the dataset, which workers would not see"
+            except Exception as error:
+                self._objection = _reason(error)
         if self._original is None:
             self._original = self._hand_back()
-        batch = next(self._original)  # if this raises too, the fault is not the setting's
+        batch = next(self._original, NO_BATCH)  # if this raises too, the fault is not the setting's
         if self._objection:
-            reason, self._objection = str(self._objection), None
+            reason, self._objection = self._objection, None
             self._workers.report(reason)
+        if batch is NO_BATCH:
+            raise StopIteration
         return batch
 
     def _start(self) -> None:
@@ -238,8 +190,8 @@ class _Pass:
             try:
                 self._start_pool() if self._view.num_workers else self._start_in_process()
                 return
-            except Objection as objection:
-                self._objection = objection.with_traceback(None)
+            except Exception as error:
+                self._objection = _reason(error)
         self._original = self._hand_back()
 
     def _start_in_process(self) -> None:
@@ -268,7 +220,7 @@ class _Pass:
         self._pool, self._reads = pool, pool.reads
         if view.persistent_workers:
             workers.pool, workers.pool_user = pool, (workers.epoch(), self._has_ended)
-        pool.start(_tasks(self._keys, pool.reads, self._seed, workers.read_checks, kept is not None))
+        pool.start(make_tasks(self._keys, pool.reads, self._seed, workers.read_checks, kept is not None))
         if not self._own_count:
             self._sampler_state.save()
 
@@ -280,13 +232,7 @@ class _Pass:
         state, (epoch, has_ended) = workers.pool.reads.state, workers.pool_user
         is_in_use = epoch == workers.epoch() and not has_ended  # a hook's second pass must not disturb the first
         is_same = workers.pool.reads.count == self._view.num_workers and all(state.roots[k] is roots[k] for k in roots)
-        if (
-            is_in_use
-            or not is_same
-            or state.is_outdated
-            or state.has_drawn()
-            or state.changed(is_thorough=True, objects=True)
-        ):
+        if is_in_use or not is_same or not state.is_current():
             workers.pool = None
         return workers.pool
 
@@ -297,17 +243,20 @@ class _Pass:
         workers.step_checks.pay()
         if self._pool and self._own_count:  # neither the script's workers nor ours see what happens in this process
             return self._pool.next()
-        if not self._keys.has(self._position):
-            raise StopIteration
         if self._pool is None:
+            if not self._keys.has(self._position):
+                raise StopIteration
             if changed := reads.state.changed(is_thorough=False):
                 raise Objection(f"{changed} changes during an epoch, which the script's workers would not see")
             assert isinstance(reads, InProcess)
             is_thorough = workers.read_checks.is_due(reads.state)
             return reads[Task(self._keys[self._position], self._position, self._seed, is_thorough)]
+        if (self._position == self._length or self._keys.error) and not self._keys.has(self._position):
+            raise StopIteration  # what has changed since the last batch is for the next epoch
         is_thorough = self._position > 0 and workers.step_checks.is_due(reads.state)
         if changed := reads.state.changed(is_thorough, objects=True) or self._sampler_state.changed():
             raise Objection(f"{changed} changes during an epoch, and workers read ahead")
+        self._keys.waits &= self._position == 0
         batch = self._pool.next()
         self._sampler_state.save()
         return batch
@@ -337,21 +286,8 @@ class _Pass:
         return itertools.islice(iterator, self._position - first, None)
 
 
-def _tasks(keys: _Keys, reads: InWorker, seed: int, checks: _ThoroughChecks, is_kept: bool) -> Iterator[Task]:
-    """Not a method of the pass, whose workers must end as soon as it is dropped."""
-    is_thorough = False
-    for position in itertools.count():
-        if not keys.has(position):
-            return
-        if position and not reads.own_count and reads.state.snapshot.changed():  # by the sampler, for this batch
-            reads.state.snapshot.save()  # the batches before it are still right
-            reads.state.is_outdated = True
-            return
-        # The script's own number of workers is checked only when they are kept, which is at an epoch's start.
-        if position % reads.count == 0:
-            is_watched = reads.count != reads.own_count or (is_kept and position == 0)
-            is_thorough = is_watched and checks.is_due(reads.state)
-        yield Task(keys[position], position, seed, is_thorough)
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Objection) else f"watching the dataset raised {describe_error(error)}"
 
 
 def _users_sampler(loader: DataLoader[Any]) -> Any:

@@ -3,8 +3,7 @@
 import contextlib
 import multiprocessing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
@@ -17,12 +16,13 @@ from trainperf.data.loader.sample_guard import SharedSchedule, find_difference
 from trainperf.data.loader.strategy import FetchStrategy, choose_for_loader, choose_strategy
 from trainperf.data.probing import read_samples
 from trainperf.data.proxy import Proxy
-from trainperf.data.read_effects import PROBE_BYTES, StateSnapshot, preserve_dataset
+from trainperf.data.read_effects import GUARD_BYTES, StateSnapshot, preserve_dataset
 from trainperf.data.transforms.dali_backend import DaliBackend
 from trainperf.data.transforms.fusion import FusedBatch
 from trainperf.errors import describe_error
 
 FAST_PATHS = ("cache", "transforms")
+_REASON_BYTES = 500
 
 
 class Fetcher:
@@ -35,8 +35,9 @@ class Fetcher:
         self._dali: DaliBackend | None = None
         self._checked: list[Any] = []  # the `_signature` for which the strategy was chosen
         self._schedule = SharedSchedule() if is_guarded else None
-        self._is_off = multiprocessing.RawArray("b", len(FAST_PATHS))  # shared with the workers
-        self._unreported: dict[str, str] = {}
+        # Why each fast path has ended, in memory that the workers share.
+        self._reasons: dict[str, Any] = {key: multiprocessing.RawArray("c", _REASON_BYTES) for key in FAST_PATHS}
+        self._reported: set[str] = set()
         self._state: tuple[StateSnapshot, RNGState] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,9 +49,9 @@ class Fetcher:
         self._adopt(choose_for_loader(loader, self.reader, dali))
 
     def switch_off(self, key: str) -> None:
-        """In all processes, from their next batch on."""
-        self._is_off[FAST_PATHS.index(key)] = True
-        self._follow_switches()
+        """For the ledger, which knows the reason already."""
+        self._reported.add(key)
+        self.give_up({key: "it was switched off"})
 
     def loader_changes(self, loader: DataLoader[Any]) -> dict[str, Any]:
         """The attributes with which the loader must start an iterator that reads through this object."""
@@ -60,20 +61,19 @@ class Fetcher:
         dataset = _FetchingDataset(loader.dataset, self.fetch)
         return {"dataset": dataset} | ({"collate_fn": collate_if_needed} if self.reader.collates else {})
 
-    def with_reports(self, collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """A collate function that sends along what was switched off. Its batches must pass through `receive`."""
-        return _ReportingCollate(collate, self)
+    def give_up(self, reasons: dict[str, str]) -> None:
+        """End these fast paths, in any process or thread. The training process hears of it in `report`."""
+        for key, reason in reasons.items():
+            if not self._reasons[key].value:
+                self._reasons[key].value = reason.encode()[: _REASON_BYTES - 1]
+        self._follow_switches()
 
-    def receive(self, batch: Any) -> Any:
-        if type(batch) is not _Reported:
-            return batch
-        for key, reason in batch.switched_off.items():
-            self._report(key, reason)
-        return batch.batch
-
-    def take_reports(self) -> dict[str, str]:
-        reports, self._unreported = self._unreported, {}
-        return reports
+    def report(self) -> None:
+        """In the training process, before each batch is used."""
+        for key, reason in self._reasons.items():
+            if reason.value and key not in self._reported:
+                self._reported.add(key)
+                self._report(key, reason.value.decode(errors="ignore"))
 
     def start_epoch(self, loader: DataLoader[Any]) -> None:
         """In the training process. Look for new transforms, and for what the workers have added to the cache."""
@@ -88,8 +88,8 @@ class Fetcher:
             if self._needs_check():
                 self._adopt(choose_for_loader(loader, self.reader, self._dali))
         except Exception as error:
-            self._give_up(dict.fromkeys(self._in_use(), f"checking the dataset raised {describe_error(error)}"))
-        self.receive(_Reported(None, self.take_reports()))
+            self.give_up(dict.fromkeys(self._in_use(), f"checking the dataset raised {describe_error(error)}"))
+        self.report()
 
     def fetch(self, keys: Sequence[Any]) -> Any:
         """A `Collated` batch, or a list of samples. This is where `transforms=fused` and `cache` act."""
@@ -110,9 +110,9 @@ class Fetcher:
             # The cache alone comes first, so that the setting at fault is the one that ends.
             for key in self._in_use():
                 read = self.reader.read if key == "cache" else self._read_fast
-                state = StateSnapshot({"dataset": self.reader.dataset}, PROBE_BYTES)
+                state = StateSnapshot({"dataset": self.reader.dataset}, GUARD_BYTES)
                 if reason := find_difference(self.reader, read, keys, state, self._saved_state()[1]):
-                    self._give_up({key: reason})
+                    self.give_up({key: reason})
 
     def _fetch_fast(self, keys: Sequence[Any]) -> Any:
         """None if the batch is to be read the original way. Then everything is as it was before."""
@@ -120,7 +120,7 @@ class Fetcher:
             return self._read_fast(keys)
         state, rng = self._saved_state()
         if reason := state.why_not_restorable():
-            self._give_up(dict.fromkeys(self._in_use(), reason))
+            self.give_up(dict.fromkeys(self._in_use(), reason))
             return None
         with watch_fallback() as fallback, contextlib.suppress(Exception):
             batch = self._read_fast(keys)
@@ -128,7 +128,7 @@ class Fetcher:
                 return batch
         state.restore()
         rng.restore()
-        self._give_up(fallback.switched_off)
+        self.give_up(fallback.switched_off)
         return None
 
     def _read_fast(self, keys: Sequence[Any]) -> Any:
@@ -149,16 +149,10 @@ class Fetcher:
     def _in_use(self) -> list[str]:
         return [key for key, is_on in zip(FAST_PATHS, (self.reader.cache, self.strategy.is_fast), strict=True) if is_on]
 
-    def _give_up(self, reasons: dict[str, str]) -> None:
-        for key, reason in reasons.items():
-            self._unreported.setdefault(key, reason)
-            self.switch_off(key)
-
     def _follow_switches(self) -> None:
-        cache_is_off, fusion_is_off = self._is_off
-        if cache_is_off:
+        if self._reasons["cache"].value:
             self.reader.cache = None
-        if fusion_is_off and self.fuses:
+        if self.fuses and self._reasons["transforms"].value:
             self.fuses, self.strategy = False, FetchStrategy()
 
     def _signature(self) -> list[Any]:
@@ -171,27 +165,12 @@ class Fetcher:
         was_fast = self.strategy.is_fast
         self.strategy, self._checked = strategy, self._signature()
         if was_fast and not strategy.is_fast:
-            self._give_up({"transforms": f"the dataset has changed, and now {strategy.reason}"})
+            self.give_up({"transforms": f"the dataset has changed, and now {strategy.reason}"})
 
 
 class _FetchingDataset(Proxy):
     def __getitems__(self, keys: Sequence[Any]) -> Any:
         return self._function(keys)
-
-
-class _Reported(NamedTuple):  # a tuple, so that DataLoader pins the memory of what it holds
-    batch: Any
-    switched_off: dict[str, str]
-
-
-@dataclass
-class _ReportingCollate:
-    collate: Callable[[Any], Any]
-    fetcher: Fetcher
-
-    def __call__(self, samples: Any) -> Any:
-        batch, reports = self.collate(samples), self.fetcher.take_reports()
-        return _Reported(batch, reports) if reports else batch
 
 
 def collate_if_needed(samples: Any) -> Any:

@@ -89,6 +89,8 @@ class _Iterator(torch_internals.RestartableIterator):
         if self._sampler and self._interceptor.workers:
             self._sampler.keep_ranks_in_step()
         info = next(self._batches)
+        if self._interceptor.fetcher:
+            self._interceptor.fetcher.report()
         self._interceptor.recent.append(info)
         return info.batch
 
@@ -131,7 +133,6 @@ class _Iterator(torch_internals.RestartableIterator):
             # A loader that saves its position asks its own batch sampler for it.
             if not isinstance(loader.dataset, IterableDataset) and not hasattr(loader.batch_sampler, "state_dict"):
                 changes["batch_sampler"] = self._sampler = _CountingBatchSampler(loader.batch_sampler, self._shares)
-        collate = fetcher.with_reports(collate) if fetcher else collate
         changes["collate_fn"] = PinningCollate(collate) if interceptor.adds_pinning else collate
         if interceptor.workers:
             return interceptor.workers.iterate(rebuild.copy_with(loader, **changes))
@@ -145,7 +146,6 @@ class _Iterator(torch_internals.RestartableIterator):
         """The result holds no reference to this object, so that workers end as soon as their epoch is dropped."""
         transfer, fetcher = self._interceptor.transfer, self._interceptor.fetcher
         batches = map(PinningCollate.unwrap, self._inner) if self._interceptor.adds_pinning else self._inner
-        batches = map(fetcher.receive, batches) if fetcher else batches
         batches = map(functools.partial(_batch_info, self._shares), batches)
         if not self._reads_ahead:  # only now have the hooks of the epoch's start run
             self._check_dataset()

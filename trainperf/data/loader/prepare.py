@@ -17,6 +17,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trainperf._utils import pauses
+from trainperf._utils.schedule import CheckSchedule
+from trainperf._utils.torch_internals import NO_LOADER_ITERATOR
 from trainperf.data.batching import spans_to_collate
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader import in_memory, rebuild
@@ -27,7 +29,7 @@ from trainperf.data.loader.fetcher import Fetcher
 from trainperf.data.loader.interceptor import LoaderInterceptor
 from trainperf.data.loader.reader import BatchReader, DatasetCache
 from trainperf.data.loader.switches import Switches
-from trainperf.data.loader.transfer import DeviceTransfer
+from trainperf.data.loader.transfer import DaliGuard, DeviceTransfer
 from trainperf.data.loader.worker_seeds import reseed_generators
 from trainperf.data.probing import why_not_indexed
 from trainperf.data.read_effects import StateSnapshot
@@ -134,6 +136,7 @@ class _Preparation:
                 interceptor.seed_offset = world.rank
                 reseed_generators([loader.dataset, loader.collate_fn], world.rank)
         interceptor.install(undo)
+        self.undo.callback(vars(loader).update, NO_LOADER_ITERATOR)  # or its workers would wait for the collector
         return prepared
 
     def image_loader(self, original: ImageLoader) -> PreparedLoader:
@@ -150,15 +153,17 @@ class _Preparation:
             given["channels_last"] = self.channels_last
         plan = replace(original.plan, split=split, rank=world.rank)
         loader = replace(original, plan=plan, device=self.context.device, **given)
+        own = {key: getattr(original, key) for key in _IMAGE_LOADER_KEYS if key in self.requested}
+        may_fall_back = self.switches.ledger.skips_failures and own
         try:
             loader.prepare()
+            loader.on_failure = functools.partial(self.switches.fall_back_to, own) if may_fall_back else None
         except Exception as error:
-            changed = [key for key in _IMAGE_LOADER_KEYS if key in given and given[key] != getattr(original, key)]
-            if not self.switches.ledger.skips_failures or not changed:
+            if not may_fall_back:
                 raise
-            loader = replace(loader, **{key: getattr(original, key) for key in changed})
+            loader = replace(loader, **own)
             loader.prepare()
-            for key in changed:
+            for key in own:
                 self.ledger.skip(key, describe_error(error))
 
         prefetched = self._record_workers(loader.loader, loader.num_workers, loader.prefetch)
@@ -291,8 +296,8 @@ class _Preparation:
                 dali = DaliBackend(device, settings.workers or default_threads(device, context.local_ranks))
         fetcher = self._fetcher(loader, channels_last, dali)
         if fetcher and fetcher.fuses and fetcher.strategy.is_fast and dali:
-            on_error = functools.partial(self.switches.report, "loader")
-            return fetcher, DeviceTransfer(device, channels_last, dali, settings.prefetch or 2, on_error)
+            guard = DaliGuard(fetcher.give_up, CheckSchedule() if settings.guard != "none" else None)
+            return fetcher, DeviceTransfer(device, channels_last, dali, settings.prefetch or 2, guard)
         moves = settings.pin_memory or (fetcher and fetcher.strategy.is_fast)
         return fetcher, DeviceTransfer(device if moves else CPU, channels_last)
 

@@ -18,7 +18,8 @@ from trainperf.data.probing import read_samples
 from trainperf.data.read_effects import StateSnapshot
 from trainperf.errors import describe_error
 
-_SAMPLES = 8
+SAMPLES = 8
+CHECK_FAILED = "a check against the dataset's own code"
 
 
 class SharedSchedule:
@@ -47,7 +48,7 @@ def find_difference(
     """How the fast path differs on the first of these samples. `state` and `rng` are the present, and are restored."""
     if reason := state.why_not_restorable():
         return reason
-    keys = keys[:_SAMPLES]
+    keys = keys[:SAMPLES]
     try:
         expected = _copied(read_samples(reader.dataset, keys))
         rng_afterwards = rng.current()
@@ -59,10 +60,10 @@ def find_difference(
         if batch is None or fallback.is_needed:  # the real read then goes the original way too
             return None
         if mismatch := compare_fused(reader, expected, batch):
-            return f"a check against the dataset's own code found {mismatch}"
-        return None if rng.current() == rng_afterwards else "the dataset's own code draws other random numbers"
+            return f"{CHECK_FAILED} found {mismatch}"
+        return None if rng.current() == rng_afterwards else f"{CHECK_FAILED} found other random numbers"
     except Exception as error:
-        return f"a check against the dataset's own code raised {describe_error(error)}"
+        return f"{CHECK_FAILED} raised {describe_error(error)}"
     finally:
         state.restore()
         rng.restore()

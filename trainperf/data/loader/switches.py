@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from trainperf.errors import describe_error
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
 
@@ -53,6 +54,12 @@ class Switches:
         for key in keys:
             self.ledger.on_switch_off(key, record_own)
         return functools.partial(self.report, keys[0])
+
+    def fall_back_to(self, own: dict[str, Any], error: Exception) -> dict[str, Any]:
+        """For an ImageLoader, whose `own` options these settings have replaced."""
+        for key in own:
+            self.report(key, describe_error(error))
+        return own
 
     def _note(self, key: str, reason: str) -> None:
         self.ledger.note(NoteKind.DATA, f"{key} no longer applies to the data to {self.stage} on: {reason}.")

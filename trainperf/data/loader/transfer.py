@@ -1,16 +1,45 @@
 """Finish each batch in the training process: run DALI, convert uint8 images to floats, and copy to the GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from trainperf._utils.schedule import CheckSchedule
 from trainperf._utils.tree import tree_map
+from trainperf.data.compare import difference
+from trainperf.data.loader.sample_guard import CHECK_FAILED, SAMPLES
 from trainperf.data.transforms.dali_backend import DaliBackend, dali_inputs
 from trainperf.data.transforms.torch_backend import RawBatch, TransformJob, run_job
 from trainperf.errors import describe_error
+
+_DALI_TOLERANCE = 2.0  # the mean error, in 255ths
+
+
+@dataclass
+class DaliGuard:
+    """The sample guard compares torch's pixels with the dataset's, in a worker. This compares DALI's with torch's."""
+
+    give_up: Callable[[dict[str, str]], None]
+    schedule: CheckSchedule | None
+
+    def run(self, dali: DaliBackend, job: TransformJob) -> RawBatch:
+        """By torch, if DALI fails or differs."""
+        try:
+            images = dali.run(dali_inputs(job))
+            if not (self.schedule and self.schedule.is_due()):
+                return images
+            first = replace(job, sources=job.sources[:SAMPLES], parameters=job.parameters[:SAMPLES])
+            mismatch = difference(run_job(first).finish(), images.finish(dali.device)[:SAMPLES], _DALI_TOLERANCE)
+            if not mismatch:
+                return images
+            reason = f"{CHECK_FAILED} found {mismatch}"
+        except Exception as error:
+            reason = describe_error(error)
+        self.give_up({"transforms": reason})
+        return run_job(job)
 
 
 @dataclass(frozen=True)
@@ -19,7 +48,7 @@ class DeviceTransfer:
     channels_last: bool = False
     dali: DaliBackend | None = None
     depth: int = 1  # the batches that are finished ahead, where any are
-    on_dali_error: Callable[[str], None] = lambda reason: None
+    dali_guard: DaliGuard | None = None
 
     def __call__(self, batch: Any) -> Any:
         # Other objects are left alone: a loop would not move the tensors in them.
@@ -31,13 +60,8 @@ class DeviceTransfer:
 
     def _finish_images(self, images: TransformJob | RawBatch) -> torch.Tensor:
         if isinstance(images, TransformJob):
-            assert self.dali
-            try:
-                images = self.dali.run(dali_inputs(images))
-            except Exception as error:
-                assert isinstance(images, TransformJob)
-                self.on_dali_error(describe_error(error))
-                images = run_job(images)
+            assert self.dali and self.dali_guard
+            images = self.dali_guard.run(self.dali, images)
         return images.finish(self.device, self.channels_last)
 
 

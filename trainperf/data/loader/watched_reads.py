@@ -5,6 +5,7 @@ does more is dropped, and raises or returns `Objection`. So all batches before i
 """
 
 import contextlib
+import copy
 import fcntl
 import os
 import pickle
@@ -25,6 +26,8 @@ from trainperf.data.loader.worker_seeds import reseed_generators, seed_as_worker
 from trainperf.data.read_effects import StateSnapshot, watch_worker_identity
 from trainperf.errors import describe_error
 
+NO_BATCH = ...  # the result of no task. It is the same object in every process
+
 
 class Objection(Exception):
     """Why the rest must be read in the script's own way."""
@@ -42,7 +45,7 @@ class LoaderState:
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self.roots, self.snapshot = roots, StateSnapshot(roots)
-        self.is_outdated = False
+        self.is_outdated, self._environment = False, dict(os.environ)
         self.contents = self.snapshot.contents()
         self.generators = find_generators(roots.values())
         self._generator_states = list(map(get_state, self.generators))
@@ -52,6 +55,11 @@ class LoaderState:
 
     def changed(self, is_thorough: bool, allow_handles: bool = False, objects: bool = False) -> str | None:
         return self.snapshot.changed(allow_handles) or (self.contents.changed(objects) if is_thorough else None)
+
+    def is_current(self) -> bool:
+        """Whether a worker that started now would get the same."""
+        is_same = not self.is_outdated and self._environment == dict(os.environ) and not self.has_drawn()
+        return is_same and not self.changed(is_thorough=True, objects=True)
 
     def has_drawn(self) -> bool:
         """From a generator other than the global ones."""
@@ -95,7 +103,9 @@ class InWorker(WatchedReads):
     base_seed: int | None = None
     offsets: dict[int, int] | None = None  # of the files that were open at the fork
 
-    def __getitem__(self, task: Task) -> Any:
+    def __getitem__(self, task: Task | None) -> Any:
+        if task is None:
+            return NO_BATCH
         try:
             if task.base_seed != self.base_seed:
                 self._start_epoch(task)
@@ -112,6 +122,11 @@ class InWorker(WatchedReads):
             self.offsets = _unshare_open_files()
         if not is_first and (changed := self.state.changed(task.is_thorough, allow_handles=True)):
             raise Objection(f"loading changes {changed}, which a new worker would start without")
+        if is_first:
+            self._at_start = copy.copy(self.state.snapshot)
+        else:  # what it has opened lazily is opened again, since the file may be a new one
+            self._at_start.restore(keep_handles=False)
+            self.state.snapshot.save()
         seed, dataset = task.base_seed + worker.id, self.state.roots["dataset"]
         torch_internals.set_worker_info(id=worker.id, num_workers=self.count, seed=seed, dataset=dataset)
         self.state.restore_generators()

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from trainperf._utils import torch_internals
-from trainperf.data.loader.watched_reads import InWorker, Objection, Task
+from trainperf.data.loader.watched_reads import NO_BATCH, InWorker, Objection, Task
 from trainperf.data.probing import unchanged
 from trainperf.errors import describe_error
 
@@ -39,7 +39,7 @@ class WorkerPool:
         self._inner: Any = None
         self._iterator: Any = None
 
-    def start(self, tasks: Iterator[Task]) -> None:
+    def start(self, tasks: Iterator[Task | None]) -> None:
         """Begin an epoch. Persistent workers may be given another."""
         self._tasks.source = tasks
         try:
@@ -68,7 +68,8 @@ class WorkerPool:
                 continue
             if type(result) is Objection:
                 raise result
-            return result
+            if result is not NO_BATCH:
+                return result
         self.stop(kill=True)
         raise Objection("the workers hang, as they do after a fork if the dataset uses a library's thread pool")
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainperf.data.image_folder.image_loader import ImageLoader
+from trainperf.data.loader.sample_guard import CHECK_FAILED
 from trainperf.settings import INPUT_KEYS
 from trainperf.worker.equivalence.differences import Aspect, Difference
 from trainperf.worker.equivalence.loader_readers import (
@@ -38,9 +39,10 @@ class DataCheck:
     fits: ShortFits
     _probe_keys: dict[int, list[Any]] = field(default_factory=dict)
     _plain: dict[tuple[Any, ...], Epochs] = field(default_factory=dict)
+    _switched_off: dict[str, str] = field(default_factory=dict)  # in the latest fit with settings
 
     def compare(self, keys: Collection[str]) -> CheckOutcome:
-        plan, difference = self.fits.plan, None
+        plan, difference, self._switched_off = self.fits.plan, None, {}
         is_images = isinstance(self.fits.worker.trainer.train_dataloader, ImageLoader)
         # With another batch_size the epoch's last samples differ, as the user asked.
         if any(key in RANK_KEYS for key in keys) and not plan.settings.batch_size:
@@ -50,20 +52,28 @@ class DataCheck:
         elif not is_images:
             rounds = "transforms" in keys or "loader" in keys
             difference = difference or self._judge(ProbeReader, keys, functools.partial(_probes, rounds))
-        return CheckOutcome(difference)
+        return CheckOutcome(difference or self._found_by_guard(), left_out=self._switched_off)
+
+    def _found_by_guard(self) -> Difference | None:
+        """The short fits always have the sample guard. A run without it would go on with the wrong samples."""
+        found = (reason for reason in self._switched_off.values() if reason.startswith(CHECK_FAILED))
+        reason = next(found, None) if self.fits.plan.settings.guard == "none" else None
+        return Difference(Aspect.CONTENT, reason[0].upper() + reason[1:]) if reason else None
 
     def _judge(
         self, kind: type[LoaderReader], keys: Collection[str], differ: Callable[[Epochs, Epochs], Difference | None]
     ) -> Difference | None:
-        """A difference counts only if two plain runs with other seeds do not differ too."""
+        """A difference counts only if two plain runs with other seeds do not differ in the same way."""
 
         def plain(seed: int) -> Epochs:
             if (kind, seed) not in self._plain:
                 self._plain[kind, seed] = self._read(kind, (), seed)
             return self._plain[kind, seed]
 
-        difference = differ(plain(0), self._read(kind, keys, 0))
-        return difference if difference and not differ(plain(0), plain(1)) else None
+        if not (difference := differ(plain(0), self._read(kind, keys, 0))):
+            return None
+        control = differ(plain(0), plain(1))
+        return None if control and control.aspect is difference.aspect else difference
 
     def _read(self, kind: type[LoaderReader], keys: Collection[str], seed: int) -> Epochs:
         fits, plan = self.fits, self.fits.plan
@@ -78,6 +88,8 @@ class DataCheck:
             if plan.adds_ranks and on_all_ranks and plan.real_batch:
                 settings = settings.with_changes(batch_size=probe_size(plan) * plan.shares)
         fits.run(keys, reader, settings)
+        for switched_off in fits.group.gather(reader.switched_off):
+            self._switched_off |= switched_off
         ranks = fits.group.gather(reader.epochs)[:: plan.settings.tensor_parallel]
         return [list(epoch) for epoch in zip(*(ranks if on_all_ranks else ranks[:1]), strict=True)]
 
@@ -123,6 +135,9 @@ def _probes(rounds: bool, plain: Epochs, tried: Epochs) -> Difference | None:
         if is_enough and expected_distinct >= _VARIED * expected_count and distinct <= _REPETITIVE * count:
             text = f"Augmentation repeats: {distinct} of {count} batches differ, and {expected_distinct} of "
             return Difference(Aspect.VARIETY, f"{text}{expected_count} in plain Lightning")
+        # A sample that is seeded by its index is the same throughout an epoch, and must still be new in the next.
+        if _renews(expected) and not _renews(digested):
+            return Difference(Aspect.VARIETY, "Each epoch repeats the augmentation, which plain Lightning draws anew")
         for epoch, (values, ours_then) in enumerate(zip(expected, digested, strict=False)):
             is_fixed = len(values) > 1 and len({value.digest for value in values}) == 1
             if is_fixed and not any(_is_same(values[0], value, rounds) for value in ours_then):
@@ -138,6 +153,10 @@ def _is_same(expected: TensorDigest, got: TensorDigest, rounds: bool) -> bool:
 
 def _other_pixels(expected: np.ndarray, got: np.ndarray) -> bool:
     return bool(np.abs(got - expected).mean() > _DECODING_ERROR * expected.std())
+
+
+def _renews(epochs: list[list[TensorDigest]]) -> bool:
+    return len({frozenset(digested.digest for digested in epoch) for epoch in epochs}) > 1
 
 
 def _variety(epochs: list[list[TensorDigest]]) -> tuple[int, int]:

@@ -36,6 +36,7 @@ class LoaderReader(FitObserver):
     plan: CheckPlan
     seed: int
     epochs: list[Any] = field(default_factory=list)
+    switched_off: dict[str, str] = field(default_factory=dict)  # by the loader's own checks, as in a real run
 
     def read(self, trainer: Any, batches: Any) -> Any:
         raise NotImplementedError
@@ -49,6 +50,8 @@ class LoaderReader(FitObserver):
         def read_epoch(original: Any, fetcher: Any) -> None:
             trainer.fit_loop.epoch_loop.on_run_start(fetcher)
             self.epochs.append(self.read(trainer, (batch for batch, *_ in iter(lambda: next(fetcher), None))))
+            if hasattr(trainer, "trainperf"):
+                self.switched_off = dict(trainer.trainperf.ledger.switched_off)
             if len(self.epochs) == min(EPOCHS, self.plan.real_epochs):
                 raise Done
 

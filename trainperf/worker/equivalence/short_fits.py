@@ -12,8 +12,10 @@ from unittest import mock
 import numpy as np
 import torch
 from lightning.pytorch import Callback
+from torch.utils.data import DataLoader
 
 from trainperf._utils.patch import wrap
+from trainperf.data.read_effects import PROBE_BYTES, StateSnapshot
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.placement import Placement, place
@@ -23,6 +25,7 @@ from trainperf.settings import Settings
 from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.plan import RANK_KEYS, CheckPlan
 from trainperf.worker.equivalence.rank_group import RankGroup
+from trainperf.worker.equivalence.shared_lmdb import share_open_lmdb
 from trainperf.worker.muted_trainer import mute_trainer
 
 # These save, show, time or stop a training, or run a fit of their own.
@@ -81,6 +84,7 @@ class ShortFits:
     def _fit(self, keys: Collection[str], settings: Settings, observer: FitObserver) -> None:
         with ExitStack() as undo:
             undo.enter_context(quiet())
+            share_open_lmdb(undo)
             with self.group.without_process_group():  # as for the real run, which was built before the ranks had joined
                 workload = self.worker.build()
             trainer, module = workload.trainer, workload.module
@@ -166,4 +170,8 @@ def _intercept_loaders(undo: ExitStack, trainer: Any, exchange: Callable[[Any, b
 
         @internals.around_loader_preparation(ExitStack(), trainer)
         def prepare(original: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
+            # A command's fits share their datasets. Each must find them as they were, with no file left open.
+            if isinstance(loader, DataLoader):
+                state = StateSnapshot({"dataset": loader.dataset, "collate_fn": loader.collate_fn}, PROBE_BYTES)
+                undo.callback(state.restore, keep_handles=False)
             return original(exchange(loader, mode == "train"), shuffle, mode)
