@@ -41,6 +41,8 @@ class CheckTrialError(Exception):
 def project_trial(project: str, settings: dict[str, Any], task: str, args: dict[str, Any], **trainer: Any) -> Trial:
     recipe = Recipe(name="custom", target=f"{_PROJECTS}:{project}", args=args, trainer={"max_epochs": 2} | trainer)
     options = Options(timeout=_TIMEOUT_SECONDS, save="none", check=False)
+    if project == "own_photos":  # its cases count the files that are opened, and the guard opens some too
+        settings = {"guard": "none"} | settings
     return Trial(recipe=recipe, settings=Settings(**settings), options=options, task=task)
 
 

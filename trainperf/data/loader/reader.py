@@ -79,7 +79,13 @@ class BatchReader:
                 undo.enter_context(lazy_decoding(sites, jpegs=cache is None))
             if cache:
                 undo.enter_context(cache.serving(sites))
-            return read_samples(self.dataset, keys)
+            if getattr(self.dataset, "__getitems__", None):
+                return self.dataset.__getitems__(keys)
+            # As `read_samples`, but in this frame, which saves `sites` two for each call that it is asked about.
+            dataset, samples = self.dataset, []
+            for key in keys:
+                samples.append(dataset[key])
+            return samples
 
 
 def _replacement(

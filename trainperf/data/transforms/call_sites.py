@@ -48,16 +48,19 @@ class CallSites:
         return receivers is not None and receivers <= self._accepted
 
     def _receivers(self, first: FrameType) -> set[Any] | None:
-        frame, root = first, self.root
-        sites: tuple[int, ...] = ()
+        frame, root = first.f_back, self.root
+        if root is None:
+            return None
+        sites: tuple[int, ...] = id(first.f_code), first.f_lasti
         while frame is not root:
-            if frame is None or root is None:
+            if frame is None:
                 return None
             sites += id(frame.f_code), frame.f_lasti
-            frame = frame.f_back  # type: ignore[assignment]
-        if sites not in self._known:
-            self._known[sites] = self._follow_callers(first)
-        return self._known[sites]
+            frame = frame.f_back
+        try:
+            return self._known[sites]
+        except KeyError:
+            return self._known.setdefault(sites, self._follow_callers(first))
 
     def _follow_callers(self, frame: Any) -> set[Any] | None:
         paths: frozenset[Path] = frozenset([()])

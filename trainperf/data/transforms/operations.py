@@ -249,11 +249,16 @@ class Pipeline:
 
     def make_params(self, size: Size, draws: Draws) -> tuple[list[Any], Size]:
         """One sample's parameters for every operation in order, and its final size."""
-        parameters = []
-        for operation in self.operations + self.float_operations:
-            drawn, size = operation.make_params(size, draws)
-            parameters.append(drawn)
+        parameters = [None] * (len(self.operations) + len(self.float_operations))
+        for position, make_params in self._makers:
+            parameters[position], size = make_params(size, draws)
         return parameters, size
+
+    @functools.cached_property
+    def _makers(self) -> list[tuple[int, Any]]:
+        """Most operations on floats have no parameters, and this runs for every sample."""
+        numbered = enumerate(self.operations + self.float_operations)
+        return [(i, one.make_params) for i, one in numbered if type(one).make_params is not Operation.make_params]
 
     def approximate(self) -> "Pipeline":
         """The same, with the faster resize that a photograph allows."""

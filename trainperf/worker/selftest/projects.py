@@ -1,7 +1,6 @@
 """Small projects for `selftest`. All use SGD, under which a wrong gradient shows in the weights."""
 
 import multiprocessing.util
-import queue
 import tempfile
 from pathlib import Path
 from typing import Any, ClassVar
@@ -182,9 +181,7 @@ def photos() -> tuple[Any, ...]:
 
 
 class OwnPhotos(Dataset[Any]):
-    """A dataset as users write it. It tells `counts` what it does, in a way that no cache takes for its state."""
-
-    counts: ClassVar["queue.SimpleQueue[str]"] = queue.SimpleQueue()
+    """A dataset as users write it."""
 
     def __init__(self) -> None:
         self.files = sorted(_photo_folder().glob("*/*/*.jpg"))
@@ -195,10 +192,7 @@ class OwnPhotos(Dataset[Any]):
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        self.counts.put("opened")
         image = self.transform(Image.open(self.files[index]).convert("RGB"))
-        if type(image) is torch.Tensor:
-            self.counts.put("finished")
         return image, int(self.files[index].parent.name)
 
 

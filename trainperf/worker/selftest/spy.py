@@ -3,27 +3,31 @@
 import gc
 import queue
 import resource
-from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import psutil
 import torch
 from lightning.pytorch import Callback
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.multiprocessing.reductions import StorageWeakRef
+from torchvision.transforms import functional as vision
 
+from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import is_sharded
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.measure.clock import compilations
 from trainperf.measure.memory import MB, graph_pool_bytes, heap_bytes
 from trainperf.records.observations import Observations
 from trainperf.settings import Settings
-from trainperf.worker.selftest.projects import OwnPhotos
 
 
 class Spy(Callback):
     def __init__(self, settings: Settings) -> None:
         self.seen, self._settings = Observations(), settings
         self._workers: set[int] = set()
+        self._undo = ExitStack()
         # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
         self._outputs: queue.SimpleQueue[tuple[torch.Size, torch.dtype]] = queue.SimpleQueue()
         self._storages: queue.SimpleQueue[StorageWeakRef] = queue.SimpleQueue()
@@ -50,7 +54,16 @@ class Spy(Callback):
         else:
             self.seen.workers, self.seen.prefetch = loader.num_workers, loader.prefetch_factor
             self.seen.pinned = loader.pin_memory
-            _counted()  # the checks and the filling of a cache came before
+            # The checks and the filling of a cache came before.
+            wrap(self._undo, JpegImageFile, "__init__")(self._counting("images_opened"))
+            wrap(self._undo, vision, "to_tensor")(self._counting("images_finished"))
+
+    def _counting(self, name: str) -> Callable[..., Any]:
+        def count(original: Any, *args: Any) -> Any:
+            setattr(self.seen, name, getattr(self.seen, name) + 1)
+            return original(*args)
+
+        return count
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if not trainer.global_step:
@@ -76,14 +89,9 @@ class Spy(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.seen.steps, self.seen.compiled = trainer.global_step, compilations() > 0
-        counts, self.seen.worker_starts = _counted(), len(self._workers)
-        self.seen.images_opened, self.seen.images_finished = counts["opened"], counts["finished"]
+        self.seen.worker_starts = len(self._workers)
+        self._undo.close()
         self.seen.graphs = graph_pool_bytes(pl_module.device) > 0
-
-
-def _counted() -> Counter[str]:
-    """What the project's own dataset has done since this was last asked."""
-    return Counter(OwnPhotos.counts.get() for _ in range(OwnPhotos.counts.qsize()))
 
 
 def _is_nhwc(tensor: torch.Tensor) -> bool:
