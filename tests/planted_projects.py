@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning
 import torch
 from projects import Supervised, loaders, mlp, tempting
+from torch import nn
 from torch.utils.data import DataLoader, Dataset, SequentialSampler, TensorDataset
 
 
@@ -217,3 +218,18 @@ def held(folder):
     module = Held(mlp()[0].model)
     module.folder = Path(folder)
     return module, *loaders(6)
+
+
+def with_dropout():
+    model = nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.5), nn.Linear(8, 4))
+    return Supervised(model), *loaders(6)
+
+
+def ruined_by_rounding():
+    """The signal is a small difference between large outputs."""
+
+    class Offset(nn.Linear):
+        def forward(self, inputs):
+            return nn.functional.linear(inputs, self.weight, self.bias + 4096).float() - 4096
+
+    return Supervised(Offset(6, 4)), *loaders(6)

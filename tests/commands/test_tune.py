@@ -340,6 +340,20 @@ def test_a_chosen_precision_is_guarded_and_what_had_no_check_is_left_out(session
     assert loaded.tuned.workload["batch_size"] == 8 and loaded.tuned.workload == found.shapes
 
 
+@pytest.mark.exhaustive
+def test_compiling_is_proved_on_a_step_with_dropout(session):
+    found = verified(session, f"{PLANTED_PROJECTS}:with_dropout", {"compile": "default", "fused_optimizer": True})
+    assert (found.overrides, found.quality) == (["compile=default", "fused_optimizer=true"], "kept"), found.notes
+    assert not found.equivalence.left_out
+
+
+def test_what_fails_the_guards_first_checks_is_dropped(session):
+    found = verified(session, f"{PLANTED_PROJECTS}:ruined_by_rounding", {"precision": "bf16"})
+    assert not found.overrides and any("precision=bf16 failed the guard" in note for note in found.notes)
+    (ended,) = (result for result in session.results if "precision" in result.switched_off)
+    assert "precision: " in stored_runs(session.root.parent)[0].get_run(ended.run_id).data.tags["switched_off"]
+
+
 @pytest.mark.slow
 def test_proved_settings_are_kept_and_an_unfinished_search_is_resumed(session, monkeypatch):
     asked, choices = (

@@ -349,6 +349,13 @@ def careful_compiler_options() -> list[tuple[Any, str, bool]]:
     ]
 
 
+def eager_random_numbers() -> Any:
+    """A context in which code is compiled to draw the random numbers that it would draw uncompiled."""
+    from torch._inductor import config
+
+    return config.patch(fallback_random=True)
+
+
 def compile_mode_of(function: Any) -> str | None:
     """The mode of a function that torch.compile returned, or None for any other object."""
     attributes = vars(function) if isinstance(function, types.FunctionType) else {}

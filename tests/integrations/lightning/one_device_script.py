@@ -97,7 +97,7 @@ def train_and_use(trainer, data=None):
 
 
 def forked():
-    net = train_and_use(trainer := attached())
+    net = train_and_use(trainer := attached(precision="bf16", micro_batch_size=2))
     trainer.save_checkpoint("last.ckpt")
     assert len(torch.load("last.ckpt")["optimizer_states"][0]["state"]) == 4
     trainer.fit_loop.max_epochs = 3

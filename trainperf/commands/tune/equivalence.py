@@ -56,6 +56,12 @@ class EquivalenceGate:
         while _may_differ(winner := search.best):
             outcome = self._check(winner)
             if outcome.verdict != DIFFERS:
+                if (
+                    "compile" in outcome.left_out
+                    and "compile" in winner.changes
+                    and _to_check(winner) != _compiled(winner)
+                ):
+                    self._check_compile_alone(winner)
                 return
             droppable = [key for key in outcome.at_fault if winner.changes.get(key) != search.baseline.changes.get(key)]
             if not droppable:
@@ -81,6 +87,14 @@ class EquivalenceGate:
         self._outcomes[candidate] = outcome
         return outcome
 
+    def _check_compile_alone(self, winner: TuneCandidate) -> None:
+        """Only so can a step with dropout be compared. It compiles again, so it must not hold up the other settings."""
+        changes = {"compile": winner.changes["compile"]}
+        trial = replace(winner.trial, settings=_compiled(winner))
+        self._check(replace(winner, trial=trial, changes=changes, label=overrides(changes)))
+        if self.has_proved("compile", changes["compile"]):
+            del self._outcomes[winner].left_out["compile"]
+
     def _drop(self, winner: TuneCandidate, key: str, outcome: Equivalence) -> None:
         self._dropped.append(key)
         winner.outcome = "it changes the training"
@@ -100,6 +114,11 @@ class EquivalenceGate:
 def _to_check(candidate: TuneCandidate) -> Settings:
     """Without a lower precision that we chose, under which the check's tolerance is too wide to prove anything."""
     return candidate.trial.settings.without("guard", *["precision"] if lowers_precision(candidate.changes) else [])
+
+
+def _compiled(candidate: TuneCandidate) -> Settings:
+    settings = candidate.trial.settings
+    return settings.without(*settings.given().keys() - {"compile", "accelerator", "threads"})
 
 
 def _may_differ(candidate: TuneCandidate) -> bool:

@@ -14,10 +14,11 @@ from trainperf.commands.tune.memory import without_settings
 from trainperf.commands.tune.quality import NO_TIME, QualityGate
 from trainperf.commands.tune.search import Search, TuneCandidate
 from trainperf.errors import OutOfTime
+from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import overrides
 
-# What the guard compares with the original during a run. The second group only for the project's own DataLoader.
-_WATCHED_IN_STEPS = ("precision", "micro_batch_size", "trim_padding", "compile")
+# What the guard compares with the original during a run. The second group is watched only in a DataLoader.
+_WATCHED_IN_STEPS = ("precision", "micro_batch_size", "trim_padding", "channels_last", "attention")
 _WATCHED_IN_SAMPLES = ("transforms", "cache", "loader")
 # The winner gets one pair of runs, which would show gross harm that begins after the checks' few steps.
 _SPOT_CHECK_SHARE, _SPOT_CHECK_SECONDS = 0.3, 8
@@ -114,6 +115,9 @@ class Verifier:
             elif "precision" in watched and "micro_batch_size" in lost.keys() - winner.changes.keys():
                 failed["precision"] = "the strict guard that it needs would end your micro_batch_size"
             if not failed:
+                # A guard that cannot replay the step says so, and ends a strict precision.
+                if has_note(result.notes, NoteKind.NOT_MEASURED):
+                    watched = [key for key in watched if key == "precision" or key in _WATCHED_IN_SAMPLES]
                 self._guarded += [(key, winner.changes[key]) for key in watched]
                 return
             dropped += failed
