@@ -88,7 +88,8 @@ def remove_sharding_state(module: nn.Module) -> None:
 
     if isinstance(module, FSDPModule):
         module.__class__ = type(module).__bases__[-1]
-    for name in (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+    marks = "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied"
+    for name in (STATE_KEY, REGISTRY_KEY, *marks):
         vars(module).pop(name, None)
     _composable_state._module_state_mapping.pop(module, None)
     for hooks in (table for name, table in vars(module).items() if name.endswith("_hooks") and isinstance(table, dict)):

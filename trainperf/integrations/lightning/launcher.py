@@ -127,6 +127,7 @@ def _run_on_ranks(call: _TrainerCall) -> Any:
     with contextlib.ExitStack() as undo:
         undo.callback(_restore_variables, {name: os.environ.get(name) for name in _VARIABLES})
         undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch would put the rank before each line
         undo.callback(_leave_group)
         undo.callback(_switch, trainer, internals.connector_of(trainer))
         environment = internals.part_of(trainer, "plugins.environments").LightningEnvironment()
