@@ -230,6 +230,7 @@ def ruined_by_rounding():
 
     class Offset(nn.Linear):
         def forward(self, inputs):
-            return nn.functional.linear(inputs, self.weight, self.bias + 4096).float() - 4096
+            offset = torch.tensor([4110.0, 4090, 4100, 4140])
+            return nn.functional.linear(inputs, self.weight, self.bias + offset).float() - offset
 
     return Supervised(Offset(6, 4)), *loaders(6)

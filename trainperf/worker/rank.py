@@ -31,6 +31,7 @@ _TASKS: dict[str, Callable[[Worker], None]] = {
     "train": train.train,
     "quality": train.quality,
     "check": check.check,
+    "check_compile": check.check_compile,
     "pilot": timing.pilot,
     "timed": timing.timed,
     "timed_steps": functools.partial(timing.timed, epoch_starts=False),

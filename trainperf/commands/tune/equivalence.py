@@ -56,11 +56,7 @@ class EquivalenceGate:
         while _may_differ(winner := search.best):
             outcome = self._check(winner)
             if outcome.verdict != DIFFERS:
-                if (
-                    "compile" in outcome.left_out
-                    and "compile" in winner.changes
-                    and _to_check(winner) != _compiled(winner)
-                ):
+                if "compile" in outcome.left_out and "compile" in winner.changes:
                     self._check_compile_alone(winner)
                 return
             droppable = [key for key in outcome.at_fault if winner.changes.get(key) != search.baseline.changes.get(key)]
@@ -77,10 +73,10 @@ class EquivalenceGate:
             else:
                 self._tolerate(winner, outcome, _NOTHING_ELSE_FITS)
 
-    def _check(self, candidate: TuneCandidate) -> Equivalence:
+    def _check(self, candidate: TuneCandidate, task: str = "check") -> Equivalence:
         """The tolerated settings are left out, since their difference would hide any other."""
         self.search.say(f"Checking the training against plain Lightning's: {candidate.label}")
-        trial = replace(candidate.trial, settings=_to_check(candidate).without(*self._tolerated), task="check")
+        trial = replace(candidate.trial, settings=_to_check(candidate).without(*self._tolerated), task=task)
         result = self.search.session.run(trial.with_options(resume=False), f"check: {candidate.label}")
         outcome = result.equivalence or Equivalence(verdict=NOT_CHECKED, reason=f"its trial is {result.status}")
         self.search.say(f"Equivalence: {outcome.verdict}")
@@ -90,10 +86,14 @@ class EquivalenceGate:
     def _check_compile_alone(self, winner: TuneCandidate) -> None:
         """Only so can a step with dropout be compared. It compiles again, so it must not hold up the other settings."""
         changes = {"compile": winner.changes["compile"]}
-        trial = replace(winner.trial, settings=_compiled(winner))
-        self._check(replace(winner, trial=trial, changes=changes, label=overrides(changes)))
+        others = winner.trial.settings.given().keys() - {"compile", "accelerator", "threads"}
+        trial = replace(winner.trial, settings=winner.trial.settings.without(*others))
+        self._check(replace(winner, trial=trial, changes=changes, label=overrides(changes)), "check_compile")
         if self.has_proved("compile", changes["compile"]):
-            del self._outcomes[winner].left_out["compile"]
+            outcome = self._outcomes[winner]
+            del outcome.left_out["compile"]
+            if len(winner.changes_without("precision")) == 1:  # there was nothing else to check
+                outcome.verdict, outcome.reason = SAME, None
 
     def _drop(self, winner: TuneCandidate, key: str, outcome: Equivalence) -> None:
         self._dropped.append(key)
@@ -114,11 +114,6 @@ class EquivalenceGate:
 def _to_check(candidate: TuneCandidate) -> Settings:
     """Without a lower precision that we chose, under which the check's tolerance is too wide to prove anything."""
     return candidate.trial.settings.without("guard", *["precision"] if lowers_precision(candidate.changes) else [])
-
-
-def _compiled(candidate: TuneCandidate) -> Settings:
-    settings = candidate.trial.settings
-    return settings.without(*settings.given().keys() - {"compile", "accelerator", "threads"})
 
 
 def _may_differ(candidate: TuneCandidate) -> bool:

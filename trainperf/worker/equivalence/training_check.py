@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from trainperf._utils import torch_internals
 from trainperf.measure.sketch import relative_error, total_norm
 from trainperf.worker.equivalence.differences import (
     Aspect,
@@ -57,10 +56,8 @@ class TrainingCheck:
         exact = [key for key in keys if key in KEEP_RANDOMNESS]
         if len(exact) == len(keys) or not (plain.drew_random or plain.has_generator):
             return self._judge(keys, FitOptions())
-        if list(keys) == ["compile"] and self.fits.worker.trial.task == "check":  # `tune` affords to compile again
-            with torch_internals.eager_random_numbers():
-                if not (outcome := self._judge(keys, FitOptions())).difference:
-                    return outcome
+        if self.fits.worker.trial.task == "check_compile" and not (same := self._judge(keys, FitOptions())).difference:
+            return same
         # Another layout or split draws other masks, which is no error. A recomputation that does so is one.
         outcome = self._judge(keys, FitOptions(no_randomness=True))
         if "compile" in keys:

@@ -4,7 +4,7 @@ import gc
 import itertools
 from contextlib import ExitStack, suppress
 
-from trainperf._utils import pauses
+from trainperf._utils import pauses, torch_internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.records import metrics
 from trainperf.records.equivalence import NOT_CHECKED, Equivalence
@@ -41,6 +41,12 @@ def check(worker: Worker) -> None:
     monitor.metrics[metrics.STEP_MS] = 1000 * seconds
     add_check(result, worker)
     worker.report(result)
+
+
+def check_compile(worker: Worker) -> None:
+    """For `compile` alone, on a step with dropout. It compiles anew, to draw what uncompiled code draws."""
+    with torch_internals.eager_random_numbers():
+        check(worker)
 
 
 def add_check(result: Result, worker: Worker) -> float:
