@@ -9,6 +9,7 @@ import glob
 import itertools
 import os
 import random
+import shutil
 import sqlite3
 import time
 import warnings
@@ -163,6 +164,41 @@ def test_generators_and_state_keep_the_fast_paths_and_every_bit(read, given, pos
     assert not found.ledger.no_effect
     assert len(postponed) >= 15 * ("transforms" in given)
     assert found.misses[1:] == [0, 0] and (found.misses[0] > 0) == ("cache" in given)
+
+
+def resizes_by_sample(self, i):
+    self.transform.transforms[0].size = 30 if i == ODD else 18
+    return plain(self, i)
+
+
+def reorders_its_steps(self, i):
+    if i == ODD:
+        self.transform.transforms[1:3] = self.transform.transforms[2:0:-1]
+    return plain(self, i)
+
+
+def writes_under_the_image(self, i):
+    pixels = np.full((20, 24), i, np.uint8)
+    shared, copied = Image.fromarray(pixels), Image.fromarray(pixels).convert("L")
+    pixels += i == ODD
+    views = self.transform(shared), self.transform(copied)
+    pixels += 1
+    return views
+
+
+def reuses_a_temporary_file(self, i):
+    shutil.copy(self.paths[i], "temporary.png")
+    image = Image.open("temporary.png").convert("RGB")
+    if i == ODD:
+        os.remove("temporary.png"), shutil.copy(self.paths[0], "temporary.png")
+    return self.transform(image)
+
+
+@pytest.mark.parametrize(
+    "read", [resizes_by_sample, reorders_its_steps, writes_under_the_image, reuses_a_temporary_file]
+)
+def test_what_a_read_changes_counts_at_once(read):
+    assert "transforms" not in same(lambda: pictures(read), FUSED | DISK, count=2).ledger.no_effect
 
 
 def asks_for_types(self, i):

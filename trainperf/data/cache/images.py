@@ -41,7 +41,12 @@ class UnopenedImage(UnloadedImage):
         self.open, self.path, self.version, self.modes = open_file, path, version, modes
 
     def real(self) -> Image.Image:
-        return functools.reduce(Image.Image.convert, self.modes, self.open(self.path))
+        return functools.reduce(Image.Image.convert, self.modes, self.opened())
+
+    def opened(self) -> Image.Image:
+        if _identify(self.path) != (self.path, self.version):  # a temporary file, which the dataset has used again
+            self.refuse()
+        return self.open(self.path)
 
     def convert(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or type(args[0]) is not str:
@@ -95,7 +100,7 @@ class ImageCache:
         return load
 
     def _load_and_store(self, file: UnopenedImage, head: Sequence[Any], key: Any) -> tuple[Any, int]:
-        may_store, image = is_settled(file.version), file.open(file.path)
+        may_store, image = is_settled(file.version), file.opened()
         is_photo, mode = image.format == "JPEG", file.modes[-1] if file.modes else image.mode
         if mode not in ("RGB", "L"):
             return functools.reduce(Image.Image.convert, file.modes, image), 0

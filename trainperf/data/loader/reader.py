@@ -16,7 +16,7 @@ from trainperf.data.transforms.call_sites import CallSites
 from trainperf.data.transforms.fusion import FusedBatch
 from trainperf.data.transforms.intercept import TransformSlots, intercept_calls, is_torchvision_pipeline
 from trainperf.data.transforms.lazy_image import UnloadedImage, lazy_decoding, real_image
-from trainperf.data.transforms.parse import call_steps, steps_of
+from trainperf.data.transforms.parse import call_steps, steps_of, watch_options
 from trainperf.data.transforms.torch_backend import run_job
 
 DatasetCache = ImageCache | SampleCache
@@ -94,10 +94,13 @@ def _replacement(
     """What is called in place of one of the dataset's pipelines."""
     steps = steps_of(original)
     apply_fused, load = fused and fused.fuse(steps), cache and cache.loader_for(steps)
+    is_unchanged = watch_options(original)  # `__getitem__` may set a size for each sample, or shuffle the steps
 
     def transform(*args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:  # such as an image with its boxes
             return original(*args, **kwargs)
+        if not is_unchanged():
+            return original(real_image(args[0]))
         image, done = load(args[0]) if load and type(args[0]) is UnopenedImage else (args[0], 0)
         if apply_fused and sites.only_returns(sys._getframe(2)):  # the frame between is the proxy's
             return apply_fused(image, done)

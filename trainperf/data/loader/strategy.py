@@ -103,7 +103,7 @@ def _choose_fusion(reader: BatchReader, keys: list[Any], rng: RNGState) -> Fetch
 
     def read_original() -> Any:
         rng.restore()
-        return copy.deepcopy(tree_map(read_samples(reader.dataset, keys), torch.Tensor, torch.clone))
+        return copy.deepcopy(tree_map(read_samples(reader.dataset, keys), torch.Tensor, lambda one: one.clone()))
 
     samples, rng_afterwards = read_original(), rng.current()
     if mismatch := difference(samples, read_original()):

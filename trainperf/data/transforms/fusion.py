@@ -109,7 +109,7 @@ class FusedBatch:
         source: Any
         # Never the user's own memory, which may be overwritten before the batch is computed.
         if type(image) is LazyImage:
-            source, photo = image.source, image.photo
+            source, photo = np.array(image.source) if image.is_shared else image.source, image.photo
         elif isinstance(image, torch.Tensor):
             source, photo = image.numpy().copy().transpose(1, 2, 0), None
         else:

@@ -42,10 +42,11 @@ class UnloadedImage(Placeholder):
 class LazyImage(UnloadedImage):
     """A grey or RGB image. `photo` identifies the JPEG file that it came from, if any."""
 
-    __slots__ = ("info", "photo", "source")
+    __slots__ = ("info", "is_shared", "photo", "source")
 
     def __init__(self, source: Jpeg | np.ndarray, photo: Any = None, info: Callable[[], Any] = dict) -> None:
         self.source, self.photo, self.info = source, photo, info
+        self.is_shared = False  # whether `source` is the user's own array, so that a write to it shows in the image
 
     def real(self) -> Image.Image:
         if isinstance(self.source, Jpeg):
@@ -58,7 +59,9 @@ class LazyImage(UnloadedImage):
 
     def convert(self, *args: Any, **kwargs: Any) -> Any:
         mode = "RGB" if isinstance(self.source, Jpeg) else _MODES[self.source.shape[2:]]
-        return self if args == (mode,) and not kwargs else super().convert(*args, **kwargs)
+        if args != (mode,) or kwargs:
+            return super().convert(*args, **kwargs)
+        return LazyImage(np.array(self.source)) if self.is_shared else self
 
 
 def real_image(value: Any) -> Any:
@@ -127,7 +130,10 @@ def lazy_decoding(sites: CallSites, jpegs: bool = True) -> Iterator[None]:
         if is_image_array(obj) and obj.size and sites.only_transforms(caller):
             options = (*args, *kwargs.values())
             if not options or options == (_MODES[obj.shape[2:]],):
-                return LazyImage(obj.copy())
+                is_shared = obj.ndim == 2 and obj.flags.c_contiguous  # as in Pillow
+                image = LazyImage(obj if is_shared else obj.copy())
+                image.is_shared = is_shared
+                return image
         return original(obj, *args, **kwargs)
 
     def convert(original: Any, caller: Any, image: Any, *args: Any, **kwargs: Any) -> Any:

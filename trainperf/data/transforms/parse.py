@@ -1,6 +1,6 @@
 """Translate torchvision's transforms, v1 or v2, into operations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -53,6 +53,30 @@ def steps_of(transform: Any) -> list[Any]:
     if type(transform) is nn.Sequential and not any(torch_internals.forward_hooks_of(transform)):
         return [step for member in transform for step in steps_of(member)]
     return [transform]
+
+
+def watch_options(transform: Any) -> Callable[[], bool]:
+    """A function that tells whether its torchvision steps are still as they are now. Cheap enough for every sample."""
+
+    def parts(step: Any) -> Iterator[Any]:
+        if torchvision_name(step) or type(step) is nn.Sequential:
+            yield step
+            for member in step if type(step) is nn.Sequential else getattr(step, "transforms", ()):
+                yield from parts(member)
+
+    def copied(value: Any) -> Any:
+        return value.copy() if isinstance(value, list | dict) and value else value
+
+    live = [vars(part) for part in parts(transform)]
+    saved = [{name: copied(value) for name, value in options.items()} for options in live]
+
+    def is_unchanged() -> bool:
+        try:
+            return live == saved
+        except (RuntimeError, ValueError):  # an option has become another tensor or array
+            return False
+
+    return is_unchanged
 
 
 def call_steps(steps: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
