@@ -124,4 +124,4 @@ def validates_compiled():
 
 def test_tune_validates_the_winner_as_it_will_ship(work):
     result = work(trial(f"{__file__}:validates_compiled", {"compile": "default"}, task="quality", max_epochs=1))
-    assert result.status == "crashed" and "compiled validation" in result.reason
+    assert "compiled validation" in result.switched_off["compile"]

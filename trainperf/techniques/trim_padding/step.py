@@ -27,6 +27,7 @@ _MAX_LENGTHS = 16
 def trim_padding(run: Run) -> None:
     trimmer = _Trimmer(run)
     run.step_wrappers.append(trimmer.step)
+    run.shorten_batch = trimmer.shorten
     run.ledger.on_switch_off(_KEY, trimmer.stop)
     run.guard.watch(_KEY, trimmer.check)
 
@@ -62,11 +63,11 @@ class _Trimmer:
         state.batches += 1
         if self._is_off or not state.plan:
             return step.forward(batch)
-        kept = kept_lengths(batch, state.plan, MULTIPLE) if tensors_by_path(batch).keys() == state.paths else {}
+        kept = self._kept(state, batch)
 
         def forward(whole: Any) -> Any:
             plan = None if self._is_off else state.plan
-            return step.forward(trimmed(whole, plan, self._bucketed(kept)) if plan and kept else whole)
+            return step.forward(trimmed(whole, plan, kept) if plan and kept else whole)
 
         if step.stage != "train":
             return forward(batch)
@@ -77,6 +78,16 @@ class _Trimmer:
         """For the guard. It finds what the loss's graph does not show."""
         if (state := self._state_of(step)).plan:
             self._try(step, state, batch)
+
+    def shorten(self, batch: Any) -> Any:
+        """A training batch, or a part of one, as the step would be given it."""
+        state = self._loaders["train", 0]
+        return trimmed(batch, state.plan, kept) if (kept := self._kept(state, batch)) and state.plan else batch
+
+    def _kept(self, state: _LoaderState, batch: Any) -> dict[int, int]:
+        if self._is_off or not state.plan or tensors_by_path(batch).keys() != state.paths:
+            return {}
+        return self._bucketed(kept_lengths(batch, state.plan, MULTIPLE))
 
     def _state_of(self, step: Step) -> _LoaderState:
         return self._loaders[step.stage, 0 if step.stage == "train" else step.loader_index]
