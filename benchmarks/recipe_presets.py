@@ -9,16 +9,16 @@ PHOTOS = "data=image_folder data.root={photos} data.size=64"
 WORKLOADS = {
     "convnet": ("digits", "", 220),
     "resnet": ("ResNet-18, photographs at 64 px", PHOTOS, 50),
-    "image_classifier": ("pretrained ResNet-18, the same", PHOTOS, 50),
+    "image_classifier": ("pretrained ResNet-18, photographs at 64 px", PHOTOS, 50),
     "vit": ("digits", "", 66),
     "gpt": ("the Python reference", "data.val_bytes=20000", 50),
-    "segmentation": ("U-Net, drawn shapes", "", 60),
+    "segmentation": ("U-Net, drawn shapes", "", 100),
     "text_classifier": (
         "pretrained MiniLM, generated reviews",
         "recipe.model=sentence-transformers/all-MiniLM-L6-v2",
         25,
     ),
-    "causal_lm": ("DistilGPT2 by LoRA, numbers to spell", "recipe.model=distilbert/distilgpt2 recipe.lora_rank=8", 15),
+    "causal_lm": ("DistilGPT2 by LoRA, numbers to spell", "recipe.model=distilbert/distilgpt2 recipe.lora_rank=8", 25),
 }
 
 

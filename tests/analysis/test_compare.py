@@ -21,6 +21,7 @@ from trainperf.supervisor.session import Session
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
 from trainperf.tracking.trial_folder import TrialFolder
+from trainperf.tracking.view import VIEW_TAG, qualities_in
 
 NASTY = "=cmd|'/c' \"x\" <img src=x onerror=document.title='run'> $\\frac$ [red]"
 
@@ -165,6 +166,16 @@ def test_a_recipes_newer_keys_at_their_defaults_are_the_workload_of_a_run_from_0
     assert all(
         workload(older) != workload(now(word)) for word in ("recipe.ema=0.9", "data.batch_size=8", "optimizer=sgd")
     )
+
+
+def test_recipes_that_share_an_experiment_have_their_own_names_and_quality_columns():
+    others = [result(100, config={"recipe": "segmentation", "data": "masks", "recipe.lr": lr}) for lr in (1, 2)]
+    for other in others:
+        other.metric = "val/miou"
+    store([result(100), *others])
+    client, runs = stored_runs()
+    assert {run.info.run_name for run in runs} == {"a run", "segmentation a run", "recipe.lr=2 segmentation a run"}
+    assert qualities_in(client.get_experiment_by_name("trainperf").tags[VIEW_TAG]) == ["val/accuracy", "val/miou"]
 
 
 def test_an_unset_key_that_an_older_run_lacks_is_the_same_workload():

@@ -66,6 +66,8 @@ def test_the_link_opens_on_the_comparison(sweep):
             page.goto(link)
             for column in ("speed/samples_per_s", "memory/peak_mb", "val/accuracy"):
                 expect(page.get_by_role("columnheader").filter(has_text=column).first).to_be_visible(timeout=90_000)
+            name_column = page.get_by_role("columnheader").filter(has_text="Run Name").first
+            expect(name_column).to_have_css("width", "300px")  # at MLflow's own width, names are cut before they differ
             for trial in sweep[3]["trials"]:
                 expect(page.get_by_text(trial["label"], exact=True).first).to_be_visible()
                 expect(

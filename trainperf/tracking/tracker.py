@@ -139,10 +139,15 @@ class Tracker:
         """The label, prefixed with what differs from the first run of that label: MLflow truncates long names."""
         label, task = folder.asked["label"], folder.tags.get(TASK_TAG)
         same_label = f"tags.`{_LABEL_TAG}` = '{digest(label)}'"
-        same_label_runs = self.client.search_runs([experiment], same_label, max_results=20, order_by=["start_time ASC"])
+        same_label_runs = self.client.search_runs([experiment], same_label, max_results=50, order_by=["start_time ASC"])
         if same_label_runs and same_label_runs[0].data.tags.get(TASK_TAG) != task:
             label = f"{task}: {label}"
-        first = next((run.data for run in same_label_runs if run.data.tags.get(TASK_TAG) == task), None)
+        earlier = [run.data for run in same_label_runs if run.data.tags.get(TASK_TAG) == task]
+        recipe = params.get("recipe")
+        if earlier and recipe not in (earlier[0].params.get("recipe"), "command", "custom"):
+            # Another recipe differs in most keys. Its name says as much, and leaves room for the label.
+            label, earlier = f"{recipe} {label}", [run for run in earlier if run.params.get("recipe") == recipe]
+        first = next(iter(earlier), None)
         if first is None:
             return label
         differing = {key: params[key] for key in differing_keys([first.params, params]) if key in params}

@@ -7,6 +7,7 @@ from trainperf.records import metrics
 
 VIEW_NAME = "trainperf"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_NAME}"
+_RUN_NAME = "attributes.`Run Name`"
 MAX_QUALITIES = 4  # so that the view fits in a tag
 
 
@@ -32,15 +33,19 @@ def saved_view(qualities: list[str]) -> str:
     def axis(key: str) -> dict[str, str]:
         return {"key": key, "type": "METRIC"}
 
-    columns = [f"metrics.`{name}`" for name in (metrics.SAMPLES_PER_S, metrics.PEAK_MB, *qualities)]
+    names = (metrics.SAMPLES_PER_S, metrics.PEAK_MB, *reversed(qualities))  # the latest recipe's is in view
+    columns = {f"metrics.`{name}`": max(90, 9 * len(name)) for name in names}
     tradeoffs = [
         chart(f"tradeoff-{i}", "SCATTER", xaxis=axis(metrics.SAMPLES_PER_S), yaxis=axis(name), runsCountToCompare=100)
         for i, name in enumerate(qualities)
     ]
+    others = ["params.`recipe`", "tags.`status`", "tags.`reason`"]
+    widths = {_RUN_NAME: 300, "runDateAndNestInfo": 100} | columns
     return json.dumps(
         {
-            "selectedColumns": [*columns, "params.`recipe`", "tags.`status`", "tags.`reason`"],
-            "columnWidths": dict.fromkeys(columns, 175),
+            "selectedColumns": [*columns, *others],
+            "columnOrder": [*widths, *others],  # MLflow gives widths only to the columns that are listed here
+            "columnWidths": widths,
             "runsHiddenMode": "SHOW_ALL",
             "orderByKey": f"metrics.`{metrics.SAMPLES_PER_S}`",
             "orderByAsc": False,
