@@ -225,7 +225,7 @@ def build(
     rows = data.sample()
     model, pretrained = huggingface.choose_model(model, pretrained, PUBLISHED_MODEL)
     lr = (3e-3 if model is None else 5e-4 if lora_rank else 5e-5) if lr is None else lr
-    lora, text = (lora_rank, lora_alpha, lora_targets), (max_length, max(1, max_new_tokens), chat)
+    lora, text = (lora_rank, lora_alpha, lora_targets), (max_length, max_new_tokens, chat)
     module = CausalLM(model, pretrained, *lora, *text, lr, weight_decay, optimizer, scheduler)
     data.collate = collate = module.collate
     data.note_model(model, [sum(map(len, collate.encode(row))) for row in rows], collate.max_length)

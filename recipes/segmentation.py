@@ -1,5 +1,6 @@
 """Semantic segmentation: a decoder from segmentation_models_pytorch on any timm encoder."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -140,19 +141,18 @@ def _network(architecture: str, encoder: str, pretrained: bool, classes: int, si
     if architecture.lower() not in known:
         raise ConfigError(f"recipe.architecture={architecture} is not one of {', '.join(known)}.")
 
-    def create(**options: Any) -> Any:
-        with downloading(encoder):
-            return smp.create_model(architecture, f"tu-{encoder}", pretrained or None, classes=classes, **options)
-
-    try:
+    create = functools.partial(smp.create_model, architecture, f"tu-{encoder}", pretrained or None, classes=classes)
+    with downloading(encoder):
         try:
-            network = create(img_size=size)
-        except TypeError:  # convolutional encoders take any size, and no such argument
-            network = create()
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise ConfigError(
-            f"recipe.model={encoder} cannot be the encoder of {architecture}. {describe_error(error)}"
-        ) from None
+            try:
+                network = create(img_size=size)
+            except TypeError:  # convolutional encoders take any size, and no such argument
+                network = create()
+        except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"recipe.model={encoder} cannot be the encoder of {architecture}. Choose another, or for a plain "
+                f"Vision Transformer recipe.architecture=dpt. {describe_error(error)}."
+            ) from None
     if network.requires_divisible_input_shape and size % network.encoder.output_stride:
         raise ConfigError(f"{architecture} needs data.size to be a multiple of {network.encoder.output_stride}.")
     return network

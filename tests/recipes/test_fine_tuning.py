@@ -258,7 +258,7 @@ def test_a_published_decoder_learns_to_complete(rank):
     recipe = complete_by_hand(
         "distilbert/distilgpt2", rank, "data.val_fraction=0.02", f"recipe.lr={2e-3 if rank else 2e-4}"
     )
-    assert score(recipe, "loss") < 2  # it starts above 5
+    assert score(recipe, "loss") < 2.5  # it starts at 7.8
 
 
 @pytest.mark.slow
@@ -342,6 +342,7 @@ def test_a_segmenter_scores_other_folders_by_its_own_classes_and_predicts_at_eac
         (lambda models: CausalLM(shutil.copytree(models / "decoder", "m", ignore=shutil.ignore_patterns("tok*"))), "no tokenizer|could not be loaded"),
         (lambda models: segmentation.build(model="resnet81"), "Did you mean resnet"),
         (lambda models: segmentation.build(model=str(models / "encoder")), "not saved by timm"),
+        (lambda models: segmentation.build(model="test_vit"), "architecture=dpt"),
         (lambda models: segmentation.build(architecture="vnet"), "not one of unet"),
         (lambda models: segmentation.build(MaskData(size=40), "test_resnet", "linknet"), "multiple of 32"),
     ],

@@ -58,8 +58,9 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "model": optional(values.text),
         "size": values.choice("tiny", "small", "medium", "gpt2"),
         "lr": optional(values.number()),
-        "weight_decay": values.number(),
-        **dict.fromkeys(("width", "depth", "heads"), integer(1)),
+        **dict.fromkeys(("weight_decay", "lora_alpha"), values.number()),
+        "pretrained": values.boolean,
+        **dict.fromkeys(("width", "depth", "heads", "max_new_tokens"), integer(1)),
     },
     "data": {
         "name": values.text,
