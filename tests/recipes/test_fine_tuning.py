@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning
@@ -375,3 +377,21 @@ def test_the_miou_of_two_devices_is_that_of_their_checkpoint(work):
     module = segmentation.Segmenter.load_from_checkpoint(result.checkpoint)
     (scores,) = trainer().validate(module, MaskData(size=32, val_fraction=0.052), verbose=False)
     assert {name: result.metrics[name] for name in scores} == pytest.approx(scores, rel=1e-3)
+
+
+SHARDED_SCRIPT = f"""
+import trainperf
+words = ["devices=2", "strategy=fsdp", "recipe.lora_rank=2", "recipe.max_new_tokens=4", "data.val_fraction=0.011"]
+recipe = trainperf.load_recipe("causal_lm", *words, "accelerator=cpu")
+module, data, trainer = recipe.module, recipe.datamodule, recipe.trainer(max_steps=2, **{QUIET})
+trainer.fit(module, data)
+trainer.test(module, data)
+predicted = trainer.predict(module, data)
+assert predicted == [module.eval().predict_step(batch) for batch in data.predict_dataloader()], predicted
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_sharded_language_model_trains_tests_and_completes_in_one_script():
+    Path("train.py").write_text(SHARDED_SCRIPT)
+    subprocess.run([sys.executable, "train.py"], check=True, timeout=600)

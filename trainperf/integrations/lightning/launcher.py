@@ -115,6 +115,8 @@ class _TrainerCall:
             with contextlib.suppress(Exception):
                 strategy.teardown()  # Lightning will tear down the other strategy
             raise
+        finally:
+            strategy.launcher.procs = []  # they cannot be pickled, and a later call's ranks may need this strategy
         if isinstance(strategy, ShardedStrategy):
             unshard(strategy)
         return result
