@@ -1,6 +1,8 @@
 """`workers` and `persistent_workers` give the script's own samples, or hand the epoch back to its own loader."""
 
+import contextlib
 import functools
+import io
 import itertools
 import os
 import random
@@ -15,13 +17,17 @@ from pathlib import Path
 
 import lightning
 import numpy as np
+import projects
 import pytest
 import torch
+from helpers import trial
 from loader_helpers import against_original, prepared, train_on
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
-from trainperf import Unsupported
+from trainperf import Settings, Unsupported
 from trainperf.data.loader import worker_pool
+from trainperf.data.loader.context import LoaderContext
+from trainperf.data.loader.prepare import prepare_dataloader
 
 RARE = 13
 CALLS = 0
@@ -89,7 +95,15 @@ def in_record(self):
     return self.records[700]["seen"]
 
 
+def in_table(self):
+    self.table.loc[0, "seen"] += 1
+    return int(self.table.loc[0, "seen"])
+
+
 STATES = {
+    "table": lambda: Rows(in_table, table=pytest.importorskip("pandas").DataFrame({"seen": [0]})),
+    "bytes": lambda: Rows(in_list, log=bytearray()),
+    "thread-local": lambda: Rows(lambda self: in_new_attribute(self.local), local=threading.local()),
     "counts in a list": lambda: Rows(in_array, visits=[0] * 20_000),
     "record": lambda: Rows(in_record, records=[{"seen": 0, "name": "a"} for _ in range(1000)]),
     "attribute": lambda: Rows(in_attribute),
@@ -123,8 +137,19 @@ def _costly(values, cheap):
     return [value if value in cheap else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-@pytest.mark.parametrize("change", _costly(CHANGES, ["added"]))
-@pytest.mark.parametrize("state", STATES)
+def _state_cases():
+    for state, change in itertools.product(STATES, CHANGES):
+        marks = (
+            []
+            if change == "added"
+            else pytest.mark.slow
+            if state in ("attribute", "tensor")
+            else pytest.mark.exhaustive
+        )
+        yield pytest.param(state, change, marks=marks)
+
+
+@pytest.mark.parametrize(("state", "change"), list(_state_cases()))
 def test_state_that_a_rare_read_changes(state, change):
     own, settings = CHANGES[change]
     ledger = against_original(loaders(STATES[state], own), settings)
@@ -284,6 +309,7 @@ def archive(opener):
 
 HANDLES = {
     "file": lambda: open(__file__),
+    "buffer": io.BytesIO,
     "zip": lambda: archive(zipfile.ZipFile),
     "tar": lambda: archive(tarfile.open),
     "sqlite": lambda: sqlite3.connect("rows.db"),
@@ -410,6 +436,7 @@ def test_a_stream_keeps_its_workers():
         against_original(make(0), {"workers": 2})
 
 
+@pytest.mark.slow
 def test_albumentations_and_pandas_keep_added_workers():
     albumentations, pandas = map(pytest.importorskip, ("albumentations", "pandas"))
     steps = [albumentations.RandomCrop(4, 4), albumentations.ColorJitter()]
@@ -421,3 +448,32 @@ def test_albumentations_and_pandas_keep_added_workers():
 
     table = pandas.DataFrame({"size": range(200), "name": ["cat"] * 200})
     assert not against_original(loaders(lambda: Rows(read, table=table)), {"workers": 1}).no_effect
+
+
+class OnOneRank(Rows):
+    def __len__(self):
+        return 1200
+
+    def __getitem__(self, i):
+        if i == 41:  # the second rank's
+            self.offset += 1
+        return torch.full((6,), i / 1000), i % 4
+
+
+def on_one_rank():
+    return projects.mlp()[0], DataLoader(OnOneRank(), 2)
+
+
+@pytest.mark.slow
+def test_ranks_stay_in_step_when_one_gives_up_its_workers(work):
+    result = work(trial(f"{__file__}:on_one_rank", {"devices": 2, "workers": 1}, max_epochs=1))
+    assert result.status == "ok" and "dataset.offset" in result.no_effect["workers"], result.traceback
+
+
+@pytest.mark.gpu
+def test_added_pinning_keeps_a_batchs_types_and_passes_what_cannot_be_pinned():
+    loader = DataLoader(range(2), collate_fn=lambda rows: (torch.ones(2), torch.ones(2).to_sparse()))
+    context = LoaderContext(device=torch.device("cuda", 0))
+    with contextlib.ExitStack() as undo:
+        batch = next(iter(prepare_dataloader(loader, Settings(pin_memory=True), context, undo).loader))
+    assert type(batch) is tuple and all(part.is_cuda for part in batch)

@@ -110,7 +110,7 @@ SETTINGS = [
     (0, {"workers": 1, "persistent_workers": True, "pin_memory": True, "transforms": "fused"}),
 ]
 CASES = [
-    pytest.param(seed, marks=[] if seed < 8 else pytest.mark.slow if seed < 40 else pytest.mark.exhaustive)
+    pytest.param(seed, marks=[] if seed < 8 else pytest.mark.slow if seed < 24 else pytest.mark.exhaustive)
     for seed in range(160)
 ]
 

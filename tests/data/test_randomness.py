@@ -128,10 +128,10 @@ def test_a_read_that_puts_the_generator_back_does_not_repeat_in_added_workers():
 
 def test_the_users_init_runs_and_its_fixed_seed_does_not_repeat_epochs():
     def init(worker_id):
-        os.environ["WORKER"] = str(worker_id)
+        os.umask(worker_id)
         np.random.seed(worker_id)
 
-    data = Draws(lambda: int(os.environ["WORKER"]), np.random.rand)
+    data = Draws(lambda: (mask := os.umask(0)) + 0 * os.umask(mask), np.random.rand)
     with prepared(DataLoader(data, 2, collate_fn=list, worker_init_fn=init), workers=2) as (loader, _):
         assert distinct(epochs(loader)) == [2, 8]
 

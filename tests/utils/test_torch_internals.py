@@ -2,6 +2,7 @@
 
 import pkgutil
 
+import numpy as np
 import pytest
 import simulated
 import torch
@@ -140,6 +141,22 @@ def test_allocation_events():
 
 def test_collate_with():
     assert torch_internals.collate_with([(1, "a"), (2, "b")], {str: "".join})[1] == "ab"
+
+
+def test_standing_in_for_a_worker():
+    def first_draw(_):
+        return torch.utils.data.get_worker_info().seed, np.random.rand()
+
+    loader = torch.utils.data.DataLoader(range(1), num_workers=1, collate_fn=first_draw)
+    iterator = iter(loader)
+    torch_internals.ignore_dead_workers(iterator)
+    torch_internals.set_timeout(iterator, 600)
+    seed, draw = next(iterator)
+    torch_internals.stop_workers(iterator)
+    assert not any(process.is_alive() for process in torch_internals.worker_processes(iterator))
+    assert np.random.RandomState(torch_internals.numpy_worker_seed(seed, 0)).rand() == draw
+    assert torch_internals.fetch_and_collate("abc", "".join, True, [2, 0]) == "ca"
+    assert not torch_internals.makes_own_iterator(loader) and torch_internals.WORKER_CONTEXT in vars(loader)
 
 
 def test_restarting_persistent_workers():

@@ -14,10 +14,11 @@ import torch
 from torch.utils.data import Dataset
 
 from trainperf._utils.crawl import Reference, crawl, item_count, references
+from trainperf._utils.schedule import CheckSchedule
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 _SCALARS = (int, float, str, bytes, type(None), np.generic)
-_NOT_SEARCHED = (*_SCALARS, np.ndarray, torch.Tensor, types.FrameType, logging.Logger)
+_NOT_SEARCHED = (*_SCALARS, np.ndarray, torch.Tensor, types.FrameType, logging.Logger, CheckSchedule)
 # A longer collection is taken to hold samples, and only its first items are searched for generators.
 _LONG_LIST, _LONG_DICT, _FIRST_ITEMS = 100, 1000, 8
 
@@ -196,6 +197,7 @@ def find_generators(holders: Iterable[Any]) -> list[Any]:
         return references(value)
 
     search(holders)
+    seen.clear()  # the two functions above form a cycle, which would keep all of it alive
     return found
 
 

@@ -39,14 +39,17 @@ class Contents:
         self.cost = sum(_cost(value) for _, value in self._data) + _PICKLE_COST * len(objects)  # in bytes
 
     def back_up(self) -> Callable[[], None]:
-        """Copy the arrays, as far as they are not too large for that. Returns what writes them back."""
-        arrays = sorted((value for _, value in self._data if isinstance(value, np.ndarray)), key=lambda a: a.nbytes)
-        totals = itertools.accumulate(array.nbytes for array in arrays)
-        copies = [(a, a.copy()) for a, total in zip(arrays, totals, strict=True) if total <= _BACKUP_BYTES]
+        """Copy the arrays and tables, as far as they are not too large for that. Returns what writes them back."""
+        parts = sorted((part for _, part in self._data if isinstance(part, np.ndarray) or _is_table(part)), key=_cost)
+        totals = itertools.accumulate(map(_cost, parts))
+        copies = [(part, part.copy()) for part, total in zip(parts, totals, strict=True) if total <= _BACKUP_BYTES]
 
         def restore() -> None:
-            for array, saved in copies:
-                np.copyto(array, saved)
+            for part, saved in copies:
+                if not _is_table(part):
+                    np.copyto(part, saved)
+                elif not part.equals(saved):
+                    part.__init__(saved)
 
         return restore
 
@@ -67,8 +70,10 @@ def find_handle(found: Reachable) -> str | None:
     for path, array in found.arrays:
         if isinstance(array, torch.Tensor) and not array.is_cpu:
             return f"{path} is a tensor on {array.device.type}"
+    if found.files:
+        return f"{found.files[0][0]} is an open file, whose position processes cannot share"
     samples = [(path, _first_members(value)) for path, value in found.bulk if isinstance(value, _CONTAINERS)]
-    for path, value in (*found.files, *found.opaque, *samples):
+    for path, value in (*found.opaque, *samples):
         handles: list[type] = []
         with contextlib.suppress(Exception):
             fingerprint(value, functools.partial(_note_handle, handles, set()))
@@ -116,13 +121,17 @@ def _digest(value: Any) -> str:
 
 
 def _data_digest(value: Any) -> str:
-    if type(value).__module__.startswith("pandas"):  # its pickle changes as it is read
+    if _is_table(value):  # its pickle changes as it is read
         columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
         arrays = [part.to_numpy() for part in (*value.axes, *columns)]
         return _digest([array.tolist() if array.dtype.hasobject else array for array in arrays])
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         value = value.ravel().tolist()
     return "" if _has_fixed_members(value) else _digest(value)
+
+
+def _is_table(value: Any) -> bool:
+    return type(value).__module__.startswith("pandas")
 
 
 def _members(value: Any) -> Any:

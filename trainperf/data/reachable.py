@@ -1,5 +1,6 @@
 """List the places in which a dataset can keep state: attributes, containers, closures, class attributes and globals."""
 
+import array
 import dis
 import enum
 import functools
@@ -9,6 +10,7 @@ import numbers
 import os
 import sys
 import sysconfig
+import threading
 import types
 import weakref
 from collections import deque
@@ -27,6 +29,7 @@ from trainperf._utils.torch_internals import MODULE_ATTRIBUTES, tables_of
 
 IMMUTABLE = (str, bytes, numbers.Number, type(None), np.generic, enum.Enum, os.PathLike, range, torch.dtype)
 _CONTAINERS = (dict, list, tuple, set, deque)
+FLAT_SEQUENCES = (bytearray, array.array)
 _WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property)
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "trainperf"}
 # Libraries whose objects hold the user's choices in plain attributes, and keep no scratch values there.
@@ -73,6 +76,7 @@ class Reachable:
                 self._visit(path, value)
             if not self._queue:
                 self._enter_by_name()
+        self.reads_environment = not self._names.isdisjoint({"environ", "getenv"})
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
@@ -88,6 +92,10 @@ class Reachable:
             self._queue += ((path, part.value) for part in references(value))
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self._queue.append((path, value.__self__))
+        elif kind is threading.local:
+            self._queue.append((path, vars(value)))
+        elif kind in FLAT_SEQUENCES:
+            self.bulk.append((path, value))
         elif kind is weakref.ref:
             self._queue.append((path, value()))
         elif issubclass(kind, types.ModuleType):
@@ -154,7 +162,7 @@ class Reachable:
         elif is_own or is_dataset or ((package in _TRANSPARENT or not is_library(package)) and attributes(value)):
             self._add_attributes(path, value)
         else:
-            is_data = kind is bytearray or (package == "pandas" and kind.__name__ in ("DataFrame", "Series"))
+            is_data = package == "pandas" and kind.__name__ in ("DataFrame", "Series")
             (self.bulk if is_data else self.opaque).append((path, value))
 
     def _add_attributes(self, path: str, value: Any) -> None:

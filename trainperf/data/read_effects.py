@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import operator
+import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,10 +20,11 @@ from trainperf._utils.snapshot_entries import MISSING, SCALARS, has_plain_memory
 from trainperf._utils.source import names_used
 from trainperf._utils.torch_internals import version_of
 from trainperf.data.contents import Contents, find_handle
-from trainperf.data.reachable import Reachable, is_fixed
+from trainperf.data.reachable import FLAT_SEQUENCES, Reachable, is_fixed
 
 BYTES_PER_BATCH = 2**18  # of arrays, that can be compared for every batch
 GUARD_BYTES, PROBE_BYTES = 2**22, 2**26
+_MUTABLE = (list, dict, set, deque, *FLAT_SEQUENCES)
 _SEEDING = {"seed", "manual_seed", "default_rng", "RandomState", "Random", "SeedSequence"}
 
 
@@ -41,11 +43,12 @@ class StateSnapshot:
         self._tables = [vars(table) if isinstance(table, type) else table for _, table in found.tables]
         self._views = [_values(table) for table in self._tables]
         self._tensors = [(path, array) for path, array in found.arrays if isinstance(array, torch.Tensor)]
-        self._growing = [(path, value) for path, value in found.bulk if isinstance(value, list | dict | set | deque)]
+        self._growing = [(path, value) for path, value in found.bulk if isinstance(value, _MUTABLE)]
         # Long lists of numbers or names are compared by value, which takes a nanosecond for each.
         flat = sorted((pair for pair in self._growing if _is_flat(pair[1])), key=lambda pair: len(pair[1]))
         lengths = itertools.accumulate(len(value) for _, value in flat)
         self._flat_lists = [pair for pair, total in zip(flat, lengths, strict=True) if total <= array_bytes // 8]
+        self._flat_lists += [("os.environ", os.environ)] if found.reads_environment else []
         self._small: list[tuple[str, np.ndarray]] = []
         self._large: list[tuple[str, Any]] = []
         writable = [(path, array) for path, value in found.arrays if (array := _writable_memory(value)) is not None]
@@ -131,7 +134,7 @@ class StateSnapshot:
         self._copies = [dict(table.items()) if hasattr(table, "items") else list(table) for table in self._tables]
         self._slot_values = [_get(slot) for _, slot in self.reachable.slots]
         self._lengths, self._flat = list(map(len, self._tables)), list(itertools.chain.from_iterable(self._views))
-        self._marks, self._flat_copies = self._read_marks(), [copy.copy(value) for _, value in self._flat_lists]
+        self._marks, self._flat_copies = self._read_marks(), [_copy(value) for _, value in self._flat_lists]
         self._positions = [_position(file) for _, file in self.reachable.files]
 
     def _read_marks(self) -> list[Any]:
@@ -194,6 +197,10 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and isinstance(first, SCALARS) and first == second)
 
 
+def _copy(container: Any) -> Any:
+    return dict(container) if container is os.environ else copy.copy(container)
+
+
 def _is_flat(container: Any) -> bool:
     return is_fixed(next(iter(_values(container)), None))
 
@@ -206,9 +213,11 @@ def _is_equal(container: Any, saved: Any) -> bool:
 
 
 def _put_back(holder: Any, key: Any, value: Any) -> None:
-    if key is MISSING:
+    if isinstance(holder, FLAT_SEQUENCES):
+        holder[:] = value
+    elif key is MISSING:
         holder.clear()
-        holder.update(value) if isinstance(holder, set | dict) else holder.extend(value)
+        holder.update(value) if hasattr(holder, "update") else holder.extend(value)
     elif value is not MISSING:
         Slot(holder, key).set(value)
     elif isinstance(holder, type):

@@ -106,13 +106,14 @@ class Fetcher:
             self._state = None
             with preserve_dataset(self.reader.dataset):
                 self._adopt(choose_strategy(self.reader, keys))
-        if self._schedule and self._schedule.is_due():
-            # The cache alone comes first, so that the setting at fault is the one that ends.
-            for key in self._in_use():
-                read = self.reader.read if key == "cache" else self._read_fast
-                state = StateSnapshot({"dataset": self.reader.dataset}, GUARD_BYTES)
-                if reason := find_difference(self.reader, read, keys, state, self._saved_state()[1]):
-                    self.give_up({key: reason})
+        if self._schedule and self._in_use() and self._schedule.is_due():
+            state, rng = StateSnapshot({"dataset": self.reader.dataset}, GUARD_BYTES), self._saved_state()[1]
+            if reason := find_difference(self.reader, self._read_fast, keys, state, rng):
+                at_fault = self._in_use()
+                if len(at_fault) > 1:  # the cache by itself tells which
+                    in_cache = find_difference(self.reader, self.reader.read, keys, state, rng)
+                    at_fault = ["cache" if in_cache else "transforms"]
+                self.give_up(dict.fromkeys(at_fault, reason))
 
     def _fetch_fast(self, keys: Sequence[Any]) -> Any:
         """None if the batch is to be read the original way. Then everything is as it was before."""

@@ -48,7 +48,7 @@ class LoaderState:
         self.is_outdated, self._environment = False, dict(os.environ)
         self.contents = self.snapshot.contents()
         self.generators = find_generators(roots.values())
-        self._generator_states = list(map(get_state, self.generators))
+        self.save_generators()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoaderState, (self.roots,)  # a spawned worker looks at its own copy
@@ -64,6 +64,9 @@ class LoaderState:
     def has_drawn(self) -> bool:
         """From a generator other than the global ones."""
         return not all(map(same_state, map(get_state, self.generators), self._generator_states))
+
+    def save_generators(self) -> None:
+        self._generator_states = list(map(get_state, self.generators))
 
     def restore_generators(self) -> None:
         for generator, state in zip(self.generators, self._generator_states, strict=True):
@@ -165,6 +168,7 @@ class InProcess(WatchedReads):
         worker_id = task.position % self.own_count
         training = self._workers[worker_id].current()
         self._workers[worker_id].restore()
+        self.state.save_generators()  # the sampler or the step may have drawn from one
         try:
             return self.checked(task)
         except Objection:
