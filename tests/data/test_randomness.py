@@ -117,6 +117,16 @@ def test_generators_in_step_stay_so_and_one_seeded_for_each_index_is_unchanged()
     assert (table[:, 0] == table[:, 1]).all() and distinct(table) == [8, 8, 1] and table[0, 2] == seeded()
 
 
+def test_a_generator_that_one_record_of_many_holds_is_fresh_too():
+    records = [{"label": i} for i in range(5000)]
+    records[4000]["noise"] = random.Random(0)
+    with prepared(DataLoader(Draws(lambda: records[4000]["noise"].random()), collate_fn=list), workers=1) as (
+        loader,
+        _,
+    ):
+        assert distinct(epochs(loader)) == [8]
+
+
 def test_a_read_that_puts_the_generator_back_does_not_repeat_in_added_workers():
     def peek():
         with torch.random.fork_rng([]):

@@ -34,7 +34,8 @@ class Contents:
         self._data = [(path, value) for path, value in data if not _is_mapped_file(value)]
         self._members = [list(_members(value)) for _, value in self._data]
         self._objects = objects
-        self._digests = [_data_digest(value) for _, value in self._data]
+        self.generators: list[Any] = []  # those among the data, whose states are no part of it
+        self._digests = [_data_digest(value, self.generators) for _, value in self._data]
         self._object_digests = [_digest(value) for _, value in objects]
         self.cost = sum(_cost(value) for _, value in self._data) + _PICKLE_COST * len(objects)  # in bytes
 
@@ -56,7 +57,11 @@ class Contents:
     def changed(self, objects: bool = False) -> str | None:
         for (path, value), members, digest in zip(self._data, self._members, self._digests, strict=True):
             now = list(_members(value))
-            if len(now) != len(members) or not all(map(operator.is_, now, members)) or _data_digest(value) != digest:
+            if (
+                len(now) != len(members)
+                or not all(map(operator.is_, now, members))
+                or _data_digest(value, []) != digest
+            ):
                 return path
         pairs = zip(self._objects, self._object_digests, strict=True) if objects else ()
         return next((path for (path, value), digest in pairs if _digest(value) != digest), None)
@@ -113,21 +118,26 @@ def _summarize(value: Any) -> Any:
     return "mapped" if issubclass(kind, np.memmap) else None
 
 
-def _digest(value: Any) -> str:
+def _digest(value: Any, generators: list[Any] | None = None) -> str:
+    def summarize(part: Any) -> Any:
+        if generators is not None and isinstance(part, GENERATORS):
+            generators.append(part)
+        return _summarize(part)
+
     try:
-        return fingerprint(value, _summarize)
+        return fingerprint(value, summarize)
     except Exception:  # such as a value that is nested too deeply
         return ""
 
 
-def _data_digest(value: Any) -> str:
+def _data_digest(value: Any, generators: list[Any]) -> str:
     if _is_table(value):  # its pickle changes as it is read
         columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
         arrays = [part.to_numpy() for part in (*value.axes, *columns)]
         return _digest([array.tolist() if array.dtype.hasobject else array for array in arrays])
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         value = value.ravel().tolist()
-    return "" if _has_fixed_members(value) else _digest(value)
+    return "" if _has_fixed_members(value) else _digest(value, generators)
 
 
 def _is_table(value: Any) -> bool:

@@ -47,7 +47,7 @@ class LoaderState:
         self.roots, self.snapshot = roots, StateSnapshot(roots)
         self.is_outdated, self._environment = False, dict(os.environ)
         self.contents = self.snapshot.contents()
-        self.generators = find_generators(roots.values())
+        self.generators = find_generators([*roots.values(), *self.contents.generators])
         self.save_generators()
 
     def __reduce__(self) -> tuple[Any, ...]:
