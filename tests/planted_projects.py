@@ -187,8 +187,12 @@ def pausing_in_each_phase():
 
 
 class SlowWithoutWorkers(Pausing):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.training_process = os.getpid()
+
     def __getitem__(self, index):
-        time.sleep(0 if torch.utils.data.get_worker_info() else 0.05)
+        time.sleep(0.05 if os.getpid() == self.training_process else 0)
         return super().__getitem__(index)
 
 

@@ -389,6 +389,13 @@ def test_a_fault_in_an_added_worker_does_not_end_the_run(fault, monkeypatch):
     assert fault.replace("OSError", "FileNotFoundError") in reason(ledger) and len(ledger.notes) == 1
 
 
+def test_sending_the_datasets_own_tensors_is_no_change_to_them():
+    def make():
+        return DataLoader([torch.full((50,), i) for i in range(8)], 2, collate_fn=list)
+
+    assert not against_original(make, {"workers": 1}).no_effect
+
+
 def test_a_batch_that_cannot_be_sent():
     with prepared(DataLoader(Rows(), 4, collate_fn=lambda rows: lambda: rows), workers=1) as (loader, ledger):
         assert [row for batch in loader for row in batch()] == list(range(24)) and "pickle" in reason(ledger)
@@ -464,7 +471,7 @@ def on_one_rank():
     return projects.mlp()[0], DataLoader(OnOneRank(), 2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ranks_stay_in_step_when_one_gives_up_its_workers(work):
     result = work(trial(f"{__file__}:on_one_rank", {"devices": 2, "workers": 1}, max_epochs=1))
     assert result.status == "ok" and "dataset.offset" in result.no_effect["workers"], result.traceback

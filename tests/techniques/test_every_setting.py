@@ -4,13 +4,13 @@ The cases are those of `trainperf selftest`.
 """
 
 import dataclasses
+import os
 from pathlib import Path
 
 import projects
 import pytest
 import torch
 from helpers import fit
-from torch.utils.data import get_worker_info
 
 from trainperf import Settings
 from trainperf.commands.selftest.cases import CASES
@@ -93,12 +93,14 @@ def test_a_setting_that_changes_nothing_says_so(settings):
 
 
 def test_workers_really_load():
+    training = os.getpid()
+
     class Where(torch.utils.data.Dataset):
         def __len__(self):
             return 8
 
         def __getitem__(self, i):
-            assert get_worker_info().num_workers == 2
+            assert os.getpid() != training
             return torch.zeros(6), 0
 
     _, trainer = fit(lambda: (projects.mlp()[0], torch.utils.data.DataLoader(Where(), 4)), {"workers": 2})

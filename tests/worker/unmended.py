@@ -126,10 +126,13 @@ class Augmented(Dataset):
         return len(self.inputs)
 
     def __getitem__(self, i):
-        if self.generator == "seed":
-            return self.inputs[i] + np.random.default_rng([torch.initial_seed(), i]).normal(), i % 4
         noise = {"own": lambda: self.own.normal(), "global": lambda: torch.randn(()), None: lambda: 0}[self.generator]()
         return self.scale * self.inputs[i] + 0.1 * noise, i % 4
+
+
+class SeededByIndex(Augmented):
+    def __getitem__(self, i):
+        return self.inputs[i] + np.random.default_rng([torch.initial_seed(), i]).normal(), i % 4
 
 
 def augmented(generator):
@@ -282,7 +285,7 @@ CASES = {
     "workers' generators": Case(WORKERS, lambda: augmented("own"), [(watched_reads, "reseed_generators", nothing)]),
     "workers' seed": Case(
         {"persistent_workers": True},
-        lambda: (Supervised(network()), DataLoader(Augmented("seed"), 8, num_workers=1)),
+        lambda: (Supervised(network()), DataLoader(SeededByIndex(None), 8, num_workers=1)),
         [(watched_reads, "seed_as_worker", lambda *_: torch.manual_seed(0))],
     ),
     "link under workers": Case(WORKERS, Curriculum, NO_LINK),

@@ -31,7 +31,7 @@ class Contents:
     """`data` is arrays, long containers and tables. `objects` are libraries', which change as they run."""
 
     def __init__(self, data: Named, objects: Named) -> None:
-        self._data = [(path, value) for path, value in data if not _is_mapped_file(value)]
+        self._data = [(path, value) for path, value in data if not _is_mapped_file(as_array(value))]
         self._members = [list(_members(value)) for _, value in self._data]
         self._objects = objects
         self.generators: list[Any] = []  # those among the data, whose states are no part of it
@@ -41,14 +41,18 @@ class Contents:
 
     def back_up(self) -> Callable[[], None]:
         """Copy the arrays and tables, as far as they are not too large for that. Returns what writes them back."""
-        parts = sorted((part for _, part in self._data if isinstance(part, np.ndarray) or _is_table(part)), key=_cost)
+        parts = sorted(
+            (part for _, part in self._data if isinstance(as_array(part), np.ndarray) or _is_table(part)), key=_cost
+        )
         totals = itertools.accumulate(map(_cost, parts))
-        copies = [(part, part.copy()) for part, total in zip(parts, totals, strict=True) if total <= _BACKUP_BYTES]
+        copies = [
+            (part, as_array(part).copy()) for part, total in zip(parts, totals, strict=True) if total <= _BACKUP_BYTES
+        ]
 
         def restore() -> None:
             for part, saved in copies:
                 if not _is_table(part):
-                    np.copyto(part, saved)
+                    np.copyto(as_array(part), saved)
                 elif not part.equals(saved):
                     part.__init__(saved)
 
@@ -65,6 +69,14 @@ class Contents:
                 return path
         pairs = zip(self._objects, self._object_digests, strict=True) if objects else ()
         return next((path for (path, value), digest in pairs if _digest(value) != digest), None)
+
+
+def as_array(value: Any) -> Any:
+    """A tensor's memory, if NumPy has its type. Never keep it: sending the tensor to another process moves it."""
+    if isinstance(value, torch.Tensor):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return value.detach().numpy()
+    return value
 
 
 def find_handle(found: Reachable) -> str | None:

@@ -19,7 +19,7 @@ from trainperf._utils.crawl import Slot
 from trainperf._utils.snapshot_entries import MISSING, SCALARS, has_plain_memory
 from trainperf._utils.source import names_used
 from trainperf._utils.torch_internals import version_of
-from trainperf.data.contents import Contents, find_handle
+from trainperf.data.contents import Contents, as_array, find_handle
 from trainperf.data.reachable import FLAT_SEQUENCES, Reachable, is_fixed
 
 BYTES_PER_BATCH = 2**18  # of arrays, that can be compared for every batch
@@ -43,18 +43,20 @@ class StateSnapshot:
         self._tables = [vars(table) if isinstance(table, type) else table for _, table in found.tables]
         self._views = [_values(table) for table in self._tables]
         self._tensors = [(path, array) for path, array in found.arrays if isinstance(array, torch.Tensor)]
-        self._growing = [(path, value) for path, value in found.bulk if isinstance(value, _MUTABLE)]
+        self._growing: list[tuple[str, Any]] = [
+            (path, value) for path, value in found.bulk if isinstance(value, _MUTABLE)
+        ]
         # Long lists of numbers or names are compared by value, which takes a nanosecond for each.
         flat = sorted((pair for pair in self._growing if _is_flat(pair[1])), key=lambda pair: len(pair[1]))
         lengths = itertools.accumulate(len(value) for _, value in flat)
         self._flat_lists = [pair for pair, total in zip(flat, lengths, strict=True) if total <= array_bytes // 8]
         self._flat_lists += [("os.environ", os.environ)] if found.reads_environment else []
-        self._small: list[tuple[str, np.ndarray]] = []
+        self._small: list[tuple[str, Any]] = []
         self._large: list[tuple[str, Any]] = []
         writable = [(path, array) for path, value in found.arrays if (array := _writable_memory(value)) is not None]
         for path, array in sorted(writable, key=lambda pair: pair[1].nbytes):
             array_bytes -= array.nbytes + 1024
-            is_small = array_bytes >= 0 and isinstance(array, np.ndarray) and not array.dtype.hasobject
+            is_small = array_bytes >= 0 and isinstance(view := as_array(array), np.ndarray) and not view.dtype.hasobject
             (self._small if is_small else self._large).append((path, array))
         self._save()
 
@@ -105,8 +107,8 @@ class StateSnapshot:
         for (_, memo), size in zip(self.reachable.memos, marks, strict=False):
             if not size:
                 memo.cache_clear()
-        for (_, array), saved in zip(self._small, marks, strict=True):
-            if array.tobytes() != saved:
+        for array, saved in zip((as_array(array) for _, array in self._small), marks, strict=True):
+            if array.nbytes == len(saved) and array.tobytes() != saved:
                 array[...] = np.frombuffer(saved, array.dtype).reshape(array.shape)
         self._save()
 
@@ -142,7 +144,7 @@ class StateSnapshot:
             *(version_of(tensor) for _, tensor in self._tensors),
             *(len(container) for _, container in self._growing),
             *(memo.cache_info().currsize for _, memo in self.reachable.memos),
-            *(array.tobytes() for _, array in self._small),
+            *(as_array(array).tobytes() for _, array in self._small),
         ]
 
     def _looks_same(self) -> bool:
@@ -237,14 +239,9 @@ def _is_new_handle(before: Any, now: Any) -> bool:
 
 
 def _writable_memory(array: Any) -> Any:
-    """As an ndarray where that is possible. None if the values cannot change, or are not in plain host memory."""
+    """None if the values cannot change, or are not in plain host memory."""
     if isinstance(array, torch.Tensor):
-        if not array.is_cpu or not has_plain_memory(array):
-            return None
-        try:
-            return array.detach().numpy()
-        except (TypeError, RuntimeError):  # such as bfloat16
-            return array
+        return array if array.is_cpu and has_plain_memory(array) else None
     base = array.base if isinstance(array.base, np.ndarray) else array
     return array if array.flags.writeable else base if base.flags.writeable else None
 
