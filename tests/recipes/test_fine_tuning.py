@@ -112,6 +112,13 @@ def test_a_chat_prompt_is_a_users_turn():
     )
 
 
+@pytest.mark.parametrize(("recipe", "kind"), [(text_classifier, TextTableData), (causal_lm, PromptData)])
+def test_the_share_of_rows_that_are_cut_is_told(recipe, kind):
+    Path("a.csv").write_text("text,label,prompt,completion\n" + "a,0,a,b\n" * 3 + "abcde,1,abc,d\n")
+    _, data = recipe.build(kind("a.csv", val_fraction=0), max_length=5)
+    assert "About 25% of the rows are cut to 5 tokens" in data.data_notes[-1]
+
+
 class Losses(lightning.Callback):
     def __init__(self):
         self.values = []
