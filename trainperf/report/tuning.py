@@ -78,6 +78,8 @@ def _whole_run(tuning: Tuning) -> list[str]:
 
 def _quality(tuning: Tuning) -> str:
     text = f"Quality {tuning.quality}: {tuning.quality_reason}."
+    if tuning.quality == "guarded":
+        text += " The speedup assumes that none does."
     lacks_goal = tuning.metric and tuning.goal is None
     # If a check measured the metric, its reason has already given the direction.
     if lacks_goal or (

@@ -111,6 +111,11 @@ class QualityGate:
             problem = f"{result.status}: {result.reason}" if result.status != "ok" else "without a finite metric"
             check.verdict, check.reason, check.rejected = "worse", f"its training is {problem}", True
             return True
+        # A strict precision is meant to end at some point. Any other setting that ends has changed the training.
+        for key in result.switched_off.keys() & candidate.changes.keys() - {"precision"}:
+            check.verdict, check.rejected = "worse", True
+            check.reason = f"the guard ended {key}, since {result.switched_off[key]}"
+            return True
         # Earlier seeds are read again, since a later run can show that their accuracies were percentages.
         for name, expected, found in logged:
             expected[:] = [run.metrics[name] for run in references]
