@@ -42,6 +42,6 @@ class SeedDigest(Callback):
 
 def _sample(tensor: torch.Tensor, count: int) -> bytes:
     with contextlib.suppress(Exception):  # lazy, sparse and quantised tensors cannot be read so
-        values = local(tensor).detach().flatten()
+        values = local(tensor).detach().contiguous().view(-1)  # `flatten` would take a weight out of NHWC
         return values[:: max(1, len(values) // count) | 1].cpu().double().numpy().tobytes()
     return b""
