@@ -1,20 +1,18 @@
 """`prepare_dataloader` applies the batch and input settings to a loader. Each input setting is read here, once.
 
 batch_size, devices         `_resize` and `rebuild.py`
-workers, prefetch           `rebuild.with_workers` and `changed_workers.py`, as is persistent_workers
+workers, prefetch           `worker_settings.py` and `changed_workers.py`, as is persistent_workers
 cache                       `data/cache/`
 transforms=fused            `Fetcher.fetch` in `fetcher.py`, which runs `data/transforms/fusion.py`
 loader=dali, pin_memory     as transforms=fused, and `transfer.py`
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from trainperf._utils import pauses
 from trainperf._utils.schedule import CheckSchedule
@@ -23,7 +21,6 @@ from trainperf.data.batching import spans_to_collate
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader import in_memory, rebuild
 from trainperf.data.loader.caching import open_dataset_cache
-from trainperf.data.loader.changed_workers import ChangedWorkers, why_keep_workers
 from trainperf.data.loader.context import CPU, LoaderContext
 from trainperf.data.loader.fetcher import Fetcher
 from trainperf.data.loader.interceptor import LoaderInterceptor
@@ -31,10 +28,11 @@ from trainperf.data.loader.reader import BatchReader, DatasetCache
 from trainperf.data.loader.switches import Switches
 from trainperf.data.loader.transfer import DaliGuard, DeviceTransfer
 from trainperf.data.loader.worker_seeds import reseed_generators
+from trainperf.data.loader.worker_settings import set_workers
 from trainperf.data.probing import why_not_indexed
 from trainperf.data.read_effects import StateSnapshot
 from trainperf.data.transforms.dali_backend import DaliBackend, default_threads, require_dali
-from trainperf.errors import NoEffect, TrainperfError, Unsupported, describe_error
+from trainperf.errors import Unsupported, describe_error
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
 from trainperf.records.rules import Split, split_batch
@@ -97,7 +95,7 @@ class _Preparation:
         self.settings, self.context, self.undo, self.stage, self.index = settings, context, undo, stage, index
         self.training = stage == "train"
         self.ledger = ledger if self.training else Ledger(settings, skips_failures=True)
-        self.switches = Switches(ledger, stage)
+        self.switches = Switches(ledger, self.ledger, stage)
         self.note = functools.partial(ledger.note, NoteKind.DATA)
         self.channels_last = settings.channels_last and ledger.applied.channels_last  # the model may have refused it
         self.micro_batch_size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
@@ -112,7 +110,10 @@ class _Preparation:
         original_workers, originally_pins = original.num_workers, original.pin_memory
 
         split = self._resize(undo, loader) if self.training else None
-        workers = self._set_workers(undo, loader)
+        if not settings.persistent_workers:
+            self._set_flag(undo, loader, "persistent_workers")
+        if workers := set_workers(undo, loader, settings, self.context, self.switches):
+            self.undo.callback(workers.close)
         self._set_pin_memory(undo, loader)
         adds_pinning = loader.pin_memory and not originally_pins
         fetcher, transfer = self._fetcher_and_transfer(loader)
@@ -181,7 +182,7 @@ class _Preparation:
         for key, value in self.requested.items():
             message = f"{key}={value} needs a DataLoader to rebuild, and the data is a {kind}."
             if key in _IMAGE_LOADER_KEYS:
-                self._refuse(key, message)
+                self.switches.refuse(key, message)
             elif self.training and key not in INPUT_KEYS:
                 raise Unsupported(message)
         self._skip_dataloader_keys(f"the data is a {kind}, not a DataLoader")
@@ -225,50 +226,6 @@ class _Preparation:
             self.ledger.note_override("batch_size", original * context.accumulation)
         return split
 
-    def _set_workers(self, undo: ExitStack, loader: DataLoader[Any]) -> ChangedWorkers | None:
-        """None if the workers are as many as the script's, and are kept no longer."""
-        settings, own_count = self.settings, loader.num_workers
-        keeps = bool(settings.persistent_workers) and not loader.persistent_workers
-        if not keeps:
-            self._set_flag(undo, loader, "persistent_workers")
-        own = rebuild.worker_options(loader)
-        # Under DALI these two settings are its threads and its queue, and the loader's own workers read the files.
-        count, prefetch = (settings.workers, settings.prefetch) if settings.loader == "torch" else (None, None)
-        count = own_count if count is None else count
-        if count != own_count and not self._may_change_workers("workers", loader, count):
-            count = own_count
-        if keeps and not count:
-            self.ledger.skip("persistent_workers", self.ledger.no_effect.get("workers", "there are no workers"))
-        keeps = (
-            keeps
-            and count > 0
-            and (count != own_count or self._may_change_workers("persistent_workers", loader, count))
-        )
-        if count != own_count or (count and prefetch):
-            rebuild.modify(undo, loader, rebuild.with_workers(loader, count, prefetch))
-        rebuild.modify(undo, loader, {"persistent_workers": True} if keeps else {})
-        self.ledger.record(persistent_workers=loader.persistent_workers)
-        keys = ["workers"] * (count != own_count) + ["persistent_workers"] * keeps
-        if not keys:
-            return None
-        workers = ChangedWorkers(loader, own, self.context.epoch, self.switches.for_workers(keys, own))
-        self.undo.callback(workers.close)
-        for key in keys:
-            self.switches.register(key, workers.switch_off)
-        return workers
-
-    def _may_change_workers(self, key: str, loader: DataLoader[Any], count: int) -> bool:
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        if is_stream and max(count, 1) != max(loader.num_workers, 1):
-            reason = "would repeat or reorder the samples of an IterableDataset, since each worker runs a copy of it"
-            self._refuse(key, f"workers={count} {reason}. Leave workers unset.")
-            return False
-        with self._attempt(key):
-            if objection := why_keep_workers(loader, count):
-                raise NoEffect(objection)
-            return True
-        return False
-
     def _set_pin_memory(self, undo: ExitStack, loader: DataLoader[Any]) -> None:
         if self.settings.pin_memory and self.context.device.type != "cuda":
             self.ledger.skip("pin_memory", "only a CUDA device copies from pinned memory")
@@ -291,7 +248,7 @@ class _Preparation:
         channels_last = self.channels_last and may_move
         dali = None
         if settings.loader == "dali":
-            with self._attempt("loader"):
+            with self.switches.attempt("loader"):
                 require_dali()
                 dali = DaliBackend(device, settings.workers or default_threads(device, context.local_ranks))
         fetcher = self._fetcher(loader, channels_last, dali)
@@ -309,7 +266,9 @@ class _Preparation:
             return None
         if reason := why_not_indexed(loader):
             if caches:
-                self._refuse("cache", f"cache={settings.cache} needs samples that are read by index, and {reason}.")
+                self.switches.refuse(
+                    "cache", f"cache={settings.cache} needs samples that are read by index, and {reason}."
+                )
             self._skip_fusion(reason)
             return None
         if reason := StateSnapshot({"dataset": loader.dataset}).why_not_restorable():
@@ -318,7 +277,7 @@ class _Preparation:
                 self.ledger.skip("cache", reason)
             return None
         cache = None
-        with self._attempt("cache"):
+        with self.switches.attempt("cache"):
             cache = self._cache(loader, fuses) if caches else None
         collates = loader.collate_fn is default_collate
         reader = BatchReader(loader.dataset, collates, channels_last, dali is not None, cache)
@@ -327,7 +286,7 @@ class _Preparation:
         if dali and not collates:
             self._skip_fusion("the loader has a custom collate_fn")
         elif fuses:
-            with self._attempt(fusion_keys[0]):
+            with self.switches.attempt(fusion_keys[0]):
                 fetcher.enable_fusion(loader, dali)
                 if not fetcher.strategy.is_fast:
                     self._skip_fusion(fetcher.strategy.reason)
@@ -340,24 +299,9 @@ class _Preparation:
     def _skip_fusion(self, reason: str) -> None:
         if self.settings.loader == "dali":
             text = f"loader=dali cannot take over this dataset's transforms: {reason}. Use loader=torch."
-            self._refuse("loader", text)
+            self.switches.refuse("loader", text)
         if self.settings.transforms == "fused":
             self.ledger.skip("transforms", reason)
-
-    def _refuse(self, key: str, message: str) -> None:
-        """Raise, unless the run is to go on without the setting."""
-        with self._attempt(key):
-            raise Unsupported(message)
-
-    @contextlib.contextmanager
-    def _attempt(self, key: str) -> Iterator[None]:
-        try:
-            with self.ledger.attempt(key):
-                yield
-        except TrainperfError as error:
-            if not self.ledger.skips_failures:
-                raise
-            self.ledger.skip(key, describe_error(error))
 
     def _cache(self, loader: DataLoader[Any], fuses: bool) -> DatasetCache | None:
         if in_memory.is_in_memory(loader.dataset):

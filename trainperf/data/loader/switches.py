@@ -1,20 +1,37 @@
 """Connect a loader's fast paths to the run's ledger, so that either can end them."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainperf.errors import describe_error
+from trainperf.errors import TrainperfError, Unsupported, describe_error
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
 
 
 @dataclass
 class Switches:
-    ledger: Ledger
+    ledger: Ledger  # the run's
+    outcome: Ledger  # where this loader's is recorded. Only for the training loader is that the run's
     stage: str
+
+    def refuse(self, key: str, message: str) -> None:
+        """Raise, unless the run is to go on without the setting."""
+        with self.attempt(key):
+            raise Unsupported(message)
+
+    @contextlib.contextmanager
+    def attempt(self, key: str) -> Iterator[None]:
+        try:
+            with self.outcome.attempt(key):
+                yield
+        except TrainperfError as error:
+            if not self.outcome.skips_failures:
+                raise
+            self.outcome.skip(key, describe_error(error))
 
     def register(self, key: str, method: Callable[..., None], *args: Any) -> None:
         """Weakly, since loaders may be made anew for each epoch."""

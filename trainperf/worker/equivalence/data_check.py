@@ -32,6 +32,7 @@ _VARIED, _REPETITIVE = 0.9, 0.6
 _DECODING_ERROR = 0.2
 # For each epoch, what each rank read.
 Epochs = list[list[Any]]
+Comparison = Callable[[Epochs, Epochs], Difference | None]
 
 
 @dataclass
@@ -51,7 +52,9 @@ class DataCheck:
             difference = difference or self._judge(ImageReader, inputs, _images)
         elif not is_images:
             rounds = "transforms" in keys or "loader" in keys
-            difference = difference or self._judge(ProbeReader, keys, functools.partial(_probes, rounds))
+            difference = difference or self._judge(
+                ProbeReader, keys, functools.partial(_probes, rounds), _epochs_repeat
+            )
         return CheckOutcome(difference or self._found_by_guard(), left_out=self._switched_off)
 
     def _found_by_guard(self) -> Difference | None:
@@ -60,20 +63,18 @@ class DataCheck:
         reason = next(found, None) if self.fits.plan.settings.guard == "none" else None
         return Difference(Aspect.CONTENT, reason[0].upper() + reason[1:]) if reason else None
 
-    def _judge(
-        self, kind: type[LoaderReader], keys: Collection[str], differ: Callable[[Epochs, Epochs], Difference | None]
-    ) -> Difference | None:
-        """A difference counts only if two plain runs with other seeds do not differ in the same way."""
+    def _judge(self, kind: type[LoaderReader], keys: Collection[str], *comparisons: Comparison) -> Difference | None:
+        """A difference counts only if two plain runs with other seeds do not differ too."""
 
         def plain(seed: int) -> Epochs:
             if (kind, seed) not in self._plain:
                 self._plain[kind, seed] = self._read(kind, (), seed)
             return self._plain[kind, seed]
 
-        if not (difference := differ(plain(0), self._read(kind, keys, 0))):
-            return None
-        control = differ(plain(0), plain(1))
-        return None if control and control.aspect is difference.aspect else difference
+        plain(0)  # it chooses the samples
+        tried = self._read(kind, keys, 0)
+        found = ((differ, differ(plain(0), tried)) for differ in comparisons)
+        return next((difference for differ, difference in found if difference and not differ(plain(0), plain(1))), None)
 
     def _read(self, kind: type[LoaderReader], keys: Collection[str], seed: int) -> Epochs:
         fits, plan = self.fits, self.fits.plan
@@ -135,9 +136,6 @@ def _probes(rounds: bool, plain: Epochs, tried: Epochs) -> Difference | None:
         if is_enough and expected_distinct >= _VARIED * expected_count and distinct <= _REPETITIVE * count:
             text = f"Augmentation repeats: {distinct} of {count} batches differ, and {expected_distinct} of "
             return Difference(Aspect.VARIETY, f"{text}{expected_count} in plain Lightning")
-        # A sample that is seeded by its index is the same throughout an epoch, and must still be new in the next.
-        if _renews(expected) and not _renews(digested):
-            return Difference(Aspect.VARIETY, "Each epoch repeats the augmentation, which plain Lightning draws anew")
         for epoch, (values, ours_then) in enumerate(zip(expected, digested, strict=False)):
             is_fixed = len(values) > 1 and len({value.digest for value in values}) == 1
             if is_fixed and not any(_is_same(values[0], value, rounds) for value in ours_then):
@@ -155,8 +153,16 @@ def _other_pixels(expected: np.ndarray, got: np.ndarray) -> bool:
     return bool(np.abs(got - expected).mean() > _DECODING_ERROR * expected.std())
 
 
-def _renews(epochs: list[list[TensorDigest]]) -> bool:
-    return len({frozenset(digested.digest for digested in epoch) for epoch in epochs}) > 1
+def _epochs_repeat(plain: Epochs, tried: Epochs) -> Difference | None:
+    """A sample that is seeded by its index is the same throughout an epoch, and must still be new in the next."""
+
+    def renews(epochs: Epochs) -> bool:
+        digests = [frozenset(part.digest for rank in epoch for batch in rank for part in batch) for epoch in epochs]
+        return len(set(digests)) > 1
+
+    if renews(plain) and not renews(tried):
+        return Difference(Aspect.VARIETY, "Each epoch repeats the augmentation, which plain Lightning draws anew")
+    return None
 
 
 def _variety(epochs: list[list[TensorDigest]]) -> tuple[int, int]:
