@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -99,6 +100,7 @@ class ChangedWorkers:
         self.loader, self.own, self.own_count, self.epoch, self.report = loader, own, own["num_workers"], epoch, report
         self.is_off = False
         self.read_checks, self.step_checks = ThoroughChecks(), ThoroughChecks()  # after a read, and after a step
+        self.live_pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
         # What lasts from one epoch to the next:
         self.pool: WorkerPool | None = None
         self.pool_user: tuple[int, list[bool]] = (0, [])  # the epoch of its latest pass, and whether that has ended
@@ -117,8 +119,8 @@ class ChangedWorkers:
 
     def close(self) -> None:
         """At once: workers that are left to the garbage collector each take seconds to end."""
-        if self.pool:
-            self.pool.stop()
+        for pool in self.live_pools:
+            pool.stop()
         if self.own_workers:
             torch_internals.stop_workers(self.own_workers[0])
         self.pool = self.own_workers = self.in_process = None
@@ -216,7 +218,7 @@ class _Pass:
             reads = InWorker(BatchMaker.of(view), state, view.worker_init_fn, self._own_count, view.num_workers)
             if reads.count != reads.own_count and (reason := _why_not_movable(state.snapshot.reachable)):
                 raise Objection(reason)
-            pool = WorkerPool(reads, view)
+            workers.live_pools.add(pool := WorkerPool(reads, view))
         self._pool, self._reads = pool, pool.reads
         if view.persistent_workers:
             workers.pool, workers.pool_user = pool, (workers.epoch(), self._has_ended)

@@ -248,7 +248,7 @@ class _Preparation:
         channels_last = self.channels_last and may_move
         dali = None
         if settings.loader == "dali":
-            with self.switches.attempt("loader"):
+            with self.ledger.attempt("loader"):
                 require_dali()
                 dali = DaliBackend(device, settings.workers or default_threads(device, context.local_ranks))
         fetcher = self._fetcher(loader, channels_last, dali)
@@ -277,7 +277,7 @@ class _Preparation:
                 self.ledger.skip("cache", reason)
             return None
         cache = None
-        with self.switches.attempt("cache"):
+        with self.ledger.attempt("cache"):
             cache = self._cache(loader, fuses) if caches else None
         collates = loader.collate_fn is default_collate
         reader = BatchReader(loader.dataset, collates, channels_last, dali is not None, cache)
@@ -286,7 +286,7 @@ class _Preparation:
         if dali and not collates:
             self._skip_fusion("the loader has a custom collate_fn")
         elif fuses:
-            with self.switches.attempt(fusion_keys[0]):
+            with self.ledger.attempt(fusion_keys[0]):
                 fetcher.enable_fusion(loader, dali)
                 if not fetcher.strategy.is_fast:
                     self._skip_fusion(fetcher.strategy.reason)

@@ -1,13 +1,12 @@
 """Connect a loader's fast paths to the run's ledger, so that either can end them."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trainperf.errors import TrainperfError, Unsupported, describe_error
+from trainperf.errors import Unsupported, describe_error
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
 
@@ -20,18 +19,8 @@ class Switches:
 
     def refuse(self, key: str, message: str) -> None:
         """Raise, unless the run is to go on without the setting."""
-        with self.attempt(key):
+        with self.outcome.attempt(key):
             raise Unsupported(message)
-
-    @contextlib.contextmanager
-    def attempt(self, key: str) -> Iterator[None]:
-        try:
-            with self.outcome.attempt(key):
-                yield
-        except TrainperfError as error:
-            if not self.outcome.skips_failures:
-                raise
-            self.outcome.skip(key, describe_error(error))
 
     def register(self, key: str, method: Callable[..., None], *args: Any) -> None:
         """Weakly, since loaders may be made anew for each epoch."""

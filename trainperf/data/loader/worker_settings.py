@@ -47,7 +47,7 @@ def _may_change(switches: Switches, key: str, loader: DataLoader[Any], count: in
         reason = "would repeat or reorder the samples of an IterableDataset, since each worker runs a copy of it"
         switches.refuse(key, f"workers={count} {reason}. Leave workers unset.")
         return False
-    with switches.attempt(key):
+    with switches.outcome.attempt(key):
         if objection := why_keep_workers(loader, count):
             raise NoEffect(objection)
         return True
