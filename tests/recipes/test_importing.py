@@ -158,6 +158,8 @@ def test_an_optimizer_of_the_users_is_never_ignored(capsys):
     write({"key.yaml": f"optimizer: adam\n{custom}", "group.yaml": custom, "choice.yaml": "optimizer: sgd\n"})
     write({"conf/optimizer/lion.yaml": "lr: 1\n"})
     assert trial(name="key").recipe.args == {"kind": "adam"}
+    write({"referred.yaml": "optimizer: {lr: 0.5}\nrecipe: {name: resnet, lr: '${optimizer.lr}'}\n"})
+    assert trial("optimizer.lr=0.25", name="referred").config() == trial("recipe=resnet", "recipe.lr=0.25").config()
     assert trial("+optimizer=lion", name="group").recipe.args == {"kind": {"lr": 1}}
     assert trial(name="choice").config() == trial("optimizer=sgd").config() | {"optimizer": "SGD"}
     assert main(["run", "-cn", "key", "optimizer=sgd"]) == main(["run", "optimizer=sgd", "--", "python", "a.py"]) == 2

@@ -33,13 +33,9 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value
 
 
-def _option_of(group: str) -> Parser:
-    def parse(value: Any) -> Any:
-        if not isinstance(value, dict | None):
-            raise ValueError(f"choose from the group, as in {group}={next(iter(built_in(group)))}.")
-        return value
-
-    return parse
+def class_config(value: Any) -> dict[str, Any] | None:
+    """An `optimizer` or `scheduler` without a `_target_` is a key of the user's own, which no recipe takes."""
+    return value if isinstance(value, dict) and "_target_" in value else None
 
 
 TOP_LEVEL = PARSERS | parsers(Options) | {OPTIMIZED_METRIC: optional(values.names)}
@@ -54,7 +50,7 @@ GROUP_KEYS: dict[str, dict[str, Parser]] = {
         "metric": optional(values.text),
         "goal": optional(values.choice("max", "min")),
         "blocks": optional(values.names),
-        **{group: _option_of(group) for group in OPTIMIZATION_GROUPS},
+        **dict.fromkeys(OPTIMIZATION_GROUPS, class_config),
         "model": optional(values.text),
         "size": values.choice("tiny", "small", "medium", "gpt2"),
         "lr": optional(values.number()),

@@ -42,7 +42,7 @@ def unknown_key_message(key: str, config: Mapping[str, Any]) -> str:
     if inner in ("lr", "weight_decay") and group == "optimizer":
         return f"Unknown key {key}. Did you mean recipe.{inner}?"
     if inner and group in schema.OPTIMIZATION_GROUPS:
-        if config.get(group):
+        if schema.class_config(config.get(group)):
             return f"Unknown key {key}. Another argument of its class needs a plus sign: +{key}=..."
         return f"{key} needs an option to be chosen first: {group}={'|'.join(schema.built_in(group))}."
     files = [(name, keys) for name in schema.GROUP_KEYS for keys in schema.built_in(name).values()]
@@ -55,7 +55,10 @@ def unknown_key_message(key: str, config: Mapping[str, Any]) -> str:
 
 def _unused(config: Mapping[str, Any], origins: Origins) -> Iterator[tuple[str, str]]:
     """Each key that nothing would read, with the reason."""
-    references = set(_REFERENCE.findall(str(config)))
+    text = str(config)
+    for group in (group for group in schema.OPTIMIZATION_GROUPS if not schema.class_config(config.get(group))):
+        text = text.replace(f"${{oc.select:{group},null}}", "") if schema.is_built_in(config["recipe"]) else text
+    references = set(_REFERENCE.findall(text))
 
     def is_referenced(key: str) -> bool:
         return any(f".{path}." in f".{key}." if dots else f"{key}.".startswith(f"{path}.") for dots, path in references)
@@ -86,7 +89,7 @@ def _why_unknown(key: str, top: str, config: Mapping[str, Any], origins: Origins
         return f"{top} is not read as a nested key. Write `{inner}:` indented below `{group}:`."
     if top in schema.OPTIMIZATION_GROUPS and "_target_" in str(config[top]):
         return f"This recipe takes no {top}. A recipe that does has the key `{top}: ${{oc.select:{top},null}}`."
-    if key != top and top in origins.choices:
+    if key != top and origins.choices.get(top):
         return f"Unknown key {key}. To set top-level keys, a file of the group {top} starts with `# @package _global_`."
     return unknown_key_message(key, config)
 
@@ -104,12 +107,11 @@ def _unused_by_built_in(config: Mapping[str, Any], origins: Origins) -> Iterator
         for key in (f"{group}.{key}" for key in config[group] if declared and key not in (*declared, *shared)):
             yield key, unknown_key_message(key, config)
     for group in schema.OPTIMIZATION_GROUPS:
-        value = config.get(group)
-        if isinstance(value, dict) and "_target_" not in value:
-            key = next(iter(leaves({group: value})))[0]
-            yield key, unknown_key_message(key, {})
+        if f"recipe.{group}" in origins.user_keys and isinstance(recipe.get(group), str) and "${" not in recipe[group]:
+            yield f"recipe.{group}", f"recipe.{group} takes no name: choose from the group, as {group}={recipe[group]}."
     for key in ("lr", "weight_decay"):
-        if {f"recipe.{key}", f"optimizer.{key}"} <= origins.user_keys:
+        is_given_twice = {f"recipe.{key}", f"optimizer.{key}"} <= origins.user_keys
+        if is_given_twice and schema.class_config(config.get("optimizer")):
             yield f"recipe.{key}", f"recipe.{key} and optimizer.{key} set the same argument. Give only one."
     for key in sorted(key for key in origins.user_keys if key.startswith("recipe.args.")):
         twin = "data" if key.split(".")[2] == "data" else key.replace(".args.", ".", 1)
