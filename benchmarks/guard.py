@@ -27,6 +27,7 @@ INPUT = {
     "resnet": {"transforms": "fused", "cache": "disk", "workers": 0},
     "gpt": {},
 }
+RECIPES = ("convnet", "resnet", "vit", "gpt", "image_classifier", "segmentation", "text_classifier", "causal_lm")
 LONG = {"text": ("--epochs", 10), "resnet": ("--epochs", 14), "gpt": ("--steps", STEPS)}
 
 
@@ -97,6 +98,3 @@ def alarms():
         print(f"  {name}:", *(_in_a_fork(_run_script, name, seed, ())[-1] for seed in SEEDS), flush=True)
     for name in RECIPES:
         print(f"  recipe={name}:", *(_in_a_fork(_run_recipe, name, seed) for seed in SEEDS), flush=True)
-
-
-RECIPES = ("convnet", "resnet", "vit", "gpt")

@@ -150,7 +150,7 @@ class Snapshot:
             return entries.ArrayValues(name, value)
         if is_generator(value):
             return entries.GeneratorState(name, value)
-        return entries.Contents(name, value) if issubclass(kind, entries.CONTAINERS) else None
+        return entries.ContainerItems(name, value) if issubclass(kind, entries.CONTAINERS) else None
 
 
 class OptimizerSnapshot(Snapshot):

@@ -73,14 +73,14 @@ class Attributes:
                 yield self.prefix + key, value
 
 
-class Contents:
+class ContainerItems:
     """Which objects a list, dict, set or deque holds."""
 
     def __init__(self, name: str, container: Any) -> None:
         self.name, self.container, self.saved = name, container, _flat(container)
 
-    def current(self) -> "Contents":
-        return Contents(self.name, self.container)
+    def current(self) -> "ContainerItems":
+        return ContainerItems(self.name, self.container)
 
     def restore(self) -> None:
         now = _flat(self.container)

@@ -114,7 +114,7 @@ class _AbortSweep(BaseException):
 
 
 @dataclass
-class _Task:
+class _PluginTask:
     """Hydra's task function. It supervises one trial, wherever the launcher puts it."""
 
     cwd: str
@@ -155,7 +155,7 @@ def sweep_with_plugins(
         display.trial_done(one_line(result := session.run(job.trial, job.label)))
         return result
 
-    def abort_on_error(task: _Task, config: DictConfig) -> Any:
+    def abort_on_error(task: _PluginTask, config: DictConfig) -> Any:
         try:
             with contextlib.redirect_stderr(stderr):
                 return task(config)
@@ -165,7 +165,7 @@ def sweep_with_plugins(
     session.root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".sweep-", dir=session.root) as folder:
         run = _run_in_launched_job if composer.has_launcher else run_here
-        task = _Task(
+        task = _PluginTask(
             os.getcwd(), Path(folder), composer.command, composer.fixed_keys, composer.resolver_cache, objective, run
         )
         try:

@@ -37,7 +37,7 @@ def apply_checkpointing(run: Run, blocks: list[nn.Module]) -> None:
         run.undo.callback(_unwrap_blocks(model))
     mode = run.ledger.applied.checkpointing if asked == "auto" else asked
 
-    fallback = _Fallback(run)
+    fallback = _RecomputeFallback(run)
 
     def wrap_blocks() -> Undo | None:
         if mode == "none" or (mode == "auto" and blocks):  # it stays unsettled where there is no backward pass
@@ -52,7 +52,7 @@ def apply_checkpointing(run: Run, blocks: list[nn.Module]) -> None:
             run.guard.watch(_KEY, fallback.try_first)
 
 
-class _Fallback:
+class _RecomputeFallback:
     """What becomes of a run in which a block cannot be recomputed. That shows only in a backward pass."""
 
     def __init__(self, run: Run) -> None:

@@ -144,7 +144,7 @@ class BlockSnapshot(Snapshot):
         hooks = torch_internals.forward_hooks_of(module)
         tables = filter(None, (vars(module), parameters, children))
         self.entries += [entries.Attributes(prefix, table, lambda _: True) for table in tables]
-        self.entries += [entries.Contents(prefix, table) for table in hooks]
+        self.entries += [entries.ContainerItems(prefix, table) for table in hooks]
         if buffers:
             self._add_table(prefix, buffers, depth)
         self._add_attributes(prefix, module, depth)
@@ -207,7 +207,7 @@ def _should_restore(entry: entries.Entry) -> bool:
     """Shared state is restored only if the call drew from it or left tensors in it: other threads may use it."""
     if isinstance(entry, entries.GeneratorState):
         return any(entry.changes())
-    if not isinstance(entry, entries.Attributes | entries.Contents):
+    if not isinstance(entry, entries.Attributes | entries.ContainerItems):
         return False
     return any(issubclass(type(member), torch.Tensor) for member in _held_by(entry.current()))
 
@@ -215,7 +215,7 @@ def _should_restore(entry: entries.Entry) -> bool:
 def _held_by(entry: entries.Entry) -> Iterable[Any]:
     if isinstance(entry, entries.Attributes):
         return entry.saved.values()
-    return entry.saved if isinstance(entry, entries.Contents) else ()
+    return entry.saved if isinstance(entry, entries.ContainerItems) else ()
 
 
 @functools.lru_cache(maxsize=1024)

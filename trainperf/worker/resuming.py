@@ -19,7 +19,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 _TIME_SHARE = 20
 
 
-class Resumable(Callback):
+class ResumeCallback(Callback):
     """Lightning restores the weights, optimizer and loops. This adds the random state, and chooses when to save."""
 
     def __init__(self, path: Path) -> None:

@@ -229,7 +229,7 @@ TO_UNIT_RANGE = Normalize((1 / 255,), (0.0,))
 
 
 @dataclass(frozen=True)
-class Arithmetic(Operation):
+class Elementwise(Operation):
     """One pass of torchvision's own, which rounds as it does. `(mask * 255).long()` depends on the last bit."""
 
     method: str  # "sub_", "mul_" or "div_"
@@ -245,7 +245,7 @@ class Pipeline:
     """`operations` keep the dtype, which is usually uint8. `float_operations` follow, on the training device."""
 
     operations: tuple[Operation, ...]
-    float_operations: tuple[Normalize | Arithmetic | RandomErasing, ...] = ()
+    float_operations: tuple[Normalize | Elementwise | RandomErasing, ...] = ()
 
     def make_params(self, size: Size, draws: Draws) -> tuple[list[Any], Size]:
         """One sample's parameters for every operation in order, and its final size."""

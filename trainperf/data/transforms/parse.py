@@ -14,9 +14,9 @@ from trainperf.data.transforms.color import ColorJitter, Grayscale
 from trainperf.data.transforms.operations import Operation, Pipeline
 
 # How uint8 becomes float32: in v1, in v2, and in v2 without `scale`.
-_DIVIDED = ops.Arithmetic("div_", (255.0,))
-_MULTIPLIED = ops.Arithmetic("mul_", (1 / 255,))
-_UNSCALED = ops.Arithmetic("mul_", (1.0,))
+_DIVIDED = ops.Elementwise("div_", (255.0,))
+_MULTIPLIED = ops.Elementwise("mul_", (1 / 255,))
+_UNSCALED = ops.Elementwise("mul_", (1.0,))
 
 
 class ImageType(StrEnum):
@@ -109,7 +109,7 @@ def _add_conversion(parsed: ParsedSteps, name: str, step: Any) -> ParsedSteps | 
     is_tensor = image_type in (ImageType.UINT8, ImageType.FLOAT32)
     is_v1 = ".v2" not in type(step).__module__
 
-    def as_floats(conversion: ops.Arithmetic) -> ParsedSteps:
+    def as_floats(conversion: ops.Elementwise) -> ParsedSteps:
         return replace(parsed, image_type=ImageType.FLOAT32, pipeline=Pipeline(operations, (conversion,)))
 
     match name:
@@ -142,7 +142,7 @@ def _add_operation(parsed: ParsedSteps, name: str, step: Any) -> ParsedSteps | N
     added = None if image_type is ImageType.ARRAY else _operations(name, step, image_type)
     if added is None or (getattr(step, "inplace", False) and not float_operations):  # it changes the dataset's tensor
         return None
-    on_floats = [operation for operation in added if isinstance(operation, ops.Arithmetic | ops.RandomErasing)]
+    on_floats = [operation for operation in added if isinstance(operation, ops.Elementwise | ops.RandomErasing)]
     if on_floats and image_type is ImageType.FLOAT32:
         float_operations = (*float_operations, *on_floats)
     elif all(_can_run_in_uint8(operation, float_operations) for operation in added):
@@ -156,7 +156,7 @@ def _can_run_in_uint8(operation: Operation, float_operations: tuple[Operation, .
     """Whether an operation on floats only moves pixels, so that it gives the same bits before the conversion."""
     if not float_operations:
         return True
-    methods = [earlier.method for earlier in float_operations if isinstance(earlier, ops.Arithmetic)]
+    methods = [earlier.method for earlier in float_operations if isinstance(earlier, ops.Elementwise)]
     if len(methods) < len(float_operations):
         return False
     keeps_zero = "sub_" not in methods
@@ -211,7 +211,7 @@ def _operations(name: str, step: Any, image_type: ImageType) -> list[Operation] 
             return [ops.RandomErasing(float(step.p), *_area_and_ratio(step), tuple(map(float, values)))]
         case "Normalize" if image_type is ImageType.FLOAT32:
             mean, std = _per_channel(step.mean), _per_channel(step.std)
-            return [ops.Arithmetic("sub_", mean), ops.Arithmetic("div_", std)] if all(std) else None
+            return [ops.Elementwise("sub_", mean), ops.Elementwise("div_", std)] if all(std) else None
     return None
 
 

@@ -33,7 +33,7 @@ def trim_padding(run: Run) -> None:
 
 
 @dataclass
-class _LoaderState:
+class _TrimState:
     """What is known of one loader's batches."""
 
     plan: Plan | None = None
@@ -47,7 +47,7 @@ class _LoaderState:
 class _Trimmer:
     def __init__(self, run: Run) -> None:
         self.run, self.ledger = run, run.ledger
-        self._loaders: dict[tuple[str, int], _LoaderState] = defaultdict(_LoaderState)
+        self._loaders: dict[tuple[str, int], _TrimState] = defaultdict(_TrimState)
         # An evaluation adds to the ledger of the fit before it.
         follows_fit = not run.adapter.is_training and run.monitor.steps > 0
         self._has_trimmed = follows_fit and self.ledger.applied.trim_padding
@@ -84,12 +84,12 @@ class _Trimmer:
         state = self._loaders["train", 0]
         return trimmed(batch, state.plan, kept) if (kept := self._kept(state, batch)) and state.plan else batch
 
-    def _kept(self, state: _LoaderState, batch: Any) -> dict[int, int]:
+    def _kept(self, state: _TrimState, batch: Any) -> dict[int, int]:
         if self._is_off or not state.plan or tensors_by_path(batch).keys() != state.paths:
             return {}
         return self._bucketed(kept_lengths(batch, state.plan, MULTIPLE))
 
-    def _state_of(self, step: Step) -> _LoaderState:
+    def _state_of(self, step: Step) -> _TrimState:
         return self._loaders[step.stage, 0 if step.stage == "train" else step.loader_index]
 
     def _bucketed(self, kept: dict[int, int]) -> dict[int, int]:
@@ -99,7 +99,7 @@ class _Trimmer:
         units = {length: MULTIPLE * -(-length // (MULTIPLE * _MAX_LENGTHS)) for length in kept}
         return {length: min(length, -(-kept[length] // unit) * unit) for length, unit in units.items()}
 
-    def _is_time_to_try(self, stage: str, state: _LoaderState) -> bool:
+    def _is_time_to_try(self, stage: str, state: _TrimState) -> bool:
         """The answer is the same on all ranks, although in evaluation they may have unequal numbers of batches."""
         if stage != "train":
             is_first, state.read_at = state.read_at != self.run.monitor.steps, self.run.monitor.steps
@@ -107,7 +107,7 @@ class _Trimmer:
                 return is_first
         return not state.plan and (state.batches < _FIRST_TRIES or state.batches % _TRY_EVERY == 0)
 
-    def _try(self, step: Step, state: _LoaderState, batch: Any, all_samples: bool = False) -> bool:
+    def _try(self, step: Step, state: _TrimState, batch: Any, all_samples: bool = False) -> bool:
         """Whether the step was found to ignore its padding."""
         method = self.run.adapter.step_methods.get(step.stage, "the step")
         if reason := self.run.adapter.why_no_replay(step.stage):
@@ -139,7 +139,7 @@ class _Trimmer:
             self.ledger.skip(_KEY, _why_nothing_is_cut(batch))
         return bool(outcome.plan)
 
-    def _disable(self, state: _LoaderState, method: str, reason: str) -> None:
+    def _disable(self, state: _TrimState, method: str, reason: str) -> None:
         state.plan, state.disabled = None, True
         self.ledger.note(NoteKind.OTHER, f"trim_padding leaves the batches of {method} whole: {reason}.")
         if not self._has_trimmed:

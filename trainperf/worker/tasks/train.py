@@ -23,7 +23,7 @@ from trainperf.techniques.threads import threads
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
 from trainperf.worker.recorder import rounded
-from trainperf.worker.resuming import Resumable
+from trainperf.worker.resuming import ResumeCallback
 from trainperf.worker.targets.workload import Workload
 from trainperf.worker.tasks.check import add_check
 
@@ -33,7 +33,7 @@ _FEW_STEPS = 10
 def train(worker: Worker) -> None:
     options, resume_file = worker.trial.options, worker.folder / RESUME_FILE
     workload, was_interrupted = worker.build(), resume_file.exists()
-    trainer, length = workload.trainer, worker.attach_for_training(workload, [Resumable(resume_file)])
+    trainer, length = workload.trainer, worker.attach_for_training(workload, [ResumeCallback(resume_file)])
     start = None
     if was_interrupted and _has_optimizer(resume_file):
         start, length.continues_trial = resume_file, True
