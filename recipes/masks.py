@@ -115,8 +115,7 @@ class MaskData(ImageDataModule):
 
     def _files(self, split: str) -> ImageFiles:
         index, chosen = self._pairs.index, self._splits[split]
-        is_whole_folder = len(chosen) == sum(pair.split == split for pair in self._pairs.pairs)
-        return ImageFiles(index.select(chosen) if is_whole_folder else index.part(chosen))
+        return ImageFiles(index.select(chosen))
 
     @functools.cached_property
     def _pairs(self) -> Pairs:

@@ -1,8 +1,9 @@
 """Where caches are kept, and how they are replaced. What they hold is tested in test_exact_samples.py."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 from user_datasets import Photos, assert_alike, look, photos_with, write_photos
@@ -12,7 +13,6 @@ from trainperf._utils.files import cache_dir
 from trainperf.cli.main import main
 from trainperf.data import ImageFolderDataModule
 from trainperf.data.cache import log
-from trainperf.data.cache.store import open_store
 from trainperf.data.loader.caching import open_dataset_cache
 from trainperf.errors import TrainperfError
 
@@ -59,32 +59,26 @@ def test_a_log_of_data_that_keeps_changing_stops_growing_and_is_replaced(monkeyp
     assert stored()[0].stat().st_size < 100
 
 
-def test_our_data_module_reuses_its_cache_under_another_seed():
-    Path("tree").mkdir(), write_photos(8, "tree/a")
+def test_threads_that_store_the_same_records_store_each_once():
+    shared = log.open_log("disk", ["name"], 0, 0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: shared.put(i // 4, 0, b"%d" % (i // 4) * 999), range(400)))
+    reopened = log.open_log("disk", ["name"], 0, 0)
+    assert not reopened.outdated_share and all(bytes(reopened.get(i, 0)) == b"%d" % i * 999 for i in range(100))
 
+
+def test_our_data_module_keeps_one_cache_under_other_seeds_and_files():
     def images(seed, cache):
         data = ImageFolderDataModule("tree", 8, 8, cache=cache, seed=seed, val_fraction=0.4)
         return [next(iter(loader))[0] for loader in (data.train_dataloader(), data.val_dataloader())]
 
+    Path("tree").mkdir(), write_photos(8, "tree/a"), time.sleep(0.03)
     images(0, "disk")
-    written = {file: file.stat().st_mtime_ns for file in stored()}
+    before = stored()
     assert_alike(images(1, "none"), images(1, "disk"), levels=9)  # normalised, so 2 in the pixels
-    assert written == {file: file.stat().st_mtime_ns for file in stored()}
-
-
-def test_our_data_module_replaces_its_cache_and_what_a_killed_fill_left():
-    def fill():
-        data = ImageFolderDataModule("tree", 8, 8, cache="disk")
-        data.train_dataloader().prepare(), data.val_dataloader().prepare()
-        return {file: file.stat().st_size for file in stored()}
-
-    Path("tree").mkdir(), write_photos(8, "tree/a")
-    before = fill()
     write_photos(9, "tree/a")
-    (left := cache_dir("samples") / f".{stored()[0].name}.abcd.partial").touch()
-    after = fill()
-    assert before.keys() == after.keys() and all(after[file] > before[file] for file in after) and not left.exists()
-    assert len(list(cache_dir("index").iterdir())) == 1
+    assert_alike(images(1, "none"), images(1, "disk"), levels=9)
+    assert set(stored()) == set(before) and len(list(cache_dir("index").iterdir())) == 1
 
 
 @pytest.mark.parametrize("kind", ["ours", "the user's"])
@@ -102,9 +96,9 @@ def test_training_with_a_cache_in_memory_and_no_writable_home(kind, monkeypatch)
 def test_without_a_writable_home(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("TRAINPERF_CACHE", "file/cache")
-    assert open_store("ram", "name", 1, lambda: [np.full(2, 0), np.full(2, 1)], 10)[1].tolist() == [1, 1]
+    assert log.open_log("ram", ["name"], 1, 10).path.startswith("/proc/")
     with pytest.raises(TrainperfError, match="Set TRAINPERF_CACHE"):
-        open_store("disk", "name", 1, lambda: [np.full(2, 0), np.full(2, 1)], 10)
+        log.open_log("disk", ["name"], 1, 10)
 
 
 def test_a_full_dev_shm_is_explained(monkeypatch):

@@ -6,6 +6,7 @@ The guard is off, and the odd samples are none of those that the first check rea
 import contextlib
 import functools
 import glob
+import io
 import itertools
 import os
 import random
@@ -13,6 +14,7 @@ import shutil
 import sqlite3
 import time
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -89,7 +91,7 @@ class Epochs:
     def __init__(self, make, given=None, count=3, between=None, **options):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         self.data, self.batches, self.misses = make(), [], []
-        loader = DataLoader(self.data, 8, shuffle=True, **options)
+        loader = DataLoader(self.data, 8, **{"shuffle": True} | options)
         assert len(self.data) != COUNT or not any(ODD in probe_indices(loader, n) for n in (8, 16))
         with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore"):
             self.cache = None
@@ -157,8 +159,37 @@ def counts(self, i):
     return self.transform(Image.open(self.paths[i])), self.reads
 
 
+def fills_a_dict(self, i):
+    sample = {"image": Image.open(self.paths[i]).convert("RGB")}
+    sample["image"] = self.transform(sample["image"])
+    sample["label"] = i
+    sample.update(name=str(i))
+    return sample
+
+
+def appends_views(self, i):
+    image = Image.open(self.paths[i]).convert("RGB")
+    views = []
+    for _ in range(2):
+        views.append(self.transform(image))
+    return dict(views=views, label=i)  # noqa: C408
+
+
+def retries(self, i):
+    while True:
+        try:
+            image = Image.open(self.paths[i] if i != ODD else "absent").convert("RGB")
+            break
+        except OSError:
+            i = random.randrange(COUNT)
+    return self.transform(image)
+
+
+ORDINARY = [plain, paired_by_state, paired_by_seed, peeks_at_the_generator, counts, fills_a_dict, appends_views]
+
+
 @pytest.mark.parametrize("given", ALL)
-@pytest.mark.parametrize("read", [plain, paired_by_state, paired_by_seed, peeks_at_the_generator, counts])
+@pytest.mark.parametrize("read", [*ORDINARY, retries])
 def test_generators_and_state_keep_the_fast_paths_and_every_bit(read, given, postponed):
     found = same(lambda: pictures(read), given)
     assert not found.ledger.no_effect
@@ -244,8 +275,36 @@ def drafted(self, i):
     return self.transform(image.convert("RGB")), torch.zeros(2, 2), image.format, image.width
 
 
+def under_another_name(self, i):
+    sample = {}
+    alias = sample
+    sample["image"] = self.transform(Image.open(self.paths[i]))
+    return sample, alias["image"].sum() if i == ODD else torch.zeros(())
+
+
+def into_a_kept_list(self, i):
+    views = vars(self).setdefault("views", [])
+    views.append(self.transform(Image.open(self.paths[i])))
+    return self.views[0] * 2
+
+
+def test_a_memo_gets_no_stand_in():
+    def load(path):
+        return Image.open(path).convert("RGB")
+
+    def read(self, i):
+        return self.transform(remembered(self.paths[i]))
+
+    remembered = functools.cache(load)
+    found = Epochs(lambda: pictures(read), FUSED | DISK, count=1)
+    assert all(type(remembered(path)) is Image.Image for path in found.data.paths) and not found.ledger.no_effect
+
+
+TELLING = [asks_for_types, through_a_helper, keeps_the_result, in_a_loop, remembered, drafted]
+
+
 @pytest.mark.parametrize("given", ALL)
-@pytest.mark.parametrize("read", [asks_for_types, through_a_helper, keeps_the_result, in_a_loop, remembered, drafted])
+@pytest.mark.parametrize("read", [*TELLING, under_another_name, into_a_kept_list])
 def test_code_that_could_tell_gets_no_stand_in(read, given, monkeypatch):
     monkeypatch.setattr("trainperf.data.fallback.read_original", lambda: pytest.fail("a stand-in was used"))
     same(lambda: pictures(read, "jpg"), given)
@@ -329,6 +388,41 @@ def test_any_use_of_a_png_gets_its_cached_pixels(mode):
     assert found.misses == [COUNT, 0, 0] and "Only the decoded files" in found.ledger.notes[0]
 
 
+@pytest.mark.parametrize("source", ["bytes", "archive", "opencv"])
+def test_images_in_memory_are_known_by_their_bytes_unless_they_were_just_encoded(source):
+    cv2 = pytest.importorskip("cv2")
+
+    def read(self, i):
+        data = self.files[i]
+        if self.compresses:
+            Image.open(self.paths[i]).save(buffer := io.BytesIO(), "jpeg", quality=random.randrange(20, 90))
+            data = buffer.getvalue()
+        if source == "opencv":
+            return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) * random.random()
+        with zipfile.ZipFile(io.BytesIO(), "w") as archive:
+            archive.writestr("image", data)
+            return self.transform(Image.open(io.BytesIO(data) if source == "bytes" else archive.open("image")))
+
+    def make(compresses=False):
+        return pictures(read, "jpg", files=[Path(p).read_bytes() for p in write_pictures("jpg")], compresses=compresses)
+
+    def change(data, batch):
+        if batch == 5:
+            data.files[ODD] += b"another file"
+
+    assert same(make, DISK, between=change).misses == [COUNT, 1, 0]
+    assert same(functools.partial(make, True), DISK, count=2).misses[1] == 0
+
+
+def test_fixed_samples_are_kept_under_tensor_keys_and_where_nothing_can_be_fused():
+    def read(self, i):
+        return self.transform(torch.ones(1, 4, 4) * i).sum(), i
+
+    make = functools.partial(dataset, read, transform=v1.CenterCrop(2))
+    found = same(make, FUSED | DISK, shuffle=False, sampler=torch.arange(COUNT))
+    assert type(found.cache) is SampleCache and found.misses == [COUNT, 0, 0]
+
+
 def test_a_step_of_the_users_gets_the_exif_data():
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -354,6 +448,20 @@ def test_albumentations_with_opencv_and_with_tiffs():
 
     assert same(lambda: pictures(with_opencv, transform=pipeline()), DISK).misses == [COUNT, 0, 0]
     assert "cache" in same(lambda: pictures(with_tiffs, "tif", transform=pipeline()), DISK).ledger.no_effect
+
+
+def test_albumentations_with_boxes_keeps_its_workers():
+    albumentations = pytest.importorskip("albumentations")
+
+    def read(self, i):
+        changed = self.transform(image=np.zeros((9, 9, 3), np.uint8), bboxes=[[1, 1, 3, 2 + i % 5]], names=[str(i)])
+        return torch.tensor(changed["bboxes"]), changed["names"][0]
+
+    def make():
+        boxes = albumentations.BboxParams("pascal_voc", ["names"])
+        return dataset(read, transform=albumentations.Compose([albumentations.HorizontalFlip(1)], boxes))
+
+    assert not same(make, {"workers": 1}, count=1).ledger.switched_off
 
 
 @pytest.mark.parametrize("workers", [0, 2])

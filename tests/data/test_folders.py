@@ -3,10 +3,10 @@
 import os
 import shutil
 import struct
+import time
 import zlib
 from pathlib import Path
 
-import lightning
 import numpy as np
 import projects
 import pytest
@@ -16,9 +16,8 @@ from helpers import distance, fit, photo, photo_folder
 from PIL import Image
 
 from trainperf import ConfigError, Unsupported
-from trainperf._utils.files import cache_dir
 from trainperf.data import ImageFolderDataModule
-from trainperf.data.cache.store import open_store
+from trainperf.data.cache.log import open_log
 from trainperf.data.image_folder import index
 from trainperf.data.image_folder.decode import ImageKind
 from trainperf.errors import TrainperfError
@@ -149,17 +148,14 @@ def test_an_unreadable_file_is_named_or_counted(damage, reason):
     assert sum(len(labels) for _, labels in data.train_dataloader()) == 3 and data.skipped == 1
 
 
-def test_the_index_is_reused_for_classes_that_did_not_change():
+def test_the_index_is_reused_for_classes_that_did_not_change(monkeypatch):
     photo_folder("photos", 3, 0)
-    first = index.index_folder(Path("photos/train"))
-    # With the same size and time, only opening the file could show that it is now garbage.
-    path = Path("photos/train/000/a.jpg")
-    stat = path.stat()
-    path.write_bytes(bytes(stat.st_size))
-    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    first, opened, read_header = index.index_folder(Path("photos/train")), [], index.read_header
+    monkeypatch.setattr(index, "read_header", lambda path: opened.append(path) or read_header(path))
     photo(0, 30, 20).save("photos/train/002/b.jpg")
     second = index.index_folder(Path("photos/train"))
     assert second.sizes.tolist() == [[45, 60]] * 3 + [[20, 30]] and second.fingerprint != first.fingerprint
+    assert len(opened) == 2 and all(b"/002/" in path for path in opened)
 
 
 def test_a_large_folder_is_probed_in_parallel_and_in_order():
@@ -172,69 +168,59 @@ def test_a_large_folder_is_probed_in_parallel_and_in_order():
     assert found.sizes[:, 1].tolist() == [10] * 2501 + [20] * 2501 and found.path(5001).endswith("b/first.jpg")
 
 
-def test_the_disk_cache_is_kept_and_rebuilt_when_needed():
-    def load():
-        loader = ImageFolderDataModule("photos", 8, cache="disk").val_dataloader()
-        images = next(iter(loader))[0]
-        return images, Path(loader.plan.source.records.path)
+@pytest.mark.parametrize("stage", ["train_dataloader", "val_dataloader"])
+def test_the_cache_fills_in_the_first_epoch_and_follows_the_files(stage, monkeypatch):
+    def make(cache):
+        return getattr(ImageFolderDataModule("photos", 8, cache=cache, min_area=1), stage)()
+
+    def read(loader):
+        loader.set_epoch(0)
+        return next(iter(loader))[0]
 
     photo_folder("photos", 3, 3)
-    first, file = load()
-    written = file.stat().st_mtime_ns
-    assert torch.equal(load()[0], first) and file.stat().st_mtime_ns == written
+    paths = [Path("photos", split, "000/z.bmp") for split in ("train", "val")]
+    for path in paths:
+        photo(1, 40, 20).save(path)
+    time.sleep(0.03)  # a file is not stored in the tick in which it was written
+    loader = make("disk")
+    loader.prepare()
+    file = Path(loader.plan.source.records.path)
+    assert file.stat().st_size < 100
+    first = read(loader)
+    with monkeypatch.context() as patch:
+        patch.setattr("trainperf.data.image_folder.sources.decode", None)
+        assert torch.equal(read(make("disk")), first)
+        make("disk").fill_cache()
     os.truncate(file, 100)
-    assert torch.equal(load()[0], first)
-    photo(77).save("photos/val/000/a.jpg")
-    changed = load()[0]
-    assert not torch.equal(changed[0], first[0]) and torch.equal(changed[1:], first[1:])
-
-
-def test_a_ram_cache_is_shared_while_someone_holds_it():
-    loads = []
-
-    def load(i):
-        loads.append(i)
-        return np.full(3, i)
-
-    first, second = (open_store("ram", os.getcwd(), 1, lambda: map(load, range(2)), 100) for _ in range(2))
-    assert sorted(loads) == [0, 1] and second.path == first.path and second[1].tolist() == [1, 1, 1]
+    loader = make("disk")
+    assert torch.equal(read(loader), first)
+    for size, is_same_run in (((40, 20), True), ((20, 40), False)):
+        for path in paths:  # of the same length, and with its time set back
+            before = path.stat()
+            photo(2, *size).save(path)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        loader = loader if is_same_run else make("disk")
+        assert torch.equal(read(loader), read(make("ram"))) and not torch.equal(read(loader), first)
+        assert [*size[::-1]] in loader.plan.source.sizes.tolist()
 
 
 @pytest.mark.parametrize("mode", ["ram", "disk"])
 def test_a_cache_that_will_not_fit_is_refused_before_it_is_filled(mode):
     with pytest.raises(Unsupported, match=f"cache={mode} needs"):
-        open_store(mode, os.getcwd(), 1, lambda: 1 / 0, 10**16)
+        open_log(mode, [os.getcwd()], 1, 10**16)
 
 
-def test_a_failed_fill_leaves_nothing():
-    before = set(cache_dir("samples").glob("*.disk"))
-    with pytest.raises(ZeroDivisionError):
-        open_store("disk", os.getcwd(), 1, lambda: (np.ones(1 // (5 - i) * 0 + 1) for i in range(9)), 100)
-    assert set(cache_dir("samples").glob("*.disk")) == before and not list(cache_dir("samples").glob(".*"))
-
-
-@pytest.mark.parametrize("mode", ["ram", "disk"])
-@pytest.mark.parametrize("kind", ["images", "arrays"])
-def test_a_cache_on_the_users_own_folder_changes_not_one_bit(kind, mode):
+def test_a_cache_on_the_users_own_folder_changes_not_one_bit():
     photo_folder("photos", 4, 0)
-    for i in range(4):
-        np.save(f"photos/train/{i:03}/a.npy", np.array(photo(i)))
-    steps, loads = torchvision.transforms, []
+    steps = torchvision.transforms
     augment = steps.Compose([steps.ToTensor(), steps.RandomResizedCrop(12), steps.Normalize(0.5, 0.5, inplace=True)])
 
-    def load(path):
-        loads.append(path)
-        return torchvision.datasets.folder.pil_loader(path) if kind == "images" else np.load(path)
-
     def build():
-        extensions = (".jpg",) if kind == "images" else (".npy",)
-        folder = torchvision.datasets.DatasetFolder("photos/train", load, extensions, augment)
+        folder = torchvision.datasets.ImageFolder("photos/train", augment)
         return projects.cnn()[0], torch.utils.data.DataLoader(torch.utils.data.Subset(folder, [0, 1, 3]), 2, True)
 
-    clear = lightning.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: loads.clear())
-    module, trainer = fit(build, {"cache": mode}, max_epochs=9, callbacks=[clear])
-    assert not loads and trainer.metrics["speed/cache_fill_s"] > 0
-    assert distance(module, fit(build, max_epochs=9)[0]) == 0
+    module, trainer = fit(build, {"cache": "disk"}, max_epochs=9)
+    assert trainer.trainperf.applied["cache"] == "disk" and distance(module, fit(build, max_epochs=9)[0]) == 0
 
 
 def test_a_png_that_is_rotated_after_its_pixels_and_a_jpeg_with_a_trailer():

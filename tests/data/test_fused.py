@@ -268,6 +268,19 @@ def test_diagnose_gets_each_operations_cost_and_suggests_fusing():
     ] and evidence.suits_dali
 
 
+def test_diagnose_suggests_no_cache_that_would_have_no_effect():
+    class Noise(Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, i):
+            return torch.rand(3)
+
+    evidence = Evidence(pipeline=input_pipeline(DataLoader(Noise(), 4)))
+    suggested = suggest_settings(evidence, defaultdict(float, input=0.9), "input", Applied.from_stored({}), Settings())
+    assert "random numbers" in evidence.why_not_cached and not any("cache" in one.changes for one in suggested)
+
+
 @pytest.mark.parametrize(
     ("settings", "is_random"),
     [

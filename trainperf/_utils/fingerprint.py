@@ -36,12 +36,12 @@ def fingerprint(value: Any, summarize: Callable[[Any], Any] = lambda _: None) ->
 
 
 def file_stamp(path: Any) -> tuple[int, int]:
-    """A file's size and time of change, or (-1, -1) if it is missing."""
+    """A file's size and the sum of its times, of which one cannot be set back. (-1, -1) if it is missing."""
     try:
         stat = os.stat(path)
     except (OSError, ValueError):
         return -1, -1
-    return stat.st_size, stat.st_mtime_ns
+    return stat.st_size, stat.st_mtime_ns + stat.st_ctime_ns
 
 
 class _Hasher(pickle.Pickler):

@@ -104,6 +104,7 @@ def facts_for_tuning(evidence: Evidence, result: Result) -> WorkloadProfile:
         decodes_files=evidence.suits_dali,
         why_not_fused=evidence.pipeline.why_not_fused if evidence.pipeline else None,
         in_memory=evidence.in_memory,
+        why_not_cached=evidence.why_not_cached,
         fill_seconds=evidence.fill_seconds,
         loader_waits=evidence.loader_waits,
     )

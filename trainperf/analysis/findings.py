@@ -102,8 +102,11 @@ def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Suggestio
             Suggestion(shared, f"{text} Workers and compute threads compete for the cores.", for_input=True)
         )
     fused = {"transforms": "fused"} if evidence.fuses and ran.transforms != "fused" else {}
-    if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds <= _MAX_FILL_SECONDS:
-        suggested.insert(0 if fused else len(suggested), Suggestion(fused | {"cache": "disk"}, text, for_input=True))
+    with_fused = evidence.pipeline is None or evidence.pipeline.caches_if_fused
+    may_cache = not evidence.in_memory and not evidence.why_not_cached and (with_fused or ran.transforms != "fused")
+    if ran.cache == "none" and may_cache and evidence.fill_seconds <= _MAX_FILL_SECONDS:
+        cached = (fused if with_fused else {}) | {"cache": "disk"}
+        suggested.insert(0 if fused else len(suggested), Suggestion(cached, text, for_input=True))
     if fused:
         suggested.insert(0, Suggestion(fused, text, for_input=True))
     if evidence.suits_dali and "dali" in machine.versions():
@@ -152,7 +155,9 @@ def not_tried(evidence: Evidence, result: Result) -> dict[str, str]:
     if evidence.pipeline and evidence.loader_ms > 2 * _MIN_SHARE * evidence.replayed_ms:
         if evidence.pipeline.why_not_fused:
             reasons["transforms=fused"] = evidence.pipeline.why_not_fused
-        if ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds > _MAX_FILL_SECONDS:
+        if evidence.why_not_cached:
+            reasons["cache=disk"] = evidence.why_not_cached
+        elif ran.cache == "none" and not evidence.in_memory and evidence.fill_seconds > _MAX_FILL_SECONDS:
             reasons["cache=disk"] = f"not tried, as filling it takes about {evidence.fill_seconds:,.0f} s"
     if ran.compile == "none":
         reasons["compile=default"] = "not tried, as compiling takes minutes; `trainperf tune` tries it"

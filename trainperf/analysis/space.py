@@ -38,6 +38,7 @@ class WorkloadProfile:
     decodes_files: bool = True  # in a way that DALI can take over
     why_not_fused: str | None = None
     in_memory: bool = False
+    why_not_cached: str | None = None
     fill_seconds: float = 0.0
     loader_waits: bool = False  # on a disk or a network, and not on a core
     own_data_module: bool = True  # the data comes from one of trainperf's DataModules
@@ -106,6 +107,7 @@ def _why_not_to_try(key: str, state: SearchState) -> str | None:
         ("prefetch", no_workers, "there are no workers"),
         ("transforms", bool(facts.why_not_fused), facts.why_not_fused),
         ("cache", facts.in_memory, "the data is in memory already"),
+        ("cache", bool(facts.why_not_cached), facts.why_not_cached),
         ("cache", slow_to_fill, f"filling it takes about {facts.fill_seconds:,.0f} s; {way_out}"),
         ("cache", facts.epochs == 1, f"the run reads each sample once; {way_out}"),
         ("pin_memory", no_gpu, "it needs a CUDA device"),

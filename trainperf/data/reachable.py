@@ -218,7 +218,7 @@ class Reachable:
 
 def _is_scratch(package: str, name: str) -> bool:
     """What an installed package writes during a call without affecting the next."""
-    return "cache" in name or (package == "albumentations" and name in ("params", "processors"))
+    return "cache" in name or (package == "albumentations" and name in ("params", "processors", "check_each_transform"))
 
 
 def _is_framework(kind: type) -> bool:

@@ -65,6 +65,8 @@ class InputPipeline:
     why_not_fused: str | None = None
     suits_dali: bool = False
     in_memory: bool = False
+    why_not_cached: str | None = None
+    caches_if_fused: bool = True  # fused transforms leave a cache only the decoding of files
     fill_seconds: float = 0.0  # to read every sample once, as filling a cache does
 
 
@@ -129,6 +131,10 @@ class Evidence(Record):
     @property
     def in_memory(self) -> bool:
         return self.pipeline is not None and self.pipeline.in_memory
+
+    @property
+    def why_not_cached(self) -> str | None:
+        return self.pipeline.why_not_cached if self.pipeline else None
 
     @property
     def fill_seconds(self) -> float:

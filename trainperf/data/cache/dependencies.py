@@ -25,7 +25,7 @@ from trainperf._utils.crawl import Reference, crawl, item_count, references
 from trainperf._utils.rng import GENERATORS
 from trainperf._utils.source import is_library, names_used
 from trainperf._utils.torch_internals import hide_from_compiler
-from trainperf.data.cache.log import FileVersion, file_version, is_settled
+from trainperf.data.cache.log import FileVersion, current_version, is_settled
 from trainperf.data.transforms.intercept import LONG_COLLECTION
 
 LIBRARIES: tuple[str, ...] = ("numpy", "torch", "torchvision", "torchaudio", "PIL", "cv2", "scipy", "pandas", "einops")
@@ -36,7 +36,8 @@ genericpath glob gzip hashlib heapq io itertools json locale logging lzma math n
 pyexpat re sre stat string struct thread threading token tokenize types typing unicodedata warnings weakref weakrefset
 xml elementtree zipfile zlib"""
 _COMPUTING = {*LIBRARIES, *_STANDARD.split(), "trainperf"}
-_COMPUTING_PARTS = ("urllib.parse", "pyarrow.types", "pyarrow.compute", "pyarrow.util")
+_DALI_HOOK = "nvidia.dali._utils.hacks"  # once DALI is imported, `isinstance(x, Iterable)` calls it
+_COMPUTING_PARTS = ("urllib.parse", "pyarrow.types", "pyarrow.compute", "pyarrow.util", _DALI_HOOK)
 # Within those: generators, workers, devices, and readers of files that no audit event announces.
 _OTHER_MODULES = re.compile(
     r"(numpy|torch)\.random|torch\.(cuda|distributed|multiprocessing|_ops|utils\.data\._utils)|torch(vision|audio)\.io"
@@ -104,13 +105,6 @@ class Dependencies:
             self.add_file(frame.f_locals[frame.f_code.co_varnames[0]])
         elif issubclass(kind, GENERATORS) or not _is_computing_builtin(module, name):
             self.unknown = f"calls {kind.__name__ if function.__module__ is None and owner else module}.{name}"
-
-
-def current_version(path: str) -> FileVersion | None:
-    try:
-        return file_version(os.stat(path))
-    except (OSError, ValueError):
-        return None
 
 
 _active: list[Dependencies] = []

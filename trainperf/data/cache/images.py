@@ -1,16 +1,20 @@
 """Cache what Pillow and OpenCV decode, and torchvision's first steps on it. All of `__getitem__` still runs.
 
-Only functions of a file's content are cached, and the file's version is looked up at each read. So nothing that the
-dataset draws, counts or reads elsewhere can be frozen, and no image can be stale.
+Only functions of a file's content are cached, and the file's version is looked up at each read. An image in memory, as
+from LMDB or an archive, is known by a hash of its bytes. So nothing that the dataset draws, counts or reads elsewhere
+can be frozen, and no image can be stale.
 """
 
 import contextlib
 import functools
+import hashlib
 import io
 import os
 import pickle
 import struct
 import sys
+import tarfile
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +23,7 @@ from PIL import Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
+from trainperf._utils.fingerprint import digest
 from trainperf.data.cache.log import FileVersion, Records, file_version, is_settled
 from trainperf.data.cache.serialize import deserialize, serialize
 from trainperf.data.transforms.call_sites import CallSites
@@ -58,6 +63,7 @@ class ImageCache:
     def __init__(self, records: Records) -> None:
         self.records = records
         self.misses = 0
+        self._encodes = False  # as an augmentation that compresses does. Its bytes would be new each time
 
     def refresh(self) -> None:
         self.records.refresh()
@@ -73,14 +79,17 @@ class ImageCache:
         with contextlib.ExitStack() as undo:
             undo.enter_context(hook_calls(Image, "open", open_image))
             undo.enter_context(hook_calls(ImageFile.ImageFile, "load", self._decode))
+            undo.enter_context(hook_calls(Image.Image, "save", self._encode))
             if hasattr(cv2 := sys.modules.get("cv2"), "imread"):
                 undo.enter_context(hook_calls(cv2, "imread", self._imread))
+                undo.enter_context(hook_calls(cv2, "imdecode", self._imdecode))
+                undo.enter_context(hook_calls(cv2, "imencode", self._encode))
             yield
 
     def loader_for(self, steps: Sequence[Any]) -> Callable[[UnopenedImage], tuple[Any, int]]:
         """A function that gives the image after the first of these steps that are not random, and their number."""
         head = fixed_steps(steps)
-        description = describe_steps(head)
+        description = digest(describe_steps(head).encode())  # short, since it is hashed for each image
         # Without a conversion, a step of the user's might be given the open file itself.
         hides_file = all(torchvision_name(step) not in _STEPS_THAT_CALL_OTHERS for step in steps)
 
@@ -118,20 +127,42 @@ class ImageCache:
     def _decode(self, original: Any, _: Any, image: Any) -> Any:
         """Pillow opens and loads the file as ever, but with a decoder that only copies the cached pixels."""
         is_simple = type(image) in (JpegImageFile, PngImageFile) and len(image.tile) == 1 and image.mode in _RAW_MODES
-        file = _identify(image.fp, at_start=False) if is_simple and not getattr(image, "is_animated", False) else None
-        if file is None or tuple(image.tile[0][1]) != (0, 0, *image.size):
+        if not is_simple or getattr(image, "is_animated", False) or tuple(image.tile[0][1]) != (0, 0, *image.size):
             return original(image)
-        (path, version), (tile,) = file, image.tile
-        options = image.decoderconfig, image.info.get("interlace"), ImageFile.LOAD_TRUNCATED_IMAGES
-        key = path, tuple(tile), image.mode, options
+        file = _identify(image.fp, at_start=False)
+        name, version = file or (self._hash(_bytes_in_memory(image.fp)), None)
+        if name is None:
+            return original(image)
+        (tile,), options = image.tile, (image.decoderconfig, image.info.get("interlace"))
+        key = name, tuple(tile), image.mode, options, ImageFile.LOAD_TRUNCATED_IMAGES
         if (record := self.records.get(key, version)) is not None:
             image.tile = [tile._replace(codec_name=_DECODER, args=(_Pixels(record),))]
             return original(image)
         self.misses += 1
-        may_store, loaded = is_settled(version), original(image)
-        if may_store and _identify(path) == file:
+        may_store, loaded = version is None or is_settled(version), original(image)
+        if may_store and (file is None or _identify(name) == file):
             self.records.put(key, version, image.tobytes())
         return loaded
+
+    def _encode(self, original: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+        self._encodes = True
+        return original(*args, **kwargs)
+
+    def _hash(self, data: Any) -> str | None:
+        return None if data is None or self._encodes else hashlib.sha256(data).hexdigest()
+
+    def _imdecode(self, original: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+        data, options = args[0] if args else None, [*args[1:], *kwargs.values()]
+        is_bytes = type(data) is np.ndarray and data.dtype == np.uint8 and data.ndim == 1 and data.flags.c_contiguous
+        if not is_bytes or not all(type(one) is int for one in options) or not (name := self._hash(data)):
+            return original(*args, **kwargs)
+        key = "imdecode", sys.modules["cv2"].__version__, name, options
+        if (record := self.records.get(key, None)) is not None:
+            return deserialize(record)
+        if (pixels := original(*args, **kwargs)) is not None:
+            self.misses += 1
+            self.records.put(key, None, serialize(pixels))
+        return pixels
 
     def _imread(self, original: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
         options = [*args[1:], *kwargs.values()]
@@ -177,6 +208,19 @@ def _identify(file: Any, at_start: bool = True) -> tuple[str, FileVersion] | Non
     except (OSError, ValueError):
         return None
     return (path, file_version(stat)) if stat.st_size else None
+
+
+def _bytes_in_memory(file: Any) -> bytes | None:
+    """All of a file that is in memory or in an archive. Its position stays."""
+    if type(file) is io.BytesIO:
+        return file.getvalue()
+    if type(file) not in (zipfile.ZipExtFile, tarfile.ExFileObject) or not file.seekable():
+        return None
+    position = file.tell()
+    file.seek(0)
+    data = file.read()
+    file.seek(position)
+    return data
 
 
 class _Pixels:

@@ -8,6 +8,7 @@ import fcntl
 import hashlib
 import os
 import struct
+import threading
 import time
 from pathlib import Path
 from typing import IO, Any
@@ -33,10 +34,22 @@ _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 FileVersion = tuple[int, int, int, int]
 
+_thread_lock = threading.RLock()  # a lock on the file keeps out only other processes
+os.register_at_fork(
+    before=_thread_lock.acquire, after_in_parent=_thread_lock.release, after_in_child=_thread_lock.release
+)
+
 
 def file_version(stat: os.stat_result) -> FileVersion:
     """No edit keeps it: unlike the modification time, the change time cannot be set back."""
     return stat.st_ino & 0xFFFFFFFF, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns  # an overlay sets the high bits
+
+
+def current_version(path: str) -> FileVersion | None:
+    try:
+        return file_version(os.stat(path))
+    except (OSError, ValueError):
+        return None
 
 
 def is_settled(version: FileVersion) -> bool:
@@ -54,6 +67,10 @@ class Records:
     def get(self, key: Any, version: Any) -> np.ndarray | None:
         """The record's bytes, in memory that is the caller's own. Keys and versions count by their `repr`."""
         return None
+
+    def has(self, key: Any, version: Any) -> bool:
+        """Whether there is such a record, without reading it."""
+        return False
 
     def put(self, key: Any, version: Any, *parts: Any) -> None:
         self.bytes_added += sum(map(len, parts))
@@ -90,36 +107,45 @@ class RecordLog(Records):
         key, version = _hash(key), _hash(version)
         record = self._read(key, version)
         if record is None:
-            end = self._end
             self.refresh()
-            record = self._read(key, version) if self._end != end else None
+            record = self._read(key, version)
         return record
+
+    def has(self, key: Any, version: Any) -> bool:
+        self.refresh()
+        place = self._places.get(_hash(key))
+        return place is not None and _hash(version) in os.pread(self._fd, _HEADER.size, place[0])
 
     def put(self, key: Any, version: Any, *parts: Any) -> None:
         if self.is_full:
             return
-        length = sum(map(len, parts))
+        key, version, length = _hash(key), _hash(version), sum(map(len, parts))
         data = b"".join((*parts, bytes(-length % 8)))
-        record = _HEADER.pack(_MARK, _hash(key), _hash(version), length, _checksum(data)) + data
+        record = _HEADER.pack(_MARK, key, version, length, _checksum(data)) + data
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX)
-            try:
-                self._append(record)
-            finally:
-                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+            with _thread_lock:
+                fcntl.lockf(self._fd, fcntl.LOCK_EX)
+                try:
+                    self.refresh()
+                    stored = self._read(key, version)  # ranks that read the same file would each add it
+                    if stored is None or stored.tobytes() != data[:length]:
+                        self._append(record)
+                finally:
+                    fcntl.lockf(self._fd, fcntl.LOCK_UN)
         except (OSError, Unsupported):  # what is stored stays in use
             self.is_full = True
 
     def refresh(self) -> None:
-        file_size = os.fstat(self._fd).st_size
-        while len(header := os.pread(self._fd, _HEADER.size, self._end)) == _HEADER.size:
-            mark, key, _, length, _ = _HEADER.unpack(header)
-            size = _HEADER.size + length + -length % 8
-            if mark != _MARK or self._end + size > file_size:  # it is being written, or its writer was killed
-                break
-            self._outdated_bytes += self._places.get(key, (0, 0))[1]
-            self._places[key] = self._end, size
-            self._end += size
+        with _thread_lock:
+            file_size = os.fstat(self._fd).st_size
+            while len(header := os.pread(self._fd, _HEADER.size, self._end)) == _HEADER.size:
+                mark, key, _, length, _ = _HEADER.unpack(header)
+                size = _HEADER.size + length + -length % 8
+                if mark != _MARK or self._end + size > file_size:  # it is being written, or its writer was killed
+                    break
+                self._outdated_bytes += self._places.get(key, (0, 0))[1]
+                self._places[key] = self._end, size
+                self._end += size
 
     def _read(self, key: bytes, version: bytes) -> np.ndarray | None:
         if (place := self._places.get(key)) is None:
@@ -135,7 +161,6 @@ class RecordLog(Records):
         return data[:length] if is_valid else None
 
     def _append(self, record: bytes) -> None:
-        self.refresh()
         if self._outdated_bytes > _MIN_OUTDATED_BYTES and self.outdated_share > 0.5:
             raise OSError("the data keeps changing")
         if self._end >= self._next_space_check:

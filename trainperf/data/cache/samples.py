@@ -13,8 +13,8 @@ import torch
 
 from trainperf._utils.rng import RNGState
 from trainperf.data import fallback
-from trainperf.data.cache.dependencies import current_version, hidden_state, track_dependencies
-from trainperf.data.cache.log import Records
+from trainperf.data.cache.dependencies import hidden_state, track_dependencies
+from trainperf.data.cache.log import Records, current_version
 from trainperf.data.cache.serialize import deserialize, serialize
 from trainperf.data.cache.state import DatasetState
 from trainperf.data.compare import difference
@@ -53,7 +53,7 @@ class SampleCache:
         if self._inspected not in (None, state.version) and (reason := hidden_state(self.dataset)):
             self._give_up(reason)
         version = self._inspected = state.version
-        if not all(hasattr(key, "__index__") and not isinstance(key, torch.Tensor) for key in keys):
+        if not all(hasattr(key, "__index__") and not getattr(key, "ndim", 0) for key in keys):
             self._give_up("is not read by integer indices")
         stored = [self._stored(key, version) for key in keys]
         if all(stored):
@@ -64,7 +64,7 @@ class SampleCache:
         return self._read_and_store(keys, stored, state, version)
 
     def _stored(self, key: Any, version: str) -> bytes | None:
-        record = self.records.get((type(key), operator.index(key)), version)
+        record = self.records.get(_name_of(key), version)
         if record is None:
             return None
         files, code_files, sample = pickle.loads(record.data)
@@ -94,7 +94,7 @@ class SampleCache:
                 self.refusal = dependencies.unknown or "gives samples that cannot be stored as they are"
             elif dependencies.is_settled:
                 code_files = {path: self._code_version(path) for path in dependencies.code_files}
-                records[type(key), operator.index(key)] = pickle.dumps((dependencies.files, code_files, data))
+                records[_name_of(key)] = pickle.dumps((dependencies.files, code_files, data))
         if rng.changed():
             self.refusal = "draws random numbers"
         elif not self.refusal and (changed := changed or state.differences(DatasetState(self.dataset))):
@@ -109,6 +109,11 @@ class SampleCache:
         self.refusal = reason
         fallback.switch_off("cache", f"{type(self.dataset).__name__} {reason}")
         raise NotCacheable(reason)
+
+
+def _name_of(key: Any) -> tuple[Any, ...]:
+    """A sample may hold its key, which may be a NumPy number or a tensor."""
+    return type(key), getattr(key, "dtype", None), operator.index(key)
 
 
 def _faithful_bytes(sample: Any) -> bytes | None:

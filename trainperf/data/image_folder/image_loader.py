@@ -12,7 +12,7 @@ import torch
 from trainperf._utils import machine, pauses
 from trainperf.data.image_folder.backends import Batch, DaliBatches, TorchBatches
 from trainperf.data.image_folder.plan import EpochPlan
-from trainperf.data.image_folder.sources import ImageFiles, open_cached
+from trainperf.data.image_folder.sources import CachedFiles, ImageFiles, open_cached
 from trainperf.data.transforms.dali_backend import default_threads, require_dali
 from trainperf.errors import Unsupported
 from trainperf.records.rules import Split
@@ -104,7 +104,7 @@ class ImageLoader:
         return vars(self) | {"_batches": None, "on_failure": None}
 
     def prepare(self) -> Iterable[Batch]:
-        """Fill the cache, choose the defaults and build the pipeline, once."""
+        """Open the cache, choose the defaults and build the pipeline, once."""
         if self._batches is not None:
             return self._batches
         plan = self.plan
@@ -124,6 +124,14 @@ class ImageLoader:
         depth = self.prefetch * plan.split.accumulate
         self._batches = backend(plan, self.device, self.channels_last, self.workers, depth)
         return self._batches
+
+    def fill_cache(self) -> None:
+        """Now, and not during the first epoch. Each rank begins with another part."""
+        self.prepare()
+        if isinstance(source := self.plan.source, CachedFiles):
+            start = pauses.clock()
+            source.fill(len(source.labels) * self.plan.rank // self.plan.split.ranks)
+            self.cache_fill_seconds += pauses.clock() - start
 
     def _default_workers(self) -> int:
         if self.loader == "dali":

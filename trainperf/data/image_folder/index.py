@@ -40,9 +40,6 @@ class ImageIndex:
     sizes: np.ndarray  # height and width, after EXIF rotation
     kinds: np.ndarray
     fingerprint: str  # changes when any file does
-    # If this is the training or validation part of one folder: its whole index, and each image's position in that.
-    parent: "ImageIndex | None" = None
-    positions: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -59,13 +56,7 @@ class ImageIndex:
             sizes=self.sizes[chosen],
             kinds=self.kinds[chosen],
             fingerprint=digest(self.fingerprint.encode() + chosen.tobytes()),
-            parent=None,
-            positions=None,
         )
-
-    def part(self, chosen: np.ndarray) -> "ImageIndex":
-        """As `select`, but it shares its parent's cache."""
-        return replace(self.select(chosen), parent=self, positions=chosen)
 
     def numbered(self) -> "ImageIndex":
         """With each image's position as its label, by which a part of the index still finds the image's mask."""

@@ -185,4 +185,4 @@ def _split(index: ImageIndex, fraction: float, seed: int) -> tuple[ImageIndex, I
     for members in np.split(np.arange(len(index)), np.flatnonzero(np.diff(index.labels)) + 1):
         count = min(len(members) - 1, max(1, round(fraction * len(members)))) if fraction else 0
         held[rng.permutation(members)[:count]] = True
-    return index.part(np.flatnonzero(~held)), index.part(np.flatnonzero(held))
+    return index.select(np.flatnonzero(~held)), index.select(np.flatnonzero(held))

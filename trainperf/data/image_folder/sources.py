@@ -1,13 +1,15 @@
 """The sets of images that an ImageLoader reads: files, a cache of files, or an array."""
 
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import PIL
 from PIL import Image
 
 from trainperf._utils import machine
-from trainperf.data.cache.store import RecordFile, open_store
+from trainperf.data.cache.log import Records, current_version, is_settled, open_log
 from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.decode import ImageKind, decode
 from trainperf.data.image_folder.index import ImageIndex
@@ -18,6 +20,8 @@ from trainperf.data.transforms.torch_backend import TransformJob, run_job
 
 # A training crop is decoded at no less than this many times the output size, so that it stays as sharp.
 _OVERSAMPLING = 1.5
+_SIZE = struct.Struct("<II")  # a record is the height and width, and then the RGB pixels
+_FINAL_CROP = 0  # in place of a downscale
 
 
 @dataclass(frozen=True)
@@ -49,17 +53,59 @@ class ImageFiles:
 class CachedFiles(ImageFiles):
     """For validation it holds the final crops. For training, each whole image in two sizes, so crops stay random."""
 
-    records: RecordFile
-    holds_crops: bool
+    records: Records
+    transform: CropAugmentation
+    training: bool
 
     def crop(self, i: int, box: Sequence[int], size: int | None) -> np.ndarray:
-        stored = i if self.index.positions is None else int(self.index.positions[i])
-        if self.holds_crops:
-            return self.records[stored]
-        small = self.records[2 * stored + 1]
-        if size and _downscale_of(small, self.sizes[i]) <= _max_downscale(box, size):
-            return _crop(small, box, self.sizes[i])
-        return _crop(self.records[2 * stored], box, self.sizes[i])
+        downscales = self._downscales(i)
+        if not self.training:
+            return self._pixels(i, _FINAL_CROP, downscales)
+        is_small_enough = size and downscales[-1] <= _max_downscale(box, size)
+        return _crop(self._pixels(i, downscales[-1 if is_small_enough else 0], downscales), box, self.sizes[i])
+
+    def fill(self, first: int) -> None:
+        """Store every image now, beginning with this one."""
+
+        def store(i: int) -> None:
+            path, downscales = self.index.path(i), self._downscales(i)
+            version = current_version(path), int(self.index.kinds[i])
+            if not self.records.is_full and not self.records.has((path, downscales[0]), version):
+                self._pixels(i, downscales[0], downscales)
+
+        order = np.roll(np.arange(len(self.index)), -first).tolist()
+        for _ in prefetch(store, order, 4 * machine.cores(), machine.cores()):  # decoders release the GIL
+            pass
+
+    def _downscales(self, i: int) -> list[int]:
+        if not self.training:
+            return [_FINAL_CROP]
+        least = downscale_up_to(self.transform.smallest_crop(*self.sizes[i].tolist()) / self.transform.size)
+        return sorted({least, min(8, 2 * least)})
+
+    def _pixels(self, i: int, wanted: int, downscales: list[int]) -> np.ndarray:
+        """The file is looked up at each read. If it is new, all its sizes are stored, so one epoch fills the cache."""
+        path = self.index.path(i)
+        file_version = current_version(path)
+        version = file_version, int(self.index.kinds[i])
+        if (record := self.records.get((path, wanted), version)) is not None:
+            return record[_SIZE.size :].reshape(*_SIZE.unpack_from(record.data), 3)
+        if self.records.is_full or file_version is None or not is_settled(file_version):
+            return self._decode(i, wanted)
+        decoded = {downscale: self._decode(i, downscale) for downscale in downscales}
+        for downscale, pixels in decoded.items() if current_version(path) == file_version else ():
+            self.records.put((path, downscale), version, _SIZE.pack(*pixels.shape[:2]), pixels.tobytes())
+        return decoded[wanted]
+
+    def _decode(self, i: int, downscale: int) -> np.ndarray:
+        if downscale == _FINAL_CROP:
+            size, (box,) = (self.transform.size,) * 2, self.transform.centre_boxes(self.sizes[i : i + 1]).tolist()
+            image, parameters = _ImageFile(ImageFiles(self.index), i, False), ((tuple(box), size), False, None)
+            job = TransformJob(self.transform.pipeline, [image], [parameters], size)
+            return np.ascontiguousarray(run_job(job).images[0].permute(1, 2, 0).numpy())
+        pixels = decode(self.index.path(i), self.index.kinds[i], downscale)
+        rest = downscale // _downscale_of(pixels, self.sizes[i])  # only a JPEG can be decoded at a reduced size
+        return np.array(Image.fromarray(pixels).reduce(rest)) if rest > 1 else pixels
 
 
 class _ImageFile(ImageSource):
@@ -97,37 +143,15 @@ ImageSet = ImageFiles | ImageArrays
 
 
 def open_cached(files: ImageFiles, mode: str, transform: CropAugmentation, training: bool) -> CachedFiles:
-    """The cache covers the whole folder, so that it serves whichever images a seed sets aside for validation."""
-    index, size = files.index.parent or files.index, transform.size
-    boxes = transform.centre_boxes(index.sizes)
-    downscales = np.array([downscale_up_to(transform.smallest_crop(*hw) / size) for hw in index.sizes.tolist()])
-
-    def whole_image(record: int) -> np.ndarray:
-        i, halved = divmod(record, 2)
-        downscale = min(8, int(downscales[i]) << halved)
-        pixels = decode(index.path(i), index.kinds[i], downscale)
-        rest = downscale // _downscale_of(pixels, index.sizes[i])  # only a JPEG can be decoded at a reduced size
-        return np.asarray(Image.fromarray(pixels).reduce(rest)) if rest > 1 else pixels
-
-    def final_crop(record: int) -> np.ndarray:
-        parameters = (tuple(boxes[record].tolist()), (size, size)), False, None
-        job = TransformJob(
-            transform.pipeline, [_ImageFile(ImageFiles(index), record, False)], [parameters], (size, size)
-        )
-        return run_job(job).images[0].permute(1, 2, 0).numpy()
-
+    """Images are stored by their paths, so the cache serves whichever of them a seed sets aside for validation."""
+    index, size = files.index, transform.size
     if training:
-        count, load = 2 * len(index), whole_image
+        downscales = np.array([downscale_up_to(transform.smallest_crop(*hw) / size) for hw in index.sizes.tolist()])
         pixels = 1.25 * (index.sizes.prod(1, dtype=np.int64) // downscales**2).sum()
     else:
-        count, load, pixels = len(index), final_crop, len(index) * size**2
-
-    def fill() -> Iterator[np.ndarray]:
-        return prefetch(load, range(count), 4 * machine.cores(), machine.cores())  # decoders release the GIL
-
+        pixels = len(index) * size**2
     name = [index.root, training, size, transform.min_area if training else transform.val_crop]
-    records = open_store(mode, name, index.fingerprint, fill, int(3 * pixels))
-    return CachedFiles(files.index, records, holds_crops=not training)
+    return CachedFiles(index, open_log(mode, name, PIL.__version__, int(3 * pixels)), transform, training)
 
 
 def align_boxes(boxes: np.ndarray, size: int) -> np.ndarray:

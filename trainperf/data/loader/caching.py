@@ -25,7 +25,7 @@ from trainperf.data.cache.state import DatasetState
 from trainperf.data.fallback import watch_fallback
 from trainperf.data.loader.reader import BatchReader, DatasetCache
 from trainperf.data.probing import probe_indices, run_in_workers, sampled_indices
-from trainperf.data.transforms.intercept import TransformSlots
+from trainperf.data.transforms.fusion import FusedBatch, FusionOptions
 from trainperf.data.transforms.parse import steps_of
 from trainperf.errors import NoEffect
 
@@ -39,6 +39,10 @@ def fill_caches_before_training() -> None:
     """For a trial: it is too short to reach the later epochs, whose speed it is to report."""
     global _fills_at_once
     _fills_at_once = True
+
+
+def fills_at_once() -> bool:
+    return _fills_at_once
 
 
 @dataclass
@@ -59,12 +63,10 @@ def open_dataset_cache(
     dataset, name = loader.dataset, type(loader.dataset).__name__
     if not hasattr(dataset, "__len__") or not len(dataset):
         raise NoEffect(f"{name} has no length")
-    if TransformSlots(dataset).has_memo:
-        raise NoEffect(f"{name} has an lru_cache of its own")
     keys = probe_indices(loader, _PROBE_SAMPLES)
     (choice,) = run_in_workers(loader, functools.partial(_choose, dataset, fuses, loader.batch_size or 1), [keys])
     if isinstance(choice, str):
-        raise NoEffect(f"{name} decodes no JPEG or PNG files, and its samples cannot be kept, as it {choice}")
+        raise NoEffect(choice)
     size = int(choice.bytes_per_sample * len(sampled_indices(loader)))
     records = open_log(mode, _cache_name(dataset, [purpose, choice.holds_samples]), choice.content, size)
     cache = SampleCache(dataset, records) if choice.holds_samples else ImageCache(records)
@@ -74,22 +76,38 @@ def open_dataset_cache(
     return cache, note
 
 
+def why_not_cached(dataset: Any, fuses: bool, keys: Sequence[int]) -> str | None:
+    """Why a cache would have no effect. `keys` is a batch."""
+    choice = _choose(dataset, fuses, len(keys), keys[:_PROBE_SAMPLES])
+    return choice if isinstance(choice, str) else None
+
+
 def _choose(dataset: Any, fuses: bool, batch_size: int, keys: Sequence[int]) -> _Choice | str:
     """A choice, or else why there is none."""
     reader = BatchReader(dataset, collates=False, cache=(images := ImageCache(Records())))
-    pipelines = reader.pipelines()
+    pipelines, name = reader.pipelines(), type(dataset).__name__
+    if reader.transforms.has_memo:
+        return f"{name} has an lru_cache of its own"
     with preserve_rng(holders=[dataset]), watch_fallback():
         # Fused transforms want the images in uint8, which also take a quarter of the space.
-        samples = "has its transforms fused" if fuses and pipelines else _try_samples(dataset, batch_size, keys)
+        is_fused = fuses and pipelines and _is_fused(dataset, keys)
+        samples = "has its transforms fused" if is_fused else _try_samples(dataset, batch_size, keys)
         if not isinstance(samples, str):
             return samples
         with contextlib.suppress(Exception):  # the training will meet the error, if it reads this sample
             reader.read(keys)
     if not images.misses:
-        return samples
+        return f"{name} decodes no JPEG or PNG with Pillow or OpenCV, and its samples cannot be kept, as it {samples}"
     heads = [describe_steps(fixed_steps(steps_of(slot.get()))) for slot in pipelines]
     content = [PIL.__version__, _versions("torchvision"), heads]
     return _Choice(False, images.records.bytes_added / len(keys), content, None if pipelines else samples)
+
+
+def _is_fused(dataset: Any, keys: Sequence[int]) -> bool:
+    fused = FusedBatch(FusionOptions())
+    with contextlib.suppress(Exception):
+        BatchReader(dataset, collates=False).read_fused(keys[:2], fused)
+    return bool(fused.pending)
 
 
 def _try_samples(dataset: Any, batch_size: int, keys: Sequence[int]) -> _Choice | str:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from trainperf._utils import pauses
 from trainperf.data.loader import in_memory
+from trainperf.data.loader.caching import why_not_cached
 from trainperf.data.loader.reader import BatchReader
 from trainperf.data.loader.strategy import choose_strategy
 from trainperf.data.probing import probe_indices, read_samples, run_in_workers, sampled_indices, why_not_indexed
@@ -22,7 +23,7 @@ _SAMPLES = 32
 
 def input_pipeline(loader: DataLoader[Any]) -> InputPipeline:
     if reason := why_not_indexed(loader):
-        return InputPipeline(why_not_fused=reason)
+        return InputPipeline(why_not_fused=reason, why_not_cached=reason)
     keys = probe_indices(loader, min(_SAMPLES, loader.batch_size or _SAMPLES))
     (pipeline,) = run_in_workers(loader, functools.partial(_measure, loader.dataset, loader.collate_fn), [keys])
     seconds_per_sample = sum(step.ms for step in pipeline.steps) / 1000
@@ -57,9 +58,13 @@ def _measure(dataset: Any, collate: Callable[[Any], Any], keys: Sequence[int]) -
     with contextlib.suppress(Exception):  # the sampler may never put these samples in one batch
         timed("collate", fuses_collate, collate, samples)
     steps = [InputStep(name=name, ms=1000 * s / len(keys), fused=is_fused) for (name, is_fused), s in seconds.items()]
+    is_in_memory = in_memory.is_in_memory(dataset)
+    why_not = None if is_in_memory else why_not_cached(dataset, False, keys)
     return InputPipeline(
         steps=steps,
         why_not_fused=strategy.reason or None,
         suits_dali=strategy.suits_dali,
-        in_memory=in_memory.is_in_memory(dataset),
+        in_memory=is_in_memory,
+        why_not_cached=why_not,
+        caches_if_fused=not is_in_memory and not why_not and not why_not_cached(dataset, True, keys),
     )

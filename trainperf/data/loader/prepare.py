@@ -20,7 +20,7 @@ from trainperf._utils.torch_internals import NO_LOADER_ITERATOR
 from trainperf.data.batching import spans_to_collate
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader import in_memory, rebuild
-from trainperf.data.loader.caching import open_dataset_cache
+from trainperf.data.loader.caching import fills_at_once, open_dataset_cache
 from trainperf.data.loader.context import CPU, LoaderContext
 from trainperf.data.loader.fetcher import Fetcher
 from trainperf.data.loader.interceptor import LoaderInterceptor
@@ -157,7 +157,7 @@ class _Preparation:
         own = {key: getattr(original, key) for key in _IMAGE_LOADER_KEYS if key in self.requested}
         may_fall_back = self.switches.ledger.skips_failures and own
         try:
-            loader.prepare()
+            loader.fill_cache() if fills_at_once() else loader.prepare()
             loader.on_failure = functools.partial(self.switches.fall_back_to, own) if may_fall_back else None
         except Exception as error:
             if not may_fall_back:

@@ -70,7 +70,7 @@ class BatchReader:
             return cache.read(keys)
         pipelines, slots = self.pipelines(), self.transforms.slots
         names = {slot.key for slot in pipelines} - {slot.key for slot in slots if slot not in pipelines}
-        sites = CallSites(None if self.transforms.has_memo else sys._getframe(), names)
+        sites = CallSites(None if self.transforms.has_memo else sys._getframe(), names, self.transforms.memoized)
         calls = [(slot, _replacement(slot.get(), sites, fused, cache)) for slot in pipelines]
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, sites, "root", None)  # or this frame would keep itself, and the batch, alive

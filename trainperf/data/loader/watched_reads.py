@@ -146,8 +146,9 @@ class InWorker(WatchedReads):
             seed_for_batch(task.base_seed, task.position)
         batch = self.checked(task)
         for descriptor, offset in (self.offsets or {}).items():
-            if os.lseek(descriptor, 0, os.SEEK_CUR) != offset:
-                raise Objection("the dataset reads from a file that was opened before the workers started")
+            with contextlib.suppress(OSError):  # the garbage collector has closed it
+                if os.lseek(descriptor, 0, os.SEEK_CUR) != offset:
+                    raise Objection("the dataset reads from a file that was opened before the workers started")
         return batch
 
 

@@ -9,7 +9,7 @@ import ast
 import functools
 import itertools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -31,10 +31,13 @@ class Flow:
 
 
 class CallSites:
-    """Answers for the calls below `root`, the frame that reads a batch. `transforms` names what is intercepted."""
+    """Answers for the calls below `root`, the frame that reads a batch. `transforms` names what is intercepted.
 
-    def __init__(self, root: FrameType | None, transforms: set[Any]) -> None:
-        self.root, self._accepted = root, {*transforms, _CONVERT}
+    `memoized` is the code whose results an `lru_cache` keeps, which has no frame of its own.
+    """
+
+    def __init__(self, root: FrameType | None, transforms: set[Any], memoized: Collection[Any] = ()) -> None:
+        self.root, self._accepted, self._memoized = root, {*transforms, _CONVERT}, memoized
         self._known: dict[tuple[int, ...], set[Any] | None] = {}
 
     def only_returns(self, frame: FrameType) -> bool:
@@ -67,7 +70,7 @@ class CallSites:
         receivers: set[Any] = set()
         while frame is not self.root:
             flow = _flow_at(frame.f_code, frame.f_code.co_filename, frame.f_lasti, paths)
-            if flow is None:
+            if flow is None or (flow.returned and frame.f_code in self._memoized):
                 return None
             paths, receivers, frame = frozenset(flow.returned), receivers | flow.receivers, frame.f_back
         return receivers
@@ -142,8 +145,9 @@ class _FlowTracer:
         # A decorator that is written in C, as `lru_cache` is, may keep the result without a frame of its own.
         if any(_name(getattr(d, "func", d)) not in _PLAIN_DECORATORS for d in self._decorators()):
             raise _Observable
+        repeats = self._is_in_loop(self.call)
         for node in ast.walk(self.function):
-            if _may_catch(node) and (_end(node) > _start(self.call) or self._is_in_loop(node)):
+            if _may_catch(node) and (_end(node) > _start(self.call) or (repeats and self._is_in_loop(node))):
                 raise _Observable
         for path in paths:
             self._follow(self.call, path)
@@ -173,6 +177,15 @@ class _FlowTracer:
                 if not isinstance(key, ast.Constant):
                     raise _Observable
                 self._follow(parent, (key.value, *path))
+            case ast.keyword(arg=str(key)) if _is_call_of(self.parents[parent], "dict"):
+                self._follow(self.parents[parent], (key, *path))
+            case ast.Subscript(slice=ast.Constant(), ctx=ast.Store()) if path:  # something else is put in its container
+                if isinstance(self.parents[parent], ast.AugAssign):
+                    raise _Observable
+            case ast.Attribute(attr="append" | "extend" | "update") if path and self._is_called(parent):
+                pass
+            case ast.Call(func=ast.Attribute(attr="append", value=container), args=[argument]) if node is argument:
+                self._put_in(container, (None, *path), parent)
             case ast.IfExp(test=test) if node is not test:
                 self._follow(parent, path)
             case ast.Subscript(value=value, slice=ast.Constant(value=key), ctx=ast.Load()) if node is value and path:
@@ -188,7 +201,7 @@ class _FlowTracer:
                 self._assign(target, path, node)
             case ast.Call(func=callee, args=[argument], keywords=[]) if node is argument and not path:
                 self.flow.receivers.add(_name(callee))
-            case ast.Attribute(attr="convert") if not path and getattr(self.parents[parent], "func", None) is parent:
+            case ast.Attribute(attr="convert") if not path and self._is_called(parent):
                 self.flow.receivers.add(_CONVERT)
                 self._follow(self.parents[parent], path)
             case _:
@@ -202,16 +215,39 @@ class _FlowTracer:
                 if path[0] in (None, position):
                     self._assign(item, path[1:], statement)
             return
-        code = self.code
-        if not isinstance(target, ast.Name) or target.id not in code.co_varnames or target.id in code.co_cellvars:
-            raise _Observable
+        if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant):
+            self._put_in(target.value, (target.slice.value, *path), statement)
+            return
+        uses = self._uses(target)
         after = (0, 0) if self._is_in_loop(statement) else _end(statement)
-        for use in ast.walk(self.function):
-            if isinstance(use, ast.Name) and use.id == target.id and _start(use) >= after:
+        for use in uses:
+            if _start(use) >= after:
                 if isinstance(use.ctx, ast.Load):
                     self._follow(use, path)
                 elif isinstance(self.parents[use], ast.AugAssign):
                     raise _Observable
+
+    def _put_in(self, container: Any, path: Path, statement: ast.AST) -> None:
+        """Only into a list or dict that this function has made. An earlier use may have given it another name."""
+        uses, after = self._uses(container), (0, 0) if self._is_in_loop(statement) else _end(statement)
+        if any(isinstance(node, ast.arg) and node.arg == container.id for node in ast.walk(self.function)):
+            raise _Observable
+        for use in uses:
+            parent = self.parents[use]
+            if not isinstance(use.ctx, ast.Load):
+                if not _makes_container(parent):
+                    raise _Observable
+            elif _start(use) >= after or not isinstance(parent, ast.Subscript):
+                self._follow(use, path)
+
+    def _uses(self, name: ast.expr) -> list[ast.Name]:
+        """Of a variable that only this function can see."""
+        if not isinstance(name, ast.Name) or name.id not in self.code.co_varnames or name.id in self.code.co_cellvars:
+            raise _Observable
+        return [use for use in ast.walk(self.function) if isinstance(use, ast.Name) and use.id == name.id]
+
+    def _is_called(self, node: ast.AST) -> bool:
+        return getattr(self.parents[node], "func", None) is node
 
     def _decorators(self) -> list[ast.expr]:
         return getattr(self.function, "decorator_list", [])
@@ -224,6 +260,18 @@ class _FlowTracer:
         while node in self.parents:
             node = self.parents[node]
             yield node
+
+
+def _makes_container(statement: ast.AST) -> bool:
+    """Whether it gives one name to a new list or dict."""
+    match statement:
+        case ast.Assign(targets=[ast.Name()], value=value) | ast.AnnAssign(target=ast.Name(), value=value):
+            return isinstance(value, ast.Dict | ast.List | ast.ListComp) or _is_call_of(value, "dict", "list")
+    return False
+
+
+def _is_call_of(node: Any, *builtins: str) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) in builtins
 
 
 def _may_catch(node: ast.AST) -> bool:

@@ -45,7 +45,7 @@ class TransformSlots:
 
     def __getstate__(self) -> dict[str, Any]:
         """Slots point into this process's dataset. A spawned worker finds those of its own copy."""
-        return vars(self) | {"_slots": None}
+        return vars(self) | {"_slots": None, "memoized": set()}
 
     @property
     def slots(self) -> list[Slot]:
@@ -56,9 +56,11 @@ class TransformSlots:
         found: dict[tuple[int, Any], Slot] = {}
         # A memo such as `lru_cache` would keep a stand-in, or a sample that was read only for a check.
         self.has_memo = False
+        self.memoized: set[types.CodeType | None] = set()
         for owner, (_, value, slot) in itertools.islice(crawl([self.dataset], _follow, _MAX_DEPTH), _MAX_REFERENCES):
-            if hasattr(type(value), "cache_info") and is_dataset(owner):
-                self.has_memo = True
+            if hasattr(type(value), "cache_info"):
+                self.has_memo |= is_dataset(owner)
+                self.memoized.add(getattr(getattr(value, "__wrapped__", None), "__code__", None))
             if issubclass(type(value), type) and hasattr(getattr(value, "__getitem__", None), "cache_info"):
                 self.has_memo = True
             if slot and _may_be_transform(value, owner):
