@@ -1,28 +1,33 @@
 """What a replayed step may change beyond a model's `Snapshot`: the weights, and state outside the model."""
 
-import builtins
 import contextlib
 import functools
+import queue
+import threading
 import types
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
 from trainperf._utils.crawl import Reference, Slot, crawl, references
-from trainperf._utils.patch import override
-from trainperf._utils.snapshot import MAX_DEPTH, Snapshot
+from trainperf._utils.side_effects import muted, refusing_data
+from trainperf._utils.snapshot import MAX_DEPTH, Snapshot, is_helper
 from trainperf._utils.source import is_library
 
 _CODE = (type, types.FunctionType, types.MethodType, functools.partial, staticmethod, classmethod, property)
+# The large arrays that a step may write to. Any other is most likely a dataset, and is made read-only and not copied.
+_written_arrays = WeakIdKeyDictionary()
 
 
-class CannotReplay(Exception):
-    """The step does something that could not be taken back. It is stopped before it does."""
+class WritesToArray(Exception):
+    """The step was stopped as it wrote to an array that had not been copied. The next snapshot will copy it."""
 
 
 class ReplaySnapshot(Snapshot):
@@ -32,11 +37,14 @@ class ReplaySnapshot(Snapshot):
     operator is about to write to it within `watching`.
     """
 
+    _max_depth = 2 * MAX_DEPTH  # as for an agent's environment, inside its wrappers
+
     def __init__(
         self, model: nn.Module, others: Iterable[Any], *, frozen_weights: bool = False, copy_on_write: bool = False
     ) -> None:
         self._writes = _WriteWatcher() if copy_on_write else None
-        self._iterators: dict[int, Any] = {}
+        self._streams: dict[int, Any] = {}  # iterators, files and queues
+        self._locked: list[np.ndarray] = []
         self._is_outside = False
         super().__init__(model, frozen_weights=frozen_weights or copy_on_write)
         inside, self.entries, self._is_outside = self.entries, [], True
@@ -60,18 +68,9 @@ class ReplaySnapshot(Snapshot):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Run the step within this. It raises CannotReplay rather than take an item from an iterator that it holds."""
-
-        def checked_next(iterator: Any, *default: Any) -> Any:
-            if id(iterator) in self._iterators:
-                raise CannotReplay("the step would take items from an iterator of its own")
-            return plain_next(iterator, *default)
-
-        with contextlib.ExitStack() as undo:
-            if self._iterators:
-                plain_next = builtins.next
-                undo.callback(override(builtins, "next", checked_next))
-            undo.enter_context(self._writes or contextlib.nullcontext())
+        """Run the step within this. Its output is dropped, and it raises CannotReplay rather than use up data."""
+        writes = self._writes or contextlib.nullcontext()
+        with muted(self._streams), refusing_data(self._streams), _read_only(self._locked), writes:
             yield
 
     def _add_code(self, model: nn.Module) -> Iterator[tuple[Slot, Any]]:
@@ -89,9 +88,20 @@ class ReplaySnapshot(Snapshot):
                     yield reference.slot, reference.value
 
     def _add(self, name: str, value: Any, depth: int) -> None:
-        if hasattr(type(value), "__next__"):
-            self._iterators[id(value)] = value
-        super()._add(name, value, depth)
+        kind = type(value)
+        if issubclass(kind, entries.SCALARS):
+            return
+        if hasattr(kind, "__next__") or issubclass(kind, queue.Queue):
+            self._streams[id(value)] = value
+        if issubclass(kind, torch.optim.Optimizer):  # its state is saved only if it steps, which a replay looks out for
+            self.entries += [entries.Contents(name, group) for group in getattr(value, "param_groups", ())]
+        elif self._holds_state(kind) and _has_thread(value):  # its work during the replay must not be taken back
+            self._streams |= {id(each): each for each in (value, *vars(value).values()) if hasattr(each, "__next__")}
+        else:
+            super()._add(name, value, depth)
+
+    def _holds_state(self, kind: type) -> bool:
+        return is_helper(kind) or issubclass(kind, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)
 
     def _entry_for(self, name: str, value: Any) -> entries.Entry | None:
         kind = type(value)
@@ -102,9 +112,54 @@ class ReplaySnapshot(Snapshot):
                 return None
             if is_large and self._is_outside:  # most likely the dataset
                 return None
-        if kind is np.ndarray and self._is_outside and value.size > entries.LARGE_ELEMENTS:
-            return None
+        if issubclass(kind, np.ndarray) and value.size > entries.LARGE_ELEMENTS and value.flags.writeable:
+            if value in _written_arrays:
+                return entries.ArrayValues(name, value)
+            if self._writes and _can_lock(value):
+                self._locked.append(value)
+                return None
+            if self._is_outside:
+                return None
         return super()._entry_for(name, value)
+
+
+def _has_thread(value: Any) -> bool:
+    members = (value, *vars(value).values()) if hasattr(value, "__dict__") else ()
+    return any(issubclass(type(member), threading.Thread) for member in members)
+
+
+def _can_lock(array: np.ndarray) -> bool:
+    """NumPy does not make an array writeable again if its memory is a tensor's."""
+    try:
+        array.flags.writeable = True
+    except ValueError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _read_only(arrays: list[np.ndarray]) -> Iterator[None]:
+    for array in arrays:
+        _spend_read_only_warning()
+        array.flags.writeable = False
+    try:
+        yield
+    except Exception as error:
+        if not (arrays and "read-only" in str(error)):
+            raise
+        for array in arrays:
+            _written_arrays[array] = True
+        raise WritesToArray from error
+    finally:
+        for array in sorted(arrays, key=lambda array: isinstance(array.base, np.ndarray)):  # a view after its base
+            array.flags.writeable = True
+
+
+@functools.cache
+def _spend_read_only_warning() -> None:
+    """torch warns once in a process when it is given a read-only array, and the user has made none."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.from_numpy(np.broadcast_to(np.zeros(1), 1))
 
 
 def _code_references(value: Any) -> Iterable[Reference]:

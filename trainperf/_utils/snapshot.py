@@ -41,6 +41,7 @@ class Snapshot:
     """
 
     _max_members: float = _MAX_MEMBERS
+    _max_depth = MAX_DEPTH
 
     def __init__(self, module: nn.Module, *, frozen_weights: bool = False, only: Iterable[str] | None = None) -> None:
         self._frozen_weights = frozen_weights
@@ -48,7 +49,7 @@ class Snapshot:
         self._ancestors = {parent for name in self._only or () for parent in _parents(name)}
         self.entries: list[entries.Entry] = []
         self._seen: set[int] = set()
-        self._add_tree("", module, MAX_DEPTH)
+        self._add_tree("", module, self._max_depth)
 
     def restore(self) -> None:
         """Put everything back, into the same objects. It can be called many times."""
@@ -137,7 +138,7 @@ class Snapshot:
                 self._add_table(f"{name}.", _Slots(value), depth - 1)
 
     def _holds_state(self, kind: type) -> bool:
-        return _is_helper(kind)
+        return is_helper(kind)
 
     def _entry_for(self, name: str, value: Any) -> entries.Entry | None:
         kind = type(value)
@@ -182,7 +183,7 @@ def _parents(name: str) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_helper(kind: type) -> bool:
+def is_helper(kind: type) -> bool:
     """Whether objects of the class are plain holders of state, such as a running mean or a key-value cache."""
     packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
     if issubclass(kind, type | enum.Enum | types.ModuleType) or not _INFRASTRUCTURE.isdisjoint(packages):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
-from trainperf._utils.tree import tree_map
+from trainperf._utils import torch_internals
+from trainperf._utils.tree import tree_map, walk
 
 
 class Step(NamedTuple):
@@ -50,3 +51,8 @@ def copy_batch(batch: Any) -> Any:
         return value if isinstance(value, Iterator) else value.clone()
 
     return tree_map(batch, (torch.Tensor, Iterator, _GraphBatch), copied)
+
+
+def contents_of(batch: Any) -> list[tuple[int, int]]:
+    """It differs once a step has changed its batch in place, or taken something out of it."""
+    return [(id(each), torch_internals.version_of(each) if torch.is_tensor(each) else 0) for each in walk(batch)]

@@ -98,6 +98,16 @@ def remove_sharding_state(module: nn.Module) -> None:
                 del hooks[key]
 
 
+def collectives_made() -> int:
+    """How many collectives this rank has begun in the default group."""
+    group: Any = torch.distributed.group.WORLD if torch.distributed.is_initialized() else None
+    return group._get_sequence_number_for_group() if group else 0
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def abort_process_groups() -> None:
     torch.distributed.distributed_c10d._abort_process_group()
 
@@ -195,6 +205,11 @@ def saved_option(node: Any, name: str, default: Any) -> Any:
 def nodes_made() -> int:
     """How many autograd nodes this thread has made so far."""
     return torch._C._autograd._get_sequence_nr()
+
+
+def is_older(node: Any, count: int) -> bool:
+    """Whether the node existed when `nodes_made` gave this count."""
+    return node._sequence_nr() < count
 
 
 def is_mean(node: Any) -> bool:

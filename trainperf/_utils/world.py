@@ -1,10 +1,13 @@
 """The ranks of a run."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from trainperf._utils import torch_internals
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,13 @@ class World:
             with torch.inference_mode(False):
                 dist.all_gather_object(values, value)
         return values
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether every process calls this in time. It uses no collective, since the others may be waiting in one."""
+        store, key, deadline = torch_internals.default_store(), f"trainperf/{place}", time.monotonic() + seconds
+        complete = -(-store.add(key, 1) // self.size) * self.size
+        while store.add(key, 0) < complete:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True

@@ -63,6 +63,11 @@ class Adapter:
         """Whether the step function itself calls `backward` and the optimizer."""
         return False
 
+    @property
+    def has_several_loaders(self) -> bool:
+        """Whether a training batch is a collection of batches, one from each loader."""
+        return False
+
     def why_no_replay(self, stage: str) -> str | None:
         """Why this stage's step cannot be run on a batch of our choice, if it cannot."""
         return None

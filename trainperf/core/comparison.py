@@ -14,13 +14,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from trainperf._utils import torch_internals
+from trainperf._utils.checked_indices import CheckedIndices
 from trainperf._utils.no_randomness import SameRandomness
-from trainperf._utils.replay_state import CannotReplay
+from trainperf._utils.side_effects import CannotReplay
 from trainperf._utils.source import is_installed
 from trainperf._utils.step import Step
+from trainperf._utils.tree import children, with_children
 from trainperf.core.replay import StepResult
-from trainperf.core.tolerance import Noise, Tolerance, difference, gradient_noise, gross_difference, needs_noise
+from trainperf.core.tolerance import (
+    Noise,
+    Tolerance,
+    difference,
+    gradient_noise,
+    gross_difference,
+    needs_noise,
+    overflow,
+)
 from trainperf.errors import describe_error
+from trainperf.measure.batches import count_samples
 from trainperf.measure.sketch import total_norm
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.micro_batches.slicing import slice_by_shape
@@ -80,23 +92,40 @@ class StepComparison:
         self._needs_whole_batch = self._was_different = False
         self._divisor, self._share = 2, 0.5  # of the samples in a forward pass; and of the batch, as it came out
         self._extra_checks = 0
+        self.has_collectives = False  # whether a replay of the step has talked to other ranks
+        self._is_first = True
 
     def check(self, step: Step, batch: Any) -> dict[str, str] | None:
         """The settings to switch off, each with the reason. None asks for another check on the next batch."""
-        # The precision is blamed last: a faulty kernel often needs a layout too, which is worth less.
-        keys = sorted(self.originals.keys() - self.run.ledger.switched_off.keys(), key=lambda k: (k == "precision", k))
-        if not keys:
+        if not (keys := self._keys()):
             return {}
+        is_first, self._is_first = self._is_first, False
+        if is_first and any(map(torch.nn.parameter.is_lazy, self.run.model.parameters())):
+            return None  # the real step must be the one that draws their weights
         try:
             found = self._check(step, batch, keys)
         except _Failed as failure:
             self._divisor *= 2 if failure.is_out_of_memory else 1
             is_hopeless = failure.is_final or self._extra_checks == _MAX_EXTRA_CHECKS
-            found = self._give_up(keys, str(failure)) if is_hopeless else None
+            reason = str(failure) if failure.is_final else f"in a replay {failure}"
+            found = self._give_up(keys, reason) if is_hopeless else None
         self._extra_checks = self._extra_checks + 1 if found is None else 0
         if self._extra_checks > _MAX_EXTRA_CHECKS:
             found, self._extra_checks, self._was_different = {}, 0, False
         return found
+
+    def is_finite_as_written(self, step: Step, batch: Any) -> bool:
+        """False if the script's own gradient on this batch is not finite."""
+        try:
+            parts, first = self._reference(step, batch, keys := self._keys())
+            results = [first, *(self._replay(step, part, keys) for part in parts[1:])]
+        except _Failed:
+            return True
+        return self._on_all_ranks(all(math.isfinite(total_norm(result.gradients)) for result in results))
+
+    def _keys(self) -> list[str]:
+        """The precision is blamed last: a faulty kernel often needs a layout too, which is worth less."""
+        return sorted(self.originals.keys() - self.run.ledger.switched_off.keys(), key=lambda k: (k == "precision", k))
 
     def _check(self, step: Step, batch: Any, keys: list[str]) -> dict[str, str] | None:
         parts, reference = self._reference(step, batch, keys)
@@ -106,21 +135,31 @@ class StepComparison:
 
         def differs(off: list[str]) -> tuple[str | None, bool]:
             """With the settings `off` taken out: what differs from the original, and whether it is beyond doubt."""
+            pairs: list[Pair] = []
             try:
-                pairs: list[Pair] = [(self._replay(step, parts[0], off), reference)]
+                pairs.append((self._replay(step, parts[0], off), reference))
             except _Failed as failure:
                 if failure.is_out_of_memory:
                     raise
                 return str(failure), True
-            if gross := self._from_any_rank(gross_difference(*pairs[0])):
-                return gross, True
+
+            def add_second_part() -> None:
+                if len(pairs) < len(parts):
+                    pairs.append((self._replay(step, parts[1], off), second_reference()))
+                    self._gradient_noise = gradient_noise(reference, second_reference(), self._share)
+
+            if reason := self._from_any_rank(overflow(*pairs[0])):
+                return reason, True
+            if self._from_any_rank(gross := gross_difference(*pairs[0])):
+                add_second_part()
+                is_repeated = pairs[-1][1].loss is not None and (overflow(*pairs[-1]) or gross_difference(*pairs[-1]))
+                if reason := self._from_any_rank(is_repeated and gross):
+                    return reason, len(pairs) > 1
             if (tolerance := self._tolerance([key for key in keys if key not in off])) is None:
                 return None, True
+            if self._from_any_rank(needs_noise(*pairs[0], self._noise(parts), tolerance)):
+                add_second_part()
             noise = self._noise(parts)
-            if len(parts) > 1 and self._from_any_rank(needs_noise(*pairs[0], noise, tolerance)):
-                pairs.append((self._replay(step, parts[1], off), second_reference()))
-                self._gradient_noise = gradient_noise(reference, second_reference(), self._share)
-                noise = self._noise(parts)
             return self._from_any_rank(difference(pairs, noise, tolerance)), tolerance is Tolerance.EXACT
 
         reason, is_certain = differs([])
@@ -139,11 +178,8 @@ class StepComparison:
         if self._from_any_rank(isinstance(batch, Iterator)):
             raise _Failed("the step fetches its own batches", CannotReplay)
         batch = run.shorten_batch(batch)
-        size = min(samples, run.loaders.micro_batch_size or samples) // self._divisor or min(1, samples // 2)
-        if self._on_all_ranks(size > 0 and not self._needs_whole_batch):
-            self._share = size / samples
+        if self._on_all_ranks(bool(parts := [] if self._needs_whole_batch else self._parts(batch, samples))):
             try:
-                parts = [slice_by_shape(batch, samples, (start, start + size)) for start in (0, size)]
                 return parts, self._replay(step, parts[0], keys)
             except _Failed as failure:
                 if failure.is_out_of_memory or failure.is_final or run.loaders.uses_micro_batches:
@@ -152,16 +188,35 @@ class StepComparison:
         self._share = 1.0
         return [batch], self._replay(step, batch, keys)
 
+    def _parts(self, batch: Any, samples: int) -> list[Any]:
+        """Two parts of equal size, or none if the batch cannot be cut. Their share of it is recorded."""
+        if self.run.adapter.has_several_loaders and (members := children(batch)):
+            cut = {key: self._halves(member, count_samples(member)) for key, member in members.items()}
+            cut = {key: parts for key, parts in cut.items() if parts}
+            return [with_children(batch, {key: cut[key][i] for key in cut}) for i in (0, 1)] if cut else []
+        return self._halves(batch, samples)
+
+    def _halves(self, batch: Any, samples: int) -> list[Any]:
+        size = min(samples, self.run.loaders.micro_batch_size or samples) // self._divisor or min(1, samples // 2)
+        parts = [slice_by_shape(batch, samples, (start, start + size)) for start in (0, size)] if size else [batch]
+        if parts[0] is batch:  # as a batch of graphs
+            return []
+        self._share = size / samples
+        return parts
+
     def _replay(self, step: Step, samples: Any, off: list[str]) -> StepResult:
         run, result, failure = self.run, StepResult(), None
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # another batch size would compile again
-            if self._share == 1 and run.device.type != "cpu":
-                stack.enter_context(torch.autograd.graph.save_on_cpu())
+            if run.device.type != "cpu":
+                stack.enter_context(torch.autograd.graph.save_on_cpu() if self._share == 1 else CheckedIndices())
             samples = stack.enter_context(as_original([self.originals[key] for key in off], samples))
             replay = functools.partial(run.replay, step, samples, copy_on_write=True)
+            collectives = torch_internals.collectives_made()
             try:
                 result = replay(within=SameRandomness(), loss_scale=(scale := run.adapter.loss_scale))
+                self.has_collectives |= torch_internals.collectives_made() != collectives
+                self.has_collectives |= any(options.get("sync_dist") for options in result.logged.values())
                 # The scaler would skip such a step, and go on with a lower scale.
                 while scale > 1 and self._from_any_rank(not math.isfinite(total_norm(result.gradients))):
                     result = replay(within=SameRandomness(), loss_scale=(scale := max(1, scale / 256)))
@@ -171,6 +226,8 @@ class StepComparison:
         if failure := self._from_any_rank(failure):
             raise _Failed(*failure)
         result.output = None
+        if result.loss is None and result.gradients:  # the step has set them itself
+            result.loss = 0.0
         return result
 
     def _tolerance(self, keys: list[str]) -> Tolerance | None:
@@ -190,8 +247,8 @@ class StepComparison:
     def _give_up(self, keys: list[str], reason: str) -> dict[str, str]:
         self.originals.clear()
         if "precision" in keys and is_strict(self.run.settings):
-            return {"precision": f"it cannot be checked, since in a replay {reason}"}
-        text = f"The guard does not check {' and '.join(keys)}, since in a replay {reason}."
+            return {"precision": f"it cannot be checked, since {reason}"}
+        text = f"The guard does not check {' and '.join(keys)}, since {reason}."
         self.run.ledger.note(NoteKind.NOT_MEASURED, text)
         return {}
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from trainperf._utils.schedule import CheckSchedule
-from trainperf._utils.step import Step
+from trainperf._utils.snapshot_entries import LARGE_ELEMENTS, has_plain_memory
+from trainperf._utils.step import Step, contents_of, copy_batch
 from trainperf.core.comparison import Original, StepComparison, as_original, describe_failure
 from trainperf.errors import RunAgain
 from trainperf.records import metrics
@@ -26,6 +27,7 @@ Check = Callable[[Step, Any], str | None]
 _BATCHES_BETWEEN_AGREEMENTS = 50
 # A gradient that is so many times the recent ones is checked at once.
 _SPIKE = 100
+_SECONDS_FOR_ALL_RANKS_TO_FAIL = 20
 
 
 class Guard:
@@ -44,25 +46,33 @@ class Guard:
         self._schedule, self._batches, self._is_due = CheckSchedule(), 0, False
         self._current: tuple[Step, Any] | None = None
         self._largest_gradients: dict[torch.optim.Optimizer, float] = {}  # of late
+        self._watches_updates = False
+        self._repair_buffers: Callable[[], None] = lambda: None
+        self._changes_batch: dict[str, bool] = {}  # by stage: whether the step has changed its batch in place
 
     def watch(self, key: str, check: Check) -> None:
         """Call `check(step, batch)` before the first training step, and then now and again, on all ranks together."""
         self._checks[key] = check
 
-    def suspect(self, key: str, original: Callable[[], AbstractContextManager[Any]]) -> None:
+    def suspect(self, key: str, original: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         """If a step fails, see whether it works within `original()`, in which the setting is not in force."""
         self._suspects[key] = Original(original)
 
     def compare(
         self,
         key: str,
-        original: Callable[[], AbstractContextManager[Any]],
+        original: Callable[[], contextlib.AbstractContextManager[Any]],
         original_batch: Callable[[Any], Any] | None = None,
     ) -> None:
         """As `suspect`, and now and again compare the step's loss and gradients with those within `original()`."""
         self._suspects[key] = Original(original, original_batch)
         if not self.run.adapter.is_sharded_by_script:  # what such a model does in a forward pass cannot be taken back
             self._comparison.originals[key] = self._suspects[key]
+            run = self.run
+            if key == "precision" and self.ledger.applied.precision == "bf16" and run.settings.guard != "none":
+                # Reading a gradient makes a GPU wait, so there it is done only for a precision that nobody named.
+                is_wanted = run.device.type == "cpu" or is_strict(run.settings)
+                self._watches_updates = is_wanted and not run.adapter.is_sharded
 
     def check_soon(self) -> None:
         """Before the next batch. All ranks must call this."""
@@ -79,18 +89,25 @@ class Guard:
             self._is_due = False
             self.run.monitor.exclude_step()
             self._check(step, batch)
+            self._changes_batch = {stage: True for stage, changes in self._changes_batch.items() if changes}
             batch = self._without_settings_that_are_off(batch)
-        self._current = step, batch
-        try:
-            return self.retrying(step, batch, train_batch)
-        finally:
-            self._current = None
+        return self.retrying(step, batch, train_batch)
 
     def retrying(self, step: Step, batch: Any, run_batch: Callable[[Any], T]) -> T:
         """Call `run_batch`. If a setting makes it fail, switch that off and call it again."""
         while True:
+            # A step may take the labels out of its batch, or scale it in place. Then a second try needs a copy.
+            changes_batch = self._changes_batch.get(step.stage)
+            given, contents = batch, None
+            if self.active and changes_batch is not False:
+                with contextlib.suppress(Exception):  # a batch of the project's own class may refuse
+                    batch, contents = copy_batch(batch), None if changes_batch else contents_of(batch)
+            self._current = (step, batch) if step.stage == "train" else None
             try:
-                return run_batch(batch)
+                output = run_batch(given)
+                if contents is not None:
+                    self._changes_batch[step.stage] = contents_of(given) != contents
+                return output
             except torch.OutOfMemoryError:
                 raise
             except RunAgain:
@@ -100,29 +117,36 @@ class Guard:
                     raise
                 for key in keys:
                     self.ledger.switch_off(key, describe_failure(error))
+            finally:
+                self._current = None
             batch = self._without_settings_that_are_off(batch)
             self.run.adapter.prepare_retry()
             self.run.monitor.exclude_step()
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """Drop a step whose gradient bf16 has ruined, as a GradScaler does for fp16. No later check could mend it.
-
-        Reading a gradient makes a GPU wait, so there it is done only for a precision that the user did not name.
-        """
-        run = self.run
-        is_ours = "precision" in self._comparison.originals and self.ledger.applied.precision == "bf16"
-        is_wanted = run.settings.guard != "none" and (run.device.type == "cpu" or is_strict(run.settings))
-        if not (is_ours and is_wanted and self._current) or run.adapter.is_sharded:
+        """Stop a step whose gradient bf16 has ruined, as a GradScaler does for fp16. No later check could mend it."""
+        # Only what all ranks know may decide, and the gradients are the same on all.
+        if not (self._watches_updates and self._current) or "precision" in self.agreed:
             return
-        size = _gradient_sample(optimizer)  # the same on all ranks
-        largest = self._largest_gradients.get(optimizer, 0)
-        self._largest_gradients[optimizer] = max(size, 0.99 * largest)
-        if not math.isfinite(size):
-            self._agree({"precision": "a gradient is not finite"})
-        elif self.active and size > _SPIKE * largest > 0 and not run.adapter.manual_optimization:
+        size, largest = _gradient_sample(optimizer), self._largest_gradients.get(optimizer, 0)
+        self._largest_gradients[optimizer] = max(size, 0.99 * largest) if math.isfinite(size) else largest
+        is_manual = self.run.adapter.manual_optimization  # then the step is under way, and cannot be replayed
+        may_replay = self.active and not is_manual
+        if math.isfinite(size) and not (may_replay and size > _SPIKE * largest > 0):
+            return
+        self._agree(self.ledger.switched_off)
+        if math.isfinite(size):
             self._agree(self._comparison.check(*self._current) or {})
-        if "precision" in self.ledger.switched_off:
-            run.model.zero_grad()
+        else:
+            self._repair_buffers()
+            if may_replay and not self._comparison.is_finite_as_written(*self._current):
+                self._watches_updates = False  # the script has such gradients anyway, and may deal with them itself
+            else:
+                self._agree({"precision": "a gradient is not finite"})
+        if "precision" in self.agreed:
+            self.run.model.zero_grad()
+            if not is_manual:
+                raise RunAgain
 
     def record_loss(self, loss: torch.Tensor) -> None:
         self._comparison.recent_losses.append(loss)
@@ -138,6 +162,9 @@ class Guard:
             self._agree(self.ledger.switched_off)
 
     def _check(self, step: Step, batch: Any) -> None:
+        self._agree(self.ledger.switched_off)  # so that all ranks make the same checks
+        if self._watches_updates:
+            self._repair_buffers = _buffer_repair(self.run.model)
         for key, check in list(self._checks.items()):
             if key not in self.ledger.switched_off:
                 reason = check(step, batch)
@@ -165,11 +192,15 @@ class Guard:
         suspects = {key: each for key, each in self._suspects.items() if key not in self.ledger.switched_off}
         if not (self.active and suspects and self.run.adapter.can_retry()):
             return []
+        # A replay on some ranks alone would meet the others in the wrong collective, and hide the error.
+        talks = self.run.world.size > 1 and self._comparison.has_collectives
+        if talks and not self.run.world.all_arrive("failed", _SECONDS_FOR_ALL_RANKS_TO_FAIL):
+            return []
 
         def failure(*keys: str) -> type | None:
             try:
                 with as_original([suspects[key] for key in keys], batch) as plain:
-                    self.run.replay(step, plain, backward=step.stage == "train")
+                    self.run.replay(step, plain, backward=step.stage == "train", frozen_weights=True)
             except Exception as again:
                 return type(again)
             return None
@@ -180,6 +211,28 @@ class Guard:
         candidates = [[key] for key in sorted(suspects, key=lambda key: key == "precision")]
         candidates += [list(suspects)] if len(suspects) > 1 else []
         return next((keys for keys in candidates if failure(*keys) is None), [])
+
+
+def _buffer_repair(model: torch.nn.Module) -> Callable[[], None]:
+    """A NaN of a forward pass would stay for good in BatchNorm's statistics, or in a queue of features.
+
+    The result replaces it: in a small buffer by the value that it has now, and in a large one by zero.
+    """
+
+    def buffers() -> dict[str, torch.Tensor]:
+        return {name: b.data for name, b in model.named_buffers() if b.is_floating_point() and has_plain_memory(b)}
+
+    # For a large buffer that holds infinities on purpose, as a mask does, this is NaN.
+    saved = {name: b.clone() if b.numel() <= LARGE_ELEMENTS else b.sum() * 0 for name, b in buffers().items()}
+
+    def repair() -> None:
+        for name, buffer in buffers().items():
+            if name in saved and saved[name].shape in ((), buffer.shape):
+                is_ruined = saved[name].isfinite() & ~buffer.isfinite()
+                if is_ruined.any():
+                    buffer.copy_(torch.where(is_ruined, saved[name], buffer))
+
+    return repair
 
 
 def _gradient_sample(optimizer: torch.optim.Optimizer) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainperf._utils import pauses, torch_internals
+from trainperf._utils.patch import override
 from trainperf._utils.replay_state import ReplaySnapshot
 from trainperf._utils.rng import preserve_rng
 from trainperf._utils.snapshot import OptimizerSnapshot
@@ -25,6 +26,8 @@ from trainperf.measure.trace import StepTrace
 
 if TYPE_CHECKING:
     from trainperf.core.run import Run
+
+_SPARSE_ROWS = 4093
 
 
 @dataclass
@@ -56,8 +59,8 @@ def replay_step(
     """Run `step.function` on a copy of the batch. With several ranks, all must call this together.
 
     Even if the step raises, the model, its gradients, the optimizers and the random generators are restored, and
-    so are callbacks, schedulers and the globals that the model's code names. Nothing is logged or printed. A file
-    that the step writes stays.
+    so are callbacks, schedulers and the globals that the model's code names. Nothing is logged, printed or appended
+    to a file.
 
     Args:
         backward: Compute the gradients. Without `update` there are none for sharded weights, and the
@@ -90,15 +93,17 @@ def replay_step(
         undo.enter_context(_gradients_set_aside(run))
         undo.enter_context(run.adapter.capture_logs(result.logged))
         undo.enter_context(run.adapter.mute_loggers())
-        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        others = [*run.adapter.stateful_objects(), *(group for each in run.optimizers for group in each.param_groups)]
+        others = [*run.adapter.stateful_objects(), run.optimizers]
         before = ReplaySnapshot(model, others, frozen_weights=frozen_weights, copy_on_write=copy_on_write)
         undo.callback(before.restore)
         if update:
             undo.callback(OptimizerSnapshot(run.optimizers).restore)
-        passes = _BackwardPasses(weights if backward and not is_sharded else {}, loss_scale, result)
+        passes = _BackwardPasses(weights if backward and not is_sharded else {}, loss_scale, result, undo)
         if run.adapter.manual_optimization and not update:
-            undo.enter_context(run.adapter.hold_optimizers(passes.backward, passes.collect))
+            undo.enter_context(run.adapter.hold_optimizers(passes.manual_backward, passes.collect))
+            undo.callback(override(torch.Tensor, "backward", lambda *args, **kw: passes.manual_backward(*args, **kw)))
+        if not update:
+            _restore_optimizers_that_step(undo, passes.collect if run.adapter.manual_optimization else None)
 
         batches = copies()
         with _timed(result, run.device), before.watching(), within or contextlib.nullcontext():
@@ -125,29 +130,46 @@ class _BackwardPasses:
     weights: dict[str, torch.nn.Parameter]
     scale: float
     result: StepResult
+    undo: contextlib.ExitStack
+    first_node: int = field(default_factory=torch_internals.nodes_made)
 
-    def backward(self, loss: torch.Tensor, keep: bool = True, retain_graph: bool | None = None) -> None:
+    def manual_backward(
+        self, loss: torch.Tensor, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, **_: Any
+    ) -> None:
+        """With the arguments of `Tensor.backward`."""
+        self.backward(loss if gradient is None else (loss * gradient).sum(), True, retain_graph or create_graph)
+
+    def backward(self, loss: torch.Tensor, keep: bool = True, retain_graph: bool = False) -> None:
         """Unless `keep` asks for `.grad`, each gradient is sketched and freed as it arrives."""
         self.result.loss = (self.result.loss or 0) + loss.item()
         weights = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
-        if not loss.requires_grad or not weights:
+        if not loss.requires_grad or not self.weights:
             return
-        if _is_reentrant(loss):  # it allows only `Tensor.backward`
+        nodes = _nodes(loss)
+        # The real step will need what a hook or an earlier batch has added to the graph.
+        retain_graph |= any(torch_internals.is_older(node, self.first_node) for node in nodes)
+        is_reentrant = any("Checkpoint" in node.name() for node in nodes)  # it allows only `torch.autograd.backward`
+        leaves = dict.fromkeys(weights.values())
+        for node in nodes if keep or is_reentrant else ():  # a step may read an input's gradient, as an attack does
+            if (leaf := getattr(node, "variable", None)) is not None and leaf not in leaves and leaf.requires_grad:
+                leaves[leaf] = None
+                self.undo.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None if leaf.grad is None else leaf.grad.clone()
+        if is_reentrant:
             if not any(torch_internals.hook_tables_of(weight)[1] for weight in weights.values()):
                 scale = 1 if keep else self.scale  # earlier passes may have left gradients
-                (loss * scale).backward(retain_graph=retain_graph)
+                torch.autograd.backward(loss * scale, retain_graph=retain_graph)
                 for weight in weights.values():
                     weight.grad = None if weight.grad is None else weight.grad.div_(scale)
             return
         with contextlib.ExitStack() as hooks:
             for name, weight in () if keep else weights.items():
                 hooks.enter_context(weight.register_hook(functools.partial(self._sketch, name)))
-            gradients = torch.autograd.grad(
-                loss * self.scale, list(weights.values()), retain_graph=retain_graph, allow_unused=True
-            )
-        for weight, gradient in zip(weights.values(), gradients, strict=True) if keep else ():
-            if gradient is not None:
-                weight.grad = gradient / self.scale + (0 if weight.grad is None else weight.grad)
+            options: Any = {"retain_graph": retain_graph, "allow_unused": True}
+            gradients = list(torch.autograd.grad(loss * self.scale, list(leaves), **options)) if leaves else []
+        for leaf in reversed(leaves) if keep else ():
+            if (gradient := gradients.pop()) is not None:  # so that there is never a second copy of them all
+                leaf.grad = gradient / self.scale if leaf.grad is None else leaf.grad + gradient / self.scale
 
     def collect(self, optimizer: torch.optim.Optimizer | None) -> None:
         """Record `.grad` of the weights that the optimizer would now update, or at the end of all that are left."""
@@ -157,26 +179,48 @@ class _BackwardPasses:
         wanted = {weight for group in groups for weight in group["params"]}
         for name, weight in self.weights.items():
             if weight.grad is not None and weight in wanted:
-                self.result.gradients[name] = sketch(torch_internals.local(weight.grad).detach())
+                self.result.gradients[name] = _sketch_gradient(torch_internals.local(weight.grad))
 
     def _sketch(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None:
             return None
         with torch_internals.without_dispatch_modes():
-            self.result.gradients[name] = sketch(gradient.detach()) / np.float32(self.scale)
+            self.result.gradients[name] = _sketch_gradient(gradient) / np.float32(self.scale)
             return gradient.new_zeros(()).expand_as(gradient) if gradient.layout == torch.strided else None
 
 
-def _is_reentrant(loss: torch.Tensor) -> bool:
-    """Whether the graph has a node of reentrant checkpointing."""
+def _sketch_gradient(gradient: torch.Tensor) -> np.ndarray:
+    gradient = gradient.detach().resolve_conj()
+    if not gradient.is_sparse or len(gradient) <= _SPARSE_ROWS:
+        return sketch(gradient)
+    # Dense, it would be as large as the whole table. Rows are added up with signs instead, which preserves distances.
+    rows, values = (gradient := gradient.coalesce()).indices()[0], gradient.values()
+    signs = (1 - 2 * (rows // _SPARSE_ROWS % 2)).view(-1, *[1] * (values.dim() - 1))
+    return sketch(values.new_zeros(_SPARSE_ROWS, *values.shape[1:]).index_add_(0, rows % _SPARSE_ROWS, values * signs))
+
+
+def _nodes(loss: torch.Tensor) -> set[Any]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
-            if "Checkpoint" in node.name():
-                return True
             seen.add(node)
             waiting += (source for source, _ in node.next_functions)
-    return False
+    return seen
+
+
+def _restore_optimizers_that_step(undo: contextlib.ExitStack, on_step: Callable[[Any], None] | None) -> None:
+    """A step may have an optimizer that the framework does not know, or reach one through a wrapper such as SAM."""
+    stepped = set()
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        with torch_internals.without_dispatch_modes():
+            if on_step:
+                on_step(optimizer)
+            if optimizer not in stepped:
+                stepped.add(optimizer)
+                undo.callback(OptimizerSnapshot([optimizer]).restore)
+
+    undo.enter_context(register_optimizer_step_pre_hook(before_step))
 
 
 def _accumulate(run: Run, step: Step, batches: list[Any]) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from trainperf._utils.patch import Undo
+from trainperf._utils.replay_state import WritesToArray
 from trainperf._utils.step import Step, StepWrapper
 from trainperf.core.adapter import Adapter
 from trainperf.core.guard import Guard
@@ -157,6 +158,8 @@ class Run:
     def replay(self, step: Step, batch: Any, settings: Settings | None = None, **options: Any) -> StepResult:
         """Run one step and leave no trace. See `replay_step` for the options, and `using` for the settings."""
         with self.using(settings or Settings()) as variant:
+            with contextlib.suppress(WritesToArray):
+                return replay_step(variant, step, batch, **options)
             return replay_step(variant, step, batch, **options)
 
     @contextlib.contextmanager

@@ -42,11 +42,20 @@ def gradient_noise(first: StepResult, second: StepResult, replayed_share: float)
     return distance * math.sqrt(replayed_share / 2)
 
 
-def gross_difference(tried: StepResult, original: StepResult) -> str | None:
-    """What no rounding explains, as a faulty kernel or an overflow."""
+def overflow(tried: StepResult, original: StepResult) -> str | None:
+    """A loss or a gradient that is not finite, or huge. One sample can ruin a training with it."""
     assert original.loss is not None
     if math.isfinite(original.loss) and (tried.loss is None or not math.isfinite(tried.loss)):
         return f"the loss is {tried.loss}, and {original.loss:.4g} without it"
+    size, right_size = total_norm(tried.gradients), total_norm(original.gradients)
+    if not math.isfinite(size) or size > 1000 * right_size > 0:
+        return f"the gradient's norm is {size:.3g}, and {right_size:.3g} without it"
+    return None
+
+
+def gross_difference(tried: StepResult, original: StepResult) -> str | None:
+    """As from a faulty kernel. Rounding does it only by chance, when it tips a sample over a margin or to an expert."""
+    assert original.loss is not None
     size, right_size = total_norm(tried.gradients), total_norm(original.gradients)
     if not right_size:
         return None
@@ -91,8 +100,9 @@ def difference(pairs: list[tuple[StepResult, StepResult]], noise: Noise, toleran
 def _loss_difference(pairs: list[tuple[StepResult, StepResult]], noise: Noise, tolerance: Tolerance) -> str | None:
     """In a deep network rounding moves the loss at random, so each part must show a change in the same direction."""
     losses = [(tried.loss or 0, original.loss or 0) for tried, original in pairs]
+    between_parts = abs(losses[0][1] - losses[-1][1]) / 2  # a critic's loss may be near zero, and vary much
     for tried, original in losses:
-        known_noise = _UNKNOWN_LOSS_NOISE * abs(original) if noise.loss is None else noise.loss
+        known_noise = max(_UNKNOWN_LOSS_NOISE * abs(original), between_parts) if noise.loss is None else noise.loss
         allowed = max(tolerance.loss * abs(original), tolerance.noise * known_noise / math.sqrt(noise.replayed_share))
         if not abs(tried - original) > allowed or (tried > original) != (losses[0][0] > losses[0][1]):
             return None

@@ -17,8 +17,7 @@ import torch.distributed as dist
 from trainperf._utils import torch_internals
 from trainperf._utils.rng import RNGState
 from trainperf._utils.snapshot import Snapshot
-from trainperf._utils.step import Step, copy_batch, loss_of
-from trainperf._utils.tree import walk
+from trainperf._utils.step import Step, contents_of, copy_batch, loss_of
 from trainperf.errors import TrainperfError, describe_error
 
 if TYPE_CHECKING:
@@ -111,7 +110,7 @@ class LossWatch:
         run, self._steps = self.run, self._steps + 1
         may_fall_back = original and run.guard.active and run.world.size == 1
         while True:
-            is_checked, contents = self._is_checked, _contents(batch) if self._is_checked else None
+            is_checked, contents = self._is_checked, contents_of(batch) if self._is_checked else None
             spare = copy_batch(batch) if self._changes_batch or (is_checked and may_fall_back) else batch
             before = Snapshot(run.model, frozen_weights=True, only=self._state) if self._state else None
             random_state, logged, failure = RNGState(run.device), _AllCalls(), None
@@ -127,7 +126,7 @@ class LossWatch:
                     raise
                 failure = describe_error(error)
             else:
-                self._changes_batch |= is_checked and _contents(batch) != contents
+                self._changes_batch |= is_checked and contents_of(batch) != contents
                 for name, arguments in logged.calls:
                     run.adapter.log(name, **arguments)
                 return output
@@ -199,8 +198,3 @@ def _is_for_the_guard(error: Exception) -> bool:
         frame.f_code is torch.Tensor.backward.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
     )
     return in_backward or isinstance(error, TrainperfError | torch.OutOfMemoryError)
-
-
-def _contents(batch: Any) -> list[tuple[int, int]]:
-    """It differs once a step has changed its batch in place, or taken something out of it."""
-    return [(id(each), torch_internals.version_of(each) if torch.is_tensor(each) else 0) for each in walk(batch)]

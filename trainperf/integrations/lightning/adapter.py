@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,6 +86,10 @@ class LightningAdapter(Adapter):
     def manual_optimization(self) -> bool:
         return not self.trainer.lightning_module.automatic_optimization
 
+    @property
+    def has_several_loaders(self) -> bool:
+        return len(internals.training_loaders(self.trainer)) > 1
+
     def why_no_replay(self, stage: str) -> str | None:
         if stage == "train" and self.manual_optimization:
             return "it steps the optimizer itself, and so cannot be run as an experiment"
@@ -135,16 +138,13 @@ class LightningAdapter(Adapter):
     def hold_optimizers(
         self, backward: Callable[..., None], step: Callable[[torch.optim.Optimizer], None]
     ) -> Iterator[None]:
-        def manual_backward(loss: torch.Tensor, *_: Any, retain_graph: bool | None = None, **__: Any) -> None:
-            backward(loss, retain_graph=retain_graph)
-
         def held_step(optimizer: torch.optim.Optimizer, closure: Any = None, **_: Any) -> Any:
             output = closure() if closure else None
             step(optimizer)
             return output
 
         with contextlib.ExitStack() as undo:
-            undo.callback(override(self.trainer.lightning_module, "manual_backward", manual_backward))
+            undo.callback(override(self.trainer.lightning_module, "manual_backward", backward))
             for optimizer in (*self.trainer.optimizers, *internals.optimizer_wrappers(self.trainer)):
                 undo.callback(override(optimizer, "step", functools.partial(held_step, optimizer)))
             yield
@@ -181,8 +181,7 @@ class LightningAdapter(Adapter):
     def mute_loggers(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             undo.callback(internals.replace_loggers(self.trainer, list(map(_MutedLogger, self.trainer.loggers))))
-            if wandb := sys.modules.get("wandb"):
-                undo.callback(override(wandb, "log", _ignore))
+            undo.callback(setattr, self.trainer, "should_stop", self.trainer.should_stop)
             yield
 
     def log(self, name: str, **arguments: Any) -> None:

@@ -1,5 +1,6 @@
 """Give a Trainer the precision that the settings ask for, with real loss scaling on any device."""
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,8 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 from trainperf._utils import torch_internals
-from trainperf._utils.patch import override, undoing
+from trainperf._utils.kept_tensors import find_kept, widen
+from trainperf._utils.patch import Undo, override
 from trainperf.core.run import Run
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
@@ -56,13 +58,45 @@ def guard_precision(run: Run, trainer: Any) -> None:
 
     def fall_back() -> None:
         plugin.switch_to(own)
+        _widen(run, plugin)
         ledger.record(precision=own)
 
+    def original() -> contextlib.ExitStack:
+        undo = contextlib.ExitStack()
+        undo.callback(override(plugin, "dtype", AUTOCAST_DTYPES.get(own)))
+        undo.callback(_widen(run, plugin))  # as a hidden state that is carried from batch to batch
+        return undo
+
     # What validation collects goes on to hooks, which could not be run again if they refused its dtype.
+    plugin.leaves_behind = None
     plugin.validates_in = own if is_strict(run.settings) or ledger.skips_failures else None
     run.undo.callback(allow_numpy_of_bf16())
-    run.guard.compare("precision", lambda: undoing(override(plugin, "dtype", AUTOCAST_DTYPES.get(own))))
+    run.guard.compare("precision", original)
     ledger.on_switch_off("precision", fall_back)
+
+
+def look_for_own_halves(run: Run, trainer: Any) -> None:
+    """Before training. Where the script itself holds tensors in our dtype, there is no telling them from ours."""
+    plugin = trainer.precision_plugin
+    if isinstance(plugin, Mixed) and (dtype := plugin.dtype):
+        has_own = any(weight.dtype == dtype for weight in run.model.parameters())
+        has_own = has_own or bool(find_kept([run.model, *run.adapter.stateful_objects()], dtype))
+        plugin.leaves_behind, plugin.hooks_see_batches = None if has_own else dtype, run.adapter.uses_output("train")
+
+
+def widen_for_hooks(run: Run, trainer: Any, outputs: Any = None) -> None:
+    """Hooks run outside autocast, and cannot be run again. With `outputs`, for those at the end of a batch."""
+    plugin = trainer.precision_plugin
+    if isinstance(plugin, Mixed) and plugin.validates_in and (outputs is None or plugin.hooks_see_batches):
+        _widen(run, plugin, outputs)
+
+
+def _widen(run: Run, plugin: Any, outputs: Any = None) -> Undo:
+    """In each batch, there is no time to look through the submodules."""
+    if (dtype := plugin.leaves_behind) is None:
+        return lambda: None
+    roots = [outputs, run.model, *run.adapter.stateful_objects()]
+    return widen(find_kept(roots, dtype, submodules=outputs is None), dtype)
 
 
 def check_loss_scaling(run: Run, trainer: Any) -> None:
@@ -98,6 +132,8 @@ class Mixed(_Base):  # type: ignore[valid-type,misc]
         self.caches_casts = False
         self.dtype: torch.dtype | None = AUTOCAST_DTYPES[precision]
         self.validates_in: str | None = None  # if not in the same precision
+        self.leaves_behind: torch.dtype | None = None  # a tensor of this dtype that the model holds is our doing
+        self.hooks_see_batches = False
         self.replaces: Any = None  # the script's own plugin
 
     def switch_to(self, precision: str) -> None:

@@ -20,10 +20,12 @@ from trainperf.integrations.lightning.added_ranks import act_as_one_device
 from trainperf.integrations.lightning.amp import (
     check_loss_scaling,
     guard_precision,
+    look_for_own_halves,
     precision_of,
     set_precision,
     skipped_last_step,
     start_loss_scaling,
+    widen_for_hooks,
 )
 from trainperf.integrations.lightning.checkpoints import ENTRY, VERSION, accept_all_checkpoint_formats
 from trainperf.integrations.lightning.placement import Placement
@@ -87,9 +89,14 @@ class RunCallback(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         trainer.trainperf.run.adapter.has_begun_backward = False
         trainer.trainperf.run.record_loss(batch_loss(trainer, outputs))
+        widen_for_hooks(trainer.trainperf.run, trainer, outputs or {})
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        widen_for_hooks(trainer.trainperf.run, trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         trainer.trainperf.monitor.validated = 0.0
+        widen_for_hooks(trainer.trainperf.run, trainer)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -168,6 +175,7 @@ def _hook_setup(run: Run, trainer: Any) -> None:
     def prepare_training() -> None:
         run.prepare_optimizer(*trainer.optimizers)
         check_loss_scaling(run, trainer)
+        look_for_own_halves(run, trainer)
         if run.loaders.resizes and len(internals.training_loaders(trainer)) > 1:
             raise Unsupported("batch_size, micro_batch_size and devices need one training loader, not several.")
         run.prepare_step()
