@@ -1,5 +1,7 @@
 """The guard on steps as research code writes them: it must leave no trace, raise no false alarm and lose no run."""
 
+import copy
+import itertools
 import logging
 import queue
 import subprocess
@@ -18,8 +20,10 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from trainperf._utils.checked_indices import CheckedIndices
+from trainperf._utils.patch import undoing
 from trainperf._utils.rng import RNGState
 from trainperf._utils.snapshot_entries import _large_copies
+from trainperf.techniques.channels_last import channels_last
 
 BF16, STRICT = {"precision": "bf16"}, {"precision": "bf16", "guard": "strict"}
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -190,6 +194,22 @@ class OwnLogs(Base):
         return [Path(f"{name}.txt").read_text() for name in ("held", "appended", "logged")], list(self.events.queue)
 
 
+class MinesHardSamples(Base):
+    def prepare(self):
+        self.loader = table(9)
+        self.loader.dataset.hard = []
+
+    def train_dataloader(self):
+        return self.loader
+
+    def training_step(self, batch, index):
+        self.trainer.train_dataloader.dataset.hard.append(index)
+        return self.loss(*batch)
+
+    def record(self):
+        return self.loader.dataset.hard
+
+
 class CleansItsOwnGradients(Base):
     def training_step(self, batch, index):
         logits = self.net(batch[0])
@@ -232,6 +252,7 @@ class SparseAndComplex(Base):
     [
         *(LazyLayers, NestedSchedulers, HiddenOptimizer, AdversarialInputs, GraphOverTwoBatches, GraphFromAHook),
         *(HiddenState, WrappedEnvironment, LargeArrays, OwnLogs, CleansItsOwnGradients, SparseAndComplex),
+        MinesHardSamples,
     ],
 )
 def test_it_is_checked_without_a_trace(kind):
@@ -272,7 +293,15 @@ class ReadsAQueue(Base):
         return self.loss(*batch) * self.factors.get()
 
 
-@pytest.mark.parametrize("kind", [RestartsItsLoader, OpensALoader, ReadsAQueue])
+class LoopsOverAGenerator(Base):
+    def prepare(self):
+        self.factors = (1 / factor for factor in range(1, 100))
+
+    def training_step(self, batch, index):
+        return self.loss(*batch) * sum(itertools.islice(self.factors, 2))
+
+
+@pytest.mark.parametrize("kind", [RestartsItsLoader, OpensALoader, ReadsAQueue, LoopsOverAGenerator])
 def test_a_replay_uses_up_no_data(kind):
     with pytest.warns(match="does not check precision, since the step takes data from"):
         guarded, _ = train(kind, BF16)
@@ -397,13 +426,41 @@ def test_an_index_beyond_part_of_a_batch_is_stopped_before_its_kernel(use, devic
             use(x, torch.arange(4, device=device) * 2)
 
 
+@pytest.mark.parametrize("cut", [lambda x: x[1:3], lambda x: x[2], lambda x: x[1, 1:], lambda x: x[::2][1]])
+@pytest.mark.parametrize("flatten", [lambda x: x.view(-1), lambda x: x.flatten()])
+def test_a_hook_can_flatten_a_slice_of_a_channels_last_weight(cut, flatten):
+    def pruned(layer):
+        read = flatten(cut(layer.weight)).tolist()
+        flatten(cut(layer.weight.data))[::2] = 0
+        return read, layer.weight.tolist()
+
+    plain = nn.Conv2d(3, 4, (2, 5))
+    with undoing(channels_last(changed := copy.deepcopy(plain))):
+        assert pruned(changed) == pruned(plain)
+
+
+def test_a_hook_can_write_to_each_filter_in_turn():
+    with undoing(channels_last(layer := nn.Conv2d(3, 4, 3))):
+        for row in layer.weight.data:
+            row.view(-1)[9] = 7
+    assert layer.weight[:, 1, 0, 0].tolist() == [7] * 4
+
+
+def test_safetensors_can_save_channels_last_weights():
+    from safetensors.torch import load_file, save_file
+
+    with undoing(channels_last(layer := nn.Conv2d(3, 4, 3))):
+        save_file(layer.state_dict(), "layer.safetensors")
+    assert distance(load_file("layer.safetensors"), layer) == 0
+
+
 RANKS = """
 import torch
 from guarded_projects import HARMS, Classifier, table
 from helpers import fit
 from trainperf.core import guard
 
-guard._SECONDS_FOR_ALL_RANKS_TO_FAIL = 5
+guard._SECONDS_FOR_ALL_RANKS_TO_FAIL = 3
 
 
 class Failing(Classifier):

@@ -40,7 +40,7 @@ def find_kept(roots: Iterable[Any], dtype: torch.dtype, submodules: bool = True)
                 return
 
     def enter(value: Any, depth: int, is_root: bool = False) -> Iterator[Place]:
-        kind: type = type(value)
+        kind: Any = type(value)
         if not depth or id(value) in seen:
             return
         seen.add(id(value))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import queue
 import threading
 import types
@@ -70,8 +71,18 @@ class ReplaySnapshot(Snapshot):
     def watching(self) -> Iterator[None]:
         """Run the step within this. Its output is dropped, and it raises CannotReplay rather than use up data."""
         writes = self._writes or contextlib.nullcontext()
-        with muted(self._streams), refusing_data(self._streams), _read_only(self._locked), writes:
+        with muted(self._streams), refusing_data(self._streams, self._places()), _read_only(self._locked), writes:
             yield
+
+    def _places(self) -> list[tuple[Any, Any]]:
+        """The attributes that hold an iterator whose position no snapshot can save."""
+        opaque = {
+            key
+            for key, each in self._streams.items()
+            if not (self._holds_state(type(each)) or issubclass(type(each), io.IOBase | queue.Queue | nn.Module))
+        }
+        tables = (entry.table for entry in (*self.entries, *self._outside) if type(entry) is entries.Attributes)
+        return [(table, key) for table in tables for key in table if id(table[key]) in opaque] if opaque else []
 
     def _add_code(self, model: nn.Module) -> Iterator[tuple[Slot, Any]]:
         modules = list(model.modules())
@@ -94,7 +105,7 @@ class ReplaySnapshot(Snapshot):
         if hasattr(kind, "__next__") or issubclass(kind, queue.Queue):
             self._streams[id(value)] = value
         if issubclass(kind, torch.optim.Optimizer):  # its state is saved only if it steps, which a replay looks out for
-            self.entries += [entries.Contents(name, group) for group in getattr(value, "param_groups", ())]
+            self.entries += [entries.ContainerItems(name, group) for group in getattr(value, "param_groups", ())]
         elif self._holds_state(kind) and _has_thread(value):  # its work during the replay must not be taken back
             self._streams |= {id(each): each for each in (value, *vars(value).values()) if hasattr(each, "__next__")}
         else:

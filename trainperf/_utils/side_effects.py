@@ -11,7 +11,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -70,8 +70,11 @@ def muted(held: Mapping[int, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def refusing_data(held: Mapping[int, Any]) -> Iterator[None]:
-    """Raise CannotReplay where this thread would take data that is then gone. `held` has the step's iterators by id."""
+def refusing_data(held: Mapping[int, Any], places: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    """Raise CannotReplay where this thread would take data that is then gone.
+
+    `held` has the step's iterators by id. Those in `places`, each a dict and a key, refuse a `for` loop as well.
+    """
     thread, refusals = threading.get_ident(), []
 
     def refuse(source: str, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +92,9 @@ def refusing_data(held: Mapping[int, Any]) -> Iterator[None]:
         if held:
             plain_next = builtins.next
             undo.callback(override(builtins, "next", checked_next))
+        for table, key in places:
+            undo.callback(table.__setitem__, key, table[key])
+            table[key] = _GuardedIterator(table[key], functools.partial(refuse, "an iterator of its own"))
         for kind, name, source in _SOURCES:
             wrap(undo, kind, name)(functools.partial(refuse, source))
         try:
@@ -98,3 +104,24 @@ def refusing_data(held: Mapping[int, Any]) -> Iterator[None]:
                 raise
     if refusals:  # the step may have caught it
         raise refusals[0]
+
+
+class _GuardedIterator:
+    def __init__(self, iterator: Any, take: Callable[..., Any]) -> None:
+        self._iterator, self._take = iterator, take
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self._take(self._iterator.__next__)
+
+    def __bool__(self) -> bool:
+        return bool(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._iterator, name)
+        return functools.partial(self._take, value) if name == "send" else value

@@ -15,6 +15,7 @@ from torch import nn
 
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import Undo, override
+from trainperf._utils.safetensors_internals import allow_any_layout
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 Weights = Callable[[], Iterable[nn.Parameter]]
@@ -22,6 +23,7 @@ Weights = Callable[[], Iterable[nn.Parameter]]
 
 def allow_views(weights: Weights) -> Undo:
     undo = ExitStack()
+    undo.callback(allow_any_layout())
     for names, make in ((("view", "view_as"), _viewing), (("flatten", "reshape", "ravel"), _reshaping)):
         for name in names:
             original = getattr(torch.Tensor, name)
@@ -38,9 +40,15 @@ def _viewing(original: Any, weights: Weights) -> Callable[..., Any]:
         try:
             return original(tensor, *args, **kwargs)
         except RuntimeError as error:
-            if not (is_view_error(error) and _owns_nhwc_memory(tensor)):
+            if not (is_view_error(error) and _has_nhwc_memory(tensor)):
                 raise
-        _make_contiguous(tensor, _aliased(tensor, weights))
+            base = torch_internals.base_of(tensor)
+            if base is not tensor and _is_tracked(tensor):
+                if not base.is_leaf:  # a slice of an activation, so this is the step, which the guard can run again
+                    raise
+                tensor = tensor.contiguous()
+            elif not _make_contiguous(tensor, _aliased(base, weights)):
+                raise
         return original(tensor, *args, **kwargs)
 
     return view
@@ -49,22 +57,31 @@ def _viewing(original: Any, weights: Weights) -> Callable[..., Any]:
 def _reshaping(original: Any, weights: Weights) -> Callable[..., Any]:
     def reshape(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # These copy an NHWC tensor without a word. Autograd allows no write to a weight that it is tracking.
-        may_be_written = not (tensor.requires_grad and torch.is_grad_enabled())
-        if may_be_written and _owns_nhwc_memory(tensor) and (owner := _aliased(tensor, weights)) is not None:
+        may_be_written = not _is_tracked(tensor) and _has_nhwc_memory(tensor)
+        if may_be_written and (owner := _aliased(torch_internals.base_of(tensor), weights)) is not None:
             _make_contiguous(tensor, owner)
         return original(tensor, *args, **kwargs)
 
     return reshape
 
 
-def _owns_nhwc_memory(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.dim() not in FORMATS:
+def _is_tracked(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _has_nhwc_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is an NHWC tensor or a slice of one."""
+    if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, nn.Parameter):
         return False
-    if tensor.layout != torch.strided or tensor.is_contiguous():
+    base = torch_internals.base_of(tensor)
+    if base.dim() not in FORMATS or base.layout != torch.strided or base.is_nested:
         return False
-    if torch_internals.is_view(tensor) or torch_internals.in_function_transform():
+    if torch_internals.in_function_transform() or tensor.dtype != base.dtype:
         return False
-    return tensor.is_contiguous(memory_format=FORMATS[tensor.dim()]) and not torch.compiler.is_compiling()
+    if base.is_contiguous():  # in a loop over slices, the first has changed the base, and left the others behind
+        is_left_behind = base is not tensor and tensor.untyped_storage().data_ptr() != base.untyped_storage().data_ptr()
+        return is_left_behind and tensor.untyped_storage().nbytes() == base.nbytes
+    return base.is_contiguous(memory_format=FORMATS[base.dim()])
 
 
 def _aliased(tensor: torch.Tensor, weights: Weights) -> torch.Tensor | None:
@@ -73,8 +90,29 @@ def _aliased(tensor: torch.Tensor, weights: Weights) -> torch.Tensor | None:
     return next((each for each in candidates if each.data_ptr() == tensor.data_ptr()), None)
 
 
-def _make_contiguous(tensor: torch.Tensor, owner: torch.Tensor | None) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data = tensor.data.contiguous()
+def _make_contiguous(tensor: torch.Tensor, owner: torch.Tensor | None) -> bool:
+    """Of a slice, its base. False, and nothing is changed, for a view that would not be one in the usual layout."""
+    base = torch_internals.base_of(tensor)
+    layouts = FORMATS[base.dim()], torch.contiguous_format
+    old, new = (torch.empty(base.shape, device="meta", memory_format=layout).stride() for layout in layouts)
+
+    def moved(offset: int) -> int:
+        result = 0
+        for dim in (0, *range(2, base.dim()), 1):
+            if base.shape[dim] > 1:
+                index, offset = divmod(offset, old[dim])
+                result += index * new[dim]
+        return result
+
+    start = int(tensor.storage_offset() - base.storage_offset())
+    spans = [(size - 1, step) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    end = moved(start + sum(count * step for count, step in spans))
+    if end != moved(start) + sum(count * moved(step) for count, step in spans):
+        return False
+    with torch.inference_mode(base.is_inference()):
+        base.data = base.data.contiguous()
+        if tensor is not base:
+            tensor.data = base.data.as_strided(tensor.shape, [moved(step) for _, step in spans], moved(start))
         if owner is not None:
-            owner.data = tensor.data
+            owner.data = base.data
+    return True

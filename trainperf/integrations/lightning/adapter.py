@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import override
-from trainperf._utils.source import is_library
+from trainperf._utils.source import is_library, names_used
 from trainperf._utils.world import World
 from trainperf.core.adapter import Adapter
 from trainperf.data.loader.context import LoaderContext
@@ -132,7 +133,15 @@ class LightningAdapter(Adapter):
     def stateful_objects(self) -> list[Any]:
         trainer = self.trainer
         own = (each for each in (*trainer.callbacks, trainer.datamodule) if not is_library(type(each).__module__))
-        return [*own, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+        return [*own, *(config.scheduler for config in trainer.lr_scheduler_configs), *self._data_in_reach()]
+
+    def _data_in_reach(self) -> Iterator[Any]:
+        """A step may tell its dataset or sampler which samples are hard. Saving them for any other would be slow."""
+        code = getattr(inspect.unwrap(self.trainer.lightning_module.training_step), "__code__", None)
+        for loader in internals.training_loaders(self.trainer) if code and _names_data(code) else ():
+            yield from (getattr(loader, name, None) for name in ("sampler", "batch_sampler"))
+            while (loader := getattr(loader, "__dict__", {}).get("dataset")) is not None:  # as in a Subset
+                yield loader
 
     @contextlib.contextmanager
     def hold_optimizers(
@@ -219,6 +228,11 @@ class LightningAdapter(Adapter):
             return {}
         skipped = {metrics.SKIPPED_STEPS: plugin.skipped_steps} if isinstance(plugin, Mixed) else {}
         return {metrics.LOSS_SCALE: plugin.scaler.get_scale(), **skipped}
+
+
+@functools.cache
+def _names_data(code: types.CodeType) -> bool:
+    return any(word in name for name in names_used(code) for word in ("dataset", "sampler", "datamodule", "train_data"))
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
