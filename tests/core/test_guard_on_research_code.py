@@ -451,7 +451,7 @@ def test_safetensors_can_save_channels_last_weights():
 
     with undoing(channels_last(layer := nn.Conv2d(3, 4, 3))):
         save_file(layer.state_dict(), "layer.safetensors")
-    assert distance(load_file("layer.safetensors"), layer) == 0
+    assert torch.equal(load_file("layer.safetensors")["weight"], layer.weight)
 
 
 RANKS = """
