@@ -14,6 +14,7 @@ import shutil
 import sqlite3
 import time
 import warnings
+import wave
 import zipfile
 from pathlib import Path
 
@@ -175,6 +176,10 @@ def appends_views(self, i):
     return dict(views=views, label=i)  # noqa: C408
 
 
+def adds_to_a_sample(self, i):
+    return (*plain(self, i), 1) + (2,), {**fills_a_dict(self, i), "more": 3}  # noqa: RUF005
+
+
 def retries(self, i):
     while True:
         try:
@@ -189,7 +194,7 @@ ORDINARY = [plain, paired_by_state, paired_by_seed, peeks_at_the_generator, coun
 
 
 @pytest.mark.parametrize("given", ALL)
-@pytest.mark.parametrize("read", [*ORDINARY, retries])
+@pytest.mark.parametrize("read", [*ORDINARY, adds_to_a_sample, retries])
 def test_generators_and_state_keep_the_fast_paths_and_every_bit(read, given, postponed):
     found = same(lambda: pictures(read), given)
     assert not found.ledger.no_effect
@@ -605,6 +610,55 @@ def test_one_sample_that_is_not_fixed_ends_the_cache(kind, monkeypatch):
     monkeypatch.setenv("LABEL", "0")
     found = same(lambda: dataset(rarely, rare=IMPURE[kind], reads=[0]), DISK, between=label_everywhere)
     assert found.cache.refusal
+
+
+def read_frame(path):
+    import cv2
+
+    return cv2.VideoCapture(path).read()[1]
+
+
+@pytest.mark.parametrize("kind", ["video", "flow", "sound"])
+def test_other_kinds_of_file_are_never_stale(kind):
+    cv2 = pytest.importorskip("cv2")
+    read_flow = cv2.readOpticalFlow
+
+    def write(value):
+        video = cv2.VideoWriter("a.avi", cv2.VideoWriter_fourcc(*"MJPG"), 5, (16, 16))
+        video.write(np.full((16, 16, 3), value, np.uint8)), video.release()
+        cv2.writeOpticalFlow("a.flo", np.full((2, 2, 2), value, np.float32))
+        with wave.open("a.wav", "w") as sound:
+            sound.setparams((1, 1, 8000, 0, "NONE", "")), sound.writeframes(bytes([value]))
+        settle()
+
+    def read_sound(self, i):
+        with wave.open("a.wav") as sound:
+            return sound.readframes(1)[0]
+
+    read = {
+        "video": lambda self, i: read_frame("a.avi"),
+        "flow": lambda self, i: read_flow("a.flo"),
+        "sound": read_sound,
+    }[kind]
+    found = same(lambda: write(9) or dataset(read), DISK, count=2, between=lambda _, batch: batch == 7 and write(200))
+    refusal = {"video": "calls VideoCapture.read", "flow": "calls readOpticalFlow"}.get(kind)
+    assert refusal in found.ledger.no_effect["cache"] if refusal else type(found.cache) is SampleCache
+
+
+def test_a_cached_property_is_no_handle():
+    class Lazy(Custom):
+        @functools.cached_property
+        def labels(self):
+            return np.arange(COUNT)
+
+        def __init__(self):
+            self.classes = len(self.labels)
+
+        def __getitem__(self, i):
+            return int(self.labels[i])
+
+    ledger = same(Lazy, DISK | {"workers": 1}, count=1).ledger
+    assert not ledger.no_effect and not ledger.switched_off
 
 
 def alternates(self, i):

@@ -24,6 +24,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget",),
+    functools.cached_property: ("func",),
 }
 
 

@@ -30,7 +30,7 @@ from trainperf._utils.torch_internals import MODULE_ATTRIBUTES, tables_of
 IMMUTABLE = (str, bytes, numbers.Number, type(None), np.generic, enum.Enum, os.PathLike, range, torch.dtype)
 _CONTAINERS = (dict, list, tuple, set, deque)
 FLAT_SEQUENCES = (bytearray, array.array)
-_WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property)
+_WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property, functools.cached_property)
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "trainperf"}
 # Libraries whose objects hold the user's choices in plain attributes, and keep no scratch values there.
 _TRANSPARENT = {"torch", "torchvision", "torchaudio", "timm", "argparse", "collections", "types", "functools"}

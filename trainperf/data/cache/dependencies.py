@@ -34,16 +34,17 @@ _STANDARD = """abc argparse array ast base64 binascii bisect builtins bz2 cmath 
 compression contextlib contextvars copy copyreg csv dataclasses decimal encodings enum fnmatch fractions functools
 genericpath glob gzip hashlib heapq io itertools json locale logging lzma math numbers operator pathlib pickle posixpath
 pyexpat re sre stat string struct thread threading token tokenize types typing unicodedata warnings weakref weakrefset
-xml elementtree zipfile zlib"""
+wave xml elementtree zipfile zlib"""
 _COMPUTING = {*LIBRARIES, *_STANDARD.split(), "trainperf"}
 _DALI_HOOK = "nvidia.dali._utils.hacks"  # once DALI is imported, `isinstance(x, Iterable)` calls it
 _COMPUTING_PARTS = ("urllib.parse", "pyarrow.types", "pyarrow.compute", "pyarrow.util", _DALI_HOOK)
 # Within those: generators, workers, devices, and readers of files that no audit event announces.
 _OTHER_MODULES = re.compile(
     r"(numpy|torch)\.random|torch\.(cuda|distributed|multiprocessing|_ops|utils\.data\._utils)|torch(vision|audio)\.io"
-    r"|torchaudio\._|scipy\.(stats|io)|pandas\.io"
+    r"|torchaudio\._|torch\.jit\._serialization|scipy\.(stats|io(?!\.wavfile))|pandas\.io"
 )
-_OTHER_FUNCTIONS = re.compile(r"(?i)rand|seed|rng|kmeans|^im(read|count)|from_file$|^readnet|^input$|^start_.*thread")
+_OTHER_FUNCTIONS = re.compile(r"(?i)rand|seed|rng|kmeans|from_file$|^getfont$|^input$|^start_.*thread")
+_READERS = re.compile(r"(?i)read|load|file|^imcount|^have")
 _SYSTEM_FUNCTIONS = {
     *("fspath", "getcwd", "fstat", "listdir", "scandir", "is_dir", "is_file", "is_symlink", "__enter__", "__exit__"),
     *("close", "sleep", "exc_info", "_getframe", "intern", "audit", "getrefcount", "getrecursionlimit", "getsizeof"),
@@ -103,7 +104,10 @@ class Dependencies:
         caller = frame.f_globals.get("__name__", "")
         if module == "posix" and name in ("stat", "lstat") and _asks_about_a_path(caller, frame.f_code.co_name):
             self.add_file(frame.f_locals[frame.f_code.co_varnames[0]])
-        elif issubclass(kind, GENERATORS) or not _is_computing_builtin(module, name):
+        elif function.__module__ is None and owner is None and _READERS.search(name):  # OpenCV's name no module
+            self.unknown = f"calls {name}"
+        # One of OpenCV's objects, such as a VideoCapture, may have opened a file when it was made, which is not seen.
+        elif issubclass(kind, GENERATORS) or _is_opencv(kind.__module__) or not _is_computing_builtin(module, name):
             self.unknown = f"calls {kind.__name__ if function.__module__ is None and owner else module}.{name}"
 
 
@@ -198,7 +202,7 @@ def _why_hidden(value: Any) -> str | None:
         if _is_own_module(module):
             if "__getitems__" in vars(base):
                 return "a dataset that reads whole batches"
-        elif not _is_computing(module) or module.lstrip("_") in _HIDING or module.startswith("cv2"):
+        elif not _is_computing(module) or module.lstrip("_") in _HIDING or _is_opencv(module):
             return f"{module}.{base.__name__}" if is_code else f"a {kind.__name__}"
     return None
 
@@ -228,6 +232,10 @@ def _is_computing_builtin(module: str, name: str) -> bool:
     if module in ("posix", "time", "sys"):
         return name in _SYSTEM_FUNCTIONS or name.startswith("_path_")
     return _is_computing(module) and not _OTHER_FUNCTIONS.search(name)
+
+
+def _is_opencv(module: str) -> bool:
+    return module.partition(".")[0] == "cv2"
 
 
 def _asks_about_a_path(module: str, function: str) -> bool:

@@ -18,7 +18,7 @@ from trainperf.data.transforms.parse import torchvision_name
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _HASHED_WHOLE = (dict, list, tuple, set, np.ndarray, torch.Tensor)
-_WRAPPERS = (types.MethodType, staticmethod, classmethod, property, functools.partial)
+_WRAPPERS = (types.MethodType, staticmethod, classmethod, property, functools.cached_property, functools.partial)
 _LIBRARY_NAMESPACES = ("StandardTransform", "Namespace", "SimpleNamespace")
 
 

@@ -174,9 +174,16 @@ class _FlowTracer:
                 self._follow(parent, (None if is_shifted else items.index(node), *path))
             case ast.Dict(keys=keys, values=values) if node in values:
                 key = keys[values.index(node)]
-                if not isinstance(key, ast.Constant):
+                if key is None and path:  # `{**sample}`
+                    self._follow(parent, path)
+                elif isinstance(key, ast.Constant):
+                    self._follow(parent, (key.value, *path))
+                else:
                     raise _Observable
-                self._follow(parent, (key.value, *path))
+            case ast.Starred() if path and isinstance(self.parents[parent], ast.Tuple | ast.List):
+                self._follow(self.parents[parent], (None, *path[1:]))
+            case ast.BinOp(op=ast.Add(), right=ast.Tuple() | ast.List()) if path:
+                self._follow(parent, (None, *path[1:]))
             case ast.keyword(arg=str(key)) if _is_call_of(self.parents[parent], "dict"):
                 self._follow(self.parents[parent], (key, *path))
             case ast.Subscript(slice=ast.Constant(), ctx=ast.Store()) if path:  # something else is put in its container
