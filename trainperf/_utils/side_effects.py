@@ -41,10 +41,14 @@ class CannotReplay(Exception):
 @contextlib.contextmanager
 def muted(held: Mapping[int, Any]) -> Iterator[None]:
     """Drop what this thread prints, logs or appends to a file. `held` has the files and queues that the step holds."""
-    threads = {threading.get_ident()}
+    threads, plain_call_handlers = {threading.get_ident()}, logging.Logger.callHandlers
 
     def drop(original: Any, *args: Any, **kwargs: Any) -> Any:
         return None if threading.get_ident() in threads else original(*args, **kwargs)
+
+    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING or threading.get_ident() not in threads:
+            plain_call_handlers(logger, record)
 
     def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         # A log handler would keep its file beyond the replay.
@@ -54,8 +58,7 @@ def muted(held: Mapping[int, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.callback(threads.clear)  # a module that is imported meanwhile may keep our `open`
         undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        undo.callback(logging.disable, level := logging.root.manager.disable)
-        logging.disable(max(level, logging.INFO))
+        undo.callback(override(logging.Logger, "callHandlers", call_handlers))
         for module in (builtins, io):
             wrap(undo, module, "open")(open_file)
         for name in _TRACKERS.keys() & sys.modules.keys():
@@ -83,6 +86,9 @@ def refusing_data(held: Mapping[int, Any], places: Iterable[tuple[Any, Any]]) ->
         refusals.append(CannotReplay(f"the step takes data from {source}"))
         raise refusals[-1]
 
+    def refusing(source: str, method: Any) -> Any:
+        return lambda *args, **kwargs: refuse(source, method, *args, **kwargs)
+
     def checked_next(iterator: Any, *default: Any) -> Any:
         if id(iterator) in held:
             return refuse("an iterator of its own", plain_next, iterator, *default)
@@ -96,7 +102,7 @@ def refusing_data(held: Mapping[int, Any], places: Iterable[tuple[Any, Any]]) ->
             undo.callback(table.__setitem__, key, table[key])
             table[key] = _GuardedIterator(table[key], functools.partial(refuse, "an iterator of its own"))
         for kind, name, source in _SOURCES:
-            wrap(undo, kind, name)(functools.partial(refuse, source))
+            undo.callback(override(kind, name, refusing(source, getattr(kind, name))))
         try:
             yield
         except Exception:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,6 +26,7 @@ Check = Callable[[Step, Any], str | None]
 _BATCHES_BETWEEN_AGREEMENTS = 50
 # A gradient that is so many times the recent ones is checked at once.
 _SPIKE = 100
+_SHORT = 256
 _SECONDS_FOR_ALL_RANKS_TO_FAIL = 20
 
 
@@ -46,6 +46,7 @@ class Guard:
         self._schedule, self._batches, self._is_due = CheckSchedule(), 0, False
         self._current: tuple[Step, Any] | None = None
         self._largest_gradients: dict[torch.optim.Optimizer, float] = {}  # of late
+        self._sampled: dict[torch.optim.Optimizer, list[torch.Tensor]] = {}  # chosen anew after each check
         self._watches_updates = False
         self._repair_buffers: Callable[[], None] = lambda: None
         self._changes_batch: dict[str, bool] = {}  # by stage: whether the step has changed its batch in place
@@ -128,7 +129,7 @@ class Guard:
         # Only what all ranks know may decide, and the gradients are the same on all.
         if not (self._watches_updates and self._current) or "precision" in self.agreed:
             return
-        size, largest = _gradient_sample(optimizer), self._largest_gradients.get(optimizer, 0)
+        size, largest = self._gradient_size(optimizer), self._largest_gradients.get(optimizer, 0)
         self._largest_gradients[optimizer] = max(size, 0.99 * largest) if math.isfinite(size) else largest
         is_manual = self.run.adapter.manual_optimization  # then the step is under way, and cannot be replayed
         may_replay = self.active and not is_manual
@@ -161,10 +162,17 @@ class Guard:
         elif len(self.agreed) < len(self.ledger.switched_off):
             self._agree(self.ledger.switched_off)
 
+    def _gradient_size(self, optimizer: torch.optim.Optimizer) -> float:
+        gradients = [weight.grad for weight in self._sampled.get(optimizer, ())]
+        if not gradients or gradients[0] is None or gradients[-1] is None:
+            self._sampled[optimizer] = _small_weights(optimizer)
+            gradients = [weight.grad for weight in self._sampled[optimizer]]
+        return sum(map(_size, gradients))
+
     def _check(self, step: Step, batch: Any) -> None:
         self._agree(self.ledger.switched_off)  # so that all ranks make the same checks
         if self._watches_updates:
-            self._repair_buffers = _buffer_repair(self.run.model)
+            self._repair_buffers, self._sampled = _buffer_repair(self.run.model), {}
         for key, check in list(self._checks.items()):
             if key not in self.ledger.switched_off:
                 reason = check(step, batch)
@@ -235,14 +243,13 @@ def _buffer_repair(model: torch.nn.Module) -> Callable[[], None]:
     return repair
 
 
-def _gradient_sample(optimizer: torch.optim.Optimizer) -> float:
-    """The size of a small gradient at either end of the model. A NaN or an explosion spreads to the first layers."""
-    groups = optimizer.param_groups
-    first = (weight for group in groups for weight in group["params"])
-    last = (weight for group in reversed(groups) for weight in reversed(group["params"]))
-    size = 0.0
-    for weights in (first, last):
-        gradients = itertools.islice((weight.grad for weight in weights if weight.grad is not None), 3)
-        if (smallest := min(gradients, key=torch.numel, default=None)) is not None:
-            size += smallest.detach().abs().sum().item()
-    return size
+def _size(gradient: Any) -> float:
+    """A bias is read as it is, which spares three operators in each step."""
+    is_short = gradient.dim() == 1 and gradient.numel() <= _SHORT and not gradient.is_sparse
+    return sum(map(abs, gradient.tolist())) if is_short else gradient.detach().abs().sum().item()
+
+
+def _small_weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """A small one with a gradient at either end of the model. A NaN or an explosion spreads to the first layers."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+    return [min(end, key=torch.numel) for end in (weights[:3], weights[-3:]) if end]
