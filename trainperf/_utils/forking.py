@@ -22,7 +22,6 @@ _FORK_UNSAFE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc", "cuda")
 
 def why_not_forkable(module: torch.nn.Module) -> str | None:
     """What the script holds that a forked trial would lose, or share with the other trials."""
-    targets = [target for _, target in _open_descriptors()]
     if has_started_cuda():
         return "it has initialised CUDA"
     for thread in threading.enumerate():
@@ -32,7 +31,8 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
         return f"it runs native threads ({pool})"
     if any(map(_is_working, psutil.Process().children())):
         return "it has child processes"
-    if any(target.startswith("socket:") for target in targets):
+    _close_hub_connections()
+    if any(target.startswith("socket:") for _, target in _open_descriptors()):
         return "it has a socket open"
     tensors = (*module.parameters(), *module.buffers())
     if any(type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_shared(tensor) for tensor in tensors):
@@ -45,6 +45,13 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
 def has_started_cuda() -> bool:
     """Through torch, or through another library that has opened the driver. A forked process could not use it."""
     return torch.cuda.is_initialized() or any(target == "/dev/nvidia-uvm" for _, target in _open_descriptors())
+
+
+def _close_hub_connections() -> None:
+    """Any `from_pretrained` leaves an idle one open. Hugging Face's client makes a new one when it next needs it."""
+    if hub := sys.modules.get("huggingface_hub.utils"):
+        for name in ("close_session", "reset_sessions"):  # from 1.0 on, and before
+            getattr(hub, name, lambda: None)()
 
 
 def _fork_unsafe_pool() -> str | None:

@@ -26,6 +26,8 @@ class DisableRandomness(torch_internals.TorchDispatchMode):
         self.chance, self.drew_one_number = chance, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.native_dropout_backward.default:  # CUDA's dropout: autograd remembers the rate
+            return func(*args[:2], 1.0)
         if not _is_random(func):
             return func(*args, **kwargs or {})
         output = _without_randomness(func, args, kwargs or {})
@@ -64,6 +66,8 @@ class SameRandomness(torch_internals.TorchDispatchMode):
 
 @functools.cache
 def _is_random(func: Any) -> bool:
+    if "cudnn_init_dropout_state" in str(func):  # it refuses a rate of 0, and an RNN without dropout ignores its result
+        return False
     # The backward kernels of attention and cuDNN's RNN draw the mask again, but lack the tag.
     return hasattr(func, "tags") and (torch.Tag.nondeterministic_seeded in func.tags or _has_dropout(func))
 

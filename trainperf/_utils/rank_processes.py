@@ -25,7 +25,12 @@ from trainperf.errors import TrainperfError, Unsupported, describe_error
 # gloo tells rank 0 at once that a peer has died. NCCL may wait for half an hour, and this long is enough.
 _GRACE_SECONDS = 60
 _MAIN = f"import sys; from {__name__} import run_pickled; run_pickled(*sys.argv[1:])"
-_FLAGS = ("cudnn", "enabled"), ("cudnn", "benchmark"), ("cudnn", "deterministic"), ("mkldnn", "enabled")
+_FLAGS = (
+    *((torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *((torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction") for name in ("fp16", "bf16")),
+    (torch.backends.mkldnn, "enabled"),
+)
+_ATTENTION_KERNELS = "flash", "mem_efficient", "math", "cudnn"
 
 
 class RankProcesses:
@@ -206,13 +211,22 @@ def _read_flags() -> tuple[Any, ...]:
     except RuntimeError:  # the script has used the newer switch
         matmul = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
     determinism = torch.get_deterministic_debug_mode()
-    backends = [getattr(getattr(torch.backends, backend), name) for backend, name in _FLAGS]
-    return torch.get_default_dtype(), matmul, determinism, backends
+    kernels = [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS]
+    return torch.get_default_dtype(), matmul, determinism, [_read_flag(*flag) for flag in _FLAGS], kernels
 
 
-def _set_flags(dtype: torch.dtype, matmul: str, determinism: int, backends: list[Any]) -> None:
+def _read_flag(backend: Any, name: str) -> bool:
+    try:
+        return getattr(backend, name)
+    except RuntimeError:  # cuDNN's `allow_tf32`, if the script has used the newer switch
+        return backend.conv.fp32_precision == "tf32"
+
+
+def _set_flags(dtype: torch.dtype, matmul: str, determinism: int, backends: list[bool], kernels: list[bool]) -> None:
     torch.set_default_dtype(dtype)
     torch.set_float32_matmul_precision(matmul)
     torch.set_deterministic_debug_mode(determinism)
     for (backend, name), value in zip(_FLAGS, backends, strict=True):
-        setattr(getattr(torch.backends, backend), name, value)
+        setattr(backend, name, value)
+    for name, value in zip(_ATTENTION_KERNELS, kernels, strict=True):
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(value)

@@ -12,6 +12,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from trainperf._utils.versions import require
+
+require("torch")
+
 # Modules
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -308,6 +312,10 @@ def configure_cuda_allocator(options: str) -> None:
         torch.cuda.memory._set_allocator_settings(options)
     else:
         torch._C._accelerator_setAllocatorSettings(options)
+
+
+def has_cuda_kernel(operator: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "CUDA")
 
 
 def takes_hooks(optimizer: Any) -> bool:

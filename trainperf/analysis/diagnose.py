@@ -99,6 +99,7 @@ def facts_for_tuning(evidence: Evidence, result: Result) -> WorkloadProfile:
         input_share=max(phases["input"] / step_ms, min(1, evidence.loader_ms / step_ms)),
         optimizer_share=phases["optimizer"] / step_ms,
         convolutions=evidence.has_convolutions,
+        best_precision=evidence.best_precision,
         own_data_module=evidence.own_data_module,
         padding_share=evidence.padding_share,
         decodes_files=evidence.suits_dali,

@@ -146,6 +146,14 @@ def _for_compute(evidence: Evidence, share: float, ran: Applied, asked: Settings
     return suggested
 
 
+def untried_advice(bottleneck: str, ran: Applied) -> list[Finding]:
+    """Compiling takes too long to try within a diagnosis."""
+    if bottleneck != "overhead" or not ran.on_gpu or ran.compile in ("reduce-overhead", "max-autotune"):
+        return []
+    text = "The GPU waits for Python to launch its kernels, and CUDA graphs launch them all at once. `tune` tries them."
+    return [Finding(message=text, overrides=["compile=reduce-overhead"])]
+
+
 def not_tried(evidence: Evidence, result: Result) -> dict[str, str]:
     ran, reasons = result.ran, dict(result.no_effect)
     if evidence.best_precision == "fp32" and ran.accelerator == "cpu" and ran.precision != "bf16":
@@ -181,6 +189,9 @@ def faults_in_code(
     if result.ran.on_gpu:
         for line, count in evidence.syncs.items():
             text = f"{short_line(line)} waits for the GPU {count} times in each step. Keep the value as a tensor."
+            faults.append(Finding(message=text, line=short_line(line)))
+        for line in evidence.progress_bar_lines:
+            text = f"{short_line(line)} logs with prog_bar=True, so each step waits for the GPU. Add on_step=False."
             faults.append(Finding(message=text, line=short_line(line)))
     if evidence.recompiles:
         faults.append(Finding(message=f"It compiled {evidence.recompiles} more times after the warm-up: shapes vary."))

@@ -35,6 +35,7 @@ class WorkloadProfile:
     input_share: float = 1.0
     optimizer_share: float = 1.0
     convolutions: bool = True
+    best_precision: str = "bf16"  # that the device has instructions for
     decodes_files: bool = True  # in a way that DALI can take over
     why_not_fused: str | None = None
     in_memory: bool = False
@@ -129,6 +130,8 @@ def _values_to_try(key: str, state: SearchState) -> list[Any] | str:
         if ran.precision != "fp32":  # the project's own choice may be emulated, or double
             native.append("fp32")
         return native or "this CPU has no bf16 instructions"
+    if key == "precision" and state.facts.best_precision != "bf16":  # before Ampere, bf16 is emulated and TF32 absent
+        return ["fp16"] if state.facts.best_precision == "fp16" else "this GPU has no tensor cores"
     if key == "compile" and not ran.on_gpu:
         return ["blocks", "default"]
     if key == "threads":

@@ -9,7 +9,7 @@ from pathlib import Path
 from trainperf._utils import pauses
 from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_bottleneck, step_metrics
 from trainperf.analysis.differences import measured_on
-from trainperf.analysis.findings import Finding, Suggestion, faults_in_code, not_tried, suggest_settings
+from trainperf.analysis.findings import Finding, Suggestion, faults_in_code, not_tried, suggest_settings, untried_advice
 from trainperf.analysis.overhead import overhead_findings
 from trainperf.analysis.space import WorkloadProfile
 from trainperf.commands.bench import run_rounds
@@ -121,6 +121,7 @@ class _Diagnoser:
             text = f"{shares['input']:.0%} of a step goes to loading, and no setting helps. Make the dataset faster."
             findings.append(Finding(message=text, gain=max(1, step_ms / evidence.replayed_ms)))
         findings += faults_in_code(evidence, shares, result, run) + (overhead_findings(run, result.ran) if run else [])
+        findings += untried_advice(bottleneck, result.ran)
         if self.session.stopped:
             self.notes.append("Stopped early: this is what was known by then.")
         diagnosis = Diagnosis(

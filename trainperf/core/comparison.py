@@ -17,6 +17,7 @@ import torch
 from trainperf._utils import torch_internals
 from trainperf._utils.checked_indices import CheckedIndices
 from trainperf._utils.no_randomness import SameRandomness
+from trainperf._utils.offload import save_on_host
 from trainperf._utils.side_effects import CannotReplay
 from trainperf._utils.source import is_installed
 from trainperf._utils.step import Step
@@ -33,6 +34,7 @@ from trainperf.core.tolerance import (
 )
 from trainperf.errors import describe_error
 from trainperf.measure.batches import count_samples
+from trainperf.measure.memory import is_out_of_memory
 from trainperf.measure.sketch import total_norm
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.micro_batches.slicing import slice_by_shape
@@ -209,7 +211,10 @@ class StepComparison:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # another batch size would compile again
             if run.device.type != "cpu":
-                stack.enter_context(torch.autograd.graph.save_on_cpu() if self._share == 1 else CheckedIndices())
+                stack.enter_context(save_on_host() if self._share == 1 else CheckedIndices())
+            if self._share != 1 and torch.backends.cudnn.benchmark:  # timing a new shape takes all the free memory
+                torch.backends.cudnn.benchmark = False
+                stack.callback(setattr, torch.backends.cudnn, "benchmark", True)
             samples = stack.enter_context(as_original([self.originals[key] for key in off], samples))
             replay = functools.partial(run.replay, step, samples, copy_on_write=True)
             collectives = torch_internals.collectives_made()
@@ -221,7 +226,8 @@ class StepComparison:
                 while scale > 1 and self._from_any_rank(not math.isfinite(total_norm(result.gradients))):
                     result = replay(within=SameRandomness(), loss_scale=(scale := max(1, scale / 256)))
             except Exception as error:
-                kind = next((kind for kind in (torch.OutOfMemoryError, CannotReplay) if isinstance(error, kind)), None)
+                kind: type | None = CannotReplay if isinstance(error, CannotReplay) else None
+                kind = torch.OutOfMemoryError if is_out_of_memory(error) else kind  # cuBLAS raises a plain error
                 failure = str(error) if kind is CannotReplay else describe_failure(error), kind
         if failure := self._from_any_rank(failure):
             raise _Failed(*failure)

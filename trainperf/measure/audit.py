@@ -88,6 +88,14 @@ class OperatorAudit(TorchDispatchMode):
         self.layouts: list[LayerLayout] = []
         self.copy_lines: dict[str, str] = {}
         self.syncs: Counter[str] = Counter()
+        self.progress_bar_lines: set[str] = set()
+
+    def log(self, original: Any, *args: Any, **options: Any) -> Any:
+        """Wraps `log` and `log_dict`. Lightning reads the bar's values after each batch, whatever its refresh rate."""
+        is_shown = options.get("prog_bar") and options.get("on_step") is not False
+        if is_shown and list(tensors_in([args, options])) and (line := _calling_line()):
+            self.progress_bar_lines.add(line)
+        return original(*args, **options)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -33,9 +33,16 @@ def device_peak(device: torch.device) -> int:
 
 def graph_pool_bytes(device: torch.device) -> int:
     """What CUDA graphs keep for their activations. A replay allocates nothing, so the allocator counts it as free."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
-    pools = (one for one in segments if one["device"] == device.index and any(one["segment_pool_id"]))
+    pools = (segment for segment in allocator_segments(device) if any(segment["segment_pool_id"]))
     return sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+
+
+def allocator_segments(device: torch.device) -> list[dict[str, Any]]:
+    """Only torch's own allocator can list them: `backend:cudaMallocAsync` and plugged-in ones raise."""
+    with contextlib.suppress(RuntimeError):
+        segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+        return [segment for segment in segments if segment["device"] == device.index]
+    return []
 
 
 def tensor_bytes(tensors: Iterable[Any], device: torch.device) -> int:

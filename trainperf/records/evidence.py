@@ -105,6 +105,7 @@ class Evidence(Record):
     kernel_ms: float | None = None  # the part of it that is not dispatch overhead; None without a profile
     backends: list[str] = field(default_factory=list)
     syncs: dict[str, int] = field(default_factory=dict)  # the lines that read a value back, and how often
+    progress_bar_lines: list[str] = field(default_factory=list)  # they log a tensor to it in every step
     misaligned: list[dict[str, Any]] = field(default_factory=list)
     layouts: list[LayerLayout] = field(default_factory=list)
     layouts_if_channels_last: list[LayerLayout] = field(default_factory=list)

@@ -25,6 +25,8 @@ def cudnn_benchmark(model: nn.Module, device: torch.device) -> Undo:
         raise NoEffect("cuDNN runs on CUDA devices only")
     if not any(isinstance(module, Convolution) for module in model.modules()):
         raise NoEffect("the model has no convolutions")
+    if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
+        raise NoEffect("the project asks for deterministic algorithms, and timing may choose others in each run")
     return _switch(True)
 
 

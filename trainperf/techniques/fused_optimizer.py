@@ -131,13 +131,18 @@ def _why_not_fusable_group(optimizer: Optimizer, group: Group) -> str | None:
     name, params = type(optimizer).__name__, group["params"]
     if not isinstance(optimizer, Adam) and any(map(torch_internals.is_sharded, params)):
         return f"on sharded weights torch fuses Adam and AdamW, and not {name}"
-    if isinstance(optimizer, Adagrad) and not all(param.is_cpu for param in params):
-        return "torch fuses Adagrad on a CPU only"
+    if isinstance(optimizer, Adagrad) and not all(param.is_cpu for param in params) and not _fuses_adagrad_on_cuda():
+        return "this torch fuses Adagrad on a CPU only"
     if group.get("differentiable") or any(p.requires_grad and not p.is_floating_point() for p in params):
         return f"torch cannot fuse {name} when it is differentiable or has complex weights"
     if any(not has_plain_memory(torch_internals.local(p)) for p in params if p.grad is not None):
         return "fused kernels cannot take sparse or quantised weights"
     return None
+
+
+@functools.cache
+def _fuses_adagrad_on_cuda() -> bool:
+    return torch_internals.has_cuda_kernel("_fused_adagrad_")
 
 
 def _switch(optimizer: Optimizer, fused: bool, layers: list[Optimizer]) -> Undo:
@@ -146,12 +151,21 @@ def _switch(optimizer: Optimizer, fused: bool, layers: list[Optimizer]) -> Undo:
     # A later group may be a copy of an earlier one, with our flags in it.
     default_flags = {key: optimizer.defaults.get(key) for key in _FLAGS}
 
+    ready: dict[int, list[Any]] = {}  # by group: its layout when it was last found fit for the fused kernel
+
     def set_flags(group: Group, fuse: bool) -> None:
         group.update(fused=fuse, foreach=None if fuse else group.get("foreach"))
 
     def before_update() -> None:
-        for group in optimizer.param_groups:
-            set_flags(group, fused and not _why_not_fusable_group(optimizer, group) and _prepare(optimizer, group))
+        for number, group in enumerate(optimizer.param_groups):
+            # Looking at every tensor in full would cost a GPU much of what the fused kernel saves.
+            is_ready = fused and number in ready and ready[number] == _layout_of(optimizer, group)
+            if fused and not is_ready:
+                is_ready = not _why_not_fusable_group(optimizer, group) and _prepare(optimizer, group)
+                ready.pop(number, None)
+                if is_ready and (layout := _layout_of(optimizer, group)):
+                    ready[number] = layout
+            set_flags(group, is_ready)
 
     def restore_flags(groups: list[Group]) -> None:
         for group, flags in zip(groups, itertools.chain(own_flags, itertools.repeat(default_flags)), strict=False):
@@ -209,6 +223,20 @@ def _prepare(optimizer: Optimizer, group: Group) -> bool:
     # Fused SGD starts the momentum of all its weights at once, and cannot take in one whose first gradient is late.
     started = {state.get("momentum_buffer") is not None for state in states}
     return all(ready) and len(started) <= 1
+
+
+def _layout_of(optimizer: Optimizer, group: Group) -> list[Any] | None:
+    """While this stays the same, so does the answer of `_prepare`. None if it cannot tell."""
+    layout: list[Any] = [group.get("differentiable")]
+    for param in group["params"]:
+        if (gradient := param.grad) is None:
+            continue
+        if type(param) is not torch.nn.Parameter or gradient.layout is not torch.strided:
+            return None
+        layout += param.data_ptr(), param.shape, param.stride(), param.dtype, gradient.stride(), gradient.dtype
+        for value in optimizer.state.get(param, {}).values():
+            layout.append((value.data_ptr(), value.stride()) if type(value) is torch.Tensor else type(value))
+    return layout
 
 
 def _is_like_its_weight(param: torch.Tensor, state: dict[str, Any]) -> bool:

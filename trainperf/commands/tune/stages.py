@@ -107,6 +107,12 @@ def try_moves(search: Search, moves: list[Changes]) -> None:
     adopt_fastest(search, challengers)
 
 
+def try_tf32(search: Search, rejected: TuneCandidate) -> None:
+    """After 16 bits have failed. TF32 loses every race against them, and rounds far less."""
+    if rejected.changes["precision"] != "tf32" and (move := {"precision": "tf32"}) in search.moves("precision"):
+        adopt_fastest(search, [search.candidate(search.best.changes | move)])
+
+
 def adopt_fastest(search: Search, candidates: list[TuneCandidate]) -> None:
     """Race those that work and are new against the best candidate."""
     best, challengers = search.best, []

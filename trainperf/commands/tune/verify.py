@@ -13,6 +13,7 @@ from trainperf.commands.tune.equivalence import EquivalenceGate
 from trainperf.commands.tune.memory import without_settings
 from trainperf.commands.tune.quality import NO_TIME, QualityGate
 from trainperf.commands.tune.search import Search, TuneCandidate
+from trainperf.commands.tune.stages import try_tf32
 from trainperf.errors import OutOfTime
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import overrides
@@ -130,6 +131,8 @@ class Verifier:
             search.best = without_settings(search, winner, dropped) or search.best
             if search.best in self._rejected:  # nothing else fits the memory
                 return
+            if "precision" in failed:
+                try_tf32(search, winner)
 
     def _survives_spot_check(self, winner: TuneCandidate) -> bool:
         search, gate = self.search, self.quality_gate

@@ -18,7 +18,7 @@ from trainperf._utils.patch import wrap
 from trainperf._utils.torch_internals import is_sharded
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.measure.clock import compilations
-from trainperf.measure.memory import MB, graph_pool_bytes, heap_bytes
+from trainperf.measure.memory import MB, allocator_segments, graph_pool_bytes, heap_bytes
 from trainperf.records.observations import Observations
 from trainperf.settings import Settings
 
@@ -101,7 +101,7 @@ def _is_nhwc(tensor: torch.Tensor) -> bool:
 def _is_pooled(device: torch.device) -> bool:
     if device.type == "cuda":
         torch.ones(2**24, device=device)
-        return any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
+        return any(segment.get("is_expandable") for segment in allocator_segments(device))
     # A large block needs no new pages if an earlier one was kept. Small ones can split the first few.
     for _ in range(20):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

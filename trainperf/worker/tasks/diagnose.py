@@ -126,7 +126,7 @@ def _inspect(worker: Worker, trainer: Any, roofline: Roofline, evidence: Evidenc
     profile.export_chrome_trace(str(worker.folder / TRACE_FILE))
     add_profile(evidence, list(profile.events()), audit, roofline, device.type == "cuda")
     evidence.layouts, evidence.syncs, evidence.misaligned = audit.layouts, dict(audit.syncs), misaligned(model)
-    evidence.profiled_samples = samples
+    evidence.profiled_samples, evidence.progress_bar_lines = samples, sorted(audit.progress_bar_lines)
     evidence.flops_per_sample = sum(flops for flops, _ in audit.operators.values()) / max(1, samples)
     if not ran.channels_last and any(row.convolution for row in evidence.layouts):
         try:
@@ -149,6 +149,8 @@ def _watch(
         if side.trainperf.monitor.steps == audited_step:
             audits.append(OperatorAudit(module))
             watching.enter_context(audits[0].watching())
+            for name in ("log", "log_dict"):
+                wrap(watching, module, name)(audits[0].log)
         elif audits:
             watching.enter_context(profile)
             watching.enter_context(module_scopes(module))
