@@ -19,7 +19,7 @@ def test_it_fails_on_broken_techniques_and_needs_neither_hydra_mlflow_nor_dali()
         file.write("\nthreads = lambda count: None\n")
     with (copy / "trainperf/techniques/channels_last.py").open("a") as file:
         file.write("\n_batch = channels_last_batch\nchannels_last_batch = lambda b: _batch([1.01 * b[0], b[1]])\n")
-    words = "channels_last", "threads", "fused_optimizer", "dali"
+    words = "channels_last", "threads", "fused_optimizer", "dali", "tune a script"
     process = start("selftest", *words, env=os.environ | {"PYTHONPATH": str(copy.resolve())})
     text = process.communicate(timeout=600)[0]
     content = json.loads(Path("selftest.json").read_text())
@@ -33,6 +33,7 @@ def test_it_fails_on_broken_techniques_and_needs_neither_hydra_mlflow_nor_dali()
         "fused_optimizer=true": ("passed", "It took effect"),
         "loader=dali": ("skipped", "loader=dali needs DALI (Linux only)"),
     }, text
+    assert checks["tune a script, and exec the result"] == ("skipped", "tune needs hydra and mlflow")
     assert process.returncode == 1 and "2 failed" in text and "failed  threads=3" in text
     assert content["versions"]["torch"]
     assert sorted(path.name for path in Path().iterdir()) == ["copy", "selftest.json"]

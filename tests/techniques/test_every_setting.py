@@ -15,6 +15,8 @@ from helpers import fit
 from trainperf import Settings
 from trainperf.commands.selftest.cases import CASES
 from trainperf.commands.selftest.checks import Devices
+from trainperf.commands.selftest.guard import GUARD_CHECKS
+from trainperf.commands.selftest.journeys import JOURNEYS
 from trainperf.commands.selftest.prove import prove_cases
 from trainperf.commands.selftest.runner import NAMES, verdicts
 
@@ -28,7 +30,8 @@ def test_every_setting_has_a_case():
         source = (Path(__file__).parents[1] / file).read_text()
         assert f"def {name}(" in source and key in source
     covered = {key for case in CASES for key in case.settings} | set(ELSEWHERE)
-    assert covered == {field.name for field in dataclasses.fields(Settings)} - {"guard"}
+    covered |= {name.partition("=")[0] for name in GUARD_CHECKS}
+    assert covered == {field.name for field in dataclasses.fields(Settings)}
     assert len(set(NAMES)) == len(NAMES)
 
 
@@ -36,6 +39,11 @@ ON_A_CPU = [
     pytest.param(case.name, marks=[pytest.mark.slow] if "compile" in case.settings else [])
     for case in CASES
     if not case.needs_gpu
+]
+ON_A_CPU += [pytest.param(name, marks=pytest.mark.slow) for name in GUARD_CHECKS]
+ON_A_CPU += [
+    pytest.param(name, marks=pytest.mark.slow if name.endswith("check on a script") else pytest.mark.exhaustive)
+    for name in JOURNEYS
 ]
 
 

@@ -1,6 +1,6 @@
 """What a worker observes for `selftest`. The supervisor judges it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 OBSERVATIONS_FILE = "seen.json"
 
@@ -44,6 +44,11 @@ class Observations:
     # Of the project's own dataset, while it trains.
     images_opened: int = 0
     images_finished: int = 0  # by its transform, one at a time
+
+    # Of a training under the guard.
+    replays: int = 0
+    guard_notes: list[str] = field(default_factory=list)  # what it told the user
+    unguarded_mb: float = 0.0  # `allocator_mb` without it
 
     # The largest difference in any weight or buffer from plain Lightning's, and in any weight from its start.
     error: float = 0.0

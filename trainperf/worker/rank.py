@@ -42,6 +42,7 @@ _TASKS: dict[str, Callable[[Worker], None]] = {
     "diagnose": diagnose.diagnose,
     "glance": functools.partial(diagnose.diagnose, inspects=False),
     "prove": selftest.prove,
+    "prove_guard": selftest.prove_guard,
     "stopwatch": selftest.stopwatch,
 }
 _STATUSES = ((Diverged, "diverged"), (OverBudget, "oom"), (ConfigError, "unsupported"))

@@ -38,6 +38,12 @@ class CheckTrialError(Exception):
         self.result = result
 
 
+class CommandFailed(Exception):
+    def __init__(self, text: str, output: str) -> None:
+        super().__init__(text)
+        self.output = output
+
+
 def project_trial(project: str, settings: dict[str, Any], task: str, args: dict[str, Any], **trainer: Any) -> Trial:
     recipe = Recipe(name="custom", target=f"{_PROJECTS}:{project}", args=args, trainer={"max_epochs": 2} | trainer)
     options = Options(timeout=_TIMEOUT_SECONDS, save="none", check=False)

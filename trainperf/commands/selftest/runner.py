@@ -1,7 +1,8 @@
 """Run the checks on the devices that torch finds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from trainperf._utils import machine, nvml, pauses
@@ -10,11 +11,14 @@ from trainperf.commands.selftest.checks import (
     FAILED,
     CheckResult,
     CheckTrialError,
+    CommandFailed,
     Devices,
     project_trial,
     run_or_raise,
     seen_in,
 )
+from trainperf.commands.selftest.guard import GUARD_CHECKS, GuardChecks
+from trainperf.commands.selftest.journeys import JOURNEYS, JourneyChecks
 from trainperf.commands.selftest.measurements import MeasurementChecks
 from trainperf.commands.selftest.prove import prove_cases
 from trainperf.errors import ConfigError, did_you_mean
@@ -31,7 +35,7 @@ _MEASUREMENTS = {
     "memory counts CUDA graphs": MeasurementChecks.memory_counts_cuda_graphs,
 }
 _MAX_PARALLEL_TRIALS = 4
-NAMES = [*(case.name for case in CASES), *_MEASUREMENTS]
+NAMES = [*(case.name for case in CASES), *GUARD_CHECKS, *JOURNEYS, *_MEASUREMENTS]
 
 
 def chosen_names(words: list[str]) -> list[str]:
@@ -69,13 +73,20 @@ def find_devices(session: Session) -> Devices:
 def verdicts(session: Session, devices: Devices, names: list[str]) -> Iterator[CheckResult]:
     with session.device(project_trial("mlp", {"accelerator": devices.accelerator, "devices": 2}, "prove", {})):
         yield from prove_cases(session, devices, [case for case in CASES if case.name in names])
-    checks = MeasurementChecks(session, devices)
-    for name in (name for name in _MEASUREMENTS if name in names):
+    yield from _run_each(GuardChecks(session, devices), GUARD_CHECKS, names)
+    yield from _run_each(JourneyChecks(session, devices), JOURNEYS, names)
+    yield from _run_each(MeasurementChecks(session, devices), _MEASUREMENTS, names)
+
+
+def _run_each(checks: object, methods: Mapping[str, Any], names: list[str]) -> Iterator[CheckResult]:
+    for name in (name for name in methods if name in names):
         began = pauses.clock()
         try:
-            verdict = CheckResult(name, *_MEASUREMENTS[name](checks))
+            verdict = CheckResult(name, *methods[name](checks))
         except CheckTrialError as failure:
             verdict = CheckResult(name, FAILED, str(failure), traceback=failure.result.traceback)
+        except CommandFailed as failure:
+            verdict = CheckResult(name, FAILED, str(failure), traceback=failure.output)
         except KeyError as missing:
             verdict = CheckResult(name, FAILED, f"The trial did not measure {missing}.")
         verdict.seconds = round(pauses.clock() - began, 1)

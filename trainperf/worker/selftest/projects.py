@@ -128,6 +128,38 @@ def transformer() -> tuple[Any, ...]:
     )
 
 
+class _Recurrent(nn.GRU):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return super().forward(x)[0]
+
+
+class _Harmed(SmallClassifier):
+    """From step `start` on, its gradient has the wrong sign in 16 bits, as from a faulty kernel."""
+
+    start: int | None = None
+
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        logits = self(inputs)
+        is_harmed = self.start is not None and self.global_step >= self.start and logits.dtype != torch.float32
+        return 2 * logits.detach() - logits if is_harmed else logits
+
+
+def with_dropout(recurrent: bool = False, harm_from: int | None = None) -> tuple[Any, ...]:
+    """A GPU draws the masks of plain dropout, of attention and of a recurrent layer in three different ways."""
+    attention = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.1, batch_first=True)
+    mixer = _Recurrent(32, 32, 2, batch_first=True, dropout=0.1) if recurrent else attention
+    layers = nn.Conv2d(3, 8, 3), _ResidualConv(True, 0.1), nn.Flatten(2), mixer, nn.Flatten()
+    module = _Harmed(*layers, nn.Linear(8 * 32, _CLASSES))
+    module.start = harm_from
+    return module, _loaders((3, 6, 10), 32, 12 * 32)[0]
+
+
+def deep() -> tuple[Any, ...]:
+    """Nearly all its memory is activations: about 100 MB in 16 bits."""
+    layers = nn.Linear(8, 64), *(nn.Softsign() for _ in range(32)), nn.AdaptiveAvgPool2d((1, 8)), nn.Flatten()
+    return SmallClassifier(*layers, nn.Linear(8, _CLASSES)), _loaders((256, 8), 32, 3 * 32)[0]
+
+
 class _MaskedAttentionBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -1,7 +1,9 @@
-"""The tasks behind `trainperf selftest`. Both train with a Lightning Trainer to which nothing is attached."""
+"""The tasks behind `trainperf selftest`. Each needs a second training to compare with."""
 
 import dataclasses
+import gc
 import os
+import queue
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +12,14 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf._utils import pauses
 from trainperf._utils.files import write_json
+from trainperf.integrations.lightning.attach import attach
 from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.flops import synchronize
+from trainperf.measure.memory import MB, heap_bytes
 from trainperf.records import metrics
-from trainperf.records.observations import OBSERVATIONS_FILE
+from trainperf.records.notes import NoteKind
+from trainperf.records.observations import OBSERVATIONS_FILE, Observations
 from trainperf.worker.context import Worker
 from trainperf.worker.selftest.spy import Spy
 from trainperf.worker.targets.function import build_workload
@@ -39,6 +44,38 @@ def prove(worker: Worker) -> None:
     spy.seen.error, spy.seen.moved = _distance(trained, weights_in(load_checkpoint(path))), _distance(start, trained)
     write_json(worker.folder / OBSERVATIONS_FILE, dataclasses.asdict(spy.seen))
     worker.report(worker.result("ok"))
+
+
+def prove_guard(worker: Worker) -> None:
+    """Train without the guard and then with it."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    (plain, plain_passes), (guarded, passes) = (_train_under(worker, guard) for guard in ("none", "strict"))
+    notes = guarded.trainer.trainperf.ledger.notes
+    seen = Observations(
+        replays=len(passes) - len(plain_passes),
+        guard_notes=[note for note in notes if note.kind in (NoteKind.SWITCHED_OFF, NoteKind.NOT_MEASURED)],
+        allocator_mb=max(passes) / MB,
+        unguarded_mb=max(plain_passes) / MB,
+        error=_distance(plain.module.state_dict(), guarded.module.state_dict()),
+    )
+    write_json(worker.folder / OBSERVATIONS_FILE, dataclasses.asdict(seen))
+    worker.report(worker.result("ok"))
+
+
+def _train_under(worker: Worker, guard: str) -> tuple[Workload, list[int]]:
+    """Also the memory at the end of each forward pass. On a GPU it is the peak until then, so backward passes count."""
+    settings = worker.trial.settings.with_changes(guard=guard)
+    workload, is_cuda = _plain(worker, settings.accelerator), settings.accelerator == "cuda"
+    held: queue.SimpleQueue[int] = queue.SimpleQueue()  # a replay takes back what is added to a list
+    measure = torch.cuda.max_memory_allocated if is_cuda else heap_bytes
+    workload.module.model.register_forward_hook(lambda *_: held.put(measure()))
+    attach(workload.trainer, settings).trainperf.monitor.probes = False
+    gc.collect()
+    if is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    before = 0 if is_cuda else heap_bytes()
+    workload.trainer.fit(workload.module, **workload.data)
+    return workload, [held.get() - before for _ in range(held.qsize())]
 
 
 def stopwatch(worker: Worker) -> None:
