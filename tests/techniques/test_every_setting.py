@@ -42,7 +42,7 @@ ON_A_CPU = [
 ]
 ON_A_CPU += [pytest.param(name, marks=pytest.mark.slow) for name in GUARD_CHECKS]
 ON_A_CPU += [
-    pytest.param(name, marks=pytest.mark.slow if name.endswith("check on a script") else pytest.mark.exhaustive)
+    pytest.param(name, marks=pytest.mark.exhaustive if "DDP" in name or "tune" in name else pytest.mark.slow)
     for name in JOURNEYS
 ]
 
