@@ -9,6 +9,7 @@ from typing import Any
 
 from trainperf._utils.patch import wrap
 from trainperf.bootstrap.imports import import_or_exit, when_lightning_is_imported
+from trainperf.bootstrap.shared_seed import seed_script
 from trainperf.worker import cpu_fallback
 
 _RUNS = ("fit", "validate", "test", "predict")
@@ -24,12 +25,16 @@ def install(
 ) -> None:
     """`options` are further arguments of `attach`. An inner process creates the file `marker` once it has attached."""
     outermost = int(os.environ.setdefault(_OUTERMOST, str(os.getpid())))
+    until_training = contextlib.ExitStack()
+    if "devices" in settings:
+        seed_script(until_training)
 
     def attach_once(trainer: Any) -> None:
         global _has_attached
         if getattr(trainer, _MARK, False) or _is_nested_run(trainer):
             return
         setattr(trainer, _MARK, True)
+        until_training.close()
         with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
             _attach(trainer, settings, tuned, options)
         _has_attached = True

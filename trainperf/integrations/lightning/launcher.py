@@ -9,6 +9,7 @@ import dataclasses
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from trainperf._utils import torch_internals
 from trainperf._utils.patch import override
 from trainperf._utils.rank_processes import RankProcesses
 from trainperf._utils.rng import RNGState
+from trainperf._utils.source import is_installed
+from trainperf.bootstrap.shared_seed import pass_seed_on
 from trainperf.core.scope import RANK_KEYS
 from trainperf.errors import describe_error
 from trainperf.integrations.lightning import lightning_internals as internals
@@ -27,6 +30,7 @@ from trainperf.integrations.lightning.sharding import ShardedStrategy, unshard
 
 # What Lightning's own launcher and strategy set.
 _VARIABLES = ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS")
+_RANK_WORDS = {"global_rank", "local_rank", "get_rank", "RANK", "LOCAL_RANK", "all_gather", "all_reduce", "broadcast"}
 
 
 def launch_added_ranks(trainer: Any, own: Any, wanted: Placement) -> None:
@@ -34,8 +38,19 @@ def launch_added_ranks(trainer: Any, own: Any, wanted: Placement) -> None:
     environment = getattr(trainer.strategy, "cluster_environment", None)
     is_external = environment is None or environment.creates_processes_externally
     has_own_ranks = own.strategy.world_size > 1 or len(getattr(own.strategy, "parallel_devices", ())) > 1
-    if wanted.on_node > 1 and wanted.num_nodes == 1 and not is_external and not has_own_ranks:
+    if wanted.on_node == 1 or wanted.num_nodes > 1 or is_external or has_own_ranks:
+        return
+    if _caller_asks_for_rank():  # it expects to go on in every rank, so Lightning's launcher stays
+        pass_seed_on()
+    else:
         internals.set_launcher(trainer.strategy, AddedRanksLauncher(own, wanted))
+
+
+def _caller_asks_for_rank() -> bool:
+    """Whether the script's functions that are waiting for this call tell one rank from another."""
+    callers = [frame.f_code for frame, _ in traceback.walk_stack(None) if not is_installed(frame.f_code.co_filename)]
+    words = (word for code in callers for word in (*code.co_names, *code.co_consts) if type(word) is str)
+    return not _RANK_WORDS.isdisjoint(words)
 
 
 def use_own_devices(trainer: Any) -> None:

@@ -2,8 +2,6 @@
 
 import functools
 import numbers
-import os
-import random
 import secrets
 from contextlib import ExitStack
 from typing import Any
@@ -17,6 +15,7 @@ from trainperf._utils.patch import wrap
 from trainperf._utils.rng import RNGState, preserve_rng
 from trainperf._utils.tree import find
 from trainperf._utils.world import World
+from trainperf.bootstrap.shared_seed import share_entropy
 from trainperf.data.loader.rebuild import shards_itself
 from trainperf.data.probing import probe_indices, read_samples, run_in_workers, why_not_indexed
 from trainperf.errors import Unsupported
@@ -39,7 +38,7 @@ def share_one_dataset(undo: ExitStack, trainer: Any) -> None:
             state = RNGState(_CPU)
             first_state, seed = world.gather((state.state_dict(), secrets.randbits(128)))[0]
             state.load_state_dict(first_state)
-            _share_entropy(until_training, seed)
+            share_entropy(until_training, np.random, seed)
 
     @wrap(undo, trainer.fit_loop, "on_run_start")
     def start(original: Any) -> None:
@@ -47,16 +46,6 @@ def share_one_dataset(undo: ExitStack, trainer: Any) -> None:
             _check_same_samples(loader, world)
         with until_training:
             original()
-
-
-def _share_entropy(undo: ExitStack, seed: int) -> None:
-    """For `np.random.default_rng()`, and every other NumPy generator that is made without a seed."""
-    stream, pid = random.Random(seed), os.getpid()
-
-    @wrap(undo, np.random.bit_generator, "randbits")
-    def randbits(original: Any, count: int) -> int:
-        # A loader's workers are forked with this in place, and each needs numbers of its own.
-        return stream.getrandbits(count) if os.getpid() == pid else original(count)
 
 
 def _check_same_samples(loader: Any, world: World) -> None:
