@@ -31,7 +31,9 @@ def test_ranks_share_a_log_whose_records_count_only_in_their_version(mode):
     first, second = (log.open_log(mode, ["name"], "content", 0) for _ in range(2))
     first.put("key", 1, b"abc")
     assert bytes(second.get("key", 1)) == b"abc" and second.get("key", 2) is None
+    assert [bytes(first.view("key", 1)) for _ in range(3)] == [b"abc"] * 3 and first.view("key", 2) is None
     second.put("key", 2, b"de", b"f")
+    assert [bytes(first.view("key", 2)) for _ in range(3)] == [b"def"] * 3 and first.view("key", 1) is None
     assert bytes(first.get("key", 2)) == b"def"
     assert log.open_log(mode, ["name"], "other content", 0).get("key", 2) is None
     assert bytes(first.get("key", 2)) == b"def"

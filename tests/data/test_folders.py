@@ -187,6 +187,7 @@ def test_the_cache_fills_in_the_first_epoch_and_follows_the_files(stage, monkeyp
     file = Path(loader.plan.source.records.path)
     assert file.stat().st_size < 100
     first = read(loader)
+    assert all(torch.equal(read(loader), first) for _ in range(3))
     with monkeypatch.context() as patch:
         patch.setattr("trainperf.data.image_folder.sources.decode", None)
         assert torch.equal(read(make("disk")), first)

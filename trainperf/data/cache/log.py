@@ -6,6 +6,7 @@ A record has a key, and a version of what it was made from. It is found only und
 import contextlib
 import fcntl
 import hashlib
+import mmap
 import os
 import struct
 import threading
@@ -68,6 +69,10 @@ class Records:
         """The record's bytes, in memory that is the caller's own. Keys and versions count by their `repr`."""
         return None
 
+    def view(self, key: Any, version: Any) -> np.ndarray | None:
+        """As `get`, for a large record of which little is read. The caller must not write to it."""
+        return None
+
     def has(self, key: Any, version: Any) -> bool:
         """Whether there is such a record, without reading it."""
         return False
@@ -88,6 +93,8 @@ class RecordLog(Records):
             self._file.close()
             raise ValueError("another cache")
         self._places: dict[bytes, tuple[int, int]] = {}  # the offset and size of each key's latest record
+        self._map = np.empty(0, np.uint8)
+        self._verified: set[int] = set()  # the offsets of the records whose checksums `view` has seen
         self._end, self._outdated_bytes, self._next_space_check = _KEY_BYTES, 0, 0
         self.refresh()
 
@@ -110,6 +117,23 @@ class RecordLog(Records):
             self.refresh()
             record = self._read(key, version)
         return record
+
+    def view(self, key: Any, version: Any) -> np.ndarray | None:
+        offset, size = self._places.get(hashed := _hash(key), (0, 0))
+        if offset not in self._verified:
+            record = self.get(key, version)
+            if record is not None and self._places[hashed][0] == offset:
+                self._verified.add(offset)
+            return record
+        mapped = self._map
+        if offset + size > len(mapped):
+            try:  # copy-on-write, since torch wants writable arrays
+                mapped = self._map = np.frombuffer(mmap.mmap(self._fd, self._end, access=mmap.ACCESS_COPY), np.uint8)
+            except (OSError, ValueError):
+                return self.get(key, version)
+        _, _, stored_version, length, _ = _HEADER.unpack_from(mapped.data, offset)
+        start = offset + _HEADER.size
+        return mapped[start : start + length] if stored_version == _hash(version) else self.get(key, version)
 
     def has(self, key: Any, version: Any) -> bool:
         self.refresh()

@@ -88,7 +88,7 @@ class CachedFiles(ImageFiles):
         path = self.index.path(i)
         file_version = current_version(path)
         version = file_version, int(self.index.kinds[i])
-        if (record := self.records.get((path, wanted), version)) is not None:
+        if (record := self.records.view((path, wanted), version)) is not None:
             return record[_SIZE.size :].reshape(*_SIZE.unpack_from(record.data), 3)
         if self.records.is_full or file_version is None or not is_settled(file_version):
             return self._decode(i, wanted)
