@@ -1,6 +1,7 @@
 """Operators and switches that only a GPU uses, on meta tensors and stand-ins."""
 
 import http.server
+import queue
 import threading
 import tomllib
 from pathlib import Path
@@ -9,6 +10,8 @@ from unittest import mock
 
 import pytest
 import torch
+from guarded_projects import Classifier, table
+from helpers import fit
 
 from trainperf._utils import forking, rank_processes, torch_internals, versions
 from trainperf._utils.no_randomness import DisableRandomness, SameRandomness
@@ -173,3 +176,23 @@ def test_the_hubs_idle_connection_is_closed_for_a_fork():
     assert sockets() - before
     forking._close_hub_connections()
     assert not sockets() - before
+
+
+def test_a_replay_times_no_new_shape_and_survives_a_plain_error_for_memory(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+
+    class Tight(Classifier):
+        def training_step(self, batch, index):
+            if len(batch[0]) == 16 and torch.is_autocast_enabled("cpu"):
+                raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+            return super().training_step(batch, index)
+
+    def build():
+        module = Tight()
+        module.register_forward_hook(lambda _, args, __: flags.put((len(args[0]), torch.backends.cudnn.benchmark)))
+        return module, table(8)
+
+    flags = queue.SimpleQueue()
+    _, trainer = fit(build, {"precision": "bf16", "guard": "strict"}, max_epochs=1, benchmark=True)
+    assert not trainer.trainperf.ledger.switched_off
+    assert {flags.get() for _ in range(flags.qsize())} == {(32, True), (16, False), (8, False)}
