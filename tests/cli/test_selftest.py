@@ -18,7 +18,8 @@ def test_it_fails_on_broken_techniques_and_needs_neither_hydra_mlflow_nor_dali()
     with (copy / "trainperf/techniques/threads.py").open("a") as file:
         file.write("\nthreads = lambda count: None\n")
     with (copy / "trainperf/techniques/channels_last.py").open("a") as file:
-        file.write("\n_batch = channels_last_batch\nchannels_last_batch = lambda b: _batch([1.01 * b[0], b[1]])\n")
+        file.write("\n_batch = channels_last_batch\n")
+        file.write("channels_last_batch = lambda b, *more: _batch([1.01 * b[0], b[1]], *more)\n")
     words = "channels_last", "threads", "fused_optimizer", "dali", "tune a script"
     process = start("selftest", *words, env=os.environ | {"PYTHONPATH": str(copy.resolve())})
     text = process.communicate(timeout=600)[0]
