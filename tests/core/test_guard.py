@@ -14,6 +14,7 @@ import torch
 from guarded_projects import HARMS, Classifier, classifier, table
 from helpers import QUIET, distance, fit
 from lightning.pytorch.loggers import CSVLogger
+from omegaconf import OmegaConf
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -110,6 +111,7 @@ class Restless(Classifier):
         super().__init__()
         self.teacher = nn.Linear(32, 3).requires_grad_(False)
         self.register_buffer("bank", torch.zeros(100_000))
+        self.config = OmegaConf.create({"loss": {"weights": [1.0]}})
 
     def training_step(self, batch, index):
         global COUNT
@@ -121,6 +123,8 @@ class Restless(Classifier):
         self.teacher.bias.data = self.teacher.bias.data * 0.9
         self.head.weight.data.mul_(0.99)
         self.scheduler.step()
+        self.config.loss.weights[0] *= 0.9
+        batch[0].mul_(self.config.loss.weights[0])
         self.trainer.callbacks[-1].seen += 1
         self.logger.log_metrics({"direct": 1}, self.global_step)
         batch[0].add_(torch.randn_like(batch[0]), alpha=0.1)

@@ -5,11 +5,12 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import photo_folder
 from loader_helpers import against_original, prepared, train_on
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from user_datasets import Photos
 
 from trainperf import Unsupported
@@ -156,3 +157,23 @@ def test_under_exec_an_image_loader_goes_on_without_its_added_workers(monkeypatc
     settings = {"workers": 1, "skips_failures": True}
     ledger = against_original(lambda: ImageFolderDataModule("tree", 8, 2).train_dataloader(), settings)
     assert list(ledger.switched_off) == ["workers"]
+
+
+class Rescaling(Photos):
+    """Each read changes its sample's boxes for good."""
+
+    def __getitem__(self, index):
+        self.boxes[index, 0] *= 2
+        self.records[index]["box"][0] += 1
+        return self.pipeline(self.load(index)), self.boxes[index, 0], self.records[index]["box"][0]
+
+
+@pytest.mark.parametrize("settings", [{"transforms": "fused"}, {"cache": "ram"}])
+def test_a_check_takes_back_its_writes_to_large_state(settings):
+    def labels(**settings):
+        dataset = Rescaling(count=23)
+        dataset.boxes, dataset.records = np.ones((10_000, 1000)), [{"box": [0]} for _ in range(10_000)]
+        with prepared(DataLoader(Subset(dataset, range(22, 2, -1)), 4), **settings) as (loader, _):
+            return [(boxes.tolist(), records.tolist()) for _ in range(2) for _, boxes, records in loader]
+
+    assert labels(**settings) == labels()

@@ -106,10 +106,22 @@ class ReplaySnapshot(Snapshot):
             self._streams[id(value)] = value
         if issubclass(kind, torch.optim.Optimizer):  # its state is saved only if it steps, which a replay looks out for
             self.entries += [entries.ContainerItems(name, group) for group in getattr(value, "param_groups", ())]
+        elif str(kind.__module__).startswith("omegaconf."):  # a config is a tree of objects, whatever its depth
+            self._add_config(value)
         elif self._holds_state(kind) and _has_thread(value):  # its work during the replay must not be taken back
             self._streams |= {id(each): each for each in (value, *vars(value).values()) if hasattr(each, "__next__")}
         else:
             super()._add(name, value, depth)
+
+    def _add_config(self, node: Any) -> None:
+        if id(node) in self._seen or not hasattr(node, "__dict__"):
+            return
+        self._seen.add(id(node))
+        self.entries.append(entries.Attributes("", vars(node), lambda _: True))
+        for children in (value for value in vars(node).values() if type(value) in (dict, list)):
+            self.entries.append(entries.ContainerItems("", children))
+            for child in children.values() if isinstance(children, dict) else children:
+                self._add_config(child)
 
     def _holds_state(self, kind: type) -> bool:
         return is_helper(kind) or issubclass(kind, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler)

@@ -61,7 +61,7 @@ def run_in_workers(loader: DataLoader[Any], function: Callable[[Any], Any], task
 
 
 def _run_here(dataset: Any, function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
-    with preserve_dataset(dataset):
+    with preserve_dataset(dataset, tasks):
         yield from map(function, tasks)
 
 

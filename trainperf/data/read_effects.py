@@ -1,5 +1,6 @@
 """See what reading samples does besides returning them: changes to the dataset, and questions about the worker."""
 
+import bisect
 import contextlib
 import copy
 import functools
@@ -13,9 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
-from trainperf._utils.crawl import Slot
+from trainperf._utils.crawl import Slot, attributes
 from trainperf._utils.snapshot_entries import MISSING, SCALARS, has_plain_memory
 from trainperf._utils.source import names_used
 from trainperf._utils.torch_internals import version_of
@@ -58,7 +59,20 @@ class StateSnapshot:
             array_bytes -= array.nbytes + 1024
             is_small = array_bytes >= 0 and isinstance(view := as_array(array), np.ndarray) and not view.dtype.hasobject
             (self._small if is_small else self._large).append((path, array))
+        self._rows: StateSnapshot | None = None
         self._save()
+
+    def keep_rows(self, dataset: Any, keys: Iterable[Any]) -> "StateSnapshot":
+        """Let `restore` cover these samples' rows in the large arrays and long lists too, which a read may write to."""
+        numbers = {row for key in keys for row in _row_numbers(dataset, key)}
+        rows: dict[str, Any] = {}
+        for path, part in (*self._large, *self.reachable.bulk):
+            if isinstance(array := as_array(part), np.ndarray) and array.ndim and not array.dtype.hasobject:
+                rows |= {f"{path}.{row}": array[row : row + 1] for row in numbers}
+            elif isinstance(part, list) or (isinstance(part, np.ndarray) and part.ndim):
+                rows |= {f"{path}.{row}": part[row] for row in numbers if row < len(part)}
+        self._rows = StateSnapshot(rows, PROBE_BYTES)
+        return self
 
     def contents(self) -> Contents:
         """A record of the large arrays, long lists and libraries' objects, which takes a pass over them all."""
@@ -89,6 +103,8 @@ class StateSnapshot:
 
     def restore(self, keep_handles: bool = True, truncate: bool = True) -> None:
         """`truncate` drops what has been added to long containers."""
+        if self._rows:
+            self._rows.restore()
         for (_, file), position in zip(self.reachable.files, self._positions, strict=True):
             if position is not None and _position(file) != position and not file.closed:
                 file.seek(position)
@@ -177,13 +193,29 @@ class StateSnapshot:
 
 
 @contextlib.contextmanager
-def preserve_dataset(dataset: Any) -> Iterator[StateSnapshot]:
+def preserve_dataset(dataset: Any, keys: Iterable[Any]) -> Iterator[StateSnapshot]:
     """Take back what the block's reads change. A file that they open lazily stays open, as it would in training."""
-    snapshot = StateSnapshot({"dataset": dataset}, PROBE_BYTES)
+    snapshot = StateSnapshot({"dataset": dataset}, PROBE_BYTES).keep_rows(dataset, keys)
     try:
         yield snapshot
     finally:
         snapshot.restore()
+
+
+def _row_numbers(dataset: Any, key: Any) -> Iterator[int]:
+    """What a key, or a list of keys, becomes in the dataset and in each one that it wraps."""
+    if isinstance(key, list):
+        yield from (row for each in key for row in _row_numbers(dataset, each))
+    elif isinstance(key, int | np.integer) and key >= 0:
+        yield (row := int(key))
+        if isinstance(dataset, Subset) and row < len(dataset.indices):
+            yield from _row_numbers(dataset.dataset, int(dataset.indices[row]))
+        elif isinstance(dataset, ConcatDataset) and row < len(dataset):
+            part = bisect.bisect_right(dataset.cumulative_sizes, row)
+            yield from _row_numbers(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+        else:
+            inner = (value for value in attributes(dataset).values() if isinstance(value, Subset | ConcatDataset))
+            yield from (number for each in inner for number in _row_numbers(each, row))
 
 
 def _values(table: Any) -> Any:

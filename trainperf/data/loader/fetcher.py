@@ -12,7 +12,7 @@ from trainperf.data.fallback import watch_fallback
 from trainperf.data.loader import in_memory
 from trainperf.data.loader.context import CPU
 from trainperf.data.loader.reader import BatchReader, Collated
-from trainperf.data.loader.sample_guard import SharedSchedule, find_difference
+from trainperf.data.loader.sample_guard import SAMPLES, SharedSchedule, find_difference
 from trainperf.data.loader.strategy import FetchStrategy, choose_for_loader, choose_strategy
 from trainperf.data.probing import read_samples
 from trainperf.data.proxy import Proxy
@@ -104,10 +104,11 @@ class Fetcher:
     def _check(self, keys: Sequence[Any]) -> None:
         if self._needs_check():
             self._state = None
-            with preserve_dataset(self.reader.dataset):
+            with preserve_dataset(self.reader.dataset, keys):
                 self._adopt(choose_strategy(self.reader, keys))
         if self._schedule and self._in_use() and self._schedule.is_due():
             state, rng = StateSnapshot({"dataset": self.reader.dataset}, GUARD_BYTES), self._saved_state()[1]
+            state.keep_rows(self.reader.dataset, keys[:SAMPLES])
             if reason := find_difference(self.reader, self._read_fast, keys, state, rng):
                 at_fault = self._in_use()
                 if len(at_fault) > 1:  # the cache by itself tells which
