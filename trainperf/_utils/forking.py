@@ -18,6 +18,7 @@ _OMP_PAUSE_SOFT = 1
 _IGNORED_THREADS = ("TMonitor",)
 # Most native pools, such as OpenBLAS's and Arrow's, start anew after a fork. Those with these names do not.
 _FORK_UNSAFE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc", "cuda")
+_IDLE_AT_IMPORT = "polars-ooc-"  # it cleans up files. Polars starts its pools only when it is first used
 
 
 def why_not_forkable(module: torch.nn.Module) -> str | None:
@@ -64,6 +65,7 @@ def _fork_unsafe_pool() -> str | None:
             if (
                 int(task.name) != os.getpid()
                 and name.startswith(_FORK_UNSAFE_POOLS)
+                and not name.startswith(_IDLE_AT_IMPORT)
                 and name != psutil.Process().name()
             ):
                 return name
