@@ -11,7 +11,7 @@ import lightning as L
 import projects
 import pytest
 import torch
-from guarded_projects import HARMS, Classifier, classifier, table
+from guarded_projects import HARMS, Backward, Classifier, classifier, table
 from helpers import QUIET, distance, fit
 from lightning.pytorch.loggers import CSVLogger
 from omegaconf import OmegaConf
@@ -56,6 +56,16 @@ def test_a_harm_ends_a_tuned_precision(harm, start):
 def test_a_fault_at_the_start_costs_not_one_step(harm):
     build = functools.partial(classifier, harm=harm)
     assert distance(fit(build, BF16, max_epochs=1)[0], fit(build, max_epochs=1)[0]) == 0
+
+
+def test_a_kernel_that_reads_unwritten_memory_is_caught_before_the_first_step(monkeypatch):
+    def leaves_a_gap(gradient):
+        torch.zeros(50_000).sum()  # so that, left alone, the block would hold zeros
+        return gradient + torch.empty(50_000)[25_000:][: gradient.numel()].view_as(gradient).to(gradient.dtype)
+
+    monkeypatch.setitem(HARMS, "gap", lambda x: Backward.apply(x, leaves_a_gap))
+    module, _ = fit(lambda: (Classifier(harm="gap"), table(2)), BF16, max_epochs=1)
+    assert set(module.dtypes) == {torch.float32}
 
 
 def test_a_precision_given_by_name_stays_when_it_only_rounds():

@@ -37,6 +37,7 @@ from trainperf.measure.batches import count_samples
 from trainperf.measure.memory import is_out_of_memory
 from trainperf.measure.sketch import total_norm
 from trainperf.records.notes import NoteKind
+from trainperf.techniques.allocator import poisoned_host_memory
 from trainperf.techniques.micro_batches.slicing import slice_by_shape
 from trainperf.techniques.precision import is_strict
 
@@ -95,7 +96,7 @@ class StepComparison:
         self._divisor, self._share = 2, 0.5  # of the samples in a forward pass; and of the batch, as it came out
         self._extra_checks = 0
         self.has_collectives = False  # whether a replay of the step has talked to other ranks
-        self._is_first = True
+        self._is_first, self._poisons = True, run.device.type == "cpu"
 
     def check(self, step: Step, batch: Any) -> dict[str, str] | None:
         """The settings to switch off, each with the reason. None asks for another check on the next batch."""
@@ -132,6 +133,7 @@ class StepComparison:
     def _check(self, step: Step, batch: Any, keys: list[str]) -> dict[str, str] | None:
         parts, reference = self._reference(step, batch, keys)
         if not self._on_all_ranks(reference.loss is not None and math.isfinite(total_norm(reference.gradients))):
+            self._poisons = False  # the script itself may read memory that it never wrote
             return None
         second_reference = functools.cache(lambda: self._replay(step, parts[1], keys))
 
@@ -212,6 +214,8 @@ class StepComparison:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # another batch size would compile again
             if run.device.type != "cpu":
                 stack.enter_context(save_on_host() if self._share == 1 else CheckedIndices())
+            if self._poisons and "precision" in self.originals:
+                stack.enter_context(poisoned_host_memory())
             if self._share != 1 and torch.backends.cudnn.benchmark:  # timing a new shape takes all the free memory
                 torch.backends.cudnn.benchmark = False
                 stack.callback(setattr, torch.backends.cudnn, "benchmark", True)

@@ -1,8 +1,10 @@
-"""Keep freed memory for reuse."""
+"""Set up the allocator: to keep freed memory for reuse, or to expose reads of memory that was never written."""
 
+import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
 
 import torch
 
@@ -11,7 +13,7 @@ from trainperf._utils.torch_internals import configure_cuda_allocator
 from trainperf.errors import NoEffect
 
 # mallopt's parameters, from malloc.h.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _PERTURB = -1, -3, -4, -6
 
 
 def pooled_allocator(device: torch.device) -> Undo:
@@ -32,6 +34,20 @@ def pooled_allocator(device: torch.device) -> Undo:
         libc.malloc_trim(0)
 
     return undo
+
+
+@contextlib.contextmanager
+def poisoned_host_memory() -> Iterator[None]:
+    """Fill each new block with 3e38, so that a kernel which reads memory that it never wrote is wrong every time.
+
+    oneDNN's bf16 gradient of a 3 x 3 convolution on a 1 x 1 input does, and is right whenever it finds zeros.
+    """
+    mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else lambda *_: None
+    mallopt(_PERTURB, 0x7F ^ 0xFF)
+    try:
+        yield
+    finally:
+        mallopt(_PERTURB, 0)
 
 
 def _expandable_segments() -> Undo:
