@@ -1,5 +1,8 @@
 """Code that was written for the usual layout trains the same under channels_last, or the setting ends."""
 
+import gc
+import weakref
+
 import lightning as L
 import pytest
 import torch
@@ -8,6 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
+
+import trainperf
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -38,9 +43,10 @@ def both(flatten=lambda x: x.flatten(1), after_step=lambda conv: None, shape=(16
     def build():
         return (Net(flatten, after_step, shape),)
 
+    view = torch.Tensor.view
     module, trainer = fit(build, {"channels_last": True} | settings)
     assert distance(module, fit(build)[0]) < 1e-5
-    assert "view" not in vars(torch.Tensor)
+    assert torch.Tensor.view is view
     return module.layouts, trainer.trainperf.ledger.switched_off
 
 
@@ -84,3 +90,11 @@ def test_a_stack_of_images_is_not_taken_for_a_video():
 )
 def test_a_hook_may_flatten_the_weights(after_step, fused):
     assert both(after_step=after_step, fused_optimizer=fused) == ([True] * 8, {})
+
+
+def test_optimize_keeps_no_model_alive_and_patches_torch_once():
+    weight = weakref.ref(trainperf.optimize(nn.Conv2d(3, 4, 3), channels_last=True).weight)
+    view = torch.Tensor.view
+    trainperf.optimize(nn.Conv2d(3, 4, 3), channels_last=True)
+    gc.collect()
+    assert weight() is None and torch.Tensor.view is view

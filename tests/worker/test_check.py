@@ -120,7 +120,8 @@ def tuned(asked, *searched):
 
 @pytest.mark.slow
 def test_tune_drops_a_setting_that_changes_the_training_and_checks_the_rest():
-    tuning = tuned(trial(f"{CHECKED}:tempting", budget=120), "channels_last", "fused_optimizer")
+    # The guard would find this one first.
+    tuning = tuned(trial(f"{CHECKED}:tempting", {"guard": "none"}, budget=120), "channels_last", "fused_optimizer")
     assert tuning.overrides == ["fused_optimizer=true"] and tuning.equivalence.verdict == "same", tuning.notes
     assert any(note.startswith("channels_last=true was dropped") for note in tuning.notes)
 

@@ -54,7 +54,7 @@ def channels_last(model: nn.Module, convert_weights: bool = True) -> Undo:
     if not any(isinstance(module, _CONVOLUTIONS) for module in model.modules()):
         raise NoEffect("the model has no 2-D or 3-D convolutions")
     weights = _filters(model) if convert_weights else []
-    return undo_all([allow_views(lambda: weights), *(_convert(weight, FORMATS[weight.dim()]) for weight in weights)])
+    return undo_all([allow_views(weights), *(_convert(weight, FORMATS[weight.dim()]) for weight in weights)])
 
 
 def channels_first(model: nn.Module) -> Undo:

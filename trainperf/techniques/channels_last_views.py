@@ -6,28 +6,35 @@ gone back still computes in NHWC, because its input is.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import Undo, override
 from trainperf._utils.safetensors_internals import allow_any_layout
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-Weights = Callable[[], Iterable[nn.Parameter]]
+# The weights that we converted. `optimize` never undoes that, so they are held weakly.
+_weights = WeakIdKeyDictionary()
+_is_patched: list[bool] = []
 
 
-def allow_views(weights: Weights) -> Undo:
+def allow_views(weights: list[nn.Parameter]) -> Undo:
     undo = ExitStack()
-    undo.callback(allow_any_layout())
-    for names, make in ((("view", "view_as"), _viewing), (("flatten", "reshape", "ravel"), _reshaping)):
-        for name in names:
-            original = getattr(torch.Tensor, name)
-            undo.callback(override(torch.Tensor, name, functools.wraps(original)(make(original, weights))))
+    _weights.update(dict.fromkeys(weights))
+    if not _is_patched:
+        _is_patched.append(True)
+        undo.callback(_is_patched.clear)
+        undo.callback(allow_any_layout())
+        for names, make in ((("view", "view_as"), _viewing), (("flatten", "reshape", "ravel"), _reshaping)):
+            for name in names:
+                original = getattr(torch.Tensor, name)
+                undo.callback(override(torch.Tensor, name, functools.wraps(original)(make(original))))
     return undo.close
 
 
@@ -35,7 +42,7 @@ def is_view_error(error: BaseException) -> bool:
     return "view size is not compatible" in str(error) or "Cannot view a tensor with shape" in str(error)
 
 
-def _viewing(original: Any, weights: Weights) -> Callable[..., Any]:
+def _viewing(original: Any) -> Callable[..., Any]:
     def view(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(tensor, *args, **kwargs)
@@ -47,18 +54,18 @@ def _viewing(original: Any, weights: Weights) -> Callable[..., Any]:
                 if not base.is_leaf:  # a slice of an activation, so this is the step, which the guard can run again
                     raise
                 tensor = tensor.contiguous()
-            elif not _make_contiguous(tensor, _aliased(base, weights)):
+            elif not _make_contiguous(tensor, _aliased(base)):
                 raise
         return original(tensor, *args, **kwargs)
 
     return view
 
 
-def _reshaping(original: Any, weights: Weights) -> Callable[..., Any]:
+def _reshaping(original: Any) -> Callable[..., Any]:
     def reshape(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # These copy an NHWC tensor without a word. Autograd allows no write to a weight that it is tracking.
         may_be_written = not _is_tracked(tensor) and _has_nhwc_memory(tensor)
-        if may_be_written and (owner := _aliased(torch_internals.base_of(tensor), weights)) is not None:
+        if may_be_written and (owner := _aliased(torch_internals.base_of(tensor))) is not None:
             _make_contiguous(tensor, owner)
         return original(tensor, *args, **kwargs)
 
@@ -84,9 +91,9 @@ def _has_nhwc_memory(tensor: torch.Tensor) -> bool:
     return base.is_contiguous(memory_format=FORMATS[base.dim()])
 
 
-def _aliased(tensor: torch.Tensor, weights: Weights) -> torch.Tensor | None:
+def _aliased(tensor: torch.Tensor) -> torch.Tensor | None:
     """The weight or gradient that the tensor is, or is the `.data` of."""
-    candidates = (each for weight in weights() for each in (weight, weight.grad) if each is not None)
+    candidates = (each for weight in list(_weights) for each in (weight, weight.grad) if each is not None)
     return next((each for each in candidates if each.data_ptr() == tensor.data_ptr()), None)
 
 

@@ -97,7 +97,7 @@ def compile_carefully(on_failure: Callable[[str], object]) -> Undo:
         if hasattr(config, option):
             stack.callback(setattr, config, option, getattr(config, option))
             setattr(config, option, value)
-    logger.addFilter(report)
+    logger.filters.insert(0, report)  # ahead of one that an earlier `optimize` has left
     stack.callback(logger.removeFilter, report)
     # Failures are logged as warnings, so a project that shows only errors would hide them.
     stack.callback(logger.setLevel, logger.level)
