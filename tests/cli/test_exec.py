@@ -155,3 +155,17 @@ def test_lightning_does_not_load_where_the_hook_could_not():
 def test_mistakes_are_refused_before_the_command_starts(line, message, capsys):
     assert main(["exec", *line.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_collector_pauses_for_large_imports_and_the_scripts_files_are_still_closed():
+    Path("timm.py").write_text("import gc; was_collecting = gc.isenabled()")
+    script = """
+import gc
+cycle = [open("log.txt", "w")]
+cycle.append(cycle)
+import timm
+cycle[0].write(f"{timm.was_collecting} {gc.isenabled()}")
+"""
+    command = [sys.executable, "-m", "trainperf", "exec", "threads=1", "--", sys.executable, "-c", script]
+    subprocess.run(command, check=True, timeout=60)
+    assert Path("log.txt").read_text() == "False True"

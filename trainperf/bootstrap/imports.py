@@ -1,15 +1,20 @@
 """Patch a library once the user's code has imported it, without importing it any earlier."""
 
+import atexit
+import contextlib
+import gc
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 Patch = Callable[[Any], None]
 
+_LARGE = ("torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "timm")
 _waiting: dict[str, list[Patch]] = {}
+_pauses_gc = False
 
 
 def when_imported(name: str, patch: Patch) -> None:
@@ -26,6 +31,30 @@ def when_lightning_is_imported(patch: Patch) -> None:
     when_imported("lightning", lambda lightning: patch(lightning.pytorch))
     # The name may also be an alias of the first.
     when_imported("pytorch_lightning", lambda package: patch(package) if hasattr(package, "Trainer") else None)
+
+
+def pause_gc_in_large_imports() -> None:
+    """They make a million objects and next to no garbage, and each full collection would walk all of them again."""
+    global _pauses_gc
+    _pauses_gc = True
+    for name in _LARGE:
+        when_imported(name, lambda _: None)
+
+
+@contextlib.contextmanager
+def _gc_paused(name: str) -> Iterator[None]:
+    if not (_pauses_gc and name in _LARGE and gc.isenabled()):
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        # A file of the script's may be among the frozen objects, and must still be closed at the exit.
+        atexit.unregister(gc.unfreeze)
+        atexit.register(gc.unfreeze)
 
 
 def import_or_exit(name: str) -> Any:
@@ -57,7 +86,8 @@ class _PatchingLoader:
     def exec_module(self, module: ModuleType) -> None:
         assert self._loader
         self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
+        with _gc_paused(self._spec.name):
+            self._loader.exec_module(module)
         for patch in _waiting.pop(self._spec.name, []):
             patch(module)
 

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from trainperf._utils.patch import wrap
-from trainperf.bootstrap.imports import import_or_exit, when_lightning_is_imported
+from trainperf.bootstrap.imports import import_or_exit, pause_gc_in_large_imports, when_lightning_is_imported
 from trainperf.bootstrap.shared_seed import seed_script
 from trainperf.worker import cpu_fallback
 
@@ -25,6 +25,8 @@ def install(
 ) -> None:
     """`options` are further arguments of `attach`. An inner process creates the file `marker` once it has attached."""
     outermost = int(os.environ.setdefault(_OUTERMOST, str(os.getpid())))
+    if settings:
+        pause_gc_in_large_imports()
     until_training = contextlib.ExitStack()
     if "devices" in settings:
         seed_script(until_training)
