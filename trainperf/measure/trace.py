@@ -40,7 +40,8 @@ class StepTrace:
     """
 
     def __init__(self, device: torch.device, kernels: bool = False) -> None:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        # Not through `os.environ`, whose change would make a loader start its workers again.
+        os.putenv("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6"))
         self.device = device
         self.events: list[Any] = []
         self._profile = profiler.profile(
