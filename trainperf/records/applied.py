@@ -98,9 +98,6 @@ class Ledger:
         else:
             self._fallbacks.setdefault(key, []).append(fall_back)
 
-    def can_switch_off(self, key: str) -> bool:
-        return key in self._fallbacks
-
     def switch_off(self, key: str, reason: str) -> None:
         """End a setting for the rest of the run. The guard passes this on to the other ranks and to checkpoints."""
         if key in self.switched_off:
