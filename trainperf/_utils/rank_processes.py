@@ -110,7 +110,7 @@ class RankProcesses:
         for rank in range(1, self.ranks):
             while not (self._folder / f"{rank}.ready").exists():
                 if failure := self._first_failure():
-                    raise RuntimeError(failure.strip().splitlines()[-1])
+                    raise RuntimeError(failure.partition("\n")[0])
                 time.sleep(0.01)
         (self._folder / "function").unlink(missing_ok=True)
 
@@ -131,7 +131,7 @@ class RankProcesses:
             if status < 0 or (status and not errors):
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
                 return f"Rank {rank} {how}."
-        return f"Rank {errors[0].stem} failed.\n{errors[0].read_text(errors='replace')}" if errors else None
+        return f"Rank {errors[0].stem} failed: {errors[0].read_text(errors='replace')}" if errors else None
 
     def _close(self) -> None:
         self._is_over.set()
@@ -160,8 +160,10 @@ def _live(load: Callable[[], Callable[[int], object]], rank: int, folder: Path, 
         if dist.is_initialized():
             dist.destroy_process_group()
         status = 0
-    except BaseException:
-        (partial := folder / f"{rank}.partial").write_text(traceback.format_exc(), errors="replace")
+    except BaseException as error:
+        # The cause comes first: rank 0 may lose its peer before it raises the same, and then quotes only this line.
+        text = f"{describe_error(error)}.\n{traceback.format_exc()}"
+        (partial := folder / f"{rank}.partial").write_text(text, errors="replace")
         partial.rename(folder / f"{rank}.error")
     finally:
         flush_output()

@@ -135,12 +135,13 @@ def tensor_parallel():
 def data_that_differs():
     try:
         attached().fit(Net(), Rows(by_clock=True))
-    except trainperf.Unsupported as error:
-        assert "different training data" in str(error)
+    except TrainperfError as error:
+        assert "different training data" in str(error), error
     else:
         raise AssertionError("it trained")
     (trainer := under_exec()).fit(net := Net(), Rows(by_clock=True))
-    assert len(net.by_rank) == 1 and len(net.seen) == 32 and "different" in trainer.trainperf.no_effect["devices"]
+    reason = trainer.trainperf.no_effect["devices"]
+    assert len(net.by_rank) == 1 and len(net.seen) == 32 and "different" in reason, reason
 
 
 def stream():
