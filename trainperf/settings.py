@@ -66,6 +66,7 @@ class Searched:
     stage: Stage
     arithmetic: Arithmetic
     values: tuple[Any, ...] = ()
+    needs_repeats: bool = False  # it gains only on samples that an earlier epoch has seen
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,24 @@ class Settings:
         boolean,
         "drop the trailing columns of a batch that are padding in every row",
         Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
+    )
+    cache_frozen: bool = setting(
+        False,
+        boolean,
+        "keep the outputs of the frozen first layers for each sample, across epochs",
+        Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,), needs_repeats=True),
+    )
+    lazy_logits: bool = setting(
+        False,
+        boolean,
+        "compute a language model's logits only where there are labels",
+        Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
+    )
+    matmul: str = setting(
+        "default",
+        choice("default", "onednn"),
+        "the library for fp32 matrix products on a CPU: default, onednn",
+        Searched(Stage.MODEL, Arithmetic.ROUNDING, ("onednn",)),
     )
     checkpointing: str = setting(
         "none",

@@ -24,3 +24,10 @@ class CheckSchedule:
         self._next = call + round(interval * self._random.uniform(0.7, 1.3))
         self._next += (call + 5 - self._next) % 12  # in turn, each remainder of 2, 3 and 4
         return True
+
+
+def checks_in(calls: int) -> int:
+    schedule = CheckSchedule()
+    # Beyond this, counting would be slow, and their number grows with the square root.
+    counted = min(calls, 10_000)
+    return round(sum(schedule.is_due() for _ in range(counted)) * math.sqrt(calls / max(1, counted)))

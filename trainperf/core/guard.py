@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from trainperf._utils import pauses
 from trainperf._utils.schedule import CheckSchedule
 from trainperf._utils.snapshot_entries import LARGE_ELEMENTS, has_plain_memory
 from trainperf._utils.step import Step, contents_of, copy_batch
@@ -40,6 +41,7 @@ class Guard:
         self.run, self.ledger, self.active = run, run.ledger, active
         self.is_periodic = active and run.settings.guard != "none"
         self.agreed: set[str] = set()  # the settings that are off on every rank
+        self.check_seconds = 0.0  # what the latest check took
         self._checks: dict[str, Check] = {}
         self._suspects: dict[str, Original] = {}
         self._comparison = StepComparison(run)
@@ -81,18 +83,36 @@ class Guard:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._checks or (self.active and self._suspects))
+        return bool(self._checks or (self.active and self._suspects) or self.run.monitor.on_batch)
 
     def train(self, step: Step, batch: Any, train_batch: Callable[[Any], T]) -> T:
         """`train_batch` is the framework's whole work on a batch: the forward and backward passes, and the update."""
+        for listener in self.run.monitor.on_batch:
+            listener(step, batch)
         self._is_due |= self._schedule.is_due() and (self.is_periodic or not self._batches)
         if self._is_due and (not self.run.monitor.is_tracing or not self._batches):
             self._is_due = False
             self.run.monitor.exclude_step()
-            self._check(step, batch)
+            self.check(step, batch)
             self._changes_batch = {stage: True for stage, changes in self._changes_batch.items() if changes}
             batch = self._without_settings_that_are_off(batch)
         return self.retrying(step, batch, train_batch)
+
+    def check(self, step: Step, batch: Any) -> None:
+        """Switch off each setting that differs from the original on this batch. All ranks must call this."""
+        began = pauses.clock()
+        self._agree(self.ledger.switched_off)  # so that all ranks make the same checks
+        if self._watches_updates:
+            self._repair_buffers, self._sampled = _buffer_repair(self.run.model), {}
+        for key, check in list(self._checks.items()):
+            if key not in self.ledger.switched_off:
+                reason = check(step, batch)
+                self._agree({key: reason} if reason else {})
+        if self.is_periodic:
+            found = self._comparison.check(step, batch)
+            self._is_due |= found is None
+            self._agree(found or {})
+        self.check_seconds = pauses.clock() - began
 
     def retrying(self, step: Step, batch: Any, run_batch: Callable[[Any], T]) -> T:
         """Call `run_batch`. If a setting makes it fail, switch that off and call it again."""
@@ -168,19 +188,6 @@ class Guard:
             self._sampled[optimizer] = _small_weights(optimizer)
             gradients = [weight.grad for weight in self._sampled[optimizer]]
         return sum(map(_size, gradients))
-
-    def _check(self, step: Step, batch: Any) -> None:
-        self._agree(self.ledger.switched_off)  # so that all ranks make the same checks
-        if self._watches_updates:
-            self._repair_buffers, self._sampled = _buffer_repair(self.run.model), {}
-        for key, check in list(self._checks.items()):
-            if key not in self.ledger.switched_off:
-                reason = check(step, batch)
-                self._agree({key: reason} if reason else {})
-        if self.is_periodic:
-            found = self._comparison.check(step, batch)
-            self._is_due |= found is None
-            self._agree(found or {})
 
     def _without_settings_that_are_off(self, batch: Any) -> Any:
         for key, original in self._suspects.items():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from trainperf._utils.step import Step
 from trainperf.data.batching import Share
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader.rebuild import shards_itself
@@ -39,6 +40,8 @@ class Monitor:
     probes: bool = True  # whether to measure memory, which slows the step that is probed
     # Called after each step, before any validation.
     on_step: list[Callable[[], None]] = field(default_factory=list)
+    # Called with each training batch, and the step that can replay it.
+    on_batch: list[Callable[[Step, Any], None]] = field(default_factory=list)
     # Processes whose memory belongs to this run although they are not its children.
     other_pids: list[int] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)

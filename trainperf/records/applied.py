@@ -62,6 +62,8 @@ class Ledger:
     # Whether a setting that cannot be applied is skipped. Otherwise its error ends the run before it starts.
     skips_failures: bool = False
     switched_off: dict[str, str] = field(default_factory=dict)  # during the run, each with the reason
+    # The waste that a setting has found so far, as a clause: "70% of the tokens are padding". `diagnose` quotes it.
+    waste: dict[str, str] = field(default_factory=dict)
     applied: Applied = field(init=False)
 
     def __post_init__(self) -> None:

@@ -105,6 +105,8 @@ class Trial:
     # Limits for a task that adapts to a time budget: its seconds, and the batches in each validation.
     seconds: float | None = None
     validation_batches: int | None = None
+    # For timing a setting that gains only from the second epoch on: the loader gives the same few batches in turn.
+    repeats_samples: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **dataclasses.asdict(self), "settings": self.settings.given()}

@@ -51,6 +51,7 @@ class WholeRun(Record):
     start_s: float  # from the start of the command to `fit`
     setup_s: float  # once, within `fit`: loaders, caches, the sanity check, compiling and warming up
     exit_s: float = 0.0  # for a command: Python's own exit
+    guard_s: float = 0.0  # the guard's checks after its first, in a survey that was guarded
     loop: Durations  # without the hooks and the loggers
     logging: Durations = field(default_factory=Durations)
     hooks: list[HookCost] = field(default_factory=list)
@@ -80,7 +81,7 @@ class WholeRun(Record):
         counts = self.counts
         return {
             "start": self.start_s + self.setup_s + self.exit_s,
-            "steps": self.loop.step * counts.steps,
+            "steps": self.loop.step * counts.steps + self.guard_s,
             "epoch start": self.loop.epoch * counts.epochs,
             "validation": self.loop.validation * counts.validations,
             "checkpoints": self.checkpoint_s * counts.checkpoints,

@@ -15,12 +15,15 @@ from trainperf.techniques.added_ranks import seed_ranks_differently, sync_late_w
 from trainperf.techniques.allocator import pooled_allocator
 from trainperf.techniques.attention import any_kernel, attention, explain_missing_kernel
 from trainperf.techniques.blocks import find_blocks
+from trainperf.techniques.cache_frozen import cache_frozen
 from trainperf.techniques.channels_last import apply_channels_last, explain_broken_view
 from trainperf.techniques.checkpointing import apply_checkpointing, found_no_cheap_operator
 from trainperf.techniques.compile import apply_compile, explain_overwritten_output, records_graphs
 from trainperf.techniques.cudnn_benchmark import apply_cudnn_benchmark
 from trainperf.techniques.fsdp import allow_unused_weights, fsdp
 from trainperf.techniques.fused_optimizer import apply_fused_optimizer
+from trainperf.techniques.lazy_logits import lazy_logits
+from trainperf.techniques.matmul import matmul
 from trainperf.techniques.micro_batches.step import split_step
 from trainperf.techniques.precision import apply_precision
 from trainperf.techniques.tensor_parallel import tensor_parallel
@@ -41,6 +44,7 @@ def apply_to_model(run: Run) -> None:
     run.apply("threads", threads, settings.threads)
     run.ledger.record(threads=torch.get_num_threads())
     run.apply("allocator", pooled_allocator, device)
+    run.apply("matmul", matmul, run)
     run.apply("attention", attention, settings.attention, device)
     if run.ledger.applied.attention != "auto":
         run.guard.compare("attention", any_kernel)
@@ -55,6 +59,8 @@ def apply_to_model(run: Run) -> None:
         fsdp(model, blocks, mesh["data"], run.adapter.step_methods.values())
     sync_late_weights(run)
     run.apply("trim_padding", trim_padding, run)
+    run.apply("cache_frozen", cache_frozen, run)
+    run.apply("lazy_logits", lazy_logits, run)
 
 
 def apply_to_optimizers(run: Run, optimizers: list[torch.optim.Optimizer]) -> None:

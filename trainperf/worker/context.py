@@ -35,7 +35,7 @@ from trainperf.worker.targets.workload import Workload
 # The tasks that build the workload more than once.
 _REBUILDING = ("train", "check", "check_compile", "diagnose")
 # The tasks that train as the real run does. A timing must not pay for the guard, nor a comparison hide behind it.
-_GUARDED = ("train", "quality")
+_GUARDED = ("train", "quality", "guarded_survey")
 
 
 @dataclass

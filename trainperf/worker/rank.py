@@ -37,6 +37,8 @@ _TASKS: dict[str, Callable[[Worker], None]] = {
     "timed_steps": functools.partial(timing.timed, epoch_starts=False),
     "survey": survey.survey,
     "survey_without_saving": functools.partial(survey.survey, saves=False),
+    "guarded_survey": functools.partial(survey.survey, saves=False),
+    "replays": functools.partial(survey.survey, then_replays=True),
     "inference_pilot": timing.inference_pilot,
     "inference_timed": timing.inference_timed,
     "diagnose": diagnose.diagnose,

@@ -38,6 +38,7 @@ class LoaderManager:
         self.train = PreparedLoader(None)
         self.batch_info = BatchInfo(None)  # of the current training batch
         self.cache_fill_seconds = 0.0
+        self.originals: dict[str, list[Any]] = {}  # by stage: the latest loaders, before the settings applied to them
         self._micro_batch_size = self.settings.micro_batch_size
         self._has_received = False
         self._changes: list[_Change] = []
@@ -92,6 +93,8 @@ class LoaderManager:
         self._changes.append(change)
         index = self._loader_counts[stage, epoch]
         self._loader_counts[stage, epoch] += 1
+        original = loader if change.unchanged_copy is None else change.unchanged_copy
+        self.originals[stage] = [*self.originals.get(stage, [])[:index], original]
 
         predicts_all = stage == "predict" and self.context.world.original_ranks == 1
         context = replace(self.context, world=World()) if predicts_all else self.context

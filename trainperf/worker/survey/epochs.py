@@ -14,12 +14,18 @@ from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.clock import compilations
+from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import container_sizes, held_bytes
-from trainperf.measure.stopwatch import Laps, Stopwatch
+from trainperf.measure.stopwatch import Laps, Stopwatch, seconds_by_owner
+from trainperf.records import metrics
 
 # By then the monitor has measured the memory.
 _WARMUP_STEPS = 3
 _WARMUP_BATCHES = 2
+# From this length on, each step is evidence enough, and a survey makes do with four.
+_SLOW_STEP_SECONDS = 0.5
+# Workers that together deliver a batch within this share of a step cannot be what limits it.
+_LOADER_SHARE = 0.5
 _LEAST_TIMED = 2  # steps or batches, beyond an epoch's first
 _MOST_EPOCHS, _MOST_COMPILING_EPOCHS = 30, 4
 # Shares of the survey's seconds: for one epoch's steps, for one validation, and after which no epoch is begun.
@@ -51,6 +57,8 @@ class ShortEpochs(Callback):
         self.held: list[tuple[dict[str, int], int]] = []
         self._epoch, self._batches = Epoch(), _WARMUP_BATCHES
         self._is_warm, self._compilations = False, compilations()
+        self._warmup_steps, self._least_timed = _WARMUP_STEPS, _LEAST_TIMED
+        self._is_limited_by_workers, self._first_batch_arrived = True, 0.0
 
     def install(self, undo: ExitStack, finish: Callable[[], None]) -> None:
         """`finish` is called after the last epoch, within the fit."""
@@ -81,6 +89,9 @@ class ShortEpochs(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.before_training = self.watch.take()
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._first_batch_arrived = self._first_batch_arrived or pauses.clock()
+
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
@@ -90,20 +101,42 @@ class ShortEpochs(Callback):
     def _after_step(self) -> None:
         self._epoch.steps.append(self.watch.take())
         later_steps = len(self._epoch.steps) - 1
+        if self.monitor.steps == 1:
+            self._after_first_step()
         if not later_steps:
-            self._first_step_done, self._next_look = pauses.clock(), _round_up_to_workers(_LEAST_TIMED, self._workers())
+            self._first_step_done, self._next_look = pauses.clock(), self._least_timed
+        elif later_steps == 1 and self._is_warm:
+            self._is_limited_by_workers = self._may_wait_for(self._workers(), self._epoch.steps)
+            self._next_look = _round_up_to_workers(self._least_timed, self._workers_in_a_burst())
         if self.trainer.is_last_batch:
             return
-        if not self._is_warm and self.monitor.steps >= _WARMUP_STEPS:
+        if not self._is_warm and self.monitor.steps >= self._warmup_steps:
             self._cut_epoch()
         elif self._is_warm and later_steps >= self._next_look:
-            self._next_look = _round_up_to_workers(1.25 * later_steps, self._workers())
+            self._next_look = _round_up_to_workers(1.25 * later_steps, self._workers_in_a_burst())
             is_nearly_over = 1.5 * len(self._epoch.steps) * self._accumulated() >= self.trainer.num_training_batches
             if (
                 self._max_over_ranks(pauses.clock() - self._first_step_done) > _STEPS_SHARE * self.seconds
                 and not is_nearly_over
             ):
                 self._cut_epoch()
+
+    def _after_first_step(self) -> None:
+        guard = self.monitor.run.guard
+        guard.is_periodic = False  # its later checks are counted, and must not fall into a timed step
+        seconds = pauses.clock() - self._first_batch_arrived - guard.check_seconds
+        if self._max_over_ranks(seconds) > _SLOW_STEP_SECONDS and self.monitor.run.device.type == "cpu":
+            self._warmup_steps, self._least_timed, self._batches = 2, 1, 1
+            self.monitor.expect(3)  # which moves the memory probe to the second step
+
+    def _may_wait_for(self, workers: int, laps: list[Laps]) -> bool:
+        """The first lap holds the time that one worker takes for a batch."""
+        synchronize(self.monitor.run.device)
+        first, later = (sum(seconds_by_owner([each]).values()) for each in (laps[0], laps[-1]))
+        return bool(self._max_over_ranks((first - later) / max(1, workers) > _LOADER_SHARE * later))
+
+    def _workers_in_a_burst(self) -> int:
+        return self._workers() if self._is_limited_by_workers else 1
 
     def _cut_epoch(self) -> None:
         internals.end_epoch_here(self.trainer)
@@ -127,7 +160,8 @@ class ShortEpochs(Callback):
         if sum(done.values()) < sum(self.real_batches):
             self._rest(2 * workers * batch_seconds)
         affordable = _VALIDATION_SHARE * self.seconds / batch_seconds / max(1, len(done))
-        self._batches = 1 + _round_up_to_workers(max(_LEAST_TIMED, affordable), workers)
+        is_hidden = self._least_timed == 1 and (self.monitor.clock.warmup.speed().get(metrics.DATA_WAIT) or 0) < 0.5
+        self._batches = 1 + _round_up_to_workers(max(self._least_timed, affordable), 1 if is_hidden else workers)
 
     def _after_epoch(self) -> None:
         epoch, self._epoch = self._epoch, Epoch()
@@ -136,7 +170,7 @@ class ShortEpochs(Callback):
             return
         if not self._is_warm or (self._max_over_ranks(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
             self.warmup += [*self.timed, epoch]
-            self.timed, self._is_warm = [], self.monitor.steps >= _WARMUP_STEPS
+            self.timed, self._is_warm = [], self.monitor.steps >= self._warmup_steps
             self.monitor.probes = not self._is_warm
             self.held, self._warm_since = [self._held_now()], pauses.clock()
             self.watch.take()

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from trainperf._utils import pauses
 from trainperf._utils.files import write_json
+from trainperf._utils.schedule import checks_in
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.flops import synchronize
@@ -17,6 +18,8 @@ from trainperf.records.trial import WHOLE_RUN_FILE
 from trainperf.records.whole_run import LONG_RUN_SECONDS, Durations, HookCost, WholeRun
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
+from trainperf.worker.replays.repeat import repeat_first_batches
+from trainperf.worker.replays.server import ReplayServer
 from trainperf.worker.survey import overhead, prediction
 from trainperf.worker.survey.epochs import Epoch, ShortEpochs
 from trainperf.worker.tasks.timing import pilot_result
@@ -24,7 +27,7 @@ from trainperf.worker.tasks.timing import pilot_result
 _SECONDS = 4.0
 
 
-def survey(worker: Worker, saves: bool = True) -> None:
+def survey(worker: Worker, saves: bool = True, then_replays: bool = False) -> None:
     """Without `saves`, no checkpoint is timed: the settings hardly change what one costs."""
     began = pauses.clock()
     workload = worker.build()
@@ -34,6 +37,9 @@ def survey(worker: Worker, saves: bool = True) -> None:
     hooks: dict[str, HookCost] = {}
     saving: list[overhead.CheckpointSchedule] = []
     samples_before, whole_run = 0, None
+    replays = ReplayServer(monitor, worker.folder, writes=worker.local_rank == 0) if then_replays else None
+    if worker.trial.repeats_samples:
+        repeat_first_batches(monitor)
 
     def start(*_: Any) -> None:  # only now are the module's own callbacks there
         nonlocal samples_before
@@ -52,6 +58,9 @@ def survey(worker: Worker, saves: bool = True) -> None:
             whole_run.checkpoint_s, whole_run.checkpoint_mb = overhead.time_checkpoint(
                 trainer, worker.folder, weights_only
             )
+        _report(worker, whole_run, samples_before)
+        if replays:
+            replays.serve()
 
     with ExitStack() as undo, suppress(Done):
         loggers = overhead.Loggers(undo, trainer, short.watch, worker.folder)
@@ -60,9 +69,12 @@ def survey(worker: Worker, saves: bool = True) -> None:
         worker.fit(workload)
     if not whole_run:
         raise Unsupported("The training data ran out for good after a few steps, so it cannot be timed.")
+
+
+def _report(worker: Worker, whole_run: WholeRun, samples_before: int) -> None:
     result = pilot_result(worker, samples_before)
     kept = dict(result.metrics)
-    add_quality(result, worker.trial.recipe, worker.recorder, trainer)
+    add_quality(result, worker.trial.recipe, worker.recorder, worker.trainer)
     # Short validations tell which metric there is, and at most what learning nothing scores.
     result.metrics, result.curve = kept, result.curve[:1]
     if worker.local_rank == 0:
@@ -98,6 +110,7 @@ def _predict(
         start_s=start_s,
         setup_s=prediction.one_off_seconds(short.before_training, short.warmup, short.timed),
         exit_s=worker.parked.seconds_to_exit if worker.parked else 0,
+        guard_s=trainer.trainperf.run.guard.check_seconds * (checks_in(steps * trainer.accumulate_grad_batches) - 1),
         loop=paces[LOOP],
         logging=logging,
         hooks=[hook for hook in hooks.values() if hook.pace != Durations()],

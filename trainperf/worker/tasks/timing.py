@@ -29,6 +29,7 @@ from trainperf.techniques.compile import stop_compiling
 from trainperf.worker.context import Worker
 from trainperf.worker.quality import add_quality
 from trainperf.worker.recorder import rounded
+from trainperf.worker.replays.repeat import repeat_first_batches
 
 _PILOT_STEPS = 4
 _LEAST_EPOCH = 2  # steps, for its first to be told from the others
@@ -128,6 +129,8 @@ def timed(worker: Worker, epoch_starts: bool = True) -> None:
     trainer = worker.attach_for_timing(workload)
     monitor = trainer.trainperf.monitor
     monitor.probes = False
+    if worker.trial.repeats_samples:
+        repeat_first_batches(monitor)
     began, steps = 0.0, None
     counted = seen = steps_in_epoch = 0
 
