@@ -14,7 +14,7 @@ from torch import nn
 from trainperf import Settings
 from trainperf.analysis.grouping import compare_runs
 from trainperf.analysis.shapes import shape_difference
-from trainperf.integrations.lightning.shapes import ShapeRecorder
+from trainperf.measure.shapes import ShapeRecorder
 from trainperf.records.applied import Applied
 from trainperf.records.trial import Options, Recipe, Result, Trial
 from trainperf.report.comparison import as_csv, as_markdown, print_comparison, write_comparison

@@ -16,7 +16,7 @@ import trainperf
 from trainperf import Settings
 from trainperf.core.scope import Scope
 from trainperf.integrations.lightning.attach import attach_what_works
-from trainperf.integrations.lightning.shapes import ShapeRecorder
+from trainperf.measure.shapes import ShapeRecorder
 from trainperf.records.shapes import describe_workload
 from trainperf.settings import load_settings
 

@@ -15,8 +15,8 @@ from trainperf.errors import ConfigError, Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
-from trainperf.integrations.lightning.shapes import ShapeRecorder
 from trainperf.measure.memory import MB
+from trainperf.measure.shapes import ShapeRecorder
 from trainperf.records import metrics
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
@@ -91,7 +91,7 @@ class Worker:
         options = trial.recipe.blocks, trial.options.memory_budget, trial.options.save == "sharded"
         attachment = attach_in(self.environment(trainer), trainer, self._settings(trainer), *options)
         monitor, attachment.is_guarded = attachment.monitor, trial.task in _GUARDED
-        trainer.callbacks += [*callbacks, self.recorder, self._seed_digest, self._shapes]
+        trainer.callbacks += [*callbacks, self.recorder, self._seed_digest, self._shape_hooks()]
         if self.parked and self.ranks == self.parked.placement.ranks:
             seed = trial.options.seed
             trainer.callbacks.append(LambdaCallback(on_fit_start=lambda *_: seed_unseeded_rank(seed, self.rank)))
@@ -101,6 +101,17 @@ class Worker:
         self.recorder.attach(monitor)
         self.trainer = trainer
         return trainer
+
+    def _shape_hooks(self) -> Any:
+        def record(trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
+            if trainer.training or trainer.state.fn != "fit":
+                self._shapes.record_batch(batch)
+
+        def record_model(trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+            self._shapes.record_model(module, trainer.state.fn == "fit")
+
+        starts = dict.fromkeys(("on_train_batch_start", "on_validation_batch_start"), record)
+        return LambdaCallback(**starts, on_train_batch_end=record_model, on_validation_batch_end=record_model)
 
     def attach_for_training(self, workload: Workload, callbacks: list[Any]) -> RunLength:
         self.length = RunLength(self.attach(workload, callbacks), self.trial.options)

@@ -71,8 +71,8 @@ def _is_nested_run(trainer: Any) -> bool:
 
 @functools.cache
 def _shared_by_trainers() -> tuple[Any, Any]:
+    from trainperf.core.reporting import Reporter
     from trainperf.core.scope import Scope
-    from trainperf.integrations.lightning.reporting import Reporter
 
     return Scope(), Reporter(prints=True)
 

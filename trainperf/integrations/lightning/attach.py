@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from trainperf._utils.patch import wrap
+from trainperf.core.reporting import report_after_first_step
 from trainperf.core.scope import RANK_KEYS
 from trainperf.errors import ConfigError, describe_error
 from trainperf.integrations.lightning import lightning_internals as internals
@@ -13,7 +14,6 @@ from trainperf.integrations.lightning.added_ranks import log_over_all_ranks
 from trainperf.integrations.lightning.attachment import Attachment, configure
 from trainperf.integrations.lightning.hooks import start_run
 from trainperf.integrations.lightning.rehearsal import settle_auto
-from trainperf.integrations.lightning.reporting import report_after_first_step
 from trainperf.settings import Settings
 from trainperf.techniques.order import explain_error
 

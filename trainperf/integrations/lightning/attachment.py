@@ -8,6 +8,7 @@ from typing import Any
 
 from trainperf._utils import values
 from trainperf.core.monitor import Monitor
+from trainperf.core.reporting import Reporter
 from trainperf.core.run import Run
 from trainperf.core.scope import Scope
 from trainperf.errors import ConfigError
@@ -17,7 +18,6 @@ from trainperf.integrations.lightning.checkpoints import save_sharded
 from trainperf.integrations.lightning.hooks import add_callback
 from trainperf.integrations.lightning.launcher import launch_added_ranks, use_own_devices
 from trainperf.integrations.lightning.placement import Placement, place
-from trainperf.integrations.lightning.reporting import Reporter
 from trainperf.records.applied import Ledger
 from trainperf.records.rules import check_rules
 from trainperf.settings import Settings

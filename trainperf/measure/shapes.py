@@ -4,7 +4,6 @@ import itertools
 import math
 from typing import Any
 
-from lightning.pytorch import Callback
 from torch import nn
 
 from trainperf._utils.fingerprint import digest
@@ -15,26 +14,10 @@ from trainperf.records.shapes import Shapes
 _MAX_BATCHES, _MAX_TENSORS = 32, 24
 
 
-class ShapeRecorder(Callback):
-    """Looks at training batches, or at validation batches in a run that does not train."""
-
+class ShapeRecorder:
     def __init__(self) -> None:
         self._parameters: list[tuple[list[int], bool]] | None = None
         self._batches: list[list[list[int]]] = []
-        self._trains = False
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        self._trains = True
-        self.record_batch(batch)
-
-    def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        if not self._trains and not trainer.sanity_checking:
-            self.record_batch(batch)
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        self.record_model(pl_module)
-
-    on_validation_batch_end = on_train_batch_end
 
     def record_batch(self, batch: Any) -> None:
         """Call it before the step, which may change the batch in place."""
@@ -42,14 +25,14 @@ class ShapeRecorder(Callback):
             dense = (tensor for tensor in tensors_in(batch) if not tensor.is_nested)
             self._batches.append([list(tensor.shape) for tensor in itertools.islice(dense, _MAX_TENSORS)])
 
-    def record_model(self, model: nn.Module) -> None:
+    def record_model(self, model: nn.Module, trains: bool = True) -> None:
         """Call it after the step, when lazy modules have their shapes."""
         if self._parameters is not None or not self._batches:
             return
         built = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
         # FSDP1 and ZeRO-3 leave each rank a flat slice, whose size depends on the number of ranks.
         is_flat = any(hasattr(p, "_fsdp_flattened") or hasattr(p, "ds_shape") for p in built)
-        self._parameters = [] if is_flat else [(list(p.shape), p.requires_grad or not self._trains) for p in built]
+        self._parameters = [] if is_flat else [(list(p.shape), p.requires_grad or not trains) for p in built]
 
     def shapes(self) -> Shapes | None:
         if not self._parameters:

@@ -1,14 +1,16 @@
 """Tell the user what became of the settings: in lines on stderr under `exec`, and otherwise in warnings."""
 
+import os
 import sys
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
+import torch.distributed as dist
 
 from trainperf._utils.patch import wrap
 from trainperf.core.run import Run
-from trainperf.integrations.lightning.shapes import ShapeRecorder
+from trainperf.measure.shapes import ShapeRecorder
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.shapes import describe_workload, workload_difference
@@ -27,11 +29,11 @@ class Reporter:
         if note.kind == NoteKind.SWITCHED_OFF:
             self.say(note)
         else:
-            rank_zero_warn(str(note))
+            _warn(note)
 
     def say(self, text: str) -> None:
         if not self.prints:
-            rank_zero_warn(str(text))
+            _warn(text)
         elif text not in self._printed:
             self._printed.add(str(text))
             _print(text)
@@ -53,9 +55,20 @@ class Reporter:
             self.say(f"skipped {names}: {reason}." if self.prints else f"{names} had no effect: {reason}.")
 
 
-@rank_zero_only
+def _is_first_rank() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return next(filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID"))), "0") == "0"
+
+
+def _warn(text: str) -> None:
+    if _is_first_rank():
+        warnings.warn(str(text), stacklevel=3)
+
+
 def _print(text: str) -> None:
-    print(f"trainperf: {text}", file=sys.stderr, flush=True)
+    if _is_first_rank():
+        print(f"trainperf: {text}", file=sys.stderr, flush=True)
 
 
 def report_after_first_step(run: Run, reporter: Reporter, checks_workload: bool) -> None:
