@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import platformdirs
-
+from trainperf._utils.optional import platformdirs
 from trainperf.errors import TrainperfError
 
 # Folders that trainperf writes in a project. Readers of data skip them, for `data.root=.`.

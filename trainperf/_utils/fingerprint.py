@@ -1,6 +1,7 @@
 """Short hashes by which to tell whether something has changed. Importing this loads neither torch nor NumPy."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ import pickle
 import sys
 import types
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainperf._utils.source import is_library
@@ -44,6 +45,15 @@ def file_stamp(path: Any) -> tuple[int, int]:
     return stat.st_size, stat.st_mtime_ns + stat.st_ctime_ns
 
 
+@contextlib.contextmanager
+def tensor_bytes(tensor: Any) -> Iterator[memoryview]:
+    """A tensor's values in order, for the length of the block. They are copied only if they do not lie so in memory."""
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if plain.nbytes and not (plain.data_ptr() and plain.untyped_storage().nbytes()):
+        raise RuntimeError(f"This {type(tensor).__name__} has no memory of its own.")
+    yield memoryview((ctypes.c_char * plain.nbytes).from_address(plain.data_ptr()) if plain.nbytes else b"")
+
+
 class _Hasher(pickle.Pickler):
     """Hashes the pickle as it is written, and reads arrays in place."""
 
@@ -72,9 +82,8 @@ def _summary(value: Any) -> Any:
     if torch and isinstance(value, torch.Tensor) and value.layout == torch.strided:
         if value.is_meta or value.is_nested or value.is_quantized:
             return None
-        flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-        data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data if len(flat) else b""
-        return tuple(value.shape), value.dtype, zlib.crc32(data)
+        with tensor_bytes(value) as data:
+            return tuple(value.shape), value.dtype, zlib.crc32(data)
     if np and isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.shape, value.dtype, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     return None

@@ -10,8 +10,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import torch
+
+from trainperf._utils.optional import psutil
 
 _OMP_PAUSE_SOFT = 1
 # tqdm's thread only redraws bars that have stalled.

@@ -9,10 +9,9 @@ import signal
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
 from trainperf import __version__
 from trainperf._utils.nvml import driver_version, gpus
+from trainperf._utils.optional import psutil
 
 _LIBRARIES = ("torch", "torchvision", "lightning", "nvidia-dali-cuda130", "nvidia-dali-cuda120")
 

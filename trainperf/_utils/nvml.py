@@ -6,10 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-try:
-    import pynvml
-except ImportError:  # a Trainer needs none of this
-    pynvml = None
+from trainperf._utils.optional import pynvml
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Gpu:
 @functools.cache
 def gpus() -> list[Gpu]:
     """The visible ones, in the order in which CUDA numbers them."""
-    if pynvml is None:
+    if not pynvml:
         return []
     try:
         pynvml.nvmlInit()

@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from trainperf._utils.forking import flush_output, reopen_files, why_not_forkable
+from trainperf._utils.optional import borrowed, psutil
 from trainperf._utils.rng import RNGState
 from trainperf._utils.source import is_library
 from trainperf.errors import TrainperfError, Unsupported, describe_error
@@ -25,6 +25,7 @@ from trainperf.errors import TrainperfError, Unsupported, describe_error
 # gloo tells rank 0 at once that a peer has died. NCCL may wait for half an hour, and this long is enough.
 _GRACE_SECONDS = 60
 _MAIN = f"import sys; from {__name__} import run_pickled; run_pickled(*sys.argv[1:])"
+_HOOK = "trainperf/bootstrap/site"
 _FLAGS = (
     *((torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
     *((torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction") for name in ("fp16", "bf16")),
@@ -93,10 +94,13 @@ class RankProcesses:
             _live(load, rank, self._folder, parent)
 
     def _spawn(self) -> None:
-        _dump(self.function, self._folder / "function")
+        with borrowed("cloudpickle") as cloudpickle:
+            _dump(cloudpickle, self.function, self._folder / "function")
         # Without the hook of `trainperf exec`, which has done its work.
         environment = {name: value for name, value in os.environ.items() if name != "TRAINPERF_HOOK"}
-        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+        # Its folder stays, because that is how a separate install is found.
+        hook = [folder for folder in environment.get("PYTHONPATH", "").split(os.pathsep) if folder.endswith(_HOOK)]
+        environment["PYTHONPATH"] = os.pathsep.join([*hook, *map(os.path.abspath, sys.path)])
         for rank in range(1, self.ranks):
             gpu = self.gpus[rank] if self.gpus else ""
             words = [sys.executable, "-c", _MAIN, *map(str, (self._folder, rank, gpu, os.getpid()))]
@@ -170,9 +174,7 @@ def _live(load: Callable[[], Callable[[int], object]], rank: int, folder: Path, 
         os._exit(status)
 
 
-def _dump(function: Callable[[int], object], file: Path) -> None:
-    import cloudpickle
-
+def _dump(cloudpickle: Any, function: Callable[[int], object], file: Path) -> None:
     # By value, since the script may have set their globals, which a fresh import would not have.
     project = [module for name, module in list(sys.modules.items()) if _is_the_projects(name, module)]
     project = [module for module in project if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
@@ -198,7 +200,8 @@ def run_pickled(folder: str, rank: str, gpu: str, parent: str) -> NoReturn:
         return storage.cuda(int(gpu)) if gpu and location.startswith("cuda") else None
 
     def load() -> Callable[[int], object]:
-        function, flags, generators = torch.load(Path(folder, "function"), to_own_device, weights_only=False)
+        with borrowed("cloudpickle"):
+            function, flags, generators = torch.load(Path(folder, "function"), to_own_device, weights_only=False)
         _set_flags(*flags)
         RNGState(torch.device("cpu")).load_state_dict(generators)
         return function

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -18,9 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
 from trainperf._utils.crawl import Reference, Slot, crawl, references
+from trainperf._utils.optional import np
 from trainperf._utils.side_effects import muted, refusing_data
 from trainperf._utils.snapshot import MAX_DEPTH, Snapshot, is_helper
 from trainperf._utils.source import is_library
+from trainperf.errors import Unsupported
 
 _CODE = (type, types.FunctionType, types.MethodType, functools.partial, staticmethod, classmethod, property)
 # The large arrays that a step may write to. Any other is most likely a dataset, and is made read-only and not copied.
@@ -181,7 +182,7 @@ def _read_only(arrays: list[np.ndarray]) -> Iterator[None]:
 @functools.cache
 def _spend_read_only_warning() -> None:
     """torch warns once in a process when it is given a read-only array, and the user has made none."""
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Unsupported):  # there may be no NumPy
         torch.from_numpy(np.broadcast_to(np.zeros(1), 1))
 
 

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from trainperf._utils.crawl import Reference, crawl, item_count, references
+from trainperf._utils.fingerprint import digest
+from trainperf._utils.optional import np
 from trainperf._utils.schedule import CheckSchedule
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -94,8 +95,9 @@ class _DeviceGenerator:
 def global_generators(device: torch.device | None = None) -> dict[str, Any]:
     """By name: "python", "numpy", "torch", and the type of `device` or, without one, "cuda:0" and so on."""
     # The functions of `random` and `np.random` are methods of their global generators.
-    python, numpy = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
-    generators = {"python": python, "numpy": numpy, "torch": torch.default_generator}
+    methods: dict[str, Any] = {"python": random.random, "numpy": np.random.rand}
+    generators = {name: method.__self__ for name, method in methods.items() if method}
+    generators["torch"] = torch.default_generator
     if device is None and torch.cuda.is_initialized():
         names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         generators |= {name: _DeviceGenerator(torch.device(name)) for name in names}
@@ -149,7 +151,7 @@ def reseed(generator: Any, seed: int) -> None:
     """Mix `seed` into the generator's state. Two that were in step, as for an image and its mask, stay in step."""
 
     def mixed(draw: Any) -> int:
-        return int(np.random.SeedSequence([seed, int(draw)]).generate_state(1, np.uint64)[0])
+        return int(digest([int(seed), int(draw)]), 16)
 
     if isinstance(generator, torch.Generator):
         generator.manual_seed(mixed(torch.randint(2**62, (), generator=generator, device=generator.device)))

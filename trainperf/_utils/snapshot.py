@@ -10,13 +10,13 @@ import types
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
 from trainperf._utils.crawl import slot_descriptors
+from trainperf._utils.optional import np
 from trainperf._utils.rng import is_generator
 
 # Objects of these packages, such as optimizers, datasets and loggers, are not part of a model's state.

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainperf._utils import rng
+from trainperf._utils.optional import np
 from trainperf._utils.torch_internals import hook_tables_of, local, set_version, version_of
 
 Changes = Iterator[tuple[str, Any]]

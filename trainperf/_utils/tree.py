@@ -13,12 +13,12 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from trainperf._utils.crawl import attributes
+from trainperf._utils.optional import np
 
 _SCALARS = (str, bytes, int, float, complex, type(None), np.generic, enum.Enum)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial)

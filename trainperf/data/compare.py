@@ -4,10 +4,9 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
+from trainperf._utils.optional import Image, np
 from trainperf._utils.tree import children
 
 _FLOAT_ROUNDING = 1e-5

@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
-from trainperf._utils.fingerprint import fingerprint
+from trainperf._utils.fingerprint import fingerprint, tensor_bytes
+from trainperf._utils.optional import Image, np
 from trainperf._utils.rng import GENERATORS
+from trainperf._utils.snapshot_entries import has_plain_memory
 from trainperf.data.reachable import Reachable, is_fixed
 
 Named = list[tuple[str, Any]]
@@ -41,18 +41,18 @@ class Contents:
 
     def back_up(self) -> Callable[[], None]:
         """Copy the arrays and tables, as far as they are not too large for that. Returns what writes them back."""
-        parts = sorted(
-            (part for _, part in self._data if isinstance(as_array(part), np.ndarray) or _is_table(part)), key=_cost
-        )
+        parts = [part for _, part in self._data if has_bytes(part) or isinstance(part, np.ndarray) or _is_table(part)]
+        parts.sort(key=_cost)
         totals = itertools.accumulate(map(_cost, parts))
-        copies = [
-            (part, as_array(part).copy()) for part, total in zip(parts, totals, strict=True) if total <= _BACKUP_BYTES
-        ]
+        parts = [part for part, total in zip(parts, totals, strict=True) if total <= _BACKUP_BYTES]
+        copies = [(part, read_bytes(part) if has_bytes(part) else part.copy()) for part in parts]
 
         def restore() -> None:
             for part, saved in copies:
-                if not _is_table(part):
-                    np.copyto(as_array(part), saved)
+                if isinstance(saved, bytes):
+                    write_bytes(part, saved)
+                elif not _is_table(part):
+                    np.copyto(part, saved)
                 elif not part.equals(saved):
                     part.__init__(saved)
 
@@ -72,11 +72,37 @@ class Contents:
 
 
 def as_array(value: Any) -> Any:
-    """A tensor's memory, if NumPy has its type. Never keep it: sending the tensor to another process moves it."""
-    if isinstance(value, torch.Tensor):
+    """A tensor's memory, as an array if NumPy has its type. Never keep it: sending the tensor away moves it."""
+    if isinstance(value, torch.Tensor) and value.is_cpu and has_plain_memory(value):
         with contextlib.suppress(TypeError, RuntimeError):
             return value.detach().numpy()
+        return value.data  # autograd does not count writes to it
     return value
+
+
+def has_bytes(value: Any) -> bool:
+    """Whether it is an array or a tensor that `read_bytes` and `write_bytes` take."""
+    if isinstance(value, torch.Tensor):
+        return value.is_cpu and has_plain_memory(value)
+    return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
+def read_bytes(value: Any) -> bytes:
+    if isinstance(array := as_array(value), np.ndarray):
+        return array.tobytes()
+    with tensor_bytes(array) as data:
+        return bytes(data)
+
+
+def write_bytes(value: Any, saved: bytes) -> None:
+    """Put back what `read_bytes` gave, unless the size has changed since."""
+    if (array := as_array(value)).nbytes != len(saved) or read_bytes(array) == saved:
+        return
+    if isinstance(array, np.ndarray):
+        array[...] = np.frombuffer(saved, array.dtype).reshape(array.shape)
+    else:
+        with torch.inference_mode(array.is_inference()):
+            array.copy_(torch.frombuffer(bytearray(saved), dtype=array.dtype).view(array.shape))
 
 
 def find_handle(found: Reachable) -> str | None:
@@ -184,9 +210,9 @@ def _cost(value: Any) -> int:
 
 def _is_mapped_file(value: Any) -> bool:
     """Whether a large array's memory is a file's, or shared between processes. It may be far too large to read."""
-    if not isinstance(value, np.ndarray) or value.nbytes < _LARGE_BYTES:
+    if not (has_bytes(value) or isinstance(value, np.ndarray)) or value.nbytes < _LARGE_BYTES:
         return False
-    address = value.__array_interface__["data"][0]
+    address = value.data_ptr() if isinstance(value, torch.Tensor) else value.__array_interface__["data"][0]
     with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
         for fields in map(str.split, maps):
             start, stop = (int(bound, 16) for bound in fields[0].split("-"))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, SubsetRandomSampler
 
@@ -23,20 +22,21 @@ def why_not_indexed(loader: DataLoader[Any]) -> str | None:
     return "the dataset makes its own batches (batch_size=None)" if loader.batch_sampler is None else None
 
 
-def sampled_indices(loader: DataLoader[Any]) -> np.ndarray:
+def sampled_indices(loader: DataLoader[Any]) -> torch.Tensor:
     """All that the sampler may ask for, sorted. Raises for a dataset without a length."""
     if type(loader.sampler) is SubsetRandomSampler:
-        return np.unique(np.asarray(loader.sampler.indices, np.int64))
-    return np.arange(len(loader.dataset))  # type: ignore[arg-type]
+        return torch.tensor(sorted(set(map(int, loader.sampler.indices))), dtype=torch.int64, device="cpu")
+    return torch.arange(len(loader.dataset), device="cpu")  # type: ignore[arg-type]
 
 
 def probe_indices(loader: DataLoader[Any], count: int) -> list[int]:
     """About `count` indices, evenly spaced, plus one in each of the first parts of a ConcatDataset."""
     indices = sampled_indices(loader)
-    chosen = indices[np.linspace(0, len(indices) - 1, min(count, len(indices)), dtype=int)]
+    spaced = min(count, len(indices))
+    chosen = {int(indices[step * (len(indices) - 1) // max(1, spaced - 1)]) for step in range(spaced)}
     if isinstance(loader.dataset, ConcatDataset):
-        chosen = np.union1d(chosen, np.intersect1d(loader.dataset.cumulative_sizes[:count], indices))
-    return chosen.tolist()
+        chosen.update(start for start in loader.dataset.cumulative_sizes[:count] if start in indices)
+    return sorted(chosen)
 
 
 def run_in_workers(loader: DataLoader[Any], function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:

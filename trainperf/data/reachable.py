@@ -17,12 +17,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset
 
 from trainperf._utils.crawl import Slot, attributes, item_count, references
+from trainperf._utils.optional import np
 from trainperf._utils.rng import GENERATORS
 from trainperf._utils.source import is_library, names_used
 from trainperf._utils.torch_internals import MODULE_ATTRIBUTES, tables_of

@@ -12,15 +12,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from trainperf._utils.crawl import Slot, attributes
+from trainperf._utils.optional import np
 from trainperf._utils.snapshot_entries import MISSING, SCALARS, has_plain_memory
 from trainperf._utils.source import names_used
 from trainperf._utils.torch_internals import version_of
-from trainperf.data.contents import Contents, as_array, find_handle
+from trainperf.data.contents import Contents, as_array, find_handle, has_bytes, read_bytes, write_bytes
 from trainperf.data.reachable import FLAT_SEQUENCES, Reachable, is_fixed
 
 BYTES_PER_BATCH = 2**18  # of arrays, that can be compared for every batch
@@ -57,7 +57,7 @@ class StateSnapshot:
         writable = [(path, array) for path, value in found.arrays if (array := _writable_memory(value)) is not None]
         for path, array in sorted(writable, key=lambda pair: pair[1].nbytes):
             array_bytes -= array.nbytes + 1024
-            is_small = array_bytes >= 0 and isinstance(view := as_array(array), np.ndarray) and not view.dtype.hasobject
+            is_small = array_bytes >= 0 and has_bytes(array)
             (self._small if is_small else self._large).append((path, array))
         self._rows: StateSnapshot | None = None
         self._save()
@@ -67,7 +67,7 @@ class StateSnapshot:
         numbers = {row for key in keys for row in _row_numbers(dataset, key)}
         rows: dict[str, Any] = {}
         for path, part in (*self._large, *self.reachable.bulk):
-            if isinstance(array := as_array(part), np.ndarray) and array.ndim and not array.dtype.hasobject:
+            if has_bytes(array := as_array(part)) and array.ndim:
                 rows |= {f"{path}.{row}": array[row : row + 1] for row in numbers}
             elif isinstance(part, list) or (isinstance(part, np.ndarray) and part.ndim):
                 rows |= {f"{path}.{row}": part[row] for row in numbers if row < len(part)}
@@ -123,9 +123,8 @@ class StateSnapshot:
         for (_, memo), size in zip(self.reachable.memos, marks, strict=False):
             if not size:
                 memo.cache_clear()
-        for array, saved in zip((as_array(array) for _, array in self._small), marks, strict=True):
-            if array.nbytes == len(saved) and array.tobytes() != saved:
-                array[...] = np.frombuffer(saved, array.dtype).reshape(array.shape)
+        for (_, array), saved in zip(self._small, marks, strict=True):
+            write_bytes(array, saved)
         self._save()
 
     @contextlib.contextmanager
@@ -160,7 +159,7 @@ class StateSnapshot:
             *(version_of(tensor) for _, tensor in self._tensors),
             *(len(container) for _, container in self._growing),
             *(memo.cache_info().currsize for _, memo in self.reachable.memos),
-            *(as_array(array).tobytes() for _, array in self._small),
+            *(read_bytes(array) for _, array in self._small),
         ]
 
     def _looks_same(self) -> bool:

@@ -5,10 +5,10 @@ import ctypes
 from collections.abc import Iterable
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
+from trainperf._utils.optional import psutil
 from trainperf._utils.torch_internals import sparse_parts
 
 MB = 2**20

@@ -2,27 +2,34 @@
 
 import functools
 import math
+import random
 from collections.abc import Iterable
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from trainperf._utils.optional import np
+
 # A prime, so that it does not line up with the columns of a weight matrix.
 _WIDTH, _CHUNK_ROWS = 1021, 256
-Sketches = dict[str, np.ndarray]
+Sketches = dict[str, Any]
 
 
 def sketches(tensors: Iterable[tuple[str, torch.Tensor]]) -> Sketches:
     return {name: sketch(tensor.detach()) for name, tensor in tensors}
 
 
-def sketch(tensor: torch.Tensor) -> np.ndarray:
+def sketch(tensor: torch.Tensor) -> Any:
+    return _sketch(tensor).numpy() if np else _sketch(tensor)
+
+
+def _sketch(tensor: torch.Tensor) -> torch.Tensor:
     """A small tensor itself, and of a large one sums of its elements with random signs, which preserves distances."""
     tensor = tensor.to_dense()
     values = torch.flatten(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
     if len(values) <= _WIDTH:
-        return values.float().cpu().numpy().copy()
+        return values.detach().to("cpu", torch.float32, copy=True).as_subclass(torch.Tensor)
     # In chunks, so that the copies stay small. Signs by row alone would let the rows of a low-rank matrix cancel in
     # every column at once.
     chunks = values.split(_CHUNK_ROWS * _WIDTH)
@@ -31,7 +38,7 @@ def sketch(tensor: torch.Tensor) -> np.ndarray:
     for chunk, signs in zip(chunks, row_signs, strict=True):
         rows = _rows(chunk * element_signs[: len(chunk)], _WIDTH)
         total += rows.mul_(signs[: len(rows), None]).sum(0)
-    return total.cpu().numpy()
+    return total.cpu().as_subclass(torch.Tensor)
 
 
 def minus(first: Sketches, second: Sketches) -> Sketches:
@@ -42,7 +49,7 @@ def minus(first: Sketches, second: Sketches) -> Sketches:
 
 
 def norms(tensors: Sketches) -> dict[str, float]:
-    return {name: float(np.linalg.norm(np.asarray(value, np.float64))) for name, value in tensors.items()}
+    return {name: float(torch.linalg.vector_norm(_double(value))) for name, value in tensors.items()}
 
 
 def total_norm(tensors: Sketches) -> float:
@@ -51,12 +58,16 @@ def total_norm(tensors: Sketches) -> float:
 
 def dot(first: Sketches, second: Sketches) -> float:
     shared = (name for name in first if name in second and first[name].shape == second[name].shape)
-    return sum(float(np.sum(first[name].astype(np.float64) * second[name])) for name in shared)
+    return sum(float((_double(first[name]) * _double(second[name])).sum()) for name in shared)
 
 
 def relative_error(tried: Sketches, reference: Sketches) -> float:
     distance = total_norm(minus(tried, reference))
     return distance / (total_norm(reference) or 1) if math.isfinite(distance) else math.inf
+
+
+def _double(values: Any) -> torch.Tensor:
+    return torch.as_tensor(values, dtype=torch.float64, device="cpu")
 
 
 def _rows(values: torch.Tensor, width: int) -> torch.Tensor:
@@ -67,4 +78,5 @@ def _rows(values: torch.Tensor, width: int) -> torch.Tensor:
 @functools.lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def _signs(count: int, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.random.default_rng(count).choice(np.array([-1, 1], np.float32), count)).to(device)
+    bits = torch.frombuffer(bytearray(random.Random(count).randbytes(count)), dtype=torch.uint8) % 2
+    return (1 - 2 * bits.float()).to(device)

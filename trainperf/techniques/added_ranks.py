@@ -5,11 +5,11 @@ from __future__ import annotations
 import random
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from trainperf._utils.optional import np
 from trainperf._utils.step import Step
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ def seed_ranks_differently(rank: int) -> None:
     if rank:
         seed = (torch.initial_seed() + 1_000_003 * rank) % 2**63
         torch.manual_seed(seed)
-        np.random.seed(seed % 2**32)
+        if np:
+            np.random.seed(seed % 2**32)
         random.seed(seed)
 
 

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainperf._utils import snapshot_entries as entries
 from trainperf._utils import torch_internals
 from trainperf._utils.crawl import Slot, crawl, references
+from trainperf._utils.optional import np
 from trainperf._utils.rng import global_generators
 from trainperf._utils.snapshot import MAX_DEPTH, Snapshot
 from trainperf._utils.source import globals_used, is_library

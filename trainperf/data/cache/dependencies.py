@@ -18,10 +18,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainperf._utils.crawl import Reference, crawl, item_count, references
+from trainperf._utils.optional import np
 from trainperf._utils.rng import GENERATORS
 from trainperf._utils.source import is_library, names_used
 from trainperf._utils.torch_internals import hide_from_compiler

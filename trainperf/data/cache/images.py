@@ -18,12 +18,8 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageFile
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
-
 from trainperf._utils.fingerprint import digest
+from trainperf._utils.optional import Image, ImageFile, JpegImagePlugin, PngImagePlugin, np
 from trainperf.data.cache.log import FileVersion, Records, file_version, is_settled
 from trainperf.data.cache.serialize import deserialize, serialize
 from trainperf.data.transforms.call_sites import CallSites
@@ -126,7 +122,11 @@ class ImageCache:
 
     def _decode(self, original: Any, _: Any, image: Any) -> Any:
         """Pillow opens and loads the file as ever, but with a decoder that only copies the cached pixels."""
-        is_simple = type(image) in (JpegImageFile, PngImageFile) and len(image.tile) == 1 and image.mode in _RAW_MODES
+        is_simple = (
+            type(image) in (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
+            and len(image.tile) == 1
+            and image.mode in _RAW_MODES
+        )
         if not is_simple or getattr(image, "is_animated", False) or tuple(image.tile[0][1]) != (0, 0, *image.size):
             return original(image)
         file = _identify(image.fp, at_start=False)
@@ -238,4 +238,5 @@ class _CopyingDecoder(ImageFile.PyDecoder):
         return -1, 0
 
 
-Image.register_decoder(_DECODER, _CopyingDecoder)
+if Image:
+    Image.register_decoder(_DECODER, _CopyingDecoder)

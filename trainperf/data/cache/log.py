@@ -14,12 +14,12 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from filelock import FileLock
 
 from trainperf._utils.caches import describe, remove_partial_files
 from trainperf._utils.files import replacing, write_atomically
 from trainperf._utils.fingerprint import digest
+from trainperf._utils.optional import np
 from trainperf.data.cache.store import cache_folder, check_space, memory_file, ram_cache_address
 from trainperf.errors import Unsupported
 

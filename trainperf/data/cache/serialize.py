@@ -4,9 +4,9 @@ import io
 import pickle
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
+
+from trainperf._utils.optional import Image, np
 
 
 def _tensor(array: np.ndarray, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:

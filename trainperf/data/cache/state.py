@@ -6,12 +6,12 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from trainperf._utils.crawl import Reference, references
 from trainperf._utils.fingerprint import digest, fingerprint
+from trainperf._utils.optional import np
 from trainperf._utils.source import is_library
 from trainperf.data.transforms.intercept import LONG_COLLECTION, is_dataset
 from trainperf.data.transforms.parse import torchvision_name

@@ -4,8 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
+from trainperf._utils.optional import np
 from trainperf.data.transforms.operations import TO_UNIT_RANGE, Flip, Normalize, Pipeline, RandomResizedCrop
 
 _RATIOS = (3 / 4, 4 / 3)

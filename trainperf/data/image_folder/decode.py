@@ -3,15 +3,14 @@
 import warnings
 from enum import IntEnum
 
-import numpy as np
-from PIL import Image, ImageOps
-
+from trainperf._utils.optional import Image, ImageOps, np
 from trainperf.data.transforms.jpeg import decode_jpeg
 from trainperf.errors import TrainperfError
 
 MAX_PIXELS = 120_000_000
 # Pillow would warn from 89 million on; the index has applied our own limit by then.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+if Image:
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
 class ImageKind(IntEnum):

@@ -6,8 +6,7 @@ import struct
 import warnings
 from typing import IO, Any
 
-from PIL import ExifTags, Image
-
+from trainperf._utils.optional import ExifTags, Image
 from trainperf.data.image_folder.decode import MAX_PIXELS, ImageKind, kind_of, to_rgb
 
 Header = tuple[int, int, int]  # height and width after EXIF rotation, and the ImageKind

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainperf._utils import machine, pauses
+from trainperf._utils.optional import np
 from trainperf.data.image_folder.backends import Batch, DaliBatches, TorchBatches
 from trainperf.data.image_folder.plan import EpochPlan
 from trainperf.data.image_folder.sources import CachedFiles, ImageFiles, open_cached

@@ -14,11 +14,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import AnyStr
 
-import numpy as np
-
 from trainperf._utils import machine
 from trainperf._utils.files import RESULT_FOLDERS, cache_dir, replacing
 from trainperf._utils.fingerprint import digest, file_stamp
+from trainperf._utils.optional import np
 from trainperf.data.image_folder.decode import HIGH_DEPTH_KINDS, ImageKind
 from trainperf.data.image_folder.headers import read_header, why_unreadable
 from trainperf.errors import ConfigError, TrainperfError

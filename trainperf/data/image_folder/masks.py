@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 
+from trainperf._utils.optional import Image, ImageOps, np
 from trainperf.data.image_folder.layout import join_names
 from trainperf.errors import ConfigError, TrainperfError
 

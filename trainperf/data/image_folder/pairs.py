@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-import numpy as np
-
 from trainperf._utils import machine
 from trainperf._utils.files import cache_dir, read_json, write_json
 from trainperf._utils.fingerprint import digest, file_stamp
+from trainperf._utils.optional import np
 from trainperf.data.image_folder.decode import ImageKind
 from trainperf.data.image_folder.headers import why_unreadable
 from trainperf.data.image_folder.index import EXTENSIONS, ImageIndex, index_files, list_images

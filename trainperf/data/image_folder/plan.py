@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from trainperf._utils.optional import np
 from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.masks import Masks
 from trainperf.data.image_folder.sources import ImageFiles, ImageSet, align_boxes

@@ -4,11 +4,8 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import PIL
-from PIL import Image
-
 from trainperf._utils import machine
+from trainperf._utils.optional import PIL, Image, np
 from trainperf.data.cache.log import Records, current_version, is_settled, open_log
 from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.decode import ImageKind, decode

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torchvision.transforms import functional as vision
 
+from trainperf._utils.optional import vision
 from trainperf.data.transforms.draws import Draws
 from trainperf.data.transforms.operations import Operation, Range, Size, where
 

@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 
 from trainperf._utils import machine
+from trainperf._utils.optional import Image, np
 from trainperf.data.transforms import operations as ops
 from trainperf.data.transforms.jpeg import ImageSource
 from trainperf.data.transforms.operations import Box, Size

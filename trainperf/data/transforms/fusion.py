@@ -12,12 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import default_collate
-from torchvision import tv_tensors
 
+from trainperf._utils.optional import Image, np, tv_tensors
 from trainperf._utils.torch_internals import collate_with
 from trainperf._utils.tree import tree_map
 from trainperf.data.transforms.draws import Draws

@@ -4,10 +4,9 @@ import contextlib
 import io
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from PIL import Image
 
+from trainperf._utils.optional import Image, np
 from trainperf.data.transforms.operations import Box, Resampling, Size
 
 try:

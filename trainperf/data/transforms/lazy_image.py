@@ -8,10 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
-
+from trainperf._utils.optional import Image, JpegImagePlugin, np
 from trainperf._utils.patch import override
 from trainperf.data.transforms.call_sites import CallSites
 from trainperf.data.transforms.intercept import Placeholder
@@ -75,7 +72,7 @@ def is_image_array(array: Any) -> bool:
 
 def undecoded_jpeg(image: Any, modes: tuple[str, ...] = ("RGB",)) -> LazyImage | None:
     """The file behind a JPEG that is open, and neither loaded nor drafted, as an RGB image."""
-    if type(image) is not JpegImageFile or image.mode not in modes:
+    if type(image) is not JpegImagePlugin.JpegImageFile or image.mode not in modes:
         return None
     if not image.tile or image.decoderconfig or not image.fp:
         return None
@@ -141,5 +138,5 @@ def lazy_decoding(sites: CallSites, jpegs: bool = True) -> Iterator[None]:
         lazy = undecoded_jpeg(image, ("RGB", "L")) if is_safe else None
         return original(image, *args, **kwargs) if lazy is None else lazy
 
-    with hook_calls(Image, "fromarray", from_array), hook_calls(JpegImageFile, "convert", convert):
+    with hook_calls(Image, "fromarray", from_array), hook_calls(JpegImagePlugin.JpegImageFile, "convert", convert):
         yield

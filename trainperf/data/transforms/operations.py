@@ -9,12 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch.nn import functional
-from torchvision.transforms import functional as vision
 
+from trainperf._utils.optional import Image, np, vision
 from trainperf.data.transforms.draws import Draws, to_float32
 
 Size = tuple[int, int]  # height and width

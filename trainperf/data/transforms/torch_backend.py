@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from trainperf._utils.optional import np
 from trainperf._utils.torch_internals import shared_storage
 from trainperf.data.transforms.jpeg import ImageSource, as_batch
 from trainperf.data.transforms.operations import Crop, Pipeline, Resampling, Size

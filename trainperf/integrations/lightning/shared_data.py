@@ -6,11 +6,11 @@ import secrets
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from trainperf._utils.fingerprint import fingerprint
+from trainperf._utils.optional import np
 from trainperf._utils.patch import wrap
 from trainperf._utils.rng import RNGState, preserve_rng
 from trainperf._utils.tree import find
