@@ -67,6 +67,11 @@ class Job:
     def ended(self) -> bool:
         return self.exit_code is not None
 
+    @property
+    def is_forked(self) -> bool:
+        """If not, each trial starts the command again."""
+        return bool(self.server and _forks(self.server))
+
     def signal(self, number: int) -> None:
         pauses.wait_until_over()
         if self.pid and not self.ended:
@@ -145,6 +150,10 @@ class Launcher:
         while not job.ended:
             job.signal(signal.SIGKILL)
             self.wait(0.1)
+
+    def pids(self) -> list[int]:
+        """Every trial descends from one of these processes."""
+        return [server.process.pid for server in self._servers]
 
     def close(self) -> None:
         pauses.wait_until_over()
