@@ -4,6 +4,7 @@ import ast
 import inspect
 import pkgutil
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import trainperf
 
 ROOT = Path(__file__).parents[1]
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())
+SETUP = runpy.run_path(str(ROOT / "setup.py"))
 SHIPPED = [*ROOT.glob("trainperf/**/*.py"), *ROOT.glob("recipes/**/*.py")]
 
 
@@ -37,7 +39,7 @@ def canonical(requirement):
 def test_every_imported_package_is_declared():
     extras = CONFIG["project"]["optional-dependencies"]
     for_users = [requirement for name, listed in extras.items() if name != "dev" for requirement in listed]
-    declared = set(map(canonical, CONFIG["project"]["dependencies"] + for_users))
+    declared = set(map(canonical, SETUP["REQUIREMENTS"] + for_users))
     providers = metadata.packages_distributions()
     missing = {}
     for file in SHIPPED:
@@ -47,12 +49,28 @@ def test_every_imported_package_is_declared():
     assert missing == {}
 
 
+@pytest.mark.parametrize(
+    ("present", "changed"),
+    [
+        ({}, set()),
+        ({"torch": "2.6.0", "torchvision": "0.21.0", "numpy": "2.0.1"}, set()),
+        ({"torch": "2.6.0", "numpy": "1.26.4"}, {"torchvision", "numpy<2"}),
+    ],
+)
+def test_installing_replaces_no_torch_lightning_or_numpy_1(monkeypatch, present, changed):
+    assert SETUP["installed"]("torch") == metadata.version("torch") and not SETUP["installed"]("no-such-package")
+    monkeypatch.setitem(SETUP["fitted_requirements"].__globals__, "installed", lambda name: present.get(name, ""))
+    requirements = set(SETUP["fitted_requirements"]())
+    assert requirements ^ set(SETUP["REQUIREMENTS"]) == changed
+    assert {"torch", "lightning", "pytorch-lightning", "torchmetrics"} <= requirements  # without bounds
+
+
 def test_the_wheel_holds_every_file_and_has_the_packages_version(tmp_path):
     source = tmp_path / "source"
     for folder in ("trainperf", "conf", "recipes"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     ours = {str(file.relative_to(source)).removeprefix("trainperf/") for file in source.rglob("*") if file.is_file()}
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     build = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)

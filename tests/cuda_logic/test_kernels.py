@@ -3,7 +3,6 @@
 import http.server
 import queue
 import threading
-import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +12,7 @@ import torch
 from guarded_projects import Classifier, table
 from helpers import fit
 
-from trainperf._utils import forking, rank_processes, torch_internals, versions
+from trainperf._utils import forking, rank_processes, torch_internals
 from trainperf._utils.no_randomness import DisableRandomness, SameRandomness
 from trainperf._utils.offload import save_on_host
 from trainperf.analysis import findings, space
@@ -146,16 +145,6 @@ def test_diagnose_names_the_progress_bar_and_cuda_graphs():
     assert "prog_bar=True" in fault.message and Path(__file__).name in fault.line
     assert findings.untried_advice("overhead", ON_GPU)[0].overrides == ["compile=reduce-overhead"]
     assert not findings.untried_advice("compute", ON_GPU)
-
-
-def test_an_old_library_is_named(monkeypatch):
-    needs = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["dependencies"]
-    for name, (major, minor) in versions.OLDEST.items():
-        assert f"{name}>={major}.{minor}" in [need.partition(",")[0] for need in needs]
-    monkeypatch.setattr(versions, "metadata", SimpleNamespace(version=lambda _: "2.8.0+cu126", PackageNotFoundError=()))
-    versions.require("lightning")
-    with pytest.raises(ImportError, match=r"needs torch 2\.9 or later, and this is 2\.8"):
-        versions.require("torch")
 
 
 def test_the_hubs_idle_connection_is_closed_for_a_fork():

@@ -1,14 +1,33 @@
-"""Refuse a library that is too old, as after `pip install --no-deps` into an environment that works on its GPUs."""
+"""The versions of torch and Lightning that trainperf supports, and one line about any other."""
 
-import contextlib
 import re
-from importlib import metadata
+from collections.abc import Mapping
 
-OLDEST = {"torch": (2, 9), "lightning": (2, 4)}
+from trainperf.errors import Unsupported
+
+# The oldest that is supported, and the newest that is tested. `scripts/test-oldest` installs the former.
+SUPPORTED = {"torch": ((2, 6), (2, 14)), "lightning": ((2, 1), (2, 6)), "pytorch_lightning": ((2, 1), (2, 6))}
 
 
-def require(name: str) -> None:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        found, oldest = metadata.version(name), OLDEST[name]
-        if tuple(map(int, re.findall(r"\d+", found)[:2])) < oldest:
-            raise ImportError(f"trainperf needs {name} {oldest[0]}.{oldest[1]} or later, and this is {found}")
+def release(version: str) -> tuple[int, ...]:
+    """(2, 6) for `2.6.0+cu124`, and for a build on the way there, such as `2.6.0a0+df5bbc0`."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def why_too_old(name: str, version: str) -> str | None:
+    major, minor = oldest = SUPPORTED[name][0]
+    if release(version) < oldest:
+        return f"trainperf needs {name} {major}.{minor} or later, and this is {version}"
+    return None
+
+
+def require(name: str, version: str) -> None:
+    if reason := why_too_old(name, version):
+        raise Unsupported(f"{reason}.")
+
+
+def untested(installed: Mapping[str, str]) -> str | None:
+    """A sentence about those of the libraries that are newer than any that was tested."""
+    known = {name: version for name, version in installed.items() if name in SUPPORTED}
+    newer = [f"{name} {version}" for name, version in known.items() if release(version) > SUPPORTED[name][1]]
+    return f"This trainperf has not been tested with {' or '.join(newer)}." if newer else None

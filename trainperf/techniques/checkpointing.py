@@ -100,6 +100,8 @@ def block_modes(value: str, blocks: int) -> list[str]:
 
 def modes_by_memory(blocks: int) -> list[str]:
     """Values of the setting, from the least memory to the least recomputation. `ops` saves the most for its time."""
+    if not torch_internals.SHOWS_PACKED_TENSORS:
+        return ["full", *(f"{count}full+0ops" for count in range(blocks - 1, 0, -1)), "none"]
     in_full = [f"{count}full+{blocks - count}ops" for count in range(blocks - 1, 0, -1)]
     cheap = [f"0full+{count}ops" for count in range(blocks - 1, 0, -1)]
     return ["full", *in_full, "ops", *cheap, "none"]
@@ -112,6 +114,8 @@ def checkpointing(model: nn.Module, blocks: list[nn.Module], mode: str, report: 
     modes = dict(zip(blocks, block_modes(mode, len(blocks)), strict=True))
     if set(modes.values()) == {"none"}:
         raise NoEffect("it names no block")
+    if "ops" in modes.values() and not torch_internals.SHOWS_PACKED_TENSORS:
+        raise Unsupported(f"checkpointing={mode} needs torch 2.8 or later. Use selective or full.")
     chosen = [block for block in blocks if modes[block] != "none" and block not in covered]
     if not chosen:
         raise NoEffect("the project checkpoints its blocks already")

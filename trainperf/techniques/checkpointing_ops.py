@@ -20,7 +20,7 @@ from trainperf._utils import torch_internals
 from trainperf._utils.snapshot_entries import same
 
 _aten = torch.ops.aten
-_COSTLY = [getattr(_aten, name).default for name in torch_internals.COSTLY_OPERATORS]
+_COSTLY = [getattr(_aten, name).default for name in torch_internals.COSTLY_OPERATORS if hasattr(_aten, name)]
 # A `context_fn` for torch's `checkpoint`.
 keep_costly_results = functools.partial(create_selective_checkpoint_contexts, _COSTLY)
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from trainperf._utils import machine
 from trainperf._utils.patch import Undo, undoing, wrap
+from trainperf._utils.torch_internals import allows_tf32
 from trainperf.errors import NoEffect, Unsupported
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
@@ -92,10 +93,6 @@ def tf32(device: torch.device) -> Undo:
 def no_tf32() -> Undo:
     """Back to PyTorch's default, in which only convolutions use TF32."""
     return _matmul_precision("highest")
-
-
-def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"  # this answers for torch's older switches too
 
 
 def _matmul_precision(precision: str) -> Undo:

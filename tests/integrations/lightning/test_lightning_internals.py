@@ -41,7 +41,7 @@ def test_the_name_exists(name):
 
 
 def test_no_other_file_uses_them():
-    paths = [path for path in Path(trainperf.__file__).parent.rglob("*.py") if not path.stem.endswith("_internals")]
+    paths = [path for path in Path(trainperf.__file__).parent.rglob("*.py") if "_internals" not in str(path)]
     ours = defined_in("lightning.pytorch")
 
     def reached(path):

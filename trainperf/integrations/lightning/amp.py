@@ -5,7 +5,6 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 
 from trainperf._utils import torch_internals
 from trainperf._utils.kept_tensors import find_kept, widen
@@ -16,7 +15,11 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, is_strict
 
 _NAMES = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
-_Base = MixedPrecision if TYPE_CHECKING else object
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins import MixedPrecision as _Base
+else:
+    _Base = object
 
 
 def precision_of(trainer: Any) -> str:
@@ -34,13 +37,13 @@ def set_precision(trainer: Any, precision: str | None) -> None:
         return
     if precision_of(trainer) == wanted:
         return
-    plugins = internals.part_of(trainer, "plugins")
-    if isinstance(own, plugins.DeepSpeedPrecision | plugins.FSDPPrecision):
+    plugin_class = functools.partial(internals.precision_plugin_class, trainer)
+    if isinstance(own, plugin_class("DeepSpeed") | plugin_class("FSDP")):
         raise Unsupported(f"precision={precision} cannot be set from outside {type(strategy).__name__}. Leave it out.")
     if wanted == "fp32":
-        strategy.precision_plugin = plugins.Precision()
+        strategy.precision_plugin = plugin_class()()
     else:
-        mixed = internals.subclass_with(Mixed, plugins.MixedPrecision)
+        mixed = internals.subclass_with(Mixed, plugin_class("Mixed"))
         strategy.precision_plugin = mixed(wanted, strategy.root_device.type)
     strategy.precision_plugin.replaces = own
 
@@ -121,8 +124,10 @@ def skipped_last_step(trainer: Any) -> bool:
     return isinstance(plugin, Mixed) and plugin.skipped_last
 
 
-class Mixed(_Base):  # type: ignore[valid-type,misc]
+class Mixed(_Base):
     """Lightning's own `16-mixed` turns into bf16 on a CPU. Checkpoints hold the scaler's state under this name."""
+
+    scaler: Any
 
     def __init__(self, precision: str, device: str) -> None:
         scaler = torch_internals.WatchedScaler(device) if precision == "fp16" else None
@@ -161,7 +166,7 @@ class Mixed(_Base):  # type: ignore[valid-type,misc]
     def _autocast(self, dtype: torch.dtype | None) -> torch.autocast:
         return torch.autocast(self.device, dtype, enabled=dtype is not None, cache_enabled=self.caches_casts)
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if self.scaler is None:
             return super().optimizer_step(optimizer, model, closure, **kwargs)
         # A fused optimizer would unscale inside its kernel, after clipping and hooks have seen scaled gradients.

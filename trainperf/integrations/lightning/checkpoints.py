@@ -3,17 +3,15 @@
 import os
 import pickle
 import shutil
-import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import Strategy
 
 from trainperf._utils.files import replacing
 from trainperf._utils.patch import wrap
-from trainperf._utils.torch_internals import local
+from trainperf._utils.torch_internals import load_shards_alone, local, own_shard
 from trainperf._utils.tree import tree_map
 from trainperf.errors import ConfigError
 from trainperf.integrations.lightning.lightning_internals import may_accumulate
@@ -42,16 +40,14 @@ def placed_like(value: Any, like: Any) -> Any:
     """This rank's part of a whole tensor, if `like` is sharded."""
     if not hasattr(like, "placements") or not torch.is_tensor(value) or value.shape != like.shape:
         return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value.contiguous(), like.device_mesh, like.placements, src_data_rank=None)
+    return own_shard(value.contiguous(), like)
 
 
 def is_sharded_checkpoint(path: str | os.PathLike[str]) -> bool:
     return Path(path, _META).is_file()
 
 
-def save_sharded(checkpoint: dict[str, Any], path: str | os.PathLike[str], strategy: Strategy) -> None:
+def save_sharded(checkpoint: dict[str, Any], path: str | os.PathLike[str], strategy: Any) -> None:
     """Sharded tensors go to torch's distributed checkpoint, and the rest to one small file that names them."""
     import torch.distributed.checkpoint as dcp
 
@@ -88,16 +84,13 @@ def load_checkpoint(path: str | os.PathLike[str], weights_only: bool | None = Tr
     """A checkpoint of either form, whole and on the host."""
     if not is_sharded_checkpoint(path):
         return torch.load(path, "cpu", weights_only=weights_only)
-    import torch.distributed.checkpoint as dcp
-
     meta = torch.load(Path(path, _META), "cpu", weights_only=weights_only)
     if meta["version"] > _FOLDER_VERSION:
         raise ConfigError(f"{path} has format version {meta['version']}. Upgrade trainperf to read it.")
     shards = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in meta["shards"].items()}
     if shards:
         _check_metadata(Path(path, ".metadata"))
-        with warnings.catch_warnings(action="ignore"):  # that it assumes one process
-            dcp.load(shards, checkpoint_id=path, no_dist=True)
+        load_shards_alone(shards, path)
     return tree_map(meta["checkpoint"], str, lambda name: shards.get(name, name), enter_objects=False)
 
 

@@ -7,16 +7,26 @@ on one trainer's own objects, for the length of a run. A test fails by name when
 import copy
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
+from trainperf._utils import versions
 from trainperf._utils.patch import Decorator, Undo, override, wrap
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+
+# trainperf's callbacks serve both copies, so they are built on the one that the script has: it may lack the other.
+if TYPE_CHECKING or "lightning.pytorch" in sys.modules or "pytorch_lightning" not in sys.modules:
+    import lightning.pytorch as pl
+else:
+    pl = sys.modules["pytorch_lightning"]
+Callback: TypeAlias = pl.Callback
+LambdaCallback: TypeAlias = pl.callbacks.LambdaCallback
 
 
 def package_name(thing: object) -> str | None:
@@ -26,12 +36,35 @@ def package_name(thing: object) -> str | None:
 
 
 def package_of(thing: object) -> ModuleType:
-    return importlib.import_module(package_name(thing) or PACKAGES[-1])
+    return importlib.import_module(package_name(thing) or pl.__name__)
 
 
 def part_of(thing: object, name: str) -> Any:
     """A submodule, such as `callbacks`, of the object's own copy of Lightning."""
     return importlib.import_module(f"{package_of(thing).__name__}.{name}")
+
+
+def require_supported(trainer: Any) -> None:
+    package = package_of(trainer)
+    versions.require(package.__name__.partition(".")[0], package.__version__)
+
+
+def precision_plugin_class(trainer: Any, kind: str = "") -> Any:
+    """`Precision`, or with a `kind` such as "Mixed" that subclass. Lightning 2.1.0 has other names for them."""
+    plugins = part_of(trainer, "plugins")
+    return getattr(plugins, f"{kind}Precision", None) or getattr(plugins, f"{kind}PrecisionPlugin")
+
+
+def shards_model(trainer: Any) -> bool:
+    """Whether the strategy is one of Lightning's own for FSDP. The second came with 2.3."""
+    strategies = part_of(trainer, "strategies")
+    return isinstance(trainer.strategy, (strategies.FSDPStrategy, getattr(strategies, "ModelParallelStrategy", ())))
+
+
+def seed_everything(seed: int) -> None:
+    """Loaders' workers too, and quietly."""
+    options: dict[str, Any] = {"verbose": False} if versions.release(pl.__version__) >= (2, 4) else {}
+    pl.seed_everything(seed, workers=True, **options)
 
 
 @functools.cache

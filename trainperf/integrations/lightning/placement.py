@@ -50,7 +50,7 @@ class Placement:
 def _strategy_name(trainer: Any) -> str:
     """`ddp` for one device too, as in the settings."""
     strategies = internals.part_of(trainer, "strategies")
-    if isinstance(trainer.strategy, strategies.FSDPStrategy | strategies.ModelParallelStrategy):
+    if internals.shards_model(trainer):
         return "fsdp"
     return "deepspeed" if isinstance(trainer.strategy, strategies.DeepSpeedStrategy) else "ddp"
 

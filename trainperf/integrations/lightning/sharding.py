@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
@@ -18,7 +17,11 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.checkpoints import gathered, placed_like
 
 _AVERAGERS = ("WeightAveraging", "StochasticWeightAveraging")
-_Base = DDPStrategy if TYPE_CHECKING else object
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy as _Base
+else:
+    _Base = object
 
 
 def sharded_strategy(trainer: Any, tensor_parallel: int) -> Any:
@@ -27,7 +30,7 @@ def sharded_strategy(trainer: Any, tensor_parallel: int) -> Any:
     )
 
 
-class ShardedStrategy(_Base):  # type: ignore[valid-type,misc]
+class ShardedStrategy(_Base):
     """The techniques do the sharding; this keeps clipping, optimizers and checkpoints working on the result.
 
     Lightning's ModelParallelStrategy would need `configure_model`, and refuses fp16.
@@ -49,7 +52,7 @@ class ShardedStrategy(_Base):  # type: ignore[valid-type,misc]
         assert module is not None
         if not module.automatic_optimization:
             raise Unsupported("Sharding needs automatic optimization, and this module steps by hand. Use strategy=ddp.")
-        for callback in module.trainer.callbacks:
+        for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
             if any(kind.__name__ in _AVERAGERS for kind in type(callback).__mro__):
                 raise Unsupported(
                     f"{type(callback).__name__} averages a whole copy of the weights, and they are sharded. "
