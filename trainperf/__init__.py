@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from trainperf.integrations.lightning.callback import ApplySettings as ApplySettings
     from trainperf.integrations.lightning.checkpoints import export_weights as export_weights
     from trainperf.integrations.lightning.trainer import Trainer as Trainer
-    from trainperf.integrations.torch import Meter as Meter
-    from trainperf.integrations.torch import optimize as optimize
+    from trainperf.integrations.torch.optimize import Meter as Meter
+    from trainperf.integrations.torch.optimize import optimize as optimize
     from trainperf.measure.layout import describe_layout as describe_layout
     from trainperf.recipes.loading import load_recipe as load_recipe
     from trainperf.records.trial import Result as Result
@@ -33,7 +33,7 @@ _MODULES = {
     "Comparison": "trainperf.analysis.comparison",
     "ConfigError": "trainperf.errors",
     "Diagnosis": "trainperf.analysis.diagnose",
-    "Meter": "trainperf.integrations.torch",
+    "Meter": "trainperf.integrations.torch.optimize",
     "Result": "trainperf.records.trial",
     "Settings": "trainperf.settings",
     "Trainer": "trainperf.integrations.lightning.trainer",
@@ -46,7 +46,7 @@ _MODULES = {
     "diagnose": "trainperf.api",
     "export_weights": "trainperf.integrations.lightning.checkpoints",
     "load_recipe": "trainperf.recipes.loading",
-    "optimize": "trainperf.integrations.torch",
+    "optimize": "trainperf.integrations.torch.optimize",
     "run": "trainperf.api",
     "tune": "trainperf.api",
 }

@@ -120,7 +120,7 @@ def test_the_process_its_input_signals_and_other_sitecustomize_are_the_commands(
 
 def test_it_says_when_the_settings_were_not_used():
     unused = execute("precision=bf16", "memory_budget=2GB", "--", sys.executable, "-c", "print(1)")
-    assert (unused.returncode, unused.stdout) == (0, "1\n") and "never called Trainer.fit" in unused.stderr
+    assert (unused.returncode, unused.stdout) == (0, "1\n") and "never trained a model" in unused.stderr
     shell = execute("--", "sh", "-c", "exit 3")
     assert shell.returncode == 3 and "sh is not Python" in shell.stderr
     missing = execute("--", "no-such-program")

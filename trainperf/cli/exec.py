@@ -34,7 +34,7 @@ def main(words: list[str], command: list[str] | None) -> int:
     _check_batch_size(settings)
     plan.check_keeps_hook(command)
     if plan.is_found(command) and not plan.is_python(command):
-        _warn(f"{command[0]} is not Python. The settings apply only to a Trainer in a Python program that it starts.")
+        _warn(f"{command[0]} is not Python. The settings apply only to a training in a Python program that it starts.")
     marker = os.path.join(tempfile.gettempdir(), f"trainperf-exec-{uuid.uuid4().hex}")
     # Through JSON, since YAML can hold what JSON cannot, such as a date.
     tuned = settings.tuned and json.loads(json.dumps(dataclasses.asdict(settings.tuned), default=str, skipkeys=True))

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from trainperf._utils.world import World
 from trainperf.data.loader.context import LoaderContext
 from trainperf.errors import Unsupported
+from trainperf.settings import Settings
 
 
 class Adapter:
@@ -22,6 +23,10 @@ class Adapter:
         self.is_sharded = False  # whether the settings shard the weights
         self.is_sharded_by_script = False
         self.step_methods: dict[str, str] = {}  # for each stage, the model's method that runs a step
+
+    def left_out(self, settings: Settings) -> dict[str, str]:
+        """The given keys that cannot apply to this loop, each with the reason."""
+        return {}
 
     # The loop
 

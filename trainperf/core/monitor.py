@@ -109,6 +109,10 @@ class Monitor:
         self._in_step = True
         self.before_forward()
 
+    def drop_batch(self) -> None:
+        """The batch that has started turns out to be no training batch."""
+        self.in_batch, self.samples = False, self.samples - self.run.share.total
+
     def before_forward(self) -> None:
         self._mark("forward")
 

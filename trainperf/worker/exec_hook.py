@@ -1,4 +1,4 @@
-"""The hook under `trainperf exec`: each Trainer is attached when it first runs, and nothing else changes."""
+"""The hook under `trainperf exec`: it attaches each Lightning Trainer as it first runs, and watches any other loop."""
 
 import atexit
 import contextlib
@@ -8,7 +8,12 @@ import sys
 from typing import Any
 
 from trainperf._utils.patch import wrap
-from trainperf.bootstrap.imports import import_or_exit, pause_gc_in_large_imports, when_lightning_is_imported
+from trainperf.bootstrap.imports import (
+    import_or_exit,
+    pause_gc_in_large_imports,
+    when_imported,
+    when_lightning_is_imported,
+)
 from trainperf.bootstrap.shared_seed import seed_script
 from trainperf.worker import cpu_fallback
 
@@ -31,18 +36,34 @@ def install(
     if "devices" in settings:
         seed_script(until_training)
 
-    def attach_once(trainer: Any) -> None:
+    def begin() -> None:
         global _has_attached
-        if getattr(trainer, _MARK, False) or _is_nested_run(trainer):
-            return
-        setattr(trainer, _MARK, True)
-        until_training.close()
-        with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
-            _attach(trainer, settings, tuned, options)
         _has_attached = True
+        until_training.close()
         if os.getpid() != outermost and os.path.exists(f"/proc/{outermost}"):
             with contextlib.suppress(OSError), open(marker, "a"):
                 pass
+
+    def attach_once(trainer: Any) -> None:
+        if getattr(trainer, _MARK, False) or _is_nested_run(trainer):
+            return
+        setattr(trainer, _MARK, True)
+        begin()
+        with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
+            _attach(trainer, settings, tuned, options)
+
+    def begin_loop(loop: Any) -> None:
+        begin()
+        if settings or options["memory_budget"]:
+            _configure(loop, settings, tuned, options)
+
+    def watch(_: Any) -> None:
+        try:
+            from trainperf.integrations.torch.watcher import watch
+        except ImportError as error:  # this program may never have been meant to train
+            print(f"trainperf cannot be imported by {sys.executable}: {error}.", file=sys.stderr)
+        else:
+            watch(begin_loop)
 
     def patch(package: Any) -> None:
         if "accelerator" in settings or "devices" in settings:
@@ -50,6 +71,7 @@ def install(
         for name in _RUNS:
             wrap(None, package.Trainer, name)(functools.partial(_run, attach_once))
 
+    when_imported("torch", watch)
     when_lightning_is_imported(patch)
     if os.getpid() == outermost:
         atexit.register(_warn_if_unused, outermost, command_pid, marker)
@@ -77,15 +99,35 @@ def _shared_by_trainers() -> tuple[Any, Any]:
     return Scope(), Reporter(prints=True)
 
 
-def _attach(trainer: Any, given: dict[str, Any], tuned: dict[str, Any] | None, options: dict[str, Any]) -> None:
-    attach_what_works = import_or_exit("trainperf.integrations.lightning.attach").attach_what_works
+def _parse(given: dict[str, Any], tuned: dict[str, Any] | None, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The settings, and the memory budget."""
     from trainperf._utils.values import Bytes
-    from trainperf.errors import ConfigError
     from trainperf.settings import Settings, TunedFile
 
     budget = options["memory_budget"] and Bytes(options["memory_budget"])
+    return Settings(**given, _tuned=tuned and TunedFile(**tuned)), budget
+
+
+def _configure(loop: Any, given: dict[str, Any], tuned: dict[str, Any] | None, options: dict[str, Any]) -> None:
+    settings, budget = _parse(given, tuned, options)
+    loop.scope, loop.reporter = _shared_by_trainers()
+    # No logger would get the figures, but the probe also shows whether these settings have had an effect.
+    loop.monitor.probes = bool(budget or {"attention", "checkpointing", "compile"} & settings.changed().keys())
+    loop.configure(settings, options["blocks"], budget, skips_failures=True)
+    atexit.register(functools.partial(_say_outcome, loop, os.getpid()))
+
+
+def _say_outcome(loop: Any, pid: int) -> None:
+    if os.getpid() == pid:
+        loop.say_outcome()
+
+
+def _attach(trainer: Any, given: dict[str, Any], tuned: dict[str, Any] | None, options: dict[str, Any]) -> None:
+    attach_what_works = import_or_exit("trainperf.integrations.lightning.attach").attach_what_works
+    from trainperf.errors import ConfigError
+
     try:
-        asked = Settings(**given, _tuned=tuned and TunedFile(**tuned))
+        asked, budget = _parse(given, tuned, options)
         settings = cpu_fallback.settings_for(trainer, asked)
         # These stand for the script's own choices, which Lightning could not make here.
         required = settings.given().keys() - asked.given().keys()
@@ -103,6 +145,6 @@ def _warn_if_unused(outermost: int, command_pid: int, marker: str) -> None:
         os.remove(marker)
         return
     # A shell script may run other Python programs too, which were never meant to train.
-    could_train = outermost == command_pid or "lightning" in sys.modules or "pytorch_lightning" in sys.modules
+    could_train = outermost == command_pid or "torch" in sys.modules
     if could_train and not _has_attached:
-        print("trainperf: the command never called Trainer.fit, so no setting was applied.", file=sys.stderr)
+        print("trainperf: the command never trained a model, so no setting was applied.", file=sys.stderr)

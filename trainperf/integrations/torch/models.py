@@ -1,0 +1,91 @@
+"""Find the models of a loop among the modules that it calls, and keep trainperf out of copies of them."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from trainperf._utils import torch_internals
+from trainperf._utils.patch import wrap
+from trainperf.integrations import fabric
+
+_ABSENT = object()
+
+
+class Models(nn.ModuleList):
+    """Those of a loop that calls several, such as a generator and a discriminator."""
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """It calls the model as the script would, so it is that call which is recorded."""
+    return isinstance(module, DistributedDataParallel) or fabric.is_wrapper(module)
+
+
+def unwrap(module: Any) -> nn.Module:
+    while True:
+        inner = module.module if isinstance(module, DistributedDataParallel) else torch_internals.uncompiled(module)
+        if inner is module:
+            return module
+        module = inner
+
+
+def as_one(called: Iterable[nn.Module]) -> nn.Module:
+    modules = list(dict.fromkeys(map(unwrap, called)))
+    inner = {layer for module in modules for layer in module.modules() if layer is not module}
+    outermost = [module for module in modules if module not in inner]
+    return outermost[0] if len(outermost) == 1 else Models(outermost)
+
+
+def weights_of(optimizer: Optimizer) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def key_of(optimizer: Optimizer) -> int:
+    """An optimizer and the one that it wraps have the same."""
+    return next((id(group["params"][0]) for group in optimizer.param_groups if group["params"]), 0)
+
+
+def forward_under_way() -> nn.Module | None:
+    """The module whose `forward` the script has called directly, if that is what is calling now."""
+    frame: Any = sys._getframe(1)
+    found = None
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
+            found = owner if isinstance(owner, nn.Module) and not is_wrapper(owner) else found
+    return found
+
+
+def keep_copies_clean(undo: ExitStack, model: nn.Module) -> None:
+    """Call it before the settings apply. A script saves or copies its model while they are in force."""
+    before = {id(layer): (layer, dict(vars(layer))) for layer in model.modules()}
+
+    @wrap(undo, nn.Module, "__getstate__")
+    def get_state(original: Any, module: nn.Module) -> Any:
+        state = original(module)
+        return _without_ours(state, before[id(module)][1]) if id(module) in before else state
+
+
+def _without_ours(state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    clean = {}
+    for name, value in state.items():
+        if _is_ours(value):
+            value = before.get(name, _ABSENT)
+        elif "hooks" in name and isinstance(value, dict) and any(map(_is_ours, value.values())):
+            value = type(value)((key, hook) for key, hook in value.items() if not _is_ours(hook))
+        if value is not _ABSENT:
+            clean[name] = value
+    return clean
+
+
+def _is_ours(value: Any) -> bool:
+    if not callable(value) or isinstance(value, nn.Module):
+        return False
+    while (inner := getattr(value, "func", None) or getattr(value, "__func__", None)) is not None:
+        value = inner
+    home = getattr(value, "__globals__", {}).get("__name__") or type(value).__module__
+    return home.startswith("trainperf.") and not home.startswith("trainperf.recipes")

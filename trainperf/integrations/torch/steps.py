@@ -1,0 +1,116 @@
+"""Run the script's calls of the model under the settings, so that the code around them sees no difference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trainperf._utils.kept_tensors import find_kept, widen
+from trainperf._utils.patch import override, undoing
+from trainperf._utils.step import Step
+from trainperf._utils.tree import tensors_in, tree_map
+from trainperf.core.run import Run
+from trainperf.integrations.torch.calls import Call, Inputs, Recording, RepeatedCalls, make_batch, own_loss
+from trainperf.techniques.channels_last import channels_first_batch
+from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, choose_precision
+
+if TYPE_CHECKING:
+    from trainperf.integrations.torch.adapter import LoopAdapter
+    from trainperf.integrations.torch.watcher import Watcher
+
+
+class Steps:
+    def __init__(self, run: Run, adapter: LoopAdapter, watcher: Watcher) -> None:
+        self.run, self.adapter, self.watcher = run, adapter, watcher
+        self.is_needed = False  # whether any setting has to see the calls
+        self._dtype: torch.dtype | None = None  # of our autocast
+        self._used: dict[int, Any] | None = None  # the outputs that the loss depends on, where a batch has one call
+        self._looks_for_kept = self._keeps_halves = False
+
+    @property
+    def autocasts(self) -> bool:
+        return self._dtype is not None
+
+    def apply_precision(self) -> None:
+        run, ledger = self.run, self.run.ledger
+        if own := self.adapter.own_precision:
+            ledger.record(precision=own)
+            return
+        self._dtype = AUTOCAST_DTYPES.get(choose_precision(ledger, run.device) or "")
+        if not self._dtype:
+            return
+        # A cast that was cached under `no_grad` would leave its weight without a gradient.
+        run.autocast = functools.partial(torch.autocast, run.device.type, self._dtype, cache_enabled=False)
+
+        def fall_back() -> None:
+            run.autocast, self._dtype = self.adapter.autocast, None
+
+        run.undo.callback(allow_numpy_of_bf16())
+        run.guard.compare("precision", lambda: undoing(override(run, "autocast", self.adapter.autocast)))
+        ledger.on_switch_off("precision", fall_back)
+
+    def replayable(self, recording: Recording, loss: float) -> tuple[Step, Any]:
+        """The step and the batch that repeat a recorded batch."""
+        samples, calls = self.run.share.samples, recording.calls
+        function = self._repeating(calls, samples, recording.finish(loss, self.adapter.loss_scale))
+        self._used = dict.fromkeys(calls[0].gradients) if len(calls) == 1 and calls[0].gradients else None
+        self._looks_for_kept = True
+
+        def forward(batch: Any) -> Any:
+            with self.run.autocast():
+                return function(batch)
+
+        return Step("train", function, forward), self.run.prepare_batch(make_batch(recording.inputs, samples))
+
+    @contextlib.contextmanager
+    def apart_from_the_script(self) -> Iterator[None]:
+        """For replays, which may begin wherever the script happens to be."""
+        with (
+            self.watcher.paused(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.run.device.type, enabled=False),
+        ):
+            yield
+        torch.clear_autocast_cache()
+
+    def call(self, stage: str, call: Call, inputs: Inputs) -> Any:
+        """If it fails because of a setting, it is run again without that."""
+        run, samples = self.run, self.run.share.samples if stage == "train" else 0
+        call.gradients = self._used
+        batch = make_batch([inputs], samples) if run.step_wrappers else [inputs, None]
+        step = Step(stage, self._repeating([call], samples), functools.partial(self._forward, stage, call))
+
+        def run_batch(given: Any) -> Any:
+            # A second try is given a copy, from which no gradient would flow back to an earlier call.
+            is_copy = given is not batch and any(tensor.requires_grad for tensor in tensors_in(inputs))
+            return run.step(step, run.prepare_batch(batch if is_copy else given))
+
+        self.watcher.is_paused = True  # a technique may replay the step
+        try:
+            return self.as_written(run.guard.retrying(step, batch, run_batch)["outputs"])
+        finally:
+            self.watcher.is_paused = False
+
+    def as_written(self, output: Any) -> Any:
+        return channels_first_batch(output) if self.run.changed_layout else output
+
+    def _repeating(self, calls: list[Call], samples: int, offset: float = 0.0) -> RepeatedCalls:
+        script_autocasts = self.adapter.own_precision in AUTOCAST_DTYPES
+        return RepeatedCalls(calls, samples, self.run.device.type, script_autocasts, offset)
+
+    def _forward(self, stage: str, call: Call, batch: list[Any]) -> dict[str, Any]:
+        if (dtype := self._dtype) and stage == "train":
+            with self.run.autocast():
+                output = call.run(batch[0])
+            output = tree_map(output, torch.Tensor, lambda tensor: tensor.float() if tensor.dtype == dtype else tensor)
+            if self._looks_for_kept or self._keeps_halves:  # as an auxiliary loss, which the script reads later
+                widen(kept := find_kept([call.module], dtype), dtype)
+                self._looks_for_kept, self._keeps_halves = False, self._keeps_halves or bool(kept)
+        else:
+            output = call.run(batch[0])
+        return {"loss": own_loss(output, self._used) if self.run.step_wrappers else None, "outputs": output}
