@@ -13,7 +13,8 @@ from trainperf import __version__
 from trainperf._utils.nvml import driver_version, gpus
 from trainperf._utils.optional import psutil
 
-_LIBRARIES = ("torch", "torchvision", "lightning", "nvidia-dali-cuda130", "nvidia-dali-cuda120")
+_LIBRARIES: tuple[str, ...] = ("torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "accelerate")
+_LIBRARIES += ("nvidia-dali-cuda130", "nvidia-dali-cuda120")
 
 
 def _read(path: str) -> str:
@@ -63,6 +64,7 @@ def hardware() -> str:
 
 @functools.cache
 def versions() -> dict[str, str]:
+    """Of this process's environment. A user's command may run in another."""
     installed = {"python": platform.python_version(), "trainperf": __version__}
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):

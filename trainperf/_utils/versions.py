@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
 
 from trainperf.errors import Unsupported
 
@@ -19,6 +21,14 @@ def why_too_old(name: str, version: str) -> str | None:
     if release(version) < oldest:
         return f"trainperf needs {name} {major}.{minor} or later, and this is {version}"
     return None
+
+
+def why_torch_is_too_old() -> str | None:
+    """Without importing it."""
+    spec = find_spec("torch")
+    file = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    found = file and file.is_file() and re.search(r"__version__ = .([\w.+]+)", file.read_text())
+    return why_too_old("torch", found[1]) if found else None
 
 
 def require(name: str, version: str) -> None:

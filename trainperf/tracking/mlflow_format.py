@@ -49,6 +49,7 @@ def as_tags(result: Result) -> dict[str, str]:
         "equivalence": result.equivalence and result.equivalence.verdict,
         _NOTES_TAG: _notes_tag(result),
     }
+    tags |= {f"version.{name}": version for name, version in result.versions.items()}
     encoded = {tag: json.dumps(content[name]) for name, tag in _FIELD_TAGS.items() if content[name]}
     tags |= {tag: text for tag, text in encoded.items() if len(text) <= _MAX_TAG} | summary_tag(result)
     return {key: valid_unicode(str(value))[:_MAX_TAG] for key, value in tags.items() if value}

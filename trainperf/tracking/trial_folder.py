@@ -107,7 +107,8 @@ class TrialFolder:
 
     def finish(self, outcome: Result, secrets: list[str]) -> Result:
         """Save the trial's result: what the worker reported, with the config that it was given."""
-        known = {"folder": str(self.path), "run_id": self.run_id}
+        known: dict[str, Any] = {"folder": str(self.path), "run_id": self.run_id}
+        known |= {"versions": outcome.versions} if outcome.versions else {}  # a command has its own environment
         result = Result.from_json(hide_messages(outcome, secrets).to_json() | self.asked | known)
         save_result(result)
         for name in _OUTPUT_FILES:

@@ -6,26 +6,36 @@ Every Python that a command starts reads it, also a tool's old one, so it uses n
 import importlib
 import importlib.machinery
 import importlib.util
+import json
 import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PLAN = "TRAINPERF_HOOK"
 
 
-class _RefuseLightning:
-    """Training without the hook would ignore the settings, or run a trial to its end."""
+class _WithoutHook:
+    """Says why there is no hook, once it is clear that this Python trains: a command may start others too."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name in ("lightning", "pytorch_lightning"):
-            sys.exit(f"trainperf cannot be imported by {sys.executable}: {self.error}. Install it there.")
+        if name != "torch":
+            return
+        plan = json.loads(os.environ.get(_PLAN, "{}"))
+        if "folder" in plan or "TRAINPERF_SANDBOX" in os.environ:  # a trial would train to its end
+            if "folder" in plan:
+                open(os.path.join(plan["folder"], "hooked"), "a").close()
+            sys.exit(self.reason + ".")
+        if os.environ.pop(_PLAN, None):  # so that ranks and workers do not say it again
+            sys.stderr.write(self.reason + ". The command runs as it is written, without the settings.\n")
 
 
-def _install_hook() -> None:
+def _install_hook() -> str:
+    """Returns what prevents it, if anything does."""
     if sys.version_info < (3, 11):  # noqa: UP036
-        raise ImportError("it needs Python 3.11 or later")
+        return "trainperf needs Python 3.11 or later, and " + sys.executable + " is " + sys.version.split()[0]
     # By its location, so that both ends of a trial are the same version.
     package = os.path.dirname(os.path.dirname(_HERE))
     spec = importlib.util.spec_from_file_location("trainperf", os.path.join(package, "__init__.py"))
@@ -34,7 +44,10 @@ def _install_hook() -> None:
     spec.loader.exec_module(sys.modules["trainperf"])
     if "TRAINPERF_SANDBOX" in os.environ:
         importlib.import_module("trainperf.sandbox.process").install()
-    importlib.import_module("trainperf.bootstrap.plan").follow_plan()
+    obstacle = importlib.import_module("trainperf._utils.versions").why_torch_is_too_old()
+    if not obstacle:
+        importlib.import_module("trainperf.bootstrap.plan").follow_plan()
+    return obstacle or ""
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -47,7 +60,9 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     try:
-        _install_hook()
+        _obstacle = _install_hook()
     except Exception as error:
-        sys.meta_path.insert(0, _RefuseLightning(error))
+        _obstacle = "trainperf cannot be imported by " + sys.executable + ": " + str(error)
+    if _obstacle:
+        sys.meta_path.insert(0, _WithoutHook(_obstacle))
     _run_hidden_sitecustomize()
