@@ -88,3 +88,12 @@ def dynamo_counters() -> dict[str, Any]:
 
 def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
+
+
+def is_under_compile() -> bool:
+    """Whether a compiled function is calling this code, between two of its graphs."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "get_eval_frame_callback"):
+        return frames.get_eval_frame_callback() is not None
+    frames.set_eval_frame(callback := frames.set_eval_frame(None))
+    return callback is not None

@@ -13,6 +13,7 @@ from trainperf.core.reporting import report_after_first_step
 from trainperf.core.run import Run
 from trainperf.integrations import huggingface
 from trainperf.integrations.attachment import BaseAttachment
+from trainperf.integrations.torch.passes import LoaderPass
 from trainperf.integrations.torch.training import Training
 from trainperf.records.applied import Ledger
 from trainperf.settings import Settings
@@ -20,15 +21,15 @@ from trainperf.settings import Settings
 if TYPE_CHECKING:
     from trainperf.integrations.torch.watcher import Watcher
 
-AroundPass = Callable[[Any, Callable[[], Iterator[Any]]], Iterator[Any]]
+AroundPass = Callable[[LoaderPass, Callable[[], Iterator[Any]]], Iterator[Any]]
 
 
 class Loop(BaseAttachment):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self.watcher = watcher
-        # Given a loader and a function that starts a pass over it, gives the iterator that the script is to read.
-        self.around_pass: AroundPass = lambda loader, start: start()
+        # Given a pass over a loader and a function that starts it, gives the iterator that the script is to read.
+        self.around_pass: AroundPass = lambda _, start: start()
         self.on_end: list[Callable[[], object]] = []  # after each training
         self._loaders_in_use = ExitStack()
         watcher.undo.callback(self._loaders_in_use.close)

@@ -63,7 +63,7 @@ class Passes:
             return iterate(self._prepare(this) if this.has_settings else loader)
 
         with self.watcher.paused():  # so are the workers, for good
-            iterator = self.training.loop.around_pass(loader, start)
+            iterator = self.training.loop.around_pass(this, start)
         self._open.add(this)
         return _PassIterator(self, this, iterator)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,7 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from trainperf._utils import torch_internals, torch_internals_loops
+from trainperf._utils import torch_internals
 from trainperf._utils.patch import override, wrap
 from trainperf.bootstrap.imports import import_or_exit, when_imported, when_lightning_is_imported
 from trainperf.integrations import accelerate, fabric, huggingface
@@ -43,6 +44,7 @@ class Watcher:
         self.is_in_train_mode = True  # whether a trained layer was last told `train()`, and not `eval()`
         self.trainer: Any = None  # Hugging Face's, while it trains
         self.scaler: Any = None
+        self.import_seconds = 0.0  # of trainperf itself, when the training began
         self.undo, self._call_patches = ExitStack(), ExitStack()
         self._on_begin, self._optimizers = on_begin, list[weakref.ref[Optimizer]]()
         self._thread: int | None = None  # the one that trains
@@ -96,8 +98,10 @@ class Watcher:
                 if self.loop:
                     self.loop.start_training()
                 else:
+                    began = time.monotonic()
                     with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
                         self.loop = import_or_exit("trainperf.integrations.torch.loop").Loop(self)
+                    self.import_seconds = time.monotonic() - began
                     self._on_begin(self.loop)
             if not self.training:
                 self.close()
@@ -112,7 +116,7 @@ class Watcher:
 
     def call(self, module: nn.Module, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """`function(*args, **kwargs)`, which is the method `name` of the module, or a step function around it."""
-        is_traced = torch_internals_loops.is_under_compile() or torch.jit.is_tracing()
+        is_traced = torch_internals.is_under_compile() or torch.jit.is_tracing()
         is_ready = self.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
         if self.in_call or is_traced or not (is_ready and self.is_listening and (training := self.current())):
             return function(*args, **kwargs)
