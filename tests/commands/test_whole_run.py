@@ -23,8 +23,7 @@ from trainperf.records.applied import Applied
 from trainperf.records.evidence import Evidence, LayerLayout
 from trainperf.records.trial import WHOLE_RUN_FILE, Result
 from trainperf.records.whole_run import Durations, HookCost, RunCounts, WholeRun
-from trainperf.worker.survey.overhead import savings
-from trainperf.worker.survey.prediction import counts_of
+from trainperf.worker.lightning.overhead import counts_of, savings
 
 PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 STEP = dict.fromkeys(("forward", "backward", "optimizer"), 0.3)

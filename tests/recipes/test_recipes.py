@@ -1,7 +1,6 @@
 import gzip
 import pickle
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -206,8 +205,7 @@ def test_the_cap_can_be_set_and_is_among_the_notes(work):
 
 def test_the_progress_of_a_validation_is_reported(monkeypatch):
     monkeypatch.setattr(recorder, "_PROGRESS_SECONDS", -1)
-    trainer = SimpleNamespace(sanity_checking=False, num_val_batches=[1200])
-    recorder.Recorder(recorder.EventLog(Path("events")), False).on_validation_batch_end(trainer, None, None, None, 6)
+    recorder.Recorder(recorder.EventLog(Path("events"))).report_validating(7, 1200)
     assert "validating, batch 7 of 1,200" in Path("events").read_text()
 
 

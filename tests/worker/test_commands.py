@@ -148,9 +148,9 @@ def test_tracking_services_open_no_run(project, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "reason", "output"),
     [
-        ([sys.executable, "-c", "print('all done')"], "without calling Trainer.fit", "all done"),
-        ([sys.executable, "-c", "import no_such_thing"], "failed before Trainer.fit", "No module named"),
-        ([sys.executable, "missing.py"], "failed before Trainer.fit", "can't open file"),
+        ([sys.executable, "-c", "print('all done')"], "without training", "all done"),
+        ([sys.executable, "-c", "import no_such_thing"], "failed before it began to train", "No module named"),
+        ([sys.executable, "missing.py"], "failed before it began to train", "can't open file"),
         (["no-such-program"], "was not found", ""),
         (["./everything.py"], "Try -- python ./everything.py", ""),
         (["echo", "hello"], "echo is not Python", "hello"),
@@ -171,9 +171,7 @@ def test_a_command_that_does_not_reach_fit_says_why(words, reason, output, proje
         ("python -I train.py", "-I"),
         ("python3.12 -uE train.py", "-E"),
         ("python -W ignore -S -m train", "-S"),
-        ("torchrun --nproc-per-node 2 train.py", "devices=N"),
         ("/usr/bin/srun python train.py", "devices=N"),
-        ("python -m torch.distributed.run train.py", "devices=N"),
     ],
 )
 def test_what_would_lose_the_hook_is_refused(line, advice, project):

@@ -7,22 +7,25 @@ import re
 import shutil
 from typing import Any
 
+from trainperf._utils.optional import lend_helpers
 from trainperf.errors import ConfigError
 
 VARIABLE = "TRAINPERF_HOOK"
+# By `pauses.clock`: when a trial's command was started, had nothing of ours come first.
+STARTED_VARIABLE = "TRAINPERF_STARTED"
 # The modules whose `install` takes a plan.
 TRIAL, EXEC = "trainperf.worker.targets.command", "trainperf.worker.exec_hook"
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
-_LAUNCHERS = ("torchrun", "srun", "sbatch", "mpirun", "mpiexec", "deepspeed")
-_LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+# Their ranks cannot be taken over, as those of torchrun are.
+_LAUNCHERS = ("srun", "sbatch", "mpirun", "mpiexec", "deepspeed")
 
 
 def hooked_environment() -> dict[str, str]:
     """This process's environment, under which every Python loads the hook."""
     others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != _SITE]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join([_SITE, *others]) if any(others) else _SITE}
+    return {**os.environ, **lend_helpers(), "PYTHONPATH": os.pathsep.join([_SITE, *others]) if any(others) else _SITE}
 
 
 def environment_with(module: str, **plan: Any) -> dict[str, str]:
@@ -69,14 +72,12 @@ def check_keeps_hook(command: list[str]) -> None:
 def check_starts_no_ranks(command: list[str]) -> None:
     if os.path.basename(command[0]) in _LAUNCHERS:
         raise launcher_refusal(os.path.basename(command[0]))
-    for module in set(_LAUNCHER_MODULES).intersection(command):
-        raise launcher_refusal(module)
 
 
 def launcher_refusal(launcher: str) -> ConfigError:
     return ConfigError(
-        f"A trial starts its own ranks, so {launcher} cannot be part of the command. "
-        "Give the script itself, with devices=N: trainperf run devices=2 -- python train.py"
+        f"A trial cannot run on ranks that {launcher} starts. Start the script with torchrun or accelerate launch, "
+        "or give a Lightning script itself, with devices=N: trainperf run devices=2 -- python train.py"
     )
 
 

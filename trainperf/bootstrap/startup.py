@@ -1,4 +1,4 @@
-"""A command that was started for trials, on its way to `Trainer.fit`."""
+"""A command that was started for trials, on its way to where its training begins."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ _SHOWN_LINES, _SHOWN_BYTES = 30, 8000
 
 
 class StartFailed(Exception):
-    """The command will not reach `fit`. `output` is the end of what it printed, and `quote` adds its last line."""
+    """The command will not begin to train. `output` is the end of what it printed, and `quote` adds its last line."""
 
     def __init__(self, reason: str, output: str = "", quote: bool = False) -> None:
         super().__init__(f"{reason} Its last line: {output.splitlines()[-1][:300]}" if output and quote else reason)
@@ -31,7 +31,7 @@ class Startup:
     """`folder` is private to this start.
 
     A server is started through `launch` under `environment`, and leads its own process group. A rank, which has
-    neither, stays in its trial's sandbox and process group.
+    neither, stays in its trial's sandbox and process group. `seconds_before` are those that its launcher took to start.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Startup:
         folder: Path,
         launch: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
+        seconds_before: float = 0,
     ) -> None:
         if not plan.is_found(command):
             code = errno.EACCES if "/" in command[0] and os.path.exists(command[0]) else errno.ENOENT
@@ -48,12 +49,12 @@ class Startup:
         self.command, self.folder, is_rank = command, folder, not launch
         self._deadline = pauses.clock() + HOOK_SECONDS
         self._listener = listen(folder)
-        launched_by = {name: os.environ.get(name) for name in ("LOCAL_RANK", "TORCHELASTIC_RUN_ID")}
         hooked = plan.environment_with(
-            plan.TRIAL, folder=str(folder), seed=seed, is_rank=is_rank, launched_by=launched_by
+            plan.TRIAL, folder=str(folder), seed=seed, is_rank=is_rank, local_rank=os.environ.get("LOCAL_RANK")
         )
         # `torch.cuda.is_available()` then leaves CUDA uninitialised, so that the process can still fork.
         environment = {**hooked, **(environment or {}), "PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONUNBUFFERED": "1"}
+        environment[plan.STARTED_VARIABLE] = str(pauses.clock() - seconds_before)
         environment.setdefault("PYTHONHASHSEED", "0")  # ranks that each start the command give sets one order
         try:
             with (folder / OUTPUT_FILE).open("ab") as output:
@@ -70,11 +71,11 @@ class Startup:
             raise StartFailed(plan.why_not_started(command, error)) from None
 
     def fileno(self) -> int:
-        """Readable once the command is at `fit`."""
+        """Readable once the command is parked."""
         return self._listener.fileno()
 
     def poll(self, seconds: float = 0) -> Channel | None:
-        """The channel to the process that has reached `fit`, or None while the command is on its way there."""
+        """The channel to the process that has parked, or None while the command is on its way there."""
         if select.select([self._listener], [], [], seconds)[0]:
             return Channel(self._listener.accept()[0])
         status, hooked = self.process.poll(), (self.folder / HOOKED_FILE).exists()
@@ -102,9 +103,9 @@ class Startup:
         if not hooked:
             reason = f"{self.command[0]} is not Python, and started no Python that trainperf could reach. It {how}."
         elif status:
-            reason = f"The command failed before Trainer.fit: it {how}."
+            reason = f"The command failed before it began to train: it {how}."
         else:
-            reason = "The command ended without calling Trainer.fit of lightning or pytorch_lightning."
+            reason = "The command ended without training: it called no Trainer, and no model with an optimizer."
         return StartFailed(reason, self._last_output(), quote=True)
 
     def _last_output(self) -> str:

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from trainperf._utils import pauses
-from trainperf.bootstrap.plan import why_not_started
+from trainperf.bootstrap.plan import STARTED_VARIABLE, why_not_started
 from trainperf.sandbox import landlock, overlay
 from trainperf.sandbox.state import Sandbox
 
@@ -28,6 +28,7 @@ def main(command: list[str]) -> None:
     if command:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
             signal.signal(number, signal.SIG_DFL)
+        os.environ[STARTED_VARIABLE] = str(pauses.clock())
         try:
             os.execvp(command[0], command)
         except OSError as error:

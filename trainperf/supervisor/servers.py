@@ -59,7 +59,7 @@ class FunctionServer:
 
 
 class CommandServer:
-    """One start of a command. It has a channel once it has reached `fit`, and takes trials once it has parked."""
+    """One start of a command. It has a channel once it is about to train, and then takes trials."""
 
     def __init__(self, sandbox: Sandbox, command: list[str], seed: int) -> None:
         self.sandbox = sandbox

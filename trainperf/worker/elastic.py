@@ -12,7 +12,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -20,8 +19,8 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from trainperf._utils import machine, pauses
 from trainperf._utils.files import read_json, write_json
+from trainperf._utils.optional import psutil
 from trainperf.errors import ConfigError, Unsupported
-from trainperf.integrations.lightning.placement import device_count, device_type
 from trainperf.records.nodes import (
     JOIN_SECONDS,
     LOOPBACK,
@@ -34,10 +33,10 @@ from trainperf.records.nodes import (
 )
 from trainperf.records.rules import check_rules
 from trainperf.records.trial import OUTCOME_FILE, Result
+from trainperf.worker.context import Parked, Suspendable, run_to_end
 from trainperf.worker.rank import failure_file, run_rank
 from trainperf.worker.relaunch import relaunch_rank
 from trainperf.worker.request import Request
-from trainperf.worker.targets.parked import Parked
 
 # What the other ranks see when one is gone.
 _PEER_ERRORS = (
@@ -51,14 +50,14 @@ _PEER_ERRORS = (
 _told_to_end = threading.Event()
 
 
-def run_trial(request: Request, server: int, parked: Parked | None) -> None:
+def run_trial(request: Request, server: int, parked: Parked | None) -> Suspendable[None]:
     """Leaves `outcome.json` in the trial's folder, unless this process is itself killed."""
     folder = request.folder
     try:
         on_node, nodes = _layout(request, parked)
         check_rules(request.trial.settings, on_node * nodes, training=False)
-        if on_node * nodes == 1:
-            run_rank(request, server, parked)
+        if on_node * nodes == 1 and not (parked and parked.rank_command):
+            yield from run_rank(request, server, parked)
             causes = _reported(folder)
         else:
             causes = _run_ranks(request, server, parked, on_node, nodes)
@@ -75,10 +74,11 @@ def _layout(request: Request, parked: Parked | None) -> tuple[int, int]:
     settings = request.trial.settings
     if parked:
         return parked.layout(settings)
-    return request.layout or (
-        device_count(settings.devices or 1, device_type(settings.accelerator)),
-        settings.num_nodes,
-    )
+    if request.layout:
+        return request.layout
+    from trainperf.integrations.lightning.placement import device_count, device_type
+
+    return device_count(settings.devices or 1, device_type(settings.accelerator)), settings.num_nodes
 
 
 def _cause(status: str, reason: str) -> dict[str, Any]:
@@ -136,7 +136,12 @@ def _run_ranks(request: Request, server: int, parked: Parked | None, on_node: in
 
 def _rank(request: Request, server: int, parked: Parked | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the launcher's handler was inherited
-    succeeded = relaunch_rank(request) if request.layout else run_rank(request, server, parked, launched=True)
+    if parked and parked.rank_command:
+        succeeded = relaunch_rank(request, parked.rank_command, parked.seconds_to_start)
+    elif request.layout:
+        succeeded = relaunch_rank(request, request.trial.recipe.command or [])
+    else:
+        succeeded = run_to_end(run_rank(request, server, parked, launched=True))
     if not succeeded:
         os._exit(1)
 

@@ -1,22 +1,22 @@
-"""Find the quality metric among what a module logs in validation, and which way is better."""
+"""Find the quality metric among what a project logs in validation, and which way is better."""
 
+import itertools
 import math
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
-
-import torchmetrics
+from collections.abc import Callable, Collection
 
 from trainperf.errors import ConfigError, Diverged, did_you_mean
 from trainperf.records import metrics
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import Recipe, Result
-from trainperf.worker.recorder import Recorder, rounded
+from trainperf.worker.recorder import rounded
 
 _PREFIXES = r"(?:(?:val|valid|validation|eval|dev)[/_ .-]?)?"
 _SUFFIXES = r"(?:[/_](?:val|valid|validation|epoch))?(?:/dataloader_idx_0)?"
 _PLAIN = {metrics.VAL_ACCURACY: r"(?:acc|accuracy)(?:[@_]?(?:top)?1)?|top1", metrics.VAL_LOSS: r"loss"}
 _LARGEST_SHARE = 1.0001  # a mean over batches can round to just above 1
+# One batch's loss is noisy, so the training loss counts as its mean over a part of the run.
+_CURVE_POINTS, _LEAST_STEPS_IN_A_POINT = 10, 10
 # The only words that settle a direction. They are documented, so the lists can grow but not shrink.
 _LOWER_IS_BETTER = {
     "loss",
@@ -36,8 +36,14 @@ _LOWER_IS_BETTER = {
 _HIGHER_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|f1|map)(?![a-z])", re.IGNORECASE)
 
 
-def add_quality(result: Result, recipe: Recipe, recorder: Recorder, trainer: Any) -> None:
-    history = recorder.validations
+def add_quality(
+    result: Result,
+    recipe: Recipe,
+    history: list[dict[str, float]],
+    monitored: Collection[str],
+    declared_goal: Callable[[str], str | None],
+) -> None:
+    """`history` has each validation's figures. `monitored` names those by which the project keeps its best model."""
     if not history:
         choose_metric([], recipe.metric)
         return
@@ -51,7 +57,6 @@ def add_quality(result: Result, recipe: Recipe, recorder: Recorder, trainer: Any
     if not math.isfinite(last.get(metrics.VAL_LOSS, 0)):
         raise Diverged(f"The validation loss is {last[metrics.VAL_LOSS]}. Try a lower learning rate, or fp32.")
     result.metrics |= rounded(last)
-    monitored = _monitored(trainer)
     result.metric = metric = choose_metric(last, recipe.metric, monitored)
     if not metric:
         if last:
@@ -61,12 +66,27 @@ def add_quality(result: Result, recipe: Recipe, recorder: Recorder, trainer: Any
     points = ([figures["_samples"], figures["_seconds"], figures.get(metric, math.nan)] for figures in history)
     result.curve = [[float(f"{value:.7g}") for value in point] for point in points if math.isfinite(point[2])]
     name = logged_as.get(metric, metric)
-    declared = _only(monitored.get(name, ())) or _goal_from_torchmetrics(name, recorder, trainer.lightning_module)
-    result.goal = recipe.goal or declared or goal_of(metric)
+    result.goal = recipe.goal or declared_goal(name) or goal_of(metric)
     if not result.goal:
         result.notes.append(f"It is not known whether a higher {metric} is better. Give recipe.goal=max or min.")
     elif not recipe.goal and goal_of(metric) not in (None, result.goal):
         result.notes.append(f"The project's own goal for {name} is {result.goal}. If that is wrong, give recipe.goal.")
+
+
+def add_training_loss(result: Result, recipe: Recipe, logs: list[tuple[int, float, int, float]]) -> None:
+    """For a loop whose validation cannot be seen. `logs` have the steps, mean loss, samples and seconds at each."""
+    if recipe.metric not in (None, metrics.TRAIN_LOSS):
+        raise ConfigError(f"recipe.metric={recipe.metric} cannot be seen in this loop. Its metric is its train/loss.")
+    parts: dict[float, list[tuple[float, ...]]] = {}
+    for (before, *_), (steps, loss, samples, seconds) in itertools.pairwise([(0,), *logs]):
+        part = _CURVE_POINTS * (logs[-1][0] - steps) // max(logs[-1][0], _CURVE_POINTS * _LEAST_STEPS_IN_A_POINT)
+        parts.setdefault(part, []).append((max(1, steps - before), loss, samples, seconds))
+    for rows in parts.values():
+        mean = sum(steps * loss for steps, loss, *_ in rows) / sum(steps for steps, *_ in rows)
+        result.curve.append([float(f"{value:.7g}") for value in (*rows[-1][2:], mean)])
+    if result.curve:
+        result.metric, result.goal = metrics.TRAIN_LOSS, "min"
+        result.metrics[metrics.TRAIN_LOSS] = result.curve[-1][2]
 
 
 def plain_names(logged: Collection[str]) -> dict[str, str]:
@@ -98,30 +118,6 @@ def goal_of(metric: str) -> str | None:
     return "max" if _HIGHER_IS_BETTER.search(metric) else None
 
 
-def _monitored(trainer: Any) -> Mapping[str, set[str]]:
-    """What the project's checkpoints and early stopping watch, each with the modes that they give it."""
-    modes: dict[str, set[str]] = {}
-    for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
-        if getattr(callback, "monitor", None) and getattr(callback, "mode", None) in ("min", "max"):
-            modes.setdefault(callback.monitor, set()).add(callback.mode)
-    return modes
-
-
-def _goal_from_torchmetrics(name: str, recorder: Recorder, module: Any) -> str | None:
-    """From the Metric that was logged, or else from one of the module's that has the logged name."""
-    sources = [recorder.metric_objects[name]] if name in recorder.metric_objects else []
-    if not sources:
-        for path, part in module.named_modules():
-            if isinstance(part, torchmetrics.Metric) and _stem(name) in map(_stem, (path, type(part).__name__)):
-                sources.append(part)
-    declared = [source.higher_is_better for source in sources if source.higher_is_better is not None]
-    return _only({"max" if higher else "min" for higher in declared})
-
-
-def _stem(name: str) -> str:
-    bare = re.sub(f"^{_PREFIXES}|{_SUFFIXES}$", "", name.rpartition(".")[2].lower())
-    return re.sub(r"[\W_]", "", bare)
-
-
-def _only(goals: Collection[str]) -> str | None:
-    return next(iter(goals)) if len(goals) == 1 else None
+def bare_name(name: str) -> str:
+    """Without the words that only say that it comes from validation."""
+    return re.sub(f"^{_PREFIXES}|{_SUFFIXES}$", "", name.lower())

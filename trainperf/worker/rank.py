@@ -2,36 +2,33 @@
 
 import functools
 import json
-import logging
 import os
+import pkgutil
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from lightning.pytorch.utilities import rank_zero_only
 
 from trainperf._utils import machine, nvml
 from trainperf._utils.files import write_json
 from trainperf._utils.forking import flush_output, reopen_files
 from trainperf.data.loader.caching import fill_caches_before_training
-from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError
+from trainperf.errors import ConfigError, Diverged, OverBudget, TrainperfError, Unsupported
 from trainperf.measure.memory import is_out_of_memory
 from trainperf.records.trial import Result
 from trainperf.sandbox.process import save_logs
-from trainperf.worker.context import Worker
+from trainperf.worker.context import Parked, Place, Suspendable, Worker
 from trainperf.worker.request import IMPORTS_FILE, Request
-from trainperf.worker.targets.parked import Parked
-from trainperf.worker.tasks import check, diagnose, selftest, survey, timing, train
+from trainperf.worker.tasks import survey, timing, train
 
-_TASKS: dict[str, Callable[[Worker], None]] = {
+_TASKS: dict[str, Callable[[Worker], Suspendable[None]]] = {
     "train": train.train,
     "quality": train.quality,
-    "check": check.check,
-    "check_compile": check.check_compile,
+    "check": train.check,
+    "check_compile": train.check_compile,
     "pilot": timing.pilot,
     "timed": timing.timed,
     "timed_steps": functools.partial(timing.timed, epoch_starts=False),
@@ -39,32 +36,33 @@ _TASKS: dict[str, Callable[[Worker], None]] = {
     "survey_without_saving": functools.partial(survey.survey, saves=False),
     "guarded_survey": functools.partial(survey.survey, saves=False),
     "replays": functools.partial(survey.survey, then_replays=True),
-    "inference_pilot": timing.inference_pilot,
-    "inference_timed": timing.inference_timed,
-    "diagnose": diagnose.diagnose,
-    "glance": functools.partial(diagnose.diagnose, inspects=False),
-    "prove": selftest.prove,
-    "prove_guard": selftest.prove_guard,
-    "stopwatch": selftest.stopwatch,
+}
+# These need Lightning, and are imported when they are asked for.
+LIGHTNING_WORKER = "trainperf.worker.lightning.worker"
+_LIGHTNING_TASKS = {
+    "inference_pilot": "lightning.inference:inference_pilot",
+    "inference_timed": "lightning.inference:inference_timed",
+    "diagnose": "tasks.diagnose:diagnose",
+    "glance": "tasks.diagnose:glance",
+    "prove": "tasks.selftest:prove",
+    "prove_guard": "tasks.selftest:prove_guard",
+    "stopwatch": "tasks.selftest:stopwatch",
 }
 _STATUSES = ((Diverged, "diverged"), (OverBudget, "oom"), (ConfigError, "unsupported"))
 
 
-def run_rank(request: Request, server: int, parked: Parked | None, launched: bool = False) -> bool:
+def run_rank(request: Request, server: int, parked: Parked | None, launched: bool = False) -> Suspendable[bool]:
     """Whether it succeeded. If not, the reason is in its `failure_file`. `launched` ranks are torch's launcher's."""
     folder = request.folder
-    place = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] if launched else [0, 0, 1]
+    ranks = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] if launched else []
+    place = Place(request.trial, folder, server, *ranks)
     fill_caches_before_training()
-    worker = Worker(request.trial, folder, server, parked, place[0], place[1], place[2])
-    rank_zero_only.rank = worker.rank  # type: ignore[attr-defined]
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        logging.getLogger(package).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", module="(pytorch_)?lightning")
+    worker = parked.worker(place) if parked else pkgutil.resolve_name(LIGHTNING_WORKER).LightningWorker(place)
     _limit_threads(int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1, is_command=parked is not None)
     if parked:
         reopen_files()
     try:
-        _TASKS[request.trial.task](worker)
+        yield from _run_task(request.trial.task, worker)
         return True
     except BaseException as error:
         failed = time.time()
@@ -78,6 +76,15 @@ def run_rank(request: Request, server: int, parked: Parked | None, launched: boo
             imports = [name for name in sys.modules if is_worth_preloading(name)]
             Path(request.layer, IMPORTS_FILE).write_text(json.dumps(imports))
         flush_output()
+
+
+def _run_task(name: str, worker: Worker) -> Suspendable[None]:
+    if name in _TASKS:
+        yield from _TASKS[name](worker)
+    elif type(worker).__module__ == LIGHTNING_WORKER:
+        pkgutil.resolve_name(f"trainperf.worker.{_LIGHTNING_TASKS[name]}")(worker)
+    else:
+        raise Unsupported("mode=inference needs a LightningModule, whose validation_step shows how to call the model.")
 
 
 def failure_file(folder: Path, rank: int) -> Path:

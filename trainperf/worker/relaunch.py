@@ -1,4 +1,4 @@
-"""One rank of a command that cannot be forked: start the command again, and wait for it."""
+"""One rank of a launcher, or of a command that cannot be forked: start its command, and wait for it."""
 
 import contextlib
 import multiprocessing.util
@@ -17,12 +17,13 @@ from trainperf.worker.rank import failure_file
 from trainperf.worker.request import Request
 
 
-def relaunch_rank(request: Request) -> bool:
+def relaunch_rank(request: Request, command: list[str], launcher_seconds: float = 0) -> bool:
     """Whether the rank succeeded. The command stays in the trial's process group, and is killed with it."""
     rank, oom_kills = int(os.environ["RANK"]), machine.oom_kills()
     private = Path(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir())).resolve()
+    command = [word.replace("${local_rank}", os.environ["LOCAL_RANK"]) for word in command]  # as torchrun does
     try:
-        startup = Startup(request.trial.recipe.command or [], request.trial.options.seed, private)
+        startup = Startup(command, request.trial.options.seed, private, seconds_before=launcher_seconds)
         return _run_command(startup, request)
     except StartFailed as failure:
         result = Result(status="crashed", reason=f"Rank {rank}: {failure}", traceback=failure.output or None)

@@ -1,38 +1,38 @@
 """A digest of what the seed decided. It shows when a project overrides our seeds with its own."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 
-from trainperf._utils.fingerprint import fingerprint
+from trainperf._utils.fingerprint import fingerprint, tensor_bytes
 from trainperf._utils.rng import RNGState
 from trainperf._utils.torch_internals import local
 from trainperf._utils.tree import tensors_in
+from trainperf.core.run import Run
 
 # Evenly spaced values of each tensor. A large model's weights would take seconds to read whole.
 _VALUES_OF_WEIGHT, _VALUES_OF_INPUT = 64, 8192
 
 
-class SeedDigest(Callback):
-    """Covers the first weights, the first batch, and each random generator that the first step draws from."""
+class SeedDigest:
+    """Covers the first batch, each random generator that the first step draws from, and the first weights."""
 
     def __init__(self) -> None:
         self.digest: str | None = None
         self._parts: list[Any] = []
         self._state_before: RNGState | None = None
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def before_batch(self, run: Run, batch: Any, weights: Iterable[torch.Tensor]) -> None:
         if self._state_before is not None:
             return
-        self._state_before = RNGState(pl_module.device)
-        weights = [*pl_module.parameters(), *pl_module.buffers()]
+        self._state_before = RNGState(run.device)
         self._parts = [_sample(tensor, _VALUES_OF_WEIGHT) for tensor in weights]
         with contextlib.suppress(Exception):  # a batch may be anything
             self._parts += [_sample(tensor, _VALUES_OF_INPUT) for tensor in tensors_in(batch)] or [repr(batch)]
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def after_step(self) -> None:
         if self.digest or self._state_before is None:
             return
         states = self._state_before.state_dict()
@@ -43,5 +43,6 @@ class SeedDigest(Callback):
 def _sample(tensor: torch.Tensor, count: int) -> bytes:
     with contextlib.suppress(Exception):  # lazy, sparse and quantised tensors cannot be read so
         values = local(tensor).detach().contiguous().view(-1)  # `flatten` would take a weight out of NHWC
-        return values[:: max(1, len(values) // count) | 1].cpu().double().numpy().tobytes()
+        with tensor_bytes(values[:: max(1, len(values) // count) | 1].cpu().double()) as data:
+            return bytes(data)
     return b""

@@ -1,8 +1,8 @@
 """A process that has torch loaded and forks each trial, which then starts in a fraction of a second.
 
-For build functions it is this module, run as a program. For a command it is the script's own process, parked at `fit`.
-However the supervisor ends, the server then kills every trial. It must never touch CUDA or keep a thread pool: neither
-survives a fork.
+For build functions it is this module, run as a program. For a command it is the script's own process, parked where
+its training begins. However the supervisor ends, the server then kills every trial. It must never touch CUDA or keep a
+thread pool: neither survives a fork.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from trainperf.sandbox.state import Sandbox
 from trainperf.worker.request import IMPORTS_FILE, Request
 
 if TYPE_CHECKING:
-    from trainperf.worker.targets.parked import Parked
+    from trainperf.worker.context import Parked, Suspendable
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _NO_PRELOADING = "--no-preloading"
@@ -40,7 +40,7 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def serve(channel: Channel, parked: "Parked | None" = None, preloads: bool = True) -> bool:
+def serve(channel: Channel, parked: "Parked | None" = None, preloads: bool = True) -> "Suspendable[bool]":
     """Returns False when the supervisor has gone, and True when preloading has started CUDA, which forbids forking."""
     from trainperf._utils.forking import has_started_cuda
 
@@ -50,7 +50,7 @@ def serve(channel: Channel, parked: "Parked | None" = None, preloads: bool = Tru
         while True:
             messages = channel.receive() if select.select([channel], [], [], 0.02 if running else None)[0] else []
             for request in map(Request.from_json, messages):
-                pid = _fork(request, channel, parked)
+                pid = yield from _fork(request, channel, parked)
                 running[pid] = request
                 channel.send(folder=str(request.folder), pid=pid)
             for pid, code in _ended_children():
@@ -92,7 +92,7 @@ def _preload(names: list[str]) -> None:
             importlib.import_module(name)
 
 
-def _fork(request: Request, channel: Channel, parked: "Parked | None") -> int:
+def _fork(request: Request, channel: Channel, parked: "Parked | None") -> "Suspendable[int]":
     from trainperf._utils.forking import flush_output
     from trainperf.worker.elastic import run_trial
 
@@ -110,7 +110,7 @@ def _fork(request: Request, channel: Channel, parked: "Parked | None") -> int:
         os.register_at_fork(after_in_child=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL))
         channel.close()
         become_trial(request)
-        run_trial(request, server, parked)
+        yield from run_trial(request, server, parked)
         code = 0
     except BaseException:
         traceback.print_exc()
@@ -146,9 +146,12 @@ def main() -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     must_restart = False
     with contextlib.suppress(SystemExit):
+        from trainperf.worker.context import run_to_end
+
         importlib.import_module("trainperf.worker.elastic")
+        importlib.import_module("trainperf.worker.lightning.worker")
         multiprocessing.set_start_method("fork", force=True)
-        must_restart = serve(channel, preloads=_NO_PRELOADING not in arguments)
+        must_restart = run_to_end(serve(channel, preloads=_NO_PRELOADING not in arguments))
     if must_restart:  # the new program keeps this one's process id and channel
         os.execv(sys.executable, [*sys.orig_argv, _NO_PRELOADING])
     os._exit(0)

@@ -118,6 +118,7 @@ def configure(
     """
     if not isinstance(trainer, internals.package_of(trainer).Trainer):
         raise ConfigError(f"attach takes a Lightning Trainer first, and not {type(trainer).__name__}.")
+    internals.require_supported(trainer)
     budget = values.parse_value("memory_budget", memory_budget, values.optional(values.byte_size))
     if not (attachment := getattr(trainer, "trainperf", None)):
         own_precision = precision_of(trainer) if internals.has_chosen_precision(trainer) else None

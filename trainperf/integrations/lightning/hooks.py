@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 
 from trainperf._utils.patch import override, wrap
 from trainperf._utils.step import Step, loss_of
@@ -28,6 +27,7 @@ from trainperf.integrations.lightning.amp import (
     widen_for_hooks,
 )
 from trainperf.integrations.lightning.checkpoints import ENTRY, VERSION, accept_all_checkpoint_formats
+from trainperf.integrations.lightning.lightning_internals import Callback
 from trainperf.integrations.lightning.placement import Placement
 from trainperf.techniques.precision import choose_precision, is_strict
 

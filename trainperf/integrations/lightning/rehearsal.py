@@ -10,12 +10,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from trainperf._utils import torch_internals
+from trainperf._utils.optional import np
 from trainperf._utils.rng import preserve_rng
 from trainperf._utils.step import Step
 from trainperf.core.auto_memory import MemoryPlanner, cannot_measure, free_memory
@@ -24,6 +23,7 @@ from trainperf.data.loader import rebuild
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attachment import configure
 from trainperf.integrations.lightning.hooks import start_run
+from trainperf.integrations.lightning.lightning_internals import LambdaCallback
 from trainperf.settings import INPUT_KEYS
 from trainperf.techniques.blocks import find_blocks
 

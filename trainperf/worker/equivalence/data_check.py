@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from trainperf._utils.optional import np
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader.sample_guard import CHECK_FAILED
 from trainperf.settings import INPUT_KEYS

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from trainperf._utils.fingerprint import fingerprint
+from trainperf._utils.optional import np
 from trainperf._utils.patch import wrap
 from trainperf._utils.tree import tensors_in
 from trainperf.data.image_folder.image_loader import ImageLoader

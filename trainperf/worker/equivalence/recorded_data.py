@@ -11,11 +11,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from trainperf._utils.optional import np
 from trainperf._utils.rng import preserve_rng
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader import rebuild

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
+from trainperf._utils.optional import np
 from trainperf._utils.patch import wrap
 from trainperf.data.read_effects import PROBE_BYTES, StateSnapshot
 from trainperf.integrations.lightning import lightning_internals as internals
@@ -22,11 +22,13 @@ from trainperf.integrations.lightning.placement import Placement, place
 from trainperf.integrations.lightning.rehearsal import Done, quiet
 from trainperf.sandbox.process import discarding_writes
 from trainperf.settings import Settings
-from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.plan import RANK_KEYS, CheckPlan
 from trainperf.worker.equivalence.rank_group import RankGroup
 from trainperf.worker.equivalence.shared_lmdb import share_open_lmdb
 from trainperf.worker.muted_trainer import mute_trainer
+
+if TYPE_CHECKING:
+    from trainperf.worker.lightning.worker import LightningWorker
 
 # These save, show, time or stop a training, or run a fit of their own.
 _UNWANTED = ["Checkpoint", "EarlyStopping", "ProgressBar", "ModelSummary", "Timer"]
@@ -61,7 +63,7 @@ class FitObserver(Callback):
 
 @dataclass
 class ShortFits:
-    worker: Worker
+    worker: "LightningWorker"
     group: RankGroup
     plan: CheckPlan
     count: int = 0  # of the fits so far, the same on every rank
@@ -135,7 +137,8 @@ def seed_all(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-    np.random.seed(seed % 2**32)
+    if np:
+        np.random.seed(seed % 2**32)
     random.seed(seed)
 
 

@@ -1,12 +1,12 @@
 """Record the trajectory of a few short epochs on recorded samples."""
 
+import math
 import sys
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -18,7 +18,7 @@ from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.batches import count_samples
 from trainperf.measure.flops import FlopCounter
-from trainperf.measure.sketch import minus
+from trainperf.measure.sketch import minus, total_norm
 from trainperf.records.notes import NoteKind
 from trainperf.worker.equivalence.plan import CheckPlan
 from trainperf.worker.equivalence.recorded_data import RecordedData
@@ -124,7 +124,7 @@ class TrajectoryRecorder(FitObserver):
         self.trajectory.gradients.append(gradients)
         self.trajectory.rates.append([float(group.get("lr") or 0) for group in optimizer.param_groups])
         if getattr(trainer.precision_plugin, "scaler", None):
-            self.trajectory.overflowed |= not all(np.isfinite(values).all() for values in gradients.values())
+            self.trajectory.overflowed |= not math.isfinite(total_norm(gradients))
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         self._record_call("on_train_batch_end", trainer)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from trainperf._utils import pauses
 from trainperf.records.equivalence import DIFFERS, NOT_CHECKED, SAME, Equivalence
 from trainperf.settings import INPUT_KEYS
-from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.blame import at_fault, likely_cause
 from trainperf.worker.equivalence.data_check import DataCheck
 from trainperf.worker.equivalence.plan import RANK_KEYS, cache_is_slow, plan_check
@@ -15,11 +15,14 @@ from trainperf.worker.equivalence.rank_group import FitFailed, RankGroup, RanksO
 from trainperf.worker.equivalence.short_fits import ShortFits
 from trainperf.worker.equivalence.training_check import CheckOutcome, TrainingCheck
 
+if TYPE_CHECKING:
+    from trainperf.worker.lightning.worker import LightningWorker
+
 # The search for the setting at fault begins no further fit after this long, or after as long again as the check took.
 _BLAME_SECONDS = 60
 
 
-def check_equivalence(worker: Worker) -> tuple[Equivalence, float]:
+def check_equivalence(worker: "LightningWorker") -> tuple[Equivalence, float]:
     """Also the FLOPs for one sample, or 0. The worker's own fit has run, or at least prepared its loaders."""
     started, flops = pauses.clock(), 0.0
     try:

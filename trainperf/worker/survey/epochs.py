@@ -3,25 +3,20 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
-
-from lightning.pytorch import Callback
+from typing import TYPE_CHECKING
 
 from trainperf._utils import pauses
-from trainperf._utils.patch import wrap
-from trainperf.integrations.lightning import lightning_internals as internals
-from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import container_sizes, held_bytes
 from trainperf.measure.stopwatch import Laps, Stopwatch, seconds_by_owner
-from trainperf.records import metrics
+from trainperf.worker.survey.prediction import Epoch
+
+if TYPE_CHECKING:
+    from trainperf.worker.context import Worker
 
 # By then the monitor has measured the memory.
 _WARMUP_STEPS = 3
-_WARMUP_BATCHES = 2
 # From this length on, each step is evidence enough, and a survey makes do with four.
 _SLOW_STEP_SECONDS = 0.5
 # Workers that together deliver a batch within this share of a step cannot be what limits it.
@@ -31,74 +26,66 @@ _MOST_EPOCHS, _MOST_COMPILING_EPOCHS = 30, 4
 # Shares of the survey's seconds: for one epoch's steps, for one validation, and after which no epoch is begun.
 _STEPS_SHARE, _VALIDATION_SHARE, _LAST_START = 0.3, 0.15, 0.55
 _LONGEST_REST_SECONDS = 0.5
+# A script may take a few more steps from batches that it had fetched before its epoch was cut.
+_MOST_STEPS_AFTER_A_CUT = 4
 
 
-@dataclass
-class Epoch:
-    steps: list[Laps] = field(default_factory=list)  # the first includes starting the epoch
-    ending: list[Laps] = field(default_factory=list)
-    # For each validation loader, its batches. The first includes starting the loader.
-    batches: dict[int, list[Laps]] = field(default_factory=dict)
-    validation_end: list[Laps] = field(default_factory=list)
-    was_cut: bool = False
+class ShortEpochs:
+    """Calls `finish` after about `seconds` beyond the warm-up, and stops. The ranks take each decision together.
 
+    Where an epoch cannot be cut, a stretch of its steps stands for one.
+    """
 
-class ShortEpochs(Callback):
-    """Ends the fit with `Done` after about `seconds` beyond the warm-up. The ranks take each decision together."""
+    watch: Stopwatch
 
-    def __init__(self, trainer: Any, seconds: float) -> None:
-        self.trainer, self.seconds, self.monitor = trainer, seconds, trainer.trainperf.monitor
-        self.watch = Stopwatch(trainer.strategy.root_device)
-        self.before_training: Laps = []
+    def __init__(self, worker: "Worker", seconds: float, cuts: bool, finish: Callable[[], None]) -> None:
+        self.worker, self.monitor, self.seconds = worker, worker.monitor, seconds
+        self._cuts, self._finish = cuts, finish
+        self.seconds_before_training = 0.0
+        self._began = self._loader_started = pauses.clock()
         self.warmup: list[Epoch] = []
         self.timed: list[Epoch] = []
-        self.real_batches: list[float] = []  # in each validation loader; infinite for a stream that was cut
-        # The module's containers and the bytes held, after the warm-up and after the last epoch.
+        self.real_batches: dict[int, float] = {}  # in each validation loader; infinite for a stream that was cut
+        # The model's containers and the bytes held, after the warm-up and after the last epoch.
         self.held: list[tuple[dict[str, int], int]] = []
-        self._epoch, self._batches = Epoch(), _WARMUP_BATCHES
-        self._is_warm, self._compilations = False, compilations()
-        self._warmup_steps, self._least_timed = _WARMUP_STEPS, _LEAST_TIMED
-        self._is_limited_by_workers, self._first_batch_arrived = True, 0.0
+        self._epoch, self._is_warm, self._compilations = Epoch(), False, compilations()
+        self._warmup_steps, self._least_timed, self._has_drained = _WARMUP_STEPS, _LEAST_TIMED, False
+        self._is_limited_by_workers, self._first_batch_arrived, self._cut_at = True, 0.0, 0
+        # For each validation loader: the batches to take, now and in the next epoch, and the wait for its first.
+        self._limits: dict[int, float] = {}
+        self._next_limits: dict[int, float] = {}
+        self._first_waits: dict[int, Laps] = {}
 
-    def install(self, undo: ExitStack, finish: Callable[[], None]) -> None:
-        """`finish` is called after the last epoch, within the fit."""
-        self._finish = finish
-        trainer, loop = self.trainer, self.trainer.fit_loop
-        trainer.callbacks.insert(0, self)
+        on = worker.on
+        on.train_start.append(self._start)
+        on.loader_start.append(self._start_loader)
+        on.batch_start.append(self._start_batch)
         self.monitor.on_step.append(self._after_step)
-        internals.validate_after_each_epoch_only(undo, trainer)
-        internals.limit_validation(undo, trainer, self._batches_to_validate)
+        on.validation_start.append(self._start_validation)
+        on.validation_batch_start.append(self._start_validation_batch)
+        on.validation_batch_end.append(self._after_validation_batch)
+        on.validation_end.append(self._after_validation)
+        on.epoch_end.append(self._after_epoch)
+        on.script_end.append(self._after_script)
+        if cuts:
+            worker.shorten_validations(self._batches_to_validate)
 
-        @wrap(undo, loop.epoch_loop.val_loop, "run")
-        def validate(original: Any) -> Any:
-            if trainer.sanity_checking:
-                return original()
-            self._epoch.ending.append(self.watch.take())
-            began = pauses.clock()
-            results = original()
-            self._epoch.validation_end.append(self.watch.take())
-            self._after_validation(pauses.clock() - began)
-            return results
+    def _start(self) -> None:
+        synchronize(device := self.monitor.run.device)
+        self.seconds_before_training, self.watch = pauses.clock() - self._began, Stopwatch(device)
 
-        @wrap(undo, loop, "on_advance_end")
-        def end_epoch(original: Any) -> None:
-            original()
-            self._epoch.ending.append(self.watch.take())
-            self._after_epoch()
+    def _start_loader(self) -> None:
+        self._loader_started = pauses.clock()
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.before_training = self.watch.take()
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        self._first_batch_arrived = self._first_batch_arrived or pauses.clock()
-
-    def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if not trainer.sanity_checking:
-            self._epoch.batches.setdefault(dataloader_idx, []).append(self.watch.take())
+    def _start_batch(self, _: object) -> None:
+        if not self._first_batch_arrived:
+            self._first_batch_arrived = pauses.clock()
+            self._first_wait = self._first_batch_arrived - self._loader_started
 
     def _after_step(self) -> None:
+        if self._epoch.was_cut:
+            self._after_late_step()
+            return
         self._epoch.steps.append(self.watch.take())
         later_steps = len(self._epoch.steps) - 1
         if self.monitor.steps == 1:
@@ -106,66 +93,97 @@ class ShortEpochs(Callback):
         if not later_steps:
             self._first_step_done, self._next_look = pauses.clock(), self._least_timed
         elif later_steps == 1 and self._is_warm:
-            self._is_limited_by_workers = self._may_wait_for(self._workers(), self._epoch.steps)
+            if not self._epoch.continues:
+                first, later = map(self._seconds_in, self._epoch.steps)
+                self._judge_workers(first - later, later)
             self._next_look = _round_up_to_workers(self._least_timed, self._workers_in_a_burst())
-        if self.trainer.is_last_batch:
+        if self.monitor.run.adapter.is_last_batch:
             return
         if not self._is_warm and self.monitor.steps >= self._warmup_steps:
             self._cut_epoch()
         elif self._is_warm and later_steps >= self._next_look:
             self._next_look = _round_up_to_workers(1.25 * later_steps, self._workers_in_a_burst())
-            is_nearly_over = 1.5 * len(self._epoch.steps) * self._accumulated() >= self.trainer.num_training_batches
-            if (
-                self._max_over_ranks(pauses.clock() - self._first_step_done) > _STEPS_SHARE * self.seconds
-                and not is_nearly_over
-            ):
+            is_nearly_over = 1.5 * len(self._epoch.steps) >= (self.worker.steps_per_epoch or math.inf)
+            spent = self._max_over_ranks(pauses.clock() - self._first_step_done)
+            if spent > _STEPS_SHARE * self.seconds and not (is_nearly_over and self._least_timed > 1):
                 self._cut_epoch()
+
+    def _after_late_step(self) -> None:
+        """On batches that were fetched before the cut. It is like no other, and is left out."""
+        self.watch.take()
+        if self.monitor.steps >= self._cut_at + _MOST_STEPS_AFTER_A_CUT:  # as with `itertools.cycle`
+            self._cuts, self._has_drained = False, True
+            self._end_stretch()
 
     def _after_first_step(self) -> None:
         guard = self.monitor.run.guard
         guard.is_periodic = False  # its later checks are counted, and must not fall into a timed step
-        seconds = pauses.clock() - self._first_batch_arrived - guard.check_seconds
-        if self._max_over_ranks(seconds) > _SLOW_STEP_SECONDS and self.monitor.run.device.type == "cpu":
-            self._warmup_steps, self._least_timed, self._batches = 2, 1, 1
+        seconds = self._max_over_ranks(pauses.clock() - self._first_batch_arrived - guard.check_seconds)
+        if seconds > _SLOW_STEP_SECONDS and self.monitor.run.device.type == "cpu":
+            self._warmup_steps, self._least_timed = 2, 1
             self.monitor.expect(3)  # which moves the memory probe to the second step
 
-    def _may_wait_for(self, workers: int, laps: list[Laps]) -> bool:
-        """The first lap holds the time that one worker takes for a batch."""
-        synchronize(self.monitor.run.device)
-        first, later = (sum(seconds_by_owner([each]).values()) for each in (laps[0], laps[-1]))
-        return bool(self._max_over_ranks((first - later) / max(1, workers) > _LOADER_SHARE * later))
-
-    def _workers_in_a_burst(self) -> int:
-        return self._workers() if self._is_limited_by_workers else 1
-
     def _cut_epoch(self) -> None:
-        internals.end_epoch_here(self.trainer)
-        self._epoch.was_cut = True
+        if not (self._cuts and self.worker.end_epoch(needs_another=not self._is_warm)):
+            self._end_stretch()
+            return
+        self._epoch.was_cut, self._cut_at = True, self.monitor.steps
         # At an epoch's real end the workers have nothing left to load.
         step_seconds = (pauses.clock() - self._first_step_done) / max(1, len(self._epoch.steps) - 1)
         self._rest(self.monitor.run.loaders.train.prefetched_batches * step_seconds)
 
-    def _batches_to_validate(self, real: list[float]) -> list[float]:
-        if not self.trainer.sanity_checking and len(self.real_batches) != len(real):
-            self.real_batches = list(real)
-        return [count if count <= 1.5 * self._batches else self._batches for count in real]
+    def _end_stretch(self) -> None:
+        if not self._is_warm and not self._has_drained:
+            self._has_drained, step = True, min(map(self._seconds_in, self._epoch.steps))
+            self._judge_workers(self._first_wait, step)
+            if self._is_limited_by_workers and (ahead := self.monitor.run.loaders.train.prefetched_batches):
+                self._warmup_steps += ahead  # they were loaded during the first steps, and would look too fast
+                return
+        self._epoch.was_cut = True
+        self._after_epoch()
+        self._epoch.continues = True
 
-    def _after_validation(self, seconds: float) -> None:
-        done = {index: len(batches) for index, batches in self._epoch.batches.items()}
-        for index, count in done.items():
-            if count < self._batches:  # which tells a stream's length
-                self.real_batches[index] = count
-        batch_seconds = self._max_over_ranks(seconds) / max(1, sum(done.values()))
-        workers = max((getattr(loader, "num_workers", 0) for loader in self._validation_loaders()), default=0)
-        if sum(done.values()) < sum(self.real_batches):
-            self._rest(2 * workers * batch_seconds)
+    def _batches_to_validate(self, loader: int, real: float) -> float:
+        if math.isfinite(real) or loader not in self.real_batches:
+            self.real_batches[loader] = real
+        limit = self._limits.setdefault(loader, self._least_timed)
+        return real if real <= 1.5 * limit else limit
+
+    def _start_validation(self) -> None:
+        self._epoch.ending.append(self.watch.take())
+        self._validation_began, self._first_waits = pauses.clock(), {}
+
+    def _start_validation_batch(self, loader: int) -> None:
+        if loader not in self._first_waits:
+            self._first_waits[loader] = self.watch.take()
+
+    def _after_validation_batch(self, loader: int) -> None:
+        batches = self._epoch.batches.setdefault(loader, [])
+        batches.append([*([] if batches else self._first_waits.get(loader, [])), *self.watch.take()])
+
+    def _after_validation(self) -> None:
+        """One rank may validate alone, so the ranks agree on the next limits only after the epoch."""
+        self._epoch.validation_end.append(self.watch.take())
+        done = {loader: batches for loader in self._first_waits if (batches := self._epoch.batches.get(loader))}
+        batch_seconds = (pauses.clock() - self._validation_began) / max(1, sum(map(len, done.values())))
         affordable = _VALIDATION_SHARE * self.seconds / batch_seconds / max(1, len(done))
-        is_hidden = self._least_timed == 1 and (self.monitor.clock.warmup.speed().get(metrics.DATA_WAIT) or 0) < 0.5
-        self._batches = 1 + _round_up_to_workers(max(self._least_timed, affordable), 1 if is_hidden else workers)
+        ahead = 0  # the batches that workers may still be loading
+        for loader, batches in done.items():
+            real = self.real_batches.setdefault(loader, len(batches))
+            if len(batches) < self._limits.get(loader, 0) and math.isinf(real):
+                self.real_batches[loader] = real = len(batches)  # the stream has ended
+            workers, wait = self.worker.validation_workers(loader), self._seconds_in(self._first_waits[loader])
+            ahead += 2 * workers * (len(batches) < real)
+            burst = workers if _are_too_slow(workers, wait, self._seconds_in(batches[0]) - wait) else 1
+            self._next_limits[loader] = 1 + _round_up_to_workers(max(self._least_timed, affordable), burst)
+        self._rest(ahead * batch_seconds)
 
     def _after_epoch(self) -> None:
         epoch, self._epoch = self._epoch, Epoch()
+        epoch.ending.append(self.watch.take())
         has_compiled, self._compilations = compilations() != self._compilations, compilations()
+        for limits in self.worker.gather(self._next_limits):
+            self._limits |= limits
         if not epoch.steps:  # as after a checkpoint from an epoch's end
             return
         if not self._is_warm or (self._max_over_ranks(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
@@ -173,15 +191,32 @@ class ShortEpochs(Callback):
             self.timed, self._is_warm = [], self.monitor.steps >= self._warmup_steps
             self.monitor.probes = not self._is_warm
             self.held, self._warm_since = [self._held_now()], pauses.clock()
-            self.watch.take()
-            return
-        self.timed.append(epoch)
-        spent = self._max_over_ranks(pauses.clock() - self._warm_since)
-        if spent > _LAST_START * self.seconds or len(self.timed) == _MOST_EPOCHS:
-            self.held.append(self._held_now())
-            self._finish()
-            raise Done
+        else:
+            self.timed.append(epoch)
+            spent = self._max_over_ranks(pauses.clock() - self._warm_since)
+            if spent > _LAST_START * self.seconds or len(self.timed) == _MOST_EPOCHS:
+                self._stop()
         self.watch.take()
+
+    def _after_script(self) -> None:
+        if self._is_warm and len(self._epoch.steps) > (1 if self.timed else 0):
+            self._epoch.ending.append(self.watch.take())
+            self._epoch.was_cut = True  # or it may have been
+            self.timed.append(self._epoch)
+        if self.timed:
+            self._stop()
+
+    def _stop(self) -> None:
+        self.held.append(self._held_now())
+        self._finish()
+        self.worker.stop()
+
+    def _judge_workers(self, first_wait: float, step: float) -> None:
+        self._is_limited_by_workers = bool(self._max_over_ranks(_are_too_slow(self._workers(), first_wait, step)))
+
+    def _seconds_in(self, laps: Laps) -> float:
+        synchronize(self.monitor.run.device)
+        return sum(seconds_by_owner([laps]).values())
 
     def _rest(self, seconds: float) -> None:
         """Untimed. The caller has just taken the stopwatch's laps."""
@@ -189,22 +224,23 @@ class ShortEpochs(Callback):
         self.watch.take()
 
     def _held_now(self) -> tuple[dict[str, int], int]:
-        return container_sizes(self.trainer.lightning_module, self.trainer.callbacks), held_bytes(
-            self.trainer.strategy.root_device
-        )
+        run = self.monitor.run
+        return container_sizes(run.model, self.worker.callbacks()), held_bytes(run.device)
 
     def _max_over_ranks(self, value: float) -> float:
-        return max(self.monitor.run.world.gather(value))
+        return max(self.worker.gather(value))
 
-    def _accumulated(self) -> int:
-        return self.trainer.accumulate_grad_batches
+    def _workers_in_a_burst(self) -> int:
+        return self._workers() if self._is_limited_by_workers else 1
 
     def _workers(self) -> int:
-        applied = self.trainer.trainperf.ledger.applied
+        applied = self.monitor.run.ledger.applied
         return (applied.workers or 0) if applied.loader == "torch" else 0
 
-    def _validation_loaders(self) -> list[Any]:
-        return internals.validation_loaders(self.trainer) if self._epoch.batches else []
+
+def _are_too_slow(workers: int, first_wait: float, step: float) -> bool:
+    """The wait for the first batch is the time that one worker takes for a batch."""
+    return first_wait / max(1, workers) > _LOADER_SHARE * step
 
 
 def _round_up_to_workers(count: float, workers: int) -> int:

@@ -2,63 +2,71 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from trainperf.measure.stopwatch import Laps, seconds_by_owner
-from trainperf.records.whole_run import Durations, RunCounts
-from trainperf.worker.survey.epochs import Epoch
-from trainperf.worker.survey.overhead import CheckpointSchedule
+from trainperf.measure.stopwatch import LOOP, Laps, seconds_by_owner
+from trainperf.records.whole_run import Durations, RunCounts, WholeRun
 
 
-def paces(epochs: list[Epoch], real_batches: Sequence[float]) -> dict[str, Durations]:
+@dataclass
+class Epoch:
+    steps: list[Laps] = field(default_factory=list)  # the first includes starting the epoch
+    ending: list[Laps] = field(default_factory=list)
+    # For each validation loader, its batches. The first includes starting the loader.
+    batches: dict[int, list[Laps]] = field(default_factory=dict)
+    validation_end: list[Laps] = field(default_factory=list)
+    was_cut: bool = False
+    continues: bool = False  # it is a further stretch of the epoch before, so its first step is like any other
+
+
+class Overhead:
+    """What a framework does besides steps. This is for a loop whose every epoch is taken to be like those seen."""
+
+    def counts(self, steps: int, steps_per_epoch: int | None, seconds: float, validates: bool) -> RunCounts:
+        """For a run of `steps` that takes about `seconds`. `steps_per_epoch` is None where it is unknown."""
+        epochs = math.ceil(steps / steps_per_epoch) if steps_per_epoch else 1
+        return RunCounts(steps=steps, epochs=epochs, validations=epochs * validates, checkpoints=0, is_known=True)
+
+    def describe(self, run: WholeRun, paces: Mapping[str, Durations], timed_steps: int) -> None:
+        """Add the time of owners other than the loop, and details for the advice."""
+
+    def time_checkpoint(self) -> tuple[float, float]:
+        """The seconds and the MB of one. Each rank must call this."""
+        return 0, 0
+
+
+def paces(epochs: list[Epoch], real_batches: Mapping[int, float]) -> dict[str, Durations]:
     """For each owner of time. `real_batches` are those of each validation loader, or infinite where that is unknown."""
     later_steps = [step for epoch in epochs for step in epoch.steps[1:]]
     step = _mean(later_steps or [epoch.steps[0] for epoch in epochs])
-    epoch_total = seconds_by_owner(part for epoch in epochs for part in (epoch.steps[0], *epoch.ending))
+    started = [epoch.steps[0] for epoch in epochs if not epoch.continues]
+    first_step = _mean(started) if started else step
+    ending = seconds_by_owner(part for epoch in epochs for part in epoch.ending)
     validation = seconds_by_owner(part for epoch in epochs for part in _validation_of(epoch))
-    for index, real in enumerate(real_batches):
-        measured = [epoch.batches.get(index, []) for epoch in epochs]
+    for index, real in real_batches.items():
+        measured = [epoch.batches[index] for epoch in epochs if index in epoch.batches]
         left_out = sum(real - len(batches) for batches in measured) if math.isfinite(real) else 0
-        for owner, seconds in _mean([batch for batches in measured for batch in batches[1:]]).items():
+        later = [batch for batches in measured for batch in batches[1:]]
+        for owner, seconds in _mean(later or [batches[0] for batches in measured]).items():
             validation[owner] += left_out * seconds
     found: dict[str, Durations] = defaultdict(Durations)
-    for owner in {*step, *epoch_total, *validation}:
-        beyond_steps = max(0, epoch_total[owner] / len(epochs) - step[owner])
+    for owner in {LOOP, *step, *first_step, *ending, *validation}:
+        beyond_steps = max(0, first_step[owner] + ending[owner] / len(epochs) - step[owner])
         found[owner] = Durations(step=step[owner], epoch=beyond_steps, validation=validation[owner] / len(epochs))
     return found
 
 
-def one_off_seconds(before_training: Laps, warmup: list[Epoch], timed: list[Epoch]) -> float:
-    """What the fit took up to the end of its warm-up, beyond what that work takes later on."""
-    spent = [before_training]
-    expected = 0.0
+def one_off_seconds(warmup: list[Epoch], timed: list[Epoch]) -> float:
+    """What the warm-up took beyond what that work takes later on. It may be negative."""
+    spent, expected = [], 0.0
     for epoch in warmup:
         spent += [*epoch.steps, *epoch.ending, *_validation_of(epoch)]
-        batches = [len(epoch.batches.get(index, ())) for index in range(1 + max(epoch.batches, default=-1))]
+        batches = {index: len(epoch.batches.get(index, ())) for each in timed for index in each.batches}
         for pace in paces(timed, batches).values():
-            expected += len(epoch.steps) * pace.step + pace.epoch + max(0, pace.validation)
-    return max(0, sum(seconds_by_owner(spent).values()) - expected)
-
-
-def counts_of(
-    trainer: Any, steps: int, steps_per_epoch: int | None, seconds: float, saving: list[CheckpointSchedule]
-) -> RunCounts:
-    """For a run of `steps` that takes about `seconds`. `steps_per_epoch` is None for a stream of unknown length."""
-    whole_epochs, rest = divmod(steps, steps_per_epoch) if steps_per_epoch else (0, steps)
-    epochs, interval = whole_epochs + bool(rest), trainer.val_check_batch
-    accumulated, every = trainer.accumulate_grad_batches, trainer.check_val_every_n_epoch
-    if not trainer.enable_validation:
-        validations = 0
-    elif not interval or math.isinf(interval):
-        validations = whole_epochs // (every or 1)
-    elif every is None:
-        validations = steps * accumulated // interval
-    else:
-        in_an_epoch = (steps_per_epoch or 0) * accumulated // interval
-        validations = whole_epochs // every * in_an_epoch + (0 if epochs % every else rest * accumulated // interval)
-    checkpoints = sum(plan.count(steps, epochs, validations, seconds) for plan in saving)
-    return RunCounts(steps=steps, epochs=epochs, validations=int(validations), checkpoints=checkpoints, is_known=True)
+            expected += len(epoch.steps) * pace.step + pace.epoch
+            expected += max(0, pace.validation) if epoch.batches else 0
+    return sum(seconds_by_owner(spent).values()) - expected
 
 
 def _validation_of(epoch: Epoch) -> Iterable[Laps]:

@@ -1,5 +1,6 @@
-"""The hook in a command that was started for trials: the script runs up to its first `Trainer.fit`, and no further.
+"""The hook in a command that was started for trials: the script runs up to where its training begins, and parks there.
 
+That is its first `Trainer.fit`, the start of any other training loop, or a launcher's start of its ranks.
 This is loaded before the script's first line, so it imports no library.
 """
 
@@ -7,10 +8,12 @@ import functools
 import inspect
 import os
 import signal
-import traceback
+import sys
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
+from trainperf import bootstrap
 from trainperf._utils import pauses
 from trainperf._utils.patch import wrap
 from trainperf.bootstrap import plan
@@ -20,78 +23,93 @@ from trainperf.worker import rank_readers
 from trainperf.worker.cpu_fallback import install_cpu_fallback
 from trainperf.worker.seeds import shift_seeds
 
-# While this is not empty, a fit is a tuner's, a callback's or a trial's, and not the workload.
-_within: list[Any] = []
-# The handle of the hook that watches for a training outside any Trainer.
-_optimizer_hooks: list[Any] = []
 
-
-def install(folder: str, seed: int, is_rank: bool, launched_by: dict[str, str | None]) -> None:
-    """`launched_by` holds a launcher's variables as they were when the command was started."""
+def install(folder: str, seed: int, is_rank: bool, local_rank: str | None) -> None:
+    """`local_rank` is that variable as it was when the command was started."""
     Path(folder, HOOKED_FILE).touch()
     shift_seeds(seed)
     rank_readers.watch_environment(os.environ)
-    when_imported("torch.optim.optimizer", functools.partial(_stop_other_trainings, Path(folder)))
-    when_lightning_is_imported(functools.partial(_patch, Path(folder), is_rank, launched_by, pauses.clock()))
+    hook = _Hook(Path(folder), is_rank, local_rank)
+    when_lightning_is_imported(hook.patch_lightning)
+    if not is_rank:
+        when_imported("torch.distributed.launcher.api", hook.patch_torchrun)
+        for name in ("lightning.fabric", "lightning_fabric"):
+            when_imported(name, hook.patch_fabric)
 
 
-def _stop_other_trainings(folder: Path, optimizers: Any) -> None:
-    """A plain loop, or another library's trainer, would train to its end before we learn that no `fit` is coming."""
+class _Hook:
+    def __init__(self, folder: Path, is_rank: bool, local_rank: str | None) -> None:
+        self.folder, self.is_rank, self.local_rank, self.cwd = folder, is_rank, local_rank, os.getcwd()
+        # While this is not empty, a fit is a tuner's, a callback's or a trial's, and not the workload.
+        self.within: list[Any] = []
+        # Of the real command, which would not have loaded this hook.
+        self.started = float(os.environ[plan.STARTED_VARIABLE]) + time.monotonic() - bootstrap.LOADED
 
-    def before_step(optimizer: Any, *_: Any) -> None:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        # A step without gradients only quietens a scheduler's warning.
-        if not _within and any(weight.grad is not None for weight in weights):
-            frames = [frame for frame in traceback.extract_stack()[:-1] if "-packages/" not in frame.filename]
-            where = f" from {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-            _refuse(
-                folder,
-                f"The command trains without a Lightning Trainer: it calls {type(optimizer).__name__}.step{where}. "
-                "It was stopped before that first step. Trials need Trainer.fit; in a loop of your own, use "
-                "trainperf.optimize and trainperf.Meter.",
-            )
+    def patch_lightning(self, package: Any) -> None:
+        install_cpu_fallback(package)
+        rank_readers.watch_trainers(package)
 
-    _optimizer_hooks.append(optimizers.register_optimizer_step_pre_hook(before_step))
+        def let_pass(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+            self.within.append(owner)
+            try:
+                return original(owner, *args, **kwargs)
+            finally:
+                self.within.remove(owner)
 
+        for name in ("validate", "test", "predict"):
+            wrap(None, package.Trainer, name)(let_pass)
+        for name in ("lr_find", "scale_batch_size"):
+            wrap(None, package.tuner.Tuner, name)(let_pass)
 
-def _patch(folder: Path, is_rank: bool, launched_by: dict[str, str | None], started: float, package: Any) -> None:
-    install_cpu_fallback(package)
-    rank_readers.watch_trainers(package)
+        @wrap(None, package.Trainer, "fit")
+        def fit(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.within:
+                return original(trainer, *args, **kwargs)
+            arguments = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
+            del arguments["self"]
+            if os.environ.get("LOCAL_RANK", "0") not in ("0", self.local_rank):
+                while True:  # Lightning started this rank for a validation before `fit`. Only the first serves trials.
+                    signal.pause()
+            self._park("lightning.parked", "ParkedFit", trainer, arguments, not self.is_rank)
 
-    def let_pass(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        _within.append(owner)
-        try:
-            return original(owner, *args, **kwargs)
-        finally:
-            _within.pop()
+    def patch_torchrun(self, api: Any) -> None:
+        """`accelerate launch` and `fabric run` come here too."""
 
-    for name in ("validate", "test", "predict"):
-        wrap(None, package.Trainer, name)(let_pass)
-    for name in ("lr_find", "scale_batch_size"):
-        wrap(None, package.tuner.Tuner, name)(let_pass)
+        @wrap(None, api, "launch_agent")
+        def launch(original: Any, config: Any, entrypoint: Any, args: list[Any], *rest: Any, **named: Any) -> Any:
+            if self.within:
+                return original(config, entrypoint, args, *rest, **named)
+            if not isinstance(entrypoint, str):
+                self._refuse(str(plan.launcher_refusal("a Python function")))
+            self._park_launcher([entrypoint, *map(str, args)], config.nproc_per_node, config.max_nodes)
 
-    @wrap(None, package.Trainer, "fit")
-    def fit(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if _within:
-            return original(trainer, *args, **kwargs)
-        arguments = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
-        del arguments["self"]
-        seconds = pauses.clock() - started
-        if os.environ.get("TORCHELASTIC_RUN_ID") != launched_by["TORCHELASTIC_RUN_ID"]:
-            _refuse(folder, str(plan.launcher_refusal("torchrun")))
-        if os.environ.get("LOCAL_RANK", "0") not in ("0", launched_by["LOCAL_RANK"]):
-            while True:  # Lightning started this rank for a validation before `fit`. Only the first rank serves trials.
-                signal.pause()
+    def patch_fabric(self, package: Any) -> None:
+        """It would start the script again for each further rank."""
+
+        @wrap(None, package.Fabric, "launch")
+        def launch(original: Any, fabric: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self.within and fabric.world_size > 1:
+                os.chdir(self.cwd)
+                on_node = len(fabric.strategy.parallel_devices)
+                self._park_launcher([sys.executable, *sys.orig_argv[1:]], on_node, fabric.world_size // on_node)
+            return original(fabric, *args, **kwargs)
+
+    def _park_launcher(self, command: list[str], on_node: int, nodes: int) -> None:
+        self._park("targets.launcher", "ParkedLauncher", command, on_node, nodes)
+
+    def _park(self, module: str, kind: str, *arguments: Any) -> Any:
+        """The class `kind` of `module` is given the arguments, and the seconds that the command has taken."""
+        seconds = pauses.clock() - self.started
         del os.environ[plan.VARIABLE]  # a Python that a trial starts, such as a spawned loader worker, is no command
-        _within.append(trainer)
-        _optimizer_hooks.pop().remove()
+        self.within.append(self)
         with import_or_exit("trainperf._utils.rng").preserve_rng():  # importing a library can draw numbers
-            parking = import_or_exit("trainperf.worker.parking")
-        parking.park(folder, trainer, arguments, is_rank, seconds)
+            parking, home = (import_or_exit(f"trainperf.worker.{name}") for name in ("parking", module))
+        trial = parking.park(self.folder, self.is_rank, functools.partial(getattr(home, kind), *arguments, seconds))
+        next(trial)
+        return trial
 
-
-def _refuse(folder: Path, reason: str) -> NoReturn:
-    try:
-        refuse(folder, reason)
-    finally:
-        end_command()
+    def _refuse(self, reason: str) -> NoReturn:
+        try:
+            refuse(self.folder, reason)
+        finally:
+            end_command()

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import lightning
-
 from trainperf._utils.rng import preserve_rng
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.lightning_internals import seed_everything
 from trainperf.records.trial import Recipe
 from trainperf.sandbox.layers import preparing_data
 from trainperf.worker.targets.arguments import construct, trainer_arguments
@@ -102,7 +101,7 @@ def call_recipe(recipe: Recipe, seed: int | None = None) -> Any:
         usual = " Arguments are given as +recipe.args.NAME=VALUE." if recipe.name == "custom" else ""
         raise ConfigError(f"{recipe.target}: {error}.{advice or usual}") from None
     if seed is not None:
-        lightning.seed_everything(seed, workers=True, verbose=False)
+        seed_everything(seed)
     if not recipe.instantiates:
         return function(**args)
     data = construct(data, "data")

@@ -27,7 +27,7 @@ from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import EVIDENCE_FILE, TRACE_FILE
 from trainperf.settings import Settings
 from trainperf.techniques.precision import best_precision
-from trainperf.worker.context import Worker
+from trainperf.worker.lightning.worker import LightningWorker
 from trainperf.worker.recorder import rounded
 from trainperf.worker.tasks.phases import SECONDS, StepBreakdown
 from trainperf.worker.tasks.train import peak_rate
@@ -35,7 +35,7 @@ from trainperf.worker.tasks.train import peak_rate
 _OUR_PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 
 
-def diagnose(worker: Worker, inspects: bool = True) -> None:
+def diagnose(worker: LightningWorker, inspects: bool = True) -> None:
     """Each stage reports what is known so far, since the budget or the host's memory may end the process at any."""
     workload = worker.build()
     trainer = worker.attach_for_timing(workload)
@@ -86,14 +86,18 @@ def diagnose(worker: Worker, inspects: bool = True) -> None:
         report(_not_inspected(f"a step on a plain Trainer raised {error!r:.200}"))
 
 
+def glance(worker: LightningWorker) -> None:
+    diagnose(worker, inspects=False)
+
+
 def _not_inspected(reason: str) -> Note:
     return Note(f"Operators and layouts were not measured: {reason}.", NoteKind.NOT_MEASURED)
 
 
-def _inspect_what_fits(worker: Worker, trainer: Any, evidence: Evidence) -> None:
+def _inspect_what_fits(worker: LightningWorker, trainer: Any, evidence: Evidence) -> None:
     """Unsharded and without recomputation, a step needs more memory than the run's did. So its batch may be halved."""
     ran, device = trainer.trainperf.ledger.applied, trainer.strategy.root_device
-    roofline = Roofline(peak_rate(trainer), bandwidth(device))
+    roofline = Roofline(peak_rate(trainer.trainperf.run), bandwidth(device))
     evidence.peak_flops, evidence.bandwidth = roofline.flops, roofline.bandwidth
     batch = ran.micro_batch_size if trainer.trainperf.run.loaders.resizes else None
     while True:
@@ -106,7 +110,7 @@ def _inspect_what_fits(worker: Worker, trainer: Any, evidence: Evidence) -> None
         gc.collect()  # only now has the error let go of the step's tensors
 
 
-def _inspect(worker: Worker, trainer: Any, roofline: Roofline, evidence: Evidence, batch: int | None) -> None:
+def _inspect(worker: LightningWorker, trainer: Any, roofline: Roofline, evidence: Evidence, batch: int | None) -> None:
     """Operators and layouts, on one device and one micro-batch. Compiled code and recomputation would hide them."""
     ran, device = trainer.trainperf.ledger.applied, trainer.strategy.root_device
     is_ours = ran.precision in _OUR_PRECISIONS
@@ -137,7 +141,7 @@ def _inspect(worker: Worker, trainer: Any, roofline: Roofline, evidence: Evidenc
 
 
 def _watch(
-    worker: Worker, settings: Settings, arguments: dict[str, Any], profiled: bool = False
+    worker: LightningWorker, settings: Settings, arguments: dict[str, Any], profiled: bool = False
 ) -> tuple[OperatorAudit, Any, int, torch.nn.Module]:
     """One step under the audit. If `profiled`: a step to warm up, one under the audit and one under the profiler."""
     workload, watching = worker.build(), contextlib.ExitStack()

@@ -20,7 +20,7 @@ from trainperf.measure.memory import MB, heap_bytes
 from trainperf.records import metrics
 from trainperf.records.notes import NoteKind
 from trainperf.records.observations import OBSERVATIONS_FILE, Observations
-from trainperf.worker.context import Worker
+from trainperf.worker.lightning.worker import LightningWorker
 from trainperf.worker.selftest.spy import Spy
 from trainperf.worker.targets.function import build_workload
 from trainperf.worker.targets.workload import Workload
@@ -28,7 +28,7 @@ from trainperf.worker.targets.workload import Workload
 _WARMUP_STEPS, _STOPWATCH_SECONDS = 5, 1.5
 
 
-def prove(worker: Worker) -> None:
+def prove(worker: LightningWorker) -> None:
     """Train under the settings, save as `run` does, and compare what was saved with plain Lightning's weights."""
     workload, spy, path = worker.build(), Spy(worker.trial.settings), worker.folder / "last.ckpt"
     worker.attach_for_training(workload, [spy])
@@ -46,7 +46,7 @@ def prove(worker: Worker) -> None:
     worker.report(worker.result("ok"))
 
 
-def prove_guard(worker: Worker) -> None:
+def prove_guard(worker: LightningWorker) -> None:
     """Train without the guard and then with it."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     (plain, plain_passes), (guarded, passes) = (_train_under(worker, guard) for guard in ("none", "strict"))
@@ -62,7 +62,7 @@ def prove_guard(worker: Worker) -> None:
     worker.report(worker.result("ok"))
 
 
-def _train_under(worker: Worker, guard: str) -> tuple[Workload, list[int]]:
+def _train_under(worker: LightningWorker, guard: str) -> tuple[Workload, list[int]]:
     """Also the memory at the end of each forward pass. On a GPU it is the peak until then, so backward passes count."""
     settings = worker.trial.settings.with_changes(guard=guard)
     workload, is_cuda = _plain(worker, settings.accelerator), settings.accelerator == "cuda"
@@ -78,7 +78,7 @@ def _train_under(worker: Worker, guard: str) -> tuple[Workload, list[int]]:
     return workload, [held.get() - before for _ in range(held.qsize())]
 
 
-def stopwatch(worker: Worker) -> None:
+def stopwatch(worker: LightningWorker) -> None:
     """Samples a second between two moments at which the device has nothing left to do."""
     settings = worker.trial.settings
     torch.set_num_threads(settings.threads or torch.get_num_threads())
@@ -100,7 +100,7 @@ def stopwatch(worker: Worker) -> None:
         plain.trainer.fit(plain.module, **plain.data)
 
 
-def _plain(worker: Worker, accelerator: str) -> Workload:
+def _plain(worker: LightningWorker, accelerator: str) -> Workload:
     trial = worker.trial
     # A batch size changes the training on purpose, so plain Lightning is given it too.
     args = trial.recipe.args | ({"batch": trial.settings.batch_size} if trial.settings.batch_size else {})

@@ -1,24 +1,27 @@
-"""The equivalence check by itself, for `tune`."""
+"""The equivalence check: by itself for `tune`, or after a training."""
 
 import gc
 import itertools
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
-from trainperf._utils import pauses, torch_internals
+from trainperf._utils import pauses
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.records import metrics
 from trainperf.records.equivalence import NOT_CHECKED, Equivalence
 from trainperf.records.trial import Result
-from trainperf.worker.context import Worker
 from trainperf.worker.equivalence.short_fits import FitObserver, disable_saving_and_end_hooks
 from trainperf.worker.equivalence.verdict import check_equivalence
 from trainperf.worker.recorder import rounded
+
+if TYPE_CHECKING:
+    from trainperf.worker.lightning.worker import LightningWorker
 
 # By then the monitor has measured the memory.
 _STEPS = 3
 
 
-def check(worker: Worker) -> None:
+def check(worker: "LightningWorker") -> None:
     """A few real steps first show what the settings come to here, and what a step costs."""
     workload, times = worker.build(), [pauses.clock()]
     trainer = workload.trainer
@@ -43,13 +46,7 @@ def check(worker: Worker) -> None:
     worker.report(result)
 
 
-def check_compile(worker: Worker) -> None:
-    """For `compile` alone, on a step with dropout. It compiles anew, to draw what uncompiled code draws."""
-    with torch_internals.eager_random_numbers():
-        check(worker)
-
-
-def add_check(result: Result, worker: Worker) -> float:
+def add_check(result: Result, worker: "LightningWorker") -> float:
     """Add the check's outcome to the result of the worker's fit. Returns the FLOPs for one sample, or 0."""
     reason = "its process ran out of time or memory" + (", or one of its ranks failed" if worker.ranks > 1 else "")
     result.equivalence = Equivalence(verdict=NOT_CHECKED, reason=reason)

@@ -1,35 +1,34 @@
 """What a script passed to `fit`, as the workload of each trial."""
 
-import gc
 from typing import Any
 
 import torch
 
 from trainperf._utils import pauses
+from trainperf._utils.forking import why_not_forkable
 from trainperf._utils.rng import RNGState
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.placement import Placement
 from trainperf.measure.memory import tensor_bytes
 from trainperf.settings import Settings
-from trainperf.worker import cpu_fallback
-from trainperf.worker.targets.copies import attributes_of, copy_of
+from trainperf.worker import cpu_fallback, rank_readers
+from trainperf.worker.context import Parked, Place
+from trainperf.worker.lightning.copies import attributes_of, copy_of
+from trainperf.worker.lightning.worker import LightningWorker
 from trainperf.worker.targets.workload import Workload
 
 _DATA = ("train_dataloaders", "val_dataloaders", "datamodule")
 _HOST = torch.device("cpu")
-# Python collects its garbage three times as it exits, and frees every module. That takes as long as about this many
-# collections. A trial cannot time it, since the script's finalizers must not run.
-_COLLECTIONS_IN_AN_EXIT = 5
 
 
-class Parked:
+class ParkedFit(Parked):
     """`arguments` are those of `fit`, called after `seconds`."""
 
     def __init__(self, trainer: Any, arguments: dict[str, Any], sets_up_data: bool, seconds: float = 0) -> None:
         began = pauses.clock()
         package = internals.package_of(trainer)
-        self.trainer, self.is_forked = trainer, False
+        self.trainer = trainer
         self._model = arguments["model"]
         self.module = getattr(self._model, "_orig_mod", self._model)  # inside what `torch.compile` returned
         if not isinstance(self.module, package.LightningModule):
@@ -47,10 +46,15 @@ class Parked:
         self._random = self._random_after_setup = RNGState()
         if sets_up_data and isinstance(trainer.strategy, package.strategies.SingleDeviceStrategy):
             self._set_up_data()
-        at_fit = pauses.clock()
-        self.seconds_to_fit = seconds + at_fit - began
-        gc.collect()
-        self.seconds_to_exit = _COLLECTIONS_IN_AN_EXIT * (pauses.clock() - at_fit)
+        self.seconds_to_start = seconds + pauses.clock() - began
+
+    def why_not_forkable(self) -> str | None:
+        if self.placement.ranks > 1 and rank_readers.readers:
+            return f"{min(rank_readers.readers)} asks for its rank before fit"
+        return why_not_forkable(self.module)
+
+    def worker(self, place: Place) -> LightningWorker:
+        return LightningWorker(place, self)
 
     def settings(self, asked: Settings) -> Settings:
         settings = cpu_fallback.settings_for(self.trainer, asked)

@@ -1,8 +1,10 @@
 """Time what a run does besides computing: its hooks, its loggers and its checkpoints."""
 
 import inspect
+import math
 import os
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +14,40 @@ from trainperf._utils import pauses
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.measure.memory import MB
 from trainperf.measure.stopwatch import Stopwatch
-from trainperf.records.whole_run import Durations, HookCost
+from trainperf.records.whole_run import Durations, HookCost, RunCounts, WholeRun
 from trainperf.sandbox.loggers import Muted, unmuted
+from trainperf.worker.survey.prediction import Overhead
 
-LOGGING = "logging"
+_LOGGING = "logging"
 # These write to local files only, so a survey can run them.
 _LOCAL_LOGGERS = ("CSVLogger", "TensorBoardLogger")
 # These belong to the step: they move its batch.
 _PART_OF_THE_STEP = ("on_before_batch_transfer", "on_after_batch_transfer")
+
+
+class TrainerOverhead(Overhead):
+    """Create it once the module's own callbacks are there."""
+
+    def __init__(self, undo: ExitStack, trainer: Any, watch: Stopwatch, folder: Path) -> None:
+        self.trainer, self.folder = trainer, folder
+        self.hooks, self.saving = time_hooks(trainer, watch), savings(trainer)
+        self.loggers = Loggers(undo, trainer, watch, folder)
+
+    def counts(self, steps: int, steps_per_epoch: int | None, seconds: float, validates: bool) -> RunCounts:
+        return counts_of(self.trainer, steps, steps_per_epoch, seconds, self.saving)
+
+    def describe(self, run: WholeRun, paces: Mapping[str, Durations], timed_steps: int) -> None:
+        trainer = self.trainer
+        for owner, hook in self.hooks.items():
+            hook.pace = paces[owner]
+        run.hooks, run.logging = [hook for hook in self.hooks.values() if hook.pace != Durations()], paces[_LOGGING]
+        if timed_steps < trainer.log_every_n_steps:  # so none may have come up
+            run.logging.step = run.logging.validation / trainer.log_every_n_steps
+        run.log_every_n_steps, run.unmeasured_loggers = trainer.log_every_n_steps, self.loggers.unmeasured
+        run.reloads_loaders = bool(trainer.reload_dataloaders_every_n_epochs)
+
+    def time_checkpoint(self) -> tuple[float, float]:
+        return time_checkpoint(self.trainer, self.folder, all(plan.weights_only for plan in self.saving))
 
 
 def time_hooks(trainer: Any, watch: Stopwatch) -> dict[str, HookCost]:
@@ -81,7 +109,7 @@ class Loggers:
         if any(key.startswith("speed/") for key in metrics):
             return
         self.calls += 1
-        self._watch.enter(LOGGING)
+        self._watch.enter(_LOGGING)
         for logger in self._copies:
             logger.log_metrics(metrics, step)
             logger.save()
@@ -119,6 +147,26 @@ def savings(trainer: Any) -> list[CheckpointSchedule]:
         seconds = interval.total_seconds() if interval else 0
         found.append(CheckpointSchedule(files, steps, epochs, seconds, not at_epoch_end, callback.save_weights_only))
     return found
+
+
+def counts_of(
+    trainer: Any, steps: int, steps_per_epoch: int | None, seconds: float, saving: list[CheckpointSchedule]
+) -> RunCounts:
+    """For a run of `steps` that takes about `seconds`. `steps_per_epoch` is None for a stream of unknown length."""
+    whole_epochs, rest = divmod(steps, steps_per_epoch) if steps_per_epoch else (0, steps)
+    epochs, interval = whole_epochs + bool(rest), trainer.val_check_batch
+    accumulated, every = trainer.accumulate_grad_batches, trainer.check_val_every_n_epoch
+    if not trainer.enable_validation:
+        validations = 0
+    elif not interval or math.isinf(interval):
+        validations = whole_epochs // (every or 1)
+    elif every is None:
+        validations = steps * accumulated // interval
+    else:
+        in_an_epoch = (steps_per_epoch or 0) * accumulated // interval
+        validations = whole_epochs // every * in_an_epoch + (0 if epochs % every else rest * accumulated // interval)
+    checkpoints = sum(plan.count(steps, epochs, validations, seconds) for plan in saving)
+    return RunCounts(steps=steps, epochs=epochs, validations=int(validations), checkpoints=checkpoints, is_known=True)
 
 
 def time_checkpoint(trainer: Any, folder: Path, weights_only: bool) -> tuple[float, float]:

@@ -24,10 +24,9 @@ class RunLength(Callback):
     A step is one pass of the training loop that ends in an update, however many optimizers take part in it.
     """
 
-    def __init__(self, trainer: Any, options: Options, endless: bool = False) -> None:
-        self.trainer, self.endless = trainer, endless
+    def __init__(self, trainer: Any, options: Options, notes: list[str], endless: bool = False) -> None:
+        self.trainer, self.notes, self.endless = trainer, notes, endless
         self.steps, self.epochs = options.max_steps, options.max_epochs
-        self.notes: list[str] = []
         # What the checkpoint that is loaded means for `steps` and `epochs`. By default they include its training.
         self.counts_from_checkpoint = self.extends_past_checkpoint = self.continues_trial = False
         has_limit = trainer.max_epochs is not None or trainer.max_steps > 0

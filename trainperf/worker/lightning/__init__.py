@@ -1,0 +1,1 @@
+"""Trials under a Lightning Trainer. Start reading at worker.py."""
