@@ -10,6 +10,7 @@ from pathlib import Path
 from trainperf._utils import machine
 from trainperf._utils.fingerprint import digest
 from trainperf.records.trial import Recipe, Trial
+from trainperf.supervisor.environment import expected_versions
 from trainperf.supervisor.fingerprints import folder_digest
 from trainperf.supervisor.inputs import code_folder, find_inputs, is_config
 from trainperf.tracking.secrets import hidden_digests, hide_config
@@ -45,7 +46,12 @@ class Identities:
         # Every file in the code's folder counts: a needless rerun costs less than a stale result.
         folders = filter(None, (*_own_folders(), code_folder(trial.recipe)))
         inputs = [self.inputs(trial), [self._fingerprint(folder, True) for folder in folders]]
-        where = [store, trial.options.experiment, machine.hardware(), machine.versions()]
+        where = [
+            store,
+            trial.options.experiment,
+            machine.hardware(),
+            expected_versions(trial.recipe) or machine.versions(),
+        ]
         given = sorted(trial.settings.given())
         pickled = (trial.recipe.pickled or "") + (trial.recipe.pickled_trainer or "")
         # The key becomes a file's name, which must not let anyone test a guess at a password.

@@ -1,17 +1,14 @@
 """What trainperf keeps on a Trainer, as `trainer.trainperf`."""
 
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainperf._utils import values
-from trainperf.core.monitor import Monitor
-from trainperf.core.reporting import Reporter
-from trainperf.core.run import Run
 from trainperf.core.scope import Scope
 from trainperf.errors import ConfigError
+from trainperf.integrations.attachment import BaseAttachment
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.amp import precision_of, set_precision
 from trainperf.integrations.lightning.checkpoints import save_sharded
@@ -23,26 +20,13 @@ from trainperf.records.rules import check_rules
 from trainperf.settings import Settings
 
 
-@dataclass(eq=False)
-class Attachment:
-    settings: Settings
+@dataclass(eq=False, kw_only=True)
+class Attachment(BaseAttachment):
     # The project's own choices, from before any setting was applied.
     own_placement: Placement
     own_precision: str | None
-    monitor: Monitor
-    blocks: list[str] | None = None
-    # Gives another loader in place of each of the project's, before the settings apply to it.
-    replace_loader: Callable[[Any], Any] | None = None
-    # False in a run that is timed or compared: no step is checked, and an error is never run again.
-    is_guarded: bool = True
-    # Under `exec`, a setting that fails is dropped. `dropped` has those that failed outside a run, with the reasons.
-    skips_failures: bool = False
-    dropped: dict[str, str] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)  # under `exec`: what failed outside a run, with the reasons
     required: frozenset[str] = frozenset()  # keys that stand for the script's own choice, and so reach every run
-    scope: Scope = field(init=False)
-    reporter: Reporter = field(default_factory=Reporter)
-    # Of the latest fit, or before any fit of the latest evaluation.
-    ledger: Ledger = field(init=False)
 
     def __post_init__(self) -> None:
         self.forget_runs()
@@ -78,31 +62,6 @@ class Attachment:
             undo.callback(scope.add_first_model, model)
         return ledger
 
-    @property
-    def run(self) -> Run:
-        """The current run, or the latest."""
-        return self.monitor.run
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """Speed, memory and loss scaling in the latest fit, under the usual names."""
-        return dict(self.monitor.metrics)
-
-    @property
-    def applied(self) -> dict[str, Any]:
-        """The value that each setting really had, whether it was given or was the project's own."""
-        return self.ledger.applied.as_dict()
-
-    @property
-    def no_effect(self) -> dict[str, str]:
-        """The settings that changed nothing here, each with the reason."""
-        return dict(self.ledger.no_effect)
-
-    @property
-    def notes(self) -> list[str]:
-        """Where the settings override the project, change the maths, or are likely to disappoint."""
-        return list(map(str, self.ledger.notes))
-
 
 def configure(
     environment: Any,
@@ -122,7 +81,7 @@ def configure(
     budget = values.parse_value("memory_budget", memory_budget, values.optional(values.byte_size))
     if not (attachment := getattr(trainer, "trainperf", None)):
         own_precision = precision_of(trainer) if internals.has_chosen_precision(trainer) else None
-        attachment = Attachment(Settings(), Placement.of(trainer), own_precision, Monitor())
+        attachment = Attachment(own_placement=Placement.of(trainer), own_precision=own_precision)
     settings = attachment.settings.joined(settings)
     wanted = attachment.own_placement.under(settings)
     check_rules(settings.with_changes(num_nodes=wanted.num_nodes), wanted.ranks, training=False)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
-from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
 from trainperf._utils.optional import np
@@ -18,6 +17,7 @@ from trainperf._utils.patch import wrap
 from trainperf.data.read_effects import PROBE_BYTES, StateSnapshot
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
+from trainperf.integrations.lightning.lightning_internals import Callback
 from trainperf.integrations.lightning.placement import Placement, place
 from trainperf.integrations.lightning.rehearsal import Done, quiet
 from trainperf.sandbox.process import discarding_writes

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 
 from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.lightning_internals import Callback
 
 _NEVER = 10**9
 

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torchmetrics
-from lightning.pytorch import Callback
 
 from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.lightning_internals import Callback
 from trainperf.worker.quality import bare_name
 
 if TYPE_CHECKING:

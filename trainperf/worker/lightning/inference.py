@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
 
 from trainperf.errors import Unsupported
+from trainperf.integrations.lightning.lightning_internals import Callback
 from trainperf.measure.batches import count_samples
 from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import MB, host_bytes, state_bytes
@@ -28,7 +28,7 @@ class _ModelCalls(Callback):
         self.hooks: list[Any] = []
         self.samples = self.depth = 0
 
-    def on_validation_batch_start(self, trainer: Any, module: LightningModule, batch: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
         if self.samples:
             return
         self.trainer, self.samples = trainer, count_samples(batch, trainer.val_dataloaders)
@@ -52,7 +52,7 @@ class _ModelCalls(Callback):
         while self.hooks:
             self.hooks.pop().remove()
 
-    def on_validation_end(self, trainer: Any, module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
         if self.recorded and self.samples:
             self.then(self)
 

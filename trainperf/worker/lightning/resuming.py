@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
 
 from trainperf._utils import pauses
 from trainperf._utils.files import writing
@@ -14,6 +13,7 @@ from trainperf._utils.patch import wrap
 from trainperf._utils.rng import RNGState
 from trainperf.errors import TrainperfError
 from trainperf.integrations.lightning import lightning_internals as internals
+from trainperf.integrations.lightning.lightning_internals import Callback
 
 # The next save waits this many times as long as the last one took, so that saving costs about 5% of the run.
 _TIME_SHARE = 20
@@ -28,7 +28,7 @@ class ResumeCallback(Callback):
         self._saved: list[dict[str, Any]] | None = None
         self._undo = ExitStack()
 
-    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loop = trainer.fit_loop
 
         @wrap(self._undo, loop, "on_advance_end")
@@ -60,13 +60,13 @@ class ResumeCallback(Callback):
                     undo.callback(internals.without_hyperparameters(owner))
             trainer.save_checkpoint(self.path, weights_only=False)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["trainperf"]["random"] = trainer.trainperf.run.world.gather(_capture(trainer))
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get("trainperf", {}).get("random")
 
-    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._undo.close()
 
 

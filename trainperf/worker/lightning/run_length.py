@@ -5,11 +5,10 @@ import math
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import Callback
-
 from trainperf._utils.patch import wrap
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.checkpoints import ENTRY
+from trainperf.integrations.lightning.lightning_internals import Callback
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import Options
 from trainperf.worker.targets.workload import HAS_DEFAULT_LENGTH

@@ -9,15 +9,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.utilities import rank_zero_only
-
 from trainperf._utils import pauses
 from trainperf._utils.patch import wrap
 from trainperf.errors import ConfigError, Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
+from trainperf.integrations.lightning.lightning_internals import LambdaCallback
 from trainperf.integrations.lightning.rehearsal import Done
 from trainperf.measure.stopwatch import Stopwatch
 from trainperf.records import metrics
@@ -54,7 +52,7 @@ class LightningWorker(Worker):
         self.parked, self._events, self._undo = parked, PassOnEvents(self), ExitStack()
         self._first: Workload | None = None
         self._resume_from: Path | None = None
-        rank_zero_only.rank = self.rank  # type: ignore[attr-defined]
+        internals.pl.utilities.rank_zero_only.rank = self.rank  # type: ignore[attr-defined]
         for package in ("lightning.pytorch", "pytorch_lightning"):
             logging.getLogger(package).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", module="(pytorch_)?lightning")
