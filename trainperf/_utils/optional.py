@@ -62,13 +62,6 @@ class Missing(type):
         return False
 
 
-def require(*libraries: Any) -> None:
-    """Raise Unsupported if one of them is a stand-in."""
-    for library in libraries:
-        if isinstance(library, Missing):
-            library()
-
-
 def lend_helpers() -> dict[str, str]:
     """The environment variable that tells a command's processes where this one has its helpers."""
     specs = filter(None, map(importlib.util.find_spec, _HELPERS))

@@ -1,9 +1,11 @@
 """The versions of torch and Lightning that trainperf supports, and one line about any other."""
 
 import re
+import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from trainperf.errors import Unsupported
 
@@ -29,6 +31,17 @@ def why_torch_is_too_old() -> str | None:
     file = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
     found = file and file.is_file() and re.search(r"__version__ = .([\w.+]+)", file.read_text())
     return why_too_old("torch", found[1]) if found else None
+
+
+def why_lightning_is_too_old(package: Any) -> str | None:
+    """`package` is `lightning.pytorch` or `pytorch_lightning`."""
+    return why_too_old(package.__name__.partition(".")[0], package.__version__)
+
+
+def imported() -> dict[str, str]:
+    """The versions of those libraries that this process has loaded."""
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in SUPPORTED}
+    return {name: str(version) for name, version in found.items() if version}
 
 
 def require(name: str, version: str) -> None:

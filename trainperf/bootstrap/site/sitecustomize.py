@@ -6,7 +6,6 @@ Every Python that a command starts reads it, also a tool's old one, so it uses n
 import importlib
 import importlib.machinery
 import importlib.util
-import json
 import os
 import sys
 
@@ -17,23 +16,24 @@ _PLAN = "TRAINPERF_HOOK"
 class _WithoutHook:
     """Says why there is no hook, once it is clear that this Python trains: a command may start others too."""
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    def __init__(self, reason: str, is_fatal: bool) -> None:
+        self.reason, self.is_fatal = reason, is_fatal
 
     def find_spec(self, name: str, *_: object) -> None:
         if name != "torch":
             return
-        plan = json.loads(os.environ.get(_PLAN, "{}"))
-        if "folder" in plan or "TRAINPERF_SANDBOX" in os.environ:  # a trial would train to its end
-            if "folder" in plan:
-                open(os.path.join(plan["folder"], "hooked"), "a").close()
+        if '"folder"' in os.environ.get(_PLAN, ""):  # a trial, which would train to its end
+            folder = importlib.import_module("json").loads(os.environ[_PLAN])["folder"]
+            open(os.path.join(folder, "hooked"), "a").close()
+            sys.exit(self.reason + ".")
+        if self.is_fatal or "TRAINPERF_SANDBOX" in os.environ:
             sys.exit(self.reason + ".")
         if os.environ.pop(_PLAN, None):  # so that ranks and workers do not say it again
             sys.stderr.write(self.reason + ". The command runs as it is written, without the settings.\n")
 
 
 def _install_hook() -> str:
-    """Returns what prevents it, if anything does."""
+    """Returns the reason if the Python or the torch is too old for that."""
     if sys.version_info < (3, 11):  # noqa: UP036
         return "trainperf needs Python 3.11 or later, and " + sys.executable + " is " + sys.version.split()[0]
     # By its location, so that both ends of a trial are the same version.
@@ -60,9 +60,9 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     try:
-        _obstacle = _install_hook()
+        _reason, _is_fatal = _install_hook(), False
     except Exception as error:
-        _obstacle = "trainperf cannot be imported by " + sys.executable + ": " + str(error)
-    if _obstacle:
-        sys.meta_path.insert(0, _WithoutHook(_obstacle))
+        _reason, _is_fatal = "trainperf cannot be imported by " + sys.executable + ": " + str(error), True
+    if _reason:
+        sys.meta_path.insert(0, _WithoutHook(_reason, _is_fatal))
     _run_hidden_sitecustomize()
