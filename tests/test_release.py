@@ -30,7 +30,7 @@ both_releases = pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda p
 
 
 def project():
-    lightning.seed_everything(0, verbose=False)
+    lightning.seed_everything(0)
     return runpy.run_path(str(RELEASED / "project.py"))["build"]()
 
 

@@ -83,7 +83,7 @@ class Looking(lightning.LightningModule):
 
 def look(make, settings=None, module=None, **arguments):
     """The batches of two epochs, and the trainer. `make` returns the loader, or also one for validation."""
-    lightning.seed_everything(0, verbose=False)
+    lightning.seed_everything(0)
     module, loaders = module or Looking(), make()
     with warnings.catch_warnings(action="ignore"):
         trainer = lightning.Trainer(**QUIET | {"max_epochs": 2, "accelerator": "cpu"} | arguments)

@@ -148,7 +148,7 @@ def test_the_users_init_runs_and_its_fixed_seed_does_not_repeat_epochs():
 
 @pytest.mark.parametrize("settings", [{"workers": 0}, {"persistent_workers": True}], ids=str)
 def test_lightnings_seeding_of_workers_is_kept(settings):
-    L.seed_everything(0, workers=True, verbose=False)
+    L.seed_everything(0, workers=True)
     options = {"num_workers": 2, "collate_fn": list, "worker_init_fn": pl_worker_init_function}
     original = DataLoader(Draws(np.random.rand, random.random), **options)
     with prepared(original, **settings) as (loader, ledger):

@@ -145,7 +145,7 @@ ACTS = {
 
 
 def train(make, step=lambda model, x: model(x).backward(), steps=3, **settings):
-    lightning.seed_everything(0, verbose=False)
+    lightning.seed_everything(0)
     GLOBAL_GENERATOR.seed(0)
     model = make()
     start = Snapshot(model, frozen_weights=True)

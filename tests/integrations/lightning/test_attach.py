@@ -52,7 +52,7 @@ def net_of(package):
 
 
 def train(package, make_trainer, **arguments):
-    package.seed_everything(0, verbose=False)
+    package.seed_everything(0)
     module, trainer = net_of(package)(), make_trainer(**QUIET | {"max_epochs": 2, "accelerator": "cpu"} | arguments)
     trainer.fit(module)
     return module, trainer

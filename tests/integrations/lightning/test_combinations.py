@@ -167,7 +167,7 @@ CHANCES = {"micro_batch_size": 0.7, "workers": 0.1, "batch_size": 0.2}
 
 
 def train(choice, settings):
-    lightning.seed_everything(choice["seed"], verbose=False)
+    lightning.seed_everything(choice["seed"])
     module = Composed(*(choice[key] for key in ("loss", "body", "optimizer", "schedule")))
     targets = torch.randint(4, (21,)).masked_fill(torch.arange(21) % 7 == 5, -100)
     rows, arguments = TensorDataset(torch.randn(21, 6), targets), choice["arguments"]

@@ -40,7 +40,7 @@ def test_the_pieces_of_a_loss_add_up(name, micro):
     build = functools.partial(losses.scored, name)
     module, plain = assert_same_training(build, {"micro_batch_size": micro})
     assert module.returned == pytest.approx(plain.returned, rel=1e-4, abs=1e-6)
-    lightning.seed_everything(0, verbose=False)
+    lightning.seed_everything(0)
     assert distance(plain, build()[0]) > 1e-3
 
 
@@ -169,7 +169,7 @@ def test_randomness_in_the_step_is_not_taken_for_coupling(name):
 @pytest.mark.parametrize("name", ["ignored", "two_counts", "sum_and_mean"])
 def test_within_the_projects_own_accumulation(name):
     def attached(**arguments):
-        lightning.seed_everything(0, verbose=False)
+        lightning.seed_everything(0)
         module, loader = losses.scored(name)
         trainperf.attach(lightning.Trainer(**QUIET, **arguments), trainperf.Settings(**MICRO)).fit(module, loader)
         return module
@@ -375,7 +375,7 @@ def test_a_checkpoint_within_an_epoch_resumes_with_or_without_micro_batches(befo
 
     saver = ModelCheckpoint(".", "middle", every_n_train_steps=2)
     fit(build, before, max_steps=2, enable_checkpointing=True, callbacks=[saver])
-    lightning.seed_everything(0, verbose=False)
+    lightning.seed_everything(0)
     module, loader = build()
     trainer = lightning.Trainer(**QUIET, max_epochs=2)
     with warnings.catch_warnings(action="ignore"):
@@ -436,7 +436,7 @@ def test_a_collate_function_that_leaves_samples_out():
 
 def test_lightnings_learning_rate_finder_sees_the_same_losses():
     def curve(settings):
-        lightning.seed_everything(0, verbose=False)
+        lightning.seed_everything(0)
         module, train, _ = projects.mlp()
         trainer = trainperf.attach(lightning.Trainer(**QUIET, accelerator="cpu"), trainperf.Settings(**settings))
         return lightning.pytorch.tuner.Tuner(trainer).lr_find(module, train, num_training=6, max_lr=0.1).results["loss"]
