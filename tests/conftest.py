@@ -47,6 +47,12 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_waiting_for_other_tests(monkeypatch):
+    """`tune` and `diagnose` would wait for them to let go of the cores."""
+    monkeypatch.setattr("trainperf.supervisor.load.LoadWatch._others_seconds", lambda _: 0.0)
+
+
+@pytest.fixture(autouse=True)
 def no_command_outlives_its_test():
     """One that a failed test left behind would hold the device, and every later test would wait for it."""
     yield

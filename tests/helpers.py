@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -111,6 +113,27 @@ def custom(function, **args):
         f"recipe.target={PROJECTS}:{function}",
         *(f"+recipe.args.{k}={v}" for k, v in args.items()),
     ]
+
+
+@contextlib.contextmanager
+def searching(session, asked, choices=None):
+    """A search whose baseline has been timed, briefly."""
+    from trainperf.commands.tune.search import Search
+
+    search = Search(session, asked, choices or {})
+    search.trials.survey_seconds, search.trials.round_seconds = 0.05, 0.02
+    with contextlib.closing(search):
+        search.trials.time_baseline(search.measure_baseline())
+        yield search
+
+
+def examined(session, asked):
+    """A brief diagnosis that tries no settings."""
+    from trainperf._utils import pauses
+    from trainperf.commands import diagnose
+
+    with mock.patch.multiple(diagnose, suggest_settings=lambda *_: [], _SURVEY_SECONDS=0.1):
+        return diagnose.diagnose_trial(session, asked.with_options(budget=asked.options.budget or 300), pauses.clock())
 
 
 def stored_runs(folder=".", experiment="trainperf", uri=None):

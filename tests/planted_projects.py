@@ -16,18 +16,18 @@ def doubled():
     return mlp()[0].double(), DataLoader(data, 8)
 
 
-class Picky(Supervised):
-    """Trains only on the first Trainer that it meets in a process."""
-
-    first = None
+class Fetching(Supervised):
+    """Its step takes the batches from an iterator of its own."""
 
     def on_train_start(self):
-        Picky.first = Picky.first or self.trainer
-        assert self.trainer is Picky.first, "not my trainer"
+        self.batches = (batch for _ in range(10**6) for batch in loaders(6)[0])
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(next(self.batches), batch_idx)
 
 
-def picky():
-    return Picky(mlp()[0].model), *loaders(6)
+def fetching():
+    return Fetching(mlp()[0].model), *loaders(6)
 
 
 def without_randomness():
@@ -122,9 +122,13 @@ def without_validation():
 
 
 class Stalling(Supervised):
+    """Hangs in any replay."""
+
     def training_step(self, batch, batch_idx):
-        has_reported = any(Path(self.trainer.default_root_dir).glob("outcome.json"))
-        time.sleep(600 if has_reported or self.global_step > 1000 else 0.01)
+        is_replayed = "log" in vars(self)
+        if is_replayed:
+            Path(self.trainer.default_root_dir, "stalled").touch()
+        time.sleep(600 if is_replayed else 0.01)
         return super().training_step(batch, batch_idx)
 
 
@@ -132,13 +136,24 @@ def stalling():
     return Stalling(mlp()[0].model), *loaders(6)
 
 
-class Hanging(Supervised):
-    def on_train_start(self):
-        time.sleep(600 if self.trainer.optimizers[0].param_groups[0].get("fused") else 0)
+class FailingWhenFused(Supervised):
+    def training_step(self, batch, batch_idx):
+        time.sleep(0.012 * self.model[0].weight.is_contiguous())
+        if self.trainer.optimizers[0].param_groups[0].get("fused"):
+            self.fail()
+        return super().training_step(batch, batch_idx)
 
 
-def hanging_when_fused():
-    return Hanging(mlp()[0].model), *loaders(6)
+def failing_when_fused(how):
+    """Channels-last spares it a pause."""
+
+    def out_of_memory():
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    module, *data = tempting()
+    module = FailingWhenFused(module.model)
+    module.fail = {"hangs": lambda: time.sleep(600), "dies": os.abort, "memory": out_of_memory}[how]
+    return module, *data
 
 
 def in_percent_near_one():

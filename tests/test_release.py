@@ -13,12 +13,11 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from helpers import QUIET, distance, stored_runs, trial
+from helpers import QUIET, distance, searching, stored_runs, trial
 
 import trainperf
 from trainperf.cli.main import main
 from trainperf.commands.tune.plan import SearchPlan
-from trainperf.commands.tune.search import Search
 from trainperf.tracking import history
 from trainperf.tracking.store import resolve_uri
 from trainperf.tracking.tracker import Tracker
@@ -171,13 +170,12 @@ def test_the_file_that_tune_wrote(capsys):
 def test_the_progress_of_a_search(untracked):
     (file,) = SECOND.glob("runs/.index/tune-*.json")
     stored = json.loads(file.read_text())
-    search = Search(untracked, trial(f"{RELEASED}/project.py:build", {"micro_batch_size": 1}), {}, survey_seconds=0.1)
-    search.best = search.baseline = search.candidate({})
-    plan = SearchPlan(search, file)
-    assert plan.resume() and (plan.done, search.best.changes) == (stored["done"], {"micro_batch_size": 8})
+    with searching(untracked, trial(f"{RELEASED}/project.py:build", {"micro_batch_size": 1})) as search:
+        plan = SearchPlan(search, file)
+        assert plan.resume() and (plan.done, search.best.changes) == (stored["done"], {"micro_batch_size": 8})
     assert search.best.added[0].gain == stored["best"]["added"][0]["gain"]
+    del stored["facts"]["padding_share"]  # trim_padding now finds its own padding
     assert vars(search.facts).items() >= stored["facts"].items()
-    search.close_runs()
 
 
 @both_releases

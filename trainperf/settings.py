@@ -11,9 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from trainperf._utils import config_limits, machine
+from trainperf._utils import machine
 from trainperf._utils.files import write_atomically
 from trainperf._utils.values import (
     Parser,
@@ -27,7 +25,6 @@ from trainperf._utils.values import (
     parse_value,
     parsers,
 )
-from trainperf._utils.yaml_file import YamlFile, read_yaml
 from trainperf.errors import ConfigError, did_you_mean, error_at
 
 FILE_VERSION = 1
@@ -333,6 +330,8 @@ class Settings:
         return cls(**given)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        import yaml
+
         write_atomically(Path(path), yaml.safe_dump({"version": FILE_VERSION, **self.given()}, sort_keys=False))
 
 
@@ -342,6 +341,7 @@ DEFAULTS: dict[str, Any] = Settings().as_dict()
 TUNING: dict[str, Searched | NotSearched] = {
     field.name: field.metadata["tuning"] for field in dataclasses.fields(Settings)
 }
+NEEDS_REPEATS = {key for key, entry in TUNING.items() if isinstance(entry, Searched) and entry.needs_repeats}
 # In a file or an override, `null` leaves any setting to the project.
 PARSERS: dict[str, Parser] = {key: nullable(parse) for key, parse in parsers(Settings).items()}
 
@@ -360,6 +360,10 @@ def load_settings(
     In the file and in the overrides alike, `preset` stands for the preset's settings, and the keys beside it win.
     For a file that `tune` wrote, the key `_tuned` holds a TunedFile.
     """
+    # Only now, since the environment of a command may have no PyYAML.
+    from trainperf._utils import config_limits
+    from trainperf._utils.yaml_file import YamlFile, read_yaml
+
     file = read_yaml(source) if isinstance(source, Path) else YamlFile(Path("The settings file"), "", dict(source), {})
     content, overrides = strip_header(file.content, file.path), dict(overrides or {})
     config_limits.check_values([content, overrides])

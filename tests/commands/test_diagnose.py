@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import command, trial
+from helpers import command, examined, searching, trial
 
 import trainperf
-from trainperf.analysis.diagnose import bottleneck_of, phases_and_bottleneck, split_step
+from trainperf.analysis.diagnose import bottleneck_of
 from trainperf.analysis.findings import faults_in_code
 from trainperf.records.evidence import Evidence
 from trainperf.records.notes import NoteKind, has_note
-from trainperf.records.trial import EVIDENCE_FILE
+from trainperf.records.trial import Result
+from trainperf.records.whole_run import WholeRun
 
 PLANTED = Path(__file__).parents[2] / "benchmarks/planted.py"
 PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
@@ -24,17 +25,15 @@ CASES = runpy.run_path(str(PLANTED))["CASES"]
 
 
 @pytest.fixture
-def examine(work):
+def examine(untracked):
     def run(name, **settings):
-        result = work(trial(f"{PLANTED}:{name}", {"threads": 1} | settings, task="diagnose"))
-        assert result.status == "ok", result.traceback
-        evidence = json.loads(Path(result.folder, EVIDENCE_FILE).read_text())
-        typed = Evidence.from_json(evidence)
+        found = examined(untracked, trial(f"{PLANTED}:{name}", {"threads": 1} | settings))
+        typed = Evidence.from_json(found.evidence)
         typed.bandwidth = 1e9  # whether a lost layout is worth naming must not depend on this machine
-        phases = split_step(typed, result.metrics.get("speed/comm_wait", 0))
-        assert sum(phases.values()) == pytest.approx(sum(evidence["phases"].values()))
-        shares = {name: ms / sum(phases.values()) for name, ms in phases.items()}
-        return faults_in_code(typed, shares, result), evidence
+        assert sum(found.phases.values()) == pytest.approx(found.step_ms)
+        shares = {name: ms / found.step_ms for name, ms in found.phases.items()}
+        result = Result(status="ok", applied=found.applied)
+        return faults_in_code(typed, shares, result, WholeRun.from_json(found.whole_run)), found.evidence
 
     return run
 
@@ -52,8 +51,8 @@ RECORDED = {
     ),
     "tiny_step": ([0.11, 0.02, 0.12, 0.27, 0.38, 0.42], {"replayed_ms": 0.93, "loader_ms": 0.03, "kernel_ms": 0.06}),
     "slow_sync": (
-        [0.18, 0.05, 0.5, 44.94, 0.23, 5.34],
-        {"replayed_ms": 111.87, "loader_ms": 0.85, "kernel_ms": 13.4, "unsynced_ms": 46.65},
+        [0.18, 0.05, 0.5, 44.94, 0.23, 5.34, 65.22],
+        {"replayed_ms": 111.87, "loader_ms": 0.85, "kernel_ms": 13.4},
     ),
 }
 
@@ -61,29 +60,25 @@ RECORDED = {
 @pytest.mark.parametrize("name", RECORDED)
 def test_the_bottleneck_is_named(name):
     milliseconds, others = RECORDED[name]
-    measured = dict(zip(("input", "copy", "forward", "backward", "optimizer", "overhead"), milliseconds, strict=True))
-    evidence = Evidence(phases=measured | {"communication": 0}, **others)
-    phases = split_step(evidence, 0)
-    assert sum(phases.values()) == pytest.approx(sum(milliseconds))
-    assert bottleneck_of(phases, evidence, 1) == CASES[name][1]
+    names = "input", "copy", "forward", "backward", "optimizer", "overhead", "communication"
+    evidence = Evidence(phases={"communication": 0} | dict(zip(names, milliseconds, strict=False)), **others)
+    evidence.samples_per_step = evidence.profiled_samples = 8
+    assert bottleneck_of(evidence, 1) == CASES[name][1]
 
 
-def test_each_pause_is_charged_to_its_own_phase(work):
+def test_each_pause_is_charged_to_its_own_phase(untracked):
     """A busy machine can only lengthen a sleep, so these bounds always hold. One that went elsewhere would break them."""
-    result = work(trial(f"{PLANTED_PROJECTS}:pausing_in_each_phase", {"threads": 1}, task="diagnose"))
-    assert result.status == "ok", result.traceback
-    evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
+    with searching(untracked, trial(f"{PLANTED_PROJECTS}:pausing_in_each_phase", {"threads": 1})) as search:
+        model = search.trials.model
+    measured = vars(model.step) | {"overhead": model.overhead, "input": model.loader.train.wall}
     for phase, least in {"forward": 10, "backward": 20, "optimizer": 30, "overhead": 40, "input": 48}.items():
-        assert evidence.phases[phase] >= 0.9 * least, evidence.phases
-    assert evidence.loader_ms >= 0.9 * 48 and evidence.replayed_ms >= 0.9 * 100 and evidence.operator_ms > 0
+        assert 1000 * measured[phase] >= 0.9 * least, measured
+    assert model.phases()["input"] > 0 and sum(model.phases().values()) == pytest.approx(model.survey.pace.step)
 
 
-def test_communication_is_measured_on_several_ranks(work):
-    result = work(trial(f"{PLANTED}:slow_sync", {"threads": 1, "devices": 2}, task="diagnose"))
-    assert result.status == "ok", result.traceback
-    evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
-    assert evidence.unsynced_ms > 0 and evidence.kernel_ms > 0
-    assert phases_and_bottleneck(evidence, result)[0]["communication"] > 0
+def test_communication_is_measured_on_several_ranks(untracked):
+    found = examined(untracked, trial(f"{PLANTED}:slow_sync", {"threads": 1, "devices": 2}))
+    assert found.phases["communication"] > 0 and found.evidence["kernel_ms"] > 0
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
@@ -101,7 +96,7 @@ def test_a_hidden_copy_is_traced_to_its_line(examine):
 
 def test_a_leak_is_found_with_its_size(examine):
     (fault,), evidence = examine("leak")
-    assert fault.module == "history" and evidence["tensor_growth"] == pytest.approx(256 * 512 * 4, rel=0.01)
+    assert fault.module == "history" and evidence["growth"] == pytest.approx(256 * 512 * 4, rel=0.05)
 
 
 def test_a_healthy_run_has_no_faults_and_its_flops_ignore_checkpointing(examine):
@@ -142,40 +137,36 @@ def test_describe_layout(make):
 @pytest.mark.parametrize(("waiting", "expected"), [(5, "compute"), (15, "communication")])
 def test_communication_is_named_from_a_third_of_the_step(waiting, expected):
     phases = {"input": 0, "copy": 0, "forward": 5, "backward": 15, "optimizer": 0, "overhead": 0}
-    evidence = Evidence(replayed_ms=20 + waiting, loader_ms=0, kernel_ms=20)
-    assert bottleneck_of(phases | {"communication": waiting}, evidence, 1) == expected
+    evidence = Evidence(phases=phases | {"communication": waiting}, kernel_ms=20, samples_per_step=1)
+    assert bottleneck_of(evidence, 1) == expected
 
 
-def test_the_projects_own_precision_and_share_of_an_epoch_are_kept(work):
+def test_the_projects_own_precision_and_share_of_an_epoch_are_kept(untracked):
     arguments = {"precision": "64-true", "limit_train_batches": 0.5}
-    result = work(
-        trial(f"{PLANTED_PROJECTS}:doubled", {"micro_batch_size": 4}, recipe={"trainer": arguments}, task="diagnose")
-    )
-    assert (result.status, result.ran.precision) == ("ok", "64-true"), result.traceback
-    assert json.loads(Path(result.folder, EVIDENCE_FILE).read_text())["operators"]
+    asked = trial(f"{PLANTED_PROJECTS}:doubled", {"micro_batch_size": 4}, recipe={"trainer": arguments})
+    found = examined(untracked, asked)
+    assert found.applied["precision"] == "64-true" and found.evidence["operators"], found.notes
 
 
-def test_a_module_that_cannot_be_profiled_is_still_timed(work):
-    result = work(trial(f"{PLANTED_PROJECTS}:picky", task="diagnose"))
-    assert result.status == "ok" and has_note(result.notes, NoteKind.NOT_MEASURED), result.traceback
-    evidence = Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text()))
-    assert evidence.kernel_ms is None and phases_and_bottleneck(evidence, result)[0]["forward"] > 0
+def test_a_step_that_cannot_be_replayed_is_still_timed(untracked):
+    found = examined(untracked, trial(f"{PLANTED_PROJECTS}:fetching"))
+    assert has_note(found.notes, NoteKind.NOT_MEASURED)
+    assert found.evidence["kernel_ms"] is None and found.phases["forward"] > 0
 
 
-def test_a_step_that_changes_its_batch_can_be_replayed(work):
-    result = work(trial("overwriting", {"micro_batch_size": 4}, task="diagnose"))
-    assert result.status == "ok", result.traceback
-    assert json.loads(Path(result.folder, EVIDENCE_FILE).read_text())["samples_per_step"] == 8
+def test_a_step_that_changes_its_batch_can_be_replayed(untracked):
+    found = examined(untracked, trial("overwriting", {"micro_batch_size": 4}))
+    assert found.evidence["samples_per_step"] == 8 and found.evidence["operators"], found.notes
 
 
-def test_a_loader_that_queues_for_a_core_is_not_taken_to_wait_on_a_disk(work):
+def test_a_loader_that_queues_for_a_core_is_not_taken_to_wait_on_a_disk(untracked):
     crowd = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3)]
     try:
         for process in crowd:
             os.sched_setaffinity(process.pid, [core := min(os.sched_getaffinity(0))])
-        result = work(trial(f"{PLANTED_PROJECTS}:computing_on", {"threads": 1}, {"core": core}, task="glance"))
+        found = examined(untracked, trial(f"{PLANTED_PROJECTS}:computing_on", {"threads": 1}, {"core": core}))
     finally:
         for process in crowd:
             process.kill()
             process.wait()
-    assert not Evidence.from_json(json.loads(Path(result.folder, EVIDENCE_FILE).read_text())).loader_waits
+    assert not Evidence.from_json(found.evidence).loader_waits

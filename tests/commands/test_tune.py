@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import math
 import random
 import signal
 from pathlib import Path
 
 import pytest
-from helpers import command, custom, start, stored_runs, trial, until
+from helpers import command, custom, searching, start, stored_runs, trial, until
 
 import trainperf
 from trainperf._utils import machine, pauses
@@ -17,7 +18,6 @@ from trainperf.analysis.search import Contribution
 from trainperf.analysis.tuning import Tuning
 from trainperf.commands.tune import memory, stages
 from trainperf.commands.tune.quality import QualityGate
-from trainperf.commands.tune.search import Search
 from trainperf.commands.tune.summary import summarize
 from trainperf.commands.tune.tuner import tune_trial
 from trainperf.commands.tune.verify import Verifier
@@ -27,7 +27,6 @@ from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.whole_run import Durations, RunCounts, WholeRun
 from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
-from trainperf.supervisor.candidate import run_survey
 
 PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 # What the first release searched. A later setting answers for itself, in its field.
@@ -83,74 +82,63 @@ def test_the_diagnosis_orders_the_search_and_rules_settings_out():
 
 
 def test_all_that_the_diagnosis_suggests_is_tried_together():
-    images = space.WorkloadProfile("input", input_share=0.7, padding_share=None)
-    assert space.suggested(state(images), {"allocator": ["default"]}) == {
+    images = space.WorkloadProfile("input", input_share=0.7)
+    find_their_own_waste = {"trim_padding": True, "cache_frozen": True, "lazy_logits": True, "matmul": "onednn"}
+    assert space.suggested(state(images), {"allocator": ["default"]}) == find_their_own_waste | {
         "transforms": "fused",
         "cache": "disk",
         "channels_last": True,
         "fused_optimizer": True,
     }
-    text = space.WorkloadProfile(
-        "compute", input_share=0.01, convolutions=False, padding_share=0.8, optimizer_share=0.001
-    )
-    assert space.suggested(state(text), {}) == {"allocator": "pooled", "trim_padding": True}
+    text = space.WorkloadProfile("compute", input_share=0.01, convolutions=False, optimizer_share=0.001)
+    assert space.suggested(state(text), {}) == {"allocator": "pooled"} | find_their_own_waste
     on_a_gpu = space.suggested(state(images, accelerator="cuda"), {})
     assert on_a_gpu["workers"] > 0 and on_a_gpu["pin_memory"] and "precision" not in on_a_gpu
 
 
 def test_what_is_refused_or_has_no_effect_is_set_apart_and_not_tried_again(session):
-    search = Search(session, trial("mlp"), {}, survey_seconds=0.1)
-    search.best = search.baseline = search.candidate({})
-    together = stages._working_subset(
-        search, {}, {"tensor_parallel": 2, "channels_last": True, "fused_optimizer": True}
-    )
-    search.close_runs()
+    with searching(session, trial("mlp")) as search:
+        changes = {"tensor_parallel": 2, "channels_last": True, "fused_optimizer": True}
+        together = stages._working_subset(search, {}, changes)
     assert together.changes == {"fused_optimizer": True} and together.label == "fused_optimizer=true"
     assert set(search.facts.ruled_out) == {"tensor_parallel", "channels_last"} and not search.moves("channels_last")
 
 
-@pytest.fixture
-def plant_speeds(monkeypatch):
-    """Surveys and races report the seconds that `step_seconds(settings)` gives, whatever the machine is doing."""
-
-    def plant(step_seconds):
-        def survey(session, candidate, *args, **kwargs):
-            run, seconds = run_survey(session, candidate, *args, **kwargs), step_seconds(candidate.trial.settings)
-            return dataclasses.replace(run, loop=Durations(step=seconds), logging=Durations(), hooks=[])
-
-        def time_round(session, timings, *_):
-            for timing in timings:
-                timing.rates.append(8 / step_seconds(timing.trial.settings))
-
-        monkeypatch.setattr("trainperf.commands.tune.search.run_survey", survey)
-        monkeypatch.setattr("trainperf.commands.tune.racing.run_round", time_round)
-
-    return plant
+def test_settings_are_tried_in_one_process_and_leave_no_trace(session):
+    with searching(session, trial("cnn", {"threads": 1})) as search:
+        started = session.launcher._count
+        many = {"channels_last": True, "fused_optimizer": True, "allocator": "pooled", "workers": 1}
+        tried = [search.candidate(changes) for changes in (many, {"precision": "bf16"}, {"checkpointing": "full"})]
+        assert session.launcher._count == started and all(each.ok and each.parts for each in tried)
+        assert tried[0].result.applied.items() >= many.items() and tried[2].peak_mb < search.baseline.peak_mb
+        # Had the first three left anything behind, the last would not match the original.
+        timings = search.trials.timings
+        assert {key for key, _ in timings.proved} == {"channels_last", "fused_optimizer", "checkpointing"}
+        assert ("precision", "bf16") in timings.guarded
+        assert search.candidate({"micro_batch_size": 2}).survey and session.launcher._count == started + 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("together", "beside"),
-    [({"channels_last": True, "fused_optimizer": True}, {}), ({"fused_optimizer": True}, {"precision": "bf16"})],
-)
-def test_taking_away_credits_what_does_the_work_and_drops_an_idle_precision(session, plant_speeds, together, beside):
-    plant_speeds(lambda settings: 0.04 if settings.channels_last or settings.fused_optimizer else 0.12)
-    search = Search(session, trial("cnn", {"threads": 1}), {}, survey_seconds=0.1)
-    search.best = search.baseline = search.candidate({})
-    stages.adopt_fastest(search, [search.candidate(together | beside)])
-    stages.ablate(search, together)
-    search.close_runs()
-    (added,) = search.best.added
-    assert added.settings == search.best.changes and "precision" not in added.settings
-    assert added.gain == pytest.approx(3)
+@pytest.mark.parametrize(("how", "status"), [("memory", "oom"), ("dies", "crashed")])
+def test_the_search_survives_a_candidate(how, status, session):
+    with searching(session, trial(f"{PLANTED_PROJECTS}:failing_when_fused", args={"how": how})) as search:
+        together = stages._working_subset(search, {}, {"fused_optimizer": True, "channels_last": True})
+    assert together.changes == {"channels_last": True} and together.ok
+    assert search.candidate({"fused_optimizer": True}).result.status == status
+
+
+def test_a_replay_finds_the_setting_that_changes_the_gradients(session):
+    with searching(session, trial("tempting")) as search:
+        together = stages._working_subset(search, {}, {"fused_optimizer": True, "channels_last": True})
+    assert together.changes == {"fused_optimizer": True} and "channels_last" in search.facts.ruled_out
 
 
 @pytest.mark.parametrize(
-    ("gains", "is_shown"), [([2.0], True), ([1.8, 2.2], True), ([1.1, 2.2], False), ([1.2], False), ([1.1] * 3, True)]
+    ("gains", "expected", "has_interval"),
+    [([2.0], 2, False), ([1.8, 2.2], 1.99, False), ([2.5, 6, 15], 2.5, False), ([1.1, 1.12, 1.11], 1.11, True)],
 )
-def test_a_gain_is_shown_by_its_interval_or_by_rounds_that_are_all_evident(gains, is_shown):
+def test_no_figure_is_given_that_the_rounds_do_not_hold(gains, expected, has_interval):
     gain = gain_of(stats.paired_ratio(gains, [1] * len(gains)), gains)
-    assert forecast(1, gain, []).is_shown == is_shown
+    assert gain.value == pytest.approx(expected, abs=0.01) and (gain.low is not None) == has_interval
 
 
 def test_a_forecast_counts_the_start_and_the_exit_on_both_sides():
@@ -262,40 +250,26 @@ def test_settings_are_found_that_fit_and_a_real_run_stays_inside(session):
 
 @pytest.mark.exhaustive
 def test_batch_norm_is_split_only_if_nothing_else_fits(session):
-    search = Search(session, trial("deep", args={"norm": True}), only("checkpointing", "micro_batch_size"))
-    search.best = search.baseline = baseline = search.candidate({})
-    search.limit_mb = 0.85 * baseline.peak_mb
-    assert [list(way.changes) for way in memory.candidates_that_fit(search, baseline)] == [["checkpointing"]]
-    search.limit_mb = 0.3 * baseline.peak_mb
-    ways = memory.candidates_that_fit(search, baseline)
-    assert ways and all(way.splits_batch_norm and search.fits(way) for way in ways)
-    search.limit_mb = 0.001
-    assert not memory.candidates_that_fit(search, baseline)
-    memory.minimize_memory(search)
+    asked = trial("deep", args={"norm": True})
+    with searching(session, asked, only("checkpointing", "micro_batch_size")) as search:
+        baseline = search.baseline
+        search.limit_mb = 0.85 * baseline.peak_mb
+        assert [list(way.changes) for way in memory.candidates_that_fit(search, baseline)] == [["checkpointing"]]
+        search.limit_mb = 0.3 * baseline.peak_mb
+        ways = memory.candidates_that_fit(search, baseline)
+        assert ways and all(way.splits_batch_norm and search.fits(way) for way in ways)
+        search.limit_mb = 0.001
+        assert not memory.candidates_that_fit(search, baseline)
+        memory.minimize_memory(search)
     assert search.best.peak_mb < 0.3 * baseline.peak_mb and search.best.changes["checkpointing"] == "full"
-    search.close_runs()
-
-
-def test_set_up_counts_against_the_length_of_the_run(session, plant_speeds):
-    plant_speeds(lambda settings: 0.01 if settings.fused_optimizer else 0.02)
-
-    def choose(steps):
-        search = Search(session, trial("mlp", max_steps=steps), {}, survey_seconds=0.1)
-        search.best = search.baseline = search.candidate({})
-        search.setup_costs["fused_optimizer=true"] = 60
-        stages.try_moves(search, [{"fused_optimizer": True}])
-        return search.close_runs()[-1].outcome
-
-    assert choose(100) == "the run is too short to repay its set-up" and choose(10**6) == "adopted"
 
 
 def check_quality(session, project, steps, monkeypatch):
     monkeypatch.setattr("trainperf.analysis.quality.QualityCriterion.is_alarming", lambda _, check, times=1: times == 1)
-    search = Search(session, trial(f"{PLANTED_PROJECTS}:{project}"), {}, survey_seconds=0.1)
-    pair = search.candidate({}), search.candidate({"fused_optimizer": True})
-    search.close_runs()
+    with searching(session, trial(f"{PLANTED_PROJECTS}:{project}")) as search:
+        pair = search.baseline, search.candidate({"fused_optimizer": True})
     quality = QualityGate(session, 0.01, pair[0].result)
-    quality.choose_length(pair, 1000, run_steps=steps)
+    quality.choose_length(search.trials, pair, 1000, run_steps=steps)
     return quality.check(*pair), quality.notes
 
 
@@ -312,28 +286,22 @@ def test_the_quality_check_keeps_percentages_near_one_on_one_scale(session, monk
 
 def verified(session, project, changes, prepare=lambda verifier: None):
     """What `tune` makes of a search that these changes have won."""
-    search = Search(session, asked := trial(project, max_epochs=2), {}, survey_seconds=0.1)
-    search.baseline = search.candidate({})
-    search.best = search.candidate(changes)
-    verifier = Verifier(search, 0.01)
-    verifier._survives_spot_check = lambda _: True
-    prepare(verifier)
-    verifier.run()
-    verifier.settle()
-    search.close_runs()
+    with searching(session, asked := trial(project, max_epochs=2)) as search:
+        search.best = search.drop_ineffective(search.candidate(changes))
+        verifier = Verifier(search, 0.01)
+        verifier._survives_spot_check = lambda _: True
+        prepare(verifier)
+        verifier.run(spare_until=math.inf)
+        verifier.settle()
     return summarize(search, asked, verifier, None)
 
 
-def test_a_chosen_precision_is_guarded_and_what_had_no_check_is_left_out(session):
-    def run_out(*_):
-        raise trainperf.errors.OutOfTime
+def test_a_chosen_precision_is_guarded_and_a_replay_vouches_for_the_rest(session):
+    def no_time_for_equivalence(verifier):
+        verifier.equivalence_gate.is_affordable = bool
 
-    def skip_equivalence(verifier):
-        verifier.equivalence_gate.drop_settings_that_differ = run_out
-
-    found = verified(session, "mlp", {"precision": "bf16", "fused_optimizer": True}, skip_equivalence)
-    assert (found.overrides, found.quality) == (["precision=bf16", "guard=strict"], "guarded")
-    assert any("fused_optimizer=true won the search, but is left out" in note for note in found.notes)
+    found = verified(session, "mlp", {"precision": "bf16", "fused_optimizer": True}, no_time_for_equivalence)
+    assert (found.overrides, found.quality) == (["precision=bf16", "fused_optimizer=true", "guard=strict"], "guarded")
     Path("tuned.yaml").write_text(as_settings_file(found))
     loaded = trainperf.Settings.load("tuned.yaml")
     assert loaded == found.settings and loaded.guard == "strict"
@@ -392,21 +360,21 @@ def test_with_nothing_to_gain_it_says_keep_your_baseline():
 
 
 @pytest.mark.slow
-def test_ctrl_c_writes_only_what_has_been_checked():
+def test_ctrl_c_writes_what_has_been_checked():
     process = start("tune", *custom("tempting"), "channels_last=false", "--json", "out.json")
     until(lambda: "fused_optimizer=true" in (line := process.stdout.readline()) and "adopted" in line)
     process.send_signal(signal.SIGINT)
     text = process.communicate(timeout=60)[0]
     found = json.loads(Path("out.json").read_text())
     assert process.returncode == 1 and "best settings so far" in text and "Traceback" not in text
-    assert found["stopped"] and "fused_optimizer=true won the search, but is left out" in " ".join(found["notes"])
-    assert not trainperf.Settings.load("tuned.yaml").fused_optimizer
+    assert found["stopped"] and found["speedup"] is None and found["quality"] == "kept"
+    assert trainperf.Settings.load("tuned.yaml").fused_optimizer
     assert all(run.info.status != "RUNNING" for run in stored_runs()[1])
 
 
 @pytest.mark.slow
 def test_the_deadline_ends_a_trial_that_hangs(session):
-    hanging = trial(f"{PLANTED_PROJECTS}:hanging_when_fused", budget=20)
+    hanging = trial(f"{PLANTED_PROJECTS}:failing_when_fused", args={"how": "hangs"}, budget=20)
     found = tune_trial(session, hanging, only("fused_optimizer") | {"fused_optimizer": [False, True]}, pauses.clock())
     assert (
         not found.overrides and not found.finished and session.deadline == float("inf") and not session.launcher._jobs

@@ -8,7 +8,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from helpers import QUIET, start, stored_runs, trial, until
+from helpers import QUIET, searching, start, stored_runs, trial, until
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from projects import loaders, mlp
 
@@ -18,7 +18,6 @@ from trainperf.analysis.forecast import forecast
 from trainperf.analysis.overhead import overhead_findings
 from trainperf.analysis.stats import Estimate
 from trainperf.commands.diagnose import diagnose_trial
-from trainperf.commands.tune.search import Search
 from trainperf.records.applied import Applied
 from trainperf.records.evidence import Evidence, LayerLayout
 from trainperf.records.trial import WHOLE_RUN_FILE, Result
@@ -116,14 +115,18 @@ def test_advice_names_the_argument():
 @pytest.mark.parametrize("clears", [True, False])
 def test_a_list_that_each_epoch_clears_is_no_leak(clears, surveyed):
     run, result = surveyed("collecting", clears=clears)
-    faults = faults_in_code(Evidence(tensor_growth=2**21, growing=["outputs"]), STEP, result, run)
+    faults = faults_in_code(Evidence(growth=2**21), STEP, result, run)
     assert [fault.module for fault in faults] == ([] if clears else ["outputs"])
 
 
 def test_growth_that_never_matters_and_a_layout_that_costs_nothing_get_no_advice():
-    ok, growing = Result(status="ok"), Evidence(tensor_growth=4096, growing=["history"])
-    assert not faults_in_code(growing, STEP, ok, a_run(steps=1000, kept_containers=["history"]))
-    assert faults_in_code(growing, STEP, ok, a_run(steps=10**6, kept_containers=["history"]))
+    ok, growing, kept = (
+        Result(status="ok"),
+        Evidence(growth=2**15),
+        {"kept_containers": ["history"], "kept_bytes": 2**15},
+    )
+    assert not faults_in_code(growing, STEP, ok, a_run(steps=1000, **kept))
+    assert faults_in_code(growing, STEP, ok, a_run(steps=10**6, **kept))
 
     def layouts(size):
         row = {"type": "", "takes": "NHWC", "returns": "NCHW", "bytes": size}
@@ -137,23 +140,23 @@ def test_growth_that_never_matters_and_a_layout_that_costs_nothing_get_no_advice
     assert not faults_in_code(layouts(10**4), STEP, ok) and faults_in_code(layouts(10**7), STEP, ok)[0].gain > 1.05
 
 
-def test_the_whole_run_gains_less_than_its_steps_and_finds_the_caches_filled():
+def test_the_whole_run_gains_less_than_its_steps_and_begins_with_empty_caches():
     before = a_run(start_s=5, loop=Durations(step=0.01, validation=1))
-    cold, warm = (a_run(setup_s=seconds, loop=Durations(step=0.005, validation=1)) for seconds in (30, 0))
-    found = forecast(0.01, Estimate(2, 1.9, 2.1), [(before, cold), (before, warm)])
-    assert found.training.value == 2 and found.recurring.value == pytest.approx(20 / 15) and found.is_shown
-    assert (found.baseline_seconds, found.seconds) == pytest.approx((25, 20))
-    assert not forecast(0.01, Estimate(1.11, 0.8, 1.53), [(before, before)]).is_shown
+    after = a_run(setup_s=1, guard_s=0.5, loop=Durations(step=0.005, validation=1))
+    found = forecast(0.01, Estimate(2, 1.9, 2.1), [(before, after)], setup_seconds=2)
+    assert found.training.value == 2 and found.recurring.value == pytest.approx(20 / 15)
+    assert (found.baseline_seconds, found.seconds) == pytest.approx((25, 23.5))
     # A gain that lies only between the epochs is shown too.
-    assert forecast(0.01, Estimate(1, 0.95, 1.05), [(a_run(loop=Durations(step=0.01, epoch=1)), a_run())]).is_shown
+    assert (
+        forecast(0.01, Estimate(1, 0.95, 1.05), [(a_run(loop=Durations(step=0.01, epoch=1)), a_run())]).recurring.low
+        > 1
+    )
 
 
 def test_a_project_that_needs_whole_validations_is_still_tuned_on_its_steps(session):
-    search = Search(session, trial(f"{PLANTED_PROJECTS}:with_a_chore", args={"chore": "whole validation"}), {})
-    search.baseline = baseline = search.candidate({})
-    search.close_runs()
-    assert baseline.ok and not baseline.survey and search.run_steps == 200
-    assert "some batches are missing" in search.notes[0]
+    with searching(session, trial(f"{PLANTED_PROJECTS}:with_a_chore", args={"chore": "whole validation"})) as search:
+        assert search.baseline.ok and search.run_steps == 200 and search.candidate({"fused_optimizer": True}).parts
+    assert "some batches are missing" in search.notes[0] and not search.baseline.survey.pace.validation
 
 
 @pytest.mark.slow
@@ -169,7 +172,7 @@ def test_diagnose_shows_what_it_has_after_ctrl_c():
     process = start(
         "diagnose", "recipe=custom", f"recipe.target={PLANTED_PROJECTS}:stalling", "budget=600", "--json", "out.json"
     )
-    until(lambda: list(Path().glob("trainperf-runs/*/outcome.json")))
+    until(lambda: list(Path().glob("trainperf-runs/*/stalled")))
     process.send_signal(signal.SIGINT)
     text = process.communicate(timeout=60)[0]
     assert process.returncode == 1 and "Bottleneck: " in text and "Stopped early" in text, text

@@ -4,7 +4,6 @@ import http.server
 import queue
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,7 +15,6 @@ from trainperf._utils import forking, rank_processes, torch_internals
 from trainperf._utils.no_randomness import DisableRandomness, SameRandomness
 from trainperf._utils.offload import save_on_host
 from trainperf.analysis import findings, space
-from trainperf.commands.tune import stages
 from trainperf.errors import NoEffect
 from trainperf.measure.audit import OperatorAudit
 from trainperf.measure.memory import device_peak
@@ -102,15 +100,6 @@ def test_the_peak_is_known_under_an_allocator_without_snapshots():
 def test_tune_tries_no_precision_that_the_gpu_emulates(best, tried):
     state = space.SearchState(ON_GPU, space.WorkloadProfile(best_precision=best))
     assert space.moves("precision", state, {}) == [{"precision": name} for name in tried]
-
-
-@pytest.mark.parametrize(("rejected", "raced"), [("bf16", [[{"workers": 2, "precision": "tf32"}]]), ("tf32", [])])
-def test_tf32_is_tried_once_16_bits_have_failed(rejected, raced):
-    state, best = space.SearchState(ON_GPU, space.WorkloadProfile()), SimpleNamespace(changes={"workers": 2})
-    search = SimpleNamespace(best=best, candidate=dict, moves=lambda key: space.moves(key, state, {}))
-    with mock.patch.object(stages, "adopt_fastest") as race:
-        stages.try_tf32(search, SimpleNamespace(changes={"precision": rejected}))
-    assert [call.args[1] for call in race.call_args_list] == raced
 
 
 @pytest.mark.parametrize("has_kernel", [True, False])

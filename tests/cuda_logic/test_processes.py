@@ -1,6 +1,5 @@
 """Forks, Slurm, NCCL's habits and a device that runs out of memory, each with a stand-in."""
 
-import json
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ import projects
 import pytest
 import simulated
 import torch
-from helpers import QUIET, trial
+from helpers import QUIET, examined, trial
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
@@ -27,6 +26,7 @@ from trainperf.measure import clock
 from trainperf.measure.trace import StepTrace
 from trainperf.records import nodes
 from trainperf.supervisor.launcher import Launcher
+from trainperf.techniques.checkpointing import is_checkpointed
 
 
 @pytest.mark.parametrize("precision", ["auto", "bf16", "fp16", "tf32"])
@@ -135,12 +135,11 @@ def test_kernels_are_traced_last_after_a_barrier_and_apart_from_the_memory_scan(
     assert trainer.trainperf.monitor.clock.steady.steps == 2
 
 
-@pytest.mark.parametrize("task", ["train", "diagnose"])
-def test_rehearsals_under_sbatch(task, work):
+def test_rehearsals_under_sbatch(work):
     target, args = f"{simulated.__file__}:under_sbatch", {"function": "cnn"}
-    result = work(trial(target, {"micro_batch_size": "auto", "channels_last": True}, args, task=task, check=True))
+    result = work(trial(target, {"micro_batch_size": "auto", "channels_last": True}, args, check=True))
     assert result.status == "ok" and not [note for note in result.notes if "not measured" in note], result.reason
-    assert task == "diagnose" or result.equivalence.verdict == "same"
+    assert result.equivalence.verdict == "same"
 
 
 @pytest.mark.parametrize(
@@ -161,8 +160,7 @@ def fits_only_recomputed(most, kills=False):
 
     class Cramped(projects.Supervised):
         def training_step(self, batch, batch_idx):
-            applied = getattr(getattr(self.trainer, "trainperf", None), "applied", {})
-            if applied.get("checkpointing", "none") == "none" and len(batch[0]) > most:
+            if not is_checkpointed(self) and len(batch[0]) > most:
                 if kills:
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise torch.OutOfMemoryError("CUDA out of memory.")
@@ -181,8 +179,7 @@ def test_the_check_shrinks_to_fit(work):
 
 
 @pytest.mark.parametrize(("kills", "profiled"), [(False, 4), (True, 0)])
-def test_diagnose_shrinks_to_fit_or_keeps_what_it_has(kills, profiled, work):
-    result = work(cramped("diagnose", most=4, kills=kills))
-    evidence = json.loads(Path(result.folder, "evidence.json").read_text())
-    assert result.status == "ok" and evidence["phases"]["forward"] > 0 and evidence["profiled_samples"] == profiled
-    assert any("were not measured" in note for note in result.notes) == kills
+def test_diagnose_shrinks_to_fit_or_keeps_what_it_has(kills, profiled, untracked):
+    found = examined(untracked, cramped("train", most=4, kills=kills))
+    assert found.phases["forward"] > 0 and found.evidence["profiled_samples"] == profiled
+    assert any("were not measured" in note for note in found.notes) == kills

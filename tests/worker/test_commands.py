@@ -60,7 +60,7 @@ def test_a_sweep_trains_as_the_script_does_starts_it_once_for_each_seed_and_harm
     until(lambda: count_steps(timed[0].folder) > ticks + 10, 30)
     project.launcher.kill(timed[0])
     assert project.run(line, task="inference_pilot").metrics["val_SMAPE"] > 0
-    assert project.run(line, task="diagnose").status == "ok"
+    assert project.run(line, task="survey").status == "ok"
     assert [len(project.events(name)) for name in ("start", "prepare_data", "setup")] == [1, 1, 2]  # fit, validate
 
     # Its data module divides the batch by the ranks itself.

@@ -41,6 +41,12 @@ def gpus() -> list[Gpu]:
     return chosen
 
 
+def busy_share(gpu: Gpu) -> float:
+    """The share of the last second or so in which any process ran a kernel on it. 0 where it does not tell."""
+    handle = _query(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
+    return getattr(handle and _query(pynvml.nvmlDeviceGetUtilizationRates, handle), "gpu", 0) / 100
+
+
 def driver_version() -> str:
     return pynvml.nvmlSystemGetDriverVersion()
 

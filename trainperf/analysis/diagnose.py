@@ -1,8 +1,9 @@
 """What limits a training run, from the evidence that a worker gathered."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainperf.analysis.costs import RunModel
 from trainperf.analysis.findings import Finding
 from trainperf.analysis.space import WorkloadProfile
 from trainperf.records import metrics
@@ -10,6 +11,7 @@ from trainperf.records.evidence import Evidence
 from trainperf.records.project_output import Report
 from trainperf.records.trial import Result
 
+_PHASES = ("input", "copy", "forward", "backward", "communication", "optimizer", "overhead")
 # A step whose kernels take less than this share of it is waiting on Python.
 _KERNEL_SHARE = 0.35
 # Communication is avoidable and compute is not, so from this share on communication counts as the bottleneck.
@@ -39,50 +41,54 @@ class Diagnosis(Report):
     run_id: str | None = None
 
 
-def phases_and_bottleneck(evidence: Evidence, result: Result) -> tuple[dict[str, float], str]:
-    """A step's milliseconds in each phase, and the bottleneck."""
-    phases = split_step(evidence, result.metrics.get(metrics.COMM_WAIT, 0))
-    return phases, bottleneck_of(phases, evidence, evidence.passes(result.ran.ranks))
+def evidence_of(described: Evidence, model: RunModel, result: Result) -> Evidence:
+    """Add what the baseline's timings show to what its process has said of itself."""
+    phases = {name: 1000 * seconds for name, seconds in model.phases().items()}
+    # A replay exchanges no gradients, so on several ranks the rest of a real step is that.
+    hooks = 1000 * (model.survey.pace.step - model.survey.loop.step)
+    phases["communication"] = max(0, phases["overhead"] - hooks) if result.ran.ranks > 1 else 0
+    phases["overhead"] -= phases["communication"]
+    traced = result.metrics.get(metrics.COMM_WAIT, 0) * sum(phases.values()) - phases["communication"]
+    for name in ("backward", "forward"):  # as sharded weights are gathered within them
+        moved = max(0, min(traced, phases[name]))
+        phases[name], phases["communication"], traced = (
+            phases[name] - moved,
+            phases["communication"] + moved,
+            traced - moved,
+        )
+    loading = model.loader.train
+    return replace(
+        described,
+        has_dali="dali" in result.versions,
+        phases={name: phases[name] for name in _PHASES},
+        samples_per_step=result.metrics[metrics.SAMPLES_PER_STEP],
+        replayed_ms=sum(phases.values()) - phases["input"],
+        loader_ms=1000 * model.step.batches * loading.wall,
+        loader_cpu=loading.cpu / loading.wall / max(1, loading.workers) if loading.wall else 1,
+        page_faults=model.step.page_faults,
+        growth=model.step.growth,
+    )
 
 
-def split_step(evidence: Evidence, comm_wait: float) -> dict[str, float]:
-    """Move communication out of the forward and backward time: what no_sync saved, or what the trace showed."""
-    phases = dict(evidence.phases)
-    if evidence.unsynced_ms is not None:
-        unassigned = max(evidence.replayed_ms - evidence.unsynced_ms, comm_wait * evidence.replayed_ms)
-        for name in ("backward", "forward"):
-            moved = min(unassigned, phases[name])
-            phases[name] -= moved
-            phases["communication"] += moved
-            unassigned -= moved
-    return phases
-
-
-def bottleneck_of(phases: dict[str, float], evidence: Evidence, passes: float) -> str:
-    """`passes` is the number of profiled micro-batches that make one rank's step."""
-    # Workers can also slow a step without ever making it wait, by taking its cores. Replaying a batch shows both.
-    # A saving of over twice the loader's own time is the machine's noise.
-    saved_by_replay = min(sum(phases.values()) - evidence.replayed_ms, 2 * evidence.loader_ms)
-    loading = max(phases["input"] + phases["copy"], saved_by_replay)
-    costs = {"input": loading, "communication": phases["communication"]}
+def bottleneck_of(evidence: Evidence, ranks: int) -> str:
+    phases, passes = evidence.phases, evidence.passes(ranks)
+    costs = {"input": phases["input"] + phases["copy"], "communication": phases["communication"]}
     if phases["communication"] < _COMMUNICATION_SHARE * sum(phases.values()):
         costs = _compute_costs(phases, evidence, passes) | costs
     return max(costs, key=lambda name: costs[name])
 
 
 def _compute_costs(phases: dict[str, float], evidence: Evidence, passes: float) -> dict[str, float]:
-    """Milliseconds of overhead, compute and optimizer, scaled to a step that has the cores to itself."""
+    """`passes` is the number of profiled micro-batches that make one rank's step."""
     compute = phases["forward"] + phases["backward"]
     costs = {"overhead": phases["overhead"], "compute": compute, "optimizer": phases["optimizer"]}
     busy = sum(costs.values())
-    scale = min(1, evidence.replayed_ms / (busy + phases["communication"]))
-    if evidence.kernel_ms is not None and passes * evidence.kernel_ms < _KERNEL_SHARE * scale * busy:
-        costs = {"overhead": busy}
-    return {name: scale * ms for name, ms in costs.items()}
+    is_waiting = evidence.kernel_ms is not None and passes * evidence.kernel_ms < _KERNEL_SHARE * busy
+    return {"overhead": busy} if is_waiting else costs
 
 
-def step_metrics(evidence: Evidence, phases: dict[str, float], ranks: int) -> dict[str, float]:
-    step_ms = sum(phases.values())
+def step_metrics(evidence: Evidence, ranks: int) -> dict[str, float]:
+    step_ms = sum((phases := evidence.phases).values())
     rate = 1000 * evidence.samples_per_step / step_ms
     figures = {metrics.SAMPLES_PER_S: rate, metrics.STEP_MS: step_ms, metrics.DATA_WAIT: phases["input"] / step_ms}
     if evidence.peak_flops and evidence.profiled_samples:
@@ -90,18 +96,20 @@ def step_metrics(evidence: Evidence, phases: dict[str, float], ranks: int) -> di
     return metrics.rounded(figures | {metrics.phase_ms(name): ms for name, ms in phases.items()})
 
 
-def facts_for_tuning(evidence: Evidence, result: Result) -> WorkloadProfile:
-    phases, bottleneck = phases_and_bottleneck(evidence, result)
-    step_ms = sum(phases.values())
+def facts_for_tuning(evidence: Evidence, model: RunModel, result: Result) -> WorkloadProfile:
+    step_ms, counts, pace = sum((phases := evidence.phases).values()), model.survey.counts, model.survey.pace
     return WorkloadProfile(
-        bottleneck=bottleneck,
+        bottleneck=bottleneck_of(evidence, result.ran.ranks),
+        has_dali=evidence.has_dali,
+        epoch_share=pace.epoch * counts.epochs / pace.seconds(counts),
+        validation_share=pace.validation * counts.validations / pace.seconds(counts),
+        epochs=counts.epochs if counts.is_known else None,
         # Workers that hide their work behind the step still take a CPU's cores, and a faster step may wait for them.
         input_share=max(phases["input"] / step_ms, min(1, evidence.loader_ms / step_ms)),
         optimizer_share=phases["optimizer"] / step_ms,
         convolutions=evidence.has_convolutions,
         best_precision=evidence.best_precision,
         own_data_module=evidence.own_data_module,
-        padding_share=evidence.padding_share,
         decodes_files=evidence.suits_dali,
         why_not_fused=evidence.pipeline.why_not_fused if evidence.pipeline else None,
         in_memory=evidence.in_memory,

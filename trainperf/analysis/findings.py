@@ -15,8 +15,8 @@ from trainperf.settings import Settings
 _MIN_SHARE = 0.05
 _MIN_GAIN = 1.02
 _MANY_PAGE_FAULTS = 500
-# Bytes a step that count as a leak. The heap also grows by itself, so it must grow by a total as well.
-_TENSOR_LEAK, _HOST_LEAK, _HOST_LEAK_TOTAL = 1024, 2**16, 4 * 2**20
+# Bytes a step that count as a leak.
+_LEAK = 2**14
 # A leak matters from this size at the end of the run, which is taken to have this many steps if that is unknown.
 _HARMFUL_LEAK, _USUAL_STEPS = 100 * 2**20, 20_000
 _MAX_FILL_SECONDS = 20
@@ -53,9 +53,6 @@ def suggest_settings(
 ) -> list[Suggestion]:
     """`shares` holds each phase's share of the step."""
     suggested = []
-    if (evidence.padding_share or 0) > 2 * _MIN_SHARE:
-        text = f"{evidence.padding_share:.0%} of the tokens are padding that every row of their batch has."
-        suggested.append(Suggestion({"trim_padding": True}, text))
     if shares["input"] > 2 * _MIN_SHARE:
         suggested += _for_input(evidence, shares["input"], ran)
     if ran.on_gpu and ran.pin_memory is False and shares["copy"] > _MIN_SHARE:
@@ -80,6 +77,11 @@ def suggest_settings(
     model_share = shares["forward"] + shares["backward"]
     if model_share > 0.3 and bottleneck != "overhead":
         suggested += _for_compute(evidence, model_share, ran, asked)
+    if model_share > 0.3:
+        # Each of these finds its own waste, or says at once that there is none.
+        text = f"The model takes {model_share:.0%} of a step."
+        wasted: list[Changes] = [{"trim_padding": True}, {"cache_frozen": True}, {"lazy_logits": True}]
+        suggested += [Suggestion(changes, text) for changes in wasted + [{"matmul": "onednn"}] * (not ran.on_gpu)]
     return [suggestion for suggestion in suggested if ran.differs_in(suggestion.changes)]
 
 
@@ -109,7 +111,7 @@ def _for_input(evidence: Evidence, share: float, ran: Applied) -> list[Suggestio
         suggested.insert(0 if fused else len(suggested), Suggestion(cached, text, for_input=True))
     if fused:
         suggested.insert(0, Suggestion(fused, text, for_input=True))
-    if evidence.suits_dali and "dali" in machine.versions():
+    if evidence.suits_dali and evidence.has_dali:
         suggested.append(Suggestion({"loader": "torch" if ran.loader == "dali" else "dali"}, text, for_input=True))
     return suggested
 
@@ -118,7 +120,7 @@ def _for_compute(evidence: Evidence, share: float, ran: Applied, asked: Settings
     top = next((cost.name for cost in evidence.modules if cost.name != OUTSIDE_THE_MODEL), None)
     text = f"The model takes {share:.0%} of a step" + (f", most of all {top}." if top else ".")
     suggested = []
-    if evidence.layouts_if_channels_last:
+    if evidence.has_convolutions and not evidence.channels_last_breaks:
         why = "these convolutions gain nothing from it"
         if lost := _lost(evidence.layouts_if_channels_last):
             why = f"{lost[0].module} goes back to {lost[0].returns}"
@@ -193,8 +195,6 @@ def faults_in_code(
         for line in evidence.progress_bar_lines:
             text = f"{short_line(line)} logs with prog_bar=True, so each step waits for the GPU. Add on_step=False."
             faults.append(Finding(message=text, line=short_line(line)))
-    if evidence.recompiles:
-        faults.append(Finding(message=f"It compiled {evidence.recompiles} more times after the warm-up: shapes vary."))
     return faults
 
 
@@ -237,20 +237,16 @@ def _layout_faults(evidence: Evidence, shares: dict[str, float], ran: Applied) -
 
 
 def _leaks(evidence: Evidence, run: WholeRun | None) -> list[Finding]:
-    if evidence.tensor_growth > _TENSOR_LEAK:
-        growth = evidence.tensor_growth
-    elif evidence.host_growth > _HOST_LEAK and evidence.host_growth * evidence.steps > _HOST_LEAK_TOTAL:
-        growth = evidence.host_growth
-    else:
+    """Memory that the ends of the survey's epochs did not free. The heap also grows by itself, so a list or a dict must
+    have grown with it, or else every replayed step."""
+    if not run or run.kept_bytes < _LEAK or not (run.kept_containers or evidence.growth > run.kept_bytes / 2):
         return []
-    holders = [name for name in evidence.growing if not run or name in run.kept_containers]
-    steps = run.counts.steps if run and run.counts.is_known else _USUAL_STEPS
-    if run and run.steps_per_epoch and not holders and run.kept_bytes < growth / 4:  # each epoch clears it
-        return []
+    growth = evidence.growth if evidence.growth > run.kept_bytes / 2 else run.kept_bytes
+    steps = run.counts.steps if run.counts.is_known else _USUAL_STEPS
     if growth * steps < _HARMFUL_LEAK:
         return []
     text = f"Memory grows by {growth / 2**20:.3g} MB with every step, which is a leak: "
     text += f"{growth * steps / 2**30:,.1f} GB after {steps:,} steps."
-    if holder := next(iter(holders), None):
+    if holder := next(iter(run.kept_containers), None):
         text += f" {holder} gets longer each step: keep plain numbers in it, or clear it."
     return [Finding(message=text, module=holder)]

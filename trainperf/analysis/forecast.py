@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from trainperf.analysis.stats import Estimate
 from trainperf.records.whole_run import WholeRun
 
-# A single round gives no interval. A gain this large is believed anyway, since noise has never been seen to reach it.
-CLEAR_GAIN = 1.3
+# An interval needs this many rounds to be worth giving, and must be within this share of its figure.
+_LEAST_ROUNDS, _WIDEST = 3, 0.2
 
 
 @dataclass(kw_only=True)
@@ -17,23 +17,25 @@ class Forecast:
     baseline_seconds: float | None = None  # None if the run's length is unknown
     seconds: float | None = None
 
-    @property
-    def is_shown(self) -> bool:
-        low = self.recurring.low
-        return self.recurring.value >= CLEAR_GAIN if low is None else low > 1
+
+def rounds_disagree(gains: list[float]) -> bool:
+    return bool(gains) and max(gains) / min(gains) > (1 + _WIDEST) ** 2
 
 
 def gain_of(estimate: Estimate, round_gains: list[float]) -> Estimate:
-    """Drop an interval that includes 1 if every round gained beyond noise: two rounds can give a very wide one."""
-    if estimate.low is not None and estimate.low <= 1 and min(round_gains) >= CLEAR_GAIN:
-        return Estimate(estimate.value)
-    return estimate
+    """What the rounds can vouch for. Where they disagree, that is the least of them."""
+    if len(round_gains) >= _LEAST_ROUNDS and estimate.high and estimate.high <= (1 + _WIDEST) * estimate.value:
+        return estimate
+    return Estimate(min(round_gains) if rounds_disagree(round_gains) else estimate.value)
 
 
-def forecast(step_seconds: float, step_gain: Estimate, surveys: list[tuple[WholeRun, WholeRun]]) -> Forecast:
-    """`step_seconds` is the baseline's. Each pair of `surveys` is of the baseline and the winner, the oldest first."""
-    if not surveys:
-        return Forecast(training=step_gain, recurring=step_gain)
+def forecast(
+    step_seconds: float, step_gain: Estimate, surveys: list[tuple[WholeRun, WholeRun]], setup_seconds: float = 0
+) -> Forecast:
+    """`step_seconds` is the baseline's. Each pair of `surveys` is of the baseline and the winner.
+
+    `setup_seconds` is what empty caches cost the winner: compiling, and a first epoch at the old pace.
+    """
     first = surveys[0][0]
     counts, steps = first.counts, step_seconds * first.counts.steps
 
@@ -48,12 +50,12 @@ def forecast(step_seconds: float, step_gain: Estimate, surveys: list[tuple[Whole
     if not counts.is_known:
         return Forecast(training=training, recurring=recurring)
     fixed = first.start_s + first.exit_s + first.checkpoint_s * counts.checkpoints
-    # The least set-up is that of a run which finds the caches filled, as the user's next one will.
-    totals = [
-        fixed + min(run.setup_s for run in runs) + steps / gain + statistics.fmean(map(between_steps, runs))
-        for runs, gain in zip(zip(*surveys, strict=True), (1, step_gain.value), strict=True)
-    ]
-    return Forecast(training=training, recurring=recurring, baseline_seconds=totals[0], seconds=totals[1])
+    before, after = (
+        fixed + min(run.setup_s + run.guard_s for run in runs) + statistics.median(map(between_steps, runs))
+        for runs in zip(*surveys, strict=True)
+    )
+    seconds = after + steps / step_gain.value + setup_seconds
+    return Forecast(training=training, recurring=recurring, baseline_seconds=before + steps, seconds=seconds)
 
 
 def _ratio(steps: float, gain: Estimate, others: list[tuple[float, float]]) -> Estimate:
@@ -62,7 +64,7 @@ def _ratio(steps: float, gain: Estimate, others: list[tuple[float, float]]) -> E
     def ratios(step_gain: float) -> list[float]:
         return [(steps + before) / (steps / step_gain + after) for before, after in others]
 
-    before, after = map(statistics.fmean, zip(*others, strict=True))
+    before, after = map(statistics.median, zip(*others, strict=True))
     value = (steps + before) / (steps / gain.value + after)
     if gain.low is None or gain.high is None:
         return Estimate(value)

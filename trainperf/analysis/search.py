@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from trainperf.analysis.space import Changes
 
-# After each round: how far a candidate's score may be behind the leader's. One round alone can stray by 15%.
-MARGINS = (0.2, 0.11, 0.07, 0.05, 0.03, 0)
+# By how much one round on fresh processes strays.
+ROUND_NOISE = 0.07
 # The speedup that a change needs to be adopted, and the larger one that a risky change needs.
 MIN_GAIN, MIN_RISKY_GAIN = 1.025, 1.07
 # Gains that differ by less than this share are not told apart.
 NOISE = 0.04
 # Surveys run one after another, so they are noisy. Their times count as equal within the first factor. Beyond the
-# second, they decide without a race.
+# second, they and a prediction decide without a round.
 SURVEY_NOISE, SURVEY_DECISIVE = 1.15, 1.4
 
 
@@ -33,13 +33,16 @@ class RunCost:
     between_steps: float = 0.0  # validation, and the start and end of each epoch
     setup: float = 0.0  # compiling, and filling a cache
 
+    @property
+    def total(self) -> float:
+        return self.steps + self.between_steps + self.setup
+
 
 def gain_over(reference: RunCost, step_gain: float, between_steps: float, setup: float) -> float:
     """How many times shorter the run becomes with faster steps, and with these other costs."""
     if reference.between_steps / SURVEY_NOISE < between_steps < reference.between_steps * SURVEY_NOISE:
         between_steps = reference.between_steps
-    before = reference.steps + reference.between_steps + reference.setup
-    return before / (reference.steps / step_gain + between_steps + setup)
+    return reference.total / (reference.steps / step_gain + between_steps + setup)
 
 
 def add_contribution(

@@ -20,6 +20,9 @@ _RACED_ALONE = ("precision", "strategy", "loader", "workers")
 # The value to try if a setting cannot work. A RAM cache is only a fallback: it is no faster than a file in the page
 # cache, and every process fills it again.
 FALLBACKS = {("cache", "disk"): "ram"}
+# The share of the model's time, or of the loaders', that a setting may save. It decides what is tried first.
+_PROMISE = {"precision": 0.35, "checkpointing": 0.25, "compile": 0.3, "workers": 0.5, "transforms": 0.5, "cache": 0.5}
+_PROMISE_IN_STAGE = {Stage.MODEL: 0.1, Stage.INPUT: 0.3, Stage.MINOR: 0.03}
 # A phase that takes a smaller share of the step than this cannot repay a trial.
 _MIN_SHARE = 0.02
 # On a CPU, workers take their cores from the model, and each batch must be passed on.
@@ -37,13 +40,13 @@ class WorkloadProfile:
     convolutions: bool = True
     best_precision: str = "bf16"  # that the device has instructions for
     decodes_files: bool = True  # in a way that DALI can take over
+    has_dali: bool = True
     why_not_fused: str | None = None
     in_memory: bool = False
     why_not_cached: str | None = None
     fill_seconds: float = 0.0
     loader_waits: bool = False  # on a disk or a network, and not on a core
     own_data_module: bool = True  # the data comes from one of trainperf's DataModules
-    padding_share: float | None = 1.0  # None without an attention mask
     # From the survey: shares of the run, and its length.
     epoch_share: float = 0.0
     validation_share: float = 0.0
@@ -51,6 +54,11 @@ class WorkloadProfile:
     affordable_seconds: float = math.inf  # for filling a cache
     # Settings that have been refused or had no effect, each with the reason.
     ruled_out: dict[str, str] = field(default_factory=dict)
+
+
+def cores_of(ran: Applied) -> int:
+    """For each rank."""
+    return max(1, machine.cores() // ran.devices)
 
 
 @dataclass
@@ -63,18 +71,16 @@ class SearchState:
     ran: Applied
     facts: WorkloadProfile
     speedup: float = 1.0
-    data_wait: float | None = None  # as a share of the step now, if that was measured
+    input_share: float | None = None  # of the step now, if that was measured
 
     @property
     def cores(self) -> int:
-        return max(1, machine.cores() // self.ran.devices)
+        return cores_of(self.ran)
 
     @property
     def loading_share(self) -> float:
         """An upper bound on the share of time spent loading. Validation loads data too, and may do little else."""
-        share = self.facts.input_share * self.speedup
-        if self.data_wait is not None and not self.ran.workers:  # then all loading is waited for
-            share = self.data_wait
+        share = self.facts.input_share * self.speedup if self.input_share is None else self.input_share
         return max(share, self.facts.validation_share / 5)
 
 
@@ -103,7 +109,7 @@ def _why_not_to_try(key: str, state: SearchState) -> str | None:
         ("checkpointing", ran.checkpointing == "none", "it only saves memory"),
         ("strategy", ran.ranks == 1, "there is one device"),
         ("loader", not facts.decodes_files, "DALI needs image files, and transforms that it can take over"),
-        ("loader", "dali" not in machine.versions(), "DALI is not installed"),
+        ("loader", not facts.has_dali, "DALI is not installed"),
         ("prefetch", no_gpu and not facts.loader_waits, "only a loader that waits gains from a longer queue"),
         ("prefetch", no_workers, "there are no workers"),
         ("transforms", bool(facts.why_not_fused), facts.why_not_fused),
@@ -114,8 +120,8 @@ def _why_not_to_try(key: str, state: SearchState) -> str | None:
         ("pin_memory", no_gpu, "it needs a CUDA device"),
         ("persistent_workers", facts.epochs == 1, "the run has one epoch"),
         ("persistent_workers", no_workers, "there are no workers"),
-        ("trim_padding", facts.padding_share is None, "the batches have no attention mask"),
-        ("trim_padding", (facts.padding_share or 0) < _MIN_SHARE, f"under {_MIN_SHARE:.0%} of the tokens could be cut"),
+        ("cache_frozen", facts.epochs == 1, "the run has one epoch"),
+        ("matmul", ran.on_gpu, "the GPU does the computing"),
     ]
     return next((reason for setting, holds, reason in rules if setting == key and holds), None)
 
@@ -180,6 +186,11 @@ def order(facts: WorkloadProfile) -> list[str]:
     keys = sorted(dict.fromkeys([*_TRIED_FIRST, *SEARCHED]), key=lambda key: stages.index(SEARCHED[key].stage))
     first = {"optimizer": ["fused_optimizer"], "communication": ["strategy"]}.get(facts.bottleneck or "", [])
     return list(dict.fromkeys([*first, *keys]))
+
+
+def promise(key: str, ran: Applied) -> float:
+    share = _PROMISE.get(key) or _PROMISE_IN_STAGE[SEARCHED[key].stage]
+    return share / 2 if key == "compile" and not ran.on_gpu else share
 
 
 def moves(key: str, state: SearchState, choices: dict[str, list[Any]]) -> list[Changes] | str:

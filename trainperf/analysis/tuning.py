@@ -12,7 +12,7 @@ from trainperf.settings import Settings
 
 @dataclass(kw_only=True)
 class TrialSummary:
-    """`gain` is in the whole run, over the settings that it was raced against, from the search's short rounds."""
+    """`gain` is in the whole run, over the baseline, as the search's short timings predict it."""
 
     label: str
     status: str
@@ -21,7 +21,8 @@ class TrialSummary:
     samples_per_s: float | None
     peak_mb: float | None
     run_id: str | None
-    step_ms: float | None = None  # from its races, or else from its survey
+    step_ms: float | None = None
+    host_mb: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -36,7 +37,7 @@ class Tuning(Report):
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
-    # The predicted wall time of the whole run, and the gain in it. None if the run's length is unknown.
+    # The predicted wall time of the whole run from empty caches, and its gain. None if its length is unknown.
     run_speedup: float | None = None
     run_seconds: float | None = None
     baseline_run_seconds: float | None = None
@@ -45,6 +46,9 @@ class Tuning(Report):
     baseline_samples_per_s: float | None = None
     peak_mb: float | None = None
     baseline_peak_mb: float | None = None
+    # The host's memory, with the loaders' workers and caches.
+    host_mb: float | None = None
+    baseline_host_mb: float | None = None
     quality: str
     quality_reason: str
     # The quality metric, and whether its goal is `max`, `min` or unknown.
@@ -61,7 +65,7 @@ class Tuning(Report):
     checks: list[Check] = field(default_factory=list)
     trials: list[TrialSummary] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    # What the budget left no time for, and a budget that would finish it with `resume=true`.
+    # What the budget left no time for, and a budget that would finish it with `resume=true`, if that would pay.
     out_of_time: list[str] = field(default_factory=list)
     finished: bool = True
     suggested_budget: int | None = None

@@ -1,128 +1,97 @@
 """`trainperf diagnose`: find what limits a training run, and time each setting before advising it."""
 
 import contextlib
-import statistics
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainperf._utils import pauses
-from trainperf.analysis.diagnose import Diagnosis, facts_for_tuning, phases_and_bottleneck, step_metrics
+from trainperf.analysis.diagnose import Diagnosis, bottleneck_of, evidence_of, step_metrics
 from trainperf.analysis.differences import measured_on
 from trainperf.analysis.findings import Finding, Suggestion, faults_in_code, not_tried, suggest_settings, untried_advice
 from trainperf.analysis.overhead import overhead_findings
-from trainperf.analysis.space import WorkloadProfile
-from trainperf.commands.bench import run_rounds
-from trainperf.errors import TrainperfError
+from trainperf.commands.tune.candidate import TuneCandidate
+from trainperf.commands.tune.racing import race
+from trainperf.commands.tune.search import Search
+from trainperf.errors import OutOfTime, TrainperfError
 from trainperf.records import metrics
 from trainperf.records.evidence import Evidence
 from trainperf.records.notes import Note, NoteKind
-from trainperf.records.trial import OUTCOME_FILE, TRACE_FILE, Trial, labels, overrides
+from trainperf.records.replays import ReplayRequest
+from trainperf.records.trial import TRACE_FILE, Result, Trial, labels, overrides
 from trainperf.records.whole_run import WholeRun
-from trainperf.supervisor.candidate import Candidate, dry_run, launched, run_survey, survey_failed_note
 from trainperf.supervisor.session import Session, check_is_training
 
 _DEFAULT_BUDGET = 50
-# Under the default budget, a project that is slow to start still gets this long after its first steps.
-_SECONDS_AFTER_START = 35
-_REPORT_SECONDS = 1.5
-# The share of the remaining time that profiling may take.
-_PROFILING_SHARE = 0.5
-_SURVEY_SECONDS = 8
-_ROUNDS = 3
-# So few rounds cannot tell a smaller gain from noise.
-_MIN_GAIN, _MIN_GAIN_IN_EVERY_ROUND = 1.08, 1.02
+# Under the default budget, a project that is slow still gets this long after its first steps, or this many steps.
+_SECONDS_AFTER_START, _STEPS_AFTER_START = 35, 18
+_REPORT_SECONDS, _SURVEY_SECONDS = 1.5, 4
+# A part of the batch is profiled that takes about this long. Profiling runs it three times.
+_PROFILED_SECONDS, _PROFILING_SHARE = 0.7, 0.5
+# So few timings cannot tell a smaller gain from noise.
+_MIN_GAIN, _SOME_GAIN = 1.08, 1.02
 
 
 def diagnose_trial(session: Session, trial: Trial, started: float) -> Diagnosis:
-    """Once a step has been timed, the end of the budget or Ctrl-C gives a diagnosis from what is known by then."""
+    """Once the run has been surveyed, the end of the budget or Ctrl-C gives a diagnosis from what is known by then."""
     check_is_training(trial)
-    baseline = Candidate(trial, f"diagnose {labels([trial.config()])[0]}")
-    with session.device(trial), _tracked(session, baseline) as folder:
-        deadline = started + session.waited + (trial.options.budget or _DEFAULT_BUDGET) - _REPORT_SECONDS
-        diagnoser = _Diagnoser(session, baseline, folder, deadline)
-        diagnoser.measure_step()
-        diagnosis = diagnoser.diagnose() if baseline.ok else None
-    result = baseline.result
+    with session.device(trial):
+        trial_folder = session.open(replace(trial, task="diagnose"), f"diagnose {labels([trial.config()])[0]}")
+        search = Search(session, trial, {}, started, is_tracked=False)
+        budget = trial.options.budget or _DEFAULT_BUDGET
+        diagnoser = _Diagnoser(search, trial_folder.path, started + session.waited + budget - _REPORT_SECONDS)
+        search.trials.survey_seconds = min(_SURVEY_SECONDS, budget / 20)
+        session.load.watch(is_patient=True)
+        result, diagnosis = Result(status="interrupted", reason="The command was stopped."), None
+        try:
+            # It is awaited even past the budget, since without it there is nothing to show.
+            result = search.measure_baseline(trial_folder.path).result
+            diagnosis = diagnoser.diagnose() if result.status == "ok" else None
+        finally:
+            search.close()
+            result = session.close_trial(trial_folder, trial, result)
     if not diagnosis:
         raise TrainperfError(f"The trial is {result.status}: {result.reason}\n{result.traceback or ''}".strip())
     return replace(diagnosis, run_id=result.run_id, **measured_on(result))
 
 
-def quick_diagnosis(session: Session, trial: Trial, seconds: float) -> WorkloadProfile | None:
-    """For `tune`: time the step's phases, but profile nothing and try no settings. None if that fails."""
-    baseline = Candidate(trial, "diagnosis")
-    with _tracked(session, baseline) as folder:
-        dry_run(session, baseline, folder, "glance", seconds)
-    if not baseline.ok:
-        return None
-    return facts_for_tuning(Evidence.load(folder), baseline.result)
-
-
-@contextlib.contextmanager
-def _tracked(session: Session, baseline: Candidate) -> Iterator[Path]:
-    """Yields the trial's folder. Its MLflow run is closed however the block ends."""
-    trial_folder = session.open(replace(baseline.trial, task="diagnose"), baseline.label)
-    try:
-        with baseline.interruptible():
-            yield trial_folder.path
-    finally:
-        baseline.result = session.close_trial(trial_folder, baseline.trial, baseline.result)
-
-
 @dataclass
 class _Diagnoser:
-    session: Session
-    baseline: Candidate
+    search: Search
     folder: Path
     deadline: float
     notes: list[str] = field(default_factory=list)
 
-    def measure_step(self) -> None:
-        """The trial reports once when it has timed the step, and again when it has profiled it.
-
-        The first report is awaited even past the budget, since without it there is nothing to show.
-        """
-        session, baseline = self.session, self.baseline
-        if not baseline.check_settings():
-            return
-        trial = replace(baseline.trial, task="diagnose", seconds=max(1, self._seconds_left() / 4))
-        has_reported, outcome = (self.folder / OUTCOME_FILE).exists, None
-        with launched(session, trial, self.folder) as job:
-            try:
-                outcome = session.watch(job, baseline.label, enough=has_reported)
-                if not trial.options.budget:
-                    self.deadline = max(self.deadline, pauses.clock() + _SECONDS_AFTER_START)
-                if not job.ended:
-                    outcome = None  # if the profiling is cut short, the latest report is read below
-                    with self._optional_stage(_PROFILING_SHARE):
-                        outcome = session.watch(job, baseline.label)
-            except KeyboardInterrupt:
-                if not has_reported():
-                    raise
-                session.stopped = True
-        baseline.set_first_result(outcome or session.outcome(job))
-
     def diagnose(self) -> Diagnosis:
-        result = self.baseline.result
-        evidence = Evidence.load(self.folder)
-        phases, bottleneck = phases_and_bottleneck(evidence, result)
-        result.metrics |= step_metrics(evidence, phases, result.ran.ranks)
+        search, trials, baseline = self.search, self.search.trials, self.search.baseline
+        result, run = baseline.result, trials.model.survey
+        if not search.trial.options.budget:
+            self.deadline = max(
+                self.deadline, pauses.clock() + max(_SECONDS_AFTER_START, _STEPS_AFTER_START * run.pace.step)
+            )
+        with self._optional_stage():
+            trials.time_baseline(baseline)
+        evidence = self._with_profile(evidence_of(trials.evidence, trials.model, result))
+        phases, bottleneck = evidence.phases, bottleneck_of(evidence, result.ran.ranks)
+        result.metrics |= step_metrics(evidence, result.ran.ranks)
         step_ms = sum(phases.values())
         shares = {name: ms / step_ms for name, ms in phases.items()}
-        if bottleneck == "input":
-            shares["input"] = max(shares["input"], 1 - evidence.replayed_ms / step_ms)
 
-        run, not_helping = self._survey(), not_tried(evidence, result)
-        suggested = suggest_settings(evidence, shares, bottleneck, result.ran, self.baseline.trial.settings)
-        advised = self._try_ideas(suggested, step_ms, not_helping)
-        findings = [_finding(suggestion, gain) for suggestion, gain in advised]
-        if bottleneck == "input" and not any(suggestion.for_input for suggestion, _ in advised):
+        not_helping = not_tried(evidence, result)
+        suggested = suggest_settings(evidence, shares, bottleneck, result.ran, search.trial.settings)
+        findings = self._try([each for each in suggested if not each.changes.keys() & trials.ruled_out()], not_helping)
+        for_input = [overrides(each.changes).split() for each in suggested if each.for_input]
+        if bottleneck == "input" and not any(finding.overrides in for_input for finding in findings):
             text = f"{shares['input']:.0%} of a step goes to loading, and no setting helps. Make the dataset faster."
             findings.append(Finding(message=text, gain=max(1, step_ms / evidence.replayed_ms)))
-        findings += faults_in_code(evidence, shares, result, run) + (overhead_findings(run, result.ran) if run else [])
+        findings += faults_in_code(evidence, shares, result, run) + overhead_findings(run, result.ran)
         findings += untried_advice(bottleneck, result.ran)
-        if self.session.stopped:
+        if search.session.load.spoiled:
+            self.notes.append(
+                Note("Other programs kept this machine busy, so the figures are less sure.", NoteKind.UNCERTAIN)
+            )
+        if search.session.stopped:
             self.notes.append("Stopped early: this is what was known by then.")
         diagnosis = Diagnosis(
             bottleneck=bottleneck,
@@ -134,79 +103,81 @@ class _Diagnoser:
             applied=result.applied,
             evidence=evidence.to_json(),
             trace=str(self.folder / TRACE_FILE),
-            notes=[*result.notes, *self.notes],
-            stopped=self.session.stopped,
+            notes=[*result.notes, *search.notes, *self.notes],
+            stopped=search.session.stopped,
         )
-        if run:
+        if not trials.trial.steps_only:
             _add_whole_run(diagnosis, run)
         return diagnosis
-
-    def _seconds_left(self) -> float:
-        return self.deadline - pauses.clock()
 
     @contextlib.contextmanager
     def _optional_stage(self, share: float = 1) -> Iterator[None]:
         """The block gets this share of the remaining time. If that or Ctrl-C ends it, the diagnosis goes on."""
+        session = self.search.session
         try:
-            with self.session.attempt(share * self._seconds_left()):
+            with session.attempt(0 if session.stopped else share * (self.deadline - pauses.clock())):
                 yield
         except KeyboardInterrupt:
-            self.session.stopped = True
+            session.stopped = True
 
-    def _survey(self) -> WholeRun | None:
-        run, surveyed = None, Candidate(self.baseline.trial, "timing validation and the rest of the run")
-        if not self.session.stopped:
-            with self._optional_stage():
-                run = run_survey(self.session, surveyed, min(_SURVEY_SECONDS, self._seconds_left() / 3))
-        if not surveyed.ok:
-            self.notes.append(survey_failed_note(surveyed.result.reason))
-        elif not run:
-            text = "No time was left to time validation and the rest of the run."
-            self.notes.append(Note(text, NoteKind.NOT_MEASURED))
-        return run
+    def _with_profile(self, evidence: Evidence) -> Evidence:
+        trials, profile = self.search.trials, None
+        reason: str | None = "no time was left"
+        divisor = math.ceil(trials.model.step.seconds / trials.model.step.batches / _PROFILED_SECONDS)
+        self.search.session.watcher.progress("profiling")
+        with self._optional_stage(_PROFILING_SHARE):
+            result, profile = trials.timings.process.ask(ReplayRequest(kind="profile", steps=max(1, divisor)), Evidence)
+            reason = result.reason
+        if not profile:
+            self.notes.append(Note(f"Operators and layouts were not measured: {reason}", NoteKind.NOT_MEASURED))
+            return evidence
+        blank = Evidence()
+        return replace(
+            evidence, **{name: value for name, value in vars(profile).items() if value != getattr(blank, name)}
+        )
 
-    def _try_ideas(
-        self, suggested: list[Suggestion], step_ms: float, not_helping: dict[str, str]
-    ) -> list[tuple[Suggestion, float | None]]:
-        """Returns the ideas that help, with their gains, and those that there was no time for, with None.
-
-        The others are added to `not_helping`, with the reason.
-        """
-        trial, result = self.baseline.trial, self.baseline.result
-        # A process takes about a second to start, and ten steps to warm up and be timed.
-        affordable = int(self._seconds_left() / (1.5 + step_ms / 100)) - 1
-        timed = [] if self.session.stopped else suggested[: max(0, affordable)]
-        baseline = Candidate(trial, "baseline", replace(result))
-        candidates = [
-            Candidate(trial.with_settings(**suggestion.changes), overrides(suggestion.changes), replace(result))
-            for suggestion in timed
-        ]
-        if candidates:
-            with self._optional_stage():
-                run_rounds(self.session, [baseline, *candidates], self.deadline, [], max_rounds=_ROUNDS)
-        if len(baseline.rates) == 1:
-            text = "Each gain rests on one short round. Confirm it with `trainperf bench`, or raise budget."
-            self.notes.append(Note(text, NoteKind.UNCERTAIN))
-        advised: list[tuple[Suggestion, float | None]] = []
-        for suggestion, candidate in zip(timed, candidates, strict=True):
-            gains = candidate.speedups_over(baseline)
-            if not candidate.ok:
-                not_helping[candidate.label] = candidate.result.reason or "it failed"
-            elif not gains:
-                advised.append((suggestion, None))
-            elif (gain := statistics.geometric_mean(gains)) >= _MIN_GAIN and min(gains) >= _MIN_GAIN_IN_EVERY_ROUND:
-                advised.append((suggestion, gain))
-            elif gain >= _MIN_GAIN_IN_EVERY_ROUND:
-                not_helping[candidate.label] = f"too small or unsteady a gain to tell from noise ({gain:.2f}x)"
+    def _try(self, suggested: list[Suggestion], not_helping: dict[str, str]) -> list[Finding]:
+        """The suggestions that help, and those that there was no time for. The others are added to `not_helping`."""
+        search, tried = self.search, {}
+        with self._optional_stage():
+            # The cheapest first. One that takes a process of its own costs many times what a replay does.
+            for number, each in sorted(
+                enumerate(suggested), key=lambda item: not search.trials.can_replay(item[1].changes)
+            ):
+                if search.seconds_to_try(each.changes) < search.session.seconds_left():
+                    with contextlib.suppress(OutOfTime):
+                        tried[number] = search.candidate(each.changes)
+            if racing := [each for each in dict.fromkeys(tried.values()) if _has_effect(each)]:
+                race(search, racing, each_alone=True)
+        findings = []
+        for number, suggestion in enumerate(suggested):
+            candidate, label = tried.get(number), overrides(suggestion.changes)
+            if not candidate or candidate.result.status == "interrupted":
+                not_helping[label] = "not tried, for lack of time; raise budget"
+            elif not candidate.ok:
+                not_helping[label] = candidate.result.reason or "it failed"
+            elif not _has_effect(candidate):
+                not_helping[label] = next(iter(candidate.result.no_effect.values()), "it changes nothing")
+            elif candidate.speedup >= _MIN_GAIN:
+                findings.append(_finding(suggestion, candidate))
+            elif candidate.speedup >= _SOME_GAIN:
+                not_helping[label] = f"too small a gain to tell from noise ({candidate.speedup:.2f}x)"
             else:
-                not_helping[candidate.label] = f"{suggestion.if_no_gain} ({gain:.2f}x)"
-        return advised + [(suggestion, None) for suggestion in suggested[len(timed) :]]
+                not_helping[label] = f"{suggestion.if_no_gain} ({candidate.speedup:.2f}x)"
+        return findings
 
 
-def _finding(suggestion: Suggestion, gain: float | None) -> Finding:
-    message = suggestion.reason if gain else f"{suggestion.reason} No time was left to try this."
+def _has_effect(candidate: TuneCandidate) -> bool:
+    return candidate.ok and bool(candidate.changes.keys() - candidate.result.no_effect.keys())
+
+
+def _finding(suggestion: Suggestion, candidate: TuneCandidate) -> Finding:
+    waste = candidate.parts[0].timing.waste if candidate.parts else {}
+    message = suggestion.reason
+    if found := next((waste[key] for key in suggestion.changes if key in waste), None):
+        message = f"{found[0].upper()}{found[1:]}, which wastes {1 - 1 / candidate.speedup:.0%} of the time."
     words = overrides(suggestion.changes).split()
-    return Finding(message=message, module=suggestion.module, overrides=words, gain=gain or 1, measured=bool(gain))
+    return Finding(message=message, module=suggestion.module, overrides=words, gain=candidate.speedup, measured=True)
 
 
 def _add_whole_run(diagnosis: Diagnosis, run: WholeRun) -> None:

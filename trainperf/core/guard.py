@@ -82,6 +82,16 @@ class Guard:
         self._is_due = True
 
     @property
+    def watched(self) -> set[str]:
+        """The settings that `check` looks at."""
+        return {*self._checks, *self._comparison.originals}
+
+    @property
+    def wants_another_check(self) -> bool:
+        """Whether the latest check has left a doubt, which the next batch is to settle."""
+        return self._is_due
+
+    @property
     def has_work(self) -> bool:
         return bool(self._checks or (self.active and self._suspects) or self.run.monitor.on_batch)
 
@@ -91,7 +101,6 @@ class Guard:
             listener(step, batch)
         self._is_due |= self._schedule.is_due() and (self.is_periodic or not self._batches)
         if self._is_due and (not self.run.monitor.is_tracing or not self._batches):
-            self._is_due = False
             self.run.monitor.exclude_step()
             self.check(step, batch)
             self._changes_batch = {stage: True for stage, changes in self._changes_batch.items() if changes}
@@ -100,7 +109,7 @@ class Guard:
 
     def check(self, step: Step, batch: Any) -> None:
         """Switch off each setting that differs from the original on this batch. All ranks must call this."""
-        began = pauses.clock()
+        began, self._is_due = pauses.clock(), False
         self._agree(self.ledger.switched_off)  # so that all ranks make the same checks
         if self._watches_updates:
             self._repair_buffers, self._sampled = _buffer_repair(self.run.model), {}
@@ -147,26 +156,27 @@ class Guard:
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """Stop a step whose gradient bf16 has ruined, as a GradScaler does for fp16. No later check could mend it."""
         # Only what all ranks know may decide, and the gradients are the same on all.
-        if not (self._watches_updates and self._current) or "precision" in self.agreed:
+        if not self._watches_updates or "precision" in self.agreed:
             return
         size, largest = self._gradient_size(optimizer), self._largest_gradients.get(optimizer, 0)
         self._largest_gradients[optimizer] = max(size, 0.99 * largest) if math.isfinite(size) else largest
-        is_manual = self.run.adapter.manual_optimization  # then the step is under way, and cannot be replayed
-        may_replay = self.active and not is_manual
+        # If the script itself calls the optimizer, the step is under way, and cannot be replayed.
+        current = None if self.run.adapter.manual_optimization else self._current
+        may_replay = self.active and current is not None
         if math.isfinite(size) and not (may_replay and size > _SPIKE * largest > 0):
             return
         self._agree(self.ledger.switched_off)
-        if math.isfinite(size):
-            self._agree(self._comparison.check(*self._current) or {})
+        if current and math.isfinite(size):
+            self._agree(self._comparison.check(*current) or {})
         else:
             self._repair_buffers()
-            if may_replay and not self._comparison.is_finite_as_written(*self._current):
+            if current and may_replay and not self._comparison.is_finite_as_written(*current):
                 self._watches_updates = False  # the script has such gradients anyway, and may deal with them itself
             else:
                 self._agree({"precision": "a gradient is not finite"})
         if "precision" in self.agreed:
             self.run.model.zero_grad()
-            if not is_manual:
+            if current:
                 raise RunAgain
 
     def record_loss(self, loss: torch.Tensor) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -79,25 +78,12 @@ def replay_step(
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     is_sharded = any(map(torch_internals.is_sharded, model.parameters()))
 
-    def forward(samples: Any) -> Any:
-        with run.autocast() if autocast else contextlib.nullcontext():
-            return step.function(samples)
-
     def copies() -> list[Any]:
         return [run.prepare_batch(copy_batch(batch)) for _ in range(accumulate)]
 
-    # Through the run's step wrappers, but not through DDP or the framework's hooks.
-    bare = Step(step.stage, step.function, forward, step.loader_index, model.zero_grad, no_sync=step.no_sync)
+    bare = bare_step(run, step, autocast)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(preserve_rng(run.device))
-        undo.enter_context(_gradients_set_aside(run))
-        undo.enter_context(run.adapter.capture_logs(result.logged))
-        undo.enter_context(run.adapter.mute_loggers())
-        others = [*run.adapter.stateful_objects(), run.optimizers]
-        before = ReplaySnapshot(model, others, frozen_weights=frozen_weights, copy_on_write=copy_on_write)
-        undo.callback(before.restore)
-        if update:
-            undo.callback(OptimizerSnapshot(run.optimizers).restore)
+        before = undo.enter_context(restoring(run, result.logged, update, frozen_weights, copy_on_write))
         passes = _BackwardPasses(weights if backward and not is_sharded else {}, loss_scale, result, undo)
         if run.adapter.manual_optimization and not update:
             undo.enter_context(run.adapter.hold_optimizers(passes.manual_backward, passes.collect))
@@ -121,6 +107,41 @@ def replay_step(
                 _update(run, bare, copies, loss)
             result.peak_bytes = _peak_bytes(run, bare, copies)
     return result
+
+
+def bare_step(run: Run, step: Step, autocast: bool = True) -> Step:
+    """Through the run's step wrappers, but not through DDP or the framework's hooks."""
+
+    def forward(samples: Any) -> Any:
+        with run.autocast() if autocast else contextlib.nullcontext():
+            return step.function(samples)
+
+    return Step(step.stage, step.function, forward, step.loader_index, run.model.zero_grad, no_sync=step.no_sync)
+
+
+@contextlib.contextmanager
+def restoring(
+    run: Run, logged: dict[str, dict[str, Any]], optimizers: bool, frozen_weights: bool, copy_on_write: bool = False
+) -> Iterator[ReplaySnapshot]:
+    """Whatever steps change within this is put back. They must run within the snapshot's `watching`."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(preserve_rng(run.device))
+        undo.enter_context(_gradients_set_aside(run))
+        undo.enter_context(run.adapter.capture_logs(logged))
+        undo.enter_context(run.adapter.mute_loggers())
+        others = [*run.adapter.stateful_objects(), run.optimizers]
+        before = ReplaySnapshot(run.model, others, frozen_weights=frozen_weights, copy_on_write=copy_on_write)
+        undo.callback(before.restore)
+        if optimizers:
+            undo.callback(OptimizerSnapshot(run.optimizers).restore)
+        yield before
+
+
+def train_on(run: Run, step: Step, copies: Callable[[], list[Any]], batches: list[Any]) -> torch.Tensor | None:
+    """One optimizer step on `batches`. `copies` gives the same again. Returns the last loss."""
+    loss = loss_of(_accumulate(run, step, batches))
+    _update(run, step, copies, loss)
+    return loss
 
 
 @dataclass
@@ -179,17 +200,17 @@ class _BackwardPasses:
         wanted = {weight for group in groups for weight in group["params"]}
         for name, weight in self.weights.items():
             if weight.grad is not None and weight in wanted:
-                self.result.gradients[name] = _sketch_gradient(torch_internals.local(weight.grad))
+                self.result.gradients[name] = sketch_gradient(torch_internals.local(weight.grad))
 
     def _sketch(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None:
             return None
         with torch_internals.without_dispatch_modes():
-            self.result.gradients[name] = _sketch_gradient(gradient) / np.float32(self.scale)
+            self.result.gradients[name] = sketch_gradient(gradient) / float(self.scale)
             return gradient.new_zeros(()).expand_as(gradient) if gradient.layout == torch.strided else None
 
 
-def _sketch_gradient(gradient: torch.Tensor) -> np.ndarray:
+def sketch_gradient(gradient: torch.Tensor) -> Any:
     gradient = gradient.detach().resolve_conj()
     if not gradient.is_sparse or len(gradient) <= _SPARSE_ROWS:
         return sketch(gradient)
@@ -252,7 +273,7 @@ def _peak_bytes(run: Run, step: Step, copies: Callable[[], list[Any]]) -> int | 
     batches = copies()
     probe = MemoryProbe(run.model, run.optimizers, batches[0], run.device, run.adapter.wrapped_model)
     try:
-        _update(run, step, copies, loss_of(_accumulate(run, step, batches)))
+        train_on(run, step, copies, batches)
     finally:
         probe.trace.stop()
     return probe.peak_bytes()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainperf._utils.patch import Undo
+from trainperf._utils.patch import Undo, override, undoing
 from trainperf._utils.replay_state import WritesToArray
 from trainperf._utils.step import Step, StepWrapper
 from trainperf.core.adapter import Adapter
@@ -22,7 +22,7 @@ from trainperf.measure.batches import count_samples
 from trainperf.records.applied import Ledger
 from trainperf.settings import DEFAULTS, Settings
 from trainperf.techniques import order
-from trainperf.techniques.precision import autocast, choose_precision
+from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, autocast, choose_precision
 
 
 class Run:
@@ -163,13 +163,17 @@ class Run:
             return replay_step(variant, step, batch, **options)
 
     @contextlib.contextmanager
-    def using(self, settings: Settings) -> Iterator["Run"]:
-        """A run on the same model and batch, for replays. It has its own ledger.
+    def using(self, settings: Settings | Ledger) -> Iterator["Run"]:
+        """A run on the same model and batch, for replays. It has its own ledger, which may be given.
 
         A key that `settings` gives overrides this run's, and an absent key leaves it as it is.
         The exceptions are the techniques that wrap the step: they apply only if `settings` asks for them.
         """
-        variant = Run(self.adapter, Ledger(settings), blocks=self.blocks)
+        ledger = settings if isinstance(settings, Ledger) else Ledger(settings)
+        for key, reason in self.adapter.left_out(ledger.asked).items():
+            ledger.asked = ledger.asked.without(key)
+            ledger.skip(key, reason)
+        variant = Run(self.adapter, ledger, blocks=self.blocks)
         variant.model, variant.share, variant.autocast = self.model, self.share, self.autocast
         variant.loaders.train, variant.loaders.batch_info = self.loaders.train, self.loaders.batch_info
         # Each rank replays its own batch.
@@ -177,7 +181,11 @@ class Run:
         with variant.undo:
             if precision := choose_precision(variant.ledger, self.device):
                 variant.autocast = functools.partial(autocast, precision, self.device)
-            if settings.given():
+                if precision in AUTOCAST_DTYPES:
+                    variant.guard.compare("precision", lambda: undoing(override(variant, "autocast", self.autocast)))
+                    variant.ledger.on_switch_off("precision", lambda: override(variant, "autocast", self.autocast))
+                    variant.undo.callback(allow_numpy_of_bf16())
+            if variant.settings.given():
                 variant.prepare_model(self.model)
                 variant.prepare_optimizer(*self.optimizers)
                 order.apply_micro_batches(variant)

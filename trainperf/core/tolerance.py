@@ -8,8 +8,6 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
-import numpy as np
-
 from trainperf.core.replay import StepResult
 from trainperf.measure.sketch import dot, minus, norms, total_norm
 
@@ -64,7 +62,7 @@ def gross_difference(tried: StepResult, original: StepResult) -> str | None:
     if not _within(size, right_size, 4 if has_same_loss else 1000):
         return f"the gradient's norm is {size:.3g}, and {right_size:.3g} without it"
     for name in _significant(original, _SIGNIFICANT) if has_same_loss else ():
-        ours, right = {name: tried.gradients.get(name, np.zeros(0))}, {name: original.gradients[name]}
+        ours, right = ({name: each.gradients[name]} if name in each.gradients else {} for each in (tried, original))
         if dot(ours, right) < -0.9 * total_norm(ours) * total_norm(right):
             return f"the gradient of {name} points the other way"
     return _other_norm(tried, original, 20 if has_same_loss else 1000, _SIGNIFICANT)
@@ -121,7 +119,7 @@ def _significant(result: StepResult, share: float) -> dict[str, float]:
     """The norms of the gradients with more than this share of the whole. One of a few numbers could be anything."""
     sizes = norms(result.gradients)
     least = share * math.hypot(*sizes.values())
-    return {name: size for name, size in sizes.items() if size > least and result.gradients[name].size >= 16}
+    return {name: size for name, size in sizes.items() if size > least and len(result.gradients[name]) >= 16}
 
 
 def _within(found: float, right: float, factor: float) -> bool:

@@ -22,7 +22,8 @@ _SYNCS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"
 _CHANNELS_LAST = ("NHWC", "NDHWC")
 _NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
-_STATE_COMPARISONS = "trainperf._utils.snapshot_entries"
+# Below these lies no line of the step: the first compares states, and the second runs the step.
+_OUR_WORK = ("trainperf._utils.snapshot_entries", "trainperf.core.replay")
 # Tensor cores work on tiles of 8 half-precision numbers.
 _ALIGNMENT = 8
 
@@ -60,7 +61,7 @@ def scope(name: str) -> Iterator[None]:
 def _is_framework(frame: Any) -> bool:
     """By the module's name and not its path, since a project's own folder may be called `lightning`."""
     module = frame.f_globals.get("__name__", "")
-    return module.partition(".")[0] in _LIGHTNING or module == _STATE_COMPARISONS
+    return module.partition(".")[0] in _LIGHTNING or module in _OUR_WORK
 
 
 def _calling_line() -> str | None:

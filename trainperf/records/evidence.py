@@ -1,13 +1,9 @@
 """What a worker measures for `diagnose`. The supervisor draws the conclusions."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from trainperf._utils.files import read_json
-from trainperf.errors import TrainperfError
 from trainperf.records.serialization import Record
-from trainperf.records.trial import EVIDENCE_FILE
 
 # In the list of modules' costs, the name for work that belongs to no module.
 OUTSIDE_THE_MODEL = "(optimizer and gradient accumulation)"
@@ -76,23 +72,18 @@ class Evidence(Record):
 
     # From timing the run as it is.
     phases: dict[str, float] = field(default_factory=dict)
-    steps: int = 0
     samples_per_step: float = 0.0
-    replayed_ms: float = 0.0  # on one batch, again and again
-    unsynced_ms: float | None = None  # the same with gradient sync off, on several ranks
+    replayed_ms: float = 0.0  # without loading
     loader_ms: float = 0.0  # the loader alone
     loader_cpu: float = 0.0  # the share of that time in which a loading process uses the CPU
     own_data_module: bool = False  # the data comes from one of trainperf's DataModules
     decodes_files: bool = False  # and that DataModule decodes image files
-    padding_share: float | None = None  # the tokens that `trim_padding` would cut; None without a mask
+    has_dali: bool = False
     has_convolutions: bool = True
     pipeline: InputPipeline | None = None  # None where it was not measured
     page_faults: float = 0.0
-    recompiles: int = 0
     graph_breaks: list[str] = field(default_factory=list)
-    host_growth: float = 0.0
-    tensor_growth: float = 0.0
-    growing: list[str] = field(default_factory=list)  # lists and dicts on the module that get longer in each step
+    growth: float = 0.0  # in replayed steps
     allocated_mb: float | None = None
 
     # From profiling one uncompiled micro-batch.
@@ -144,9 +135,3 @@ class Evidence(Record):
     def passes(self, ranks: int) -> float:
         """The number of profiled micro-batches that make one rank's step."""
         return self.samples_per_step / max(1, self.profiled_samples) / ranks
-
-    @classmethod
-    def load(cls, folder: Path) -> "Evidence":
-        if (content := read_json(folder / EVIDENCE_FILE)) is None:
-            raise TrainperfError("The trial left no evidence to diagnose. Check that its disk has room.")
-        return cls.from_json(content)

@@ -24,7 +24,6 @@ EVENTS_FILE = "events.jsonl"
 LOG_FILE = "log.txt"
 STACKS_FILE = "stacks.txt"
 RESUME_FILE = "resume.ckpt"
-EVIDENCE_FILE = "evidence.json"
 TRACE_FILE = "trace.json.gz"
 WHOLE_RUN_FILE = "whole_run.json"
 
@@ -107,6 +106,7 @@ class Trial:
     validation_batches: int | None = None
     # For timing a setting that gains only from the second epoch on: the loader gives the same few batches in turn.
     repeats_samples: bool = False
+    steps_only: bool = False  # a survey then neither validates nor cuts an epoch short
 
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **dataclasses.asdict(self), "settings": self.settings.given()}

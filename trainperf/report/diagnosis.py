@@ -63,8 +63,6 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     evidence = Evidence.from_json(diagnosis.evidence)
     if diagnosis.bottleneck == "input" and evidence.pipeline and evidence.pipeline.steps:
         out.print(_costliest_input(evidence.pipeline.steps))
-    if evidence.padding_share:
-        out.print(f"Padding: {evidence.padding_share:.0%} of the tokens could be cut")
     total = evidence.operator_ms or 1
     top = ", ".join(f"{module.name} {module.ms / total:.0%} ({module.bound})" for module in evidence.modules[:3])
     out.print(f"Costliest: {top}\n" if top else "")

@@ -16,15 +16,16 @@ from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import overrides
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure, table
-from trainperf.settings import FILE_VERSION
+from trainperf.settings import FILE_VERSION, NEEDS_REPEATS
 
 
 def headline(tuning: Tuning) -> str:
     if tuning.finished:
         return _result(tuning)
-    return (
-        f"{_result(tuning)} The plan was not finished: run it again with resume=true budget={tuning.suggested_budget}."
-    )
+    if not tuning.suggested_budget:
+        return f"{_result(tuning)} The plan was not finished, but the rest would cost more than it could save in a run."
+    advice = f"run it again with resume=true budget={tuning.suggested_budget}"
+    return f"{_result(tuning)} The plan was not finished: {advice}."
 
 
 def _result(tuning: Tuning) -> str:
@@ -40,29 +41,33 @@ def _speed(tuning: Tuning) -> str:
     """The whole run comes first, since that is what a wall clock will show."""
     if tuning.speedup is None:
         return "Its speed was not measured again, so there is no figure for it."
-    interval = "one round, so no interval"
-    if tuning.speedup_low is not None:
-        interval = f"{tuning.speedup_low:.2f} to {tuning.speedup_high:.2f}"
+    interval = "" if tuning.speedup_low is None else f" ({tuning.speedup_low:.2f} to {tuning.speedup_high:.2f})"
     if tuning.run_speedup:
-        return f"{tuning.run_speedup:.2f}x for your whole run, and {tuning.speedup:.2f}x in training ({interval})."
-    return f"{tuning.speedup:.2f}x the baseline's speed in training ({interval})."
+        return f"{tuning.run_speedup:.2f}x for your whole run, and {tuning.speedup:.2f}x in training{interval}."
+    return f"{tuning.speedup:.2f}x the baseline's speed in training{interval}."
 
 
 def facts(tuning: Tuning) -> list[str]:
     sentences = [*_whole_run(tuning), _quality(tuning)]
-    if tuning.equivalence and (tuning.overrides or tuning.equivalence.verdict != SAME):
+    verdict = tuning.equivalence.verdict if tuning.equivalence else None
+    if tuning.equivalence and (
+        verdict == DIFFERS or (verdict == SAME and tuning.overrides) or tuning.quality == "unchecked"
+    ):
         sentences.append(_equivalence(tuning.equivalence))
     if tuning.overrides:
         text = f"Peak memory {figure(tuning.peak_mb)} MB against {figure(tuning.baseline_peak_mb)}."
+        if tuning.host_mb and tuning.baseline_host_mb:
+            host = f"{figure(tuning.host_mb)} against {figure(tuning.baseline_host_mb)}"
+            text += f" On the host, with workers and caches, {host}."
         if tuning.samples_per_s:
             text = f"{figure(tuning.samples_per_s)} samples/s against {figure(tuning.baseline_samples_per_s)}. {text}"
         sentences.append(text)
     if tuning.setup_s:
         chosen = _chosen(tuning)
-        work = [name for key, name in (("compile", "compiling"), ("cache", "filling the cache")) if key in chosen]
-        text = f"Set-up ({' and '.join(work)}) takes about {figure(tuning.setup_s)} s the first time"
+        work = ["compiling"] * ("compile" in chosen) + ["filling the cache"] * bool(chosen & {"cache", *NEEDS_REPEATS})
+        text = f"The run counts about {figure(tuning.setup_s)} s for {' and '.join(work)}"
         if steps := tuning.break_even_steps:
-            text += ", and breaks even after " + ("1 step" if steps == 1 else f"{steps:,} steps")
+            text += ", which breaks even after " + ("1 step" if steps == 1 else f"{steps:,} steps")
             text += f" of your {tuning.run_steps:,}" if tuning.run_steps else ""
         sentences.append(f"{text}.")
     return sentences
@@ -73,7 +78,7 @@ def _whole_run(tuning: Tuning) -> list[str]:
         return []
     times = f"about {duration(tuning.run_seconds)} instead of {duration(tuning.baseline_run_seconds)}"
     saved = f", which saves {tuning.hours_saved:.2g} h" if (tuning.hours_saved or 0) >= 0.01 else ""
-    return [f"With its start and its validation, your run will take {times}{saved}."]
+    return [f"By a wall clock and from empty caches, your run will take {times}{saved}."]
 
 
 def _quality(tuning: Tuning) -> str:
@@ -91,10 +96,10 @@ def _quality(tuning: Tuning) -> str:
 
 def _equivalence(equivalence: Equivalence) -> str:
     if equivalence.verdict == DIFFERS:
-        return f"The training differs from plain Lightning's, because of {' with '.join(equivalence.at_fault)}."
+        return f"The training differs from the original, because of {' with '.join(equivalence.at_fault)}."
     if equivalence.verdict == SAME:
         left_out = f" (not compared: {', '.join(equivalence.left_out)})" if equivalence.left_out else ""
-        return f"The training is the same as plain Lightning's over a few short epochs{left_out}."
+        return f"The training is the same as the original over a few short epochs{left_out}."
     return " ".join(equivalence.notes())
 
 
@@ -130,7 +135,7 @@ def print_tuning(out: Console, tuning: Tuning) -> None:
         out.print(note)
     if tuning.out_of_time:
         out.print(f"The budget left no time for {', '.join(tuning.out_of_time)}.")
-    out.print(f"{len(tuning.trials)} configurations in {duration(tuning.seconds)}.", end=" ")
+    out.print(f"Tried {len(tuning.trials) - 1} beside the baseline in {duration(tuning.seconds)}.", end=" ")
     out.print(f"Report: {os.path.relpath(tuning.report or '.')}", soft_wrap=True)
 
 

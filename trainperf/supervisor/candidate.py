@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from trainperf._utils.files import read_json
 from trainperf.errors import OutOfTime, Unsupported
 from trainperf.records.notes import Note, NoteKind
-from trainperf.records.trial import WHOLE_RUN_FILE, Result, Trial
+from trainperf.records.trial import OUTCOME_FILE, WHOLE_RUN_FILE, Result, Trial
 from trainperf.records.whole_run import WholeRun
 from trainperf.supervisor.launcher import Job
 from trainperf.supervisor.session import Session, check_before_launch
@@ -102,12 +102,17 @@ def dry_run(
 
 
 def run_survey(
-    session: Session, candidate: Candidate, seconds: float, folder: Path | None = None, times_checkpoint: bool = True
+    session: Session, candidate: Candidate, seconds: float, folder: Path | None = None, task: str = "survey"
 ) -> WholeRun | None:
     """A dry run of a few shortened epochs, which predicts the time of the whole run. None if the trial failed."""
     with _or_temporary(session, folder) as folder:
-        dry_run(session, candidate, folder, "survey" if times_checkpoint else "survey_without_saving", seconds)
-        content = read_json(folder / WHOLE_RUN_FILE) if candidate.ok else None
+        (folder / OUTCOME_FILE).unlink(missing_ok=True)
+        dry_run(session, candidate, folder, task, seconds)
+        return surveyed_run(folder) if candidate.ok else None
+
+
+def surveyed_run(folder: Path) -> WholeRun | None:
+    content = read_json(folder / WHOLE_RUN_FILE)
     return WholeRun.from_json(content) if content else None
 
 

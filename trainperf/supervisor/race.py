@@ -19,6 +19,8 @@ from trainperf.records.step_log import LONG_TURN_SECONDS, count_steps, read_step
 
 _TURN_SECONDS = 0.1
 _MIN_STEPS = 3
+# Steps that have taken this long have averaged the noise out, however few they are.
+_LONG_SECONDS = 4
 
 
 class TimedStep(NamedTuple):
@@ -116,7 +118,12 @@ def _differences(ends: list[tuple[float, float]]) -> list[TimedStep]:
 
 
 def race(processes: list[TimedProcess], seconds: float) -> None:
-    """Run each for about `seconds`, and for a few steps at least, in ABBA order. Ends early if one of them dies."""
+    """Run each for about `seconds`, and for a few steps at least, in ABBA order. Ends early if one of them dies.
+
+    What an earlier race of theirs has measured is forgotten.
+    """
+    for process in processes:
+        process.turns, process.steps_done = [], 0
     min_turn = max([_TURN_SECONDS, *(LONG_TURN_SECONDS if process.settle else process.turn for process in processes)])
     if len(processes) == 1:  # one turn will do, and ranks on other nodes could not be frozen anyway
         min_turn = max(min_turn, seconds)
@@ -124,7 +131,8 @@ def race(processes: list[TimedProcess], seconds: float) -> None:
     last_turn = min_turn
 
     def has_run_enough(process: TimedProcess) -> bool:
-        return process.seconds >= seconds and process.steps_done > _MIN_STEPS and bool(process.steps())
+        least = _MIN_STEPS if process.seconds > _LONG_SECONDS else _MIN_STEPS + 1
+        return process.seconds >= seconds and process.steps_done >= least and bool(process.steps())
 
     for passes in itertools.count(1):
         for process in processes if passes % 2 else reversed(processes):

@@ -1,6 +1,7 @@
 """One round of a benchmark: a fresh process for each candidate warms up, and is then timed against the others."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -58,7 +59,7 @@ def run_round(session: Session, candidates: list[Candidate], seconds: float, tog
             if _have_cores_of_their_own(group):
                 launches = list(launches)
             processes = {launch: process for launch in launches if (process := launch.warm_up())}
-            race(list(processes.values()), seconds)
+            session.load.when_quiet(functools.partial(race, list(processes.values()), seconds))
             failed = [launch for launch in processes if not launch.is_alive()]
             for launch in failed:
                 launch.record_failure()

@@ -11,6 +11,7 @@ from filelock import Timeout
 
 from trainperf._utils import machine, pauses
 from trainperf._utils.files import write_atomically
+from trainperf._utils.versions import untested
 from trainperf.errors import ConfigError, OutOfTime, Unsupported
 from trainperf.records import metrics
 from trainperf.records.accuracy import on_one_scale
@@ -18,8 +19,10 @@ from trainperf.records.rules import check_rules, known_ranks
 from trainperf.records.trial import OUTCOME_FILE, RESUME_FILE, STACKS_FILE, Options, Result, Trial
 from trainperf.supervisor.cluster import MultiNodeLauncher, node_count
 from trainperf.supervisor.devices import locks_for
+from trainperf.supervisor.environment import expected_versions
 from trainperf.supervisor.identity import Identities, git_tags
 from trainperf.supervisor.launcher import Job, Launcher
+from trainperf.supervisor.load import LoadWatch
 from trainperf.tracking import store
 from trainperf.tracking.secrets import secrets_in
 from trainperf.tracking.tracker import Tracker
@@ -96,6 +99,7 @@ class Session(contextlib.ExitStack):
                 self.launcher = Launcher(self._preload, self.root)
             self.waited += pauses.clock() - began
             self.callback(self.launcher.close)
+            self.load = LoadWatch(self.launcher.pids, self.seconds_left)
             if self._is_tracked:
                 self.enter_context(store.mlflow_environment())
                 self.tracker = Tracker(store.resolve_uri(self.options.tracking_uri), warn=self.watcher.say)
@@ -149,7 +153,8 @@ class Session(contextlib.ExitStack):
         secrets, target = self.secrets(trial), trial.recipe.target
         if target not in self._git_tags:
             self._git_tags[target] = git_tags(trial.recipe)
-        tags |= {"hardware": machine.hardware()} | {f"version.{name}": v for name, v in machine.versions().items()}
+        versions = expected_versions(trial.recipe)
+        tags |= {"hardware": machine.hardware()} | {f"version.{name}": v for name, v in versions.items()}
         asked: dict[str, Any] = {"label": label, "settings": trial.settings.as_dict(), "config": trial.config()}
         asked["given"] = list(trial.settings.given())
         # Each trial imports a function's code anew, so an edit during a sweep takes effect.
@@ -158,7 +163,7 @@ class Session(contextlib.ExitStack):
             self.root,
             store=self.tracker.name if self.tracker else "",
             experiment=trial.options.experiment,
-            asked=hide_asked(asked, secrets) | {"hardware": machine.hardware(), "versions": machine.versions()},
+            asked=hide_asked(asked, secrets) | {"hardware": machine.hardware(), "versions": versions},
             tags={"trainperf.task": trial.task} | tags | self._git_tags[target],
         )
         self.uploads.pending.append(folder)
@@ -180,7 +185,7 @@ class Session(contextlib.ExitStack):
         self.watcher.progress(label)
         while not job.ended and not enough():
             self.check_time()
-            self.launcher.wait(_POLL_SECONDS)
+            self.launcher.wait(_POLL_SECONDS if enough is bool else _POLL_SECONDS / 10)
             for event, offset in read_events(job.folder, offset):  # noqa: B007, B020
                 if "step" in event:
                     self.watcher.progress(label, event["step"], event["total"])
@@ -263,6 +268,8 @@ class Session(contextlib.ExitStack):
         return self._identities.key(trial, self.tracker.name if self.tracker else "")
 
     def _add_result(self, result: Result) -> None:
+        if (line := untested(result.versions)) and all(each.versions != result.versions for each in self.results):
+            self.watcher.say(line)
         self.results.append(result)
         for rescaled in on_one_scale(self.results):
             self.add_metrics(rescaled, {metrics.VAL_ACCURACY: rescaled.metrics[metrics.VAL_ACCURACY]})

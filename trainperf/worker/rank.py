@@ -42,8 +42,6 @@ LIGHTNING_WORKER = "trainperf.worker.lightning.worker"
 _LIGHTNING_TASKS = {
     "inference_pilot": "lightning.inference:inference_pilot",
     "inference_timed": "lightning.inference:inference_timed",
-    "diagnose": "tasks.diagnose:diagnose",
-    "glance": "tasks.diagnose:glance",
     "prove": "tasks.selftest:prove",
     "prove_guard": "tasks.selftest:prove_guard",
     "stopwatch": "tasks.selftest:stopwatch",

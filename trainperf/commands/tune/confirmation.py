@@ -1,5 +1,6 @@
 """Measure the winner again. The figure that won the search is the luckiest of many, so it is not the one to report."""
 
+import statistics
 from dataclasses import dataclass, replace
 
 from trainperf._utils import pauses
@@ -7,71 +8,100 @@ from trainperf.analysis import stats
 from trainperf.analysis.comparison import Comparison
 from trainperf.analysis.forecast import Forecast, forecast, gain_of
 from trainperf.commands.bench import bench_candidates
-from trainperf.commands.tune.search import Search, TuneCandidate
+from trainperf.commands.tune.candidate import TuneCandidate
+from trainperf.commands.tune.search import Search
 from trainperf.records import metrics
-from trainperf.records.whole_run import WholeRun
-from trainperf.supervisor.candidate import Candidate, run_survey
+from trainperf.records.whole_run import Durations, WholeRun
+from trainperf.supervisor.candidate import Candidate
 
 # The rounds end once the interval is this narrow, either way.
 _INTERVAL_WIDTH = 0.025
 # If validation and epoch starts take more than this share of the run, the surveys are repeated this many times.
 _SURVEY_REPEATS = ((0.4, 3), (0.12, 2), (0.04, 1))
 # The share of the confirmation's time that those surveys may take.
-_SURVEY_SHARE = 0.45
+_SURVEY_SHARE = 0.4
 
 
 @dataclass
 class Confirmation:
-    bench: Comparison
-    forecast: Forecast | None  # None if no round was finished
+    forecast: Forecast
+    baseline_rate: float  # samples per second
+    rate: float
+    round_gains: list[float]  # of the steps; none if there was no time for a round
+    failure: str | None = None
 
 
-def seconds_to_confirm(search: Search, rounds: int = stats.MIN_ROUNDS) -> float:
-    pair = search.baseline, search.best
-    return rounds * sum(each.startup_seconds + max(search.round_seconds, 4 * each.step_seconds) for each in pair)
+def seconds_to_finish(search: Search) -> float:
+    """The least that a winner needs after the search: the guard's first checks, and a round against the baseline."""
+    trials = search.trials
+    return trials.seconds_to_survey(search.best) + trials.seconds_for_round([search.baseline, search.best])
 
 
-def confirm(search: Search, deadline: float, grace: float) -> Confirmation:
-    """A round that is under way at the deadline may take `grace` seconds more, since it may be the only one."""
-    session = search.session
-    surveys = _survey_both(search, _SURVEY_SHARE * (deadline - pauses.clock()))
-    now = pauses.clock()
+def confirm(search: Search, deadline: float, hard_deadline: float) -> Confirmation:
+    """The first round may run on to `hard_deadline`. Without any, the figures are the search's and the surveys'."""
+    baseline, winner, trials = search.baseline, search.best, search.trials
+    one_round = trials.seconds_for_round([baseline, winner])
+    trials.free_device()
+    search.session.load.wait_for_gpus()
+    spare = hard_deadline - pauses.clock() - 1.2 * one_round
+    surveys = _survey_both(search, min(spare, _SURVEY_SHARE * (deadline - pauses.clock())))
+    samples, step_seconds = search.samples_per_step(baseline), surveys[0][0].pace.step
+    gain, failure = stats.Estimate(_unraced_gain(search)), None
+    gains: list[float] = []
+    if pauses.clock() + 0.8 * one_round < hard_deadline:
+        with search.session.until(hard_deadline):
+            bench, gains = _bench(search, deadline)
+        first, row = bench.rows
+        if row.status not in ("ok", "interrupted"):
+            failure = f"it is {row.status}: {row.notes[0]}"
+        elif row.speedup and first.samples_per_s:
+            gain = gain_of(stats.Estimate(row.speedup, row.speedup_low, row.speedup_high), gains)
+            step_seconds = samples / statistics.median(first.rates)
+    predicted = forecast(step_seconds, gain, surveys, search.setup_seconds(winner))
+    return Confirmation(predicted, samples / step_seconds, gain.value * samples / step_seconds, gains, failure)
+
+
+def _unraced_gain(search: Search) -> float:
+    """Of the steps: the smaller of what the replays and the surveys show."""
+    baseline, winner, trials = search.baseline, search.best, search.trials
+    slowest = max(trials.pace(winner).step, winner.survey.pace.step if winner.survey else 0)
+    return trials.pace(baseline).step / slowest
+
+
+def _bench(search: Search, deadline: float) -> tuple[Comparison, list[float]]:
+    session, pair, now = search.session, [search.baseline, search.best], pauses.clock()
 
     def untimed_copy(candidate: TuneCandidate, label: str) -> Candidate:
-        trial = candidate.trial.with_options(budget=max(1, deadline - now))
-        result = replace(candidate.result, metrics=dict(candidate.result.metrics))
-        return Candidate(trial, label, result, steps_only=bool(surveys))
+        trial = search.trials.fresh_trial(candidate, pair).with_options(budget=max(1, deadline - now))
+        figures = {name: value for name, value in candidate.result.metrics.items() if name != metrics.TUNE_GAIN}
+        return Candidate(trial, label, replace(candidate.result, metrics=figures), not search.trials.trial.steps_only)
 
     baseline, winner = untimed_copy(search.baseline, "baseline"), untimed_copy(search.best, search.best.label)
-    with session.until(deadline + grace):
-        bench = bench_candidates(session, [baseline, winner], now - session.waited, _INTERVAL_WIDTH)
-    baseline_row, row = bench.rows
-    if not row.speedup or not baseline_row.samples_per_s:
-        return Confirmation(bench, None)
-    step_seconds = search.baseline.result.metrics[metrics.SAMPLES_PER_STEP] / baseline_row.samples_per_s
-    gain = gain_of(stats.Estimate(row.speedup, row.speedup_low, row.speedup_high), winner.speedups_over(baseline))
-    return Confirmation(bench, forecast(step_seconds, gain, surveys))
+    bench = bench_candidates(session, [baseline, winner], now - session.waited, _INTERVAL_WIDTH)
+    return bench, winner.speedups_over(baseline)
 
 
 def _survey_both(search: Search, seconds: float) -> list[tuple[WholeRun, WholeRun]]:
-    """Pairs of surveys of the baseline and the winner: those from the search, and more if they matter."""
-    baseline, winner = search.baseline, search.best
-    if not baseline.survey or not winner.survey:
-        return []
-    surveys = [(baseline.survey, winner.survey)]
+    """Pairs of surveys of the baseline and the winner: the first ones, and more if they matter."""
+    baseline, winner, trials = search.baseline, search.best, search.trials
     share = max(cost.between_steps / (cost.between_steps + cost.steps) for cost in map(search.cost, (baseline, winner)))
     repeats = next((count for threshold, count in _SURVEY_REPEATS if share > threshold), 0)
-    with search.session.attempt(seconds):
-        # The winner's first survey included compiling or filling a cache, which the user's next run is spared.
-        if not repeats and search.setup_seconds(winner) and (warm := _survey(search, winner)):
-            surveys.append((baseline.survey, warm))
+    deadline, surveys = pauses.clock() + seconds, []
+
+    def survey(candidate: TuneCandidate) -> WholeRun | None:
+        return trials.survey(candidate) if pauses.clock() + trials.seconds_to_survey(candidate) < deadline else None
+
+    with search.session.attempt(1.5 * seconds):
+        for candidate in (winner, baseline):
+            if not candidate.survey or candidate.is_disturbed:
+                survey(candidate)
         for _ in range(repeats):
-            before, after = _survey(search, baseline), _survey(search, winner)
-            if before and after:
+            spoiled = search.session.load.spoiled
+            if (before := survey(baseline)) and (after := survey(winner)) and spoiled == search.session.load.spoiled:
                 surveys.append((before, after))
-    return surveys
-
-
-def _survey(search: Search, candidate: TuneCandidate) -> WholeRun | None:
-    copy = Candidate(candidate.trial, candidate.label)
-    return run_survey(search.session, copy, search.survey_seconds, times_checkpoint=False)
+    assert baseline.survey
+    first = trials.model.survey
+    # Only the first survey has timed the command's start and a checkpoint.
+    before = replace(baseline.survey, start_s=first.start_s, checkpoint_s=first.checkpoint_s)
+    after = winner.survey or replace(before, loop=trials.pace(winner), logging=Durations(), hooks=[])
+    return [(before, after), *surveys]

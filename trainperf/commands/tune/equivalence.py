@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trainperf.commands.tune.candidate import TuneCandidate, lowers_precision
 from trainperf.commands.tune.memory import without_settings
-from trainperf.commands.tune.search import Search, TuneCandidate, lowers_precision
+from trainperf.commands.tune.search import Search
 from trainperf.records.equivalence import DIFFERS, NOT_CHECKED, SAME, Equivalence
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import overrides
@@ -12,6 +13,8 @@ from trainperf.settings import Settings
 
 _NOTHING_ELSE_FITS = "nothing else fits the memory"
 _GUARDS_PRECISION = "the guard checks the precision, during your run"
+# The check takes about as long as this many of the baseline's steps. It makes do with fewer slow ones.
+_STEPS, _SLOW_STEPS, _SLOW_STEP_SECONDS = 60, 24, 0.5
 
 
 @dataclass
@@ -50,10 +53,16 @@ class EquivalenceGate:
         outcome = self.outcome(candidate)
         return (outcome.left_out.get(key) or outcome.reason or "the check did not cover it").rstrip(".")
 
+    def is_affordable(self) -> bool:
+        trials = self.search.trials
+        step = trials.pace(self.search.baseline).step
+        steps = _SLOW_STEPS if step > _SLOW_STEP_SECONDS else _STEPS
+        return trials.seconds_to_start(self.search.best) + steps * step < self.search.session.seconds_left()
+
     def drop_settings_that_differ(self) -> None:
         """Time may run out at any moment, so a dropped setting leaves `search.best` before its replacement is tried."""
         search = self.search
-        while _may_differ(winner := search.best):
+        while _may_differ(winner := search.best) and not self._is_settled(winner):
             outcome = self._check(winner)
             if outcome.verdict != DIFFERS:
                 if "compile" in outcome.left_out and "compile" in winner.changes:
@@ -73,9 +82,12 @@ class EquivalenceGate:
             else:
                 self._tolerate(winner, outcome, _NOTHING_ELSE_FITS)
 
+    def _is_settled(self, candidate: TuneCandidate) -> bool:
+        return candidate in self._outcomes and self._outcomes[candidate].verdict != DIFFERS
+
     def _check(self, candidate: TuneCandidate, task: str = "check") -> Equivalence:
         """The tolerated settings are left out, since their difference would hide any other."""
-        self.search.say(f"Checking the training against plain Lightning's: {candidate.label}")
+        self.search.say(f"Checking the training against the original: {candidate.label}")
         trial = replace(candidate.trial, settings=_to_check(candidate).without(*self._tolerated), task=task)
         result = self.search.session.run(trial.with_options(resume=False), f"check: {candidate.label}")
         outcome = result.equivalence or Equivalence(verdict=NOT_CHECKED, reason=f"its trial is {result.status}")

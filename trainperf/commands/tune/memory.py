@@ -8,7 +8,8 @@ from trainperf._utils import machine
 from trainperf._utils.values import Bytes
 from trainperf.analysis.search import split_gain
 from trainperf.analysis.space import Changes, smaller_micro_batches
-from trainperf.commands.tune.search import Search, TuneCandidate
+from trainperf.commands.tune.candidate import TuneCandidate
+from trainperf.commands.tune.search import Search
 from trainperf.supervisor.candidate import Candidate, dry_run
 
 # Under `objective=memory`, a setting must lower the peak by this share to be worth its cost in speed.
@@ -70,9 +71,11 @@ def minimize_memory(search: Search) -> None:
 def _memory_savers(search: Search, start: TuneCandidate, banned: Collection[str] = ()) -> dict[str, list[Any]]:
     """For each setting that saves memory, its values from the mildest to the strongest."""
     ran = start.result.ran
+    half = search.facts.best_precision if ran.on_gpu else "bf16" if machine.cpu_supports("bf16") else "fp32"
     savers: dict[str, list[Any]] = {
         "fused_optimizer": [True],
-        "precision": ["bf16"] if ran.on_gpu or machine.cpu_supports("bf16") else [],
+        "lazy_logits": [True],
+        "precision": [half] if half != "fp32" else [],
         "strategy": ["fsdp"] if ran.ranks > 1 else [],
         "checkpointing": ["ops", "selective", "full"],
         "micro_batch_size": smaller_micro_batches(ran),
@@ -107,5 +110,6 @@ def _auto_checkpointed(search: Search, start: TuneCandidate) -> TuneCandidate | 
         trial = trial.with_options(memory_budget=Bytes(int(search.limit_mb * 2**20)))
     auto = Candidate(trial, "checkpointing=auto")
     search.session.check_time()
+    search.trials.free_device()
     dry_run(search.session, auto)
     return search.candidate(start.changes | {"checkpointing": auto.result.ran.checkpointing}) if auto.ok else None

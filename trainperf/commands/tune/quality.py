@@ -1,4 +1,4 @@
-"""Short trainings of a winner: for the guard's first checks, and on paired seeds to reject it for gross harm."""
+"""Short trainings of a winner and the baseline on paired seeds, which can reject it for gross harm."""
 
 import contextlib
 import math
@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from trainperf._utils import pauses
 from trainperf.analysis.quality import Check, QualityCriterion
 from trainperf.analysis.seeds import same_seed_notes
-from trainperf.commands.tune.search import TuneCandidate
+from trainperf.commands.tune.candidate import TuneCandidate
+from trainperf.commands.tune.trials import Trials
 from trainperf.errors import OutOfTime
 from trainperf.records import metrics
 from trainperf.records.notes import Note
@@ -20,8 +21,6 @@ _MIN_STEPS, _MAX_STEPS = 10, 1000
 # A validation that would take more than this share of a run is cut short, equally in both runs of a pair.
 _VALIDATION_SHARE = 0.25
 _MIN_VALIDATION_BATCHES = 4
-# The guard checks before the first step, and confirms a small difference on the next.
-_FIRST_CHECK_STEPS = 4
 
 
 @dataclass
@@ -37,26 +36,20 @@ class QualityGate:
     # By candidate, seed and steps: the result, and the seconds that it took.
     _runs: dict[tuple[TuneCandidate, int, int], tuple[Result, float]] = field(default_factory=dict)
 
-    def first_checks(self, candidate: TuneCandidate) -> Result:
-        """Its first steps under the guard, as in the real run."""
-        trial = candidate.trial.with_options(max_steps=_FIRST_CHECK_STEPS, max_epochs=None, save="none", resume=False)
-        return self.session.run(replace(trial, task="quality", validation_batches=1), f"guard: {candidate.label}")
-
-    def choose_length(self, pair: tuple[TuneCandidate, TuneCandidate], seconds: float, run_steps: int | None) -> float:
+    def choose_length(
+        self, trials: Trials, pair: tuple[TuneCandidate, TuneCandidate], seconds: float, run_steps: int | None
+    ) -> float:
         """Make the runs as long as `seconds` allow for one pair of them. Returns what that will take."""
-        surveys = [candidate.survey for candidate in pair if candidate.survey]
-        validating = sum(run.pace.validation for run in surveys)
+        run, paces = trials.model.survey, [trials.pace(candidate) for candidate in pair]
+        validating = sum(pace.validation for pace in paces)
         validated_share = min(1, _VALIDATION_SHARE * seconds / validating) if validating else 1
         self._validation_batches = None
         if validated_share < 1:
-            batches = math.ceil(validated_share * surveys[0].validation_batches)
-            self._validation_batches = max(_MIN_VALIDATION_BATCHES, batches)
+            self._validation_batches = max(_MIN_VALIDATION_BATCHES, math.ceil(validated_share * run.validation_batches))
 
-        fixed = validated_share * validating + sum(1 + candidate.startup_seconds for candidate in pair)
-        per_step = sum(candidate.step_seconds for candidate in pair)
-        for run in surveys:
-            per_step += run.pace.epoch * run.counts.epochs / run.counts.steps
-            per_step += validated_share * run.pace.validation * run.counts.validations / run.counts.steps
+        fixed = validated_share * validating + sum(1 + trials.seconds_to_start(candidate) for candidate in pair)
+        shortened = [replace(pace, validation=validated_share * pace.validation) for pace in paces]
+        per_step = sum(pace.seconds(run.counts) for pace in shortened) / run.counts.steps
 
         steps = max(_MIN_STEPS, (seconds - fixed) / per_step)
         self._steps = int(min(steps, run_steps or _MAX_STEPS))

@@ -1,137 +1,186 @@
-"""Time candidates against a reference, dropping those that fall behind, to find which makes the user's run shortest."""
+"""Time candidates against a reference, again and again while they are close, to find which makes the run shortest."""
 
+import contextlib
 import math
 import statistics
 from dataclasses import dataclass, field
 
-from trainperf._utils import machine
-from trainperf.analysis.search import MARGINS, MIN_GAIN, MIN_RISKY_GAIN, NOISE, SURVEY_DECISIVE, gain_over
-from trainperf.commands.tune.search import Search, TuneCandidate
+from trainperf._utils import machine, pauses
+from trainperf.analysis.search import MIN_GAIN, MIN_RISKY_GAIN, NOISE, ROUND_NOISE, SURVEY_DECISIVE, gain_over
+from trainperf.commands.tune.candidate import TuneCandidate
+from trainperf.commands.tune.search import Search
+from trainperf.commands.tune.timings import Part
 from trainperf.errors import OutOfTime
 from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.rounds import run_round, why_not_together
 
+_MOST_PASSES, _MOST_TIMINGS = 6, 4
+_LEAST_MARGIN = 0.015
+# The factor by which another program can distort a timing.
+_MOST_DISTURBANCE = 4
+
 
 def race(
-    search: Search, challengers: list[TuneCandidate], incumbent: TuneCandidate | None = None, ablation: bool = False
+    search: Search,
+    challengers: list[TuneCandidate],
+    incumbent: TuneCandidate | None = None,
+    ablation: bool = False,
+    each_alone: bool = False,
 ) -> TuneCandidate:
     """Returns the winner. The incumbent is by default the best candidate so far, and a challenger must clearly beat it.
 
-    In an `ablation` each challenger is the incumbent without some settings, and wins if it is no slower.
+    In an `ablation` each challenger is the incumbent without some settings, and wins if it is shown to be no slower.
+    With `each_alone`, the gain of every challenger is wanted, and not only the leader's.
     """
     incumbent = incumbent or search.best
-    entrants = [entrant for entrant in (incumbent, *_promising(search, challengers, incumbent, ablation)) if entrant.ok]
-    contest = _Race(search, entrants, protects_reference=not ablation and incumbent.ok)
-    if len(entrants) > 1:
-        try:
-            contest.run()
-        except OutOfTime:
-            if not contest.scores:
-                raise
-    for entrant, timing in contest.timings.items():
-        if entrant is not incumbent:  # one failed round does not disqualify what has already won
-            entrant.result = timing.result
-        if timing.rates:
-            entrant.startup_seconds = timing.warmup_seconds
-    finalists = [entrant for entrant in contest.remaining if entrant.ok]
-    winner = max(finalists, key=lambda entrant: contest.scores.get(entrant, 0), default=incumbent)
+    is_eligible = search.fits(incumbent)
+    reference = incumbent if incumbent.ok else challengers[0]
+    contest = _Race(search, reference, [each for each in challengers if each is not reference], ablation, each_alone)
+    with contextlib.suppress(OutOfTime):  # what was measured stands
+        contest.run()
+    scores = {each: contest.score(each) for each in contest.gains if search.fits(each)}
+    scores |= {reference: 0} if is_eligible or reference is not incumbent else {}
+    winner = max(scores, key=lambda entrant: scores[entrant], default=incumbent)
     for challenger in challengers:
-        if challenger is not winner:
+        if challenger is not winner and search.fits(challenger):
             challenger.outcome = _why_it_lost(search, challenger, winner, incumbent)
     search.losers |= {incumbent, *challengers} - {winner}
     return winner
 
 
-def ablation_gain(reduced: TuneCandidate, full: TuneCandidate) -> float:
-    """The gain from removing settings. Removing a risky one counts as a gain by itself."""
-    return (reduced.gain or 0) * (MIN_RISKY_GAIN if _is_risky(full, reduced) else 1)
+def is_no_slower(reduced: TuneCandidate, full: TuneCandidate) -> bool:
+    """Removing a risky setting counts as a gain by itself."""
+    return (reduced.gain or 0) * (MIN_RISKY_GAIN if _is_risky(full, reduced) else MIN_GAIN) >= 1
 
 
 @dataclass
 class _Race:
-    """`remaining` and `scores` are updated after each round, since time may run out in any."""
-
     search: Search
-    entrants: list[TuneCandidate]  # the first is the reference, which is timed in every round
-    protects_reference: bool  # the others need a clear gain to replace it
-    # The logarithm of each one's gain, beyond the gain that it needs. The reference scores 0.
-    scores: dict[TuneCandidate, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.remaining = [entrant for entrant in self.entrants if self.search.fits(entrant)]
-        # Rates from different races are not comparable, so each race collects its own.
-        self.timings = {each: Candidate(each.trial, each.label, each.result, each.steps_only) for each in self.entrants}
+    reference: TuneCandidate  # it is timed in every pass
+    challengers: list[TuneCandidate]
+    ablation: bool
+    each_alone: bool
+    gains: dict[TuneCandidate, list[float]] = field(default_factory=dict)  # over the reference, in each pass
+    # So far their gain is a prediction, or was timed beside another program. The first sound one replaces it.
+    _doubtful: set[TuneCandidate] = field(default_factory=set)
 
     def run(self) -> None:
-        session, reference, timings = self.search.session, self.entrants[0], self.timings
-        together = not why_not_together(list(timings.values()))
-        for _ in MARGINS:
-            running = [timings[entrant] for entrant in dict.fromkeys([reference, *self.remaining])]
-            session.watcher.progress(f"timing {running[-1].label}")
-            run_round(session, running, self.search.round_seconds, together)
-            self.remaining = [entrant for entrant in self.remaining if timings[entrant].ok]
-            if not timings[reference].ok or not self.remaining:
+        search = self.search
+        for challenger in self.challengers:
+            is_sound = not self._needs_processes([challenger]) and not self._is_disturbed(challenger)
+            self._add(challenger, search.cost(self.reference).total / search.cost(challenger).total, is_sound)
+        for number in range(_MOST_PASSES):
+            close = self._close()
+            # Replays come first, since they cost little and may settle it.
+            close = [each for each in close if not self._needs_processes([each])] or close
+            entrants = [self.reference, *close][:: -1 if number % 2 else 1]
+            if not close or pauses.clock() + self._seconds_for(entrants) > min(
+                search.racing_until, search.session.deadline
+            ):
                 return
-            if timings[reference].rates:
-                reference.rate = statistics.geometric_mean(timings[reference].rates)
-                self.scores |= {each: 0 if each is reference else self._score(each) for each in self.remaining}
-                if self._drop_those_behind():
-                    return
+            search.session.watcher.progress(f"timing {close[0].label}")
+            (self._time_in_processes if self._needs_processes(close) else self._time_by_replays)(entrants)
+            if not self.reference.ok:
+                return
 
-    def _score(self, challenger: TuneCandidate) -> float:
-        reference, timing = self.entrants[0], self.timings[challenger]
-        challenger.rate = statistics.geometric_mean(timing.rates)
-        step_speedup = statistics.geometric_mean(timing.speedups_over(self.timings[reference]))
-        gain = _set_gain(self.search, challenger, reference, step_speedup)
-        if not self.protects_reference:
-            return math.log(ablation_gain(challenger, reference))
-        return math.log(gain / (MIN_RISKY_GAIN if _is_risky(challenger, reference) else MIN_GAIN))
+    def score(self, challenger: TuneCandidate) -> float:
+        """The logarithm of its gain beyond what it needs. What is still in doubt counts against it."""
+        doubt = min(self._margin(challenger), math.log(SURVEY_DECISIVE)) / 2
+        if self.ablation and len(self.gains[challenger]) < 2:  # no single pass overturns a winner
+            doubt = max(doubt, math.log(MIN_RISKY_GAIN**2))
+        return self._lead(challenger) - doubt
 
-    def _drop_those_behind(self) -> bool:
-        """Returns whether the race is decided."""
-        margin, leader = self._margin(), max(self.remaining, key=lambda entrant: self.scores[entrant])
-        if self.protects_reference and self.scores[leader] > 0:
-            self.search.report_leader(leader)
-        # Where a tie is enough, all that are close to the reference stay in doubt, whoever leads.
-        threshold = (self.scores[leader] if self.protects_reference else 0) - margin
-        close = [entrant for entrant in self.remaining if self.scores[entrant] >= threshold]
-        # The reference is timed anyway, and the leader may yet fall behind it.
-        self.remaining = [entrant for entrant in self.remaining if entrant in close or entrant is self.entrants[0]]
-        return len(close) == 1 or not margin or (not self.protects_reference and margin <= MARGINS[2])
+    def _lead(self, challenger: TuneCandidate) -> float:
+        gain = statistics.median(self.gains[challenger])
+        if self.ablation:
+            return math.log(gain * (MIN_RISKY_GAIN if _is_risky(self.reference, challenger) else MIN_GAIN))
+        return math.log(gain / (MIN_RISKY_GAIN if _is_risky(challenger, self.reference) else MIN_GAIN))
 
-    def _margin(self) -> float:
-        """How far behind a candidate may be and stay in the race. It narrows as the rounds add up."""
-        timing = self.timings[self.entrants[0]]
-        rounds = len(timing.rates)
-        # Slow steps make long rounds, each of which tells as much as a few short ones.
-        rounds *= min(3, max(1, int(timing.timed_seconds / rounds / self.search.round_seconds / 2)))
-        return MARGINS[min(rounds, len(MARGINS)) - 1]
+    def _margin(self, challenger: TuneCandidate) -> float:
+        """How far its gain may be off. It narrows as the passes add up."""
+        if challenger in self._doubtful:
+            return math.log(_MOST_DISTURBANCE if self._is_disturbed(challenger) else SURVEY_DECISIVE)
+        noise = ROUND_NOISE if self._needs_processes([challenger]) else self.search.trials.timings.noise
+        return max(_LEAST_MARGIN, 2 * noise / math.sqrt(len(self.gains[challenger])))
 
+    def _close(self) -> list[TuneCandidate]:
+        """Those that another pass could make the winner, or that could lose to one of those."""
+        leads = {
+            each: self._lead(each) for each in self.challengers if each.ok and len(self.gains[each]) < _MOST_TIMINGS
+        }
+        if self.ablation or self.each_alone:
+            is_open = {
+                each: abs(lead) < self._margin(each) or len(self.gains[each]) < 2 for each, lead in leads.items()
+            }
+            return [each for each, lead in leads.items() if is_open[each] and lead > -self._margin(each)]
+        top = max([0, *leads.values()])
+        close = [each for each, lead in leads.items() if lead > top - self._margin(each)]
+        is_clear = len(close) == 1 and top > self._margin(close[0]) and close[0] not in self._doubtful
+        return [] if is_clear else close
 
-def _promising(
-    search: Search, challengers: list[TuneCandidate], incumbent: TuneCandidate, ablation: bool
-) -> list[TuneCandidate]:
-    """Those whose surveys do not put them far behind."""
-    if not incumbent.survey or not search.fits(incumbent):
-        return challengers
-    for challenger in challengers:
-        if challenger.survey:
-            _set_gain(search, challenger, incumbent, incumbent.survey.pace.step / challenger.survey.pace.step)
-    lead = max(1, *(challenger.gain or 1 for challenger in challengers))
-    # Removing one setting seldom makes the steps slower than the baseline's, so such a survey probably met a stall.
-    return [
-        challenger
-        for challenger in challengers
-        if (challenger.gain or lead) * SURVEY_DECISIVE > lead or (ablation and challenger.speedup < 1)
-    ]
+    def _add(self, challenger: TuneCandidate, gain: float, is_sound: bool) -> None:
+        earlier = [] if challenger in self._doubtful else self.gains.get(challenger, [])
+        if earlier and not is_sound:
+            return
+        self.gains[challenger] = [*earlier, gain]
+        self._doubtful = self._doubtful - {challenger} if is_sound else self._doubtful | {challenger}
+        challenger.gain = statistics.median(self.gains[challenger])
+        if challenger is not self.search.baseline:
+            challenger.speedup = self.reference.speedup * challenger.gain
 
+    def _is_disturbed(self, challenger: TuneCandidate) -> bool:
+        """On a machine that is always busy, such timings are all that there is."""
+        entrants = [self.reference, challenger]
+        timed = self._parts(entrants) if all(each.parts for each in entrants) else entrants
+        return self.search.session.load.is_patient and any(each.is_disturbed for each in timed)
 
-def _set_gain(search: Search, challenger: TuneCandidate, reference: TuneCandidate, step_speedup: float) -> float:
-    """Turn a speedup of the steps into a gain in the whole run."""
-    cost = search.cost(challenger)
-    challenger.speedup = reference.speedup * step_speedup
-    challenger.gain = gain_over(search.cost(reference), step_speedup, cost.between_steps, cost.setup)
-    return challenger.gain
+    def _needs_processes(self, challengers: list[TuneCandidate]) -> bool:
+        """How workers and compute threads share a CPU shows only when they run together."""
+        entrants, ran = [self.reference, *challengers], self.reference.result.ran
+        if not all(each.parts for each in entrants) or not self.search.trials.is_warm:
+            return True
+        loads = {(each.result.ran.workers or 0, each.result.ran.threads) for each in entrants}
+        return not ran.on_gpu and len(loads) > 1 and any(workers for workers, _ in loads)
+
+    def _parts(self, entrants: list[TuneCandidate]) -> list[Part]:
+        """Those in which the entrants differ."""
+        sides = [list(dict.fromkeys(side)) for side in zip(*(each.parts or () for each in entrants), strict=True)]
+        return [part for side in sides if len(side) > 1 for part in side]
+
+    def _seconds_for(self, entrants: list[TuneCandidate]) -> float:
+        if self._needs_processes(entrants):
+            return self.search.trials.seconds_for_round(entrants) if self.search.baseline.ok else 0
+        return sum(part.took for part in self._parts(entrants))
+
+    def _time_by_replays(self, entrants: list[TuneCandidate]) -> None:
+        search, before = self.search, {part: part.timing for part in self._parts(entrants)}
+        search.trials.timings.time_again(before)
+        failed = [part for part in before if not part.timing]
+        for part in failed:
+            part.timing = before[part]
+        for entrant in (each for each in entrants if each is not self.reference):
+            assert entrant.parts and self.reference.parts
+            if own := [part for part in failed if part in entrant.parts and part not in self.reference.parts]:
+                entrant.fail(own[0].result)
+            else:
+                gain = search.cost(self.reference).total / search.cost(entrant).total
+                self._add(entrant, gain, not self._is_disturbed(entrant))
+
+    def _time_in_processes(self, entrants: list[TuneCandidate]) -> None:
+        search, trials = self.search, self.search.trials
+        timings = {
+            each: Candidate(trials.fresh_trial(each, entrants), each.label, each.result, True) for each in entrants
+        }
+        trials.free_device()
+        load, spoiled = search.session.load, search.session.load.spoiled
+        run_round(search.session, list(timings.values()), trials.round_seconds, not why_not_together(list(entrants)))
+        reference = timings.pop(self.reference)
+        for entrant, timing in timings.items():
+            entrant.result = timing.result  # one failed round does not disqualify the reference, which has won before
+            if timing.rates and reference.rates:
+                cost, step_gain = search.cost(entrant), timing.rates[0] / reference.rates[0]
+                gain = gain_over(search.cost(self.reference), step_gain, cost.between_steps, cost.setup)
+                self._add(entrant, gain, is_sound=load.spoiled == spoiled or not load.is_patient)
 
 
 def _is_risky(candidate: TuneCandidate, reference: TuneCandidate) -> bool:
@@ -142,7 +191,7 @@ def _is_risky(candidate: TuneCandidate, reference: TuneCandidate) -> bool:
 
 
 def _why_it_lost(search: Search, loser: TuneCandidate, winner: TuneCandidate, incumbent: TuneCandidate) -> str:
-    has_faster_steps = loser.speedup > winner.speedup * (1 + NOISE)
+    has_faster_steps = search.trials.pace(winner).step > search.trials.pace(loser).step * (1 + NOISE)
     if has_faster_steps and search.setup_seconds(loser) > search.setup_seconds(winner):
         return "the run is too short to repay its set-up"
     if winner is not incumbent and (loser.gain or 1) > MIN_GAIN:

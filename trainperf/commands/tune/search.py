@@ -7,57 +7,18 @@ from typing import Any
 
 from trainperf._utils import pauses
 from trainperf.analysis import space
-from trainperf.analysis.search import Contribution, RunCost, add_contribution
+from trainperf.analysis.search import RunCost, add_contribution
 from trainperf.analysis.space import Changes, WorkloadProfile
+from trainperf.commands.tune.candidate import TuneCandidate, with_guard
+from trainperf.commands.tune.trials import Trials
 from trainperf.records import metrics
-from trainperf.records.notes import NoteKind, has_note
-from trainperf.records.trial import OUTCOME_FILE, Trial, overrides
-from trainperf.records.whole_run import LONG_RUN_SECONDS, WholeRun
-from trainperf.settings import DEFAULTS, LOWER_PRECISIONS
-from trainperf.supervisor.candidate import Candidate, dry_run, run_survey, survey_failed_note
+from trainperf.records.trial import Result, Trial, overrides
+from trainperf.records.whole_run import Durations, RunCounts
+from trainperf.settings import DEFAULTS, NEEDS_REPEATS
 from trainperf.supervisor.session import Session
-from trainperf.tracking.trial_folder import TrialFolder
 
-# A real run compiles again for a short last batch, which a survey seldom reaches.
+# A real run compiles again for a short last batch, which a replay seldom has.
 _RECOMPILE_FACTOR = 1.5
-# From this many seconds on, the first answer is printed without waiting for the end of a close race.
-_FIRST_ANSWER_SECONDS = 40
-
-
-@dataclass(eq=False, kw_only=True)
-class TuneCandidate(Candidate):
-    changes: Changes  # from the baseline's settings
-    trial_folder: TrialFolder | None  # None once its MLflow run is closed
-    survey: WholeRun | None = None
-    survey_took: float = 0.0  # seconds, not counting the filling of a cache
-    startup_seconds: float = 0.0  # for a trial to start and warm up, once the caches are filled
-    rate: float | None = None  # samples per second in its latest race
-    speedup: float = 1.0  # of its steps, over the baseline's
-    gain: float | None = None  # in the whole run, over the candidate that it was raced against
-    outcome: str = "not timed"  # what became of it, in the report's words
-    added: list[Contribution] = field(default_factory=list)  # what each of its changes is worth
-
-    @property
-    def peak_mb(self) -> float:
-        return self.result.metrics.get(metrics.PEAK_MB, math.inf)
-
-    @property
-    def splits_batch_norm(self) -> bool:
-        return has_note(self.result.notes, NoteKind.BATCH_NORM)
-
-    @property
-    def step_seconds(self) -> float:
-        if self.rate:
-            return self.result.metrics[metrics.SAMPLES_PER_STEP] / self.rate
-        return self.survey.pace.step if self.survey else self.startup_seconds / 4
-
-    def changes_without(self, *keys: str) -> Changes:
-        return {key: value for key, value in self.changes.items() if key not in keys}
-
-    def memory_ratio(self, reference: "TuneCandidate") -> float:
-        """0 if either peak is unknown."""
-        ratio = self.peak_mb / reference.peak_mb
-        return ratio if math.isfinite(ratio) else 0
 
 
 @dataclass
@@ -68,55 +29,82 @@ class Search:
     started: float = field(default_factory=pauses.clock)
     facts: WorkloadProfile = field(default_factory=WorkloadProfile)
     limit_mb: float = math.inf
-    round_seconds: float = 0.4
-    survey_seconds: float = 1.5
+    is_tracked: bool = True  # whether each candidate is a run in MLflow
     tried: list[TuneCandidate] = field(default_factory=list)
     losers: set[TuneCandidate] = field(default_factory=set)  # of a race; they are not raced again
     skipped: dict[str, str] = field(default_factory=dict)  # the reason for each setting that was not tried
     notes: list[str] = field(default_factory=list)
-    # Seconds that an override such as `cache=disk` cost the first time. Later trials find the caches filled.
+    # Seconds that an override such as `cache=disk` costs a run once. Later trials find the caches filled.
     setup_costs: dict[str, float] = field(default_factory=dict)
     first_answer_s: float | None = None
+    racing_until: float = math.inf  # no close race is timed again beyond this
+    trials: Trials = field(init=False)
     baseline: TuneCandidate = field(init=False)
     best: TuneCandidate = field(init=False)
-    _can_survey: bool = True
+
+    def __post_init__(self) -> None:
+        self.trials = Trials(self.session, self.trial, notes=self.notes)
+
+    def measure_baseline(self, folder: Path | None = None) -> TuneCandidate:
+        """Its survey. Call `trials.time_baseline` next."""
+        self.best = self.baseline = baseline = self._open({})
+        baseline.outcome = "baseline"
+        with baseline.interruptible():
+            self.trials.start(baseline, baseline.trial_folder.path if baseline.trial_folder else folder)
+        return baseline
 
     def candidate(self, changes: Changes) -> TuneCandidate:
-        """The candidate with these changes. A new one is surveyed, which shows if it works, its memory and its pace."""
+        """The candidate with these changes. A new one is tried, which shows if it works, its memory and its pace."""
         changes = self.real_changes(changes)
         if known := self._find(changes):
             return known
         self.session.check_time()
-        trial, label = self.trial.with_settings(**with_guard(changes)), overrides(changes) or "baseline"
-        trial_folder = self.session.open(replace(trial, task="tune"), label)
-        candidate = TuneCandidate(trial, label, steps_only=self._can_survey, changes=changes, trial_folder=trial_folder)
-        self.tried.append(candidate)
+        candidate, trials = self._open(changes), self.trials
+        self.session.watcher.progress(f"trying {candidate.label}")
         with candidate.interruptible():
-            if self._can_survey:
-                self._survey(candidate, trial_folder.path)
-            if not self._can_survey:  # the baseline's survey may have just shown that
-                start = pauses.clock()
-                dry_run(self.session, candidate, trial_folder.path)
-                candidate.startup_seconds = pauses.clock() - start
-        if candidate.ok and changes:
-            self._record_setup_costs(candidate)
+            if not candidate.check_settings():
+                return candidate
+            if (beyond := self.beyond_baseline(changes)) is not None and trials.can_replay(beyond):
+                trials.replay(candidate, beyond)
+            else:
+                trials.survey(candidate, candidate.trial_folder.path if candidate.trial_folder else None)
+            if candidate.ok and self.baseline.ok:
+                self._record_setup_costs(candidate)
+                candidate.speedup = self.cost(self.baseline).total / self.cost(candidate).total
         return candidate
+
+    def survey_in_own_run(self, candidate: TuneCandidate) -> None:
+        """For one that has only been replayed. The survey gets a run in MLflow, with its log."""
+        trial_folder = self.session.open(replace(candidate.trial, task="tune"), f"guard: {candidate.label}")
+        result = Result(status="interrupted", reason="The search ended first.")
+        try:
+            self.trials.survey(candidate, trial_folder.path)
+            result = candidate.result
+        finally:
+            self.session.close_trial(trial_folder, candidate.trial, result)
+
+    def seconds_to_try(self, changes: Changes) -> float:
+        """Going by what others have taken. Compiling and filling a cache come on top."""
+        changes, trials = self.real_changes(changes), self.trials
+        if self._find(changes):
+            return 0
+        if (beyond := self.beyond_baseline(changes)) is not None and trials.can_replay(beyond):
+            return sum(trials.timings.seconds_for(kind, with_guard(beyond)) for kind in ("steps", "loaders"))
+        return trials.seconds_to_survey(self.best) + trials.seconds_for_round([self.best, self.best])
+
+    def beyond_baseline(self, changes: Changes) -> Changes | None:
+        """The baseline has changes of its own if the user's settings run out of memory. None if some are missing."""
+        own = self.baseline.changes
+        return {key: changes[key] for key in changes if key not in own} if own.items() <= changes.items() else None
+
+    def _open(self, changes: Changes) -> TuneCandidate:
+        trial, label = self.trial.with_settings(**with_guard(changes)), overrides(changes) or "baseline"
+        trial_folder = self.session.open(replace(trial, task="tune"), label) if self.is_tracked else None
+        self.tried.append(TuneCandidate(trial, label, steps_only=True, changes=changes, trial_folder=trial_folder))
+        return self.tried[-1]
 
     def _find(self, changes: Changes) -> TuneCandidate | None:
         return next((candidate for candidate in self.tried if candidate.changes == changes), None)
-
-    def _survey(self, candidate: TuneCandidate, folder: Path) -> None:
-        start, is_baseline = pauses.clock(), len(self.tried) == 1
-        seconds = self.survey_seconds * (2 if is_baseline else 1)
-        candidate.survey = run = run_survey(self.session, candidate, seconds, folder, times_checkpoint=is_baseline)
-        if run:
-            candidate.startup_seconds = 0.5 + 2 * run.pace.step + run.pace.epoch
-            candidate.survey_took = pauses.clock() - start - candidate.result.metrics.get(metrics.CACHE_FILL_S, 0)
-        if is_baseline and candidate.result.status in ("crashed", "diverged"):
-            # The project's hooks may need a whole validation or a whole epoch. Its steps can still be tuned.
-            self.notes.append(survey_failed_note(candidate.result.reason))
-            self._can_survey = candidate.steps_only = False
-            (folder / OUTCOME_FILE).unlink(missing_ok=True)
 
     def real_changes(self, changes: Changes) -> Changes:
         """Those that differ from what the baseline runs with."""
@@ -131,16 +119,30 @@ class Search:
         return getattr(self.tried[0].result.ran, key)
 
     def _record_setup_costs(self, candidate: TuneCandidate) -> None:
-        first, figures = self.tried[0], candidate.result.metrics
-        filling = figures.get(metrics.CACHE_FILL_S, 0)
-        if candidate.survey and first.survey:
-            compiling = candidate.survey.setup_s - first.survey.setup_s - filling
+        applied = {key: value for key, value in candidate.changes.items() if key not in candidate.result.no_effect}
+        if candidate.parts:
+            compiling, filling = (part.setup_seconds for part in candidate.parts)
         else:
-            compiling = figures.get(metrics.WARMUP_S, 0) - first.result.metrics.get(metrics.WARMUP_S, 0)
-        for key, seconds in (("cache", filling), ("compile", _RECOMPILE_FACTOR * compiling)):
-            if key in candidate.changes:
-                override = overrides({key: candidate.changes[key]})
-                self.setup_costs[override] = max(seconds, self.setup_costs.get(override, 0))
+            assert candidate.survey
+            compiling = candidate.survey.setup_s - self.trials.model.survey.setup_s
+            filling = candidate.result.metrics.get(metrics.CACHE_FILL_S, 0)
+        costs = {"compile": _RECOMPILE_FACTOR * compiling, "cache": filling} | dict.fromkeys(NEEDS_REPEATS, 0.0)
+        for key in costs.keys() & applied.keys():
+            override = overrides({key: applied[key]})
+            first_epoch = 0 if key == "compile" or override in self.setup_costs else self._first_epoch(candidate, key)
+            self.setup_costs[override] = max(costs[key], first_epoch, self.setup_costs.get(override, 0))
+
+    def _first_epoch(self, candidate: TuneCandidate, key: str) -> float:
+        """What a cache does not yet save: the first epoch and the first validation run as they would without it."""
+        trials, run, slower = self.trials, self.trials.model.survey, self.trials.pace(self.baseline)
+        without = self.beyond_baseline(candidate.changes_without(key, *candidate.result.no_effect))
+        if without is not None and trials.can_replay(without) and all(p.timing for p in trials.parts(without)):
+            slower = trials.pace_of(candidate, *trials.parts(without))
+        steps = min(run.steps_per_epoch or run.counts.steps, run.counts.steps)
+        first = RunCounts(
+            steps=steps, epochs=0, validations=min(1, run.counts.validations), checkpoints=0, is_known=True
+        )
+        return slower.seconds(first) - trials.pace(candidate).seconds(first)
 
     def drop_ineffective(self, candidate: TuneCandidate) -> TuneCandidate:
         """The candidate without the changes that had no effect. Those settings are not tried again."""
@@ -149,10 +151,13 @@ class Search:
         if not ineffective or not candidate.ok:
             return candidate
         self.skipped |= ineffective
-        self.facts.ruled_out |= ineffective
+        # Another precision may do where this one does not.
+        self.facts.ruled_out |= {key: reason for key, reason in ineffective.items() if key != "precision"}
+        for key in ineffective.keys() & candidate.result.switched_off.keys():
+            self.note(f"{overrides({key: candidate.changes[key]})} failed the guard: {ineffective[key]}.")
         changes = candidate.changes_without(*ineffective)
         if known := self._find(changes):
-            candidate.outcome = "no effect"
+            candidate.outcome = "the guard ended it" if candidate.result.switched_off else "no effect"
             return known
         candidate.changes, candidate.label = changes, overrides(changes)
         candidate.trial = self.trial.with_settings(**with_guard(changes))
@@ -161,6 +166,11 @@ class Search:
 
     def has_tried(self, key: str) -> bool:
         return any(key in candidate.changes for candidate in self.tried)
+
+    def has_lost(self, changes: Changes) -> bool:
+        """Whether these changes have been tried, and are out of the search."""
+        known = self._find(self.real_changes(changes))
+        return bool(known and (known in self.losers or not known.ok or known.result.switched_off))
 
     def fits(self, candidate: TuneCandidate) -> bool:
         """Whether it works and stays within the memory limit."""
@@ -171,29 +181,44 @@ class Search:
     @property
     def run_steps(self) -> int | None:
         """The optimizer steps in the user's real run, if that is known."""
-        if run := self.baseline.survey:
-            return run.counts.steps if run.counts.is_known else None
-        planned = self.baseline.result.metrics.get(metrics.PLANNED_STEPS)
-        return round(planned) if planned else None
+        run = self.baseline.survey
+        return run.counts.steps if run and run.counts.is_known else None
 
     def setup_seconds(self, candidate: TuneCandidate) -> float:
         """What it costs once, for compiling and for filling a cache."""
         return sum(self.setup_costs.get(overrides({key: value}), 0) for key, value in candidate.changes.items())
 
-    def cost(self, candidate: TuneCandidate) -> RunCost:
-        """What the user's whole run would take with it."""
-        reference = self.baseline if self.baseline.ok else candidate
-        steps, between_steps = self.run_steps or LONG_RUN_SECONDS / reference.step_seconds, 0.0
-        if reference.survey and candidate.survey:
-            counts = reference.survey.counts
-            steps, between_steps = counts.steps, candidate.survey.pace.between_steps(counts)
-        return RunCost(steps * candidate.step_seconds, between_steps, self.setup_seconds(candidate))
+    def cost(self, candidate: TuneCandidate, pace: Durations | None = None) -> RunCost:
+        """What the user's whole run would take with it, beyond its start and its end."""
+        run, pace = self.baseline.survey or candidate.survey, pace or self.trials.pace(candidate)
+        assert run
+        steps: float = run.counts.steps
+        if self.baseline.ok:  # `diagnose` tries other batch sizes
+            steps *= self.baseline.result.metrics[metrics.SAMPLES_PER_STEP] / self.samples_per_step(candidate)
+        return RunCost(steps * pace.step, pace.between_steps(run.counts), self.setup_seconds(candidate))
+
+    def samples_per_step(self, candidate: TuneCandidate) -> float:
+        is_resized = "batch_size" in candidate.changes
+        return (candidate if is_resized else self.baseline).result.metrics[metrics.SAMPLES_PER_STEP]
+
+    def run_speedup(self, candidate: TuneCandidate) -> float:
+        """Over the baseline, with the start of the run and its end."""
+        run, variable = self.trials.model.survey, self.cost(self.baseline).total
+        fixed = run.parts()["start"] + run.parts()["checkpoints"]
+        return (fixed + variable) / (fixed + variable / candidate.speedup)
 
     def state(self) -> space.SearchState:
-        best = self.best
-        return space.SearchState(
-            best.result.ran, self.facts, best.speedup, best.survey.data_wait if best.survey else None
-        )
+        best, trials = self.best, self.trials
+        step = trials.pace(best).step
+        if best.parts:
+            loading = best.parts[1].timing.train
+            share = min(
+                1,
+                best.parts[0].timing.batches * max(loading.wall, loading.cpu / space.cores_of(best.result.ran)) / step,
+            )
+        else:
+            share = best.survey.data_wait if best.survey and not best.result.ran.workers else None
+        return space.SearchState(best.result.ran, self.facts, trials.pace(self.baseline).step / step, share)
 
     def moves(self, key: str) -> list[Changes]:
         """The changes to this setting that are worth trying on top of the best candidate."""
@@ -215,13 +240,26 @@ class Search:
         """Close the MLflow runs that are still open, and return their candidates."""
         closed = []
         for candidate in self.tried:
-            if trial_folder := candidate.trial_folder:
-                timed = {metrics.SAMPLES_PER_S: candidate.rate, metrics.TUNE_GAIN: candidate.gain}
-                candidate.result.metrics |= metrics.rounded(timed)
+            is_in_use = candidate is self.baseline and self.trials.timings.process.is_running
+            if (trial_folder := candidate.trial_folder) and not is_in_use:
+                if candidate.ok and self.baseline.ok:
+                    rate = self.samples_per_step(candidate) / self.trials.pace(candidate).step
+                    timed = {metrics.SAMPLES_PER_S: rate, metrics.TUNE_GAIN: self.run_speedup(candidate)}
+                    candidate.result.metrics |= metrics.rounded(timed)
                 candidate.trial_folder = None
                 candidate.result = self.session.close_trial(trial_folder, candidate.trial, candidate.result)
                 closed.append(candidate)
         return closed
+
+    def close(self) -> None:
+        try:
+            self.trials.stop()
+        finally:
+            self.close_runs()
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def say(self, text: str) -> None:
         self.session.watcher.say(f"[{pauses.clock() - self.started:3.0f} s] {text}")
@@ -234,18 +272,13 @@ class Search:
             outcome = candidate.outcome
             if not candidate.ok:
                 outcome = f"{candidate.result.status}. {candidate.result.reason}"
-            elif candidate.gain:
-                outcome = f"{candidate.gain:.2f}x, {outcome}"
+            elif raced_against and self.baseline.ok:
+                outcome = f"{self.run_speedup(candidate):.2f}x, {outcome}"
             elif not raced_against:
                 outcome = f"{candidate.peak_mb:,.1f} MB, {outcome}"
             self.say(f"{_difference(raced_against.changes if raced_against else {}, candidate.changes)}: {outcome}")
         if raced_against and self.best is not raced_against:
             self._print_first_answer(self.best)
-
-    def report_leader(self, leader: TuneCandidate) -> None:
-        """A survey or a round has put it ahead of the best candidate, though it has not won yet."""
-        if pauses.clock() - self.started > _FIRST_ANSWER_SECONDS:
-            self._print_first_answer(leader)
 
     def _print_first_answer(self, candidate: TuneCandidate) -> None:
         if self.first_answer_s is None:
@@ -253,16 +286,8 @@ class Search:
             self.say(f"A first answer, not yet checked: {overrides(with_guard(candidate.changes))}")
 
 
-def lowers_precision(changes: Changes) -> bool:
-    return changes.get("precision") in (*LOWER_PRECISIONS, "auto")
-
-
-def with_guard(changes: Changes) -> Changes:
-    """No trial can show that a lower precision does no harm later, so one that we choose is guarded strictly."""
-    return changes | {"guard": "strict"} if lowers_precision(changes) else changes
-
-
 def _difference(before: Changes, after: Changes) -> str:
     added = overrides({key: value for key, value in after.items() if before.get(key) != value})
     removed = ", ".join(key for key in before if key not in after)
-    return " ".join(filter(None, [added, removed and f"without {removed}"])) or overrides(after)
+    text = " ".join(filter(None, ["also" if added and before else "", added, removed and f"without {removed}"]))
+    return text or overrides(after)

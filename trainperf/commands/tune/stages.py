@@ -2,11 +2,14 @@
 
 import contextlib
 
+from trainperf._utils import pauses
 from trainperf.analysis import space
-from trainperf.analysis.search import MIN_GAIN, SURVEY_NOISE, Contribution, split_gain
+from trainperf.analysis.quality import ARITHMETIC
+from trainperf.analysis.search import Contribution, split_gain
 from trainperf.analysis.space import Changes
-from trainperf.commands.tune.racing import ablation_gain, race
-from trainperf.commands.tune.search import Search, TuneCandidate
+from trainperf.commands.tune.candidate import TuneCandidate
+from trainperf.commands.tune.racing import is_no_slower, race
+from trainperf.commands.tune.search import Search
 from trainperf.errors import OutOfTime
 from trainperf.records.trial import overrides
 
@@ -15,11 +18,12 @@ def try_suggested(search: Search) -> Changes:
     """Returns the suggested settings that work together, whether or not they won."""
     start = search.best
     combined = _working_subset(search, start.changes, space.suggested(search.state(), search.choices))
-    if start.survey and combined.survey and start.survey.pace.step > SURVEY_NOISE * combined.survey.pace.step:
-        search.report_leader(combined)
+    entrants = [combined]
     # A lower precision may not last the run, so it is a separate candidate that must beat the rest.
-    with_precision = [search.candidate(combined.changes | move) for move in search.moves("precision")[:1]]
-    adopt_fastest(search, [combined, *with_precision])
+    for move in search.moves("precision")[:1]:
+        with contextlib.suppress(OutOfTime):  # what has been measured counts
+            entrants.append(search.drop_ineffective(search.candidate(combined.changes | move)))
+    adopt_fastest(search, entrants)
     return {key: value for key, value in combined.changes.items() if start.changes.get(key) != value}
 
 
@@ -34,6 +38,8 @@ def _working_subset(search: Search, base: Changes, changes: Changes) -> TuneCand
         if candidate.result.status == "unsupported" and (key, value) in space.FALLBACKS:
             return _working_subset(search, base, {key: space.FALLBACKS[key, value]})
         search.facts.ruled_out[key] = search.skipped[key] = reason or candidate.outcome
+        if candidate.result.status == "diverged":
+            search.note(f"{overrides(changes)} was dropped, since {reason}.")
         return search.candidate(base)
     # A refusal usually begins with the name of the setting at fault, so that one is split off first.
     items = sorted(changes.items(), key=lambda item: reason.startswith(item[0]))
@@ -49,16 +55,21 @@ def ablate(search: Search, suggested: Changes) -> None:
     keys = [key for key in full.changes if key in suggested or (key == "precision" and key not in search.choices)]
     if not search.fits(full) or not keys or len(full.changes) == 1:  # a single setting has had its race
         return
-    without = {key: search.candidate(full.changes_without(key)) for key in keys}
+    without = {}
+    # What changes the arithmetic most is also likeliest to be slower. One that there is no time for stays.
+    for key in sorted(keys, key=lambda key: (*ARITHMETIC, key).index(key)):
+        if _has_time_for(search, changes := full.changes_without(key)):
+            with contextlib.suppress(OutOfTime):
+                without[key] = search.candidate(changes)
     without = {key: reduced for key, reduced in without.items() if search.fits(reduced)}
     if not without:
         return
     winner = race(search, list(without.values()), full, ablation=True)
     worths = [_worth({key: full.changes[key]}, full, reduced) for key, reduced in without.items() if reduced.gain]
-    useless = [key for key, reduced in without.items() if reduced.ok and ablation_gain(reduced, full) * MIN_GAIN >= 1]
-    if len(useless) > 1:
-        with contextlib.suppress(OutOfTime):  # what has been measured so far stands
-            winner, worths = _ablate_together(search, full, useless, winner, worths)
+    useless = [key for key, reduced in without.items() if reduced.ok and is_no_slower(reduced, full)]
+    with contextlib.suppress(OutOfTime):  # what has been measured so far stands
+        for key in (key for key in useless if key in winner.changes and winner is not full):
+            winner, worths = _ablate_further(search, winner, key, worths)
     for key in without.keys() & winner.changes.keys():
         without[key].outcome = f"{overrides({key: full.changes[key]})} stays"
     earlier_worths = search.best.added
@@ -71,18 +82,21 @@ def ablate(search: Search, suggested: Changes) -> None:
         winner.added = split_gain(earlier_worths, worths, winner.changes)
 
 
-def _ablate_together(
-    search: Search, full: TuneCandidate, useless: list[str], winner: TuneCandidate, worths: list[Contribution]
+def _ablate_further(
+    search: Search, winner: TuneCandidate, key: str, worths: list[Contribution]
 ) -> tuple[TuneCandidate, list[Contribution]]:
-    """Two settings may each look useless only because the other does the same work. Then they share one gain."""
-    if not search.fits(minimal := search.candidate(full.changes_without(*useless))):
+    """Two settings may each look useless only because the other does the same work. Then the last gets the gain."""
+    changes = winner.changes_without(key)
+    if not _has_time_for(search, changes) or not search.fits(reduced := search.candidate(changes)):
         return winner, worths
-    winner = race(search, [minimal], winner, ablation=True)
-    if winner is minimal or not minimal.gain:
-        return winner, worths
-    kept = {key: winner.changes[key] for key in useless if key in winner.changes}
-    others = [worth for worth in worths if not worth.settings.keys() & useless]
-    return winner, [*others, _worth(kept, winner, minimal)]
+    if race(search, [reduced], winner, ablation=True) is reduced:
+        return reduced, worths
+    others = [worth for worth in worths if key not in worth.settings]
+    return winner, [*others, _worth({key: winner.changes[key]}, winner, reduced)]
+
+
+def _has_time_for(search: Search, changes: Changes) -> bool:
+    return search.seconds_to_try(changes) <= max(0, search.racing_until - pauses.clock())
 
 
 def _worth(settings: Changes, with_them: TuneCandidate, without_them: TuneCandidate) -> Contribution:
@@ -95,22 +109,25 @@ def _worth(settings: Changes, with_them: TuneCandidate, without_them: TuneCandid
 def try_moves(search: Search, moves: list[Changes]) -> None:
     """Race the best candidate against itself with each of these changes."""
     best, challengers = search.best, []
-    for move in moves:
-        moved = search.candidate(space.moved(best.changes, move, search.choices))
-        for key, value in move.items():
-            if moved.result.status == "unsupported" and key not in search.choices and (key, value) in space.FALLBACKS:
-                moved = search.candidate(best.changes | {key: space.FALLBACKS[key, value]})
-        if moved.splits_batch_norm and not best.splits_batch_norm and not move.keys() & search.choices.keys():
-            moved.outcome = "it would change BatchNorm's statistics"
-        else:
-            challengers.append(moved)
+    try:
+        for move in moves:
+            moved = _moved(search, move)
+            if moved.splits_batch_norm and not best.splits_batch_norm and not move.keys() & search.choices.keys():
+                moved.outcome = "it would change BatchNorm's statistics"
+            else:
+                challengers.append(moved)
+    except OutOfTime:
+        adopt_fastest(search, challengers)  # what has been measured counts
+        raise
     adopt_fastest(search, challengers)
 
 
-def try_tf32(search: Search, rejected: TuneCandidate) -> None:
-    """After 16 bits have failed. TF32 loses every race against them, and rounds far less."""
-    if rejected.changes["precision"] != "tf32" and (move := {"precision": "tf32"}) in search.moves("precision"):
-        adopt_fastest(search, [search.candidate(search.best.changes | move)])
+def _moved(search: Search, move: Changes) -> TuneCandidate:
+    moved = search.candidate(space.moved(search.best.changes, move, search.choices))
+    for key, value in move.items():
+        if moved.result.status == "unsupported" and key not in search.choices and (key, value) in space.FALLBACKS:
+            moved = search.candidate(search.best.changes | {key: space.FALLBACKS[key, value]})
+    return search.drop_ineffective(moved) if moved.result.switched_off else moved
 
 
 def adopt_fastest(search: Search, candidates: list[TuneCandidate]) -> None:

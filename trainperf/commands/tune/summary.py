@@ -5,8 +5,9 @@ import math
 from trainperf._utils import pauses
 from trainperf.analysis.differences import measured_on
 from trainperf.analysis.tuning import TrialSummary, Tuning
+from trainperf.commands.tune.candidate import TuneCandidate, with_guard
 from trainperf.commands.tune.confirmation import Confirmation
-from trainperf.commands.tune.search import Search, TuneCandidate, with_guard
+from trainperf.commands.tune.search import Search
 from trainperf.commands.tune.verify import Verifier
 from trainperf.records import metrics
 from trainperf.records.shapes import describe_workload
@@ -22,6 +23,8 @@ def summarize(search: Search, requested: Trial, verifier: Verifier, confirmation
         shapes=describe_workload(best.result.shapes, best.result.ran.batch_size) if best.result.shapes else None,
         peak_mb=best.result.metrics.get(metrics.PEAK_MB),
         baseline_peak_mb=baseline.result.metrics.get(metrics.PEAK_MB),
+        host_mb=best.result.metrics.get(metrics.HOST_MB),
+        baseline_host_mb=baseline.result.metrics.get(metrics.HOST_MB),
         quality=quality.verdict,
         quality_reason=quality.reason,
         metric=gate.baseline_survey.metric,
@@ -33,7 +36,7 @@ def summarize(search: Search, requested: Trial, verifier: Verifier, confirmation
         run_steps=search.run_steps,
         added=best.added,
         checks=gate.checks,
-        trials=[_tried(candidate, best) for candidate in search.tried],
+        trials=[_tried(search, candidate) for candidate in search.tried],
         skipped={key: reason for key, reason in search.skipped.items() if not search.has_tried(key)},
         bottleneck=search.facts.bottleneck,
         notes=[*search.notes, *verifier.notes, *best.result.notes],
@@ -44,12 +47,15 @@ def summarize(search: Search, requested: Trial, verifier: Verifier, confirmation
     )
     if best is baseline:
         tuning.speedup = tuning.speedup_low = tuning.speedup_high = 1.0
-        tuning.samples_per_s = tuning.baseline_samples_per_s = baseline.rate
+        tuning.samples_per_s = tuning.baseline_samples_per_s = (
+            search.samples_per_step(baseline) / search.trials.pace(baseline).step
+        )
         if baseline.survey and search.run_steps:
             _add_whole_run(tuning, baseline.survey.seconds, baseline.survey.seconds)
-    elif confirmation and (forecast := confirmation.forecast):
+    elif confirmation:
+        forecast = confirmation.forecast
         tuning.speedup, tuning.speedup_low, tuning.speedup_high = forecast.training
-        tuning.baseline_samples_per_s, tuning.samples_per_s = (row.samples_per_s for row in confirmation.bench.rows)
+        tuning.baseline_samples_per_s, tuning.samples_per_s = confirmation.baseline_rate, confirmation.rate
         if forecast.baseline_seconds and forecast.seconds:
             _add_whole_run(tuning, forecast.baseline_seconds, forecast.seconds)
     if tuning.setup_s and tuning.samples_per_s and tuning.baseline_samples_per_s:
@@ -67,16 +73,18 @@ def _add_whole_run(tuning: Tuning, baseline_seconds: float, seconds: float) -> N
     tuning.run_speedup, tuning.hours_saved = baseline_seconds / seconds, (baseline_seconds - seconds) / 3600
 
 
-def _tried(candidate: TuneCandidate, best: TuneCandidate) -> TrialSummary:
+def _tried(search: Search, candidate: TuneCandidate) -> TrialSummary:
     result = candidate.result
     outcome = candidate.outcome if candidate.ok else result.reason or result.status
+    step = search.trials.pace(candidate).step if candidate.ok else None
     return TrialSummary(
         label=candidate.label,
         status=result.status,
-        outcome="chosen" if candidate is best else outcome,
-        gain=candidate.gain,
-        samples_per_s=candidate.rate,
+        outcome="chosen" if candidate is search.best else outcome,
+        gain=search.run_speedup(candidate) if step else None,
+        samples_per_s=step and search.samples_per_step(candidate) / step,
         peak_mb=result.metrics.get(metrics.PEAK_MB),
+        host_mb=result.metrics.get(metrics.HOST_MB),
         run_id=result.run_id,
-        step_ms=1000 * candidate.step_seconds if candidate.ok and (candidate.rate or candidate.survey) else None,
+        step_ms=step and 1000 * step,
     )

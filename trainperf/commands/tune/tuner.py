@@ -1,15 +1,16 @@
-"""The steps of `trainperf tune`: measure the baseline, diagnose, search, verify the winner, and measure it again."""
+"""The steps of `trainperf tune`: measure the baseline, search, verify the winner, and measure it again."""
 
 import contextlib
 import math
+import statistics
 from typing import Any
 
 from trainperf._utils import pauses
 from trainperf.analysis import space, stats
-from trainperf.analysis.forecast import CLEAR_GAIN
+from trainperf.analysis.diagnose import evidence_of, facts_for_tuning
+from trainperf.analysis.forecast import rounds_disagree
 from trainperf.analysis.tuning import Tuning
-from trainperf.commands.diagnose import quick_diagnosis
-from trainperf.commands.tune.confirmation import Confirmation, confirm, seconds_to_confirm
+from trainperf.commands.tune.confirmation import Confirmation, confirm
 from trainperf.commands.tune.memory import candidates_that_fit, minimize_memory
 from trainperf.commands.tune.plan import SearchPlan, progress_file
 from trainperf.commands.tune.quality import NO_TIME
@@ -22,7 +23,7 @@ from trainperf.records.trial import Trial
 from trainperf.supervisor.session import Session, check_is_training
 
 _DEFAULT_BUDGET = 600
-_REPORT_SECONDS, _CONFIRM_SECONDS = 3, 30
+_REPORT_SECONDS, _CONFIRM_SECONDS = 3, 25
 # The share of `memory_budget` that is used. The rest is for batches that are larger than those tried.
 _USABLE_MEMORY = 0.95
 
@@ -49,7 +50,7 @@ def tune_trial(session: Session, trial: Trial, choices: dict[str, list[Any]], st
                 tuner.search.notes.append("Stopped early: these are the best settings so far.")
                 verifier.settle(may_try=False)
         finally:
-            tuner.search.close_runs()
+            tuner.search.close()
     return tuner.result(verifier)
 
 
@@ -65,12 +66,13 @@ class _Tuner:
         if requested.settings.guard == "none":  # nothing would watch a lower precision
             choices = {"precision": [None], **choices}
         self.search = search = Search(session, trial, choices, started, limit_mb=self.memory_budget_mb)
-        search.round_seconds = min(2, max(search.round_seconds, self.budget / 600))
-        search.survey_seconds = min(4, max(search.survey_seconds, self.budget / 200))
+        search.trials.round_seconds = min(2, max(search.trials.round_seconds, self.budget / 600))
+        search.trials.survey_seconds = min(4, max(search.trials.survey_seconds, self.budget / 200))
+        session.load.watch(is_patient=True)
         self.plan = SearchPlan(search, progress_file(search, requested))
         self.confirmation: Confirmation | None = None
         self._baseline_took = 0.0
-        self._stages_left: list[str] | None = None  # None until the search has ended
+        self._unfinished: list[str] | None = None  # None until the search has ended
         self._cut_short: list[str] = []  # the steps after the search that had too little time
 
     def measure_baseline(self) -> Verifier:
@@ -78,13 +80,15 @@ class _Tuner:
         search = self.search
         try:
             with self.session.until(self.deadline):
-                search.best = search.baseline = baseline = search.candidate({})
-                result, baseline.outcome = baseline.result, "baseline"
-                if result.status not in ("ok", "oom") or not result.applied:
+                baseline = search.measure_baseline()
+                if (result := baseline.result).status not in ("ok", "oom") or not result.applied:
                     error = ConfigError if result.status == "unsupported" else TrainperfError
                     raise error(f"The baseline is {result.status}: {result.reason}\n{result.traceback or ''}".strip())
                 fits = search.fits(baseline)
                 search.limit_mb = max(_USABLE_MEMORY * self.memory_budget_mb, baseline.peak_mb if fits else 0)
+                if baseline.ok:
+                    with contextlib.suppress(*[OutOfTime] * fits):
+                        self._time_baseline()
                 if not fits:
                     self._fit_memory()
         except OutOfTime:
@@ -94,9 +98,9 @@ class _Tuner:
 
     def find_winner(self) -> None:
         search, minimizes_memory = self.search, self.requested.options.objective == "memory"
-        if not (self.requested.options.resume and self._resume()):
-            self._diagnose()
-        search.say(f"Plan for {self.budget:g} s: try {', '.join(self.plan.stages_left()) or 'nothing more'}.")
+        if self.requested.options.resume:
+            self._resume()
+        search.say(f"Plan for {self.budget:g} s: try {self.plan.describe()}.")
         search.say("Then check that the winner trains the same, and measure it again.")
         if minimizes_memory:
             with self._within(0.4):
@@ -104,44 +108,55 @@ class _Tuner:
             search.limit_mb = min(search.limit_mb, 1.02 * search.best.peak_mb)
             search.report_new_candidates()
         self.plan.run(self.deadline)
-        self._stages_left = self.plan.stages_left()  # now, since the checks may change the best candidate
+        self._unfinished = self.plan.unfinished()  # now, since the checks may change the best candidate
         if minimizes_memory:  # a fallback of the checks may use more than the winner does
             search.limit_mb = _USABLE_MEMORY * self.memory_budget_mb
 
     def verify_winner(self, verifier: Verifier) -> None:
-        for_confirming = min(max(seconds_to_confirm(self.search), 20), 0.45 * self._seconds_left())
-        with self.session.until(self.deadline - for_confirming):
-            verifier.run()
+        search = self.search
+        one_round = search.trials.seconds_for_round([search.baseline, search.best])
+        for_confirming = max(1.2 * one_round, min(_CONFIRM_SECONDS, 0.45 * self._seconds_left()))
+        with self.session.until(self.deadline):
+            verifier.run(spare_until=self.deadline - for_confirming)
         with self._within(0.4):
             verifier.settle()
-        if verifier.ran_out_of_time:
+        if verifier.ran_out_of_time and verifier.has_left_out:
             self._cut_short.append("the checks of the winner")
 
     def confirm_winner(self) -> None:
-        """The answer goes back to the baseline unless the winner is faster again."""
+        """The answer goes back to the baseline if the winner is no faster on fresh processes."""
         search, winner = self.search, self.search.best
         if winner is search.baseline:
             return
         search.say("Measuring the winner again on fresh processes")
-        seconds = max(_CONFIRM_SECONDS, self.budget / 4, seconds_to_confirm(search, rounds=10))
-        self.confirmation = confirm(search, min(self.deadline, pauses.clock() + seconds), grace=0.05 * self.budget)
+        seconds = max(_CONFIRM_SECONDS, self.budget / 4, 5 * search.trials.seconds_for_round([search.baseline, winner]))
+        hard_deadline = self.deadline + 0.05 * self.budget
+        self.confirmation = found = confirm(search, min(self.deadline, pauses.clock() + seconds), hard_deadline)
         if self.session.stopped:
             raise KeyboardInterrupt
         must_be_faster = self.requested.options.objective == "speed" and search.fits(search.baseline)
-        if must_be_faster and (reason := self._why_not_confirmed(self.confirmation)):
+        if must_be_faster and (reason := self._why_not_confirmed(found)):
             search.notes.append(f"{winner.label} won the search, but {reason}.")
             search.best = search.baseline
+        elif not (gains := found.round_gains):
+            search.notes.append("No time was left to race the winner on fresh processes, so its figure is less sure.")
+        elif rounds_disagree(gains) and found.forecast.training.low is None:
+            search.notes.append(
+                f"Its steps gained from {min(gains):.2f}x to {max(gains):.2f}x. The figure is the least."
+            )
 
     def result(self, verifier: Verifier) -> Tuning:
+        if self.session.load.spoiled:
+            self.search.notes.append("Other programs kept this machine busy, so the figures are less sure.")
+        unfinished = self.plan.unfinished() if self._unfinished is None else self._unfinished
         tuning = summarize(self.search, self.requested, verifier, self.confirmation)
-        stages_left = self.plan.stages_left() if self._stages_left is None else self._stages_left
-        tuning.out_of_time = [*stages_left, *self._cut_short]
+        tuning.out_of_time = [*unfinished, *self._cut_short]
         tuning.skipped |= {
-            key: NO_TIME for key in stages_left if key in space.SEARCHED and not self.search.has_tried(key)
+            key: NO_TIME for key in unfinished if key in space.SEARCHED and not self.search.has_tried(key)
         }
         tuning.finished = not tuning.out_of_time
         if not tuning.finished:
-            tuning.suggested_budget = self._suggested_budget()
+            tuning.suggested_budget = self._suggested_budget(unfinished)
         return tuning
 
     def _seconds_left(self) -> float:
@@ -166,10 +181,12 @@ class _Tuner:
         baseline.outcome = "too much memory"
         if not baseline.ok:
             search.baseline, winner.speedup = winner, 1
+            search.trials.start(winner)
+            self._time_baseline()
             search.notes.append(f"Your settings run out of memory, so the baseline here is {winner.label}.")
         search.report_new_candidates()
 
-    def _resume(self) -> bool:
+    def _resume(self) -> None:
         resumed = False
         with self._within(0.5):
             resumed = self.plan.resume()
@@ -177,42 +194,41 @@ class _Tuner:
             self.search.say(f"Resuming from {self.search.best.label}.")
         else:
             self.search.say("There is no earlier search of this code and data on this machine, so a new one starts.")
-        return resumed
 
-    def _diagnose(self) -> None:
-        search, baseline = self.search, self.search.baseline
-        # A diagnosis takes about 3 s and twelve steps. It is skipped unless that is under a fifth of the time left.
-        if 3 + 12 * baseline.step_seconds < 0.2 * self._seconds_left():
-            with self._within(0.25):
-                search.facts = quick_diagnosis(self.session, baseline.trial, search.survey_seconds) or search.facts
-        facts = search.facts
-        if run := baseline.survey:
-            cost = search.cost(baseline)
-            facts.epoch_share = run.pace.epoch * run.counts.epochs / (cost.steps + cost.between_steps)
-            facts.validation_share = cost.between_steps / (cost.steps + cost.between_steps) - facts.epoch_share
-            facts.epochs = run.counts.epochs if run.counts.is_known else None
-        facts.affordable_seconds = 0.3 * self._seconds_left()
-        if facts.bottleneck:
-            search.say(f"The bottleneck is {facts.bottleneck}.")
+    def _time_baseline(self) -> None:
+        search, baseline, trials = self.search, self.search.baseline, self.search.trials
+        trials.time_baseline(baseline)
+        search.facts = facts_for_tuning(
+            evidence_of(trials.evidence, trials.model, baseline.result), trials.model, baseline.result
+        )
+        search.facts.affordable_seconds = 0.3 * self._seconds_left()
+        search.facts.ruled_out |= trials.ruled_out()
+        search.say(f"A step takes {trials.pace(baseline).step:.3g} s. The bottleneck is {search.facts.bottleneck}.")
 
     def _why_not_confirmed(self, confirmation: Confirmation) -> str | None:
-        row, forecast = confirmation.bench.rows[1], confirmation.forecast
-        if row.status not in ("ok", "interrupted"):
-            return f"it is {row.status}: {row.notes[0]}"
-        if not forecast:
-            self._cut_short.append("measuring the winner again")
-            return None if self.search.best.speedup >= CLEAR_GAIN else "no time was left to measure it again"
-        if forecast.is_shown:
-            return None
+        """Few rounds count together with the search, so that none of them alone overturns it."""
+        forecast, gains = confirmation.forecast, confirmation.round_gains
         speedup, low, high = forecast.recurring
-        if speedup > 1 + stats.MARGIN:  # more rounds may yet show it
-            self._cut_short.append("measuring the winner again")
+        if confirmation.failure:
+            return confirmation.failure
+        if forecast.seconds and forecast.baseline_seconds and forecast.seconds >= forecast.baseline_seconds:
+            if speedup > 1 + stats.MARGIN:
+                return "the run is too short to repay what its settings cost at the start"
+        elif low is None:
+            if speedup > 1 and statistics.geometric_mean([speedup, self.search.best.speedup]) > 1 + stats.MARGIN:
+                return None
+        elif low > 1 or (speedup > 1 + stats.MARGIN and statistics.median(gains) > 1 + stats.MARGIN):
+            return None
         interval = f" ({low:.2f} to {high:.2f})" if low else ""
         return f"measured again it is {speedup:.2f}x{interval}, which shows no gain"
 
-    def _suggested_budget(self) -> int:
-        """For a run with `resume=true`, rounded up to whole minutes."""
-        needed = max(self.plan.budget_needed(), 4 * seconds_to_confirm(self.search) + _CONFIRM_SECONDS)
-        if self._cut_short:
-            needed = max(needed, 2 * self.budget)
-        return 60 * math.ceil((self._baseline_took + needed) / 60)
+    def _suggested_budget(self, unfinished: list[str]) -> int | None:
+        """For a run with `resume=true`, in whole minutes. None if that would cost more than it could save."""
+        needed = self._baseline_took + max(self.plan.budget_needed(unfinished), self.budget * bool(self._cut_short))
+        budget = 60 * math.ceil(needed / 60)
+        is_asked_for = not self.search.choices.keys().isdisjoint(unfinished)
+        saving = (
+            sum(map(self.plan.saving, unfinished))
+            + bool(self._cut_short) * self.search.cost(self.search.best).total / 2
+        )
+        return budget if is_asked_for or saving > budget else None

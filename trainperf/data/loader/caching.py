@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import PIL
 from torch.utils.data import DataLoader
 
+from trainperf._utils.optional import PIL, np
 from trainperf._utils.rng import preserve_rng
 from trainperf.data.cache.dependencies import LIBRARIES
 from trainperf.data.cache.images import ImageCache, describe_steps, fixed_steps
@@ -84,6 +84,8 @@ def why_not_cached(dataset: Any, fuses: bool, keys: Sequence[int]) -> str | None
 
 def _choose(dataset: Any, fuses: bool, batch_size: int, keys: Sequence[int]) -> _Choice | str:
     """A choice, or else why there is none."""
+    if not np:
+        return "numpy is not installed"
     reader = BatchReader(dataset, collates=False, cache=(images := ImageCache(Records())))
     pipelines, name = reader.pipelines(), type(dataset).__name__
     if reader.transforms.has_memo:
@@ -99,7 +101,7 @@ def _choose(dataset: Any, fuses: bool, batch_size: int, keys: Sequence[int]) -> 
     if not images.misses:
         return f"{name} decodes no JPEG or PNG with Pillow or OpenCV, and its samples cannot be kept, as it {samples}"
     heads = [describe_steps(fixed_steps(steps_of(slot.get()))) for slot in pipelines]
-    content = [PIL.__version__, _versions("torchvision"), heads]
+    content = [PIL.__version__ or None, _versions("torchvision"), heads]
     return _Choice(False, images.records.bytes_added / len(keys), content, None if pipelines else samples)
 
 

@@ -7,10 +7,10 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
+from trainperf._utils.optional import np
 from trainperf.data.transforms.call_sites import function_source
 
 # The names that `__getitem__` may use besides its own arrays and numbers. All are elementwise, so they give for a batch
@@ -41,16 +41,16 @@ def fetch_batch(dataset: Any, keys: Sequence[int] | np.ndarray) -> Any:
     if _is_unmodified(dataset, Subset):
         indices = dataset.indices
         is_array = isinstance(indices, np.ndarray | torch.Tensor)
-        return fetch_batch(dataset.dataset, np.asarray(indices)[keys] if is_array else [indices[key] for key in keys])
-    rows = np.asarray(keys)
-    if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0:
+        return fetch_batch(dataset.dataset, _as_rows(indices)[keys] if is_array else [indices[key] for key in keys])
+    rows = _as_rows(keys)
+    if rows.ndim != 1 or rows.min() < 0:
         raise IndexError("The keys are not row numbers.")
-    rows = rows.astype(np.int64, copy=False)
     if _is_unmodified(dataset, ConcatDataset):
         return _fetch_from_concat(dataset, rows)
     if _is_unmodified(dataset, TensorDataset):
         return [
-            tensor.index_select(0, torch.from_numpy(rows).to(tensor.device)).contiguous() for tensor in dataset.tensors
+            tensor.index_select(0, torch.as_tensor(rows, device=tensor.device)).contiguous()
+            for tensor in dataset.tensors
         ]
     if _is_hugging_face_dataset(dataset):
         return {name: _column(values, len(rows)) for name, values in dataset[rows.tolist()].items()}
@@ -59,6 +59,14 @@ def fetch_batch(dataset: Any, keys: Sequence[int] | np.ndarray) -> Any:
     read = type(dataset).__getitem__
     batched = types.FunctionType(read.__code__, read.__globals__ | _BATCHED_BUILTINS, closure=read.__closure__)
     return _as_collated(batched(dataset, rows), len(rows))
+
+
+def _as_rows(keys: Any) -> Any:
+    """Integers as an array, which indexes arrays and tensors alike. Without NumPy there are only tensors."""
+    rows = np.asarray(keys) if np else torch.as_tensor(keys, device="cpu")
+    if "int" not in str(rows.dtype):
+        raise IndexError("The keys are not row numbers.")
+    return rows.astype(np.int64, copy=False) if isinstance(rows, np.ndarray) else rows.long()
 
 
 def _is_unmodified(dataset: Any, kind: Any) -> bool:

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from trainperf._utils import torch_internals
+from trainperf._utils.optional import np
 from trainperf._utils.rng import RNGState, find_generators, get_state, same_state, set_state
 from trainperf._utils.tree import tree_map
 from trainperf.data.loader.worker_seeds import reseed_generators, seed_as_worker, seed_for_batch

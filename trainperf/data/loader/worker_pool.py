@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import psutil
 import torch
 from torch.utils.data import DataLoader
 
 from trainperf._utils import torch_internals
+from trainperf._utils.optional import psutil
 from trainperf.data.loader.watched_reads import NO_BATCH, InWorker, Objection, Task
 from trainperf.data.probing import unchanged
 from trainperf.errors import describe_error

@@ -4,9 +4,9 @@ import random
 import sys
 from typing import Any
 
-import numpy as np
 import torch
 
+from trainperf._utils.optional import np
 from trainperf._utils.rng import find_generators, reseed
 from trainperf._utils.torch_internals import numpy_worker_seed
 
@@ -15,7 +15,8 @@ def seed_as_worker(base_seed: int, worker_id: int) -> None:
     """What torch does to the global generators when it starts this worker."""
     random.seed(base_seed + worker_id)
     torch.default_generator.manual_seed(base_seed + worker_id)
-    np.random.seed(numpy_worker_seed(base_seed, worker_id))
+    if np:
+        np.random.seed(numpy_worker_seed(base_seed, worker_id))
 
 
 def seed_for_batch(base_seed: int, position: int) -> None:

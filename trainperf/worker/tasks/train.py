@@ -1,6 +1,6 @@
 """The tasks that train and validate. That behind `trainperf run` also saves, and runs the equivalence check."""
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,16 +8,13 @@ import torch
 from trainperf._utils import torch_internals
 from trainperf._utils.files import writing
 from trainperf._utils.patch import wrap
-from trainperf.core.run import Run
 from trainperf.errors import Diverged, TrainperfError, Unsupported
-from trainperf.measure.flops import matmul_rate
 from trainperf.records import metrics
 from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import Result
-from trainperf.techniques.precision import AUTOCAST_DTYPES, has_hardware, tf32
-from trainperf.techniques.threads import threads
 from trainperf.worker.context import Suspendable, Worker
 from trainperf.worker.recorder import rounded
+from trainperf.worker.replays.profile import peak_rate
 
 _FEW_STEPS = 10
 
@@ -98,15 +95,3 @@ def _save(result: Result, worker: Worker) -> None:
         result.notes.append(f"The weights could not be saved: {obstacle}")
     else:
         result.checkpoint = str(path)
-
-
-def peak_rate(run: Run) -> float:
-    """One rank's matrix-multiply rate, in the fastest format that the run could have used for its products."""
-    precision, device = run.ledger.applied.precision, run.device
-    is_half = precision in AUTOCAST_DTYPES and has_hardware(precision, device)
-    dtype = AUTOCAST_DTYPES[precision] if is_half else torch.float32
-    with ExitStack() as undo:
-        undo.callback(threads(run.ledger.applied.threads))
-        if has_hardware("tf32", device):  # convolutions use it by default
-            undo.callback(tf32(device))
-        return matmul_rate(device, dtype)
