@@ -1,3 +1,4 @@
+import contextlib
 import json
 import runpy
 import shutil
@@ -6,9 +7,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import outbox
+import torch
+from helpers import outbox, until
 
 import trainperf
+from trainperf.records.step_log import read_steps
 from trainperf.records.trial import Options, Recipe, Trial
 from trainperf.supervisor.launcher import Launcher
 
@@ -23,13 +26,14 @@ class Project:
         shutil.copytree(SCRIPTS, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
         self.launcher, self.trials = Launcher(preload=False, root=trials), trials
 
-    def start(self, line, settings=None, task="train", **options):
+    def start(self, line, settings=None, task="train", seconds=None, **options):
         words = line if isinstance(line, list) else [sys.executable, *line.split()]
         trial = Trial(
             recipe=Recipe.for_command(words),
             settings=trainperf.Settings(**settings or {}),
             options=Options(**options),
             task=task,
+            seconds=seconds,
         )
         return self.launcher.start(trial, Path(tempfile.mkdtemp(dir=self.trials)))
 
@@ -47,6 +51,22 @@ class Project:
         script, *arguments = line.split()
         runpy.run_path(script)["main"](arguments)
         self.record.unlink()
+
+    def real_weights(self, line):
+        """What the script itself would make of the project as it is now."""
+        with contextlib.chdir(shutil.copytree(".", tempfile.mkdtemp(dir=self.trials.parent), dirs_exist_ok=True)):
+            self.run_for_real(line)
+            return torch.load("final.pt")
+
+    def time_for_a_while(self, *args, ticks=0, samples=0, **kwargs):
+        job = self.start(*args, task="timed", **kwargs)
+
+        def has_run_enough():
+            return len(steps := read_steps(job.folder)) > ticks and steps[-1].samples >= samples
+
+        until(lambda: self.launcher.wait(0) or job.ended or has_run_enough())
+        assert not job.ended, job.outcome()
+        return job
 
     def events(self, name):
         lines = self.record.read_text().splitlines() if self.record.exists() else []

@@ -1,6 +1,5 @@
 """Trials of a user's own command. Each start of a script takes seconds, so each test checks much."""
 
-import contextlib
 import shutil
 import signal
 import socket
@@ -10,7 +9,6 @@ from pathlib import Path
 import helpers
 import psutil
 import pytest
-import torch
 from helpers import alive, distance, until, weights
 
 from trainperf.bootstrap import startup
@@ -19,25 +17,10 @@ from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.step_log import count_steps
 
 
-def real_weights(project, line, tmp_path_factory):
-    """What the script itself would make of the project as it is now."""
-    twin = shutil.copytree(".", tmp_path_factory.mktemp("twin"), dirs_exist_ok=True)
-    with contextlib.chdir(twin):
-        project.run_for_real(line)
-        return torch.load("final.pt")
-
-
-def time_for_a_while(project, *args, ticks, **kwargs):
-    job = project.start(*args, task="timed", **kwargs)
-    until(lambda: project.launcher.wait(0) or job.ended or count_steps(job.folder) > ticks)
-    assert not job.ended, job.outcome()
-    return job
-
-
-def test_a_sweep_trains_as_the_script_does_starts_it_once_for_each_seed_and_harms_nothing(project, tmp_path_factory):
+def test_a_sweep_trains_as_the_script_does_starts_it_once_for_each_seed_and_harms_nothing(project):
     line = "everything.py --seed 42 --noise 0.5"
     project.run_for_real(f"{line} --epochs 2")
-    expected, other_seed = (real_weights(project, f"{line} --seed {seed}", tmp_path_factory) for seed in (42, 43))
+    expected, other_seed = (project.real_weights(f"{line} --seed {seed}") for seed in (42, 43))
     before = project.files()
 
     result = project.run(line)
@@ -53,7 +36,7 @@ def test_a_sweep_trains_as_the_script_does_starts_it_once_for_each_seed_and_harm
     assert longer.metrics["train/samples"] == 8 * 16 and longer.seed_digest == result.seed_digest
     pilot = project.run(line, task="pilot")
     assert (pilot.metrics["train/planned_steps"], pilot.metrics["train/samples_per_step"]) == (6, 16)
-    timed = [time_for_a_while(project, line, ticks=20) for _ in range(2)]
+    timed = [project.time_for_a_while(line, ticks=20) for _ in range(2)]
     project.launcher.kill(timed[1])
     shutil.rmtree(timed[1].folder)
     ticks = count_steps(timed[0].folder)
@@ -112,9 +95,9 @@ def test_each_rank_runs_a_script_that_asks_for_its_rank_before_fit(project):
 
 
 @pytest.mark.exhaustive
-def test_a_script_that_cannot_be_forked_runs_afresh_in_a_shell(project, tmp_path_factory):
+def test_a_script_that_cannot_be_forked_runs_afresh_in_a_shell(project):
     line = "everything.py --seed 1 --epochs 2 --tuner"
-    expected, before = real_weights(project, line, tmp_path_factory), project.files()
+    expected, before = project.real_weights(line), project.files()
     afterwards = helpers.outbox() / "afterwards"
     words = ["sh", "-c", f"{sys.executable} {line} --thread; touch {afterwards}"]
     result = project.run(words)

@@ -49,6 +49,7 @@ def mute_services() -> None:
     when_imported("wandb", lambda wandb: setattr(wandb, "init", _start_wandb_run))
     when_imported("mlflow", _mute_mlflow)
     when_imported("clearml", _mute_clearml)
+    when_imported("transformers.trainer", _mute_reporters)
     ON_CONSTRUCTION["WandbLogger"] = _join_wandb_run
 
 
@@ -102,6 +103,11 @@ def _mute_mlflow(mlflow: Any) -> None:
     for owner in (mlflow, mlflow.MlflowClient):
         _drop(owner, [name for name in dir(owner) if name.startswith(_MLFLOW_WRITES) and name not in _MLFLOW_KEPT])
     _drop(mlflow, ["active_run", "last_active_run", "get_artifact_uri"])
+
+
+def _mute_reporters(trainer: Any) -> None:
+    """Those that `report_to` names, whichever service each is for."""
+    trainer.get_reporting_integration_callbacks = lambda *_, **__: []
 
 
 def _mute_clearml(clearml: Any) -> None:

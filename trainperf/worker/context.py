@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from trainperf.records import metrics
 from trainperf.records.trial import EVENTS_FILE, OUTCOME_FILE, Result, Trial
 from trainperf.settings import Settings
 from trainperf.worker.recorder import EventLog, Recorder, rounded
+from trainperf.worker.replays.repeat import repeat_first_batches
 from trainperf.worker.seed_digest import SeedDigest
 from trainperf.worker.survey.prediction import Overhead
 
@@ -43,6 +44,7 @@ class Listeners(list[Callable[..., object]]):
 class Parked(ABC):
     """A command that waits where its training begins."""
 
+    suspended: ClassVar[Suspendable[None]]  # all that led to the task, while the script's own loop runs
     is_forked = False
     seconds_to_start = seconds_to_exit = 0.0  # of the real command
     # If it is a launcher: the command of each rank.
@@ -171,7 +173,7 @@ class Worker(ABC):
         """With whatever has been applied and measured so far."""
         result = Result(status=status, hardware=machine.hardware(), versions=machine.versions(), **fields)
         result.seed_digest, result.shapes = self._seed_digest.digest, self.shapes.shapes()
-        if not (attachment := self.attachment):
+        if not hasattr(attachment := self.attachment, "ledger"):
             return result
         result.applied, result.no_effect = attachment.applied, attachment.no_effect
         result.switched_off = dict(attachment.ledger.switched_off)
@@ -199,11 +201,13 @@ class Worker(ABC):
         return 0
 
     def _observe(self, attachment: Any) -> None:
-        """Once the settings are attached."""
+        """Before the run begins."""
         self.attachment, self.monitor = attachment, attachment.monitor
         monitor = self.monitor
         monitor.other_pids = [self.server] if self.local_rank == 0 else []
         self.recorder.attach(monitor)
+        if self.trial.repeats_samples:
+            repeat_first_batches(monitor)
 
         @wrap(None, monitor, "batch_start")
         def batch_start(original: Any, batch: Any, *args: Any) -> None:

@@ -25,11 +25,16 @@ from trainperf.worker.request import Request
 _COLLECTIONS_IN_AN_EXIT = 5
 
 
-def park(folder: Path, is_rank: bool, find: Callable[[], Parked]) -> Suspendable[None]:
-    """It never ends, and yields only in a trial that is to train in the script's own loop.
+def park(folder: Path, is_rank: bool, find: Callable[[], Parked]) -> None:
+    """It returns only in a trial that is to train in the script's own loop.
 
     `is_rank` says that the command was started as one rank of one trial.
     """
+    Parked.suspended = _live(folder, is_rank, find)
+    next(Parked.suspended)
+
+
+def _live(folder: Path, is_rank: bool, find: Callable[[], Parked]) -> Suspendable[None]:
     try:
         yield from _take_trials(folder, is_rank, find)
     except EOFError:

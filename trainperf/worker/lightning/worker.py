@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from trainperf._utils import pauses
 from trainperf._utils.patch import wrap
-from trainperf.errors import ConfigError, Unsupported
+from trainperf.errors import ConfigError
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.attach import attach_in
 from trainperf.integrations.lightning.checkpoints import load_checkpoint, weights_in
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from trainperf.worker.lightning.parked import ParkedFit
 
 # The tasks that build the workload more than once.
-_REBUILDING = ("train", "check", "check_compile", "diagnose")
+_REBUILDING = ("train", "check", "check_compile")
 
 
 class LightningWorker(Worker):
@@ -152,12 +152,7 @@ class LightningWorker(Worker):
         if not self._first:
             self._first = self.parked.workload(trial.settings, keeps_spare=trial.task in _REBUILDING)
             return self._first
-        try:
-            return self.parked.copy()
-        except Unsupported:
-            if trial.task == "diagnose":  # it looks at operators and layouts, for which any weights will do
-                return self._first
-            raise
+        return self.parked.copy()
 
     def environment(self, trainer: Any) -> Any:
         """The ranks exist already, so Lightning must not start any, nor take them from Slurm."""

@@ -1,7 +1,5 @@
 """A launcher such as torchrun, parked where it would start its ranks. Each trial starts them in its place."""
 
-from dataclasses import dataclass
-
 import torch
 
 from trainperf._utils.forking import why_not_forkable
@@ -10,14 +8,11 @@ from trainperf.settings import Settings
 from trainperf.worker.context import Parked
 
 
-@dataclass
 class ParkedLauncher(Parked):
     """The launcher has read its own arguments and config files, and has set the environment for its ranks."""
 
-    rank_command: list[str]
-    on_node: int
-    nodes: int
-    seconds_to_start: float
+    def __init__(self, rank_command: list[str], on_node: int, nodes: int, seconds: float) -> None:
+        self.rank_command, self.on_node, self.nodes, self.seconds_to_start = rank_command, on_node, nodes, seconds
 
     def why_not_forkable(self) -> str | None:
         return why_not_forkable(torch.nn.Module())

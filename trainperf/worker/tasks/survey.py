@@ -13,7 +13,6 @@ from trainperf.records import metrics
 from trainperf.records.trial import WHOLE_RUN_FILE
 from trainperf.records.whole_run import LONG_RUN_SECONDS, WholeRun
 from trainperf.worker.context import Suspendable, Worker
-from trainperf.worker.replays.repeat import repeat_first_batches
 from trainperf.worker.replays.server import ReplayServer
 from trainperf.worker.survey import prediction
 from trainperf.worker.survey.epochs import ShortEpochs
@@ -24,13 +23,11 @@ _SECONDS = 4.0
 
 def survey(worker: Worker, saves: bool = True, then_replays: bool = False) -> Suspendable[None]:
     """Without `saves`, no checkpoint is timed: the settings hardly change what one costs."""
-    trial, steps_only = worker.trial, getattr(worker.trial, "steps_only", False)
+    trial, steps_only = worker.trial, worker.trial.steps_only
     worker.prepare_timing(validates=not steps_only)
     monitor, overhead, whole_run, batches = worker.monitor, prediction.Overhead(), None, 0
     modes: dict[torch.nn.Module, bool] = {}
     replays = ReplayServer(monitor, worker.folder, writes=worker.local_rank == 0) if then_replays else None
-    if trial.repeats_samples:
-        repeat_first_batches(monitor)
 
     def start() -> None:
         nonlocal overhead

@@ -8,7 +8,6 @@ from trainperf.errors import Unsupported
 from trainperf.records import metrics
 from trainperf.records.trial import Result
 from trainperf.worker.context import Suspendable, Worker
-from trainperf.worker.replays.repeat import repeat_first_batches
 from trainperf.worker.step_reporter import StepReporter
 
 _PILOT_STEPS = 4
@@ -50,8 +49,6 @@ def timed(worker: Worker, epoch_starts: bool = True) -> Suspendable[None]:
     worker.prepare_timing()
     monitor, steps = worker.monitor, None
     monitor.probes = False
-    if worker.trial.repeats_samples:
-        repeat_first_batches(monitor)
     loader_started, seen, steps_in_epoch = -math.inf, 0, 0
 
     def start_loader() -> None:
