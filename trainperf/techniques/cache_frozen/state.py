@@ -1,0 +1,177 @@
+"""All that a frozen layer's output depends on, apart from its arguments."""
+
+import contextlib
+import itertools
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainperf._utils import torch_internals
+from trainperf._utils.rng import is_generator
+from trainperf._utils.snapshot import is_helper
+from trainperf._utils.snapshot_entries import SCALARS, has_plain_memory
+from trainperf._utils.source import globals_used, is_installed
+
+_MAX_DEPTH, _MAX_MEMBERS = 4, 256
+_SAMPLED_WORDS = 64  # of each tensor
+
+
+class LayerState:
+    """The attributes of a module and of all within it, their training mode and hooks, and the globals they name."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.modules: list[nn.Module] = []
+        self.tensors: list[torch.Tensor] = []
+        self.generators: list[Any] = []
+        self._tables: list[Any] = []  # dicts, lists and sets
+        self._names: list[tuple[Any, str]] = []  # globals and the attributes of classes
+        self._seen: set[int] = set()
+        self._add(module, _MAX_DEPTH)
+        inner_hooks = [table for inner in self.modules[1:] for table in torch_internals.forward_hooks_of(inner)]
+        self._tables += inner_hooks
+        self.has_inner_hooks = any(inner_hooks)
+        self.weights = [tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter)]
+        self._views = [table.values() if isinstance(table, dict) else table for table in self._tables]
+        self._saved, self._values = [table.copy() for table in self._tables], self._read()
+        self.contents = TensorContents(self.tensors)
+
+    def holds(self) -> bool:
+        now, then = self._read(), self._values
+        return len(now) == len(then) and (all(map(operator.is_, now, then)) or all(map(_is_same, now, then)))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """For a call that was put off, and runs after the model has gone from `eval` to `train`, for example."""
+        present = [] if self.holds() else [table.copy() for table in self._tables]
+        _refill(self._tables, self._saved if present else [])
+        try:
+            yield
+        finally:
+            _refill(self._tables, present)
+
+    def _read(self) -> list[Any]:
+        return [*itertools.chain.from_iterable(self._views), *(table.get(name) for table, name in self._names)]
+
+    def _add(self, value: Any, depth: int) -> None:
+        kind: Any = type(value)
+        if issubclass(kind, SCALARS) or id(value) in self._seen or not depth:
+            return
+        self._seen.add(id(value))
+        if issubclass(kind, torch.Tensor):
+            self.tensors.append(value)
+        elif is_generator(value):
+            self.generators.append(value)
+        elif issubclass(kind, nn.Module):
+            self._add_module(value, depth)
+        elif issubclass(kind, dict | list | set | tuple):
+            self._add_members(value, depth)
+        elif is_helper(kind) and hasattr(value, "__dict__"):
+            self._add_members(vars(value), depth)
+
+    def _add_module(self, module: nn.Module, depth: int) -> None:
+        self.modules.append(module)
+        self._tables.append(vars(module))
+        for table in torch_internals.tables_of(module):
+            self._tables.append(table)
+            for member in table.values():
+                self._add(member, depth)
+        for name, value in vars(module).items():
+            if name not in torch_internals.MODULE_ATTRIBUTES:
+                self._add(value, depth - 1)
+        for base in type(module).__mro__:
+            self._add_class(base)
+
+    def _add_members(self, container: Any, depth: int) -> None:
+        if len(container) > _MAX_MEMBERS:  # a vocabulary, or the names of classes
+            return
+        if not isinstance(container, tuple):
+            self._tables.append(container)
+        for member in container.values() if isinstance(container, dict) else container:
+            self._add(member, depth - 1)
+
+    def _add_class(self, kind: type) -> None:
+        if id(kind) in self._seen:
+            return
+        self._seen.add(id(kind))
+        functions = [each for each in vars(kind).values() if type(each) is types.FunctionType]
+        if own := [each for each in functions if not is_installed(each.__code__.co_filename)]:
+            names = [(vars(kind), name) for name in vars(kind) if not name.startswith("__")]
+            for table, name in (*names, *(place for function in own for place in globals_used(function))):
+                self._names.append((table, name))
+                self._add(table.get(name), _MAX_DEPTH - 1)
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    if now is then or type(now) is not type(then):
+        return now is then
+    if type(now) is tuple:
+        return len(now) == len(then) and all(map(_is_same, now, then))
+    return isinstance(now, SCALARS) and bool(now == then)
+
+
+def _refill(tables: list[Any], contents: list[Any]) -> None:
+    for table, content in zip(tables, contents, strict=False):
+        table.clear()
+        (table.extend if isinstance(table, list) else table.update)(content)
+
+
+class TensorContents:
+    """Notices that tensors have new values, although a write through `.data` leaves no mark on them.
+
+    Each look reads a few words of every tensor, all of those that have been marked, and all of some others in turn.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._tensors = [tensor for tensor in tensors if not _is_opaque(tensor) and tensor.numel()]
+        self.is_complete = not any(map(_is_opaque, tensors))
+        self._marks: list[Any] = []
+        self._words: list[torch.Tensor] = []
+        self._samples: dict[torch.device, list[torch.Tensor]] = {}
+        self._known: dict[Any, Any] = {}
+        self._turn = 0
+
+    def look(self, budget: float) -> dict[Any, torch.Tensor]:
+        """For `have_changed`, once they are on the host. `budget` is the bytes to read of unmarked tensors."""
+        marks = [(torch_internals.version_of(each), each.data_ptr(), each.stride()) for each in self._tensors]
+        chosen = []
+        if marks != self._marks:
+            self._marks, chosen = marks, list(range(len(marks)))
+            self._words, self._samples = list(map(_as_words, self._tensors)), {}
+            for words in self._words:
+                self._samples.setdefault(words.device, []).append(words[:: len(words) // _SAMPLED_WORDS | 1])
+        while budget > 0 and len(chosen) < len(marks):
+            self._turn = (self._turn + 1) % len(marks)
+            chosen.append(self._turn)
+            budget -= self._words[self._turn].nbytes
+        found: dict[Any, torch.Tensor] = {}
+        for device, samples in self._samples.items():
+            found[device] = torch.cat(samples)
+            if here := tuple(index for index in chosen if self._words[index].device == device):
+                found[here] = torch.stack([self._words[index].sum(dtype=torch.int32) for index in here])
+        return found
+
+    def have_changed(self, found: dict[Any, torch.Tensor]) -> bool:
+        now: dict[Any, Any] = {}
+        for key, values in found.items():
+            now |= zip(key, values.tolist(), strict=True) if isinstance(key, tuple) else [(key, values.tolist())]
+        has_changed = any(self._known.get(key, value) != value for key, value in now.items())
+        self._known |= now
+        if has_changed:  # the sums that were not read this time are out of date
+            self._known, self._marks = now, []
+        return has_changed
+
+
+def _is_opaque(tensor: torch.Tensor) -> bool:
+    return type(tensor) not in (torch.Tensor, nn.Parameter) or not has_plain_memory(tensor)
+
+
+def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """Its memory as a vector of integers, which follows later writes."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    with torch.inference_mode(tensor.is_inference()):
+        flat = tensor.detach().as_strided((span,), (1,)).view(torch.uint8)
+        return flat if len(flat) % 4 or flat.storage_offset() % 4 else flat.view(torch.int32)
