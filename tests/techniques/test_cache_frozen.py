@@ -116,6 +116,16 @@ def test_of_the_lower_layers_only_the_last_output_is_kept(monkeypatch):
     assert is_cached(model) and kept == {(48,)}
 
 
+def test_a_layer_that_works_in_place_still_changes_its_input():
+    def loss(model, batch):
+        model.relu(features := model.backbone(batch[0]))
+        other = model.backbone(-batch[0]) + 0 if batch[1][0] else 0
+        return functional.cross_entropy(model.head(features + other), batch[1])
+
+    (model := probe())["relu"] = nn.ReLU(inplace=True)
+    compare(model, loss, points(), CACHED)
+
+
 def noisy(x):
     return x + random.random()
 
@@ -260,7 +270,8 @@ def pooled(model, batch, is_masked=True):
     return functional.cross_entropy(model.head(hidden.sum(1)), batch[1])
 
 
-def test_a_text_is_found_however_far_it_is_padded():
+def test_a_text_is_found_however_far_it_is_padded(monkeypatch):
+    monkeypatch.setattr("trainperf.techniques.cache_frozen.samples._TOKENS_FOR_A_CALL", 20)
     model, texts = text_probe()
     assert is_cached(model, pooled, texts, collate=padded)
 

@@ -187,6 +187,16 @@ def test_logits_that_are_read_after_an_update_are_the_old_ones(read, mode):
     torch.testing.assert_close(read(logits).detach() + 0, expected)
 
 
+def test_collected_logits_do_not_each_keep_a_copy_of_the_weight():
+    model, (tokens, labels), kept = TinyLM(), torch.utils.data.default_collate(texts()), []
+    with lazy(model), torch.no_grad():
+        for _ in range(30):
+            entropy(logits := model(tokens), labels)
+            kept.append(logits[:, -1].clone())
+    assert sum(type(each) is not torch.Tensor and each._projection.weight.numel() > 0 for each in kept) <= 5
+    torch.testing.assert_close(torch.stack(kept), model(tokens)[:, -1].expand(30, -1, -1))
+
+
 def test_a_copy_of_the_model_is_plain():
     model = TinyLM()
     with lazy(model):

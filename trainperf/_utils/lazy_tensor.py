@@ -43,7 +43,7 @@ class LazyTensor(torch.Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._leaf(is_shared=True).__dlpack__(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._leaf())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -13,7 +13,9 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 def tensor_without_memory(kind: Any, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass, with the shape and strides of `like`."""
     layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
-    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=device, **layout)  # type: ignore
+    tensor = torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=dtype, device=device, **layout)  # type: ignore
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # an extension in C++ would otherwise get a null pointer
+    return tensor
 
 
 def has_dispatch_mode() -> bool:

@@ -103,12 +103,15 @@ class FrozenCache:
             return original(*args, **kwargs)
         inputs = _inputs(given, layer.masks_in(args, kwargs)) if arguments.description else []
         is_linked = any(isinstance(each, Link) for each in inputs)
-        has_weights = layer.states or next(layer.module.parameters(), None) is not None
+        has_weights = next(layer.module.parameters(), None) is not None
         if not (given and (is_linked or has_weights)) or (state := self._state_of(layer)) is None:
             return original(*args, **kwargs)
-        modes, forms = calls.current_modes(inputs), [(each.dtype, each.device, each.dim()) for each in given]
+        forms = [(each.dtype, each.device, each.dim()) for each in given]
         weights = [weight for weight in state.weights if weight.requires_grad] if torch.is_grad_enabled() else []
-        signature = self._signature(layer, state, (arguments.description, len(weights), *modes[1:], *forms))
+        if weights and torch_internals.is_being_checkpointed():  # its second run must save what the first has saved
+            return original(*args, **kwargs)
+        key = (arguments.description, len(weights), *calls.current_modes(inputs)[1:], *forms, *map(type, inputs))
+        signature = self._signature(layer, state, key)
         if not (signature.is_refused or arguments.description):
             self.refuse(signature, Refusal("is given an object that it may change, as under `use_cache=True`"))
         if signature.is_refused:

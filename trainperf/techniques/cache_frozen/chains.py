@@ -13,7 +13,7 @@ from trainperf._utils.rng import preserve_rng
 from trainperf._utils.schedule import CheckSchedule
 from trainperf.techniques.cache_frozen.calls import Call, Link, Signature, TensorForm
 from trainperf.techniques.cache_frozen.observation import Refusal
-from trainperf.techniques.cache_frozen.samples import Samples, cut
+from trainperf.techniques.cache_frozen.samples import Samples, cut, rows_of
 from trainperf.techniques.cache_frozen.store import ROW_OVERHEAD, Shelf, Store
 
 # Hashing or copying a byte takes about a third as long as so many floating-point operations.
@@ -81,7 +81,7 @@ class Chains:
         if is_new and samples.mask and set(lengths) == {samples.width}:  # nothing would show which sizes are lengths
             return None
         missing = [row for row, key in enumerate(samples.keys) if any((key, at) not in shelf.rows for at in outputs)]
-        if is_new or len(missing) > _MOSTLY * samples.count:
+        if len(missing) > _MOSTLY * samples.count and not samples.mask:
             call.compute()
         if is_new and (refusal := _verify(call, samples, shelf, {at: call.compute()[at] for at in outputs}, [])):
             self._refuse(chain, refusal, is_final=not samples.mask)
@@ -144,24 +144,23 @@ class Chains:
         self, call: Call, samples: Samples, shelf: Shelf, outputs: list[int], missing: list[int]
     ) -> dict[int, torch.Tensor] | None:
         """None if the layers no longer give what was predicted."""
-        labels = [(samples.keys[row], samples.lengths[row]) for row in missing]
-        fresh = call.outputs
-        if fresh is None and missing:  # never one row alone, whose dimension a `squeeze` would remove
-            fresh = [each.detach() for each in call.run(samples.select(missing * (2 if len(missing) == 1 else 1)))[1]]
-        forms, results = call.outcome.tensors, {}
-        if fresh and [each.shape[1:] for each in _at(fresh, outputs)] != [forms[at].shape[1:] for at in outputs]:
-            return None
-        for at in outputs:
-            if fresh and fresh is call.outputs:
-                results[at] = fresh[at]
-                is_whole = len(missing) == samples.count
-                rows = fresh[at] if is_whole or not missing else torch.cat([fresh[at][i : i + 1] for i in missing])
-            else:
-                results[at] = shelf.assemble(samples.keys, at, forms[at], samples.lengths)
-                for place, row in enumerate(missing if fresh else ()):
-                    results[at][row] = (rows := fresh[at])[place]  # type: ignore[index]
-            if missing:
-                self.store.put(shelf, at, rows, labels)
+        forms, whole = call.outcome.tensors, call.outputs
+        results = {
+            at: whole[at] if whole else shelf.assemble(samples.keys, at, forms[at], samples.lengths) for at in outputs
+        }
+        for rows in filter(None, [missing] if whole else samples.groups(missing)):
+            length = None if whole or not samples.mask else max(samples.lengths[row] or 0 for row in rows)
+            # Never one row alone, whose dimension a `squeeze` would remove.
+            copies = 2 if len(rows) == 1 < samples.count else 1
+            fresh = whole or [each.detach() for each in call.run(samples.select(rows * copies, length))[1]]
+            for at in outputs:
+                dims = shelf.token_dims[at]
+                if at >= len(fresh) or fresh[at].shape[1:] != cut(forms[at].empty("meta"), dims, length).shape[1:]:
+                    return None
+                new = fresh[at] if not whole or len(rows) == samples.count else rows_of(fresh[at], rows)
+                self.store.put(shelf, at, new, [(samples.keys[row], samples.lengths[row]) for row in rows])
+                for place, row in enumerate([] if whole else rows):
+                    cut(results[at], dims, length)[row] = new[place]
         return results
 
     def _account(self, call: Call, chain: Chain, samples: Samples, results: dict[int, Any], hits: int) -> None:
@@ -183,10 +182,6 @@ class Chains:
             cut(zeroed[row : row + 1], dims, length).copy_(cut(result[row : row + 1], dims, length))
         self.has_zeroed |= not dims or min(lengths) < result.shape[dims[0]]
         return zeroed
-
-
-def _at(tensors: list[torch.Tensor], places: list[int]) -> list[torch.Tensor]:
-    return [tensors[place] for place in places if place < len(tensors)]
 
 
 def _verify(

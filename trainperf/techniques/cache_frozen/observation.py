@@ -58,7 +58,7 @@ def observe(call: Call, given: list[torch.Tensor], may_need_grad: bool) -> tuple
     structure, outputs = take_apart(output, is_output=True)
     written = [place for place, each in enumerate(inputs) if each.untyped_storage().data_ptr() in watch.written]
     returned = [(place, at) for place in written for at, each in enumerate(outputs) if each is inputs[place]]
-    is_in_place = len(written) == len(returned) == 1 and isinstance(call.inputs[written[0]], Link)
+    is_in_place = len(written) == len(returned) == 1 and isinstance(call.inputs[written[0]], Link) and not may_need_grad
 
     refusal = None
     if watch.has_drawn or random_state.changed():

@@ -16,6 +16,7 @@ from trainperf._utils.patch import override, undo_all, undoing
 from trainperf._utils.step import Step
 from trainperf.measure.sketch import relative_error, total_norm
 from trainperf.techniques.cache_frozen.chains import Chains, tolerance
+from trainperf.techniques.micro_batches.slicing import slice_by_shape
 
 if TYPE_CHECKING:
     from trainperf.core.replay import StepResult
@@ -53,8 +54,11 @@ class PaddingCheck:
         return "the step has begun to read the frozen layers' outputs for padding" if was_ignored else None
 
     def _replay(self, step: Step, batch: Any) -> StepResult | None:
+        run, samples = self.run, self.run.share.samples
         try:
-            return self.run.replay(step, batch, copy_on_write=True, loss_scale=self.run.adapter.loss_scale)
+            if (size := run.loaders.micro_batch_size or samples) < samples:
+                batch = slice_by_shape(batch, samples, (0, size))
+            return run.replay(step, batch, copy_on_write=True, loss_scale=run.adapter.loss_scale)
         except Exception:  # the real step will tell
             return None
 

@@ -17,12 +17,18 @@ from trainperf.techniques.cache_frozen.calls import Root
 # A larger input is hashed on its GPU. Two samples get the same sum in one lane with a chance of at most 2**-32.
 _LARGE_BYTES, _LANES = 2**20, 4
 _WORDS_AT_ONCE = 2**23
+_LIKE_LENGTH, _TOKENS_FOR_A_CALL = 0.7, 256
 
 
 def cut(tensor: torch.Tensor, dims: Sequence[int], length: int | None) -> torch.Tensor:
     for dim in () if length is None else dims:
         tensor = tensor.narrow(dim, 0, length or 0)
     return tensor
+
+
+def rows_of(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """A tensor of indices would have to be sent to the GPU, which waits for it."""
+    return torch.cat([tensor[row : row + 1] for row in rows])
 
 
 class Samples:
@@ -72,11 +78,24 @@ class Samples:
             self.keys.append(digest.digest())
         return others
 
+    def groups(self, rows: list[int]) -> list[list[int]]:
+        """Rows of like length, to be run with less padding. A GPU would lose more by the further calls."""
+        if not (self.mask and self.mask.tensor.is_cpu):
+            return [rows]
+        groups: list[list[int]] = []
+        longest = 0
+        for length, row in sorted(((self.lengths[row] or 0, row) for row in rows), reverse=True):
+            if not groups or (length < _LIKE_LENGTH * longest and len(groups[-1]) * longest >= _TOKENS_FOR_A_CALL):
+                groups.append([])
+                longest = length
+            groups[-1].append(row)
+        return groups
+
     def select(self, rows: list[int], length: int | None = None) -> dict[Root, torch.Tensor]:
         selected = {}
         for root, batched, dims in zip(self.roots, self.is_batched, self.token_dims, strict=True):
             tensor = cut(root.tensor, dims, length)
-            selected[root] = torch.cat([tensor[row : row + 1] for row in rows]) if batched else tensor.contiguous()
+            selected[root] = rows_of(tensor, rows) if batched else tensor.contiguous()
         return selected
 
     def _token_dims(self, root: Root, batched: bool) -> tuple[int, ...]:

@@ -124,6 +124,8 @@ class Store:
         loader = self.run.loaders.train.loader
         subset = getattr(getattr(loader, "sampler", None), "indices", None)  # of a SubsetRandomSampler
         try:
+            if getattr(loader, "batch_sampler", True) is None:  # the dataset's items are batches
+                return len(loader) * max(1, self.run.share.samples)
             return len(loader.dataset if subset is None else subset)
         except (AttributeError, TypeError, NotImplementedError):
             return None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+import weakref
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from trainperf._utils.torch_internals_skips import has_dispatch_mode
 from trainperf.errors import NoEffect
 from trainperf.techniques.eager import why_not_eager
 from trainperf.techniques.lazy_logits.loss import Projection
-from trainperf.techniques.lazy_logits.tensor import Usage, lazy_linear
+from trainperf.techniques.lazy_logits.tensor import LogitsFamily, Usage, lazy_linear
 
 if TYPE_CHECKING:
     from trainperf.core.run import Run
@@ -29,6 +30,8 @@ _MIN_CLASSES = 1000
 # With more labels than this, only chunks can gain anything.
 _DENSE_LABELS = 0.9
 _LONGEST_PAUSE = 1000
+# Logits that are still around after so many more calls are being collected, each with its copy of the weight.
+_CALLS_TO_OUTLIVE = 4
 
 
 def lazy_logits(run: Run) -> Undo:
@@ -72,6 +75,7 @@ class _Head:
     def __init__(self, run: Run, layer: nn.Linear) -> None:
         self.run, self.layer, self.is_suspended = run, layer, False
         self._latest: dict[bool, Usage] = {}
+        self._recent: deque[weakref.ref[LogitsFamily]] = deque()
         self._failures, self._pauses = Counter[bool](), Counter[bool]()
         self._has_gained, self._waste = False, ""
 
@@ -91,12 +95,14 @@ class _Head:
         is_real = not has_dispatch_mode()
         if dtype is None or (is_real and self._pauses_now(is_training)):
             return functional.linear(hidden, weight, bias)
-        usage = Usage(is_training, self._report if is_real else lambda _: None)
-        self._latest |= {is_training: usage} if is_real else {}
+        family = LogitsFamily(Usage(is_training, self._report if is_real else lambda _: None))
+        if is_real:
+            self._latest[is_training] = family.usage
+            self._recent.append(weakref.ref(family))
         # Copies, since the logits may be read after an update. Under autocast they are the casts that it makes anyway.
         copies = [each.to(dtype, copy=True, memory_format=torch.contiguous_format) for each in inputs]
         projection = Projection(copies[0].flatten(0, -2), copies[1], None if bias is None else copies[2])
-        return lazy_linear(projection, hidden.shape[:-1] + weight.shape[:1], usage)
+        return lazy_linear(projection, hidden.shape[:-1] + weight.shape[:1], family)
 
     def _can_be_lazy(self, hidden: Any) -> bool:
         if not isinstance(hidden, torch.Tensor) or hidden.dim() < 2 or hidden.is_nested:
@@ -107,14 +113,18 @@ class _Head:
         return is_large and not (torch_internals.is_being_checkpointed() or torch_internals.in_function_transform())
 
     def _pauses_now(self, is_training: bool) -> bool:
-        if usage := self._latest.pop(is_training, None):
-            if _why_no_gain(usage):
-                self._report(usage)
-                self._failures[is_training] += 1
-                self._pauses[is_training] = min(4 ** min(self._failures[is_training], 9) - 4, _LONGEST_PAUSE)
-            elif usage.chunks:
-                self._failures[is_training] = 0
-                self._has_gained |= is_training
+        usage = self._latest.pop(is_training, None)
+        if len(self._recent) > _CALLS_TO_OUTLIVE and (old := self._recent.popleft()()):
+            old.make_ordinary()
+            if usage and old.usage.is_training == is_training:
+                usage.was_read |= old.usage.was_read
+        if usage and _why_no_gain(usage):
+            self._report(usage)
+            self._failures[is_training] += 1
+            self._pauses[is_training] = min(4 ** min(self._failures[is_training], 9) - 4, _LONGEST_PAUSE)
+        elif usage and usage.chunks:
+            self._failures[is_training] = 0
+            self._has_gained |= is_training
         self._pauses[is_training] -= 1
         return self._pauses[is_training] >= 0
 

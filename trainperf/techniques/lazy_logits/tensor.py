@@ -29,10 +29,12 @@ _ROW_OPERATORS = {"clone", "_to_copy", "add", "sub", "mul", "div", "tanh", "sigm
 # In inference mode these arrive as they were called, and not as the operators above.
 _COMPOSITES = {"reshape", "reshape_as", "view_as", "flatten", "unflatten", "contiguous", "to", "type_as", "narrow"}
 _COMPOSITES |= {"log_softmax", "swapaxes", "movedim"}
+_FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty"}
 _LOSSES = (functional.cross_entropy, functional.nll_loss)
 _NEED_THE_GRADIENT = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
 # With fewer labels than this, a training step gains even if all its logits are read.
 _SPARSE_LABELS = 0.5
+_NOTHING = torch.empty(0)
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Usage:
         return self.had_full_backward or (self.was_read and not (self.is_training and self.labelled < _SPARSE_LABELS))
 
 
-class _Family:
+class LogitsFamily:
     """The logits of one call, and all the lazy tensors that were made of them."""
 
     def __init__(self, usage: Usage) -> None:
@@ -60,16 +62,16 @@ class _Family:
         self.is_ordinary = False  # from then on no shortcut is taken
 
     def make_ordinary(self) -> None:
-        """Before something may write to one of them, which must not reach those that were copied from it."""
+        """Compute them all, and free their inputs. After that, a write to one cannot reach those copied from it."""
         self.is_ordinary = True
         while self.members:
             if (member := self.members.pop()()) is not None:
                 member.value()
+                member._projection = member._projection._replace(hidden=_NOTHING, weight=_NOTHING, bias=None)
 
 
-def lazy_linear(projection: Projection, shape: torch.Size, usage: Usage) -> torch.Tensor:
+def lazy_linear(projection: Projection, shape: torch.Size, family: LogitsFamily) -> torch.Tensor:
     """The projection's tensors must be copies that nothing will change."""
-    family = _Family(usage)
     logits = _LazyLinear.apply(family, shape, *projection[:3])
     family.node = logits.grad_fn
     return logits
@@ -77,8 +79,9 @@ def lazy_linear(projection: Projection, shape: torch.Size, usage: Usage) -> torc
 
 class _LazyLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, family: _Family, shape: torch.Size, hidden: Any, weight: Any, bias: Any) -> torch.Tensor:
+    def forward(ctx: Any, family: LogitsFamily, shape: torch.Size, hidden: Any, weight: Any, bias: Any) -> torch.Tensor:
         ctx.usage = family.usage
+        ctx.set_materialize_grads(False)  # DDP passes every output of the model through a node of its own
         if family.usage.is_training:
             ctx.save_for_backward(hidden, weight)
         projection = Projection(hidden, weight, bias)
@@ -92,7 +95,9 @@ class _LazyLinear(torch.autograd.Function):
         return LazyLogits(meta, hidden.dtype, family, projection, rows, len(shape) - 1, compute)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
+        if gradient is None:
+            return (None,) * 5
         ctx.usage.had_full_backward = True
         ctx.usage.report(ctx.usage)
         (hidden, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
@@ -104,14 +109,16 @@ class _LazyLinear(torch.autograd.Function):
 class LazyLogits(LazyTensor):
     """`_rows` has this tensor's shape, but for a 1 at `_class_dim`. It says which row of the projection is where."""
 
-    def __new__(cls, meta: torch.Tensor, dtype: torch.dtype, family: _Family, projection: Projection, *_: Any) -> Any:
+    def __new__(
+        cls, meta: torch.Tensor, dtype: torch.dtype, family: LogitsFamily, projection: Projection, *_: Any
+    ) -> Any:
         return tensor_without_memory(cls, meta, dtype, projection.hidden.device)
 
     def __init__(
         self,
         meta: torch.Tensor,
         dtype: torch.dtype,
-        family: _Family,
+        family: LogitsFamily,
         projection: Projection,
         rows: torch.Tensor,
         class_dim: int,
@@ -156,6 +163,8 @@ class LazyLogits(LazyTensor):
                 result = lazy._view(func, args[1:], kwargs)
             elif name in _ROW_OPERATORS:
                 result = lazy._apply(func, args[1:], kwargs)
+            elif name in _FACTORIES:
+                result = func(torch.empty(0, dtype=lazy.dtype, device=lazy.device), *args[1:], **kwargs)
             elif name == "index":
                 result = lazy._pick(args[1])
             elif name == "index_select" and args[1] == 0 and args[2].dim() == 1:
