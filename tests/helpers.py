@@ -30,7 +30,7 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 
 def fit(build, settings=None, **arguments):
     """Train with trainperf's Trainer under `settings`, or with Lightning's own if there are none."""
-    lightning.seed_everything(0, verbose=False)
+    lightning.seed_everything(0)
     module, *data = build()
     arguments = QUIET | {"max_epochs": 2} | arguments
     if not settings or settings.get("accelerator") is None:

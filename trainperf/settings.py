@@ -150,6 +150,12 @@ class Settings:
         "the library for fp32 matrix products on a CPU: default, onednn",
         Searched(Stage.MODEL, Arithmetic.ROUNDING, ("onednn",)),
     )
+    convolution: str = setting(
+        "default",
+        choice("default", "winograd"),
+        "the algorithm for fp32 convolutions with small filters on a CPU: default, winograd",
+        Searched(Stage.MODEL, Arithmetic.ROUNDING, ("winograd",)),
+    )
     checkpointing: str = setting(
         "none",
         _checkpointing,

@@ -88,6 +88,7 @@ def test_all_that_the_diagnosis_suggests_is_tried_together():
         "transforms": "fused",
         "cache": "disk",
         "channels_last": True,
+        "convolution": "winograd",
         "fused_optimizer": True,
     }
     text = space.WorkloadProfile("compute", input_share=0.01, convolutions=False, optimizer_share=0.001)

@@ -23,7 +23,7 @@ SUGGESTED = {"channels_last=True": 1.15, "fused_optimizer=True": 1.05, "cudnn_be
 COMPILED = {f"compile={mode}": 1.3 for mode in ("default", "reduce-overhead", "max-autotune")} | {
     "compile=blocks": 1.25
 }
-NO_WASTE = ("trim_padding", "cache_frozen", "lazy_logits", "matmul")
+NO_WASTE = ("trim_padding", "cache_frozen", "lazy_logits", "matmul", "convolution")
 
 
 @dataclass

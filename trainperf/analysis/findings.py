@@ -81,7 +81,10 @@ def suggest_settings(
         # Each of these finds its own waste, or says at once that there is none.
         text = f"The model takes {model_share:.0%} of a step."
         wasted: list[Changes] = [{"trim_padding": True}, {"cache_frozen": True}, {"lazy_logits": True}]
-        suggested += [Suggestion(changes, text) for changes in wasted + [{"matmul": "onednn"}] * (not ran.on_gpu)]
+        if not ran.on_gpu:
+            layout = {} if ran.channels_last else {"channels_last": True}
+            wasted += [{"matmul": "onednn"}, *[layout | {"convolution": "winograd"}] * evidence.has_convolutions]
+        suggested += [Suggestion(changes, text) for changes in wasted]
     return [suggestion for suggestion in suggested if ran.differs_in(suggestion.changes)]
 
 

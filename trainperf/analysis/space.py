@@ -99,6 +99,9 @@ def _why_not_to_try(key: str, state: SearchState) -> str | None:
     # A setting, a condition and the reason. The first that holds is given.
     rules = [
         ("channels_last", no_convolutions, "the model has no convolutions"),
+        ("convolution", no_convolutions, "the model has no convolutions"),
+        ("convolution", ran.on_gpu, "it is for training on a CPU"),
+        ("matmul", ran.on_gpu, "it is for training on a CPU"),
         ("cudnn_benchmark", no_gpu, "it needs a CUDA device"),
         ("cudnn_benchmark", no_convolutions, "the model has no convolutions"),
         ("fused_optimizer", cheap_optimizer, f"the optimizer takes under {_MIN_SHARE / 2:.0%}"),
@@ -121,7 +124,6 @@ def _why_not_to_try(key: str, state: SearchState) -> str | None:
         ("persistent_workers", facts.epochs == 1, "the run has one epoch"),
         ("persistent_workers", no_workers, "there are no workers"),
         ("cache_frozen", facts.epochs == 1, "the run has one epoch"),
-        ("matmul", ran.on_gpu, "the GPU does the computing"),
     ]
     return next((reason for setting, holds, reason in rules if setting == key and holds), None)
 

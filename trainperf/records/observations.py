@@ -21,6 +21,7 @@ class Observations:
     weight_is_nhwc: bool = False
     compiled: bool = False
     graphs: bool = False
+    own_kernels: int = 0  # calls of oneDNN's product, or of Winograd's method
     steps: int = 0
     allocator_mb: float = 0.0  # what the device's allocator held for the last step, before its backward pass
 
@@ -33,6 +34,8 @@ class Observations:
     layer_dtype: str = ""
     # Of the last step: whether that layer's output is held until the backward pass.
     result_is_kept: bool = True
+
+    linear_rows: int = 0  # that all linear layers together were given, in the step with the fewest
 
     # Of the training loader.
     workers: int | None = None

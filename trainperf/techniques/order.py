@@ -19,6 +19,7 @@ from trainperf.techniques.cache_frozen import cache_frozen
 from trainperf.techniques.channels_last import apply_channels_last, explain_broken_view
 from trainperf.techniques.checkpointing import apply_checkpointing, found_no_cheap_operator
 from trainperf.techniques.compile import apply_compile, explain_overwritten_output, records_graphs
+from trainperf.techniques.convolution import convolution
 from trainperf.techniques.cudnn_benchmark import apply_cudnn_benchmark
 from trainperf.techniques.fsdp import allow_unused_weights, fsdp
 from trainperf.techniques.fused_optimizer import apply_fused_optimizer
@@ -45,6 +46,7 @@ def apply_to_model(run: Run) -> None:
     run.ledger.record(threads=torch.get_num_threads())
     run.apply("allocator", pooled_allocator, device)
     run.apply("matmul", matmul, run)
+    run.apply("convolution", convolution, run)
     run.apply("attention", attention, settings.attention, device)
     if run.ledger.applied.attention != "auto":
         run.guard.compare("attention", any_kernel)

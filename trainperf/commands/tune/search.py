@@ -9,7 +9,7 @@ from trainperf._utils import pauses
 from trainperf.analysis import space
 from trainperf.analysis.search import RunCost, add_contribution
 from trainperf.analysis.space import Changes, WorkloadProfile
-from trainperf.commands.tune.candidate import TuneCandidate, with_guard
+from trainperf.commands.tune.candidate import TuneCandidate, lowers_precision, with_guard
 from trainperf.commands.tune.trials import Trials
 from trainperf.records import metrics
 from trainperf.records.trial import Result, Trial, overrides
@@ -151,8 +151,8 @@ class Search:
         if not ineffective or not candidate.ok:
             return candidate
         self.skipped |= ineffective
-        # Another precision may do where this one does not.
-        self.facts.ruled_out |= {key: reason for key, reason in ineffective.items() if key != "precision"}
+        # Another precision may do where this one does not, and some kernels are for fp32 only.
+        self.facts.ruled_out |= {} if lowers_precision(candidate.changes) else ineffective
         for key in ineffective.keys() & candidate.result.switched_off.keys():
             self.note(f"{overrides({key: candidate.changes[key]})} failed the guard: {ineffective[key]}.")
         changes = candidate.changes_without(*ineffective)

@@ -19,11 +19,9 @@ from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.trial import overrides
 from trainperf.settings import INPUT_KEYS
 
-# What the guard compares with the original during a run. The second group is watched only in a DataLoader.
-_WATCHED_IN_STEPS = (
-    *("precision", "micro_batch_size", "channels_last", "attention"),
-    *("trim_padding", "cache_frozen", "lazy_logits", "matmul"),
-)
+# What the guard compares with the original during a run, beside what a replay has seen it watch. The second group is
+# watched only in a DataLoader.
+_WATCHED_IN_STEPS = ("precision", "micro_batch_size", "trim_padding", "channels_last", "attention")
 _WATCHED_IN_SAMPLES = ("transforms", "cache", "loader")
 # The winner gets one pair of runs, which would show gross harm that begins after the checks' few steps.
 _SPOT_CHECK_SHARE, _SPOT_CHECK_SECONDS = 0.3, 8
@@ -125,7 +123,8 @@ class Verifier:
         if candidate.trial.settings.guard == "none":
             return []
         keys = _WATCHED_IN_STEPS if self.search.facts.own_data_module else _WATCHED_IN_STEPS + _WATCHED_IN_SAMPLES
-        return [key for key in _suspects(candidate) if key in keys]
+        seen = dict(self.search.trials.timings.guarded)
+        return [key for key in _suspects(candidate) if key in keys or key in seen]
 
     def _replay_each_alone(self) -> None:
         """Beside a setting whose rounding a deep network magnifies, a replay could not vouch for these."""

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision import transforms
 
 from trainperf.data import ImageFolderDataModule
+from trainperf.techniques import matmul
 
 _CLASSES = 4
 
@@ -80,6 +81,17 @@ class _MLPBlock(nn.Module):
 
 def mlp(samples: int = 21) -> tuple[Any, ...]:
     return SmallClassifier(_MLPBlock(8), _MLPBlock(8), nn.Linear(8, _CLASSES)), *_loaders((8,), 8, samples)
+
+
+def wide_mlp() -> tuple[Any, ...]:
+    matmul.INSTRUCTION_SETS.add(torch.backends.cpu.get_cpu_capability())  # to check it even where it gains nothing
+    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(50, _CLASSES)
+    return SmallClassifier(_MLPBlock(256), *head), *_loaders((50, 256), 8)
+
+
+def wide_cnn() -> tuple[Any, ...]:
+    layers = nn.Conv2d(3, 128, 3), nn.Tanh(), nn.Conv2d(128, 128, 3, padding=1), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
+    return SmallClassifier(*layers, nn.Flatten(), nn.Linear(128, _CLASSES)), *_loaders((3, 18, 18), 8)
 
 
 class _NormBlock(nn.Module):
@@ -196,6 +208,23 @@ def sentences() -> tuple[Any, ...]:
     mask = torch.arange(32) < torch.randint(3, 8, (24, 1))
     samples = TensorDataset(torch.randint(1, 20, (24, 32)) * mask, mask, torch.randint(_CLASSES, (24,)))
     return Sentences(), DataLoader(samples, 8, shuffle=True), DataLoader(samples, 8)
+
+
+def linear_probe() -> tuple[Any, ...]:
+    backbone = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 256)).requires_grad_(False)
+    return SmallClassifier(backbone, nn.Linear(256, _CLASSES)), *_loaders((8,), 8, 24)
+
+
+class _Tagger(SmallClassifier):
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self(inputs).transpose(1, 2)
+
+
+def few_labels() -> tuple[Any, ...]:
+    """Of 16 tokens, two have a label."""
+    tokens = torch.randint(20, (24, 16))
+    samples = TensorDataset(tokens, tokens.where(torch.arange(16) % 8 == 3, -100))
+    return _Tagger(nn.Embedding(20, 16), nn.Linear(16, 1000)), DataLoader(samples, 8, True), DataLoader(samples, 8)
 
 
 def _photo_folder() -> Path:

@@ -21,13 +21,14 @@ from trainperf.measure.clock import compilations
 from trainperf.measure.memory import MB, allocator_segments, graph_pool_bytes, heap_bytes
 from trainperf.records.observations import Observations
 from trainperf.settings import Settings
+from trainperf.techniques import matmul, winograd
 
 
 class Spy(Callback):
     def __init__(self, settings: Settings) -> None:
         self.seen, self._settings = Observations(), settings
         self._workers: set[int] = set()
-        self._undo = ExitStack()
+        self._undo, self._rows = ExitStack(), 0
         # Recomputation takes back what a hook adds to a list, and cannot reach into a queue.
         self._outputs: queue.SimpleQueue[tuple[torch.Size, torch.dtype]] = queue.SimpleQueue()
         self._storages: queue.SimpleQueue[StorageWeakRef] = queue.SimpleQueue()
@@ -41,6 +42,10 @@ class Spy(Callback):
         seen.fused = bool(trainer.optimizers[0].param_groups[0].get("fused"))
         seen.pooled = self._settings.allocator == "pooled" and _is_pooled(device)
         self._look_at(trainer.train_dataloader)
+        for owner, name in (matmul, "onednn_linear"), (winograd, "convolve"):
+            wrap(self._undo, owner, name)(self._counting("own_kernels"))
+        if self._settings.cache_frozen or self._settings.lazy_logits:
+            wrap(self._undo, torch.nn.functional, "linear")(self._count_rows)
         layer = next((module.watched for module in pl_module.modules() if hasattr(module, "watched")), None)
         if layer and self._settings.compile == "none":  # a hook would break the compiled graph
             outputs = self._outputs
@@ -58,16 +63,21 @@ class Spy(Callback):
             wrap(self._undo, JpegImageFile, "__init__")(self._counting("images_opened"))
             wrap(self._undo, vision, "to_tensor")(self._counting("images_finished"))
 
+    def _count_rows(self, original: Any, inputs: torch.Tensor, *args: Any) -> Any:
+        self._rows += inputs.shape[:-1].numel()
+        return original(inputs, *args)
+
     def _counting(self, name: str) -> Callable[..., Any]:
-        def count(original: Any, *args: Any) -> Any:
+        def count(original: Any, *args: Any, **kwargs: Any) -> Any:
             setattr(self.seen, name, getattr(self.seen, name) + 1)
-            return original(*args)
+            return original(*args, **kwargs)
 
         return count
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if not trainer.global_step:
             self.seen.batch, self.seen.input_is_nhwc = len(batch[0]), _is_nhwc(batch[0])
+        self._rows = 0
         self._workers |= {child.pid for child in psutil.Process().children()}
         # On a GPU, all that the allocator holds is the training's. The heap also holds Python's own objects.
         self._before = 0 if pl_module.device.type == "cuda" else heap_bytes()
@@ -81,6 +91,7 @@ class Spy(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         seen, outputs = self.seen, [self._outputs.get() for _ in range(self._outputs.qsize())]
+        seen.linear_rows = min(self._rows, seen.linear_rows or self._rows)
         if self._settings.loader == "dali" and not seen.dali:
             seen.dali = any(type(thing).__module__ == "nvidia.dali.pipeline" for thing in gc.get_objects())
         if outputs and not seen.layer_calls:
