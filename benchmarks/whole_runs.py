@@ -1,124 +1,115 @@
 """Unedited scripts, timed from the start of their process to its end by a plain wall clock."""
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+import pairs
 import peers
 from photos import photos
 from training import command
 
 HERE = Path(__file__).parent
-BUDGET = 180
+BUDGET, RIVALS_BUDGET = 90, 180
 RIVALS = os.environ.get("TRAINPERF_RIVALS", "expert pytorch-autotune loadtune").split()
-ALONE, OURS = "the script", "trainperf"
-# The first four are the input-bound and padded ones.
 NAMES = ("table", "arrays", "jpegs", "text", "resnet", "gpt")
-ROUNDS = int(os.environ.get("TRAINPERF_ROUNDS", 2))
+# Two of these keep both cores busy for two to four seconds, and then rest for as long.
+BURSTS = """
+import random, time
+rng = random.Random(0)
+while True:
+    end = time.monotonic() + rng.uniform(2, 4)
+    while time.monotonic() < end:
+        pass
+    time.sleep(rng.uniform(2, 4))
+"""
 
 
 def script(name, *arguments):
-    usual = {"jpegs": ["--data", photos()], "resnet": ["--data", photos()]}
-    return [str(word) for word in (HERE / "projects" / f"{name}.py", *usual.get(name, ()), *arguments)]
+    usual = ["--data", photos()] if "jpegs" in name or name == "resnet" else []
+    return [str(word) for word in (sys.executable, HERE / "projects" / f"{name}.py", *usual, *arguments)]
 
 
-def wall_seconds(words):
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.monotonic()
-        done = subprocess.run([sys.executable, *map(str, words)], cwd=folder, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(done.stdout + done.stderr)
-        return time.monotonic() - start
+def chosen(names):
+    """TRAINPERF_SCRIPTS lists some of them."""
+    return [name for name in names if name in os.environ.get("TRAINPERF_SCRIPTS", " ".join(names)).split()]
 
 
-def tuned(words, folder, budget=BUDGET):
-    """What `tune` found, and the words that run the script with it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "out.json").exists():
-        command("tune", f"budget={budget}", folder=folder, program=[sys.executable, *words])
-    found = json.loads((folder / "out.json").read_text())
-    return found, ["-m", "trainperf", "exec", folder / "tuned.yaml", "--", sys.executable, *words]
+@contextlib.contextmanager
+def results():
+    """TRAINPERF_CHOICES names a folder that keeps what is done, so that a benchmark can go on."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(os.environ.get("TRAINPERF_CHOICES", scratch)).resolve()
 
 
 def choices(rival, words, file):
     if not file.exists():
         environment = os.environ | {"PYTHONPATH": str(peers.installed())}
         with tempfile.TemporaryDirectory() as folder, open(file.with_suffix(".log"), "w") as log:
-            choosing = [sys.executable, HERE / "choosing.py", rival, str(BUDGET), file, *words]
+            choosing = [sys.executable, HERE / "choosing.py", rival, str(RIVALS_BUDGET), file, *words[1:]]
             subprocess.run(choosing, cwd=folder, env=environment, stdout=log, stderr=log, check=True)
     return json.loads(file.read_text())
 
 
-def one_script(name, folder):
-    """Each contender's gain over the script alone. `folder` keeps the choices and the times, so a run can go on."""
+def against_rivals(name, folder):
+    """Each contender's gain over the script alone. A rival with several sets of choices counts its best."""
     words = script(name)
-    found, ours = tuned(words, folder)
-    ways = {ALONE: [words], OURS: [ours]}
-    for rival in RIVALS:
-        sets = choices(rival, words, folder / f"{rival}.json")
-        ways[rival] = [
-            [HERE / "flags.py", json.dumps(flags), *words] if any(flags.values()) else words for flags in sets
-        ]
-    file = folder / "seconds.json"
-    seconds = json.loads(file.read_text()) if file.exists() else {}
-    distinct = {str(way): way for listed in ways.values() for way in listed}
-    for number in range(ROUNDS):
-        for key in list(distinct)[:: -1 if number % 2 else 1]:
-            if len(seconds.setdefault(key, [])) <= number:
-                seconds[key].append(wall_seconds(distinct[key]))
-                file.write_text(json.dumps(seconds))
-    # The fastest run of each: the first may fill the compiler's cache, and the machine's noise only ever adds.
-    best = {contender: min(min(seconds[str(way)]) for way in listed) for contender, listed in ways.items()}
-    gains = {contender: best[ALONE] / best[contender] for contender in (OURS, *RIVALS)}
-    print(f"  {name}: {best[ALONE]:.1f} s alone; " + ", ".join(f"{who} {gain:.2f}x" for who, gain in gains.items()))
-    print(f"    {describe(found)}", flush=True)
+    found = pairs.tuned(words, folder, BUDGET)
+    flags = {
+        rival: [json.dumps(each) for each in choices(rival, words, folder / f"{rival}.json") if any(each.values())]
+        for rival in RIVALS
+    }
+    ways = {each: [sys.executable, HERE / "flags.py", each, *words[1:]] for sets in flags.values() for each in sets}
+    measured, alone = pairs.gains(words, {"trainperf": pairs.under([folder / "tuned.yaml"], words)} | ways, folder)
+    gains = {"trainperf": measured["trainperf"]}
+    gains |= {rival: max(map(measured.get, flags[rival]), default=1) for rival in RIVALS}
+    print(f"  {name}: {alone:.0f} s alone; " + ", ".join(f"{who} {gain:.2f}x" for who, gain in gains.items()))
+    print(f"    {pairs.describe(found)}", flush=True)
     return gains
 
 
-def describe(found):
-    answer = f", a first answer after {found['first_answer_s']:.0f} s" if found["first_answer_s"] else ""
-    return (
-        f"`tune` reported {found['run_speedup'] or 0:.2f}x for the whole run and {found['speedup'] or 0:.2f}x for the "
-        f"training in {found['seconds']:.0f} s{answer}; quality {found['quality']}; {' '.join(found['overrides'])}"
-    )
-
-
 def headline():
-    """TRAINPERF_CHOICES names a folder that keeps what is done. TRAINPERF_SCRIPTS and TRAINPERF_RIVALS list some."""
-    print(f"\nWhole runs over the script alone, each tuner with {BUDGET} s")
-    names = os.environ.get("TRAINPERF_SCRIPTS", " ".join(NAMES)).split()
-    with tempfile.TemporaryDirectory() as scratch:
-        kept = Path(os.environ.get("TRAINPERF_CHOICES", scratch)).resolve()
-        gains = [one_script(name, kept / name) for name in names]
-    for title, part in ((f"the first {len(gains[:4])}", gains[:4]), (f"all {len(gains)}", gains)):
-        means = (f"{who} {statistics.geometric_mean([one[who] for one in part]):.2f}x" for who in (OURS, *RIVALS))
-        print(f"  geometric mean of {title}: {', '.join(means)}")
+    """TRAINPERF_RIVALS lists some of the rivals."""
+    print(f"\nWhole runs over the script alone. `tune` has {BUDGET} s, and each rival {RIVALS_BUDGET} s")
+    with results() as kept:
+        gains = [against_rivals(name, kept / name) for name in chosen(NAMES)]
+    means = (f"{who} {statistics.geometric_mean([one[who] for one in gains]):.2f}x" for who in gains[0])
+    print(f"  geometric mean: {', '.join(means)}")
 
 
-def _tune_and_time(words, budget, times):
-    alone = []
-    for _ in range(times):
-        with tempfile.TemporaryDirectory() as folder:
-            found, ours = tuned(words, Path(folder), budget)
-            alone.append(wall_seconds(words))
-            seconds = wall_seconds(ours)
-            print(f"  {alone[-1]:.1f} s alone, {seconds:.1f} s tuned: {alone[-1] / seconds:.2f}x")
-            print(f"    {describe(found)}", flush=True)
+def wasted_work():
+    print("\nExact settings alone, on models that work on padding, unlabelled tokens or frozen layers")
+    with results() as kept:
+        for name in chosen(("mixed_lengths", "masked_lm", "probe")):
+            pairs.tune_and_time(name, script(name), kept / name, keys=["precision=null"])
 
 
-def repeats():
-    print("\nFive runs of `tune` on one script")
-    _tune_and_time(script("arrays"), BUDGET, times=5)
+def busy():
+    print("\nFive tunes of the table script beside a program that is busy in bursts, and one without; all timed alone")
+    words = script("table")
+    with results() as kept:
+        folders = {f"busy-{number}": kept / f"busy-{number}" for number in range(1, 6)}
+        with contextlib.ExitStack() as stack:
+            for _ in range(2):
+                stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", BURSTS])).kill)
+            found = {name: pairs.tuned(words, folder, 180) for name, folder in folders.items()}
+        found["quiet"] = pairs.tuned(words, kept / "busy-quiet", 180)
+        settings = {name: " ".join(sorted(each["overrides"])) for name, each in found.items()}
+        ways = {each: pairs.under(each.split(), words) for each in settings.values()}
+        measured, _ = pairs.gains(words, ways, kept / "busy-quiet")
+    for name, each in found.items():
+        print(f"  {name}: {measured[settings[name]]:.2f}x; {pairs.describe(each)}")
 
 
 def resnet():
-    print("\nResNet-18 at 128 px, budget=600")
-    _tune_and_time(script("resnet", "--size", 128), 600, times=1)
+    print("\nResNet-18 at 128 px")
+    with results() as kept:
+        pairs.tune_and_time("resnet", script("resnet", "--size", 128), kept / "resnet-128", BUDGET)
 
 
 def predictions():
@@ -135,8 +126,8 @@ def predictions():
             "short epochs": script("jpegs", "--data", f"{scratch}/small", "--epochs", 20, "--workers", 2),
         }
         for title, words in projects.items():
-            found = command("diagnose", program=[sys.executable, *words])
-            real, shares = wall_seconds(words), found["run_shares"]
+            found = command("diagnose", program=words)
+            real, shares = pairs.run(words), found["run_shares"]
             parts = ", ".join(f"{part} {share:.0%}" for part, share in shares.items() if share >= 0.05)
             error = found["run_seconds"] / real - 1
             print(f"  {title}: {found['run_seconds']:.1f} s against {real:.1f} s ({error:+.0%}); {parts}", flush=True)

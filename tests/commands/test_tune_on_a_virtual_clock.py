@@ -214,6 +214,22 @@ def test_at_a_gpus_costs_it_gets_the_suggested_gain_and_then_that_of_compiling(r
     assert "precision" not in found.settings.given() and found.quality in ("kept", "guarded")
 
 
+def test_tf32_is_chosen_once_16_bits_have_failed(tune):
+    own, gains = Project().own | {"precision": "fp32"}, {"precision=bf16": 2, "precision=tf32": 1.4}
+    project = Project(own=own, gains=gains, steps=800)
+
+    def run_survey(session, candidate, *args):
+        run = Project.run_survey(project, session, candidate, *args)
+        candidate.result.switched_off = (
+            {"precision": "it overflows"} if candidate.result.ran.precision == "bf16" else {}
+        )
+        return run
+
+    project.run_survey = run_survey
+    found, _ = tune(project, 180)
+    assert found.settings.precision == "tf32" and "precision=bf16 failed the guard: it overflows." in found.notes
+
+
 ON_A_CPU = {"own": {"accelerator": "cpu", "workers": 2}, "cores": 2, "setup": 0.5, "start": 15, "noise": 0.05}
 
 

@@ -9,6 +9,7 @@ import contextlib
 from typing import Any
 
 from trainperf.analysis.quality import ARITHMETIC, Check
+from trainperf.analysis.search import MIN_RISKY_GAIN
 from trainperf.commands.tune.candidate import TuneCandidate
 from trainperf.commands.tune.equivalence import EquivalenceGate
 from trainperf.commands.tune.memory import without_settings
@@ -136,7 +137,7 @@ class Verifier:
     def _drop_what_the_guard_ends(self) -> None:
         """A guarded survey shows what the real run would switch off at once, and whether its validation works."""
         search = self.search
-        dropped: list[str] = []
+        dropped: dict[str, Any] = {}
         while (winner := search.best) is not search.baseline:
             if not winner.survey:
                 if search.trials.seconds_to_survey(winner) > search.session.seconds_left():
@@ -150,14 +151,19 @@ class Verifier:
                     watched = [key for key in watched if key == "precision" or key in _WATCHED_IN_SAMPLES]
                 self._guarded += [(key, winner.changes[key]) for key in watched]
                 return
-            dropped += failed
+            dropped |= {key: winner.changes[key] for key in failed}
             reasons = [f"{overrides({key: winner.changes[key]})} failed the guard: {failed[key]}." for key in failed]
             self._rejected[winner] = Check(verdict="worse", reason=" ".join(reasons).rstrip("."), rejected=True)
             self._notes += reasons
             winner.outcome = "the guard ended it"
             search.say(" ".join(reasons))
             search.best = search.baseline if search.fits(search.baseline) else winner
-            search.best = without_settings(search, winner, dropped) or search.best
+            search.best = without_settings(search, winner, list(dropped)) or search.best
+            # What lost only to the settings that are out may be better still, as TF32 is once bf16 has failed.
+            for other in search.tried:
+                is_free = not dropped.items() & other.changes.items() and other not in self._rejected
+                if is_free and search.fits(other) and other.speedup > MIN_RISKY_GAIN * search.best.speedup:
+                    search.best = other
             if search.best in self._rejected:  # nothing else fits the memory
                 return
 
