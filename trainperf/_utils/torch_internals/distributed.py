@@ -1,5 +1,6 @@
 """Sharded tensors and process groups."""
 
+import socket
 import sys
 from typing import Any
 
@@ -65,3 +66,8 @@ def abort_process_groups() -> None:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a sharded tensor, outside autograd. Any other tensor is returned as it is."""
     return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def store_on(listener: socket.socket) -> dict[str, Any]:
+    """The arguments with which a TCPStore takes over this socket. An older torch's libuv server cannot."""
+    return {"master_listen_fd": listener.detach(), "use_libuv": TORCH >= (2, 9)}

@@ -49,9 +49,9 @@ def require_supported(trainer: Any) -> None:
     versions.require(package.__name__.partition(".")[0], package.__version__)
 
 
-def precision_plugin_class(trainer: Any, kind: str = "") -> Any:
+def precision_plugin_class(thing: object, kind: str = "") -> Any:
     """`Precision`, or with a `kind` such as "Mixed" that subclass. Lightning 2.1.0 has other names for them."""
-    plugins = part_of(trainer, "plugins")
+    plugins = part_of(thing, "plugins")
     return getattr(plugins, f"{kind}Precision", None) or getattr(plugins, f"{kind}PrecisionPlugin")
 
 

@@ -169,7 +169,7 @@ def _check_conflicts(settings: Settings, arguments: dict[str, Any]) -> None:
                     "Keep one."
                 )
     for plugin in _listed(arguments.get("plugins")):
-        if "precision" in settings.changed() and isinstance(plugin, internals.part_of(plugin, "plugins").Precision):
+        if "precision" in settings.changed() and isinstance(plugin, internals.precision_plugin_class(plugin)):
             raise ConfigError(
                 f"Settings(precision={settings.precision!r}) and Trainer(plugins={type(plugin).__name__}) "
                 "decide the same thing. Keep one."

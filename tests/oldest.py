@@ -1,0 +1,36 @@
+"""A pytest plugin that skips what an older torch or Lightning cannot do, as under `scripts/test-oldest`."""
+
+import re
+from importlib import metadata
+
+import pytest
+
+from trainperf._utils.versions import release
+from trainperf.errors import Unsupported
+
+# By a part of a test's id: the library, and the version that the test needs for what the library itself does.
+NEEDS = {
+    "test_a_checkpoint_within_an_epoch_resumes": ("lightning", (2, 2)),  # it saves a loader's state
+}
+
+
+def pytest_runtest_setup(item):
+    for part, (library, oldest) in NEEDS.items():
+        if part in item.nodeid and release(metadata.version(library)) < oldest:
+            pytest.skip(f"needs {library} {oldest[0]}.{oldest[1]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Unsupported as refusal:
+        if _is_for_want_of_a_library(str(refusal)):
+            pytest.skip(str(refusal))
+        raise
+
+
+def _is_for_want_of_a_library(refusal):
+    if needed := re.search(r"needs torch ([\d.]+) or later", refusal):
+        return release(metadata.version("torch")) < release(needed[1])
+    return "needs DALI" in refusal and not any(metadata.distributions(name="nvidia-dali-cuda130"))
