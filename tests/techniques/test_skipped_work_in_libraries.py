@@ -111,6 +111,17 @@ def test_a_probe_on_a_text_model(name, kept):
     assert not ledger.no_effect and len(kept) < 2 * len(texts())
 
 
+def test_of_all_hidden_states_only_those_in_use_are_kept(kept):
+    def loss(model, batch):
+        states = model.encoder(batch["input_ids"], batch["attention_mask"], output_hidden_states=True).hidden_states
+        return model.head(states[-2][:, 0]).square().mean()
+
+    encoder = language_model("bert").base_model.requires_grad_(False).eval()
+    probe = nn.ModuleDict({"encoder": encoder, "head": nn.Linear(32, 3)})
+    assert not compare(probe, loss, texts(), {"cache_frozen": True}, collate=padded).ledger.no_effect
+    assert len(texts()) <= len(kept) < 2 * len(texts())
+
+
 @pytest.mark.parametrize("name", marked(TEXT))
 def test_the_top_layer_of_a_text_model(name, kept):
     model = language_model(name, use_cache=False, tie_word_embeddings=False).eval().requires_grad_(False)

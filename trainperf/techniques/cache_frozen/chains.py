@@ -124,7 +124,8 @@ class Chains:
     def _refuse(self, chain: Chain, refusal: Refusal, is_final: bool = True) -> None:
         """Without its last layer the chain may do. One odd batch does not end a layer that has done so far."""
         last, chain.is_refused = chain.signatures[-1], True
-        if is_final and not any(each.shelf.rows and each.signatures[-1] is last for each in self.known.values()):
+        others = (each for each in self.known.values() if not each.is_refused and each.signatures[-1] is last)
+        if is_final and not any(each.shelf.rows for each in others):
             self.listener.refuse(last, refusal)
 
     def _read(self, call: Call, samples: Samples) -> bool:

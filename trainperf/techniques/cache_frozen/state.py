@@ -33,7 +33,10 @@ class LayerState:
         self._add(module, _MAX_DEPTH)
         inner_hooks = [table for inner in self.modules[1:] for table in torch_internals.forward_hooks_of(inner)]
         self._tables += inner_hooks
-        self.has_inner_hooks = any(inner_hooks)
+        # Hugging Face's models gather their hidden states by hooks, for their own output.
+        gathers = any(vars(inner).get("_output_capturing_hooks_installed") for inner in self.modules)
+        origins = (str(getattr(hook, "__module__", "")) for table in inner_hooks for hook in table.values())
+        self.has_inner_hooks = not all(gathers and origin.startswith("transformers.") for origin in origins)
         self.weights = [tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter)]
         self._views = [table.values() if isinstance(table, dict) else table for table in self._tables]
         self._saved, self._values = [table.copy() for table in self._tables], self._read()

@@ -138,6 +138,7 @@ class LazyLogits(LazyTensor):
         return self._value
 
     @classmethod
+    @torch_internals.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with without_torch_function():
