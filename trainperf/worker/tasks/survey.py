@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from trainperf._utils.files import write_json
 from trainperf._utils.schedule import checks_in
 from trainperf.errors import Unsupported
@@ -26,7 +24,6 @@ def survey(worker: Worker, saves: bool = True, then_replays: bool = False) -> Su
     trial, steps_only = worker.trial, worker.trial.steps_only
     worker.prepare_timing(validates=not steps_only)
     monitor, overhead, whole_run, batches = worker.monitor, prediction.Overhead(), None, 0
-    modes: dict[torch.nn.Module, bool] = {}
     replays = ReplayServer(monitor, worker.folder, writes=worker.local_rank == 0) if then_replays else None
 
     def start() -> None:
@@ -36,10 +33,6 @@ def survey(worker: Worker, saves: bool = True, then_replays: bool = False) -> Su
     def count_batch(_: object) -> None:
         nonlocal batches
         batches += 1
-
-    def note_modes() -> None:
-        if monitor.steps == 1:
-            modes.update((layer, layer.training) for layer in monitor.run.model.modules())
 
     def finish() -> None:
         """Between two steps, while the settings are in force."""
@@ -53,12 +46,8 @@ def survey(worker: Worker, saves: bool = True, then_replays: bool = False) -> Su
             whole_run.checkpoint_s, whole_run.checkpoint_mb = overhead.time_checkpoint()
         _report(worker, whole_run)
         if replays:
-            for layer, is_training in modes.items():  # a script may leave its model as it was for the validation
-                layer.training = is_training
-            with torch.enable_grad():
-                replays.serve()
+            replays.serve()
 
-    monitor.on_step.append(note_modes)
     short = ShortEpochs(worker, trial.seconds or _SECONDS, not steps_only, finish)
     worker.on.train_start.append(start)
     worker.on.batch_start.append(count_batch)
