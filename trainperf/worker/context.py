@@ -91,6 +91,8 @@ class Worker(ABC):
     """A task calls one `prepare_` method, adds its listeners, and then runs `yield from worker.train()`."""
 
     monitor: Monitor
+    # Whether the step that has just ended came after an evaluation, whose time a clock outside would count as its own.
+    was_interrupted = False
 
     def __init__(self, place: Place, parked: Parked | None) -> None:
         self.trial, self.folder, self.server = place.trial, place.folder, place.server

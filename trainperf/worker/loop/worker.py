@@ -27,6 +27,7 @@ from trainperf.worker.loop.ending import watch_exits
 from trainperf.worker.loop.passes import TrialPasses
 from trainperf.worker.loop.plain import PlainLoop
 from trainperf.worker.quality import add_training_loss
+from trainperf.worker.seeds import seed_unseeded_rank
 from trainperf.worker.survey.prediction import Overhead
 from trainperf.worker.tasks.timing import pilot
 
@@ -84,6 +85,7 @@ class LoopWorker(Worker):
             self._fork_for_each_attempt()
         watch_exits(self.end_script)
         self.parked.random.restore()  # also because Python's generator seeds itself anew in a forked process
+        seed_unseeded_rank(self.trial.options.seed, self.rank)
         yield
         if self.script and not self.is_endless:
             self._note_length()
@@ -174,6 +176,7 @@ class LoopWorker(Worker):
         override(training, "end_batch", self._failing_at_once(training.end_batch))
         loop.on_end.append(self._failing_at_once(self._after_training))
         self.on.batch_start.append(self._start_training)
+        self._watch_interruptions()
 
         @wrap(None, training.adapter, "log_metrics")
         def log(_: Any, figures: dict[str, float]) -> None:
@@ -181,6 +184,26 @@ class LoopWorker(Worker):
             if metrics.TRAIN_LOSS in figures:
                 monitor = self.monitor
                 self._losses.append((monitor.steps, figures[metrics.TRAIN_LOSS], monitor.samples, monitor.seconds))
+
+    def _watch_interruptions(self) -> None:
+        """An evaluation need not use a DataLoader. The monitor's clock is resumed after each, and as a pass begins."""
+        seen: set[str] = set()
+        was_seen = False
+
+        @wrap(None, self.monitor.clock, "resume")
+        def resume(original: Any) -> None:
+            seen.add("resumed")
+            original()
+
+        def after_step() -> None:
+            nonlocal was_seen
+            # What comes before every step is a part of it.
+            self.was_interrupted, was_seen = bool(seen) and not was_seen, bool(seen)
+            seen.clear()
+
+        self.on.epoch_start.append(lambda: seen.discard("resumed"))
+        self.on.validation_start.append(lambda: seen.add("validated"))
+        self.monitor.on_step.insert(0, after_step)
 
     def _failing_at_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A trial's own errors must not pass through the script, which might catch them or clean up after them."""

@@ -86,7 +86,10 @@ class ShortEpochs:
         if self._epoch.was_cut:
             self._after_late_step()
             return
-        self._epoch.steps.append(self.watch.take())
+        laps = self.watch.take()
+        if self._is_warm and self._epoch.steps and self.worker.was_interrupted and self.worker.ranks == 1:
+            return
+        self._epoch.steps.append(laps)
         later_steps = len(self._epoch.steps) - 1
         if self.monitor.steps == 1:
             self._after_first_step()

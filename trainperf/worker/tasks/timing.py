@@ -74,7 +74,7 @@ def timed(worker: Worker, epoch_starts: bool = True) -> Suspendable[None]:
         has_later_steps = (worker.steps_per_epoch or math.inf) >= _LEAST_EPOCH and not monitor.run.adapter.is_last_batch
         is_left_out = not epoch_starts and not steps_in_epoch and has_later_steps
         assert steps
-        steps.done(0 if is_left_out else monitor.samples - seen)
+        steps.done(0 if is_left_out or worker.was_interrupted else monitor.samples - seen)
         seen, steps_in_epoch = monitor.samples, steps_in_epoch + 1
 
     worker.recorder.detach()
