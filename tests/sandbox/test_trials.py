@@ -120,17 +120,11 @@ print("the script went on")
 @slow
 @pytest.mark.parametrize("mechanism", ["overlay", "landlock"])
 @pytest.mark.parametrize("script", [PLAIN_LOOP, HUGGING_FACE], ids=["plain", "hugging_face"])
-def test_another_kind_of_training_is_stopped_at_its_first_step(script, mechanism, machine, server):
+def test_a_scripts_own_loop_harms_nothing_and_ends_with_its_training(script, mechanism, machine, server):
     machine.write({"train.py": script, "out/checkpoint-1000/model.pt": "a week's work"})
     before = machine.files()
-    text = machine.run(*TRAINPERF, "run", f"sandbox={mechanism}", "--", sys.executable, "train.py", status=1)
-    line = 10 if script is PLAIN_LOOP else 12
-    assert f"without a Lightning Trainer: it calls AdamW.step from train.py:{line}." in " ".join(text.split())
-    (log,) = (
-        (path.read_text() for path in machine.project.glob("trainperf-runs/*/log.txt"))
-        if script is HUGGING_FACE
-        else [""]
-    )
+    text = machine.run(*TRAINPERF, "run", f"sandbox={mechanism}", "max_steps=4", "--", sys.executable, "train.py")
+    (log,) = (path.read_text() for path in machine.project.glob("trainperf-runs/*/log.txt"))
     assert script is PLAIN_LOOP or "checkpoints: ['checkpoint-2000']" in log
     assert "the script went on" not in log + text and machine.files() == before and not server
 

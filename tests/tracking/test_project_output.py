@@ -15,7 +15,7 @@ QUOTES = [
     "ValueError: said {}",
     "Rank 1: LoginFailed: said {}",
     "gaierror: said {}",
-    "The command failed before Trainer.fit: it exited with status 1. Its last line: said {}",
+    "The command failed before it began to train: it exited with status 1. Its last line: said {}",
     "reading a few samples to check it raised Refused('said {}')",
     "a short run failed (BadLogin: said {})",
     "workers=2 won the search, but it is crashed: OSError: said {}",
@@ -36,7 +36,7 @@ def test_a_quote_is_cut_from_every_field(text):
 @pytest.mark.parametrize(
     "text",
     [
-        "The command failed before Trainer.fit: it exited with status 1.",
+        "The command failed before it began to train: it exited with status 1.",
         "Gradients differ. At fault: compile. Likely cause: a hook.",
         "Synthetic data: there is no accuracy.",
         "BatchNorm sees only part of each batch. Try Trainer(log_every_n_steps=50).",

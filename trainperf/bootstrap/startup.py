@@ -105,7 +105,7 @@ class Startup:
         elif status:
             reason = f"The command failed before it began to train: it {how}."
         else:
-            reason = "The command ended without training: it called no Trainer, and no model with an optimizer."
+            reason = "The command ended without training: it called no Trainer.fit, nor a model with an optimizer."
         return StartFailed(reason, self._last_output(), quote=True)
 
     def _last_output(self) -> str:

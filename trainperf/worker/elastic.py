@@ -20,6 +20,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from trainperf._utils import machine, pauses
 from trainperf._utils.files import read_json, write_json
 from trainperf._utils.optional import psutil
+from trainperf._utils.torch_internals import store_on
 from trainperf.errors import ConfigError, Unsupported
 from trainperf.records.nodes import (
     JOIN_SECONDS,
@@ -150,9 +151,7 @@ def _host(host: str, port: int, number: int, config: dict[str, str]) -> TCPStore
     """The launcher then shares this store. Left to itself, it would listen on every interface."""
     listener = listen(host, port)
     port = listener.getsockname()[1]
-    store = TCPStore(
-        host, port, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
-    )
+    store = TCPStore(host, port, None, True, wait_for_workers=False, multi_tenant=True, **store_on(listener))
     store.set("trial", json.dumps([number, config]))
     return store
 

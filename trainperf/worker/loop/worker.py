@@ -19,7 +19,6 @@ from trainperf.measure.memory import tensor_bytes
 from trainperf.measure.stopwatch import Stopwatch
 from trainperf.records import metrics
 from trainperf.records.equivalence import NOT_CHECKED, SAME, Equivalence
-from trainperf.records.notes import Note, NoteKind
 from trainperf.records.trial import Result
 from trainperf.settings import Settings
 from trainperf.worker.context import Parked, Place, Suspendable, Worker
@@ -34,6 +33,7 @@ from trainperf.worker.tasks.timing import pilot
 # How a process that is timed asks for the training to be begun again: as it was, or with passes that end.
 _AGAIN, _AGAIN_WITH_OWN_EPOCHS = 75, 76
 _LEAST_STEPS_TO_REPEAT = 8
+_UNKNOWN_LENGTH = "The length of the script's loop is unknown, so it runs to its end. max_steps or max_epochs ends it."
 # These choose memory or threads for the same operations.
 _INERT = ("allocator", "threads", "cudnn_benchmark", "guard")
 
@@ -235,6 +235,9 @@ class LoopWorker(Worker):
         if monitor.steps == 2 and (planned := self.planned_steps()):
             monitor.total_steps = planned
             self.training.adapter.log_interval = self.recorder.log_interval()
+        elif monitor.steps == 2 and not options.max_epochs:
+            self.notes.append(_UNKNOWN_LENGTH)
+            self.log.write(say=_UNKNOWN_LENGTH)
         limit = options.max_steps or math.inf
         if options.max_epochs and not self.script.has_own_epochs:
             if monitor.steps >= 2 and not (self.steps_per_epoch or self.passes.seen.train or options.max_steps):
@@ -265,9 +268,6 @@ class LoopWorker(Worker):
         has_all_epochs = options.max_epochs and self._epochs + 1 >= options.max_epochs
         if (options.max_steps or options.max_epochs) and not (self._is_at_limit or has_all_epochs):
             self.notes.append(f"The script's own loop ended after {steps:,} steps, and a trial cannot make it longer.")
-        elif not self.planned_steps() and not self._is_at_limit:
-            text = "The length of the script's loop cannot be known beforehand. max_steps or max_epochs ends it sooner."
-            self.notes.append(Note(text, NoteKind.OTHER))
 
     def _fork_for_each_attempt(self) -> None:
         """Returns in each child. A loop that counts its steps cannot be made longer, but it can be begun again."""
