@@ -171,11 +171,11 @@ class Run:
         """
         ledger = settings if isinstance(settings, Ledger) else Ledger(settings)
         for key, reason in self.adapter.left_out(ledger.asked).items():
-            ledger.asked = ledger.asked.without(key)
-            ledger.skip(key, reason)
+            ledger.leave_out(key, reason)
         variant = Run(self.adapter, ledger, blocks=self.blocks)
         variant.model, variant.share, variant.autocast = self.model, self.share, self.autocast
         variant.loaders.train, variant.loaders.batch_info = self.loaders.train, self.loaders.batch_info
+        variant.monitor.memory_budget = self.monitor.memory_budget
         # Each rank replays its own batch.
         variant.world = dataclasses.replace(self.world, original_ranks=None)
         with variant.undo:

@@ -81,6 +81,11 @@ class Ledger:
         self.record(**{key: DEFAULTS[key]})
         self.no_effect[key] = reason
 
+    def leave_out(self, key: str, reason: str) -> None:
+        """Before a run begins: it is not to apply the setting."""
+        self.asked = self.asked.without(key)
+        self.skip(key, reason)
+
     @contextlib.contextmanager
     def attempt(self, key: str) -> Iterator[None]:
         """Apply a setting within this. The code must leave nothing half done when it raises."""

@@ -11,6 +11,7 @@ from trainperf._utils.optional import np
 from trainperf._utils.patch import wrap
 from trainperf.core.monitor import Monitor
 from trainperf.core.run import Run
+from trainperf.data.compare import difference
 from trainperf.data.image_folder.image_loader import ImageLoader
 from trainperf.data.loader.rebuild import batch_size_of, copy_with
 from trainperf.data.probing import why_not_indexed
@@ -26,6 +27,14 @@ def repeat_first_batches(monitor: Monitor) -> None:
         @wrap(run.undo, run.loaders, "prepare")
         def prepare(original: Any, loader: Any, stage: str = "train", add_sampler: Any = None) -> Any:
             return original(_repeating(loader), stage, add_sampler)
+
+
+def repeats_itself(loader: Any) -> bool:
+    """Whether the same samples give the same batch, which augmentation would not."""
+    if (repeating := _repeating(loader)) is loader:  # there is no asking it for a sample twice
+        return False
+    first, *later = itertools.islice(repeating, 3)
+    return not any(difference(first, batch) for batch in later)
 
 
 def _repeating(loader: Any) -> Any:

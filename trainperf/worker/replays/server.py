@@ -28,6 +28,7 @@ from trainperf.techniques.order import explain_error
 from trainperf.worker.replays import checks, profile
 from trainperf.worker.replays.loaders import time_loaders
 from trainperf.worker.replays.recording import RecordedBatch, Recording
+from trainperf.worker.replays.repeat import repeats_itself
 from trainperf.worker.replays.steps import time_steps
 
 _POLL_SECONDS = 0.005
@@ -39,6 +40,7 @@ class ReplayServer:
     def __init__(self, monitor: Monitor, folder: Path, writes: bool) -> None:
         self.monitor, self.folder, self.writes = monitor, folder, writes
         self.recording = Recording(monitor)
+        self._has_repeats: bool | None = None
 
     @property
     def run(self) -> Run:
@@ -91,6 +93,9 @@ class ReplayServer:
         batches = self.recording.batches()
         if request.kind == "profile":
             return profile.profile(self.run, batches[0], request.steps, self.folder if self.writes else None)
+        for key in request.changes.keys() & NEEDS_REPEATS:
+            if reason := self._why_not_cached(key):
+                ledger.leave_out(key, reason)
         try:
             return self._time_steps(request, ledger, batches)
         except checks.Differs:
@@ -116,13 +121,28 @@ class ReplayServer:
 
             # Where a step has several batches, as many are timed as there are: their lengths may differ.
             request.steps = min(request.steps * self.recording.batches_in_a_step, max(request.steps, len(batches)))
-            warmups = min(len(batches), request.steps) if request.changes.keys() & NEEDS_REPEATS else int(not original)
+            warmups = (
+                min(len(batches), request.steps) if ledger.asked.changed().keys() & NEEDS_REPEATS else int(not original)
+            )
             timing = time_steps(variant, batches, request, warmups, self.recording.batches_in_a_step)
             if "compile" in request.checks and checks.compiled_agrees(variant, batches[0]):
                 proved = [*proved, "compile"]
             timing.proved, timing.waste = proved, dict(ledger.waste)
             timing.guarded = [key for key in request.checks if key in variant.guard.watched]
         return timing
+
+    def _why_not_cached(self, key: str) -> str | None:
+        """A replay repeats its batch, and would show a gain that the real run never gets."""
+        if self._has_repeats is None:
+            with self.run.using(ledger := Ledger(Settings().with_changes(**{key: True}))) as variant:
+                checks.run_guard(variant, self.recording.batches(), compares=False)
+            if key in ledger.no_effect:
+                return ledger.no_effect[key]
+            loaders = self.run.loaders.originals.get("train", ())
+            self._has_repeats = bool(loaders) and all(map(repeats_itself, loaders))
+        return (
+            None if self._has_repeats else "the training batches are not the same in each epoch, as with augmentation"
+        )
 
     @functools.cached_property
     def _original(self) -> checks.Original | None:
