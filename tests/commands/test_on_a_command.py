@@ -57,7 +57,7 @@ def test_the_timeout_ends_a_script_that_hangs_before_fit():
     Path("train.py").write_text("import time; time.sleep(600)")
     with Session(Options(), first_node=False) as session:
         result = session.run(on("train.py", timeout=1), "hangs")
-    assert result.status == "timeout" and "had not called Trainer.fit" in result.reason
+    assert result.status == "timeout" and "had not begun to train" in result.reason
 
 
 @pytest.mark.exhaustive

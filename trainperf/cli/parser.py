@@ -67,7 +67,7 @@ _COMMANDS = {
     ),
 }
 _HYDRA_HELP = """your own command:
-  After --, the command that you train with. Its first Trainer.fit is measured, in place of a recipe.
+  After --, the command that you train with. Its first training is measured, in place of a recipe.
   A setting that you give overrides the command's own choice. One that you leave out, or set to null, does not.
 
 groups:

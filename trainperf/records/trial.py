@@ -71,7 +71,7 @@ class Recipe:
     trainer: dict[str, Any] = field(default_factory=dict)
     # A function from a script or notebook has no import path, so it travels pickled, in base 64.
     pickled: str | None = None
-    # Instead of a function: a command's argv. Its first `Trainer.fit` is the workload.
+    # Instead of a function: a command's argv. Its first training is the workload.
     command: list[str] | None = None
     # The callbacks, loggers and other objects among the arguments of `trainer`, pickled like the function.
     pickled_trainer: str | None = None

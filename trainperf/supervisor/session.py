@@ -189,6 +189,8 @@ class Session(contextlib.ExitStack):
             for event, offset in read_events(job.folder, offset):  # noqa: B007, B020
                 if "step" in event:
                     self.watcher.progress(label, event["step"], event["total"])
+                elif "say" in event:
+                    self.watcher.say(f"{label}: {event['say']}")
                 elif "phase" in event:
                     self.watcher.progress(f"{label}: {event['phase']}")
             if timeout and seconds_running(job, requested) > timeout and not job.ended:
@@ -227,9 +229,7 @@ class Session(contextlib.ExitStack):
     def time_out(self, job: Job, timeout: float) -> Result:
         if job.pid is None:
             self.launcher.kill(job)
-            return Result(
-                status="timeout", reason=f"The command had not called Trainer.fit after timeout={timeout:g} s."
-            )
+            return Result(status="timeout", reason=f"The command had not begun to train after timeout={timeout:g} s.")
         job.signal(signal.SIGCONT)
         job.signal(signal.SIGUSR1)  # each process writes its stacks
         self.launcher.wait(0.5)

@@ -76,7 +76,7 @@ class Search:
     def survey_in_own_run(self, candidate: TuneCandidate) -> None:
         """For one that has only been replayed. The survey gets a run in MLflow, with its log."""
         trial_folder = self.session.open(replace(candidate.trial, task="tune"), f"guard: {candidate.label}")
-        result = Result(status="interrupted", reason="The search ended first.")
+        result = Result(status="interrupted", reason="The command ended first.")
         try:
             self.trials.survey(candidate, trial_folder.path)
             result = candidate.result
@@ -100,7 +100,10 @@ class Search:
     def _open(self, changes: Changes) -> TuneCandidate:
         trial, label = self.trial.with_settings(**with_guard(changes)), overrides(changes) or "baseline"
         trial_folder = self.session.open(replace(trial, task="tune"), label) if self.is_tracked else None
-        self.tried.append(TuneCandidate(trial, label, steps_only=True, changes=changes, trial_folder=trial_folder))
+        untried = Result(status="interrupted", reason="The command ended first.")
+        self.tried.append(
+            TuneCandidate(trial, label, untried, steps_only=True, changes=changes, trial_folder=trial_folder)
+        )
         return self.tried[-1]
 
     def _find(self, changes: Changes) -> TuneCandidate | None:

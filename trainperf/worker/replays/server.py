@@ -121,9 +121,8 @@ class ReplayServer:
 
             # Where a step has several batches, as many are timed as there are: their lengths may differ.
             request.steps = min(request.steps * self.recording.batches_in_a_step, max(request.steps, len(batches)))
-            warmups = (
-                min(len(batches), request.steps) if ledger.asked.changed().keys() & NEEDS_REPEATS else int(not original)
-            )
+            must_fill = ledger.asked.changed().keys() & NEEDS_REPEATS
+            warmups = min(len(batches), request.steps) if must_fill else int(not original)
             timing = time_steps(variant, batches, request, warmups, self.recording.batches_in_a_step)
             if "compile" in request.checks and checks.compiled_agrees(variant, batches[0]):
                 proved = [*proved, "compile"]
@@ -140,9 +139,7 @@ class ReplayServer:
                 return ledger.no_effect[key]
             loaders = self.run.loaders.originals.get("train", ())
             self._has_repeats = bool(loaders) and all(map(repeats_itself, loaders))
-        return (
-            None if self._has_repeats else "the training batches are not the same in each epoch, as with augmentation"
-        )
+        return None if self._has_repeats else "the loader does not give the same sample twice, as with augmentation"
 
     @functools.cached_property
     def _original(self) -> checks.Original | None:
