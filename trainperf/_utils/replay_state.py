@@ -93,7 +93,10 @@ class ReplaySnapshot(Snapshot):
             for table in torch_internals.hook_tables_of(module)[:-1]
             for hook in table.values()
         )
-        for _, reference in crawl([*{type(module) for module in modules}, *hooks], _code_references):
+        functions = (
+            value for module in modules for value in vars(module).values() if type(value) is types.FunctionType
+        )
+        for _, reference in crawl([*{type(module) for module in modules}, *hooks, *functions], _code_references):
             if not issubclass(type(reference.value), _CODE):
                 self._add("", reference.value, MAX_DEPTH - 2)
                 if reference.slot:

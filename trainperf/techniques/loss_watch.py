@@ -75,6 +75,28 @@ def _weighs_a_stack(node: Any, factor: torch.Tensor) -> bool:
     return any(factor.numel() == len(stack.next_functions) for stack in stacks)
 
 
+class CheckedForms:
+    """The forms on which a technique has been checked."""
+
+    def __init__(self) -> None:
+        self._checked: dict[tuple[Any, ...], tuple[list[float], set[Any]]] = {}  # weights and variants, by terms
+
+    def add(self, form: LossForm) -> None:
+        weights, variants = self._checked.get(form.terms, ([], set()))
+        largest = map(max, itertools.zip_longest(weights, form.weights, fillvalue=0.0))
+        self._checked[form.terms] = list(largest), variants | {form.variant}
+
+    def has_new_terms(self, form: LossForm) -> bool:
+        """Or larger weights."""
+        weights, variants = self._checked.get(form.terms, ([], set()))
+        pairs = itertools.zip_longest(form.weights, weights, fillvalue=0.0)
+        return not variants or any(now > _GROWTH * checked for now, checked in pairs)
+
+    def is_new(self, form: LossForm) -> bool:
+        _, variants = self._checked.get(form.terms, ([], set()))
+        return self.has_new_terms(form) or (form.variant not in variants and len(variants) < _MAX_VARIANTS)
+
+
 class _NewLoss(BaseException):
     """Not an Exception, since it must pass through other techniques."""
 
@@ -82,9 +104,11 @@ class _NewLoss(BaseException):
 class LossWatch:
     """A technique runs its training steps through `step`. With several ranks, they all start over if one does."""
 
+    sees_micro_batches = True
+
     def __init__(self, run: Run, key: str) -> None:
         self.run, self.key = run, key
-        self._checked: dict[tuple[Any, ...], tuple[list[float], set[Any]]] = {}  # weights and variants, by terms
+        self._checked = CheckedForms()
         self.has_new_terms = False  # or larger weights, in the loss that made the step start over
         self._state: set[str] = set()
         self.matters = True  # False while the technique leaves its batch as it is, so that any loss will do
@@ -156,21 +180,14 @@ class LossWatch:
         form = loss_form(loss, size) if loss is not None and has_graph else None
         if self._is_checked:
             if form:
-                self._remember(form)
+                self._checked.add(form)
         elif self._on_any_rank(self._wants_check or (form is not None and self._may_restart() and self._is_new(form))):
             raise _NewLoss(self)
         return output
 
-    def _remember(self, form: LossForm) -> None:
-        weights, variants = self._checked.get(form.terms, ([], set()))
-        largest = map(max, itertools.zip_longest(weights, form.weights, fillvalue=0.0))
-        self._checked[form.terms] = list(largest), variants | {form.variant}
-
     def _is_new(self, form: LossForm) -> bool:
-        weights, variants = self._checked.get(form.terms, ([], set()))
-        pairs = itertools.zip_longest(form.weights, weights, fillvalue=0.0)
-        self.has_new_terms = not variants or any(now > _GROWTH * checked for now, checked in pairs)
-        return self.has_new_terms or (form.variant not in variants and len(variants) < _MAX_VARIANTS)
+        self.has_new_terms = self._checked.has_new_terms(form)
+        return self._checked.is_new(form)
 
     def _may_restart(self) -> bool:
         return self._restarts < _FREE_RESTARTS + self._steps // _STEPS_FOR_A_RESTART

@@ -93,3 +93,8 @@ def has_saved_tensor_hooks() -> bool:
 def in_function_transform() -> bool:
     """Whether the calling code runs under `vmap`, `grad` or another transform of torch.func."""
     return torch._C._are_functorch_transforms_active()
+
+
+def in_custom_function() -> bool:
+    """Whether the calling code is the `forward` of an `autograd.Function`, which turns off forward-mode gradients."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

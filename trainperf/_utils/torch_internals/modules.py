@@ -62,3 +62,13 @@ def uncompiled(module: Any) -> Any:
 def uncompiled_call(module: nn.Module) -> Any:
     """What calling the module runs: its hooks and its `forward`."""
     return module._call_impl
+
+
+def global_forward_hooks() -> list[Any]:
+    return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
+
+
+def call_hooks_of(module: nn.Module) -> list[Any]:
+    """The hooks that run for each call of the module, in the forward pass or the backward pass."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]

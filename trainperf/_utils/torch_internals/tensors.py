@@ -89,3 +89,7 @@ def allows_tf32() -> bool:
 
 def has_cuda_kernel(operator: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "CUDA")
+
+
+def dispatch_modes() -> list[Any]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()

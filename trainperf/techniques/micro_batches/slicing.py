@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
+from trainperf._utils.optional import np
 from trainperf._utils.snapshot_entries import same
 from trainperf._utils.tree import children, with_children
 from trainperf.data.batching import Span

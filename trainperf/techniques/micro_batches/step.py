@@ -43,8 +43,8 @@ def split_step(run: Run) -> None:
         run.ledger.switch_off(_KEY, describe_error(error).partition(". ")[0])
         return split_step(run) if run.world.overrides_ranks else None
     splitter = _StepSplitter(run)
-    # It is given a batch that is trimmed already. Only those that watch each micro-batch's loss lie further in.
-    run.step_wrappers.insert(sum(isinstance(each, LossWatch) for each in run.step_wrappers), splitter.step)
+    inner = sum(getattr(each, "sees_micro_batches", False) for each in run.step_wrappers)
+    run.step_wrappers.insert(inner, splitter.step)
     if run.loaders.uses_micro_batches:
         run.ledger.on_switch_off(_KEY, lambda: None)  # the loaders then give no micro-batch size
     if run.adapter.manual_optimization:

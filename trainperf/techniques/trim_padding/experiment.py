@@ -1,285 +1,289 @@
-"""Find out whether a step reads its padding, by replaying it on a few samples with the padding and without."""
-
-from __future__ import annotations
+"""Find out whether a module ignores its padding and treats each sample apart, by calling it on a few samples."""
 
 import contextlib
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from trainperf._utils import torch_internals
+from trainperf._utils.intercept import as_written
 from trainperf._utils.no_randomness import DisableRandomness
-from trainperf._utils.step import Step, copy_batch
-from trainperf.data.batching import micro_spans
-from trainperf.measure.sketch import minus, relative_error, total_norm
-from trainperf.techniques.fsdp import RanksDiverged
-from trainperf.techniques.micro_batches.experiment import ROUNDING_FLOOR, may_copy_frozen
-from trainperf.techniques.micro_batches.slicing import slice_by_shape
-from trainperf.techniques.trim_padding.masks import MULTIPLE, Plan, find_masks, kept_lengths, likely_plans, trimmed
+from trainperf._utils.replay_state import ReplaySnapshot
+from trainperf._utils.rng import preserve_rng
+from trainperf._utils.snapshot import Snapshot
+from trainperf._utils.source import is_library
+from trainperf._utils.tree import tensors_in, tree_map
+from trainperf.errors import describe_error
+from trainperf.measure.sketch import Sketches, relative_error, sketch
+from trainperf.techniques.trim_padding.calls import CutPlan, PaddedCall, join
+from trainperf.techniques.trim_padding.groups import LengthGroup, by_length, tight_group
+from trainperf.techniques.trim_padding.masks import CONSTANTS, Arguments, Dims, Padding, Path, leaves
+from trainperf.techniques.trim_padding.packed import Packed
 
-if TYPE_CHECKING:
-    from trainperf.core.run import Run
-
-Values = dict[str, np.ndarray]
-_SAMPLES, _SAMPLES_LATER = 4, 2  # the first experiment must also tell the samples' dimension from others
-# Gradients and outputs carry the rounding of more operations than a loss does, and of sums that cancel.
-_MARGIN = 20
-_MAX_DEPTH = 6
-
-
-@dataclass
-class Outcome:
-    """A plan that leaves the step's results as they are, or else why there is none. Empty: this batch cannot tell."""
-
-    plan: Plan | None = None
-    problem: str | None = None  # of the step without its padding
-    failure: str | None = None  # of the step with its padding, for which trimming is not to blame
-    changed_figure: str | None = None  # one that training logs, but does not learn from
-    state: Collection[str] = ()  # the names of what the step changes in the model
+_SAMPLES = 2
+_HALVES = (torch.bfloat16, torch.float16)
+# Relative errors. A GPU picks its kernels by size, and may use TF32. Gradients of 16-bit weights are rounded.
+_TOLERANCE, _ON_GPU, _ROUNDED = 1e-4, 3e-3, 2e-2
 
 
-@dataclass
-class _Results:
-    """All that one replay computed, by name."""
+class CheckedPlan(NamedTuple):
+    plan: CutPlan
+    dims: dict[Path, Dims]  # of the output's tensors
+    # By sequence, the lengths that were tried. Past some length a module may work otherwise, as BigBird does.
+    shortest: list[int]
+    longest: list[int]
 
-    loss: float | None
-    gradients: Values
-    returned: Values
-    last_output: Values  # of a layer, since an accuracy hides small changes
-    changed: set[str]  # the names of the model's state that the step changed
-    replaced: set[str]  # the submodules among them
-    logged: Values = field(default_factory=dict)
-    collected: Values = field(default_factory=dict)  # in the model's lists, which the epoch's end may concatenate
-    kept: Values = field(default_factory=dict)  # in its other attributes, such as a metric's counts
+    def covers_groups(self, groups: list[LengthGroup]) -> bool:
+        windows = (each for group in groups for each in zip(group.windows, self.shortest, strict=True))
+        return all(end - start >= shortest for (start, end), shortest in windows)
+
+    def covers_batch(self, padding: Padding) -> bool:
+        return all(length <= longest for length, longest in zip(padding.lengths, self.longest, strict=True))
+
+    def with_lengths_of(self, other: "CheckedPlan | None") -> "CheckedPlan":
+        if not other or other.plan != self.plan:
+            return self
+        shortest, longest = map(min, self.shortest, other.shortest), map(max, self.longest, other.longest)
+        return self._replace(shortest=list(shortest), longest=list(longest))
 
 
-@dataclass
-class Largest:
-    """The largest loss and gradient in a loader's experiments so far, by which rounding is judged."""
+class DependsOnPadding(Exception):
+    """Says how the module behaves without its padding."""
 
-    loss: float = 0.0
-    gradient: float = 0.0
+
+class HasSideEffects(DependsOnPadding):
+    """Running it once for each group would repeat them."""
 
 
 @dataclass
 class PaddingExperiment:
-    """Every rank must run it, and all get the same outcome: a pass may hold collectives."""
+    """It leaves no trace, and runs in float32 without dropout, so that neither rounding nor chance hides anything."""
 
-    run: Run
-    step: Step
-    largest: Largest
-    plan: Plan | None = None  # the one in use, if this is not the first experiment
+    module: nn.Module
+    call: PaddedCall
+    capture_logs: Callable[[dict[str, Any]], contextlib.AbstractContextManager[Any]]
+    with_gradients: bool  # they show what a weight that is still zero will come to read
+    with_all_padding: bool  # a little shows as much, unless the length itself matters
 
-    randomness: DisableRandomness = field(default_factory=DisableRandomness)
-
-    def on(self, batch: Any, all_samples: bool = False) -> Outcome:
-        """`all_samples` takes as many as a forward pass of the run does, for a term that only some samples have."""
-        outcome = self._on(batch, all_samples)
-        if outcome.plan and any(self.run.world.gather(self.randomness.drew_one_number)):
-            # A term that applies by chance, as after `if torch.rand(1) < 0.1`, shows at one of the extremes.
+    def first_exact(self, plans: list[CutPlan]) -> CheckedPlan:
+        """Raises DependsOnPadding if none is."""
+        few, randomness = self._few_samples(), _InFloat32()
+        verdict = self._first_exact(few, plans, randomness)
+        if randomness.drew_one_number and not self._is_library:
+            # A branch that is taken by chance, as after `if torch.rand(1) < 0.1`, shows at one of the extremes.
             for chance in (0.001, 0.999):
-                extreme = replace(self, plan=outcome.plan, randomness=DisableRandomness(chance))
-                if (found := extreme._on(batch, all_samples)).problem:
-                    return found
-                outcome.state = {*outcome.state, *found.state}
-        return outcome
+                self._first_exact(few, [verdict.plan], _InFloat32(chance))
+        return verdict
 
-    def _on(self, batch: Any, all_samples: bool) -> Outcome:
-        gather, plans = self.run.world.gather, self._plans(batch)
-        if not any(gather(bool(plans and kept_lengths(batch, plans[0], MULTIPLE)))):
-            return Outcome()
-        few, most = self._shortest_samples(batch), self._first_micro_batch(batch)
-        # Without autocast if the step allows, so that rounding hides nothing; there is room for that on a few samples.
-        # Some steps need their whole batch.
-        attempts = [(most, "16" in self.run.ledger.applied.precision)] if all_samples else []
-        for samples, autocast in [*attempts, (few, False), (few, True), (most, True)]:
-            plans_by_rank = gather(self._plans(samples))
-            if not all(plans_by_rank):
-                return Outcome()
-            whole = self._replay(samples, autocast)
-            failures = [failure for failure in gather(whole if isinstance(whole, str) else None) if failure]
-            if not failures:
-                assert isinstance(whole, _Results)
-                has_loss = self.step.stage != "train" or (whole.loss is not None and math.isfinite(whole.loss))
-                if not all(gather(has_loss)):
-                    return Outcome()
-                outcome = self._first_exact(plans_by_rank[0], samples, whole, autocast)
-                if not (all_samples and autocast and samples is most and outcome.plan):
-                    return outcome
-                return self._on(batch, False)  # autocast's rounding hides a small term
-        return Outcome(failure=failures[0])
+    @functools.cached_property
+    def _is_library(self) -> bool:
+        return all(is_library(type(layer).__module__) for layer in self.module.modules())
 
-    def _plans(self, samples: Any) -> list[Plan]:
-        return [self.plan] if self.plan else likely_plans(samples)
+    def _first_exact(self, few: PaddedCall, plans: list[CutPlan], randomness: DisableRandomness) -> CheckedPlan:
+        problems = []
+        with self._isolated(randomness) as run:
+            whole = run(few.arguments.node)
+            for plan in plans:
+                try:
+                    return self._compare(few, whole, plan, run)
+                except HasSideEffects:
+                    raise
+                except DependsOnPadding as problem:
+                    problems.append(str(problem))
+        raise DependsOnPadding(problems[0])
 
-    def _first_micro_batch(self, batch: Any) -> Any:
-        samples, loaders = self.run.share.samples, self.run.loaders
-        if self.step.stage != "train" or not (samples and loaders.uses_micro_batches):
-            return batch
-        return slice_by_shape(batch, samples, micro_spans(samples, loaders.micro_batch_size)[0])
+    def _few_samples(self) -> PaddedCall:
+        """The shortest by each mask. A lazy argument has random numbers as its padding, and zeros when it is cut."""
+        padding = self.call.padding
+        shortest = [
+            min(range(padding.samples), key=lambda row: m.spans[row][1] - m.spans[row][0]) for m in padding.masks
+        ]
+        leftmost = [max(range(padding.samples), key=lambda row: spans[row][0]) for spans in padding.spans]
+        rows = list(dict.fromkeys(shortest + leftmost * padding.is_on_the_left))
+        rows += [row for row in by_length(padding) if row not in rows][
+            : max(0, _SAMPLES + self.with_gradients - len(rows))
+        ]
+        ends = [end for _, end in tight_group(padding, rows).windows]
+        lengths = [
+            n if self.with_all_padding else min(n, 2 * end + 8) for n, end in zip(padding.lengths, ends, strict=True)
+        ]
+        everything = LengthGroup(rows, [(0, length) for length in lengths])
 
-    def _shortest_samples(self, batch: Any) -> Any:
-        if not (masks := find_masks(batch)):
-            return batch
-        ends = masks[0].ends()
-        count = min(len(ends), _SAMPLES_LATER if self.plan else _SAMPLES, self.run.loaders.micro_batch_size or _SAMPLES)
-        start = int(ends.unfold(0, count, 1).amax(1).argmin())
-        return slice_by_shape(batch, len(ends), (start, start + count))
+        def prepared(fill: Callable[[Packed], torch.Tensor]) -> Any:
+            return tree_map(self.call.cut(everything, CutPlan(False), fill), torch.Tensor, _detached)
 
-    def _first_exact(self, plans: list[Plan], samples: Any, whole: _Results, autocast: bool) -> Outcome:
-        tolerance, failures, differences = self._tolerance(autocast), [], []
-        for plan in plans:
-            # Right up to the last token, since a step may read just one column beyond it.
-            shorter = trimmed(samples, plan, kept_lengths(samples, plan, 1))
-            cut = self._replay(shorter, autocast)
-            problem = cut if isinstance(cut, str) else self._difference(whole, cut, tolerance)
-            found = self.run.world.gather((problem, isinstance(cut, _Results)))
-            if not any(problem for problem, _ in found):
-                assert isinstance(cut, _Results)
-                if self.step.stage == "train" and (lasting := self._lasting(samples, shorter, whole, cut, autocast)):
-                    return Outcome(problem=lasting)
-                self.largest.loss = max(self.largest.loss, abs(whole.loss or 0))
-                self.largest.gradient = max(self.largest.gradient, total_norm(whole.gradients))
-                figure = None if self.plan else _other_value(whole.logged, cut.logged, tolerance)
-                return Outcome(plan, changed_figure=figure, state=whole.changed | cut.changed)
-            differences += [problem for problem, ran in found if problem and ran]
-            failures += [problem for problem, ran in found if not ran]
-        return Outcome(problem=[*differences, *failures][0])
+        self._with_zeros = Arguments(prepared(Packed.filled))
+        noisy = Arguments(prepared(lambda known: known.filled(_noise(known.shape, known.rows))))
+        spans = [[each[row] for row in rows] for each in padding.spans]
+        return PaddedCall(self.call.forward, noisy, Padding(len(rows), lengths, spans, padding.dims, padding.masks))
 
-    def _lasting(self, samples: Any, shorter: Any, whole: _Results, cut: _Results, autocast: bool) -> str | None:
-        """How the padding reaches later steps, through a buffer or an attribute, if it does."""
-        tolerance, gather, problem = self._tolerance(autocast), self.run.world.gather, None
-        before, after = whole.kept | whole.collected, cut.kept | cut.collected
-        if any(gather(_other_value(before, after, tolerance, self._noise(tolerance)))):
-            # What differs between two equal runs, as a timer does, owes nothing to the padding.
-            again = self._replay(samples, autocast)
-            repeated = before if isinstance(again, str) else again.kept | again.collected
-            steady = {
-                name: value for name, value in before.items() if not _other_value({name: value}, repeated, tolerance)
-            }
-            if name := _other_value(steady, after, tolerance, self._noise(tolerance)):
-                problem = f"{name}, which it keeps, changes"
-        # A tensor that runs along the sequence is mostly a cache, or kept to be looked at. The next step can tell.
-        if any(gather(reshaped := _other_shape(before, after))):
-            first, second = (self._replay(samples, autocast, after=each) for each in (samples, shorter))
-            if not isinstance(first, str) and (
-                isinstance(second, str) or self._change_in_training(first, second, tolerance)
-            ):
-                problem = problem or (reshaped and f"{reshaped}, which the next step reads, changes")
-        return next(filter(None, gather(problem)), None)
+    @contextlib.contextmanager
+    def _isolated(self, randomness: DisableRandomness) -> Iterator[Callable[[Any], Any]]:
+        """Gives the function that calls the module."""
+        device, logged = self.call.padding.masks[0].tensor.device, dict[str, Any]()
 
-    def _replay(self, samples: Any, autocast: bool, after: Any = None) -> _Results | str:
-        """The results, or how the step failed. With `after`, the step runs on those samples first."""
-
-        def in_turn(second: Any) -> Any:
-            self.step.function(copy_batch(after))
-            return self.step.function(second)
-
-        step = self.step if after is None else self.step._replace(function=in_turn)
-        training, last_output = self.step.stage == "train", [None]
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-            for layer in () if training else self.run.model.modules():
-                if isinstance(layer, nn.Linear):
-                    undo.enter_context(layer.register_forward_hook(lambda *call: last_output.__setitem__(0, call[-1])))
-            within = self.randomness if training else None  # dropout's masks follow the shape
+        def run(arguments: Any) -> Any:
+            versions = list(map(torch_internals.version_of, tensors_in(arguments)))
             try:
-                result = self.run.replay(
-                    step,
-                    samples,
-                    backward=training,
-                    autocast=autocast,
-                    within=within,
-                    frozen_weights=may_copy_frozen(self.run.model),
-                )
-            except RanksDiverged:
+                with preserve_rng(device) as random_state, watching():
+                    output = self.call.forward(arguments)
+                    drawn = set(random_state.changed()) - {"torch", device.type}
+            except DependsOnPadding:
                 raise
             except Exception as error:
-                return f"it fails with {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        results = _Results(
-            loss=result.loss,
-            gradients={name: np.nan_to_num(value, posinf=0, neginf=0) for name, value in result.gradients.items()},
-            returned=_values("the output", result.output),
-            last_output=_values("the last layer's output", last_output[0]),
-            changed=set(result.changes),
-            replaced={name for name, value in result.changes.items() if isinstance(value, nn.Module)},
-        )
-        for name, call in result.logged.items():
-            results.logged |= _values(name, call["value"])
-        for name, value in result.changes.items():
-            (results.collected if isinstance(value, list) else results.kept).update(_values(name, value))
-        return results
+                raise DependsOnPadding(f"on part of the batch it fails with {describe_error(error)}") from None
+            finally:
+                changes = [*before.changes(), *logged]
+                before.restore()
+            if changes:
+                raise HasSideEffects(f"a call changes {changes[0]}")
+            if drawn and not self._is_library:
+                raise HasSideEffects(f"it draws from the generator of {min(drawn)}")
+            if versions != list(map(torch_internals.version_of, tensors_in(arguments))):
+                raise HasSideEffects("it changes its arguments")
+            return output
 
-    def _difference(self, whole: _Results, cut: _Results, tolerance: float) -> str | None:
-        stage = self.step.stage
-        if stage == "train" and (change := self._change_in_training(whole, cut, tolerance)):
-            return change
-        if replaced := cut.replaced - whole.replaced:  # as BigBird turns to full attention, for good
-            return f"it replaces the layer {min(replaced)}"
-        if name := _other_shape(whole.collected, cut.collected):
-            return f"{name}, which it collects, gets another shape"
-        if self.run.adapter.uses_output(stage) and (name := _other_shape(whole.returned, cut.returned)):
-            return f"{name}, which it returns, gets another shape"
-        if stage == "train":
-            return None
-        before, after = (r.logged | r.returned | r.collected | r.kept | r.last_output for r in (whole, cut))
-        name = _other_value(before, after, tolerance, self._noise(tolerance))
-        return name and f"{name} changes"
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(as_written())
+            stack.enter_context(self.capture_logs(logged))
+            before = Snapshot(self.module) if self._is_library else _ProjectSnapshot(self.module, [])
+            watching = getattr(before, "watching", contextlib.nullcontext)
+            if torch_internals.dynamo_counters():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.set_grad_enabled(self.with_gradients))
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+            stack.enter_context(randomness)
+            yield run
 
-    def _change_in_training(self, whole: _Results, cut: _Results, tolerance: float) -> str | None:
-        """The gradients count too, since the loss says nothing while a head is still all zeros."""
-        before, after = (math.nan if each.loss is None else each.loss for each in (whole, cut))
-        if not math.isclose(before, after, rel_tol=tolerance, abs_tol=tolerance * ROUNDING_FLOOR * self.largest.loss):
-            return f"the loss goes from {before:.6g} to {after:.6g}"
-        if whole.gradients.keys() != cut.gradients.keys():
-            return "other weights get a gradient"
-        size = max(total_norm(whole.gradients), ROUNDING_FLOOR * self.largest.gradient) or 1
-        error = total_norm(minus(cut.gradients, whole.gradients)) / size
-        return f"the gradients change by {error:.2g} of their size" if error > min(0.1, _MARGIN * tolerance) else None
+    def _compare(self, few: PaddedCall, whole: Any, plan: CutPlan, run: Callable[[Any], Any]) -> CheckedPlan:
+        padding, rows = few.padding.with_starts(plan.margin), list(range(few.padding.samples))
+        groups = [tight_group(padding, part) for part in ([[row] for row in rows] if plan.splits else [rows])]
+        call = PaddedCall(few.forward, self._with_zeros, padding)
+        outputs = [run(call.cut(group, plan)) for group in groups]
+        reference, dims = leaves(whole), _output_dims(whole, outputs, groups, padding)
+        pairs = []
+        for path, found in join(outputs, groups, padding, dims).items():
+            right = found.rows_of(reference[path]) if isinstance(found, Packed) else reference[path]
+            found = found.rows if isinstance(found, Packed) else found
+            if not _error(found, right) <= self._tolerance(False):
+                raise DependsOnPadding(f"without the padding, {_describe(path)} changes")
+            pairs.append((found, right))
+        if pairs := [pair for pair in pairs if pair[1].requires_grad]:
+            self._compare_gradients(pairs, call, few)
+        lengths = [[end - start for start, end in group.windows] for group in groups]
+        return CheckedPlan(plan, dims, list(map(min, zip(*lengths, strict=True))), padding.lengths)
 
-    def _noise(self, tolerance: float) -> float:
-        """In a figure, which may be a loss that has come near zero since the first experiment."""
-        return tolerance * ROUNDING_FLOOR if self.plan else 0.0
+    def _compare_gradients(
+        self, pairs: list[tuple[torch.Tensor, torch.Tensor]], cut: PaddedCall, whole: PaddedCall
+    ) -> None:
+        weights = [weight for weight in self.module.parameters() if weight.requires_grad]
 
-    def _tolerance(self, autocast: bool) -> float:
-        """The relative change in a loss that rounding explains. A GPU picks kernels by size, and may use TF32."""
-        weights = self.run.model.parameters()
-        is_half = any(weight.is_floating_point() and weight.element_size() < 4 for weight in weights)
-        if is_half or (autocast and "16" in self.run.ledger.applied.precision):
-            return 5e-3
-        return 2e-5 if self.run.device.type == "cpu" else 5e-4
+        def gradients(outputs: tuple[torch.Tensor, ...], call: PaddedCall) -> Sketches:
+            inputs = [*weights, *(tensor for tensor in call.arguments.tensors.values() if tensor.requires_grad)]
+            total = sum((output * _noise(output.shape, output)).sum() for output in outputs)
+            found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
+            return {str(at): sketch(_finite(each.to_dense())) for at, each in enumerate(found) if each is not None}
 
+        try:
+            found, right = map(gradients, zip(*pairs, strict=True), (cut, whole))
+        except RuntimeError as error:
+            if "use_reentrant" not in str(error):  # such a checkpoint cannot give gradients without storing them
+                raise DependsOnPadding(f"on part of the batch it fails with {describe_error(error)}") from None
+            if torch.distributed.is_initialized():  # DDP would get each gradient once for each group
+                raise HasSideEffects("it uses checkpoints with use_reentrant=True") from None
+            return
+        if not (error_found := relative_error(found, right)) <= self._tolerance(True):
+            raise DependsOnPadding(f"without the padding, its gradients change by {error_found:.2g} of their size")
 
-def _values(name: str, value: Any, depth: int = _MAX_DEPTH) -> Values:
-    """The numbers in a value, as finite arrays with dotted names."""
-    if isinstance(value, torch.Tensor):
-        is_plain = value.layout == torch.strided and not value.is_nested and not torch_internals.is_sharded(value)
-        return {name: value.detach().real.float().nan_to_num(0, 0, 0).cpu().numpy()} if is_plain else {}
-    is_numbers = isinstance(value, list) and value and all(isinstance(member, int | float) for member in value)
-    if is_numbers or isinstance(value, int | float | np.number | np.ndarray):
-        return _values(name, torch.tensor(np.array(value, float))) if np.asarray(value).dtype.kind in "biuf" else {}
-    found: Values = {}
-    if depth and isinstance(value, Mapping | list | tuple):
-        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
-            found |= _values(f"{name}.{key}", member, depth - 1)
-    return found
-
-
-def _other_shape(whole: Values, cut: Values) -> str | None:
-    """The name of a value that runs along the sequence."""
-    return next((name for name in whole if name not in cut or whole[name].shape != cut[name].shape), None)
+    def _tolerance(self, of_gradients: bool) -> float:
+        if of_gradients and any(weight.dtype in _HALVES for weight in self.module.parameters()):
+            return _ROUNDED
+        return _TOLERANCE if self.call.padding.masks[0].tensor.is_cpu else _ON_GPU
 
 
-def _other_value(whole: Values, cut: Values, tolerance: float, noise: float = 0.0) -> str | None:
-    """The name of a value that keeps its shape and changes."""
-    for name in whole:
-        if name in cut and whole[name].shape == cut[name].shape:
-            error = relative_error({name: cut[name]}, {name: whole[name]})
-            if error > _MARGIN * tolerance and np.abs(cut[name] - whole[name]).max() > noise:
-                return name
-    return None
+def _output_dims(whole: Any, outputs: list[Any], groups: list[LengthGroup], padding: Padding) -> dict[Path, Dims]:
+    parts, dims = [leaves(output) for output in outputs], {}
+    for path, leaf in leaves(whole).items():
+        members = [part.get(path) for part in parts]
+        if not isinstance(leaf, torch.Tensor):
+            is_lazy_object = not isinstance(leaf, CONSTANTS) and hasattr(leaf, "__dict__")
+            if not is_lazy_object and not (isinstance(leaf, CONSTANTS) and all(leaf == each for each in members)):
+                raise DependsOnPadding(f"without the padding, {_describe(path)} changes")
+            continue
+        shapes = [each.shape if isinstance(each, torch.Tensor) else None for each in members]
+        fitting = (each for each, right in _layouts(leaf.shape, groups, padding) if shapes == right)
+        if not (found := next(fitting, None)):
+            raise DependsOnPadding(f"{_describe(path)} cannot be put together from parts of the batch")
+        dims[path] = found
+    return dims
+
+
+def _layouts(
+    shape: torch.Size, groups: list[LengthGroup], padding: Padding
+) -> Iterator[tuple[Dims, list[tuple[int, ...]]]]:
+    """What an output of this shape may be, and the shapes that the groups would then give."""
+    for (sequence, length), dim in itertools.product(enumerate(padding.lengths), (0, 1)):
+        if len(shape) in (2, 3) and (shape[dim], shape[1 - dim]) == (padding.samples, length):
+            sizes = [(len(rows), windows[sequence][1] - windows[sequence][0]) for rows, windows in groups]
+            yield Dims(dim, ((1 - dim, sequence),)), [(*(size[::-1] if dim else size), *shape[2:]) for size in sizes]
+    if len(groups) == 1 and len(groups[0].rows) > 1:
+        yield Dims(None, ()), [tuple(shape)]
+    for dim in (dim for dim, size in enumerate(shape) if size == padding.samples):
+        yield Dims(dim, ()), [(*shape[:dim], len(group.rows), *shape[dim + 1 :]) for group in groups]
+    if len(groups) == 1:
+        yield Dims(None, ()), [tuple(shape)]
+
+
+def _describe(path: Path) -> str:
+    return " ".join(["its output", *map(str, path)])
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.detach().to(torch.float32 if tensor.dtype in _HALVES else tensor.dtype, copy=True)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _noise(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
+    with torch_internals.without_dispatch_modes():
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
+
+
+def _finite(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().float().nan_to_num(0, 0, 0)
+
+
+def _error(found: torch.Tensor, right: torch.Tensor) -> float:
+    """A huge number, as a mask leaves in scores, must not hide the differences of the others."""
+    first, second = (_finite(each).clamp(-1e4, 1e4).double() for each in (found, right))
+    return float((first - second).norm() / (second[second.abs() < 1e4].norm() or 1))
+
+
+class _ProjectSnapshot(ReplaySnapshot):
+    def changes(self) -> dict[str, Any]:
+        """Also of the globals and closures that the module's code names."""
+        is_changed = any(any(entry.changes()) for entry in self._outside)
+        is_changed |= any(slot.get() is not value for slot, value in self._slots)
+        return super().changes() | ({"a variable outside the module": None} if is_changed else {})
+
+
+class _InFloat32(DisableRandomness):
+    """Also for 16-bit weights, and for a module that enters autocast by itself."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.float() if value.dtype in _HALVES else value
+            is_cast = isinstance(value, torch.dtype) and value in _HALVES
+            return torch.float32 if is_cast and not torch_internals.in_backward() else value
+
+        kwargs = kwargs or {}
+        if "c10d" in getattr(func, "namespace", ""):  # the other ranks are not waiting for it
+            raise HasSideEffects("it talks to other ranks")
+        if not getattr(func, "is_view", True) and not torch_internals.written_tensors(func, args, kwargs):
+            args, kwargs = tuple(map(widened, args)), {key: widened(value) for key, value in kwargs.items()}
+        return super().__torch_dispatch__(func, types, args, kwargs)

@@ -1,249 +1,189 @@
-"""Find the padding at the end of a batch's sequences, and cut it off.
+"""Find the padding in the arguments of a call, and the dimensions that run along the samples and the sequences.
 
-A plan says which tensors run along the sequence. Shapes only suggest that, so `likely_plans` gives several, and
-`experiment.py` finds the right one by running the step.
+All of this is guessed from names, shapes and values. A wrong guess fails the experiment, and costs only speed.
 """
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator
+import dataclasses
+import enum
+import functools
+import re
+from collections import UserDict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from trainperf._utils.tree import children, with_children
+from trainperf._utils.tree import children
 
-# The keys, positions and attribute names that lead to a member of a batch.
+# The keys, positions and attribute names that lead to an argument, or to a member of a batch.
 Path = tuple[Any, ...]
-Tensors = dict[Path, torch.Tensor]
+Span = tuple[int, int]  # the start and the end, as of a slice
 
-# Tensor cores and the fused attention kernels work on multiples of this.
-MULTIPLE = 8
-_MAX_DEPTH = 6
-_MAX_MEMBERS = 256
-_MAX_PLANS = 12
-_MAX_UNDECIDED = 8
+CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
+_CONTAINERS = (dict, UserDict, list, tuple)
+_MAX_DEPTH, _MAX_MEMBERS = 5, 64
 _IGNORED_LABEL = -100
 # A mask that is added to the attention scores hides a position with a number below this.
 _HIDING_SCORE = -1000
+_OTHER_MASKS = re.compile("global|special|head_|loss|causal|perm|masked")
+_PADDING_MASKS = re.compile("pad|attention_mask")
 
 
-@dataclass(frozen=True)
-class Cut:
-    """How one tensor is cut. If its padding is one value, `pad_value`, a column that holds any other is always kept."""
-
-    dims: tuple[int, ...]
-    pad_value: float | None = None
-
-
-Plan = dict[Path, Cut]
-
-
-@dataclass(frozen=True)
-class Mask:
-    path: Path
-    real: torch.Tensor  # True at each token, with the sequence last
-    pad_value: float
-
-    @property
-    def length(self) -> int:
-        return self.real.shape[-1]
-
-    def ends(self) -> torch.Tensor:
-        """For each sample, the columns up to its last token."""
-        positions = torch.arange(1, self.length + 1, device=self.real.device)
-        return (self.real * positions).flatten(1).amax(1)
-
-
-def padding_share(batch: Any) -> float | None:
-    """The share of a batch's token positions that `trim_padding` would cut. None if it has no attention mask."""
-    masks = find_masks(batch)
-    if not masks:
-        return None
-    plan = next(iter(likely_plans(batch)), None)
-    if not plan:
-        return 0.0
-    kept = kept_lengths(batch, plan, MULTIPLE)
-    cut = sum(mask.real.numel() * (1 - kept.get(mask.length, mask.length) / mask.length) for mask in masks)
-    return cut / sum(mask.real.numel() for mask in masks)
-
-
-def tensors_by_path(node: Any, path: Path = ()) -> Tensors:
-    if isinstance(node, torch.Tensor):
-        is_dense = node.layout == torch.strided and not node.is_nested
-        return {path: node} if is_dense and node.dim() and node.numel() else {}
-    if len(path) >= _MAX_DEPTH or callable(node) or (isinstance(node, list | tuple) and len(node) > _MAX_MEMBERS):
-        return {}
-    found: Tensors = {}
-    for key, member in children(node).items():
-        found |= tensors_by_path(member, (*path, key))
-    return found
-
-
-def find_masks(batch: Any) -> list[Mask]:
-    tensors = tensors_by_path(batch)
-    return [mask for path in tensors if (mask := _as_mask(path, tensors))]
+def leaves(node: Any, path: Path = ()) -> dict[Path, Any]:
+    """What lies in plain containers and dataclasses. Any other object, such as a key-value cache, is a leaf."""
+    if not (isinstance(node, _CONTAINERS) or dataclasses.is_dataclass(node)) or len(path) == _MAX_DEPTH:
+        return {path: node}
+    if len(members := children(node)) > _MAX_MEMBERS:
+        return {path: node}
+    return {at: leaf for key, member in members.items() for at, leaf in leaves(member, (*path, key)).items()}
 
 
 def _name(path: Path) -> str:
     return next((key.lower() for key in reversed(path) if isinstance(key, str)), "")
 
 
-def _as_mask(path: Path, tensors: Tensors) -> Mask | None:
-    """Its name or its values must show it: each row has tokens and then padding, as another tensor's rows do."""
-    tensor, name = tensors[path], _name(path)
-    if tensor.dim() < 2 or tensor.is_complex() or (tensor.is_floating_point() and tensor.dim() > 2 and not name):
+class Mask:
+    """A tensor that may tell tokens from padding. Its values are read once, since on a GPU that is a wait."""
+
+    def __init__(self, tensor: torch.Tensor, name: str) -> None:
+        self.tensor, self.name, self.is_labels = tensor, name, "label" in name and "mask" not in name
+        self.samples, self.length = tensor.shape[0], tensor.shape[-1]
+
+    @functools.cached_property
+    def real(self) -> torch.Tensor | None:
+        """On the host, True at each sample's tokens. None if the values are not those of a mask."""
+        values = self.tensor.detach()
+        if self.is_labels:
+            return values.cpu() != _IGNORED_LABEL
+        rows = values.reshape(self.samples, -1, self.length)
+        # In a mask of queries and keys, a padded key is the same for every query.
+        lowest, highest = torch.stack([rows.amin(1), rows.amax(1)]).cpu().float()
+        if lowest.min() < _HIDING_SCORE:
+            return highest > _HIDING_SCORE
+        if (lowest * (1 - lowest)).any() or (highest * (1 - highest)).any():
+            return None
+        return lowest == 0 if self._marks_padding(highest == 1) else highest == 1
+
+    def _marks_padding(self, ones: torch.Tensor) -> bool:
+        """As torch's own masks do. In a column that is alike in all samples, they all have a token, or none has."""
+        if "key_padding" in self.name or "attention_mask" in self.name:
+            return "key_padding" in self.name and self.tensor.dtype == torch.bool
+        first, last = ones[:, 0], ones[:, -1]
+        return not (last if first.any() != first.all() else first).any()
+
+    @functools.cached_property
+    def spans(self) -> list[Span]:
+        """From each sample's first token to its last. Attention over no token at all spreads over the whole row."""
+        assert self.real is not None
+        real = self.real.byte()
+        starts, ends = real.argmax(1).tolist(), (self.length - real.flip(1).argmax(1)).tolist()
+        spans = zip(starts, ends, self.real.any(1).tolist(), strict=True)
+        return [(start, end) if has_any or not self.is_labels else (self.length, 1) for start, end, has_any in spans]
+
+
+class Arguments:
+    """Of a call that is under way, or the batch of a step."""
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+
+    @functools.cached_property
+    def leaves(self) -> dict[Path, Any]:
+        return leaves(self.node)
+
+    @functools.cached_property
+    def tensors(self) -> dict[Path, torch.Tensor]:
+        found = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, torch.Tensor)}
+        return {path: t for path, t in found.items() if t.layout == torch.strided and not t.is_nested and t.numel()}
+
+    @functools.cached_property
+    def candidates(self) -> list[Mask]:
+        """Those that are named masks or labels. Without a named mask, every matrix of integers."""
+        plain = {path: t for path, t in self.tensors.items() if type(t) is torch.Tensor and not t.is_meta}
+        found = [Mask(t, _name(path)) for path, t in plain.items() if _has_shape_of_mask(t, _name(path))]
+        has_named = any("mask" in each.name for each in found)
+        return [each for each in found if "mask" in each.name or each.is_labels or not has_named]
+
+
+def _has_shape_of_mask(tensor: torch.Tensor, name: str) -> bool:
+    if tensor.dim() < 2 or tensor.requires_grad or tensor.is_complex() or _OTHER_MASKS.search(name):
+        return False
+    if "mask" not in name:
+        return tensor.dim() == 2 and not tensor.is_floating_point() and "ids" not in name and "type" not in name
+    if tensor.dim() == 2:  # a square one may be a causal mask, which all samples share
+        is_square = tensor.shape[0] == tensor.shape[1] and not _PADDING_MASKS.search(name)
+        return not (is_square and (tensor.is_floating_point() or re.search("tgt|src|attn", name)))
+    return tensor.dim() <= 4
+
+
+class Dims(NamedTuple):
+    """Of one tensor."""
+
+    samples: int | None
+    sequences: tuple[tuple[int, int], ...]  # each a dimension, and the number of the sequence that runs along it
+
+
+@dataclass
+class Padding:
+    """Of one call. Sequences that are padded to the same length may have to stay equal, and so count as one."""
+
+    samples: int
+    lengths: list[int]  # by sequence, with the padding
+    spans: list[list[Span]]  # by sequence and sample
+    dims: dict[Path, Dims]
+    masks: list[Mask]
+
+    @property
+    def is_on_the_left(self) -> bool:
+        return any(start for spans in self.spans for start, _ in spans)
+
+    def with_starts(self, margin: int | None) -> "Padding":
+        """Each span starts so many positions earlier, or with None at the first."""
+        spans = [[(0 if margin is None else max(0, a - margin), b) for a, b in each] for each in self.spans]
+        return dataclasses.replace(self, spans=spans)
+
+
+def find_padding(own: Arguments, enclosing: Sequence[Arguments]) -> Padding | None:
+    """A sequence's mask is the call's own, or else that of the nearest enclosing call or of the step's batch."""
+    by_length: dict[int, list[Mask]] = {}
+    samples = 0
+    for arguments in (own, *reversed(enclosing)):
+        taken = {length for length, masks in by_length.items() if not all(mask.is_labels for mask in masks)}
+        for mask in arguments.candidates:
+            is_wanted = mask.is_labels or mask.length not in taken
+            if is_wanted and samples in (0, mask.samples) and _lines_up(mask, own) and mask.real is not None:
+                samples = mask.samples
+                by_length.setdefault(mask.length, []).append(mask)
+                taken |= set() if "mask" in mask.name or mask.is_labels else {mask.length}  # the rest are segments
+    if not by_length:
         return None
-    is_named = "mask" in name
-    if is_named and tensor.is_floating_point() and (lowest := tensor.min().item()) < _HIDING_SCORE:
-        return Mask(path, tensor > _HIDING_SCORE, lowest)
-    if not _is_binary(tensor[:1]) or not _is_binary(tensor):
-        return None
-    if is_named and any(word in name for word in ("attention", "attn")) and "pad" not in name:
-        return Mask(path, tensor != 0, 0)
-    others = [other for other in tensors.values() if other is not tensor and _lines_up(other, tensor)]
-    tokens = [other for other in others if other.shape == tensor.shape and _holds_tokens(other)]
-    # torch's own layers take a mask that is True at the padding.
-    for pad_value in (0, 1) if tensor.dtype == torch.bool or "pad" in name else (0,):
-        real = tensor != pad_value
-        if not others or not real[..., 0].any() or (real[..., 1:] > real[..., :-1]).any():
-            continue
-        if real.all():
-            if is_named or (tokens and not pad_value):
-                return Mask(path, real, pad_value)
-        elif (is_named and not pad_value) or not tokens or any(_is_uniform(other[~real]) for other in tokens):
-            return Mask(path, real, pad_value)
-    return None
+    lengths, masks = list(by_length), [mask for each in by_length.values() for mask in each]
+    dims = {path: _dims(t, _name(path), samples, lengths, masks) for path, t in own.tensors.items()}
+    return Padding(samples, lengths, [list(_joined(each)) for each in by_length.values()], dims, masks)
 
 
-def _is_binary(tensor: torch.Tensor) -> bool:
-    return tensor.dtype == torch.bool or bool(((tensor == 0) | (tensor == 1)).all())
-
-
-def _is_uniform(values: torch.Tensor) -> bool:
-    return bool((values == values.flatten()[0]).all())
-
-
-def _holds_tokens(tensor: torch.Tensor) -> bool:
-    return not tensor.is_floating_point() and not tensor.is_complex() and not _is_binary(tensor)
-
-
-def _lines_up(tensor: torch.Tensor, mask: torch.Tensor) -> bool:
+def _lines_up(mask: Mask, own: Arguments) -> bool:
     """With the samples first, or with time first."""
-    return tensor.shape[: mask.dim()] == mask.shape or tensor.shape[:2] in (
-        (len(mask), mask.shape[-1]),
-        mask.shape[::-1],
-    )
+    shapes = (mask.samples, mask.length), (mask.length, mask.samples)
+    return any(t.shape[:2] in shapes and t is not mask.tensor for t in own.tensors.values())
 
 
-def likely_plans(batch: Any) -> list[Plan]:
-    """The likeliest first. There is none unless some mask of this batch ends in a column of padding."""
-    tensors, masks = tensors_by_path(batch), find_masks(batch)
-    ends: dict[int, int] = defaultdict(int)  # by padded length: sequences of one length may have to stay so
-    for mask in masks:
-        ends[mask.length] = max(ends[mask.length], int(mask.ends().max()))
-    if all(end == length for length, end in ends.items()):
-        return []
-    for path, tensor in tensors.items():
-        # A decoder's targets often have no mask but this value.
-        if "label" in _name(path) and tensor.dim() == 2 and tensor.shape[1] not in ends:
-            used = int(_extent(tensor, 1, _IGNORED_LABEL))
-            if 0 < used < tensor.shape[1]:
-                ends[tensor.shape[1]] = used
-    samples = len(masks[0].real)
-    options = {path: _cuts(tensor, samples, ends) for path, tensor in tensors.items()}
-    for mask in masks:
-        last = mask.real.dim() - 1
-        dims = tuple(dim for dim in range(1, last + 1) if mask.real.shape[dim] == mask.length)
-        options[mask.path] = [Cut(dims[::-1], mask.pad_value)]
-    # A plan that left the tokens whole could pass for a model that ignores the mask.
-    for path in filter(None, (_tokens_of(mask, tensors, masks) for mask in masks)):
-        options[path] = [cut for cut in options[path] if cut] or [None]
-    return _combined(options)
+def _joined(masks: list[Mask]) -> Iterator[Span]:
+    """A decoder's targets often have no mask but their labels. The tokens before the first label then count too."""
+    has_mask = not all(mask.is_labels for mask in masks)
+    for spans in zip(*(mask.spans for mask in masks), strict=True):
+        yield min(start for start, _ in spans) if has_mask else 0, max(end for _, end in spans)
 
 
-def _tokens_of(mask: Mask, tensors: Tensors, masks: list[Mask]) -> Path | None:
-    taken = [each.path for each in masks]
-    paths = [path for path, tensor in tensors.items() if path not in taken and _lines_up(tensor, mask.real)]
-
-    def likeness(path: Path) -> tuple[bool, ...]:
-        return "input" in _name(path), "label" not in _name(path), _holds_tokens(tensors[path]), tensors[path].dim() > 2
-
-    return max(paths, key=likeness, default=None)
-
-
-def _cuts(tensor: torch.Tensor, samples: int, ends: dict[int, int]) -> list[Cut | None]:
-    """The ways to treat a tensor, the likeliest first. A dimension of the right size may still be one of classes."""
-    of_samples = next((dim for dim, size in enumerate(tensor.shape) if size == samples), None)
-    dims = [dim for dim, size in enumerate(tensor.shape) if size in ends and dim != of_samples]
-    if not dims:
-        return [None]
-    choices = dict.fromkeys([(dims[0],), tuple(dims), (dims[-1],)])
-    cuts = [Cut(chosen, _pad_value(tensor, chosen[0], ends[tensor.shape[chosen[0]]])) for chosen in choices]
-    is_likely = cuts[0].pad_value is not None or _counts_positions(tensor)
-    return [*cuts, None] if is_likely else [None, *cuts]
-
-
-def _pad_value(tensor: torch.Tensor, dim: int, end: int) -> float | None:
-    """From the second half of the padding, since labels may go on after the mask has ended."""
-    start = (end + tensor.shape[dim]) // 2
-    tail = tensor.narrow(dim, start, tensor.shape[dim] - start)
-    return tail.flatten()[0].item() if tail.numel() and _is_uniform(tail) else None
-
-
-def _counts_positions(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64) and bool((tensor.diff() == 1).all())
-
-
-def _combined(options: dict[Path, list[Cut | None]]) -> list[Plan]:
-    """Each tensor's likeliest treatment, then a cut of them all, and then those that depart least from the first."""
-    likeliest = {path: cuts[0] for path, cuts in options.items()}
-    everything = {path: next(filter(None, cuts), None) for path, cuts in options.items()}
-    undecided = [path for path, cuts in options.items() if len(cuts) > 1][:_MAX_UNDECIDED]
-
-    def departures() -> Iterator[dict[Path, Cut | None]]:
-        for count in range(1, len(undecided) + 1):
-            for paths in itertools.combinations(undecided, count):
-                for cuts in itertools.product(*(options[path][1:] for path in paths)):
-                    if (plan := likeliest | dict(zip(paths, cuts, strict=True))) != everything:
-                        yield plan
-
-    first = [likeliest] if everything == likeliest else [likeliest, everything]
-    plans = itertools.islice(itertools.chain(first, departures()), _MAX_PLANS)
-    return [{path: cut for path, cut in plan.items() if cut} for plan in plans]
-
-
-def _extent(tensor: torch.Tensor, dim: int, pad_value: float) -> torch.Tensor:
-    """The columns up to the last that holds anything but the pad_value."""
-    used = (tensor != pad_value).movedim(dim, 0).reshape(tensor.shape[dim], -1).any(1)
-    return (used * torch.arange(1, len(used) + 1, device=used.device)).max()
-
-
-def kept_lengths(batch: Any, plan: Plan, multiple: int) -> dict[int, int]:
-    """For each padded length that can be shortened, the columns to keep. Empty if the plan is for other batches."""
-    tensors = tensors_by_path(batch)
-    if any(path not in tensors or tensors[path].dim() <= max(cut.dims) for path, cut in plan.items()):
-        return {}
-    extents = defaultdict(list)
-    for path, cut in plan.items():
-        if cut.pad_value is not None:
-            extents[tensors[path].shape[cut.dims[0]]].append(_extent(tensors[path], cut.dims[0], cut.pad_value))
-    kept = {}
-    for length, found in extents.items():
-        # One read for all of them, since on a GPU each is a wait. A single column could be squeezed away.
-        needed = max(2, int(torch.stack([extent.to(found[0].device) for extent in found]).max()))
-        if (rounded := -(-needed // multiple) * multiple) < length:
-            kept[length] = rounded
-    return kept
-
-
-def trimmed(node: Any, plan: Plan, kept: dict[int, int], path: Path = ()) -> Any:
-    """A copy of the batch, of its own type. The original is left as it is."""
-    if path in plan:
-        for dim in plan[path].dims:
-            node = node.narrow(dim, 0, kept.get(node.shape[dim], node.shape[dim]))
-        return node.contiguous()  # steps call `.view`
-    ahead = {planned[len(path)] for planned in plan if planned[: len(path)] == path}
-    members = children(node)
-    return with_children(node, {key: trimmed(members[key], plan, kept, (*path, key)) for key in ahead})
+def _dims(tensor: torch.Tensor, name: str, samples: int, lengths: list[int], masks: list[Mask]) -> Dims:
+    shape, is_mask = tensor.shape, "mask" in name or "bias" in name
+    of_samples = next((dim for dim, size in enumerate(shape[:2]) if size == samples), None)
+    is_shared = is_mask and len(shape) == 2 and not any(tensor is mask.tensor for mask in masks)
+    if (is_shared and set(shape) <= set(lengths) and not _OTHER_MASKS.search(name.replace("causal", ""))) or (
+        len(shape) == 1 and "position" in name and shape[0] in lengths
+    ):
+        of_samples = None
+    fitting = [dim for dim, size in enumerate(shape) if size in lengths and dim != of_samples]
+    along = fitting[-2:] if is_mask else [dim for dim in fitting if dim < 2][:1]
+    return Dims(of_samples, tuple((dim, lengths.index(shape[dim])) for dim in along))

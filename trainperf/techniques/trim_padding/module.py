@@ -1,0 +1,332 @@
+"""Decide what becomes of each call of one module: it runs in groups, is checked first, or is left whole."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from trainperf._utils import torch_internals
+from trainperf._utils.intercept import as_written
+from trainperf._utils.no_randomness import SameRandomness
+from trainperf._utils.schedule import CheckSchedule
+from trainperf._utils.source import is_library
+from trainperf._utils.tree import tensors_in
+from trainperf.errors import RunAgain, TrainperfError, describe_error
+from trainperf.records.notes import NoteKind
+from trainperf.techniques.loss_watch import CheckedForms, LossForm, loss_form
+from trainperf.techniques.trim_padding import lazy
+from trainperf.techniques.trim_padding.calls import (
+    CutPlan,
+    PaddedCall,
+    join,
+    replace,
+    shared_table_gradients,
+    split_whole,
+)
+from trainperf.techniques.trim_padding.experiment import (
+    CheckedPlan,
+    DependsOnPadding,
+    HasSideEffects,
+    PaddingExperiment,
+)
+from trainperf.techniques.trim_padding.groups import Costs, LengthGroup, choose_groups
+from trainperf.techniques.trim_padding.masks import CONSTANTS, Arguments, Path, find_padding, leaves
+from trainperf.techniques.trim_padding.packed import Packed
+
+if TYPE_CHECKING:
+    from trainperf.techniques.trim_padding.wrapper import Trimmer
+
+# A read of the padding costs a second call. So many end the trimming, and each call without one makes up for a tenth.
+_MAX_READS, _FORGIVEN = 3, 0.1
+_MAX_KEPT_CALLS = 8
+_MAX_KINDS = 16
+_MAX_NEW_FORMS = 24
+# Hooks of these packages do the same for a group as for the batch.
+_TRUSTED_HOOKS = ("trainperf", "torch", "transformers", "peft")
+
+
+@dataclass
+class _Kind:
+    """What is known of the calls that have alike arguments, while the module's switches are alike."""
+
+    verdict: CheckedPlan | None = None
+    problem: str | None = None
+    failures: int = 0  # in a row
+    forms: CheckedForms = field(default_factory=CheckedForms)
+    new_forms: int = 0
+    schedule: CheckSchedule = field(default_factory=CheckSchedule)
+
+
+@dataclass(eq=False)
+class _Use:
+    """What is known of a module in training, or in one stage of evaluation."""
+
+    rehearses: bool  # whether the next call runs whole, to show at no cost if its padding is read
+    reads: float = 0
+    reader: str | None = None  # what has ended the trimming
+    kinds: dict[Any, _Kind] = field(default_factory=lambda: defaultdict(_Kind))
+    origins: weakref.WeakSet[lazy.Origin] = field(default_factory=weakref.WeakSet)
+
+
+# What a run has learned is left for the next, since `tune` applies the setting to the same model again and again.
+_earlier_uses: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Use]] = weakref.WeakKeyDictionary()
+
+
+class TrimmedModule:
+    def __init__(self, trimmer: Trimmer, name: str, module: nn.Module, takes_positions: bool) -> None:
+        self.trimmer, self.name, self.module, self.takes_positions = trimmer, name, module, takes_positions
+        self._costs: dict[str, Costs] = {}
+        self._uses = _earlier_uses.pop(module, {})
+
+    def close(self) -> None:
+        _earlier_uses[self.module] = self._uses
+
+    def call(self, forward: Callable[[Any], Any], arguments: Arguments) -> Any:
+        """If the module cannot be trimmed, those inside it get their turn. Otherwise they are left alone."""
+        trimmer, grad = self.trimmer, torch.is_grad_enabled()
+        if _is_repeated_or_recorded() or not (padding := find_padding(arguments, trimmer.enclosing[:-1])):
+            return forward(arguments.node)
+        mode = None if grad else trimmer.stage, self.module.training
+        use = self._uses.get(mode) or self._uses.setdefault(mode, _Use(rehearses=grad))
+        call, layers = PaddedCall(forward, arguments, padding), list(self.module.modules())
+        if problem := _obstacle(layers, call):
+            trimmer.stops(use, f"{self.name} {problem}", for_good=False)
+            return forward(arguments.node)
+        with trimmer.paused():
+            self._complete_kept_outputs(use)
+            if use.reader:
+                trimmer.stops(use, use.reader, for_good=False)
+                return forward(arguments.node)
+            if (key := _kind_of(call, layers)) in use.kinds or len(use.kinds) < _MAX_KINDS:
+                kind = use.kinds[key]
+                try:
+                    if kind.problem is None:
+                        return self._trim(call, use, kind)
+                except DependsOnPadding as error:
+                    # A first call may fill a cache or install hooks.
+                    kind.failures, kind.verdict = kind.failures + 1, None
+                    if kind.failures > isinstance(error, HasSideEffects):
+                        kind.problem = f"{self.name} cannot run in parts: {error}"
+                    else:
+                        trimmer.stops(use, f"{self.name} cannot run in parts: {error}", for_good=False)
+                        return forward(arguments.node)
+                if kind.problem and not any(each.verdict for each in use.kinds.values()):
+                    trimmer.stops(use, kind.problem, for_good=True)
+        return forward(arguments.node)
+
+    def _trim(self, call: PaddedCall, use: _Use, kind: _Kind) -> Any:
+        plans = self._plans(call)
+        is_compared = any(isinstance(mode, SameRandomness) for mode in torch_internals.dispatch_modes())
+        if is_compared and use.rehearses:  # the guard's two replays must draw the same numbers
+            return call.forward(call.arguments.node)
+        if kind.verdict and kind.verdict.plan not in plans:  # it was found without compiling
+            kind.verdict = None
+        plan = kind.verdict.plan if kind.verdict else plans[0]
+        if not (groups := self._groups(call, plan)):
+            return call.forward(call.arguments.node)
+        is_checked = kind.schedule.is_due() or not kind.verdict or not kind.verdict.covers_groups(groups)
+        if is_checked:
+            self._check(call, kind, plans, with_gradients=not kind.verdict)
+        assert kind.verdict
+        if not kind.verdict.covers_batch(call.padding):
+            self._check(call, kind, plans, with_all_padding=True)
+        if kind.verdict.plan != plan and not (groups := self._groups(call, kind.verdict.plan)):
+            return call.forward(call.arguments.node)
+        verdict, forms = kind.verdict, list[LossForm]()
+        cut = PaddedCall(call.forward, call.arguments, call.padding.with_starts(verdict.plan.margin))
+        has_sequences = any(dims.sequences for dims in verdict.dims.values())
+        if is_rehearsal := use.rehearses and has_sequences:
+            self.trimmer.run.monitor.exclude_step()
+            output = self._run(call, lazy.whole(call.arguments.node), forms)
+            joined = split_whole(output, cut.padding, verdict.dims)
+        else:
+            output, joined = self._run_groups(cut, groups, verdict, forms)
+        if not is_checked and any(map(kind.forms.is_new, forms)):
+            kind.new_forms += 1
+            if kind.new_forms > _MAX_NEW_FORMS:
+                raise DependsOnPadding("its graph keeps changing")
+            if self._check(call, kind, plans, with_gradients=True).plan != verdict.plan:
+                return call.forward(call.arguments.node)
+            is_checked = True
+        for form in forms if is_checked else ():
+            kind.forms.add(form)
+        use.rehearses, use.reads = False, max(0, use.reads - _FORGIVEN * (not is_compared))
+        masks = [mask for mask in call.padding.masks if not mask.is_labels] or call.padding.masks
+        tokens = sum(max(0, end - start) for mask in masks for start, end in mask.spans)
+        self.trimmer.saves(use, tokens, sum(mask.samples * mask.length for mask in masks))
+        on_read = (lambda *_: None) if is_compared else functools.partial(self._on_read, use)
+        origin = lazy.Origin(on_read, self._version(), is_rehearsal)
+        use.origins.add(origin)
+        self.trimmer.origins.add(origin)
+        return self._lazy_output(call, output, joined, origin)
+
+    def _plans(self, call: PaddedCall) -> list[CutPlan]:
+        if self.trimmer.ledger.applied.compile != "none":  # a group of one sample would compile again
+            return [CutPlan(splits=False)]
+        if not call.padding.is_on_the_left:
+            return [CutPlan(splits=True), CutPlan(splits=False)]
+        passes = [False, True] if self.takes_positions and call.arguments.node.get("position_ids") is None else [False]
+        return [*(CutPlan(True, margin, each) for margin in (1, 0) for each in passes), CutPlan(True), CutPlan(False)]
+
+    def _groups(self, call: PaddedCall, plan: CutPlan) -> list[LengthGroup]:
+        """None if they would not pay. A lazy argument makes them pay, since the whole call would read its padding."""
+        device, padding = call.padding.masks[0].tensor.device, call.padding.with_starts(plan.margin)
+        costs = self._costs.get(device.type) or self._costs.setdefault(device.type, Costs(self.module, device))
+        groups = choose_groups(padding, costs, plan.splits)
+        if costs.saves(padding, groups) or _lazy_arguments(call):
+            return groups
+        self.trimmer.finds_little()
+        return []
+
+    def _check(
+        self,
+        call: PaddedCall,
+        kind: _Kind,
+        plans: list[CutPlan],
+        with_gradients: bool = False,
+        with_all_padding: bool = False,
+    ) -> CheckedPlan:
+        known, capture_logs = kind.verdict, self.trimmer.run.adapter.capture_logs
+        self.trimmer.run.monitor.exclude_step()
+        with_gradients &= torch.is_grad_enabled()
+        # Going back to an earlier plan would forget what it failed on.
+        remaining = plans[plans.index(known.plan) :] if known else plans
+        found = PaddingExperiment(self.module, call, capture_logs, with_gradients, with_all_padding).first_exact(
+            remaining
+        )
+        kind.verdict, kind.failures = found.with_lengths_of(known), 0
+        return kind.verdict
+
+    def _run(self, call: PaddedCall, arguments: Any, forms: list[LossForm]) -> Any:
+        """A graph of a new form shows that the module does something that has not been checked."""
+        start = torch_internals.nodes_made()
+        output = call.forward(arguments)
+        size = torch_internals.nodes_made() - start
+        if is_library(type(self.module).__module__):
+            forms.append(LossForm((), [], (size,)))
+        else:
+            forms += [loss_form(each, size) for each in tensors_in(output) if each.grad_fn][:1]
+        return output
+
+    def _run_groups(
+        self, call: PaddedCall, groups: list[LengthGroup], verdict: CheckedPlan, forms: list[LossForm]
+    ) -> tuple[Any, Any]:
+        try:
+            with shared_table_gradients(self.module.modules() if len(groups) > 1 else ()):
+                outputs = [self._run(call, call.cut(group, verdict.plan), forms) for group in groups]
+            return outputs[0], join(outputs, groups, call.padding, verdict.dims)
+        except (torch.OutOfMemoryError, TrainperfError, RunAgain):
+            raise
+        except Exception as error:  # if the fault is the module's own, the whole call now raises it
+            raise DependsOnPadding(f"on part of the batch it fails with {describe_error(error)}") from None
+
+    def _lazy_output(self, call: PaddedCall, output: Any, joined: dict[Path, Any], origin: lazy.Origin) -> Any:
+        def again() -> dict[Path, Any]:
+            with as_written():
+                return leaves(call.forward(lazy.whole(call.arguments.node)))
+
+        whole = lazy.once(functools.partial(leaves, output) if origin.is_rehearsal else again)
+        new, made = dict(joined), dict[Packed, Any]()
+        for path, leaf in leaves(output).items():
+            compute = functools.partial(_member, whole, path)
+            if isinstance(known := joined.get(path), Packed):
+                if known not in made:
+                    made[known] = lazy.lazy_tensor(known, compute, [origin])
+                new[path] = made[known]
+            elif path not in joined and not isinstance(leaf, CONSTANTS):
+                new[path] = lazy.lazy_object(leaf, compute, origin)
+        return replace(output, new)
+
+    def _on_read(self, use: _Use, origin: lazy.Origin, reader: str) -> None:
+        reason = f"the padding in the output of {self.name} is {reader}"
+        if not origin.is_rehearsal and origin.version != self._version():
+            text = f"An output of {self.name} was read after an update, so its padded positions had the newer weights."
+            self.trimmer.ledger.note(NoteKind.OTHER, text)
+        use.rehearses, use.reads = True, use.reads + 1
+        was_stopped, use.reader = use.reader, use.reader or (reason if use.reads >= _MAX_READS else None)
+        self.trimmer.stops(use, reason, for_good=bool(use.reader and not was_stopped))
+        for other in [other for other in use.origins if other.version == self._version() and other is not origin]:
+            other.complete()  # it is likely to be read too, and now its weights are still the same
+
+    def _complete_kept_outputs(self, use: _Use) -> None:
+        """A loop's variables hold the last step's outputs. Any more are being collected, and would hold memory."""
+
+        def are_collected() -> bool:
+            kept = [origin for origin in use.origins if origin.values]
+            return len(kept) > _MAX_KEPT_CALLS or len({origin.version for origin in kept} - {self._version()}) > 1
+
+        if len(use.origins) > 1 and are_collected() and (gc.collect(), are_collected())[1]:
+            use.reads += _MAX_READS
+            for origin in list(use.origins):
+                origin.keep()
+
+    def _version(self) -> int:
+        weights = (weight for weight in self.module.parameters() if weight.requires_grad)
+        return next(map(torch_internals.version_of, weights), 0)
+
+
+def _member(whole: Callable[[], dict[Path, Any]], path: Path) -> Any:
+    return whole()[path]
+
+
+def _is_repeated_or_recorded() -> bool:
+    """A checkpoint or a CUDA graph around the module needs each call to do the same."""
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_captured or torch_internals.is_being_checkpointed() or torch_internals.in_custom_function()
+
+
+def _lazy_arguments(call: PaddedCall) -> dict[Path, Packed]:
+    tensors = call.arguments.tensors.items()
+    return {path: t.value.packed for path, t in tensors if isinstance(t, lazy.LazyPadding) and t.value.packed}
+
+
+def _obstacle(layers: list[nn.Module], call: PaddedCall) -> str | None:
+    for leaf in call.arguments.leaves.values():
+        if not isinstance(leaf, (torch.Tensor, *CONSTANTS)):
+            return f"is given a {type(leaf).__name__}, which cannot be split"
+    for path, known in _lazy_arguments(call).items():
+        real = known.known.T if call.padding.dims[path].samples == 1 and known.known.dim() == 2 else known.known
+        masks = [mask.real for mask in call.padding.masks if mask.real is not None and mask.real.shape == real.shape]
+        if not any((real | ~mask).all() for mask in masks):
+            return "is given another module's output without its mask"
+    hooks = [
+        *torch_internals.global_forward_hooks(),
+        *(hook for layer in layers[1:] for hook in torch_internals.call_hooks_of(layer)),
+    ]
+    if not all(map(_is_trusted, hooks)):
+        return "has a layer with a hook, which would see each group apart"
+    if any(isinstance(layer, nn.modules.lazy.LazyModuleMixin) and layer.has_uninitialized_params() for layer in layers):
+        return "has lazy layers"
+    return None
+
+
+def _is_trusted(hook: Any) -> bool:
+    hook = getattr(hook, "func", hook)
+    return str(getattr(hook, "__module__", "")).partition(".")[0] in _TRUSTED_HOOKS
+
+
+def _kind_of(call: PaddedCall, layers: list[nn.Module]) -> tuple[Any, ...]:
+    """A number counts as a switch, which is on unless it is zero."""
+
+    def switch(value: Any, path: Path) -> Any:
+        if isinstance(value, torch.Tensor):
+            return call.padding.dims.get(path), value.dim()
+        return bool(value) if isinstance(value, int | float) or (isinstance(value, str) and len(path) > 1) else value
+
+    own = (vars(layer).values() for layer in layers if not is_library(type(layer).__module__))
+    return (
+        *((path, switch(leaf, path)) for path, leaf in call.arguments.leaves.items()),
+        tuple(_lazy_arguments(call)),
+        call.padding.is_on_the_left,
+        call.padding.samples > 1,
+        bytes(layer.training for layer in layers),
+        bytes(bool(value) for values in own for value in values if type(value) in (bool, int, float)),
+    )
