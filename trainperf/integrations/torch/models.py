@@ -54,8 +54,8 @@ def forward_under_way() -> nn.Module | None:
     frame: Any = sys._getframe(1)
     found = None
     while frame := frame.f_back:
-        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
-            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
             found = owner if isinstance(owner, nn.Module) and not is_wrapper(owner) else found
     return found
 

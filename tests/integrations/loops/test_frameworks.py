@@ -1,0 +1,132 @@
+"""The same training under each framework, and the table in docs/frameworks.md."""
+
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from watched import Sentences, bert, distance, plain, watched
+
+
+
+def in_torch(model, dataset):
+    loader, optimizer = DataLoader(dataset, 6, shuffle=True), torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        for index, batch in enumerate(loader):
+            (model(**batch).loss / 2).backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    return model
+
+
+def in_accelerate(model, dataset, **options):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, **options)
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(dataset, 6, shuffle=True)
+    )
+    for _ in range(2):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+    accelerator.save_state("state")
+    return model
+
+
+def in_fabric(model, dataset, **options):
+    from lightning import Fabric
+
+    fabric = Fabric(accelerator="cpu", **options)
+    wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    loader = fabric.setup_dataloaders(DataLoader(dataset, 6, shuffle=True))
+    for _ in range(2):
+        for index, batch in enumerate(loader):
+            fabric.backward(wrapped(**batch).loss / 2)
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    return model
+
+
+def in_huggingface(model, dataset, subclass=lambda base: base, **options):
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments(
+        "out",
+        **{"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "optim": "sgd"},
+        **{"learning_rate": 0.1, "eval_strategy": "epoch", "use_cpu": True, "report_to": [], "disable_tqdm": True},
+        **options,
+    )
+    model.trainer = [subclass(Trainer)(model, arguments, train_dataset=dataset, eval_dataset=dataset)]
+    model.trainer[0].train()
+    return model
+
+
+FRAMEWORKS = {"torch": in_torch, "accelerate": in_accelerate, "fabric": in_fabric, "huggingface": in_huggingface}
+every_framework = pytest.mark.parametrize("name", FRAMEWORKS)
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def text(name, **options):
+    return lambda: FRAMEWORKS[name](bert(), Sentences(), **options)
+
+
+@every_framework
+def test_loader_settings_change_no_bit(name):
+    model, loop = watched(text(name), {"workers": 1}, on_begin=lambda loop: setattr(loop, "name", loop.framework))
+    assert (loop.name, loop.monitor.steps, loop.monitor.samples, loop.no_effect) == (name, 4, 48, {})
+    original = plain(text(name))
+    assert distance(model, original) == 0
+    logged = original.trainer[0].state.log_history[-1]["train_loss"] if name == "huggingface" else 0.7
+    assert loop.monitor.loss == pytest.approx(logged, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in FRAMEWORKS),
+        ("accelerate", {"mixed_precision": "bf16"}),
+        ("fabric", {"precision": "bf16-mixed"}),
+        ("huggingface", {"bf16": True}),
+    ],
+)
+def test_padding_is_skipped(name, options):
+    settings = {"trim_padding": True, "checkpointing": "full", "fused_optimizer": True}
+    model, loop = watched(text(name, **options), settings)
+    assert not loop.no_effect and loop.applied["precision"] == ("bf16" if options else "fp32")
+    assert distance(model, plain(text(name, **options))) < (1e-3 if options else 1e-5)
+
+
+def test_what_a_subclass_of_the_trainer_collects_is_not_disturbed_by_checks():
+    def collecting(base):
+        class Collecting(base):
+            def __init__(self, *args, **kwargs):
+                super().__init__(*args, **kwargs)
+                self.losses = {"train": [], "eval": []}
+
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                labels = inputs.pop("labels")
+                outputs = model(**inputs)
+                loss = torch.nn.functional.cross_entropy(outputs.logits, labels)
+                self.losses["train" if model.training else "eval"].append(loss.item())
+                return (loss, outputs) if return_outputs else loss
+
+        return Collecting
+
+    script = text("huggingface", subclass=collecting)
+    model, loop = watched(script, {"trim_padding": True, "checkpointing": "full"})
+    assert not loop.no_effect
+    for stage, losses in plain(script).trainer[0].losses.items():
+        assert model.trainer[0].losses[stage] == pytest.approx(losses, rel=1e-4)
