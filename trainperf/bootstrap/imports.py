@@ -28,7 +28,8 @@ def when_imported(name: str, patch: Patch) -> None:
 
 def when_lightning_is_imported(patch: Patch) -> None:
     """`patch` gets `lightning.pytorch` or `pytorch_lightning`, which are two copies of the same code."""
-    when_imported("lightning", lambda lightning: patch(lightning.pytorch))
+    # A project may have a module of its own by that name.
+    when_imported("lightning", lambda lightning: patch(lightning.pytorch) if hasattr(lightning, "pytorch") else None)
     # The name may also be an alias of the first.
     when_imported("pytorch_lightning", lambda package: patch(package) if hasattr(package, "Trainer") else None)
 
@@ -61,8 +62,8 @@ def import_or_exit(name: str) -> Any:
     """One of trainperf's modules. It exits if that fails, because a script might catch an ImportError and go on."""
     try:
         return importlib.import_module(name)
-    except ImportError as error:
-        sys.exit(f"trainperf cannot be imported by {sys.executable}: {error}. Install it there.")
+    except Exception as error:  # a later torch may lack a name that we use
+        sys.exit(f"trainperf cannot be imported by {sys.executable}: {error}.")
 
 
 class _Finder:

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from trainperf._utils import versions
 from trainperf._utils.patch import wrap
 from trainperf.bootstrap.imports import (
     import_or_exit,
@@ -36,8 +37,11 @@ def install(
     if "devices" in settings:
         seed_script(until_training)
 
-    def begin() -> None:
+    def begin(obstacle: str | None = None) -> None:
         global _has_attached
+        warning = obstacle or versions.untested(versions.imported())
+        if warning and not _has_attached and os.environ.get("LOCAL_RANK", "0") == "0":
+            print(warning, file=sys.stderr)
         _has_attached = True
         until_training.close()
         if os.getpid() != outermost and os.path.exists(f"/proc/{outermost}"):
@@ -60,12 +64,16 @@ def install(
     def watch(_: Any) -> None:
         try:
             from trainperf.integrations.torch.watcher import watch
-        except ImportError as error:  # this program may never have been meant to train
+        except Exception as error:  # this program may never have been meant to train
             print(f"trainperf cannot be imported by {sys.executable}: {error}.", file=sys.stderr)
         else:
             watch(begin_loop)
 
     def patch(package: Any) -> None:
+        if reason := versions.why_lightning_is_too_old(package):
+            say = functools.partial(begin, f"{reason}. The command runs as it is written, without the settings.")
+            wrap(None, package.Trainer, "fit")(functools.partial(_run, lambda _: say()))
+            return
         if "accelerator" in settings or "devices" in settings:
             cpu_fallback.install_cpu_fallback(package)
         for name in _RUNS:

@@ -1,11 +1,9 @@
 """The same training under each framework, and the table in docs/frameworks.md."""
 
-
 import pytest
 import torch
 from torch.utils.data import DataLoader
 from watched import Sentences, bert, distance, plain, watched
-
 
 
 def in_torch(model, dataset):

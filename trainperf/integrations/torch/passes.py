@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, RandomSampler
 if TYPE_CHECKING:
     from trainperf.integrations.torch.training import Training
 
+_MAX_LOOK_AHEAD = 2  # batches
+
 
 @dataclass(eq=False)
 class LoaderPass:
@@ -38,6 +40,7 @@ class Passes:
         self.latest: LoaderPass | None = None  # the one that has given a batch since the last training batch began
         self.train: LoaderPass | None = None  # the latest that has trained
         self.epoch = 0
+        self.unused = 0  # the batches that have been loaded since a model was last called
         # To the loader manager this is the epoch: it lets go of loaders from an earlier one when it prepares another.
         self.generation, self._generations = 0, {"train": 0, "validate": 0}
         self._prepared: dict[int, _Prepared] = {}
@@ -65,6 +68,7 @@ class Passes:
         with self.watcher.paused():  # so are the workers, for good
             iterator = self.training.loop.around_pass(this, start)
         self._open.add(this)
+        self.unused = 0
         return _PassIterator(self, this, iterator)
 
     def note_training(self, this: LoaderPass) -> None:
@@ -146,10 +150,13 @@ class _PassIterator:
             batch = next(self._inner)
         except StopIteration:
             this.is_open = False
+            if training.passes.unused > _MAX_LOOK_AHEAD and not watcher.trainer:  # as for statistics of the data
+                training.passes.latest = None
             raise
         finally:
             watcher.is_paused = False
         training.passes.latest = this
+        training.passes.unused += 1
         return batch
 
 

@@ -102,6 +102,7 @@ class Training:
         if self.batch.is_over and self._stepping is None and (is_training or known):
             self.end_batch() if is_training and has_grad else self._end_batch_on_this_rank()
         self.watcher.in_call = True
+        self.passes.unused *= known is None
         try:
             if known is None:
                 return function(*args, **kwargs)
@@ -341,7 +342,9 @@ class Training:
                 run.record_loss(self._loss)
                 self._loss = None
                 self.adapter.skipped_steps += batch.was_skipped
-            self._is_due |= (self._schedule.is_due() and run.guard.is_periodic and was_prepared) or run.guard._is_due
+            self._is_due |= (
+                self._schedule.is_due() and run.guard.is_periodic and was_prepared
+            ) or run.guard.wants_another_check
             with self.steps.apart_from_the_script() if self.monitor.on_step else self.watcher.paused():
                 run.batch_end()
         finally:
