@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def patch(watcher: Watcher, module: Any) -> None:
     """`module` is `transformers.trainer`."""
 
-    @wrap(watcher.undo, module.Trainer, "train")
+    @watcher.wrap(module.Trainer, "train")
     def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if watcher.trainer is not None or watcher.in_call or not watcher.is_listening:
             with watcher.paused():  # a probe that a callback trains is not what the settings were tuned for

@@ -1,7 +1,13 @@
 """The same training under each framework, and the table in docs/frameworks.md."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
+from helpers import free_port
 from torch.utils.data import DataLoader
 from watched import Sentences, bert, distance, plain, watched
 
@@ -54,8 +60,15 @@ def in_huggingface(model, dataset, subclass=lambda base: base, **options):
 
     arguments = TrainingArguments(
         "out",
-        **{"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "optim": "sgd"},
-        **{"learning_rate": 0.1, "eval_strategy": "epoch", "use_cpu": True, "report_to": [], "disable_tqdm": True},
+        per_device_train_batch_size=6,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        optim="sgd",
+        learning_rate=0.1,
+        eval_strategy="epoch",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
         **options,
     )
     model.trainer = [subclass(Trainer)(model, arguments, train_dataset=dataset, eval_dataset=dataset)]
@@ -128,3 +141,14 @@ def test_what_a_subclass_of_the_trainer_collects_is_not_disturbed_by_checks():
     assert not loop.no_effect
     for stage, losses in plain(script).trainer[0].losses.items():
         assert model.trainer[0].losses[stage] == pytest.approx(losses, rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_train_as_they_did():
+    folder = Path(__file__).parent
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *launch, f"--master-port={free_port()}", folder / "two_ranks_loop.py"]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(folder.parents[1])}, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-6000:]

@@ -198,7 +198,7 @@ def is_a_gan():
 
 
 def has_a_teacher_and_an_average():
-    teacher, model, train = Net().eval().requires_grad_(False), Net(), images()
+    teacher, model, train = Net().eval(), Net(), images()
     optimizer, average = sgd(model), copy.deepcopy(model)
     for _ in range(2):
         for x, _ in train:
@@ -208,6 +208,32 @@ def has_a_teacher_and_an_average():
             torch._foreach_lerp_([p.data for p in average.parameters()], [p.data for p in model.parameters()], 0.1)
         validate(average, images(12))
     return nn.ModuleList([model, average])
+
+
+def probes_a_backbone():
+    model, train = Net(), images()
+    optimizer = sgd(model)
+    model(torch.zeros(2, 3, 8, 8))  # to see that it works
+    for _ in range(2):
+        model.features.eval()
+        for x, y in train:
+            with torch.no_grad():
+                features = model.features(x).mean((2, 3))
+            step(optimizer, cross_entropy(model.head(features), y))
+    return model
+
+
+def draws_saliency_maps():
+    model, train = Net(), images()
+    optimizer = sgd(model)
+    for _ in range(2):
+        model.train()
+        for x, y in train:
+            step(optimizer, cross_entropy(model(x), y))
+        model.eval()
+        for x, _ in images(12):
+            model(x.requires_grad_()).sum().backward()
+    return model
 
 
 def scales_its_loss():
@@ -238,6 +264,7 @@ SHAPES = dict.fromkeys(
         *(usual, peeks_and_validates_first, validates_with_gradients, forgets_train_mode, validates_within_an_epoch),
         *(calls_forward, calls_parts, keeps_its_batches, takes_batches_by_hand, loads_ahead, uses_a_closure),
         *(is_a_gan, has_a_teacher_and_an_average, scales_its_loss, changes_its_optimizer),
+        *(probes_a_backbone, draws_saliency_maps),
     ],
     8,
 ) | {accumulates: 4, has_no_loader: 4}
@@ -256,6 +283,7 @@ def test_a_watched_loop_is_counted_and_trains_bit_for_bit(script):
     assert loop.run.replay(*steps[-1], update=True).gradients
 
 
+@pytest.mark.slow
 @every_shape
 def test_the_settings_of_the_model_apply(script):
     settings = {"channels_last": True, "checkpointing": "full", "fused_optimizer": True}

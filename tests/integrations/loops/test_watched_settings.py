@@ -1,6 +1,7 @@
 """What a script can see of the settings, outside its model, and what happens when one fails."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from watched import Net, distance, images, plain, watched, watching
 
 from trainperf import Settings
+from trainperf.core.replay import replay_step
 from trainperf.settings import TunedFile
 
 OF_THE_MODEL = {"precision": "bf16", "channels_last": True, "checkpointing": "full", "fused_optimizer": True}
@@ -64,6 +66,45 @@ def test_a_saved_or_copied_model_knows_nothing_of_trainperf():
 
     _, loop = watched(lambda: train(after_step=look), OF_THE_MODEL | {"cache_frozen": True, "lazy_logits": True})
     assert loop.applied["checkpointing"] == "full"
+
+
+def test_a_model_can_be_exported_while_its_settings_are_in_force():
+    with watching(OF_THE_MODEL):
+        model, x = train(epochs=1).eval(), torch.randn(2, 3, 8, 8)
+        for exported in (torch.jit.script(model), torch.jit.trace(model, x)):
+            assert torch.allclose(exported(x), model(x), atol=1e-6)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(1000, 8), nn.Linear(8, 1000)
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens))
+
+
+def test_a_cross_entropy_outside_the_model_is_one_in_a_replay_too():
+    def script():
+        model = LanguageModel()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for tokens in torch.randint(1000, (12, 4, 16)):
+            labels = tokens.masked_fill(tokens % 4 != 0, -100)
+            optimizer.zero_grad()
+            losses.append(cross_entropy(model(tokens)[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
+            losses[-1].backward()
+            optimizer.step()
+        return model
+
+    def listen(loop, step, batch):
+        with loop.run.using(Settings(lazy_logits=True)) as variant:
+            found.append((replay_step(variant, step, batch).loss, variant.ledger.waste))
+
+    found, losses = [], []
+    watched(script, on_begin=lambda loop: loop.monitor.on_batch.append(functools.partial(listen, loop)))
+    assert "no label" in found[0][1]["lazy_logits"] and found[0][0] == pytest.approx(losses[0].item(), rel=0.1)
+    model, loop = watched(script, {"lazy_logits": True})
+    assert not loop.no_effect and distance(model, plain(script)) < 1e-6
 
 
 def test_a_call_that_a_setting_breaks_is_run_again_without_it():

@@ -71,3 +71,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def store_on(listener: socket.socket) -> dict[str, Any]:
     """The arguments with which a TCPStore takes over this socket. An older torch's libuv server cannot."""
     return {"master_listen_fd": listener.detach(), "use_libuv": TORCH >= (2, 9)}
+
+
+def keeps_ranks_in_step(ddp: Any) -> bool:
+    """False for DDP over some of the ranks, or within `join`, where one may run out of batches early."""
+    return ddp.process_group.size() == torch.distributed.get_world_size() and not ddp._join_config.enable

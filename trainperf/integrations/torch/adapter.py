@@ -113,6 +113,11 @@ class LoopAdapter(Adapter):
     def local_ranks(self) -> int:
         return min(self.world.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size)))
 
+    def placement(self) -> dict[str, Any]:
+        """The script's own, under the names of the settings."""
+        ranks = {"devices": self.local_ranks, "num_nodes": self.world.size // self.local_ranks}
+        return ranks | {"accelerator": self.device.type, "strategy": "fsdp" if self.is_sharded_by_script else "ddp"}
+
     def why_no_replay(self, stage: str) -> str | None:
         return self.why_hidden
 
@@ -172,6 +177,7 @@ class LoopAdapter(Adapter):
             self.why_hidden = "DDP's static_graph allows no replay of the step"
         elif not called:
             self.why_hidden = "the loop calls no module outside compiled code"
-        if self.ddp is None and not self.is_sharded_by_script and self.world.size > 1:
-            self.world = World()  # nothing says that the ranks train in step, so trainperf must not make them wait
-            self.why_hidden = self.why_hidden or "the script's ranks share their gradients without DDP"
+        in_step = self.is_sharded_by_script or (self.ddp is not None and torch_internals.keeps_ranks_in_step(self.ddp))
+        if self.world.size > 1 and not in_step:
+            self.world = World()  # trainperf must not make one rank wait for another
+            self.why_hidden = self.why_hidden or "the script's ranks do not take each step together under DDP"

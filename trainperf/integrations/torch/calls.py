@@ -5,7 +5,6 @@ down cuts those numbers too, and so each output still meets its own rows of the 
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -16,10 +15,10 @@ from torch import nn
 
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import override
-from trainperf._utils.step import copy_batch
 from trainperf._utils.tree import tensors_in
 
 Inputs = dict[str, Any]
+IGNORED = -100  # a label
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +31,7 @@ class Call:
     has_grad: bool
     autocast: torch.dtype | None = None
     # The outputs that the loss depends on, by position among the tensors returned, with their gradients if known.
+    # For the logits of a cross-entropy over many classes, the labels stand for the gradient.
     gradients: dict[int, torch.Tensor | None] | None = None
     modes: dict[nn.Module, bool] = field(default_factory=dict)  # `training`, of each layer
 
@@ -110,90 +110,22 @@ class RepeatedCalls:
             with torch.enable_grad():
                 for position, gradient in used.items():
                     if position < len(tensors) and (tensor := tensors[position]).requires_grad:
-                        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-                        terms.append((tensor * self._weights(tensor, gradient, rows)).sum())
+                        terms.append(self._term(tensor, gradient, rows))
         with torch.enable_grad():
             return {"loss": sum(terms) + self.offset if terms else None, "outputs": returned}
 
-    def _weights(self, output: torch.Tensor, gradient: torch.Tensor | None, rows: Any) -> torch.Tensor:
-        if gradient is not None and rows is not None and gradient.dim() == output.dim():
-            for dim, sizes in enumerate(zip(gradient.shape, output.shape, strict=True)):
-                if sizes == (self.samples, len(rows)) and len(rows) < self.samples:
-                    gradient = gradient.index_select(dim, rows.to(gradient.device)) * (self.samples / len(rows))
+    def _term(self, output: torch.Tensor, gradient: torch.Tensor | None, rows: Any) -> torch.Tensor:
+        share = 1.0
+        for dim, sizes in enumerate(zip(gradient.shape, output.shape, strict=False) if gradient is not None else ()):
+            if gradient is not None and rows is not None and sizes == (self.samples, len(rows)):
+                gradient, share = gradient.index_select(dim, rows.to(gradient.device)), len(rows) / self.samples
+        if gradient is not None and gradient.dtype == torch.long and gradient.numel() >= output.shape[:-1].numel():
+            labels = gradient.flatten()[: output.shape[:-1].numel()]
+            total = nn.functional.cross_entropy(output.reshape(-1, output.shape[-1]), labels, reduction="sum")
+            return total / (labels != IGNORED).sum().clamp(min=1)
         if gradient is not None and gradient.shape == output.shape:
-            return gradient
+            return (output * gradient).sum() / share
         # Nothing is known of what the script does with it, so each element counts.
-        count = output.numel()
-        return (torch.arange(count, device=output.device).cos() / max(1, count) ** 0.5).view(output.shape)
-
-
-class Recording:
-    """The calls of one batch, with copies of their inputs and the gradients that come back to their outputs."""
-
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.inputs: list[Inputs] = []
-        self._outputs: dict[Call, dict[int, tuple[Any, torch.Tensor]]] = {}  # the node that made each, and its value
-        self._arrived: dict[tuple[Call, int], torch.Tensor] = {}
-        self._hooks = contextlib.ExitStack()
-
-    def add(self, call: Call, inputs: Inputs) -> None:
-        """Before the call, which may change its inputs."""
-        call.modes = {layer: layer.training for layer in call.module.modules()}
-        with torch.inference_mode(False):
-            self.inputs.append(copy_batch(inputs))
-        self.calls.append(call)
-
-    def watch(self, call: Call, output: Any) -> None:
-        call.gradients, self._outputs[call] = {}, {}
-        for position, tensor in enumerate(tensors_in(output)):
-            if type(tensor) is not torch.Tensor:  # looking at a lazy one would compute it
-                continue
-            if tensor.grad_fn is not None and tensor.layout == torch.strided and not tensor.is_nested:
-                self._outputs[call][position] = tensor.grad_fn, tensor.detach()
-                self._hooks.enter_context(tensor.register_hook(functools.partial(self._add_gradient, call, position)))
-
-    def before_backward(self, roots: Any) -> None:
-        """An output that only feeds another, as logits feed a model's own loss, is not one that the script uses."""
-        nodes = [tensor.grad_fn for tensor in tensors_in(roots)]
-        for call, outputs in self._outputs.items():
-            ends = {node for node, _ in outputs.values()}
-            reached = _reached(nodes, ends) if len(ends) > 1 else ends
-            assert call.gradients is not None
-            call.gradients |= {position: None for position, (node, _) in outputs.items() if node in reached}
-
-    def finish(self, loss: float, scale: float) -> float:
-        """Give each call its gradients, without loss scaling. Returns the offset for `RepeatedCalls`."""
-        for call in self.calls:
-            found: dict[int, torch.Tensor | None] = {}
-            for position in list(call.gradients or self._outputs.get(call, {})):
-                if (gradient := self._arrived.get((call, position))) is not None:
-                    is_known = not gradient.is_complex() and bool(gradient.isfinite().all() and gradient.any())
-                    found[position] = gradient / scale if is_known else None
-                    loss -= float((self._outputs[call][position][1] * gradient).sum()) / scale if is_known else 0
-            call.gradients = found
-        if not any(call.gradients for call in self.calls):
-            for call in self.calls:
-                call.gradients = None
-        self.close()
-        return loss if abs(loss) < float("inf") else 0.0
-
-    def close(self) -> None:
-        self._hooks.close()
-        self._outputs.clear()
-        self._arrived.clear()
-
-    def _add_gradient(self, call: Call, position: int, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and gradient.layout == torch.strided and not torch_internals.in_function_transform():
-            wide = gradient.detach().to(torch.promote_types(gradient.dtype, torch.float32), copy=True)
-            before = self._arrived.get((call, position))
-            self._arrived[call, position] = wide if before is None else before + wide
-
-
-def _reached(roots: list[Any], ends: set[Any]) -> set[Any]:
-    seen, waiting = set(), list(roots)
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += () if node in ends else (source for source, _ in node.next_functions)
-    return seen & ends
+        output = torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
+        weights = torch.arange(output.numel(), device=output.device).cos() / max(1, output.numel()) ** 0.5
+        return (output * weights.view(output.shape)).sum()

@@ -90,7 +90,7 @@ class Loop(BaseAttachment):
                 self.monitor.exclude_step()  # nothing says when it ended
                 training.end_batch()
             if training.is_prepared:
-                with self.watcher.paused():
+                with training.steps.apart_from_the_script():
                     self.monitor.train_end()
                     for listener in self.on_end:
                         listener()

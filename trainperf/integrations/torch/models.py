@@ -1,5 +1,8 @@
 """Find the models of a loop among the modules that it calls, and keep trainperf out of copies of them."""
 
+import contextlib
+import copy
+import importlib
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -14,6 +17,7 @@ from trainperf._utils.patch import wrap
 from trainperf.integrations import fabric
 
 _ABSENT = object()
+_EXPORTERS = (("torch.jit", "script"), ("torch.jit", "trace"), ("torch.export", "export"), ("torch.onnx", "export"))
 
 
 class Models(nn.ModuleList):
@@ -61,13 +65,23 @@ def forward_under_way() -> nn.Module | None:
 
 
 def keep_copies_clean(undo: ExitStack, model: nn.Module) -> None:
-    """Call it before the settings apply. A script saves or copies its model while they are in force."""
+    """Call it before the settings apply. A script saves, copies or exports its model while they are in force."""
     before = {id(layer): (layer, dict(vars(layer))) for layer in model.modules()}
 
     @wrap(undo, nn.Module, "__getstate__")
     def get_state(original: Any, module: nn.Module) -> Any:
         state = original(module)
         return _without_ours(state, before[id(module)][1]) if id(module) in before else state
+
+    def export(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], nn.Module) and any(id(layer) in before for layer in args[0].modules()):
+            shared = {id(tensor): tensor for tensor in (*args[0].parameters(), *args[0].buffers())}
+            with contextlib.suppress(Exception):
+                args = (copy.deepcopy(args[0], shared), *args[1:])
+        return original(*args, **kwargs)
+
+    for package, name in _EXPORTERS:
+        wrap(undo, importlib.import_module(package), name)(export)
 
 
 def _without_ours(state: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:

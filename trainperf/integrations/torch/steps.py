@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +14,8 @@ from trainperf._utils.patch import override, undoing
 from trainperf._utils.step import Step
 from trainperf._utils.tree import tensors_in, tree_map
 from trainperf.core.run import Run
-from trainperf.integrations.torch.calls import Call, Inputs, Recording, RepeatedCalls, make_batch, own_loss
+from trainperf.integrations.torch.calls import Call, Inputs, RepeatedCalls, make_batch, own_loss
+from trainperf.integrations.torch.recording import Recording
 from trainperf.techniques.channels_last import channels_first_batch
 from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, choose_precision
 
@@ -28,7 +29,7 @@ class Steps:
         self.run, self.adapter, self.watcher = run, adapter, watcher
         self.is_needed = False  # whether any setting has to see the calls
         self._dtype: torch.dtype | None = None  # of our autocast
-        self._used: dict[int, Any] | None = None  # the outputs that the loss depends on, where a batch has one call
+        self.used: list[Collection[int]] = []  # by call of the latest recorded batch: the outputs that its loss took
         self._looks_for_kept = self._keeps_halves = False
 
     @property
@@ -57,7 +58,7 @@ class Steps:
         """The step and the batch that repeat a recorded batch."""
         samples, calls = self.run.share.samples, recording.calls
         function = self._repeating(calls, samples, recording.finish(loss, self.adapter.loss_scale))
-        self._used = dict.fromkeys(calls[0].gradients) if len(calls) == 1 and calls[0].gradients else None
+        self.used = [tuple(call.gradients or ()) for call in calls]
         self._looks_for_kept = True
 
         def forward(batch: Any) -> Any:
@@ -71,6 +72,7 @@ class Steps:
         """For replays, which may begin wherever the script happens to be."""
         with (
             self.watcher.paused(),
+            self.on_own_device(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(self.run.device.type, enabled=False),
@@ -78,10 +80,15 @@ class Steps:
             yield
         torch.clear_autocast_cache()
 
+    def on_own_device(self) -> contextlib.AbstractContextManager[Any]:
+        """NCCL gathers objects on the current device, which a script need not have set."""
+        is_needed = self.run.world.size > 1 and self.run.device.type == "cuda"
+        return torch.cuda.device(self.run.device) if is_needed else contextlib.nullcontext()
+
     def call(self, stage: str, call: Call, inputs: Inputs) -> Any:
         """If it fails because of a setting, it is run again without that."""
         run, samples = self.run, self.run.share.samples if stage == "train" else 0
-        call.gradients = self._used
+        call.gradients = dict.fromkeys(self.used[0]) if len(self.used) == 1 and self.used[0] else None
         batch = make_batch([inputs], samples) if run.step_wrappers else [inputs, None]
         step = Step(stage, self._repeating([call], samples), functools.partial(self._forward, stage, call))
 
@@ -113,4 +120,4 @@ class Steps:
                 self._looks_for_kept, self._keeps_halves = False, self._keeps_halves or bool(kept)
         else:
             output = call.run(batch[0])
-        return {"loss": own_loss(output, self._used) if self.run.step_wrappers else None, "outputs": output}
+        return {"loss": own_loss(output, call.gradients) if self.run.step_wrappers else None, "outputs": output}

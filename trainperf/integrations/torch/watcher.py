@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from trainperf._utils import torch_internals
-from trainperf._utils.patch import override, wrap
+from trainperf._utils.patch import Decorator, override_until_replaced, wrap
 from trainperf.bootstrap.imports import import_or_exit, when_imported, when_lightning_is_imported
 from trainperf.integrations import accelerate, fabric, huggingface
 
@@ -47,13 +47,14 @@ class Watcher:
         self.import_seconds = 0.0  # of trainperf itself, when the training began
         self.undo, self._call_patches = ExitStack(), ExitStack()
         self._on_begin, self._optimizers = on_begin, list[weakref.ref[Optimizer]]()
+        self._weights: set[int] = set()
         self._thread: int | None = None  # the one that trains
         self._expects_training = self._is_closed = self._in_backward = False
         self._scaled: tuple[Any, Any] = (None, None)
         self._hook_steps = functools.cache(self._install_step_hooks)
         self.undo.callback(self._call_patches.close)
-        wrap(self.undo, Optimizer, "__init__")(self._make_optimizer)
-        wrap(self.undo, DataLoader, "__iter__")(self._iterate)
+        self.wrap(Optimizer, "__init__")(self._make_optimizer)
+        self.wrap(DataLoader, "__iter__")(self._iterate)
         when_lightning_is_imported(self._leave_alone)
         when_imported(
             "transformers.trainer", lambda module: None if self._is_closed else huggingface.patch(self, module)
@@ -82,6 +83,14 @@ class Watcher:
             return "huggingface"
         return "accelerate" if accelerate.is_in_use() else "fabric" if fabric.is_in_use() else "torch"
 
+    def find_weights(self) -> None:
+        """A script may add groups to an optimizer after making it, and Accelerate may swap their weights."""
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        self._weights = {id(weight) for group in groups for weight in group["params"]}
+
+    def is_trained(self, weight: torch.Tensor) -> bool:
+        return weight.requires_grad and id(weight) in self._weights
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         before, self.is_paused = self.is_paused, True
@@ -94,6 +103,7 @@ class Watcher:
         """The training that is under way. One begins here if an optimizer is waiting for it."""
         if self._expects_training and not self.training:
             self._expects_training, self._thread = False, get_ident()
+            self.find_weights()
             with self.paused():
                 if self.loop:
                     self.loop.start_training()
@@ -107,12 +117,22 @@ class Watcher:
                 self.close()
         return self.training
 
+    def wrap(self, owner: Any, name: str) -> Decorator:
+        """Until `close`. If the script has wrapped it again by then, ours stays, and passes each call on."""
+
+        def install(wrapper: Callable[..., Any]) -> None:
+            wrap(undo := ExitStack(), owner, name)(wrapper)
+            ours = vars(owner)[name]
+            self.undo.callback(lambda: undo.close() if vars(owner).get(name) is ours else None)
+
+        return install
+
     def see_calls(self, methods: set[tuple[type, str]]) -> None:
         """From now on, report the outermost calls of these methods and no others."""
         self._call_patches.close()
         originals = {(kind, name): getattr(kind, name) for kind, name in methods}
         for (kind, name), original in originals.items():
-            self._call_patches.callback(override(kind, name, self._reporting(original, name)))
+            self._call_patches.callback(override_until_replaced(kind, name, self._reporting(original, name)))
 
     def call(self, module: nn.Module, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """`function(*args, **kwargs)`, which is the method `name` of the module, or a step function around it."""
@@ -129,7 +149,7 @@ class Watcher:
                 return original(module, *args, **kwargs)
             if self.in_call or self.is_paused:
                 if self.training and self._in_backward:
-                    self.training.note_recomputed(module)
+                    self.training.parts.note_recomputed(module)
                 return original(module, *args, **kwargs)
             return self.call(module, name, functools.partial(original, module), args, kwargs)
 
@@ -157,8 +177,9 @@ class Watcher:
     def _expect(self, optimizer: Optimizer) -> None:
         if not any(isinstance(weight, nn.Parameter) for group in optimizer.param_groups for weight in group["params"]):
             return  # it optimizes an input or a latent code
-        self._optimizers = [*(each for each in self._optimizers if each() not in (None, optimizer))]
+        self._optimizers = [weakref.ref(each) for each in self.optimizers if each is not optimizer]
         self._optimizers.append(weakref.ref(optimizer))
+        self.find_weights()
         if not self.training:
             self._expects_training = self.is_in_train_mode = True
             self._hook_steps()
@@ -178,21 +199,22 @@ class Watcher:
 
         self.undo.enter_context(register_optimizer_step_pre_hook(before_step))
         self.undo.enter_context(register_optimizer_step_post_hook(after_step))
-        wrap(self.undo, torch.autograd, "backward")(torch_internals.never_compiled(functools.partial(self._backward)))
-        wrap(self.undo, torch.amp.GradScaler, "scale")(self._scale)
+        self.wrap(torch.autograd, "backward")(torch_internals.never_compiled(functools.partial(self._backward)))
+        self.wrap(torch.amp.GradScaler, "scale")(self._scale)
 
-        @wrap(self.undo, torch.amp.GradScaler, "step")
+        @self.wrap(torch.amp.GradScaler, "step")
         def step_or_skip(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(scaler, optimizer, *args, **kwargs)
             if self.training and self.is_listening:
                 self.training.after_update(optimizer, may_be_skipped=True)
             return result
 
-        @wrap(self.undo, nn.Module, "train")
+        @self.wrap(nn.Module, "train")
         def train(original: Any, module: nn.Module, mode: bool = True) -> Any:
             if not torch.compiler.is_compiling() and not self.in_call:
                 weight = next(iter(torch_internals.tables_of(module)[0].values()), None)
-                if weight is not None and weight.requires_grad and not isinstance(module, torch_internals.BatchNorm):
+                is_trained = weight is not None and self.is_trained(weight)
+                if is_trained and not isinstance(module, torch_internals.BatchNorm):  # scripts freeze its statistics
                     self.is_in_train_mode = mode
             return original(module, mode)
 
