@@ -41,6 +41,7 @@ BENCHMARKS = {
     "headline": "whole_runs:headline",
     "tune-resnet": "whole_runs:resnet",
     "wasted-work": "whole_runs:wasted_work",
+    "frameworks": "frameworks:against_lightning",
     "busy": "whole_runs:busy",
     "predictions": "whole_runs:predictions",
     "exhaustive": "trust:exhaustive",

@@ -121,6 +121,7 @@ def _configure(loop: Any, given: dict[str, Any], tuned: dict[str, Any] | None, o
     loop.scope, loop.reporter = _shared_by_trainers()
     # No logger would get the figures, but the probe also shows whether these settings have had an effect.
     loop.monitor.probes = bool(budget or {"attention", "checkpointing", "compile"} & settings.changed().keys())
+    loop.is_measured = bool(budget)
     loop.configure(settings, options["blocks"], budget, skips_failures=True)
     atexit.register(functools.partial(_say_outcome, loop, os.getpid()))
 

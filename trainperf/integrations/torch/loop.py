@@ -31,6 +31,7 @@ class Loop(BaseAttachment):
         # Given a pass over a loader and a function that starts it, gives the iterator that the script is to read.
         self.around_pass: AroundPass = lambda _, start: start()
         self.on_end: list[Callable[[], object]] = []  # after each training
+        self.is_measured = True  # False spares each step the cost of the monitor
         self._loaders_in_use = ExitStack()
         watcher.undo.callback(self._loaders_in_use.close)
 
@@ -91,7 +92,8 @@ class Loop(BaseAttachment):
                 training.end_batch()
             if training.is_prepared:
                 with training.steps.apart_from_the_script():
-                    self.monitor.train_end()
+                    if self.is_measured:
+                        self.monitor.train_end()
                     for listener in self.on_end:
                         listener()
         finally:

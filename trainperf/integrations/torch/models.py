@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import sys
+import types
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -99,7 +101,7 @@ def _without_ours(state: dict[str, Any], before: dict[str, Any]) -> dict[str, An
 def _is_ours(value: Any) -> bool:
     if not callable(value) or isinstance(value, nn.Module):
         return False
-    while (inner := getattr(value, "func", None) or getattr(value, "__func__", None)) is not None:
-        value = inner
-    home = getattr(value, "__globals__", {}).get("__name__") or type(value).__module__
+    while isinstance(value, functools.partial | types.MethodType):
+        value = value.func if isinstance(value, functools.partial) else value.__func__
+    home = value.__globals__.get("__name__", "") if isinstance(value, types.FunctionType) else type(value).__module__
     return home.startswith("trainperf.") and not home.startswith("trainperf.recipes")

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 # So many steps in a row of an optimizer of other weights mean that the script has gone on to another training.
 _STEPS_OF_ANOTHER_TRAINING = 3
 _MAX_CALLS_WITHOUT_GRAD = 64
+# Where nobody reads the figures, the monitor is still needed until it has probed a step.
+_MEASURED_STEPS = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -59,7 +61,7 @@ class Training:
         self.loaders_undo = run.undo.pop_all()  # a pass may outlive its training
         run.model = models.Models()
         self.batch, self.passes, self.steps = _Batch(), Passes(self), Steps(run, self.adapter, self.watcher)
-        self.is_prepared = False
+        self.is_prepared = self._is_quiet = False
         self.parts = Parts(run, self.adapter, self.watcher)
         self._schedule, self._is_due = CheckSchedule(), True
         self._loss: torch.Tensor | None = None  # the sum over the current optimizer step
@@ -155,6 +157,8 @@ class Training:
 
     def before_load(self, this: LoaderPass, is_first: bool = False) -> None:
         batch, self._stepping = self.batch, None
+        if is_first and not self.is_prepared:  # the script may have tried its model out
+            self._drop_batch()
         if this.stage != "train":
             if batch.has_backward:
                 self._end_batch_on_this_rank()
@@ -186,7 +190,8 @@ class Training:
             batch.is_over = True
         if batch.recording:
             batch.recording.before_backward(roots)
-        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        is_wanted = not self._is_quiet or batch.recording or self.steps.autocasts
+        if is_wanted and isinstance(loss, torch.Tensor) and loss.numel() == 1:
             loss = loss.detach().reshape(()).float()
             self._loss = loss if self._loss is None else self._loss + loss.to(self._loss.device)
         self.monitor.before_backward()
@@ -239,9 +244,13 @@ class Training:
         batch.is_open, batch.source, passes.latest = True, passes.latest, None
         if (self._is_due and self._changes_model) or self.monitor.on_batch or not self.is_prepared:
             batch.recording = Recording(self.steps.used)
+        if self._is_quiet and not batch.recording:
+            self.monitor.samples += run.share.total
+            return
         only = next(iter(inputs.values())) if len(inputs) == 1 else None
         this = batch.source or passes.train
-        run.batch_start(only if isinstance(only, Mapping) else inputs, this.trained if this else 0)
+        start = run.count_samples if self._is_quiet else run.batch_start
+        start(only if isinstance(only, Mapping) else inputs, this.trained if this else 0)
 
     def end_batch(self) -> None:
         """All ranks must call this."""
@@ -252,19 +261,33 @@ class Training:
             if batch.recording and batch.has_backward:
                 with self.steps.apart_from_the_script():
                     self._examine(batch.recording)
-            if batch.stepped:
-                run.record_loss(self._loss)
-                self._loss = None
-                self.adapter.skipped_steps += batch.was_skipped
             is_time = self._schedule.is_due() and run.guard.is_periodic and was_prepared
             self._is_due |= is_time or run.guard.wants_another_check
-            with self.steps.apart_from_the_script() if self.monitor.on_step else self.steps.on_own_device():
-                run.batch_end()
+            self._finish_batch()
         finally:
             self._drop_recording()
             self.batch = _Batch()
         if self.is_prepared and not was_prepared:
             self.loop.report(run)
+        if not (self._is_quiet or self.loop.is_measured) and self.monitor.steps > _MEASURED_STEPS and was_prepared:
+            self._is_quiet = True
+            if not self._changes_model:
+                self.watcher.see_calls(set())
+
+    def _finish_batch(self) -> None:
+        batch, run, loss = self.batch, self.run, self._loss
+        if batch.stepped:
+            self._loss, self.adapter.skipped_steps = None, self.adapter.skipped_steps + batch.was_skipped
+        if self._is_quiet:
+            self.monitor.steps += bool(batch.stepped)
+            if batch.stepped and loss is not None:
+                run.guard.record_loss(loss)
+            with self.steps.on_own_device():
+                run.guard.batch_end()
+        else:
+            run.record_loss(loss if batch.stepped else None)
+            with self.steps.apart_from_the_script() if self.monitor.on_step else self.steps.on_own_device():
+                run.batch_end()
 
     def _end_batch_on_this_rank(self) -> None:
         """Where the other ranks may not follow, it stays open until the next batch, and is not timed."""

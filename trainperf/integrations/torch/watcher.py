@@ -41,13 +41,12 @@ class Watcher:
         self.training: Training | None = None
         self.is_paused = False  # while trainperf itself works, a batch is loaded, or Lightning runs
         self.in_call = False  # of a model, or of `backward`
-        self.is_in_train_mode = True  # whether a trained layer was last told `train()`, and not `eval()`
         self.trainer: Any = None  # Hugging Face's, while it trains
         self.scaler: Any = None
         self.import_seconds = 0.0  # of trainperf itself, when the training began
         self.undo, self._call_patches = ExitStack(), ExitStack()
         self._on_begin, self._optimizers = on_begin, list[weakref.ref[Optimizer]]()
-        self._weights: set[int] = set()
+        self._weights, self._in_eval_mode = set[int](), set[int]()  # both are of weights, by id
         self._thread: int | None = None  # the one that trains
         self._expects_training = self._is_closed = self._in_backward = False
         self._scaled: tuple[Any, Any] = (None, None)
@@ -82,6 +81,12 @@ class Watcher:
         if self.trainer is not None:
             return "huggingface"
         return "accelerate" if accelerate.is_in_use() else "fabric" if fabric.is_in_use() else "torch"
+
+    @property
+    def is_in_train_mode(self) -> bool:
+        """False once the script has called `eval()` on every layer that the newest optimizer trains."""
+        groups = (group for optimizer in self.optimizers[-1:] for group in optimizer.param_groups)
+        return any(each.requires_grad and id(each) not in self._in_eval_mode for g in groups for each in g["params"])
 
     def find_weights(self) -> None:
         """A script may add groups to an optimizer after making it, and Accelerate may swap their weights."""
@@ -181,7 +186,8 @@ class Watcher:
         self._optimizers.append(weakref.ref(optimizer))
         self.find_weights()
         if not self.training:
-            self._expects_training = self.is_in_train_mode = True
+            self._expects_training = True
+            self._in_eval_mode.clear()
             self._hook_steps()
             self.see_calls({(nn.Module, "__call__")})
 
@@ -199,7 +205,13 @@ class Watcher:
 
         self.undo.enter_context(register_optimizer_step_pre_hook(before_step))
         self.undo.enter_context(register_optimizer_step_post_hook(after_step))
-        self.wrap(torch.autograd, "backward")(torch_internals.never_compiled(functools.partial(self._backward)))
+        uncompiled = torch_internals.never_compiled(functools.partial(self._backward))
+
+        @self.wrap(torch.autograd, "backward")
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            is_traced = torch.compiler.is_compiling() or torch_internals.is_under_compile()
+            return (uncompiled if is_traced else self._backward)(*args, **kwargs)
+
         self.wrap(torch.amp.GradScaler, "scale")(self._scale)
 
         @self.wrap(torch.amp.GradScaler, "step")
@@ -212,10 +224,8 @@ class Watcher:
         @self.wrap(nn.Module, "train")
         def train(original: Any, module: nn.Module, mode: bool = True) -> Any:
             if not torch.compiler.is_compiling() and not self.in_call:
-                weight = next(iter(torch_internals.tables_of(module)[0].values()), None)
-                is_trained = weight is not None and self.is_trained(weight)
-                if is_trained and not isinstance(module, torch_internals.BatchNorm):  # scripts freeze its statistics
-                    self.is_in_train_mode = mode
+                weights = map(id, torch_internals.tables_of(module)[0].values())
+                self._in_eval_mode.difference_update(weights) if mode else self._in_eval_mode.update(weights)
             return original(module, mode)
 
     def _iterate(self, original: Any, loader: DataLoader[Any]) -> Any:
