@@ -5,6 +5,7 @@ import functools
 import queue
 import random
 
+import numpy as np
 import pytest
 import torch
 from side_by_side import compare, train
@@ -16,6 +17,7 @@ from trainperf.techniques.cache_frozen import chains, store
 from trainperf.techniques.cache_frozen.samples import device_hash
 
 KEY, CACHED = "cache_frozen", {"cache_frozen": True}
+scale = []  # a global that has the name of an attribute, and changes in every step
 ROWS = queue.SimpleQueue()  # that a frozen layer has computed. Neither a replay nor the cache looks into a queue
 GAIN = [1.0]
 
@@ -55,6 +57,7 @@ def probe(*middle, frozen=True):
 
 
 def entropy(model, batch):
+    scale.append(0)
     return functional.cross_entropy(model.head(model.backbone(batch[0])), batch[1])
 
 
@@ -82,6 +85,12 @@ def under_no_grad(model, batch):
     return functional.cross_entropy(model.head(features), batch[1])
 
 
+def in_inference_mode(model, batch):
+    with torch.inference_mode():
+        features = model.backbone(batch[0])
+    return functional.cross_entropy(model.head(features.clone()), batch[1])
+
+
 def detached(model, batch):
     return functional.cross_entropy(model.head(model.backbone(batch[0])[:, :].detach()), batch[1])
 
@@ -98,6 +107,7 @@ def test_a_frozen_backbone_runs_once_for_each_sample():
 
 def test_a_backbone_that_is_frozen_only_by_its_use():
     assert is_cached(probe(frozen=False), under_no_grad)
+    assert is_cached(probe(frozen=False), in_inference_mode)
     assert is_cached(probe(frozen=False), detached, weights=lambda model: model.head.parameters())
 
 
@@ -186,6 +196,17 @@ def test_a_change_is_noticed_in_the_very_next_step(change):
 
     tried = compare(probe(nn.BatchNorm1d(32).eval()), entropy, points(), CACHED, before_step=before_step)
     assert not tried.ledger.switched_off
+
+
+def test_a_change_in_a_closure_or_an_array_is_noticed():
+    shift, array = 0, np.zeros(1, np.float32)
+
+    def before_step(_, step):
+        nonlocal shift
+        shift, array[0] = int(step >= 8), step >= 14
+
+    model = probe(Through(lambda x: x + shift + torch.from_numpy(array)))
+    assert not compare(model, entropy, points(), CACHED, before_step=before_step).ledger.no_effect
 
 
 def test_each_precision_has_its_own_outputs():

@@ -41,6 +41,8 @@ def cache_frozen(run: Run) -> Undo:
     run.guard.watch(_KEY, PaddingCheck(run, cache.chains, cache.suspended))
     modules = [(name, each) for name, each in run.model.named_modules() if not isinstance(each, torch.jit.ScriptModule)]
     undos = [intercept(module, functools.partial(cache.forward, Layer(name, module))) for name, module in modules]
+    for undo in undos:  # again at the end: if the setting ends within a replay, that puts the wrappers back
+        run.undo.callback(undo)
     return undo_all([cache.close, *undos])
 
 
@@ -72,10 +74,13 @@ class FrozenCache:
             return original(*args, **kwargs)
 
     def _is_training(self) -> bool:
-        if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            return torch.is_grad_enabled()
-        module = self.run.model if self.trained.module is None else self.trained.module
-        return module.training or self.run.monitor.in_batch
+        """A step may call its frozen layers without gradients, and a whole model may train in `eval` mode."""
+        monitor, module = self.run.monitor, self.trained.module
+        if torch.is_grad_enabled():
+            return True
+        if torch.is_inference_mode_enabled() and monitor.steps and not monitor.in_batch:
+            return False
+        return (self.run.model.training or monitor.in_batch) if module is None else module.training
 
     def _is_watched(self) -> bool:
         """A dispatch mode counts operators or changes them, as a replay's does with dropout. It gets the real ones."""
@@ -110,7 +115,8 @@ class FrozenCache:
         weights = [weight for weight in state.weights if weight.requires_grad] if torch.is_grad_enabled() else []
         if weights and torch_internals.is_being_checkpointed():  # its second run must save what the first has saved
             return original(*args, **kwargs)
-        key = (arguments.description, len(weights), *calls.current_modes(inputs)[1:], *forms, *map(type, inputs))
+        modes = calls.current_modes(self.run.device.type)
+        key = (arguments.description, len(weights), modes.has_grad, modes.autocast, *forms, *map(type, inputs))
         signature = self._signature(layer, state, key)
         if not (signature.is_refused or arguments.description):
             self.refuse(signature, Refusal("is given an object that it may change, as under `use_cache=True`"))
@@ -118,7 +124,10 @@ class FrozenCache:
             with self._inside(signature.hides_inner_layers):
                 return original(*args, **kwargs)
 
-        call, sizes = Call(signature, original, arguments, inputs), tuple(n for each in given for n in each.shape)
+        call, sizes = (
+            Call(signature, original, arguments, inputs, modes),
+            tuple(n for each in given for n in each.shape),
+        )
         if outcome := signature.predict(sizes):
             call.outcome = outcome
         else:

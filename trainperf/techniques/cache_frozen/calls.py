@@ -135,17 +135,35 @@ class Link(NamedTuple):
     output: int
 
 
+class Modes(NamedTuple):
+    is_inference: bool
+    has_grad: bool
+    device: str
+    autocast: torch.dtype | None
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        autocast = torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
+        with torch.inference_mode(self.is_inference), torch.set_grad_enabled(self.has_grad), autocast:
+            yield
+
+
 class Call:
     outcome: Outcome
 
     def __init__(
-        self, signature: Signature, forward: Callable[..., Any], arguments: Structure, inputs: list[Root | Link]
+        self,
+        signature: Signature,
+        forward: Callable[..., Any],
+        arguments: Structure,
+        inputs: list[Root | Link],
+        modes: Modes,
     ) -> None:
         self.signature, self.forward, self.arguments, self.inputs = signature, forward, arguments, inputs
         self.outputs: list[torch.Tensor] | None = None  # if they have been computed, and not yet passed on
         earlier = (call for each in inputs if isinstance(each, Link) for call in each.call.chain())
         self.earlier = list(dict.fromkeys(earlier))
-        self.modes = current_modes(inputs)
+        self.modes = modes
 
     def chain(self) -> list[Call]:
         return [*self.earlier, self]
@@ -168,7 +186,7 @@ class Call:
                 for each in call.inputs
             ]
             values = {made: tensors for made, tensors in values.items() if last_use[made] is not call}
-            with call.in_its_modes(), call.signature.state.restored(), as_written():
+            with call.modes.restored(), call.signature.state.restored(), as_written():
                 if overwrites := call.signature.overwrites:
                     inputs[overwrites[0]] = inputs[overwrites[0]].clone()
                 args, kwargs = call.arguments.fill(inputs)
@@ -176,19 +194,10 @@ class Call:
                 values[call] = [each.value() if isinstance(each, LazyTensor) else each for each in outputs]
         return structure, values[self]
 
-    @contextlib.contextmanager
-    def in_its_modes(self) -> Iterator[None]:
-        is_inference, has_grad, device, dtype = self.modes
-        autocast = torch.autocast(device, dtype, enabled=dtype is not None)
-        with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad), autocast:
-            yield
 
-
-def current_modes(inputs: list[Root | Link]) -> tuple[bool, bool, str, torch.dtype | None]:
-    devices = (each.tensor.device.type if isinstance(each, Root) else each.call.modes[2] for each in inputs)
-    device = next((kind for kind in devices if kind != "cpu"), "cpu")
+def current_modes(device: str) -> Modes:
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), device, dtype
+    return Modes(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), device, dtype)
 
 
 class FrozenOutput(LazyTensor):

@@ -214,8 +214,8 @@ def _verify(
         if alone[at].shape != (copies, *expected.shape[1:]):
             return mixes._replace(hides_inner_layers=False)
         expected, again = (each.detach().nan_to_num(0, 0, 0).double() for each in (expected, alone[at]))
-        dtypes = (call.modes[3], result.dtype, *(weight.dtype for weight in call.signature.state.weights))
-        limit = max(tolerance(dtype, call.modes[2]) for dtype in set(dtypes))
+        dtypes = (call.modes.autocast, result.dtype, *(weight.dtype for weight in call.signature.state.weights))
+        limit = max(tolerance(dtype, call.modes.device) for dtype in set(dtypes))
         if not (again - expected).norm() <= limit * expected.norm() * copies**0.5:
             return mixes
     shelf.token_dims |= found

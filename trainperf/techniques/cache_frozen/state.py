@@ -1,22 +1,27 @@
 """All that a frozen layer's output depends on, apart from its arguments."""
 
 import contextlib
+import dis
+import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainperf._utils import torch_internals
+from trainperf._utils.crawl import Slot
+from trainperf._utils.optional import np
 from trainperf._utils.rng import is_generator
 from trainperf._utils.snapshot import is_helper
-from trainperf._utils.snapshot_entries import SCALARS, has_plain_memory
-from trainperf._utils.source import globals_used, is_installed
+from trainperf._utils.snapshot_entries import LARGE_ELEMENTS, SCALARS, has_plain_memory
+from trainperf._utils.source import is_installed, names_used
 
-_MAX_DEPTH, _MAX_MEMBERS = 4, 256
+_MAX_DEPTH, _MAX_MEMBERS = 5, 256
 _SAMPLED_WORDS = 64  # of each tensor
 
 
@@ -28,7 +33,7 @@ class LayerState:
         self.tensors: list[torch.Tensor] = []
         self.generators: list[Any] = []
         self._tables: list[Any] = []  # dicts, lists and sets
-        self._names: list[tuple[Any, str]] = []  # globals and the attributes of classes
+        self._readers: list[Callable[[], Any]] = []  # of what is in no table, such as a global
         self._seen: set[int] = set()
         self._add(module, _MAX_DEPTH)
         inner_hooks = [table for inner in self.modules[1:] for table in torch_internals.forward_hooks_of(inner)]
@@ -57,7 +62,7 @@ class LayerState:
             _refill(self._tables, present)
 
     def _read(self) -> list[Any]:
-        return [*itertools.chain.from_iterable(self._views), *(table.get(name) for table, name in self._names)]
+        return [*itertools.chain.from_iterable(self._views), *(read() for read in self._readers)]
 
     def _add(self, value: Any, depth: int) -> None:
         kind: Any = type(value)
@@ -70,8 +75,12 @@ class LayerState:
             self.generators.append(value)
         elif issubclass(kind, nn.Module):
             self._add_module(value, depth)
-        elif issubclass(kind, dict | list | set | tuple):
+        elif issubclass(kind, dict | list | set | tuple | deque):
             self._add_members(value, depth)
+        elif kind is np.ndarray and value.size <= LARGE_ELEMENTS:
+            self._readers.append(value.tobytes)
+        elif _is_the_projects(value):
+            self._add_function(value, depth)
         elif is_helper(kind) and hasattr(value, "__dict__"):
             self._add_members(vars(value), depth)
 
@@ -89,7 +98,8 @@ class LayerState:
             self._add_class(base)
 
     def _add_members(self, container: Any, depth: int) -> None:
-        if len(container) > _MAX_MEMBERS:  # a vocabulary, or the names of classes
+        if len(container) > _MAX_MEMBERS:  # a vocabulary, or a log
+            self._readers.append(container.__len__)
             return
         if not isinstance(container, tuple):
             self._tables.append(container)
@@ -97,15 +107,36 @@ class LayerState:
             self._add(member, depth - 1)
 
     def _add_class(self, kind: type) -> None:
-        if id(kind) in self._seen:
-            return
+        if id(kind) not in self._seen and any(map(_is_the_projects, vars(kind).values())):
+            self._add_slots([Slot(kind, name) for name in vars(kind) if not name.startswith("__")], _MAX_DEPTH)
         self._seen.add(id(kind))
-        functions = [each for each in vars(kind).values() if type(each) is types.FunctionType]
-        if own := [each for each in functions if not is_installed(each.__code__.co_filename)]:
-            names = [(vars(kind), name) for name in vars(kind) if not name.startswith("__")]
-            for table, name in (*names, *(place for function in own for place in globals_used(function))):
-                self._names.append((table, name))
-                self._add(table.get(name), _MAX_DEPTH - 1)
+
+    def _add_function(self, function: Any, depth: int) -> None:
+        """Its closure and its globals, and those that it takes from the project's other files."""
+        names, scope = _globals_read(function.__code__), function.__globals__
+        files = [scope[name] for name in names if _is_the_projects(scope.get(name), types.ModuleType)]
+        slots = [Slot(cell, "cell_contents") for cell in function.__closure__ or ()]
+        slots += [Slot(vars(file), name) for file in files for name in names_used(function.__code__)]
+        self._add_slots([*slots, *(Slot(scope, name) for name in names if name in scope)], depth)
+
+    def _add_slots(self, slots: list[Slot], depth: int) -> None:
+        for slot in slots:
+            if (value := slot.get()) is slot.get():  # a class method is made anew each time
+                self._readers.append(slot.get)
+                self._add(value, depth - 1)
+
+
+def _is_the_projects(code: Any, kind: type = types.FunctionType) -> bool:
+    file = type(code) is kind and (getattr(code, "__file__", None) or getattr(code, "__code__", None))
+    return bool(file) and not is_installed(str(getattr(file, "co_filename", file)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_read(code: types.CodeType) -> list[str]:
+    """Not `co_names`, by which `self.model` would seem to be the script's global `model`."""
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _globals_read(each))
+    own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return list(dict.fromkeys((*own, *inner)))
 
 
 def _is_same(now: Any, then: Any) -> bool:
@@ -119,7 +150,7 @@ def _is_same(now: Any, then: Any) -> bool:
 def _refill(tables: list[Any], contents: list[Any]) -> None:
     for table, content in zip(tables, contents, strict=False):
         table.clear()
-        (table.extend if isinstance(table, list) else table.update)(content)
+        (table.extend if isinstance(table, list | deque) else table.update)(content)
 
 
 class TensorContents:

@@ -66,18 +66,22 @@ class Store:
     def put(self, shelf: Shelf, output: int, rows: torch.Tensor, labels: list[tuple[bytes, Any]]) -> None:
         """`labels` are the keys and lengths. Rows from a GPU are on their way until it is next waited for."""
         room = self.limit - sum(each.size for each in self.shelves if not each.is_training) - self._projected()
-        if shelf.is_training or rows.nbytes < room:
-            self._arriving.append((shelf, output, rows.to("cpu", non_blocking=rows.is_cuda), labels))
-        if not rows.is_cuda:
-            self.receive()
+        if not (shelf.is_training or rows.nbytes < room):
+            return
+        if rows.is_cuda:
+            self._arriving.append((shelf, output, rows.to("cpu", non_blocking=True), labels))
+        else:
+            self._file(shelf, output, rows.cpu(), labels)
 
     def receive(self) -> None:
         while self._arriving:
-            shelf, output, rows, labels = self._arriving.pop()
-            for row, (key, length) in zip(rows.split(1), labels, strict=False):
-                if (key, output) not in shelf.rows and shelf in self.shelves:
-                    kept = shelf.rows[key, output] = cut(row, shelf.token_dims[output], length).clone()
-                    shelf.size += kept.nbytes + ROW_OVERHEAD
+            self._file(*self._arriving.pop())
+
+    def _file(self, shelf: Shelf, output: int, rows: torch.Tensor, labels: list[tuple[bytes, Any]]) -> None:
+        for row, (key, length) in zip(rows.split(1), labels if shelf in self.shelves else (), strict=False):
+            if (key, output) not in shelf.rows:
+                kept = shelf.rows[key, output] = cut(row, shelf.token_dims[output], length).clone()
+                shelf.size += kept.nbytes + ROW_OVERHEAD
 
     def drop(self, shelf: Shelf) -> None:
         shelf.rows, shelf.size = {}, 0

@@ -55,10 +55,13 @@ def lazy_logits(run: Run) -> Undo:
 def _output_layers(model: nn.Module) -> list[nn.Linear]:
     """Wide layers whose result no sibling takes, as that of an MLP's first layer is, whole or as two gated halves."""
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    vocabularies = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    inner = {layer.in_features * parts for layer in linears for parts in (1, 2, 3)} - vocabularies
-    wide = (layer for layer in linears if layer.out_features >= _MIN_CLASSES and layer.out_features not in inner)
-    return [layer for layer in wide if _computes_a_product(layer)]
+    tables = [
+        (layer.num_embeddings, layer.embedding_dim) for layer in model.modules() if isinstance(layer, nn.Embedding)
+    ]
+    vocabulary, width = max(tables, default=(0, 0))
+    inner = {layer.in_features * parts for layer in linears for parts in (1, 2, 3)} - {vocabulary}
+    wide = [layer for layer in linears if layer.out_features > max(_MIN_CLASSES - 1, layer.in_features, width)]
+    return [layer for layer in wide if layer.out_features not in inner and _computes_a_product(layer)]
 
 
 def _computes_a_product(layer: nn.Linear) -> bool:
