@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainperf._utils.patch import Undo
-from trainperf._utils.torch_internals_kernels import call_composite_kernel, convolution_layout
+from trainperf._utils.torch_internals.kernels import call_composite_kernel, convolution_layout
 from trainperf.errors import NoEffect
 from trainperf.techniques import winograd
 from trainperf.techniques.cpu_kernels import Savings, apply_kernels, require_eager_cpu
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from trainperf.core.run import Run
 
 _MIN_CHANNELS = 32
+_MIN_ELEMENTS = 2**15  # of the input
 # Costs, in multiplications of the direct way.
-_COST_OF_CALL = 1_000_000
+_COST_OF_CALL = 2_000_000
 _COST_OF_START = 10_000_000  # for each thread
 _COST_OF_PRODUCT = 1.2
 _COST_OF_FILTER = 45  # for each point and pair of channels
@@ -93,29 +94,39 @@ class _Convolutions:
         return tuple(found)
 
     def _pays(self, images: Tensor, weight: Tensor, axes: tuple[winograd.Axis, ...], slowness: float = 1) -> bool:
-        pairs, channels = weight.shape[0] * weight.shape[1], weight.shape[0] + weight.shape[1]
-        pixels = len(images) * math.prod(axis.outputs for axis in axes)
-        tiles, points = len(images) * math.prod(axis.tiles for axis in axes), math.prod(axis.points for axis in axes)
-        cost = points * (tiles * (_COST_OF_PRODUCT * pairs + _COST_OF_TILE * channels) + _COST_OF_FILTER * pairs)
-        cost += _COST_OF_START * torch.get_num_threads()
-        cost += 0 if images.stride(1) == 1 else _COST_OF_TRANSPOSING * pixels * channels
-        if (saved := slowness * pixels * weight.numel() - cost) > 0:
+        saved = slowness * _direct_cost(images, weight, axes) - _winograd_cost(images, weight, axes)
+        if pays := saved > 0 and not _is_constructed(weight):
             self.savings.add(saved)
-        return saved > 0
+        return pays
+
+
+def _direct_cost(images: Tensor, weight: Tensor, axes: tuple[winograd.Axis, ...]) -> float:
+    return len(images) * math.prod(axis.outputs for axis in axes) * weight.numel()
+
+
+def _winograd_cost(images: Tensor, weight: Tensor, axes: tuple[winograd.Axis, ...]) -> float:
+    pairs, channels = weight.shape[0] * weight.shape[1], weight.shape[0] + weight.shape[1]
+    tiles, points = len(images) * math.prod(axis.tiles for axis in axes), math.prod(axis.points for axis in axes)
+    cost = points * (tiles * (_COST_OF_PRODUCT * pairs + _COST_OF_TILE * channels) + _COST_OF_FILTER * pairs)
+    if images.stride(1) != 1:
+        cost += _COST_OF_TRANSPOSING * images.numel() / images.shape[1] * channels
+    return cost + _COST_OF_START * torch.get_num_threads()
 
 
 def _axes(images: Tensor, weight: Tensor, options: _Options) -> tuple[winograd.Axis, winograd.Axis] | None:
     """None if this convolution is torch's to compute, or to refuse."""
-    if options.transposed or not _suits(weight.shape, options.stride, options.dilation, options.groups):
+    if options.transposed or images.numel() < _MIN_ELEMENTS:
+        return None
+    if not _suits(weight.shape, options.stride, options.dilation, options.groups):
         return None
     if not (images.dtype is weight.dtype is torch.float32 and images.dim() == weight.dim()):
         return None
     sizes, kernel = images.shape[2:], weight.shape[2:]
     padding = options.padding * len(sizes) if len(options.padding) == 1 else options.padding
-    if not len(images) or images.shape[1] != weight.shape[1] or len(padding) != len(sizes):
+    if images.shape[1] != weight.shape[1] or len(padding) != len(sizes):
         return None
     spans = [*zip(sizes, kernel, padding, strict=True), (1, 1, 0)][:2]
-    if not all(0 <= pad < taps <= size for size, taps, pad in spans) or _is_constructed(weight):
+    if not all(0 <= pad < taps <= size for size, taps, pad in spans):
         return None
     return winograd.tiled(*spans[0]), winograd.tiled(*spans[1])
 

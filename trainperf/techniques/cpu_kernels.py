@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainperf._utils.patch import Undo, undo_all, undoing
-from trainperf._utils.torch_internals_kernels import without_torch_function
+from trainperf._utils.torch_internals.kernels import without_torch_function
 from trainperf.errors import NoEffect
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainperf._utils.patch import Undo
-from trainperf._utils.torch_internals_kernels import has_onednn_linear, onednn_linear
+from trainperf._utils.torch_internals.kernels import has_onednn_linear, onednn_linear
 from trainperf.errors import NoEffect
 from trainperf.techniques.cpu_kernels import Savings, apply_kernels, require_eager_cpu
 

@@ -10,18 +10,20 @@ back. `embedding_bag` is torch's fast kernel for such a product.
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainperf._utils.torch_internals_kernels import full_precision_products
+from trainperf._utils.torch_internals.kernels import full_precision_products
 
 # With the point at infinity. These round less than the usual 0, 1, -1, 2, -2: about 1e-6 of the result.
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 MAX_KERNEL = len(_POINTS)
 _TILES_FOR_EACH_THREAD = 256  # at a time: enough for a fast product, and few enough to stay in the cache
+_MAX_TILES = 2048
+_MAX_TABLE_BYTES = 2**27
 
 
 class Axis(NamedTuple):
@@ -86,7 +88,7 @@ def weight_gradient(images: Tensor, gradient: Tensor, rows: Axis, columns: Axis,
 def _bands(inputs: Tensor, outputs: Tensor, rows: Axis, columns: Axis) -> Iterator[tuple[Tensor, Tensor, Axis]]:
     """A few small images at a time, or some rows of a large one: the inputs and outputs as NHWC, and their height."""
     inputs, outputs = inputs.permute(0, 2, 3, 1), outputs.permute(0, 2, 3, 1)
-    wanted = _TILES_FOR_EACH_THREAD * torch.get_num_threads()
+    wanted = min(_TILES_FOR_EACH_THREAD * torch.get_num_threads(), _MAX_TILES)
     count = _even_part(len(inputs), wanted / (rows.tiles * columns.tiles))
     height = _even_part(rows.tiles, wanted / columns.tiles) * rows.tile
     for first, top in itertools.product(range(0, len(inputs), count), range(0, rows.outputs, height)):
@@ -143,8 +145,20 @@ def _at_points(pixels: Tensor, table: _Table, points: int) -> Tensor:
     return _multiply(table, pixels.contiguous().view(-1, channels)).view(-1, points, channels).transpose(0, 1)
 
 
-# A table takes up to a megabyte for each thread, and a few milliseconds to make.
-_cached = functools.lru_cache(64)
+_tables: dict[tuple[Any, ...], _Table] = {}
+
+
+def _cached(make: Callable[..., _Table]) -> Callable[..., _Table]:
+    """Images of ever new sizes must not fill the memory."""
+
+    def table(*args: Any) -> _Table:
+        if (found := _tables.get((make, *args))) is None:
+            if sum(2 * each.values.nbytes for each in list(_tables.values())) > _MAX_TABLE_BYTES:
+                _tables.clear()
+            found = _tables[make, *args] = make(*args)
+        return found
+
+    return table
 
 
 @_cached

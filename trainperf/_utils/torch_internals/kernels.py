@@ -1,4 +1,4 @@
-"""Private names of torch's operators and their CPU kernels."""
+"""Operators and their CPU kernels."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,8 @@ def full_precision_products() -> Iterator[None]:
         with torch._C._DisableAutocast():
             yield
     finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
+        if was_enabled:  # otherwise another thread may have been first, and will put it back
+            torch._C._set_mkldnn_enabled(True)
 
 
 def call_composite_kernel(operator: Any, *args: Any) -> Any:
