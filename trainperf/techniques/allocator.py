@@ -14,6 +14,9 @@ from trainperf.errors import NoEffect
 
 # mallopt's parameters, from malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _PERTURB = -1, -3, -4, -6
+_PLUG_BYTES = 4 * 2**20
+_plugs: list[ctypes.c_void_p] = []
+_pooling: list[object] = []  # one for each run that has asked for it
 
 
 def pooled_allocator(device: torch.device) -> Undo:
@@ -25,15 +28,35 @@ def pooled_allocator(device: torch.device) -> Undo:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    while _plugs:
+        libc.free(_plugs.pop())
+    _pooling.append(device)
 
     def undo() -> None:
-        # glibc's self-adjusting thresholds cannot be switched on again; these are where they settle.
+        _pooling.pop()
+        if _pooling:
+            return
         libc.mallopt(_MMAP_MAX, 65536)
+        libc.malloc_trim(0)
+        _plug_holes(libc)
+        # glibc's self-adjusting thresholds cannot be switched on again; these are where they settle.
         libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_TRIM_THRESHOLD, 64 * 2**20)
-        libc.malloc_trim(0)
 
     return undo
+
+
+def _plug_holes(libc: ctypes.CDLL) -> None:
+    """A heap cannot shrink past a live block, and its holes would go on serving as a pool, flattering the baseline.
+
+    The plugs are never written, so they take no memory.
+    """
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+    libc.mallopt(_MMAP_THRESHOLD, _PLUG_BYTES)
+    end = libc.sbrk(ctypes.c_ssize_t(0))
+    while (block := ctypes.c_void_p(libc.malloc(_PLUG_BYTES))).value and block.value + _PLUG_BYTES < end:
+        _plugs.append(block)
+    libc.free(block)
 
 
 @contextlib.contextmanager
