@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import SGD, Adagrad, Adam, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from trainperf._utils import torch_internals
 from trainperf._utils.patch import Undo, undo_all
@@ -117,7 +117,7 @@ def match_layout(optimizer: Optimizer) -> None:
 
 def _why_not_fusable(optimizer: Optimizer) -> str | None:
     name = type(optimizer).__name__
-    if not isinstance(optimizer, Adam | SGD | Adagrad):  # AdamW is an Adam
+    if not isinstance(optimizer, Adam | AdamW | SGD | Adagrad):
         return f"torch has no fused kernel for {name}"
     if not type(optimizer).step.__module__.startswith("torch.optim") or not torch_internals.takes_hooks(optimizer):
         return f"{name} has a step of its own"
@@ -129,7 +129,7 @@ def _why_not_fusable(optimizer: Optimizer) -> str | None:
 
 def _why_not_fusable_group(optimizer: Optimizer, group: Group) -> str | None:
     name, params = type(optimizer).__name__, group["params"]
-    if not isinstance(optimizer, Adam) and any(map(torch_internals.is_sharded, params)):
+    if not isinstance(optimizer, Adam | AdamW) and any(map(torch_internals.is_sharded, params)):
         return f"on sharded weights torch fuses Adam and AdamW, and not {name}"
     if isinstance(optimizer, Adagrad) and not all(param.is_cpu for param in params) and not _fuses_adagrad_on_cuda():
         return "this torch fuses Adagrad on a CPU only"
