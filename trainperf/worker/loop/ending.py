@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -13,15 +14,15 @@ import torch.distributed as dist
 from trainperf._utils.patch import override, wrap
 
 
-def watch_exits(end: Callable[[BaseException | None], None]) -> None:
+def watch_exits(end: Callable[[BaseException | None], object]) -> None:
     """`end` is given the error that ended the script, if one did. It is called before any of its exit handlers."""
-    pid = os.getpid()
+    trainer = os.getpid(), get_ident()
 
     def end_here(error: BaseException | None = None) -> None:
-        if os.getpid() == pid:  # and not in a loader's worker
+        if (os.getpid(), get_ident()) == trainer:  # and not in a loader's worker, or another thread
             end(None if isinstance(error, SystemExit) and not error.code else error)
 
-    atexit.register(end_here)
+    atexit.register(lambda: os.getpid() == trainer[0] and end(None))
     override(atexit, "register", lambda function, /, *_, **__: function)
     sys.excepthook = lambda kind, error, trace: end_here(error)
 

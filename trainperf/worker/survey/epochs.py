@@ -125,6 +125,7 @@ class ShortEpochs:
         if seconds > _SLOW_STEP_SECONDS and self.monitor.run.device.type == "cpu":
             self._warmup_steps, self._least_timed = 2, 1
             self.monitor.expect(3)  # which moves the memory probe to the second step
+            self.monitor.total_steps = math.inf
 
     def _cut_epoch(self) -> None:
         if not (self._cuts and self.worker.end_epoch(needs_another=not self._is_warm)):
