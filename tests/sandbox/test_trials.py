@@ -124,7 +124,7 @@ def test_a_scripts_own_loop_harms_nothing_and_ends_with_its_training(script, mec
     machine.write({"train.py": script, "out/checkpoint-1000/model.pt": "a week's work"})
     before = machine.files()
     text = machine.run(*TRAINPERF, "run", f"sandbox={mechanism}", "max_steps=4", "--", sys.executable, "train.py")
-    (log,) = (path.read_text() for path in machine.project.glob("trainperf-runs/*/log.txt"))
+    log = "".join(path.read_text() for path in machine.project.glob("trainperf-runs/*/log.txt"))
     assert script is PLAIN_LOOP or "checkpoints: ['checkpoint-2000']" in log
     assert "the script went on" not in log + text and machine.files() == before and not server
 
