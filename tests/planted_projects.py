@@ -6,7 +6,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from projects import Supervised, loaders, mlp, tempting
+from projects import Supervised, is_replayed, loaders, mlp, tempting
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, SequentialSampler, TensorDataset
 
@@ -125,10 +125,9 @@ class Stalling(Supervised):
     """Hangs in any replay."""
 
     def training_step(self, batch, batch_idx):
-        is_replayed = "log" in vars(self)
-        if is_replayed:
+        if is_replayed(self):
             Path(self.trainer.default_root_dir, "stalled").touch()
-        time.sleep(600 if is_replayed else 0.01)
+        time.sleep(600 if is_replayed(self) else 0.01)
         return super().training_step(batch, batch_idx)
 
 

@@ -393,11 +393,15 @@ def tempting():
     return Tempting(nn.Sequential(nn.Conv2d(2, 2, 3), nn.Flatten())), loader(80), loader(16)
 
 
+def is_replayed(module):
+    return "log" in vars(module)
+
+
 class HarmedLate(Tempting):
-    """Only after the equivalence check's few steps does channels-last harm it."""
+    """Only after the equivalence check's few steps does channels-last harm it, and never in a replay."""
 
     def training_step(self, batch, batch_idx):
-        if self.global_step >= 14:
+        if self.global_step >= 14 and not is_replayed(self):
             return super().training_step(batch, batch_idx)
         time.sleep(0.012 * self.model[0].weight.is_contiguous())
         time.sleep(0.012 * (not self.trainer.optimizers[0].param_groups[0].get("fused")))

@@ -129,7 +129,7 @@ class Settings:
     trim_padding: bool = setting(
         False,
         boolean,
-        "drop the trailing columns of a batch that are padding in every row",
+        "skip the padding: run samples in groups of like length, each cut to its own tokens",
         Searched(Stage.MODEL, Arithmetic.ROUNDING, (True,)),
     )
     cache_frozen: bool = setting(

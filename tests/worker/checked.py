@@ -108,7 +108,7 @@ def older():
 
 
 class Tempting(Supervised):
-    """Two settings spare it a pause. Channels-last also doubles its gradients, and it has no metric to show that."""
+    """Two settings spare it a pause. Channels-last also doubles its gradients, which no replay and no metric shows."""
 
     def training_step(self, batch, batch_idx):
         fused, harmed = (
@@ -116,7 +116,7 @@ class Tempting(Supervised):
             not self.model[0].weight.is_contiguous(),
         )
         time.sleep(0.03 * (not harmed) + 0.03 * (not fused))
-        return (2 if harmed else 1) * super().training_step(batch, batch_idx)
+        return (2 if harmed and not projects.is_replayed(self) else 1) * super().training_step(batch, batch_idx)
 
     def configure_optimizers(self):
         return projects.with_a_pause(super().configure_optimizers())

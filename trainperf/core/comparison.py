@@ -181,7 +181,6 @@ class StepComparison:
         run, samples = self.run, self.run.share.samples
         if self._from_any_rank(isinstance(batch, Iterator)):
             raise _Failed("the step fetches its own batches", CannotReplay)
-        batch = run.shorten_batch(batch)
         if self._on_all_ranks(bool(parts := [] if self._needs_whole_batch else self._parts(batch, samples))):
             try:
                 return parts, self._replay(step, parts[0], keys)

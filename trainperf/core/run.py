@@ -62,8 +62,6 @@ class Run:
         # Techniques fill these in. An adapter needs to hook only those that are in use.
         self.batch_transforms: list[Callable[[Any], Any]] = []
         self.step_wrappers: list[StepWrapper] = []  # the innermost first
-        # Cuts a training batch down as a step wrapper would, so that the guard's replays cost no more than a step.
-        self.shorten_batch: Callable[[Any], Any] = lambda batch: batch
         self.after_backward: list[Callable[[], object]] = []
         # Under manual optimization: takes a loss, and gives the loss to call `backward` on.
         self.around_backward: Callable[[torch.Tensor], contextlib.AbstractContextManager[torch.Tensor]] | None = None

@@ -29,7 +29,7 @@ from trainperf.techniques.micro_batches.step import split_step
 from trainperf.techniques.precision import apply_precision
 from trainperf.techniques.tensor_parallel import tensor_parallel
 from trainperf.techniques.threads import threads
-from trainperf.techniques.trim_padding.step import trim_padding
+from trainperf.techniques.trim_padding.wrapper import trim_padding
 
 if TYPE_CHECKING:
     from trainperf.core.run import Run

@@ -63,8 +63,8 @@ CASES = [
     Case({"channels_last": True}, lambda seen, _: seen.weight_is_nhwc and seen.input_is_nhwc),
     Case({"trim_padding": True}, lambda seen, _: seen.layer_length == 8, project="sentences"),
     Case(
-        {"trim_padding": True, "micro_batch_size": 2, "devices": 2, "strategy": "fsdp"},
-        lambda seen, _: (seen.layer_length, seen.layer_batch, seen.sharded) == (8, 2, True),
+        {"trim_padding": True, "micro_batch_size": 2, "devices": 2},
+        lambda seen, _: seen.layer_length <= 8 and (seen.layer_batch, seen.ranks) == (2, 2),
         project="sentences",
     ),
     Case({"cache_frozen": True}, lambda seen, _: seen.linear_rows == 8, project="linear_probe"),

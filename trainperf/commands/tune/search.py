@@ -173,7 +173,9 @@ class Search:
     def has_lost(self, changes: Changes) -> bool:
         """Whether these changes have been tried, and are out of the search."""
         known = self._find(self.real_changes(changes))
-        return bool(known and (known in self.losers or not known.ok or known.result.switched_off))
+        if not known or known.result.status == "interrupted":
+            return False
+        return known in self.losers or not known.ok or bool(known.result.switched_off)
 
     def fits(self, candidate: TuneCandidate) -> bool:
         """Whether it works and stays within the memory limit."""

@@ -24,6 +24,8 @@ from trainperf.supervisor.session import Session, check_is_training
 
 _DEFAULT_BUDGET = 600
 _REPORT_SECONDS, _CONFIRM_SECONDS = 3, 25
+# The starts of two processes differ by this much for no reason.
+_SETUP_NOISE_SECONDS = 1
 # The share of `memory_budget` that is used. The rest is for batches that are larger than those tried.
 _USABLE_MEMORY = 0.95
 
@@ -211,13 +213,13 @@ class _Tuner:
         speedup, low, high = forecast.recurring
         if confirmation.failure:
             return confirmation.failure
-        if forecast.seconds and forecast.baseline_seconds and forecast.seconds >= forecast.baseline_seconds:
-            if speedup > 1 + stats.MARGIN:
-                return "the run is too short to repay what its settings cost at the start"
-        elif low is None:
-            if speedup > 1 and statistics.geometric_mean([speedup, self.search.best.speedup]) > 1 + stats.MARGIN:
-                return None
-        elif low > 1 or (speedup > 1 + stats.MARGIN and statistics.median(gains) > 1 + stats.MARGIN):
+        if low is None:
+            is_shown = speedup > 1 and statistics.geometric_mean([speedup, self.search.best.speedup]) > 1 + stats.MARGIN
+        else:
+            is_shown = low > 1 or min(speedup, statistics.median(gains)) > 1 + stats.MARGIN
+        if is_shown and (forecast.seconds or 0) > (forecast.baseline_seconds or 0) + _SETUP_NOISE_SECONDS:
+            return "the run is too short to repay what its settings cost at the start"
+        if is_shown:
             return None
         interval = f" ({low:.2f} to {high:.2f})" if low else ""
         return f"measured again it is {speedup:.2f}x{interval}, which shows no gain"
