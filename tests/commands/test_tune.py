@@ -1,12 +1,14 @@
 """These check what is chosen and said, on gains that are planted as pauses. Real gains are for the benchmarks."""
 
 import dataclasses
+import itertools
 import json
 import math
 import random
 import signal
 from pathlib import Path
 
+import matplotlib.text
 import pytest
 from helpers import command, custom, searching, start, stored_runs, trial, until
 
@@ -15,7 +17,7 @@ from trainperf._utils import machine, pauses
 from trainperf.analysis import quality, space, stats
 from trainperf.analysis.forecast import forecast, gain_of
 from trainperf.analysis.search import Contribution
-from trainperf.analysis.tuning import Tuning
+from trainperf.analysis.tuning import TrialSummary, Tuning
 from trainperf.commands.tune import memory, stages
 from trainperf.commands.tune.quality import QualityGate
 from trainperf.commands.tune.summary import summarize
@@ -25,6 +27,7 @@ from trainperf.config.compose import Composer
 from trainperf.records.applied import Applied
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.whole_run import Durations, RunCounts, WholeRun
+from trainperf.report import charts
 from trainperf.report.tuning import as_settings_file, headline, write_tuning
 from trainperf.settings import DEFAULTS
 
@@ -435,3 +438,13 @@ def test_the_file_and_the_report_keep_users_text_as_text_and_other_hardware_warn
     assert Composer(None, "tuned.yaml").sweep([], False)[0].trial.settings == settings
     write_tuning(Path("report.html"), found)
     assert "&lt;b&gt;a" in Path("report.html").read_text()
+
+
+def test_the_labels_of_close_points_do_not_overlap(monkeypatch):
+    rng, drawn = random.Random(0), []
+    fields = {"label": "", "status": "ok", "outcome": "", "gain": 1, "samples_per_s": 1, "run_id": None}
+    trials = [TrialSummary(peak_mb=rng.choice([90, 100]), step_ms=rng.uniform(10, 10.1), **fields) for _ in range(16)]
+    monkeypatch.setattr(charts, "_svg", lambda figure: (figure.draw_without_rendering(), drawn.append(figure)))
+    charts.speed_against_memory([*trials, TrialSummary(peak_mb=300, step_ms=40, **fields)])
+    boxes = [matplotlib.text.Text.get_window_extent(label) for label in drawn[0].axes[0].texts]
+    assert len(boxes) == 17 and not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))

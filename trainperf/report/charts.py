@@ -1,6 +1,8 @@
 """The charts of a comparison and of a tuning, as inline SVG."""
 
 import io
+import itertools
+import math
 import textwrap
 import warnings
 from collections import Counter
@@ -9,12 +11,15 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from matplotlib.transforms import Bbox
 
 from trainperf.analysis.comparison import Comparison, Row
 from trainperf.analysis.tuning import TrialSummary
 from trainperf.records.metrics import named_with_direction
 
 _MAX_ROWS, _MAX_CURVES = 20, 8
+# Where a label is tried, around its point.
+_RINGS, _ANGLES = 8, [math.tau * twelfth / 12 for twelfth in (0, 6, 3, 9, 1, 5, 7, 11, 2, 4, 8, 10)]
 _GREY, _INK = "#7b8494", "#1c2330"
 _VERDICTS = {"faster": "#17803d", "slower": "#c2372b", "baseline": _INK}
 _LINES = (_INK, "#2563c9", "#d9770a", "#17803d", "#9333b8", "#c2372b", "#0b8f9c", "#8a6d1d")
@@ -58,17 +63,39 @@ def speed_against_memory(trials: list[TrialSummary]) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((9.4, 3.4), layout="constrained")
         axes = figure.subplots()
+        points = {}
         for number, trial in enumerate(trials, 1):
             if not trial.step_ms or not trial.peak_mb:
                 continue
-            point = trial.peak_mb, 1000 / trial.step_ms
+            point = points[number] = trial.peak_mb, 1000 / trial.step_ms
             colour = {"chosen": "faster", "too much memory": "slower"}.get(trial.outcome, "")
             axes.plot(*point, "o", color=_VERDICTS.get(colour, _GREY), markersize=6)
-            axes.annotate(f"#{number}", point, (5, 5), textcoords="offset points")
         axes.margins(0.15)
         axes.set(xlabel="peak memory, MB (green: chosen; red: too much)", ylabel="steps a second")
         axes.set_xlim(left=0)
+        _number_points(figure, {axes: points})
         return _svg(figure)
+
+
+def _number_points(figure: Figure, points: dict[Any, dict[int, Any]]) -> None:
+    """Each number goes to the nearest free place, with a line to its point if that is not beside it."""
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")  # or the labels would move the points that they avoid
+    to_points = 72 / figure.dpi
+    for axes, numbered in points.items():
+        centres = {number: axes.transData.transform(point) * to_points for number, point in numbered.items()}
+        taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for x, y in centres.values()]
+        for number, (x, y) in centres.items():
+            width, height = 6 * len(f"#{number}") + 2, 11
+            for ring, angle in itertools.product(range(_RINGS), _ANGLES):
+                dx, dy = (width / 2 + 5 + 14 * ring) * math.cos(angle), (height / 2 + 5 + 11 * ring) * math.sin(angle)
+                box = Bbox.from_bounds(x + dx - width / 2, y + dy - height / 2, width, height)
+                if not box.count_overlaps(taken):
+                    break
+            taken.append(box)
+            line = {"arrowstyle": "-", "color": _GREY, "linewidth": 0.5, "shrinkB": 3} if ring else None
+            place: Any = {"textcoords": "offset points", "ha": "center", "va": "center"}
+            axes.annotate(f"#{number}", numbered[number], (dx, dy), arrowprops=line, **place)
 
 
 def _svg(figure: Figure) -> str:
@@ -117,6 +144,7 @@ def _speedups(rows: Numbered, margin: float) -> Figure:
 def _trade_offs(rows: Numbered, comparison: Comparison) -> Figure:
     figure = Figure((9.4, 3.2), layout="constrained")
     measures = {"peak memory, MB": "peak_mb"}
+    points: dict[Any, dict[int, Any]] = {}
     if comparison.metric:
         measures[named_with_direction(comparison.metric, comparison.goal)] = "quality"
     for axes, (title, name) in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures.items(), strict=True):
@@ -124,11 +152,12 @@ def _trade_offs(rows: Numbered, comparison: Comparison) -> Figure:
             if getattr(row, name) is not None:
                 point: Any = row.samples_per_s, getattr(row, name)
                 axes.plot(*point, "D" if row.pareto else "o", color=_VERDICTS.get(row.verdict, _GREY), markersize=6)
-                axes.annotate(f"#{number}", point, (5, 5), textcoords="offset points")
+                points.setdefault(axes, {})[number] = point
         axes.margins(0.15)
         axes.set(xlabel="samples a second (diamond: on the Pareto front)", ylabel=title)
         if name == "peak_mb":
             axes.set_ylim(0, 1.2 * max(row.peak_mb or 1 for _, row in rows))
+    _number_points(figure, points)
     return figure
 
 
