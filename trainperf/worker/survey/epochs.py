@@ -100,13 +100,15 @@ class ShortEpochs:
                 first, later = map(self._seconds_in, self._epoch.steps)
                 self._judge_workers(first - later, later)
             self._next_look = _round_up_to_workers(self._least_timed, self._workers_in_a_burst())
-        if self.monitor.run.adapter.is_last_batch:
+        # An epoch's end may never show, as when the script keeps its batches in `itertools.cycle`.
+        self._epoch.last_batches += self.monitor.run.adapter.is_last_batch
+        if self.monitor.run.adapter.is_last_batch and self._epoch.last_batches == 1:
             return
         if not self._is_warm and self.monitor.steps >= self._warmup_steps:
             self._cut_epoch()
         elif self._is_warm and later_steps >= self._next_look:
             self._next_look = _round_up_to_workers(1.25 * later_steps, self._workers_in_a_burst())
-            is_nearly_over = 1.5 * len(self._epoch.steps) >= (self.worker.steps_per_epoch or math.inf)
+            is_nearly_over = later_steps < (self.worker.steps_per_epoch or 0) <= 1.5 * len(self._epoch.steps)
             spent = self._max_over_ranks(pauses.clock() - self._first_step_done)
             if spent > _STEPS_SHARE * self.seconds and not (is_nearly_over and self._least_timed > 1):
                 self._cut_epoch()

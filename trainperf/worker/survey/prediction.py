@@ -16,6 +16,7 @@ class Epoch:
     # For each validation loader, its batches. The first includes starting the loader.
     batches: dict[int, list[Laps]] = field(default_factory=dict)
     validation_end: list[Laps] = field(default_factory=list)
+    last_batches: int = 0  # the steps that were said to end it
     was_cut: bool = False
     continues: bool = False  # it is a further stretch of the epoch before, so its first step is like any other
 
