@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 
+from trainperf._utils.intercept import as_written
 from trainperf.core.adapter import Adapter
 from trainperf.core.run import Run
 from trainperf.records.applied import Ledger
@@ -81,7 +82,7 @@ def compare(model, loss, make=lambda step: texts(), steps=3, rate=0.01, **settin
     run, cut = start(ours, **settings), PaddedCall.cut
 
     def noting(call, group, plan, *fill):
-        if call.padding.samples > 4 and not fill:  # an experiment has fewer
+        if not (as_written or fill):  # as in an experiment
             trimmed.add(step)
         return cut(call, group, plan, *fill)
 

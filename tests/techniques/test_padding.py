@@ -132,6 +132,7 @@ def test_it_trims_training_and_validation_and_trains_the_same(build, trimmed):
 
 @pytest.mark.filterwarnings("ignore:trim_padding")
 @pytest.mark.parametrize("way", ["kept", "returned", "counted"])
+@pytest.mark.slow
 def test_what_steps_collect_return_or_log_has_its_padding(way, trimmed):
     class Collecting(Project):
         def training_step(self, batch, batch_idx):
@@ -173,6 +174,7 @@ def test_a_step_that_fails_with_its_padding_too_raises_its_own_error():
     [({"micro_batch_size": 4, "checkpointing": "full"}, 1e-5), ({"precision": "bf16", "checkpointing": "ops"}, 5e-3)],
     ids=str,
 )
+@pytest.mark.slow
 def test_with_other_settings(more, tolerance, trimmed):
     module, trainer = fit(causal, TRIM | more)
     assert not trainer.no_effect and trimmed >= {"train", "validate"}

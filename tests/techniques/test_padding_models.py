@@ -263,6 +263,7 @@ EXTRAS = {
     "ramps": lambda model, hidden, mask: max(0, model.schedule["step"] - 2) / 10 * hidden.mean(1),
     "torch's chance": lambda model, hidden, mask: hidden.mean(1) if torch.rand(()) < 0.3 else 0,
     "Python's chance": lambda model, hidden, mask: hidden.mean(1) if random.random() < 0.3 else 0,
+    "a few samples": lambda model, hidden, mask: hidden.mean(1) * (mask.sum(1) > 12)[:, None],
     "long batches": lambda model, hidden, mask: hidden[:, 0] * (hidden.shape[1] > 44),
 }
 
@@ -273,6 +274,35 @@ def test_a_hand_written_model_is_right_whatever_it_reads(name):
     outcome = compare(Written(EXTRAS[name]), classify, lambda step: texts(48 if step == 4 else 40), steps=6)
     assert outcome.error < 1e-4 and set(SEEN) <= {6} and len(SEEN) in (0, 12)
     assert name != "nothing" or outcome.trimmed == list(range(6))
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head, self.loss = hugging_face(), nn.Linear(WIDTH, WIDTH), Recurrence()
+
+
+class Recurrence(nn.Module):
+    """As a CRF does, it goes through the positions in a loop, in a way that no rule for an operator can follow."""
+
+    def __init__(self):
+        super().__init__()
+        self.transitions = nn.Parameter(torch.randn(WIDTH, WIDTH))
+
+    def forward(self, emissions, mask):
+        score = emissions[:, 0]
+        for at in range(1, mask.shape[1]):
+            following = (score[..., None] + self.transitions + emissions[:, at, None]).logsumexp(1)
+            score = torch.where(mask[:, at, None], following, score)
+        return score.logsumexp(1).mean()
+
+
+def test_a_module_of_the_projects_takes_an_encoders_output_with_its_mask():
+    def loss(model, batch, step):
+        return model.loss(model.head(model.encoder(**batch)[0]), batch["attention_mask"].bool())
+
+    outcome = compare(Tagger(), loss, steps=4)
+    assert outcome.error < 1e-4 and outcome.trimmed[-2:] == [2, 3] and not outcome.reason and not outcome.ledger.notes
 
 
 def test_a_model_that_returns_its_loss_is_cut_as_one_group():
@@ -313,3 +343,15 @@ def test_the_groups_hold_every_token_in_few_shapes():
             assert mask[:, first:end].sum() == mask.sum()
             sizes |= {end - first} - {length}
     assert len(sizes) <= 40
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "task", "options"), [("bert", CLASSES, {}), ("gpt2", CAUSAL, {}), ("t5", TRANSLATION, T5)]
+)
+def test_on_a_gpu(kind, task, options):
+    def make(step):
+        return {name: tensor.cuda() for name, tensor in labelled(task, left=kind == "gpt2")(step).items()}
+
+    outcome = compare(hugging_face(kind, task, **options).cuda(), own_loss, make)
+    assert outcome.error < 1e-3 and outcome.trimmed == [1, 2]

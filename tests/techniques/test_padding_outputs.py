@@ -147,6 +147,19 @@ def test_an_output_that_the_next_step_reads_has_the_weights_of_its_own_step(enco
     assert outcome.error < 1e-4 and "read by" in outcome.reason
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_first_read_after_an_update_keeps_the_tokens_and_is_told(encoder, fused):
+    model, batch = copy.deepcopy(encoder), texts()
+    optimizer, real = torch.optim.SGD(model.parameters(), 0.1, fused=fused), batch["attention_mask"].bool()
+    with (run := start(model)).undo:
+        model(**batch)
+        hidden = model(**batch)[0]
+        hidden[:, 0, 0].sum().backward()
+        optimizer.step()
+        torch.testing.assert_close(torch.tensor(hidden.tolist())[real], encoder(**batch)[0][real])
+    assert "after an update" in run.ledger.notes[0]
+
+
 def test_evaluation_gives_the_same_values_everywhere_also_when_they_are_collected(encoder):
     model, batches = copy.deepcopy(encoder).eval(), [texts() for _ in range(12)]
     with torch.inference_mode():

@@ -54,7 +54,8 @@ def loss_form(loss: torch.Tensor, size: int) -> LossForm:
         for name in _FACTORS.get(type(node).__name__, ()):
             factor = torch_internals.saved_operand(node, name)
             if type(factor) is torch.Tensor and (factor.numel() == 1 or _weighs_a_stack(node, factor)):
-                weights += map(abs, factor.reshape(-1).tolist())
+                with torch_internals.without_dispatch_modes():  # one would turn a saved number back into Python's
+                    weights += map(abs, factor.reshape(-1).tolist())
     return LossForm(tuple(terms), weights, (*map(type, nodes), size))
 
 

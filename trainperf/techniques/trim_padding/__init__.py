@@ -2,6 +2,7 @@
 
     wrapper.py      wraps the modules that are given sequences, and reports to the ledger
     module.py       decides what becomes of each call of one module
+    obstacles.py    says why a call must stay whole
     masks.py        finds a call's padding
     groups.py       chooses the groups, by an estimate of their cost
     calls.py        runs a call group by group, and joins the outputs

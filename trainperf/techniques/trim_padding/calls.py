@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -30,11 +29,11 @@ class CutPlan(NamedTuple):
     passes_positions: bool = False  # as `position_ids`, since a cut on the left would move them
 
 
-@dataclass
-class PaddedCall:
+class PaddedCall(NamedTuple):
     forward: Callable[[dict[Any, Any]], Any]  # takes the arguments by name
     arguments: Arguments
     padding: Padding
+    device: torch.device  # of the module
 
     def cut(
         self, group: LengthGroup, plan: CutPlan, fill: Callable[[Packed], torch.Tensor] = Packed.filled
@@ -56,7 +55,7 @@ class PaddedCall:
             new[path] = tensor.contiguous() if dims.sequences else tensor  # modules call `.view`
         arguments: dict[Any, Any] = replace(self.arguments.node, new)
         if plan.passes_positions:
-            positions = torch.arange(*group.windows[0], device=self.padding.masks[0].tensor.device)
+            positions = torch.arange(*group.windows[0], device=self.device)
             arguments = arguments | {"position_ids": positions.expand(len(group.rows), -1)}
         return arguments
 

@@ -1,10 +1,10 @@
 """Find out whether a module ignores its padding and treats each sample apart, by calling it on a few samples."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from trainperf.techniques.trim_padding.groups import LengthGroup, by_length, tig
 from trainperf.techniques.trim_padding.masks import CONSTANTS, Arguments, Dims, Padding, Path, leaves
 from trainperf.techniques.trim_padding.packed import Packed
 
-_SAMPLES = 2
+_SAMPLES, _MANY_SAMPLES, _ROWS_OF_A_GROUP = 2, 32, 4
 _HALVES = (torch.bfloat16, torch.float16)
 # Relative errors. A GPU picks its kernels by size, and may use TF32. Gradients of 16-bit weights are rounded.
 _TOLERANCE, _ON_GPU, _ROUNDED = 1e-4, 3e-3, 2e-2
@@ -60,7 +60,7 @@ class HasSideEffects(DependsOnPadding):
     """Running it once for each group would repeat them."""
 
 
-@dataclass
+@dataclasses.dataclass
 class PaddingExperiment:
     """It leaves no trace, and runs in float32 without dropout, so that neither rounding nor chance hides anything."""
 
@@ -72,60 +72,65 @@ class PaddingExperiment:
 
     def first_exact(self, plans: list[CutPlan]) -> CheckedPlan:
         """Raises DependsOnPadding if none is."""
-        few, randomness = self._few_samples(), _InFloat32()
-        verdict = self._first_exact(few, plans, randomness)
-        if randomness.drew_one_number and not self._is_library:
-            # A branch that is taken by chance, as after `if torch.rand(1) < 0.1`, shows at one of the extremes.
-            for chance in (0.001, 0.999):
-                self._first_exact(few, [verdict.plan], _InFloat32(chance))
+        rows, randomness = self._shortest_rows(), _InFloat32()
+        verdict = self._first_exact(rows, plans, randomness)
+        if self._is_library or self.with_all_padding:
+            return verdict
+        # A branch that is taken by chance, as after `if torch.rand(1) < 0.1`, shows at one of the extremes.
+        for chance in (0.001, 0.999) if randomness.drew_one_number else ():
+            self._first_exact(rows, [verdict.plan], _InFloat32(chance))
+        # And the project's own code may treat a few samples otherwise.
+        if len(many := by_length(self.call.padding)[:_MANY_SAMPLES]) > len(rows):
+            dataclasses.replace(self, with_gradients=False)._first_exact(many, [verdict.plan], _InFloat32())
         return verdict
 
     @functools.cached_property
     def _is_library(self) -> bool:
         return all(is_library(type(layer).__module__) for layer in self.module.modules())
 
-    def _first_exact(self, few: PaddedCall, plans: list[CutPlan], randomness: DisableRandomness) -> CheckedPlan:
-        problems = []
+    def _first_exact(self, rows: list[int], plans: list[CutPlan], randomness: DisableRandomness) -> CheckedPlan:
+        (few, to_cut), problems = self._calls_on(rows), []
         with self._isolated(randomness) as run:
             whole = run(few.arguments.node)
             for plan in plans:
                 try:
-                    return self._compare(few, whole, plan, run)
+                    return self._compare(few, whole, to_cut, plan, run)
                 except HasSideEffects:
                     raise
                 except DependsOnPadding as problem:
                     problems.append(str(problem))
         raise DependsOnPadding(problems[0])
 
-    def _few_samples(self) -> PaddedCall:
-        """The shortest by each mask. A lazy argument has random numbers as its padding, and zeros when it is cut."""
+    def _shortest_rows(self) -> list[int]:
+        """By each mask, so that every sequence has something to cut."""
         padding = self.call.padding
-        shortest = [
-            min(range(padding.samples), key=lambda row: m.spans[row][1] - m.spans[row][0]) for m in padding.masks
-        ]
-        leftmost = [max(range(padding.samples), key=lambda row: spans[row][0]) for spans in padding.spans]
-        rows = list(dict.fromkeys(shortest + leftmost * padding.is_on_the_left))
-        rows += [row for row in by_length(padding) if row not in rows][
-            : max(0, _SAMPLES + self.with_gradients - len(rows))
-        ]
-        ends = [end for _, end in tight_group(padding, rows).windows]
-        lengths = [
-            n if self.with_all_padding else min(n, 2 * end + 8) for n, end in zip(padding.lengths, ends, strict=True)
-        ]
-        everything = LengthGroup(rows, [(0, length) for length in lengths])
+        lengths = [[end - start for start, end in mask.spans] for mask in padding.masks]
+        starts = [[start for start, _ in spans] for spans in padding.spans] * padding.is_on_the_left
+        rows = dict.fromkeys([each.index(min(each)) for each in lengths] + [each.index(max(each)) for each in starts])
+        count = len(rows) if self.with_all_padding else max(len(rows), _SAMPLES + self.with_gradients)
+        return list(rows | dict.fromkeys(by_length(padding)))[:count]
 
-        def prepared(fill: Callable[[Packed], torch.Tensor]) -> Any:
-            return tree_map(self.call.cut(everything, CutPlan(False), fill), torch.Tensor, _detached)
-
-        self._with_zeros = Arguments(prepared(Packed.filled))
-        noisy = Arguments(prepared(lambda known: known.filled(_noise(known.shape, known.rows))))
+    def _calls_on(self, rows: list[int]) -> tuple[PaddedCall, PaddedCall]:
+        """One to run whole and one to cut. A lazy argument's padding is random in the first, and zero in the second."""
+        padding, lengths = self.call.padding, self.call.padding.lengths
+        if not self.with_all_padding:  # unequal, so that an output's shape tells its sequence
+            windows = enumerate(tight_group(padding, rows).windows)
+            lengths = [min(lengths[sequence], 2 * end + 8 + sequence) for sequence, (_, end) in windows]
         spans = [[each[row] for row in rows] for each in padding.spans]
-        return PaddedCall(self.call.forward, noisy, Padding(len(rows), lengths, spans, padding.dims, padding.masks))
+        smaller = dataclasses.replace(padding, samples=len(rows), lengths=lengths, spans=spans)
+
+        def call(fill: Callable[[Packed], torch.Tensor]) -> PaddedCall:
+            arguments = self.call.cut(LengthGroup(rows, [(0, length) for length in lengths]), CutPlan(False), fill)
+            return self.call._replace(
+                arguments=Arguments(tree_map(arguments, torch.Tensor, _detached)), padding=smaller
+            )
+
+        return call(lambda known: known.filled(_noise(known.shape, known.rows))), call(Packed.filled)
 
     @contextlib.contextmanager
     def _isolated(self, randomness: DisableRandomness) -> Iterator[Callable[[Any], Any]]:
         """Gives the function that calls the module."""
-        device, logged = self.call.padding.masks[0].tensor.device, dict[str, Any]()
+        device, logged = self.call.device, dict[str, Any]()
 
         def run(arguments: Any) -> Any:
             versions = list(map(torch_internals.version_of, tensors_in(arguments)))
@@ -160,10 +165,13 @@ class PaddingExperiment:
             stack.enter_context(randomness)
             yield run
 
-    def _compare(self, few: PaddedCall, whole: Any, plan: CutPlan, run: Callable[[Any], Any]) -> CheckedPlan:
+    def _compare(
+        self, few: PaddedCall, whole: Any, to_cut: PaddedCall, plan: CutPlan, run: Callable[[Any], Any]
+    ) -> CheckedPlan:
         padding, rows = few.padding.with_starts(plan.margin), list(range(few.padding.samples))
-        groups = [tight_group(padding, part) for part in ([[row] for row in rows] if plan.splits else [rows])]
-        call = PaddedCall(few.forward, self._with_zeros, padding)
+        size = len(rows) if not plan.splits else 1 if len(rows) <= 2 * _ROWS_OF_A_GROUP else _ROWS_OF_A_GROUP
+        groups = [tight_group(padding, rows[start : start + size]) for start in range(0, len(rows), size)]
+        call = to_cut._replace(padding=padding)
         outputs = [run(call.cut(group, plan)) for group in groups]
         reference, dims = leaves(whole), _output_dims(whole, outputs, groups, padding)
         pairs = []
@@ -203,17 +211,20 @@ class PaddingExperiment:
     def _tolerance(self, of_gradients: bool) -> float:
         if of_gradients and any(weight.dtype in _HALVES for weight in self.module.parameters()):
             return _ROUNDED
-        return _TOLERANCE if self.call.padding.masks[0].tensor.is_cpu else _ON_GPU
+        return _TOLERANCE if self.call.device.type == "cpu" else _ON_GPU
 
 
 def _output_dims(whole: Any, outputs: list[Any], groups: list[LengthGroup], padding: Padding) -> dict[Path, Dims]:
     parts, dims = [leaves(output) for output in outputs], {}
+    if any(part.keys() != leaves(whole).keys() for part in parts):
+        raise DependsOnPadding("on part of the batch it returns other outputs")
     for path, leaf in leaves(whole).items():
-        members = [part.get(path) for part in parts]
+        members = [part[path] for part in parts]
         if not isinstance(leaf, torch.Tensor):
-            is_lazy_object = not isinstance(leaf, CONSTANTS) and hasattr(leaf, "__dict__")
-            if not is_lazy_object and not (isinstance(leaf, CONSTANTS) and all(leaf == each for each in members)):
-                raise DependsOnPadding(f"without the padding, {_describe(path)} changes")
+            # A number, such as an accuracy, may be the same in the groups by chance.
+            is_constant = leaf is None or (len(groups) == 1 and isinstance(leaf, CONSTANTS) and [leaf] == members)
+            if not is_constant and not (is_library(type(leaf).__module__) and hasattr(leaf, "__dict__")):
+                raise DependsOnPadding(f"{_describe(path)} cannot be put together from parts of the batch")
             continue
         shapes = [each.shape if isinstance(each, torch.Tensor) else None for each in members]
         fitting = (each for each, right in _layouts(leaf.shape, groups, padding) if shapes == right)

@@ -35,7 +35,7 @@ _numbers = itertools.count()
 class Origin:
     """One call of a module, whose outputs are lazy. It lives as long as any of them does, or a tensor made of them."""
 
-    def __init__(self, on_read: Callable[[Origin, str], object], version: int, is_rehearsal: bool) -> None:
+    def __init__(self, on_read: Callable[[Origin, str], object], version: Any, is_rehearsal: bool) -> None:
         """In a rehearsal everything is computed whole, and the rules are tried only to learn whether they suffice."""
         self.on_read, self.version, self.is_rehearsal = on_read, version, is_rehearsal
         self.values: weakref.WeakSet[LazyValue] = weakref.WeakSet()
@@ -238,16 +238,14 @@ _unread: dict[int, tuple[LazyValue, frozenset[str]]] = {}
 
 @functools.cache
 def _lazy_class(kind: type) -> type:
-    def fill(stand_in: Any) -> Any:
+    def fill(stand_in: Any) -> None:
+        stand_in.__class__ = kind
         real = _unread.pop(id(stand_in))[0].read(kind.__name__)
         vars(stand_in).update(vars(real) | vars(stand_in))
-        stand_in.__class__ = kind
-        return stand_in
 
     def attribute(stand_in: Any, name: str) -> Any:
-        if name not in _unread[id(stand_in)][1]:
-            raise AttributeError(name)
-        return getattr(fill(stand_in), name)
+        if name in _unread[id(stand_in)][1] or name == "__reduce_ex__":  # by which it is copied and pickled
+            fill(stand_in)
+        return object.__getattribute__(stand_in, name)
 
-    methods = {"__getattr__": attribute, "__reduce_ex__": lambda self, protocol: fill(self).__reduce_ex__(protocol)}
-    return type(kind)(kind.__name__, (kind,), methods | {"__slots__": ()})
+    return type(kind)(kind.__name__, (kind,), {"__getattribute__": attribute, "__slots__": ()})

@@ -39,6 +39,7 @@ from trainperf.techniques.trim_padding.experiment import (
 )
 from trainperf.techniques.trim_padding.groups import Costs, LengthGroup, choose_groups
 from trainperf.techniques.trim_padding.masks import CONSTANTS, Arguments, Path, find_padding, leaves
+from trainperf.techniques.trim_padding.obstacles import is_repeated_or_recorded, kind_of, lazy_arguments, obstacle
 from trainperf.techniques.trim_padding.packed import Packed
 
 if TYPE_CHECKING:
@@ -49,8 +50,6 @@ _MAX_READS, _FORGIVEN = 3, 0.1
 _MAX_KEPT_CALLS = 8
 _MAX_KINDS = 16
 _MAX_NEW_FORMS = 24
-# Hooks of these packages do the same for a group as for the batch.
-_TRUSTED_HOOKS = ("trainperf", "torch", "transformers", "peft")
 
 
 @dataclass
@@ -92,35 +91,38 @@ class TrimmedModule:
     def call(self, forward: Callable[[Any], Any], arguments: Arguments) -> Any:
         """If the module cannot be trimmed, those inside it get their turn. Otherwise they are left alone."""
         trimmer, grad = self.trimmer, torch.is_grad_enabled()
-        if _is_repeated_or_recorded() or not (padding := find_padding(arguments, trimmer.enclosing[:-1])):
+        if is_repeated_or_recorded() or not (padding := find_padding(arguments, trimmer.enclosing[:-1])):
             return forward(arguments.node)
         mode = None if grad else trimmer.stage, self.module.training
         use = self._uses.get(mode) or self._uses.setdefault(mode, _Use(rehearses=grad))
-        call, layers = PaddedCall(forward, arguments, padding), list(self.module.modules())
-        if problem := _obstacle(layers, call):
+        call = PaddedCall(forward, arguments, padding, next(self.module.parameters()).device)
+        layers = list(self.module.modules())
+        if problem := obstacle(layers, call):
             trimmer.stops(use, f"{self.name} {problem}", for_good=False)
             return forward(arguments.node)
-        with trimmer.paused():
-            self._complete_kept_outputs(use)
-            if use.reader:
-                trimmer.stops(use, use.reader, for_good=False)
-                return forward(arguments.node)
-            if (key := _kind_of(call, layers)) in use.kinds or len(use.kinds) < _MAX_KINDS:
-                kind = use.kinds[key]
-                try:
-                    if kind.problem is None:
-                        return self._trim(call, use, kind)
-                except DependsOnPadding as error:
-                    # A first call may fill a cache or install hooks.
-                    kind.failures, kind.verdict = kind.failures + 1, None
-                    if kind.failures > isinstance(error, HasSideEffects):
-                        kind.problem = f"{self.name} cannot run in parts: {error}"
-                    else:
-                        trimmer.stops(use, f"{self.name} cannot run in parts: {error}", for_good=False)
-                        return forward(arguments.node)
-                if kind.problem and not any(each.verdict for each in use.kinds.values()):
-                    trimmer.stops(use, kind.problem, for_good=True)
+        key = kind_of(call, layers)
+        kind = use.kinds[key] if key in use.kinds or len(use.kinds) < _MAX_KINDS else None
+        if kind and not kind.problem:
+            with trimmer.paused():
+                return self._trim_if_possible(call, use, kind)
+        if kind and kind.problem and not any(each.verdict for each in use.kinds.values()):
+            trimmer.stops(use, kind.problem, for_good=False)
         return forward(arguments.node)
+
+    def _trim_if_possible(self, call: PaddedCall, use: _Use, kind: _Kind) -> Any:
+        self._complete_kept_outputs(use)
+        if use.reader:
+            self.trimmer.stops(use, use.reader, for_good=False)
+            return call.forward(call.arguments.node)
+        try:
+            return self._trim(call, use, kind)
+        except DependsOnPadding as error:
+            reason, kind.failures, kind.verdict = f"{self.name} cannot run in parts: {error}", kind.failures + 1, None
+            # A first call may fill a cache or install hooks, so a side effect must show twice.
+            kind.problem = reason if kind.failures > isinstance(error, HasSideEffects) else None
+        if not any(each.verdict for each in use.kinds.values()):
+            self.trimmer.stops(use, reason, for_good=bool(kind.problem))
+        return call.forward(call.arguments.node)
 
     def _trim(self, call: PaddedCall, use: _Use, kind: _Kind) -> Any:
         plans = self._plans(call)
@@ -141,7 +143,7 @@ class TrimmedModule:
         if kind.verdict.plan != plan and not (groups := self._groups(call, kind.verdict.plan)):
             return call.forward(call.arguments.node)
         verdict, forms = kind.verdict, list[LossForm]()
-        cut = PaddedCall(call.forward, call.arguments, call.padding.with_starts(verdict.plan.margin))
+        cut = call._replace(padding=call.padding.with_starts(verdict.plan.margin))
         has_sequences = any(dims.sequences for dims in verdict.dims.values())
         if is_rehearsal := use.rehearses and has_sequences:
             self.trimmer.run.monitor.exclude_step()
@@ -178,10 +180,10 @@ class TrimmedModule:
 
     def _groups(self, call: PaddedCall, plan: CutPlan) -> list[LengthGroup]:
         """None if they would not pay. A lazy argument makes them pay, since the whole call would read its padding."""
-        device, padding = call.padding.masks[0].tensor.device, call.padding.with_starts(plan.margin)
+        device, padding = call.device, call.padding.with_starts(plan.margin)
         costs = self._costs.get(device.type) or self._costs.setdefault(device.type, Costs(self.module, device))
         groups = choose_groups(padding, costs, plan.splits)
-        if costs.saves(padding, groups) or _lazy_arguments(call):
+        if costs.saves(padding, groups) or lazy_arguments(call):
             return groups
         self.trimmer.finds_little()
         return []
@@ -199,9 +201,11 @@ class TrimmedModule:
         with_gradients &= torch.is_grad_enabled()
         # Going back to an earlier plan would forget what it failed on.
         remaining = plans[plans.index(known.plan) :] if known else plans
-        found = PaddingExperiment(self.module, call, capture_logs, with_gradients, with_all_padding).first_exact(
-            remaining
-        )
+        experiment = PaddingExperiment(self.module, call, capture_logs, with_gradients, with_all_padding)
+        if known and with_all_padding:  # on as little as one sample, which shows nothing but what the length does
+            found = experiment.first_exact([known.plan])._replace(dims=known.dims)
+        else:
+            found = experiment.first_exact(remaining)
         kind.verdict, kind.failures = found.with_lengths_of(known), 0
         return kind.verdict
 
@@ -268,65 +272,11 @@ class TrimmedModule:
             for origin in list(use.origins):
                 origin.keep()
 
-    def _version(self) -> int:
-        weights = (weight for weight in self.module.parameters() if weight.requires_grad)
-        return next(map(torch_internals.version_of, weights), 0)
+    def _version(self) -> tuple[int, int] | None:
+        """It changes with the weights. A fused optimizer does not count its writes, and a loop may use none."""
+        weight = next((weight for weight in self.module.parameters() if weight.requires_grad), None)
+        return None if weight is None else (self.trimmer.updates, torch_internals.version_of(weight))
 
 
 def _member(whole: Callable[[], dict[Path, Any]], path: Path) -> Any:
     return whole()[path]
-
-
-def _is_repeated_or_recorded() -> bool:
-    """A checkpoint or a CUDA graph around the module needs each call to do the same."""
-    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return is_captured or torch_internals.is_being_checkpointed() or torch_internals.in_custom_function()
-
-
-def _lazy_arguments(call: PaddedCall) -> dict[Path, Packed]:
-    tensors = call.arguments.tensors.items()
-    return {path: t.value.packed for path, t in tensors if isinstance(t, lazy.LazyPadding) and t.value.packed}
-
-
-def _obstacle(layers: list[nn.Module], call: PaddedCall) -> str | None:
-    for leaf in call.arguments.leaves.values():
-        if not isinstance(leaf, (torch.Tensor, *CONSTANTS)):
-            return f"is given a {type(leaf).__name__}, which cannot be split"
-    for path, known in _lazy_arguments(call).items():
-        real = known.known.T if call.padding.dims[path].samples == 1 and known.known.dim() == 2 else known.known
-        masks = [mask.real for mask in call.padding.masks if mask.real is not None and mask.real.shape == real.shape]
-        if not any((real | ~mask).all() for mask in masks):
-            return "is given another module's output without its mask"
-    hooks = [
-        *torch_internals.global_forward_hooks(),
-        *(hook for layer in layers[1:] for hook in torch_internals.call_hooks_of(layer)),
-    ]
-    if not all(map(_is_trusted, hooks)):
-        return "has a layer with a hook, which would see each group apart"
-    if any(isinstance(layer, nn.modules.lazy.LazyModuleMixin) and layer.has_uninitialized_params() for layer in layers):
-        return "has lazy layers"
-    return None
-
-
-def _is_trusted(hook: Any) -> bool:
-    hook = getattr(hook, "func", hook)
-    return str(getattr(hook, "__module__", "")).partition(".")[0] in _TRUSTED_HOOKS
-
-
-def _kind_of(call: PaddedCall, layers: list[nn.Module]) -> tuple[Any, ...]:
-    """A number counts as a switch, which is on unless it is zero."""
-
-    def switch(value: Any, path: Path) -> Any:
-        if isinstance(value, torch.Tensor):
-            return call.padding.dims.get(path), value.dim()
-        return bool(value) if isinstance(value, int | float) or (isinstance(value, str) and len(path) > 1) else value
-
-    own = (vars(layer).values() for layer in layers if not is_library(type(layer).__module__))
-    return (
-        *((path, switch(leaf, path)) for path, leaf in call.arguments.leaves.items()),
-        tuple(_lazy_arguments(call)),
-        call.padding.is_on_the_left,
-        call.padding.samples > 1,
-        bytes(layer.training for layer in layers),
-        bytes(bool(value) for values in own for value in values if type(value) in (bool, int, float)),
-    )

@@ -22,7 +22,15 @@ _UNARY = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long"
 _UNARY |= {"contiguous", "clone", "detach", "dropout", "gelu", "relu", "silu", "leaky_relu", "elu", "log_sigmoid"}
 # Beside those that torch tags as pointwise.
 _ELEMENTWISE = {"masked_fill", "where", "invert", "and", "or", "xor", "rand", "truediv", "radd", "rmul", "rsub", "rdiv"}
-_LOSSES = {"binary_cross_entropy_with_logits", "binary_cross_entropy", "mse_loss", "l1_loss", "smooth_l1_loss"}
+_LOSSES = {
+    "kl_div",
+    "huber_loss",
+    "binary_cross_entropy_with_logits",
+    "binary_cross_entropy",
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+}
 # By the position of their argument `dim`.
 _ALONG_A_DIM = dict.fromkeys(("softmax", "log_softmax", "logsumexp", "argmax", "argmin", "amax", "amin"), 1)
 _ALONG_A_DIM |= dict.fromkeys(("sum", "mean", "max", "min", "std", "var", "gather"), 1)

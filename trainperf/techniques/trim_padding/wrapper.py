@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainperf._utils import torch_internals
 from trainperf._utils.intercept import Depth, intercept
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 KEY = "trim_padding"
 _SEQUENCE_LAYERS = (nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
 _NO_MASK = "no module is called with sequences and their padding mask"
+_TOO_LITTLE = "the batches have too little padding for a model of this size"
+# A real run does not tell its user that before so many calls, since the next batch may have more.
+_PATIENCE = 8
 
 
 def trim_padding(run: Run) -> Undo:
@@ -44,6 +48,8 @@ def trim_padding(run: Run) -> Undo:
     trimmer = Trimmer(run)
     blocks = set(find_blocks(model, run.blocks) if compiled == "blocks" else ())
     places = _places("", model, set(), any(map(_is_stack, model.modules())))
+    run.undo.enter_context(register_optimizer_step_post_hook(trimmer.count_update))
+    run.undo.callback(trimmer.close)
     run.step_wrappers.insert(0, trimmer)
     run.guard.suspect(KEY, trimmer.paused)
     return undo_all(
@@ -66,11 +72,11 @@ def _places(
     seen.add(module)
     inner = list(module.modules())[1:]
     holds_stack = any(map(_is_stack, inner))
-    if _is_stack(module) and not holds_stack:
+    has_weights = (bool(inner) or _takes_mask(module)) and next(module.parameters(), None) is not None
+    is_called = has_weights and type(module).forward is not nn.Module.forward
+    if is_called and _is_stack(module) and not holds_stack:
         yield name, module, True
         return
-    is_composite = bool(inner) and next(module.parameters(), None) is not None
-    is_called = is_composite and type(module).forward is not nn.Module.forward
     if is_called and (holds_stack or not has_stacks or _takes_mask(module)):
         yield name, module, not holds_stack
     for key, child in module.named_children():
@@ -102,7 +108,7 @@ class Trimmer:
 
     def __init__(self, run: Run) -> None:
         self.run, self.ledger = run, run.ledger
-        self.paused, self.stage = Depth(), ""
+        self.paused, self.stage, self.updates = Depth(), "", 0
         self.enclosing: list[Arguments] = []  # of the step and the calls that are under way
         self.origins: weakref.WeakSet[Origin] = weakref.WeakSet()
         # An evaluation adds to the ledger of the fit before it.
@@ -110,6 +116,7 @@ class Trimmer:
         self._saving: set[Any] = {"the fit"} if follows_fit and KEY not in self.ledger.no_effect else set()
         self._reason, self._is_reason_firm = _NO_MASK, False
         self._tokens = self._positions = 0
+        self._patience = _PATIENCE if run.guard.active else 0
 
     def __call__(self, step: Step, batch: Any) -> Any:
         """As a step wrapper, it shows the batch's masks to modules that are given none."""
@@ -135,6 +142,9 @@ class Trimmer:
             if not self.enclosing:
                 self._report()
 
+    def count_update(self, *_: Any) -> None:
+        self.updates += 1
+
     def saves(self, user: Any, tokens: int, positions: int) -> None:
         self._saving.add(user)
         self._tokens, self._positions = self._tokens + tokens, self._positions + positions
@@ -142,7 +152,7 @@ class Trimmer:
 
     def finds_little(self) -> None:
         if not self._is_reason_firm:
-            self._reason = "the batches have too little padding for a model of this size"
+            self._reason, self._patience = _TOO_LITTLE, self._patience - 1
 
     def stops(self, user: Any, reason: str, for_good: bool) -> None:
         """A note is due if the ledger has said, or goes on saying, that the setting is in force."""
@@ -153,8 +163,13 @@ class Trimmer:
         if not self.enclosing:
             self._report()
 
+    def close(self) -> None:
+        if self._reason == _TOO_LITTLE:
+            self._patience = 0
+            self._report()
+
     def _report(self) -> None:
-        if KEY in self.ledger.switched_off:
+        if KEY in self.ledger.switched_off or (self._reason == _TOO_LITTLE and self._patience > 0):
             return
         if self._saving and KEY in self.ledger.no_effect:
             self.ledger.resume(KEY)
