@@ -11,6 +11,9 @@ from trainperf.errors import Unsupported
 # By a part of a test's id: the library, and the version that the test needs for what the library itself does.
 NEEDS = {
     "test_a_checkpoint_within_an_epoch_resumes": ("lightning", (2, 2)),  # it saves a loader's state
+    "test_it_goes_back_to_the_scripts_own_fp16": ("lightning", (2, 2)),  # it names MixedPrecision
+    "test_fusing_survives[Adagrad-add_layer": ("torch", (2, 9)),  # Adagrad itself fails on a group that is added
+    "test_fsdp_syncs_once_in_a_window": ("torch", (2, 8)),
 }
 
 
@@ -24,9 +27,9 @@ def pytest_runtest_setup(item):
 def pytest_runtest_call():
     try:
         return (yield)
-    except Unsupported as refusal:
+    except (Unsupported, AssertionError) as refusal:  # a test of a trial asserts its status, with its reason
         if _is_for_want_of_a_library(str(refusal)):
-            pytest.skip(str(refusal))
+            pytest.skip(str(refusal).partition("\n")[0])
         raise
 
 

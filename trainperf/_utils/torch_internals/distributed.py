@@ -9,6 +9,9 @@ from torch import nn
 
 from trainperf._utils.torch_internals.version import TORCH
 
+# Before, FSDP2 needed streams and an averaging collective that only GPUs had.
+SHARDS_ON_CPU = TORCH >= (2, 8)
+
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     # Importing DTensor takes a second, and there can be none before it is imported.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainperf._utils.torch_internals import SHARDS_ON_CPU
 from trainperf.errors import Unsupported
 from trainperf.integrations.lightning import lightning_internals as internals
 from trainperf.integrations.lightning.sharding import ShardedStrategy, sharded_strategy
@@ -95,6 +96,8 @@ def place(trainer: Any, wanted: Placement, settings: Settings, environment: Any 
     is_parallel = isinstance(trainer.strategy, strategies.ParallelStrategy) and not isinstance(
         trainer.strategy, ShardedStrategy
     )
+    if shards and wanted.ranks > settings.tensor_parallel and wanted.accelerator == "cpu" and not SHARDS_ON_CPU:
+        raise Unsupported("Sharding over CPU ranks needs torch 2.8 or later. Use strategy=ddp.")
     if shards:
         strategy = sharded_strategy(trainer, settings.tensor_parallel)
     elif is_parallel and wanted.strategy == present.strategy:
