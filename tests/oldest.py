@@ -14,6 +14,8 @@ NEEDS = {
     "test_it_goes_back_to_the_scripts_own_fp16": ("lightning", (2, 2)),  # it names MixedPrecision
     "test_fusing_survives[Adagrad-add_layer": ("torch", (2, 9)),  # Adagrad itself fails on a group that is added
     "test_fsdp_syncs_once_in_a_window": ("torch", (2, 8)),
+    "test_ops_says_when_it_finds_nothing": ("torch", (2, 8)),
+    "test_the_search_finds_the_last_that_fits": ("torch", (2, 8)),
 }
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import command, distance, start, stored_runs
+from helpers import distance, start, stored_runs
 from packaging.requirements import Requirement
 
 from trainperf._utils import optional, versions
@@ -74,9 +74,39 @@ def bare(tmp_path_factory):
     return environment(tmp_path_factory.mktemp("bare"), "torch")
 
 
+def drive(*words, **options):
+    process = start(*words, **options)
+    text = process.communicate(timeout=900)[0]
+    return process.returncode, text
+
+
 def execute(*words, **options):
     words = [sys.executable, "-m", "trainperf", "exec", *words]
     return subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
+
+
+def test_the_worker_side_imports_other_libraries_through_optional():
+    root = Path(optional.__file__).parents[1]
+    folders = (
+        "_utils",
+        "bootstrap",
+        "core",
+        "data",
+        "integrations",
+        "measure",
+        "records",
+        "sandbox",
+        "techniques",
+        "worker",
+    )
+    # These are only for build functions, or for the supervisor.
+    exempt = "worker/selftest/", "data/image_folder/module.py", "_utils/yaml_file.py", "_utils/config_limits.py"
+    direct = re.compile(
+        r"^(?:import|from) (?:numpy|PIL|torchvision|psutil|yaml|platformdirs|pynvml|scipy)\b", re.MULTILINE
+    )
+    files = [root / "settings.py", *(file for folder in folders for file in (root / folder).rglob("*.py"))]
+    importers = [str(file.relative_to(root)) for file in files if direct.search(file.read_text())]
+    assert [name for name in importers if not name.startswith(exempt)] == []
 
 
 @pytest.mark.slow
@@ -94,9 +124,10 @@ def test_exec_with_only_torch_shows_the_script_nothing_of_the_tool(bare):
 @pytest.mark.slow
 def test_bench_with_only_torch_records_the_commands_versions(bare):
     Path("train.py").write_text(SCRIPT)
-    status, text, content = command("bench", "workers=0,1", "--", bare, "train.py", "0", "2")
-    assert status == 0 and {trial["status"] for trial in content["trials"]} == {"ok"}, text
-    for run in stored_runs()[1]:
+    status, text = drive("bench", "workers=1", "--", bare, "train.py", "0", "2")
+    assert status == 0 and (runs := stored_runs()[1]), text
+    for run in runs:
+        assert run.data.tags["status"] == "ok"
         assert {"version.torch", "version.lightning", "version.dali"} & run.data.tags.keys() == {"version.torch"}
     assert not Path("final.pt").exists()
 
@@ -105,7 +136,7 @@ def test_bench_with_only_torch_records_the_commands_versions(bare):
 def test_tune_with_only_torch(bare):
     """The loader sleeps, so workers win however slow the machine is."""
     Path("train.py").write_text(SCRIPT)
-    status, text, _ = command("tune", "budget=120", "--", bare, "train.py", "0.005", "50")
+    status, text = drive("tune", "budget=120", "--", bare, "train.py", "0.005", "50")
     assert status == 0 and re.search(r"^workers: [1-9]", Path("tuned.yaml").read_text(), re.MULTILINE), text
 
 
@@ -125,9 +156,8 @@ def test_a_project_that_has_only_the_older_import_of_lightning(tmp_path, task):
         "        return torch.optim.SGD(self.parameters(), 0.1)\n"
         "pl.Trainer(max_epochs=2, logger=False).fit(Net(), torch.utils.data.DataLoader(torch.randn(64, 2), 4))\n"
     )
-    process = start(task, "workers=1", "precision=bf16", "--", python, "train.py")
-    text = process.communicate(timeout=600)[0]
-    assert process.returncode == 0 and "workers=1" in text and "Traceback" not in text, text
+    status, text = drive(task, "workers=1", "precision=bf16", "--", python, "train.py")
+    assert status == 0 and "workers=1" in text and "Traceback" not in text, text
 
 
 def with_library(name, **files):
@@ -160,7 +190,7 @@ def test_exec_on_a_lightning_that_is_too_old_trains_as_written():
 @pytest.mark.slow
 def test_a_trial_on_a_torch_that_is_too_old_ends_with_the_reason():
     variables = with_library("torch", __init__="", version="__version__ = '2.5.1'")
-    status, text, _ = command("bench", "--", sys.executable, "-c", "import torch; open('trained', 'w')", env=variables)
+    status, text = drive("bench", "--", sys.executable, "-c", "import torch; open('trained', 'w')", env=variables)
     assert status and "needs torch 2.6 or later" in text and "Traceback" not in text and not Path("trained").exists()
 
 

@@ -4,27 +4,20 @@ import functools
 import math
 import random
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import nn
 
-from trainperf._utils.optional import np
-
 # A prime, so that it does not line up with the columns of a weight matrix.
 _WIDTH, _CHUNK_ROWS = 1021, 256
-Sketches = dict[str, Any]
+Sketches = dict[str, torch.Tensor]
 
 
 def sketches(tensors: Iterable[tuple[str, torch.Tensor]]) -> Sketches:
     return {name: sketch(tensor.detach()) for name, tensor in tensors}
 
 
-def sketch(tensor: torch.Tensor) -> Any:
-    return _sketch(tensor).numpy() if np else _sketch(tensor)
-
-
-def _sketch(tensor: torch.Tensor) -> torch.Tensor:
+def sketch(tensor: torch.Tensor) -> torch.Tensor:
     """A small tensor itself, and of a large one sums of its elements with random signs, which preserves distances."""
     tensor = tensor.to_dense()
     values = torch.flatten(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
@@ -49,7 +42,7 @@ def minus(first: Sketches, second: Sketches) -> Sketches:
 
 
 def norms(tensors: Sketches) -> dict[str, float]:
-    return {name: float(torch.linalg.vector_norm(_double(value))) for name, value in tensors.items()}
+    return {name: float(torch.linalg.vector_norm(value.double())) for name, value in tensors.items()}
 
 
 def total_norm(tensors: Sketches) -> float:
@@ -58,16 +51,12 @@ def total_norm(tensors: Sketches) -> float:
 
 def dot(first: Sketches, second: Sketches) -> float:
     shared = (name for name in first if name in second and first[name].shape == second[name].shape)
-    return sum(float((_double(first[name]) * _double(second[name])).sum()) for name in shared)
+    return sum(float((first[name].double() * second[name]).sum()) for name in shared)
 
 
 def relative_error(tried: Sketches, reference: Sketches) -> float:
     distance = total_norm(minus(tried, reference))
     return distance / (total_norm(reference) or 1) if math.isfinite(distance) else math.inf
-
-
-def _double(values: Any) -> torch.Tensor:
-    return torch.as_tensor(values, dtype=torch.float64, device="cpu")
 
 
 def _rows(values: torch.Tensor, width: int) -> torch.Tensor:
