@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
 from trainperf.errors import ConfigError, describe_error
@@ -18,6 +19,15 @@ def require(library: str, extra: str) -> Any:
         raise ConfigError(
             f'This recipe needs {error.name}, which is not installed: pip install ".[{extra}]" in the checkout.'
         ) from None
+
+
+def require_torchvision() -> Any:
+    """An environment that had torch without it does not get it with trainperf, as pip would replace that torch."""
+    try:
+        return importlib.import_module("torchvision")
+    except ModuleNotFoundError:
+        command = f"pip install torchvision torch=={metadata.version('torch')}"
+        raise ConfigError(f"This recipe needs torchvision, which is not installed: {command}") from None
 
 
 @contextlib.contextmanager

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torchvision
 
 from trainperf._utils.files import cache_dir, replacing
 from trainperf.data.image_folder.augmentation import CropAugmentation
 from trainperf.data.image_folder.module import ImageDataModule, ImageFolderDataModule
 from trainperf.data.image_folder.sources import ImageArrays
 from trainperf.errors import ConfigError
+from trainperf.recipes.extras import require_torchvision
 from trainperf.recipes.instantiate import create_data, wrong_kind
 from trainperf.settings import Settings
 
@@ -159,8 +159,9 @@ def _as_rgb(images: np.ndarray, labels: np.ndarray) -> ImageArrays:
 
 
 def _torchvision_dataset(name: str, base: Path, **options: Any) -> Any:
+    datasets = require_torchvision().datasets
     try:
-        return getattr(torchvision.datasets, name)(base, **options)
+        return getattr(datasets, name)(base, **options)
     except (OSError, RuntimeError) as error:
         problem = (
             f"could not be downloaded ({str(error).splitlines()[0]})" if options["download"] else f"is not in {base}"

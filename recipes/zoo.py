@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import torchvision
 from torch import nn
-from torchvision.models.vision_transformer import interpolate_embeddings
 
 from trainperf.errors import ConfigError
-from trainperf.recipes.extras import downloading, require
+from trainperf.recipes.extras import downloading, require, require_torchvision
 
 
 def named_model(name: str, num_classes: int, size: int, pretrained: bool = False) -> nn.Module:
@@ -15,7 +13,8 @@ def named_model(name: str, num_classes: int, size: int, pretrained: bool = False
 
     A pretrained model has a new last layer, and the `mean` and `std` that it expects in `pretrained_cfg`.
     """
-    if name in torchvision.models.list_models(torchvision.models):
+    models = require_torchvision().models
+    if name in models.list_models(models):
         return _from_torchvision(name, num_classes, size, pretrained)
     timm = require("timm", extra="timm")
     arguments = {"model_name": name.removeprefix("timm/"), "num_classes": num_classes, "pretrained": pretrained}
@@ -27,19 +26,20 @@ def named_model(name: str, num_classes: int, size: int, pretrained: bool = False
 
 
 def _from_torchvision(name: str, num_classes: int, size: int, pretrained: bool) -> nn.Module:
+    models = require_torchvision().models
     sized = {"image_size": size} if name.startswith("vit_") else {}
     try:
-        model: Any = torchvision.models.get_model(name, num_classes=num_classes, **sized)
+        model: Any = models.get_model(name, num_classes=num_classes, **sized)
     except AssertionError as error:
         raise ConfigError(f"recipe.model={name} cannot take data.size={size}: {error}") from None
     if not pretrained:
         return model
-    weights = torchvision.models.get_model_weights(name).DEFAULT
+    weights = models.get_model_weights(name).DEFAULT
     with downloading(name, "Check the connection, or take timm's weights, as in recipe.model=timm/resnet18."):
-        published = torchvision.models.get_model(name, weights=weights)
+        published = models.get_model(name, weights=weights)
     state, own = published.state_dict(), model.state_dict()
     if sized:
-        state = interpolate_embeddings(size, model.patch_size, state)
+        state = models.vision_transformer.interpolate_embeddings(size, model.patch_size, state)
     # Only the layers that give class scores differ in shape.
     model.load_state_dict({k: v for k, v in state.items() if v.shape == own[k].shape}, strict=False)
     model.pretrained_cfg = {"mean": weights.transforms().mean, "std": weights.transforms().std}

@@ -16,6 +16,8 @@ NEEDS = {
     "test_fsdp_syncs_once_in_a_window": ("torch", (2, 8)),
     "test_ops_says_when_it_finds_nothing": ("torch", (2, 8)),
     "test_the_search_finds_the_last_that_fits": ("torch", (2, 8)),
+    "same_weights[{'devices': 2, 'strategy': 'fsdp'}]": ("torch", (2, 8)),
+    "falls_back_with_one_line[backward": ("torch", (2, 8)),  # before, it is compiled late, and the guard falls back
 }
 
 

@@ -100,7 +100,13 @@ def test_the_worker_side_imports_other_libraries_through_optional():
         "worker",
     )
     # These are only for build functions, or for the supervisor.
-    exempt = "worker/selftest/", "data/image_folder/module.py", "_utils/yaml_file.py", "_utils/config_limits.py"
+    exempt = (
+        "worker/selftest/",
+        "data/image_folder/module.py",
+        "_utils/yaml_file.py",
+        "_utils/config_limits.py",
+        "_utils/interpolation.py",
+    )
     direct = re.compile(
         r"^(?:import|from) (?:numpy|PIL|torchvision|psutil|yaml|platformdirs|pynvml|scipy)\b", re.MULTILINE
     )

@@ -28,7 +28,8 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=backend))
     torch.compiler.reset()
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, suppress_errors=False):
+    strict = "fail_on_recompile_limit_hit" if torch.__version__ >= "2.7" else "fail_on_cache_limit_hit"
+    with torch._dynamo.config.patch({strict: True, "suppress_errors": False}):
         yield made
     torch.compiler.reset()
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainperf import Settings
+from trainperf._utils.torch_internals import allows_tf32
 from trainperf.core.adapter import Adapter
 from trainperf.core.run import Run
 from trainperf.records.applied import Ledger
@@ -58,7 +59,7 @@ def compiled(make):
 
 
 def tf32(make):
-    return Choice("precision", "tf32", make, lambda _: torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return Choice("precision", "tf32", make, lambda _: allows_tf32())
 
 
 CHOICES = [

@@ -17,6 +17,8 @@ IMAGE_CLASSIFIERS = [f"trainperf.recipes.{name}:build" for name in ("convnet", "
 def check_model_name(name: str) -> None:
     if ":" in name:  # timm's `hf-hub:OWNER/NAME` and `local-dir:FOLDER`
         return
+    if not model_names("torchvision"):  # the recipe says how to install it
+        return
     if name in model_names("torchvision") or name.removeprefix("timm/").partition(".")[0] in model_names("timm"):
         return
     if model_names("timm"):
