@@ -131,8 +131,8 @@ def test_exec_with_only_torch_shows_the_script_nothing_of_the_tool(bare):
 def test_bench_with_only_torch_records_the_commands_versions(bare):
     Path("train.py").write_text(SCRIPT)
     status, text = drive("bench", "workers=1", "--", bare, "train.py", "0", "2")
-    assert status == 0 and (runs := stored_runs()[1]), text
-    for run in runs:
+    assert status == 0 and stored_runs()[1], text
+    for run in stored_runs()[1]:
         assert run.data.tags["status"] == "ok"
         assert {"version.torch", "version.lightning", "version.dali"} & run.data.tags.keys() == {"version.torch"}
     assert not Path("final.pt").exists()
