@@ -103,6 +103,9 @@ def test_a_frozen_backbone_runs_once_for_each_sample():
     assert is_cached(probe(nn.BatchNorm1d(32).eval(), nn.Dropout().eval()))
     assert is_cached(probe(), changes_its_features)
     assert is_cached(probe(), data=points(25))
+    model = probe()
+    model.head = nn.Sequential(nn.BatchNorm1d(32, affine=False), model.head)
+    assert is_cached(model)
 
 
 def test_a_backbone_that_is_frozen_only_by_its_use():
@@ -300,6 +303,15 @@ def test_a_text_is_found_however_far_it_is_padded(monkeypatch):
 def test_a_step_that_reads_the_padding_gets_it():
     model, texts = text_probe()
     compare(model, functools.partial(pooled, is_masked=False), texts, CACHED, collate=padded)
+
+
+def test_a_step_that_begins_to_read_the_padding_ends_the_cache():
+    def loss(model, batch):
+        return pooled(model, batch, is_masked=not model.has_begun)
+
+    model, texts = text_probe()
+    options = {"collate": padded, "before_step": lambda model, step: setattr(model, "has_begun", step > 6)}
+    assert "has begun to read" in train(model, loss, texts, CACHED, epochs=6, **options).ledger.switched_off[KEY]
 
 
 def test_a_copy_of_the_model_is_plain():

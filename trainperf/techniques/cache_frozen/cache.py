@@ -15,10 +15,18 @@ from trainperf._utils.torch_internals_skips import has_dispatch_mode, has_global
 from trainperf.errors import NoEffect
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.cache_frozen import calls
-from trainperf.techniques.cache_frozen.calls import Call, FrozenOutput, LateBackward, Link, Root, Signature
+from trainperf.techniques.cache_frozen.calls import (
+    ChainInput,
+    FrozenCall,
+    FrozenOutput,
+    LateBackward,
+    Link,
+    Refusal,
+    Signature,
+)
 from trainperf.techniques.cache_frozen.chains import Chains
 from trainperf.techniques.cache_frozen.layers import Layer, TrainedWeights
-from trainperf.techniques.cache_frozen.observation import Refusal, observe, refusal_on_sight
+from trainperf.techniques.cache_frozen.observation import observe, refusal_on_sight
 from trainperf.techniques.cache_frozen.padding import PaddingCheck
 from trainperf.techniques.cache_frozen.state import LayerState
 from trainperf.techniques.cache_frozen.store import Store
@@ -38,7 +46,7 @@ def cache_frozen(run: Run) -> Undo:
         raise NoEffect("outside training, each sample comes only once")
     cache = FrozenCache(run)
     run.guard.suspect(_KEY, cache.suspended)
-    run.guard.watch(_KEY, PaddingCheck(run, cache.chains, cache.suspended))
+    run.guard.watch(_KEY, PaddingCheck(run, cache.chains))
     modules = [(name, each) for name, each in run.model.named_modules() if not isinstance(each, torch.jit.ScriptModule)]
     undos = [intercept(module, functools.partial(cache.forward, Layer(name, module))) for name, module in modules]
     for undo in undos:  # again at the end: if the setting ends within a replay, that puts the wrappers back
@@ -68,7 +76,8 @@ class FrozenCache:
             return original(*args, **kwargs)
         is_training = self._is_training()
         layer.has_run_in_training |= is_training
-        if layer.has_run_in_training and is_training not in layer.stopped and not self._is_watched():
+        may_repeat = is_training or (layer.has_run_in_training and not layer.changes_in_training)
+        if may_repeat and is_training not in layer.stopped and not self._is_watched():
             return self._put_off(layer, original, args, kwargs, is_training)
         with self._inside():
             return original(*args, **kwargs)
@@ -84,7 +93,7 @@ class FrozenCache:
 
     def _is_watched(self) -> bool:
         """A dispatch mode counts operators or changes them, as a replay's does with dropout. It gets the real ones."""
-        if has_dispatch_mode() and not self.chains.zeroes_padding:
+        if has_dispatch_mode() and self.chains.filler is None:
             return True
         return has_global_forward_hooks() or torch_internals.in_function_transform()
 
@@ -118,16 +127,16 @@ class FrozenCache:
         modes = calls.current_modes(self.run.device.type)
         key = (arguments.description, len(weights), modes.has_grad, modes.autocast, *forms, *map(type, inputs))
         signature = self._signature(layer, state, key)
-        if not (signature.is_refused or arguments.description):
+        if not (signature.refusal or arguments.description):
             self.refuse(signature, Refusal("is given an object that it may change, as under `use_cache=True`"))
-        if signature.is_refused:
-            with self._inside(signature.hides_inner_layers):
+        if is_training:
+            layer.changes_in_training = bool(signature.refusal and signature.refusal.changes_buffers)
+        if signature.refusal:
+            with self._inside(signature.refusal.hides_inner_layers):
                 return original(*args, **kwargs)
 
-        call, sizes = (
-            Call(signature, original, arguments, inputs, modes),
-            tuple(n for each in given for n in each.shape),
-        )
+        call = FrozenCall(signature, original, arguments, inputs, modes)
+        sizes = tuple(size for each in given for size in each.shape)
         if outcome := signature.predict(sizes):
             call.outcome = outcome
         else:
@@ -142,7 +151,7 @@ class FrozenCache:
         layer.remember(result)
         return result
 
-    def _outputs(self, call: Call, given: list[Any], weights: list[Any], is_training: bool) -> list[Any]:
+    def _outputs(self, call: FrozenCall, given: list[Any], weights: list[Any], is_training: bool) -> list[Any]:
         signature, count = call.signature, len(call.outcome.tensors)
         has_grad = any(each.requires_grad for each in call.outcome.tensors)
         needed = list(range(count)) if has_grad else sorted(at for at in signature.needed if at < count)
@@ -165,7 +174,7 @@ class FrozenCache:
     def _fetch_late(self, is_training: bool, link: Link) -> torch.Tensor:
         call, output = link
         call.signature.needed.add(output)
-        if self.is_suspended or call.signature.is_refused or self._is_watched():
+        if self.is_suspended or call.signature.refusal or self._is_watched():
             return call.compute()[output]
         return self.chains.fetch(call, [output], is_training)[0]
 
@@ -193,7 +202,7 @@ class FrozenCache:
     # What the chains find out
 
     def refuse(self, signature: Signature, refusal: Refusal) -> None:
-        signature.is_refused, signature.hides_inner_layers = True, refusal.hides_inner_layers
+        signature.refusal = refusal
         self.chains.drop(lambda chain: signature in chain.signatures)
         if signature.state.weights and not (self._has_reason and refusal.is_minor):
             self._reason, self._has_reason = f"{signature.layer.name} {refusal.reason}", not refusal.is_minor
@@ -252,18 +261,18 @@ def _size(weight: torch.Tensor) -> int:
     return 0 if torch.nn.parameter.is_lazy(weight) else weight.numel()
 
 
-def _inputs(given: list[torch.Tensor], masks: set[int]) -> list[Root | Link]:
+def _inputs(given: list[torch.Tensor], masks: set[int]) -> list[ChainInput | Link]:
     """A tensor that earlier layers of the chain were given too, such as a mask, stays one root."""
     sources = [each.source if isinstance(each, FrozenOutput) else each for each in given]
     roots = {id(root.given): root for each in sources if isinstance(each, Link) for root in each.call.roots()}
-    inputs: list[Root | Link] = []
+    inputs: list[ChainInput | Link] = []
     for tensor, source in zip(given, sources, strict=True):
         if isinstance(source, Link):
             inputs.append(source)
             continue
         root = roots.get(id(tensor))
         if root is None or root.version != torch_internals.version_of(tensor):
-            root = Root(tensor)
+            root = ChainInput(tensor)
         root.is_mask |= id(tensor) in masks
         inputs.append(root)
     return inputs

@@ -72,12 +72,19 @@ class TensorForm(NamedTuple):
         return memory.permute([self.order.index(dim) for dim in range(len(self.order))]).detach()
 
 
-class Outcome(NamedTuple):
+class OutputForm(NamedTuple):
     """What a call gives, apart from the values."""
 
     structure: Structure
     tensors: list[TensorForm]
     flops: int
+
+
+class Refusal(NamedTuple):
+    reason: str  # follows the layer's name
+    hides_inner_layers: bool = True  # False where those may still be worth a try
+    is_minor: bool = False  # any other reason says more to the user
+    changes_buffers: bool = False
 
 
 @dataclass(eq=False)
@@ -88,15 +95,14 @@ class Signature:
     state: LayerState
     needed: set[int] = field(default_factory=set)  # the outputs that something other than a frozen layer has read
     overwrites: tuple[int, int] | None = None  # as ReLU(inplace=True) does: an input, and the output that it becomes
-    is_refused: bool = False
-    hides_inner_layers: bool = False  # once it is refused
-    _outcomes: dict[tuple[int, ...], Outcome] = field(default_factory=dict)  # by the sizes of the inputs
+    refusal: Refusal | None = None
+    _outcomes: dict[tuple[int, ...], OutputForm] = field(default_factory=dict)  # by the sizes of the inputs
 
-    def learn(self, sizes: tuple[int, ...], outcome: Outcome) -> None:
+    def learn(self, sizes: tuple[int, ...], outcome: OutputForm) -> None:
         if len(self._outcomes) < _MAX_SHAPES:
             self._outcomes[sizes] = outcome
 
-    def predict(self, sizes: tuple[int, ...]) -> Outcome | None:
+    def predict(self, sizes: tuple[int, ...]) -> OutputForm | None:
         """For new sizes, only if each size of an output has so far been constant, or that of an input."""
         if sizes in self._outcomes or len(self._outcomes) < _SIZES_FOR_A_RULE:
             return self._outcomes.get(sizes)
@@ -117,7 +123,7 @@ class Signature:
         return outcomes[0]._replace(tensors=tensors)
 
 
-class Root:
+class ChainInput:
     """An input that no frozen layer has made."""
 
     def __init__(self, given: torch.Tensor) -> None:
@@ -131,7 +137,7 @@ class Root:
 
 
 class Link(NamedTuple):
-    call: Call
+    call: FrozenCall
     output: int
 
 
@@ -148,15 +154,15 @@ class Modes(NamedTuple):
             yield
 
 
-class Call:
-    outcome: Outcome
+class FrozenCall:
+    outcome: OutputForm
 
     def __init__(
         self,
         signature: Signature,
         forward: Callable[..., Any],
         arguments: Structure,
-        inputs: list[Root | Link],
+        inputs: list[ChainInput | Link],
         modes: Modes,
     ) -> None:
         self.signature, self.forward, self.arguments, self.inputs = signature, forward, arguments, inputs
@@ -165,20 +171,22 @@ class Call:
         self.earlier = list(dict.fromkeys(earlier))
         self.modes = modes
 
-    def chain(self) -> list[Call]:
+    def chain(self) -> list[FrozenCall]:
         return [*self.earlier, self]
 
-    def roots(self) -> list[Root]:
-        return list(dict.fromkeys(each for call in self.chain() for each in call.inputs if isinstance(each, Root)))
+    def roots(self) -> list[ChainInput]:
+        return list(
+            dict.fromkeys(each for call in self.chain() for each in call.inputs if isinstance(each, ChainInput))
+        )
 
     def compute(self) -> list[torch.Tensor]:
         if self.outputs is None:
             self.outputs = [each.detach() for each in self.run()[1]]
         return self.outputs
 
-    def run(self, given: dict[Root, torch.Tensor] | None = None) -> tuple[Structure, list[torch.Tensor]]:
+    def run(self, given: dict[ChainInput, torch.Tensor] | None = None) -> tuple[Structure, list[torch.Tensor]]:
         """Make the calls of the chain, perhaps on other inputs. An output is freed once it has been used."""
-        chain, values = self.chain(), dict[Call, list[torch.Tensor]]()
+        chain, values = self.chain(), dict[FrozenCall, list[torch.Tensor]]()
         last_use = {each.call: call for call in chain for each in call.inputs if isinstance(each, Link)}
         for call in chain:
             inputs = [
@@ -223,7 +231,9 @@ class LateBackward(torch.autograd.Function):
     """For layers that no optimizer holds. If a gradient does come back to their outputs, they are run again for it."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, outputs: list[torch.Tensor], notify: Callable[[], None], *weights: Any) -> Any:
+    def forward(
+        ctx: Any, call: FrozenCall, outputs: list[torch.Tensor], notify: Callable[[], None], *weights: Any
+    ) -> Any:
         ctx.call, ctx.notify, ctx.weights = call, notify, weights
         ctx.set_materialize_grads(False)
         outputs = [each.detach() for each in outputs]

@@ -11,8 +11,7 @@ import torch
 
 from trainperf._utils.rng import preserve_rng
 from trainperf._utils.schedule import CheckSchedule
-from trainperf.techniques.cache_frozen.calls import Call, Link, Signature, TensorForm
-from trainperf.techniques.cache_frozen.observation import Refusal
+from trainperf.techniques.cache_frozen.calls import FrozenCall, Link, Refusal, Signature, TensorForm
 from trainperf.techniques.cache_frozen.samples import Samples, cut, rows_of
 from trainperf.techniques.cache_frozen.store import ROW_OVERHEAD, Shelf, Store
 
@@ -51,17 +50,18 @@ class Chains:
         self._work: dict[Any, float] = {}  # the most FLOPs of a sample, by the last layer of their chain
         self.has_seen_mask = self.has_hit = False
         self.ignores_padding = False  # in training: padding is no part of a key, and its outputs may be zeros
-        self.zeroes_padding = self.has_zeroed = False  # for the experiment that allows that
+        self.filler: float | None = None  # in the experiment that allows that: the size of the values for padding
+        self.has_filled = False
 
     def drop(self, which: Callable[[Chain], bool]) -> None:
         for key in [key for key, chain in self.known.items() if which(chain)]:
             self.store.drop(self.known.pop(key).shelf)
 
-    def fetch(self, call: Call, outputs: list[int], is_training: bool) -> list[torch.Tensor]:
+    def fetch(self, call: FrozenCall, outputs: list[int], is_training: bool) -> list[torch.Tensor]:
         found = self._fetch(call, outputs, is_training, is_training and self.ignores_padding)
         return [call.compute()[output] for output in outputs] if found is None else found
 
-    def _fetch(self, call: Call, outputs: list[int], is_training: bool, ignores_padding: bool) -> Any:
+    def _fetch(self, call: FrozenCall, outputs: list[int], is_training: bool, ignores_padding: bool) -> Any:
         """None where the layers have to run as they are."""
         forms = [call.outcome.tensors[output] for output in outputs]
         counts = {form.shape[0] if form.shape else 0 for form in forms}
@@ -94,11 +94,11 @@ class Chains:
         self._account(call, chain, samples, results, samples.count - len(missing))
         if is_new:
             self.listener.report()
-        if self.zeroes_padding and samples.mask:
-            results = {at: self._zeroed(result, shelf.token_dims[at], lengths) for at, result in results.items()}
+        if self.filler is not None and samples.mask:
+            results = {at: self._filled(result, shelf.token_dims[at], lengths) for at, result in results.items()}
         return list(results.values())
 
-    def _chain_of(self, call: Call, samples: Samples, is_training: bool) -> Chain:
+    def _chain_of(self, call: FrozenCall, samples: Samples, is_training: bool) -> Chain:
         calls = call.chain()
         places: dict[Any, int] = {each: place for place, each in enumerate((*calls, *samples.roots))}
         wiring = [(places[i.call], i.output) if isinstance(i, Link) else places[i] for c in calls for i in c.inputs]
@@ -109,7 +109,7 @@ class Chains:
             self.store.shelves.append(self.known[key].shelf)
         return self.known[key]
 
-    def _is_worth_keeping(self, call: Call, samples: Samples, forms: list[TensorForm]) -> bool:
+    def _is_worth_keeping(self, call: FrozenCall, samples: Samples, forms: list[TensorForm]) -> bool:
         """A single product is not, as a frozen projection beside its LoRA adapter, nor a scrap beside a long chain."""
         size = sum(root.tensor.nbytes for root in samples.roots) + samples.count * ROW_OVERHEAD
         size += sum(math.prod(form.shape) * form.dtype.itemsize for form in forms)
@@ -128,7 +128,7 @@ class Chains:
         if is_final and not any(each.shelf.rows for each in others):
             self.listener.refuse(last, refusal)
 
-    def _read(self, call: Call, samples: Samples) -> bool:
+    def _read(self, call: FrozenCall, samples: Samples) -> bool:
         """Make the keys. False if the weights have changed."""
         budgets = {each.signature: each.outcome.flops / _FLOPS_FOR_A_CHECKED_BYTE for each in call.chain()}
         looks = [
@@ -142,7 +142,7 @@ class Chains:
         return not changed
 
     def _gather(
-        self, call: Call, samples: Samples, shelf: Shelf, outputs: list[int], missing: list[int]
+        self, call: FrozenCall, samples: Samples, shelf: Shelf, outputs: list[int], missing: list[int]
     ) -> dict[int, torch.Tensor] | None:
         """None if the layers no longer give what was predicted."""
         forms, whole = call.outcome.tensors, call.outputs
@@ -164,29 +164,31 @@ class Chains:
                     cut(results[at], dims, length)[row] = new[place]
         return results
 
-    def _account(self, call: Call, chain: Chain, samples: Samples, results: dict[int, Any], hits: int) -> None:
+    def _account(self, call: FrozenCall, chain: Chain, samples: Samples, results: dict[int, Any], hits: int) -> None:
         layer, is_training = call.signature.layer, chain.shelf.is_training
-        self.has_hit |= hits > 0 and call.outputs is None and not self.zeroes_padding
+        self.has_hit |= hits > 0 and call.outputs is None and self.filler is None
         for at, result in results.items() if is_training else ():
             shares = [((n or 1) / (samples.width or 1)) ** len(chain.shelf.token_dims[at]) for n in samples.lengths]
             self.store.expect((layer, at), round(result.nbytes * sum(shares) / len(shares)), samples.count)
-        if self.zeroes_padding:  # padding may yet turn out to be needed
+        if self.filler is not None:  # padding may yet turn out to be needed
             return
         if is_training and (reason := self.store.why_too_large()):
             self.listener.switch_off(reason)
         elif self.store.are_samples_new(layer, is_training, hits, samples.count):
             self.listener.on_new_samples(chain.signatures, is_training)
 
-    def _zeroed(self, result: torch.Tensor, dims: tuple[int, ...], lengths: list[Any]) -> torch.Tensor:
-        zeroed = torch.zeros_like(result)
+    def _filled(self, result: torch.Tensor, dims: tuple[int, ...], lengths: list[Any]) -> torch.Tensor:
+        """The values vary, since a norm would make any constant zero."""
+        pattern = torch.arange(result.numel(), device=result.device).cos().view(result.shape)
+        filled = torch.empty_like(result).copy_(pattern.mul_(self.filler or 0))
         for row, length in enumerate(lengths):
-            cut(zeroed[row : row + 1], dims, length).copy_(cut(result[row : row + 1], dims, length))
-        self.has_zeroed |= not dims or min(lengths) < result.shape[dims[0]]
-        return zeroed
+            cut(filled[row : row + 1], dims, length).copy_(cut(result[row : row + 1], dims, length))
+        self.has_filled |= not dims or min(lengths) < result.shape[dims[0]]
+        return filled
 
 
 def _verify(
-    call: Call, samples: Samples, shelf: Shelf, results: dict[int, torch.Tensor], missing: list[int]
+    call: FrozenCall, samples: Samples, shelf: Shelf, results: dict[int, torch.Tensor], missing: list[int]
 ) -> Refusal | None:
     """Run one sample without the others and without its padding. That also shows which sizes are lengths."""
     kept = [row for row in range(samples.count) if row not in missing] or missing

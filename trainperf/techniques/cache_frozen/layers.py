@@ -30,6 +30,7 @@ class Layer:
         self.signatures: dict[Any, Signature] = {}
         self.trained_weight: torch.Tensor | None = None  # the one that was last found within it
         self.has_run_with_grad = self.has_run_in_training = False
+        self.changes_in_training = False  # as BatchNorm does. No evaluation is then like the one before
         self.is_ruled_out = False
         self.stopped: set[bool] = set()  # True for training, False for evaluation
         self.weight_changes = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,10 +14,11 @@ from trainperf._utils.rng import RNGState
 from trainperf._utils.snapshot_entries import has_plain_memory
 from trainperf.measure.flops import flops_of
 from trainperf.techniques.cache_frozen.calls import (
-    Call,
+    FrozenCall,
     FrozenOutput,
     Link,
-    Outcome,
+    OutputForm,
+    Refusal,
     TensorForm,
     take_apart,
 )
@@ -27,15 +28,9 @@ from trainperf.techniques.cache_frozen.state import LayerState, TensorContents
 _FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
 
-class Refusal(NamedTuple):
-    reason: str  # follows the layer's name
-    hides_inner_layers: bool = True  # False where those may still be worth a try
-    is_minor: bool = False  # any other reason says more to the user
-
-
 def refusal_on_sight(state: LayerState) -> Refusal | None:
     if any(isinstance(module, torch_internals.BatchNorm) and module.training for module in state.modules):
-        return Refusal("has BatchNorm in training mode")
+        return Refusal("has BatchNorm in training mode", changes_buffers=True)
     if state.has_inner_hooks:
         return Refusal("has hooks on its layers", hides_inner_layers=False)
     if not state.contents.is_complete or any(isinstance(module, torch.jit.ScriptModule) for module in state.modules):
@@ -43,7 +38,7 @@ def refusal_on_sight(state: LayerState) -> Refusal | None:
     return None
 
 
-def observe(call: Call, given: list[torch.Tensor], may_need_grad: bool) -> tuple[Any, Refusal | None]:
+def observe(call: FrozenCall, given: list[torch.Tensor], may_need_grad: bool) -> tuple[Any, Refusal | None]:
     """Make the call for real, and fill in its outcome and outputs. After a refusal, the caller is owed its output."""
     signature, state = call.signature, call.signature.state
     inputs = [
@@ -64,7 +59,7 @@ def observe(call: Call, given: list[torch.Tensor], may_need_grad: bool) -> tuple
     if watch.has_drawn or random_state.changed():
         refusal = Refusal("draws random numbers, as dropout does in training mode")
     elif tensors.have_changed(tensors.look(float("inf"))):
-        refusal = Refusal("changes its own buffers")
+        refusal = Refusal("changes its own buffers", changes_buffers=True)
     elif not state.holds():
         refusal = Refusal("changes its own attributes", hides_inner_layers=False)
     elif (written and not is_in_place) or take_apart((args, kwargs), is_output=False)[0].description != before:
@@ -81,7 +76,7 @@ def observe(call: Call, given: list[torch.Tensor], may_need_grad: bool) -> tuple
         return output, refusal
     signature.overwrites = returned[0] if is_in_place else None
     call.outputs = [each.value() if isinstance(each, LazyTensor) else each.detach() for each in outputs]
-    call.outcome = Outcome(structure, list(map(TensorForm.of, outputs)), watch.flops)
+    call.outcome = OutputForm(structure, list(map(TensorForm.of, outputs)), watch.flops)
     return output, None
 
 

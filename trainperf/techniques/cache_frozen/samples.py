@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from trainperf._utils.tree import tree_map
-from trainperf.techniques.cache_frozen.calls import Root
+from trainperf.techniques.cache_frozen.calls import ChainInput
 
 # A larger input is hashed on its GPU. Two samples get the same sum in one lane with a chance of at most 2**-32.
 _LARGE_BYTES, _LANES = 2**20, 4
@@ -34,7 +34,7 @@ def rows_of(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
 class Samples:
     """An input whose first dimension is the batch's size has a row for each sample. Any other is shared by all."""
 
-    def __init__(self, roots: list[Root], count: int, ignores_padding: bool) -> None:
+    def __init__(self, roots: list[ChainInput], count: int, ignores_padding: bool) -> None:
         self.roots, self.count = roots, count
         self.is_batched = tuple(root.tensor.shape[:1] == (count,) for root in roots)
         masks = (root for root, batched in zip(roots, self.is_batched, strict=True) if batched and root.is_mask)
@@ -91,14 +91,14 @@ class Samples:
             groups[-1].append(row)
         return groups
 
-    def select(self, rows: list[int], length: int | None = None) -> dict[Root, torch.Tensor]:
+    def select(self, rows: list[int], length: int | None = None) -> dict[ChainInput, torch.Tensor]:
         selected = {}
         for root, batched, dims in zip(self.roots, self.is_batched, self.token_dims, strict=True):
             tensor = cut(root.tensor, dims, length)
             selected[root] = rows_of(tensor, rows) if batched else tensor.contiguous()
         return selected
 
-    def _token_dims(self, root: Root, batched: bool) -> tuple[int, ...]:
+    def _token_dims(self, root: ChainInput, batched: bool) -> tuple[int, ...]:
         dims = [
             dim for dim, size in enumerate(root.tensor.shape) if self.mask and size == self.width and dim >= batched
         ]
