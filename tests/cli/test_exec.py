@@ -169,3 +169,22 @@ cycle[0].write(f"{timm.was_collecting} {gc.isenabled()}")
     command = [sys.executable, "-m", "trainperf", "exec", "threads=1", "--", sys.executable, "-c", script]
     subprocess.run(command, check=True, timeout=60)
     assert Path("log.txt").read_text() == "False True"
+
+
+@pytest.mark.slow
+def test_a_plain_loop_gets_the_settings_and_loads_no_framework():
+    Path("train.py").write_text(
+        "import sys, torch\n"
+        "model = torch.nn.Conv2d(3, 2, 3)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for images in torch.utils.data.DataLoader(torch.randn(16, 3, 4, 4), 2):\n"
+        "    model(images).view(-1).sum().backward()\n"
+        "    optimizer.step()\n"
+        "print(model.weight.is_contiguous(), {'lightning', 'transformers', 'accelerate'} & sys.modules.keys())\n"
+    )
+    ran = execute("channels_last=true", "micro_batch_size=1", "--", sys.executable, "train.py")
+    assert ran.stdout == "False set()\n", ran.stderr
+    assert ran.stderr.splitlines() == [
+        "trainperf: applied channels_last=true",
+        "trainperf: skipped micro_batch_size: the script's own loop cuts the batches and weighs their losses.",
+    ]

@@ -1,6 +1,7 @@
 """The same training under each framework, and the table in docs/frameworks.md."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,9 @@ import torch
 from helpers import free_port
 from torch.utils.data import DataLoader
 from watched import Sentences, bert, distance, plain, watched
+
+import trainperf
+from trainperf.settings import DEFAULTS
 
 
 def in_torch(model, dataset):
@@ -118,6 +122,48 @@ def test_padding_is_skipped(name, options):
     model, loop = watched(text(name, **options), settings)
     assert not loop.no_effect and loop.applied["precision"] == ("bf16" if options else "fp32")
     assert distance(model, plain(text(name, **options))) < (1e-3 if options else 1e-5)
+
+
+def in_lightning(model, dataset, settings):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    module = Module()
+    module.model = model
+    trainer = trainperf.attach(lightning.Trainer(max_epochs=2, barebones=True), trainperf.Settings(**settings))
+    trainer.trainperf.skips_failures = True
+    trainer.fit(module, DataLoader(dataset, 6, shuffle=True))
+    return trainer.trainperf.no_effect
+
+
+def test_the_table_of_settings_is_true():
+    page = (Path(__file__).parents[3] / "docs/frameworks.md").read_text()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines() if "| yes |" in line]
+    cells = {name: row for row in rows for name in re.findall("`(.*?)`", row[0])}
+    assert {name.partition("=")[0] for name in cells} == DEFAULTS.keys()
+    values = {"workers": 1, "prefetch": 3, "cache": "ram", "transforms": "original", "checkpointing": "full", "threads": 1}
+    values |= {"attention": "math", "matmul": "onednn", "convolution": "winograd", "allocator": "default"}
+    values |= {"loader": "torch", "compile": "none", "guard": "default"}  # the other values would take minutes
+    values |= {"batch_size": 4, "micro_batch_size": 2, "accelerator": "cpu", "strategy": "fsdp"}
+    values |= dict.fromkeys(("devices", "num_nodes", "tensor_parallel"), 2)
+
+    def settings(names):
+        return dict(name.split("=") if "=" in name else (name, values.get(name, True)) for name in names)
+
+    for column, name in enumerate(FRAMEWORKS, 2):
+        working = settings(key for key in cells if cells[key][column] == "yes" and key != "precision=tf32")
+        if column == 2:
+            skipped_by_lightning = in_lightning(bert(), Sentences(), working)
+        assert watched(text(name), working, skips_failures=True)[1].no_effect.keys() == skipped_by_lightning.keys()
+        refused = [key for key in cells if cells[key][column] == "no"]
+        reasons = {key.partition("=")[0]: cells[key][-1] for key in refused}
+        assert watched(text(name), settings(refused))[1].no_effect == reasons
 
 
 def test_what_a_subclass_of_the_trainer_collects_is_not_disturbed_by_checks():

@@ -28,6 +28,7 @@ _NEED_A_TRAINER = {
 }
 # These need no call of the model to be seen or repeated.
 OUTSIDE_THE_MODEL = (*INPUT_KEYS, "allocator", "threads", "fused_optimizer", "cudnn_benchmark", "guard")
+_NEED_EAGER_CODE = ("compile", "trim_padding", "cache_frozen", "lazy_logits")
 _SHAPE_OF_THE_CALL = ("precision", "channels_last", "trim_padding", "cache_frozen", "lazy_logits")
 
 
@@ -41,19 +42,17 @@ class LoopAdapter(Adapter):
         self.skipped_steps = 0
         # What the first batch shows.
         self.ddp: nn.Module | None = None
-        self.is_ddp_in_call = self.is_compiled = self.has_hooks = self.is_recomputed = self.has_several_calls = False
+        self.is_ddp_in_call = self.is_compiled = self.has_hooks = self.is_recomputed = False
         self.own_precision: str | None = None
         self.why_hidden: str | None = None  # why the calls of the model cannot be repeated
 
     def left_out(self, settings: Settings) -> dict[str, str]:
         given, changed = settings.given(), settings.changed()
         reasons = {key: reason for keys, reason in _NEED_A_TRAINER.items() for key in keys}
-        if self.has_several_calls:
-            reasons["trim_padding"] = "the loop makes several calls of a model for each batch"
         if self.is_recomputed:
             reasons |= dict.fromkeys(_SHAPE_OF_THE_CALL, "the script recomputes the whole model in its backward pass")
-        if self.is_compiled and "compile" in changed:
-            reasons["compile"] = "the script compiles the model itself"
+        if self.is_compiled:
+            reasons |= {key: "the script compiles the model itself" for key in _NEED_EAGER_CODE if key in changed}
         if settings.checkpointing == "auto":
             reasons["checkpointing"] = "auto needs a Lightning Trainer; use ops, selective or full"
         if reason := self._why_no_precision(settings.precision):
@@ -61,6 +60,10 @@ class LoopAdapter(Adapter):
         if self.why_hidden:
             reasons |= {key: self.why_hidden for key in changed if key not in (*OUTSIDE_THE_MODEL, *reasons)}
         return {key: reasons[key] for key in given if key in reasons}
+
+    def uses_output(self, stage: str) -> bool:
+        """The step is only a call of the model, and the script's own step goes on after it."""
+        return False
 
     def _why_no_precision(self, asked: str) -> str | None:
         if asked == "int8":

@@ -6,7 +6,7 @@ down cuts those numbers too, and so each output still meets its own rows of the 
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,14 +79,6 @@ def make_batch(inputs: list[Inputs], samples: int) -> list[Any]:
     return [*inputs, torch.arange(samples) if can_be_cut else None]
 
 
-def own_loss(output: Any, used: Collection[int] | None) -> torch.Tensor | None:
-    """The scalar that the model has computed, if the script's loss depends on nothing else."""
-    if used is None or len(used) != 1:
-        return None
-    loss = next((tensor for position, tensor in enumerate(tensors_in(output)) if position in used), None)
-    return loss if type(loss) is torch.Tensor and not loss.dim() else None
-
-
 @dataclass(eq=False)
 class RepeatedCalls:
     """The function of a `Step`. Its loss has the gradients that the script's own loss had."""
@@ -97,22 +89,19 @@ class RepeatedCalls:
     script_autocasts: bool
     offset: float = 0.0  # gives the loss its real size, by which a change in it is judged
 
-    def __call__(self, batch: list[Any]) -> dict[str, Any]:
+    def __call__(self, batch: list[Any]) -> torch.Tensor | None:
         *inputs, rows = batch
-        terms, returned = [], []
+        used: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         for call, arguments in zip(self.calls, inputs, strict=True):
             with call.as_it_was(self.device, self.script_autocasts):
-                output = call.run(dict(arguments))
-            returned.append(tensors := list(tensors_in(output)))
-            if len(self.calls) == 1 and (loss := own_loss(output, call.gradients)) is not None:
-                return {"loss": loss, "outputs": returned}
-            used = dict.fromkeys(range(len(tensors))) if call.gradients is None else call.gradients
-            with torch.enable_grad():
-                for position, gradient in used.items():
-                    if position < len(tensors) and (tensor := tensors[position]).requires_grad:
-                        terms.append(self._term(tensor, gradient, rows))
+                outputs = dict(enumerate(tensors_in(call.run(dict(arguments)))))
+            gradients = dict.fromkeys(outputs) if call.gradients is None else call.gradients
+            used += [(outputs[i], gradients[i]) for i in gradients if i in outputs and outputs[i].requires_grad]
+        if len(used) == 1 and not used[0][0].dim():  # the model's own loss
+            return used[0][0]
         with torch.enable_grad():
-            return {"loss": sum(terms) + self.offset if terms else None, "outputs": returned}
+            terms = [self._term(output, gradient, rows) for output, gradient in used]
+            return sum(terms[1:], terms[0] + self.offset) if terms else None
 
     def _term(self, output: torch.Tensor, gradient: torch.Tensor | None, rows: Any) -> torch.Tensor:
         share = 1.0

@@ -109,7 +109,6 @@ class Parts:
         for call in recording.calls:
             self.called[call.module].runs_without_grad |= not call.has_grad
         self.adapter.inspect(list(self.called))
-        self.adapter.has_several_calls = len(recording.calls) > 1
         if not recording.is_complete:
             self.adapter.why_hidden = "the calls of the model are too many to record, or their arguments have no copy"
         self.optimizers, model = self.find_optimizers(), models.as_one(self.called)

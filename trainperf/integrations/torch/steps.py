@@ -14,7 +14,7 @@ from trainperf._utils.patch import override, undoing
 from trainperf._utils.step import Step
 from trainperf._utils.tree import tensors_in, tree_map
 from trainperf.core.run import Run
-from trainperf.integrations.torch.calls import Call, Inputs, RepeatedCalls, make_batch, own_loss
+from trainperf.integrations.torch.calls import Call, Inputs, RepeatedCalls, make_batch
 from trainperf.integrations.torch.recording import Recording
 from trainperf.techniques.channels_last import channels_first_batch
 from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, choose_precision
@@ -87,10 +87,9 @@ class Steps:
 
     def call(self, stage: str, call: Call, inputs: Inputs) -> Any:
         """If it fails because of a setting, it is run again without that."""
-        run, samples = self.run, self.run.share.samples if stage == "train" else 0
+        run, batch = self.run, [inputs, None]
         call.gradients = dict.fromkeys(self.used[0]) if len(self.used) == 1 and self.used[0] else None
-        batch = make_batch([inputs], samples) if run.step_wrappers else [inputs, None]
-        step = Step(stage, self._repeating([call], samples), functools.partial(self._forward, stage, call))
+        step = Step(stage, self._repeating([call], 0), functools.partial(self._forward, stage, call))
 
         def run_batch(given: Any) -> Any:
             # A second try is given a copy, from which no gradient would flow back to an earlier call.
@@ -99,7 +98,7 @@ class Steps:
 
         self.watcher.is_paused = True  # a technique may replay the step
         try:
-            return self.as_written(run.guard.retrying(step, batch, run_batch)["outputs"])
+            return self.as_written(run.guard.retrying(step, batch, run_batch))
         finally:
             self.watcher.is_paused = False
 
@@ -110,14 +109,12 @@ class Steps:
         script_autocasts = self.adapter.own_precision in AUTOCAST_DTYPES
         return RepeatedCalls(calls, samples, self.run.device.type, script_autocasts, offset)
 
-    def _forward(self, stage: str, call: Call, batch: list[Any]) -> dict[str, Any]:
-        if (dtype := self._dtype) and stage == "train":
-            with self.run.autocast():
-                output = call.run(batch[0])
-            output = tree_map(output, torch.Tensor, lambda tensor: tensor.float() if tensor.dtype == dtype else tensor)
-            if self._looks_for_kept or self._keeps_halves:  # as an auxiliary loss, which the script reads later
-                widen(kept := find_kept([call.module], dtype), dtype)
-                self._looks_for_kept, self._keeps_halves = False, self._keeps_halves or bool(kept)
-        else:
+    def _forward(self, stage: str, call: Call, batch: list[Any]) -> Any:
+        if stage != "train" or not (dtype := self._dtype):
+            return call.run(batch[0])
+        with self.run.autocast():
             output = call.run(batch[0])
-        return {"loss": own_loss(output, call.gradients) if self.run.step_wrappers else None, "outputs": output}
+        if self._looks_for_kept or self._keeps_halves:  # as an auxiliary loss, which the script reads later
+            widen(kept := find_kept([call.module], dtype), dtype)
+            self._looks_for_kept, self._keeps_halves = False, self._keeps_halves or bool(kept)
+        return tree_map(output, torch.Tensor, lambda tensor: tensor.float() if tensor.dtype == dtype else tensor)

@@ -242,7 +242,7 @@ class Training:
             self.monitor.clock.resume()
         self._evaluated, self._has_stray_backward = None, False
         batch.is_open, batch.source, passes.latest = True, passes.latest, None
-        if (self._is_due and self._changes_model) or self.monitor.on_batch or not self.is_prepared:
+        if (self._is_due and run.guard.watched) or self.monitor.on_batch or not self.is_prepared:
             batch.recording = Recording(self.steps.used)
         if self._is_quiet and not batch.recording:
             self.monitor.samples += run.share.total
