@@ -57,9 +57,12 @@ def install(
             _attach(trainer, settings, tuned, options)
 
     def begin_loop(loop: Any) -> None:
-        begin()
+        until_training.close()
         if settings or options["memory_budget"]:
+            loop.on_first_batch.append(begin)  # a script may make an optimizer, and then only evaluate
             _configure(loop, settings, tuned, options)
+        else:
+            begin()
 
     def watch(_: Any) -> None:
         try:

@@ -124,6 +124,20 @@ def test_padding_is_skipped(name, options):
     assert distance(model, plain(text(name, **options))) < (1e-3 if options else 1e-5)
 
 
+@pytest.mark.exhaustive
+def test_the_trainer_resumes_within_an_epoch_as_it_would_have():
+    def script(resume):
+        trainer = in_huggingface(bert(), Sentences(), save_steps=1).trainer[0]
+        resumed = type(trainer)(bert(), trainer.args, train_dataset=Sentences(), eval_dataset=Sentences())
+        resumed.train(resume)
+        return resumed.model
+
+    settings = {"workers": 1, "checkpointing": "full"}
+    model, loop = watched(lambda: script("out/checkpoint-1"), settings)
+    assert loop.monitor.steps == 3 and not loop.no_effect
+    assert distance(model, plain(lambda: script("out/checkpoint-1"))) == 0
+
+
 def in_lightning(model, dataset, settings):
     import lightning
 
@@ -147,9 +161,9 @@ def test_the_table_of_settings_is_true():
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines() if "| yes |" in line]
     cells = {name: row for row in rows for name in re.findall("`(.*?)`", row[0])}
     assert {name.partition("=")[0] for name in cells} == DEFAULTS.keys()
-    values = {"workers": 1, "prefetch": 3, "cache": "ram", "transforms": "original", "checkpointing": "full", "threads": 1}
+    values = {"workers": 1, "prefetch": 3, "cache": "ram", "checkpointing": "full", "threads": 1}
     values |= {"attention": "math", "matmul": "onednn", "convolution": "winograd", "allocator": "default"}
-    values |= {"loader": "torch", "compile": "none", "guard": "default"}  # the other values would take minutes
+    values |= {"loader": "torch", "compile": "none", "guard": "default", "transforms": "original"}
     values |= {"batch_size": 4, "micro_batch_size": 2, "accelerator": "cpu", "strategy": "fsdp"}
     values |= dict.fromkeys(("devices", "num_nodes", "tensor_parallel"), 2)
 

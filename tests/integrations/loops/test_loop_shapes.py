@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -236,6 +237,31 @@ def draws_saliency_maps():
     return model
 
 
+def loads_in_a_thread():
+    model, train = Net(), images()
+    optimizer = sgd(model)
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as pool:
+            for x, y in pool.submit(list, train).result():
+                step(optimizer, cross_entropy(model(x), y))
+    return model
+
+
+def wraps_its_optimizer():
+    class TwoPasses(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {"lr": 0.05})
+            self.base = torch.optim.SGD(self.param_groups)
+
+    model, train = Net(), images()
+    optimizer = TwoPasses(model.parameters())
+    for _ in range(2):
+        for x, y in train:
+            cross_entropy(model(x), y).backward()
+            step(optimizer.base, cross_entropy(model(x.flip(3)), y))
+    return model
+
+
 def scales_its_loss():
     model, train, scaler = Net(), images(), torch.amp.GradScaler("cpu", 2.0**10)
     optimizer = sgd(model)
@@ -264,7 +290,7 @@ SHAPES = dict.fromkeys(
         *(usual, peeks_and_validates_first, validates_with_gradients, forgets_train_mode, validates_within_an_epoch),
         *(calls_forward, calls_parts, keeps_its_batches, takes_batches_by_hand, loads_ahead, uses_a_closure),
         *(is_a_gan, has_a_teacher_and_an_average, scales_its_loss, changes_its_optimizer),
-        *(probes_a_backbone, draws_saliency_maps),
+        *(probes_a_backbone, draws_saliency_maps, loads_in_a_thread, wraps_its_optimizer),
     ],
     8,
 ) | {accumulates: 4, has_no_loader: 4}
@@ -297,4 +323,4 @@ def test_the_settings_of_the_model_apply(script):
 def test_workers_change_nothing(script):
     model, loop = watched(script, {"workers": 1, "persistent_workers": True}, skips_failures=True)
     assert distance(model, plain(script)) == 0
-    assert ("workers" in loop.no_effect) == (script is has_no_loader)
+    assert ("workers" in loop.no_effect) == (script in (has_no_loader, loads_in_a_thread))

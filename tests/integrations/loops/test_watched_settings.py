@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -171,6 +173,43 @@ def test_precision_steps_aside(forward, reason):
     assert distance(model, plain(lambda: train(forward=forward))) == 0
 
 
+def test_a_gradient_penalty_is_not_compiled():
+    def penalised(model, x):
+        logits = model(x.requires_grad_())
+        (slope,) = torch.autograd.grad(logits.sum(), x, create_graph=True)
+        return logits + slope.square().sum()
+
+    model, loop = watched(lambda: train(forward=penalised), {"compile": "default", "channels_last": True})
+    assert loop.no_effect == {"compile": "the script takes second derivatives"}
+    assert distance(model, plain(lambda: train(forward=penalised))) < 1e-4
+
+
+def test_a_model_is_let_go_when_the_next_one_trains():
+    with watching(OF_THE_MODEL, on_begin=lambda loop: setattr(loop, "is_measured", False)):
+        first = weakref.ref(train().head.weight)
+        torch.optim.SGD(Net().parameters(), 0.1)
+        gc.collect()
+        assert first() is None
+
+
+def test_the_features_of_a_frozen_backbone_are_kept():
+    def script():
+        layers = [nn.Conv2d(3, 128, 3), nn.ReLU(), nn.Conv2d(128, 128, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        backbone, head, loader = nn.Sequential(*layers).eval().requires_grad_(False), nn.Linear(128, 4), images()
+        optimizer = torch.optim.SGD(head.parameters(), 0.1)
+        for _ in range(3):
+            for x, y in loader:
+                with torch.no_grad():
+                    features = backbone(x)
+                optimizer.zero_grad()
+                cross_entropy(head(features), y).backward()
+                optimizer.step()
+        return head
+
+    head, loop = watched(script, {"cache_frozen": True}, on_begin=lambda loop: setattr(loop, "is_measured", False))
+    assert not loop.no_effect and distance(head, plain(script)) < 1e-6
+
+
 def test_a_recorded_step_has_the_real_gradient_and_can_try_other_settings():
     def listen(step, batch):
         run = watcher.loop.run
@@ -197,6 +236,12 @@ def test_tuned_settings_reach_the_first_model_and_its_like():
 
     settings = Settings(channels_last=True, _tuned=TunedFile("tuned.yaml", ("channels_last",), None))
     assert watched(script, settings)[0] == [False, True, False]
+
+
+def test_many_short_trainings_are_left_alone():
+    with watching({"channels_last": True}):
+        layouts = [train(epochs=1).features[0].weight.is_contiguous() for _ in range(7)]
+    assert layouts == 5 * [False] + 2 * [True]
 
 
 def test_an_optimizer_of_an_input_is_no_training():

@@ -29,6 +29,7 @@ _NEED_A_TRAINER = {
 # These need no call of the model to be seen or repeated.
 OUTSIDE_THE_MODEL = (*INPUT_KEYS, "allocator", "threads", "fused_optimizer", "cudnn_benchmark", "guard")
 _NEED_EAGER_CODE = ("compile", "trim_padding", "cache_frozen", "lazy_logits")
+_FIRST_DERIVATIVE_ONLY = ("compile", "attention", "convolution", "trim_padding", "lazy_logits")
 _SHAPE_OF_THE_CALL = ("precision", "channels_last", "trim_padding", "cache_frozen", "lazy_logits")
 
 
@@ -42,7 +43,7 @@ class LoopAdapter(Adapter):
         self.skipped_steps = 0
         # What the first batch shows.
         self.ddp: nn.Module | None = None
-        self.is_ddp_in_call = self.is_compiled = self.has_hooks = self.is_recomputed = False
+        self.is_ddp_in_call = self.is_compiled = self.has_hooks = self.is_recomputed = self.differentiates_twice = False
         self.own_precision: str | None = None
         self.why_hidden: str | None = None  # why the calls of the model cannot be repeated
 
@@ -51,6 +52,8 @@ class LoopAdapter(Adapter):
         reasons = {key: reason for keys, reason in _NEED_A_TRAINER.items() for key in keys}
         if self.is_recomputed:
             reasons |= dict.fromkeys(_SHAPE_OF_THE_CALL, "the script recomputes the whole model in its backward pass")
+        if self.differentiates_twice:  # a failure would come in the backward pass, which cannot be run again
+            reasons |= {key: "the script takes second derivatives" for key in _FIRST_DERIVATIVE_ONLY if key in changed}
         if self.is_compiled:
             reasons |= {key: "the script compiles the model itself" for key in _NEED_EAGER_CODE if key in changed}
         if settings.checkpointing == "auto":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from trainperf.integrations.torch.watcher import Watcher
 
 AroundPass = Callable[[LoaderPass, Callable[[], Iterator[Any]]], Iterator[Any]]
+# In steps. The first check of each training would then cost more than the settings gain, as in meta-learning.
+_SHORT_TRAINING, _MAX_SHORT_TRAININGS = 16, 4
 
 
 class Loop(BaseAttachment):
@@ -30,9 +33,10 @@ class Loop(BaseAttachment):
         self.watcher = watcher
         # Given a pass over a loader and a function that starts it, gives the iterator that the script is to read.
         self.around_pass: AroundPass = lambda _, start: start()
+        self.on_first_batch: list[Callable[[], object]] = []  # when it has ended, in each training
         self.on_end: list[Callable[[], object]] = []  # after each training
         self.is_measured = True  # False spares each step the cost of the monitor
-        self._loaders_in_use = ExitStack()
+        self._loaders_in_use, self._short_trainings = ExitStack(), 0
         watcher.undo.callback(self._loaders_in_use.close)
 
     def configure(
@@ -64,6 +68,9 @@ class Loop(BaseAttachment):
         return self.watcher.training is not None and self.watcher.training.is_prepared
 
     def start_training(self) -> None:
+        if self._short_trainings > _MAX_SHORT_TRAININGS:
+            self.reporter.say("the script trains many models for a few steps each, so the rest runs as it is written.")
+            return
         self.ledger = Ledger(self.settings, self.reporter.announce, skips_failures=self.skips_failures)
         self.watcher.training = training = Training(self, self.ledger)
         self._loaders_in_use.push(training.loaders_undo)
@@ -78,6 +85,8 @@ class Loop(BaseAttachment):
 
     def report(self, run: Run) -> None:
         """After the next step, which is the first under the settings."""
+        for listener in self.on_first_batch:
+            listener()
         checks_workload = bool(run.settings.tuned and self._is_first_model)
         if self.reporter.prints or checks_workload:
             report_after_first_step(run, self.reporter, checks_workload)
@@ -104,11 +113,15 @@ class Loop(BaseAttachment):
         if not (training := self.watcher.training):
             return
         self.say_outcome()
+        self._short_trainings += self.monitor.steps < _SHORT_TRAINING
         self.watcher.training = None
         self.watcher.see_calls(set())
         training.run.undo.close()
         if not training.passes.are_open:
             self._loaders_in_use.close()
+        if not self.is_measured:  # the script may want the model's memory back
+            del self.monitor.run
+            self.ledger = copy.copy(self.ledger)  # without the ways back, which hold the model
 
     def say_outcome(self) -> None:
         """Some settings prove to have no effect only later, and a training may end before its second step."""

@@ -22,7 +22,7 @@ _ABSENT = object()
 _EXPORTERS = (("torch.jit", "script"), ("torch.jit", "trace"), ("torch.export", "export"), ("torch.onnx", "export"))
 
 
-class Models(nn.ModuleList):
+class Models(nn.ModuleDict):
     """Those of a loop that calls several, such as a generator and a discriminator."""
 
 
@@ -43,11 +43,17 @@ def as_one(called: Iterable[nn.Module]) -> nn.Module:
     modules = list(dict.fromkeys(map(unwrap, called)))
     inner = {layer for module in modules for layer in module.modules() if layer is not module}
     outermost = [module for module in modules if module not in inner]
-    return outermost[0] if len(outermost) == 1 else Models(outermost)
+    if len(outermost) == 1:
+        return outermost[0]
+    return Models({f"{type(module).__name__}_{number}": module for number, module in enumerate(outermost)})
 
 
 def weights_of(optimizer: Optimizer) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def trains(optimizer: Optimizer, model: nn.Module) -> bool:
+    return not set(map(id, weights_of(optimizer))).isdisjoint(map(id, model.parameters()))
 
 
 def key_of(optimizer: Optimizer) -> int:

@@ -109,6 +109,7 @@ class Parts:
         for call in recording.calls:
             self.called[call.module].runs_without_grad |= not call.has_grad
         self.adapter.inspect(list(self.called))
+        self.adapter.differentiates_twice = recording.has_second_derivative
         if not recording.is_complete:
             self.adapter.why_hidden = "the calls of the model are too many to record, or their arguments have no copy"
         self.optimizers, model = self.find_optimizers(), models.as_one(self.called)
@@ -124,9 +125,9 @@ class Parts:
 
     def adopt(self, optimizer: Optimizer) -> bool:
         """Whether it is a new optimizer for the same model, as when the script thaws layers."""
-        weights = set(map(id, models.weights_of(optimizer)))
-        if weights.isdisjoint(map(id, self.run.model.parameters())):
+        if not models.trains(optimizer, self.run.model):
             return False
+        weights = set(map(id, models.weights_of(optimizer)))
         kept = {k: each for k, each in self.optimizers.items() if weights.isdisjoint(map(id, models.weights_of(each)))}
         for module, known in self.called.items():
             known.is_frozen = not any(map(self.watcher.is_trained, module.parameters()))

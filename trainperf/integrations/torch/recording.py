@@ -23,7 +23,7 @@ class Recording:
         """`used_before` has, for each call of an earlier batch, the outputs that its loss depended on."""
         self.calls: list[Call] = []
         self.inputs: list[Inputs] = []
-        self.is_complete = True
+        self.is_complete, self.has_second_derivative = True, False
         self._used_before = used_before
         self._nodes: dict[Call, dict[int, Any]] = {}  # those that made its outputs
         self._arrived: dict[tuple[Call, int], torch.Tensor] = {}
@@ -102,6 +102,7 @@ class Recording:
     def _add_gradient(self, place: tuple[Call, int], gradient: torch.Tensor | None) -> None:
         if gradient is None or gradient.layout != torch.strided or torch_internals.in_function_transform():
             return
+        self.has_second_derivative |= torch.is_grad_enabled()  # as under `create_graph=True`
         (call, position), before, gradient = place, self._arrived.get(place), gradient.detach()
         if (call.gradients and position not in call.gradients) or (before is not None and before.dtype == torch.long):
             return

@@ -14,13 +14,14 @@ from trainperf._utils.patch import override, undoing
 from trainperf._utils.step import Step
 from trainperf._utils.tree import tensors_in, tree_map
 from trainperf.core.run import Run
+from trainperf.integrations.torch.adapter import OUTSIDE_THE_MODEL, LoopAdapter
 from trainperf.integrations.torch.calls import Call, Inputs, RepeatedCalls, make_batch
 from trainperf.integrations.torch.recording import Recording
 from trainperf.techniques.channels_last import channels_first_batch
+from trainperf.techniques.order import explain_error
 from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, choose_precision
 
 if TYPE_CHECKING:
-    from trainperf.integrations.torch.adapter import LoopAdapter
     from trainperf.integrations.torch.watcher import Watcher
 
 
@@ -101,6 +102,13 @@ class Steps:
             return self.as_written(run.guard.retrying(step, batch, run_batch))
         finally:
             self.watcher.is_paused = False
+
+    def explain(self, error: RuntimeError) -> None:
+        """For an error in the script's backward pass, which cannot be run again."""
+        ledger = self.run.ledger
+        if keys := sorted(ledger.asked.changed().keys() - ledger.no_effect.keys() - set(OUTSIDE_THE_MODEL)):
+            cause = explain_error(error, ledger) or f"this ran with {', '.join(keys)}. See whether it fails without."
+            error.add_note(f"trainperf: {cause}")
 
     def as_written(self, output: Any) -> Any:
         return channels_first_batch(output) if self.run.changed_layout else output

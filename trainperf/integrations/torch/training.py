@@ -25,6 +25,7 @@ from trainperf.integrations.torch.parts import Called, Parts
 from trainperf.integrations.torch.passes import LoaderPass, Passes
 from trainperf.integrations.torch.recording import Recording
 from trainperf.integrations.torch.steps import Steps
+from trainperf.measure.batches import count_samples
 from trainperf.records.applied import Ledger
 from trainperf.settings import INPUT_KEYS
 
@@ -77,6 +78,16 @@ class Training:
         self._changes_model = any(key not in OUTSIDE_THE_MODEL for key in run.settings.changed())
         for key, reason in reasons.items():
             run.ledger.skip(key, reason)
+
+    def is_followed_by(self, optimizer: Optimizer) -> bool:
+        """Whether this new optimizer begins another training, as the next fold of a cross-validation does."""
+        is_between_passes = self.is_prepared and self._may_end and not self.passes.are_open
+        return is_between_passes and not models.trains(optimizer, self.run.model)
+
+    @property
+    def _may_end(self) -> bool:
+        """One rank alone may train a probe, and a Trainer says itself when its training ends."""
+        return self.run.world.size == 1 and not self.watcher.trainer
 
     # Calls of models
 
@@ -212,9 +223,7 @@ class Training:
         batch, key = self.batch, models.key_of(optimizer)
         if self.is_prepared and key not in self.parts.optimizers and not self.parts.adopt(optimizer):
             self._other_steps += not may_be_skipped
-            # One rank alone may train a probe, and a Trainer says itself when its training ends.
-            may_end = self.run.world.size == 1 and not self.watcher.trainer
-            if may_end and self._other_steps >= _STEPS_OF_ANOTHER_TRAINING:
+            if self._may_end and self._other_steps >= _STEPS_OF_ANOTHER_TRAINING:
                 self.loop.finish()
             return
         if self._has_stray_backward and not batch.is_open:  # the script has not called `train()` again
@@ -250,7 +259,9 @@ class Training:
         only = next(iter(inputs.values())) if len(inputs) == 1 else None
         this = batch.source or passes.train
         start = run.count_samples if self._is_quiet else run.batch_start
-        start(only if isinstance(only, Mapping) else inputs, this.trained if this else 0)
+        samples = only if isinstance(only, Mapping) else inputs
+        # A loader that the script has only read through says nothing of this batch.
+        start(samples, this.trained if this else 0, None if this or passes.are_open else count_samples(samples))
 
     def end_batch(self) -> None:
         """All ranks must call this."""

@@ -48,6 +48,7 @@ class Watcher:
         self._on_begin, self._optimizers = on_begin, list[weakref.ref[Optimizer]]()
         self._weights, self._in_eval_mode = set[int](), set[int]()  # both are of weights, by id
         self._thread: int | None = None  # the one that trains
+        self._optimizer_thread: int | None = None
         self._expects_training = self._is_closed = self._in_backward = False
         self._scaled: tuple[Any, Any] = (None, None)
         self._hook_steps = functools.cache(self._install_step_hooks)
@@ -182,6 +183,9 @@ class Watcher:
     def _expect(self, optimizer: Optimizer) -> None:
         if not any(isinstance(weight, nn.Parameter) for group in optimizer.param_groups for weight in group["params"]):
             return  # it optimizes an input or a latent code
+        if self.loop and self.training and self.training.is_followed_by(optimizer):
+            self.loop.finish()
+        self._optimizer_thread = get_ident()
         self._optimizers = [weakref.ref(each) for each in self.optimizers if each is not optimizer]
         self._optimizers.append(weakref.ref(optimizer))
         self.find_weights()
@@ -229,9 +233,10 @@ class Watcher:
             return original(module, mode)
 
     def _iterate(self, original: Any, loader: DataLoader[Any]) -> Any:
-        if not self.in_call and self.is_listening and (training := self.current()):
+        is_heard = self.is_listening and (self.training or self._optimizer_thread == get_ident())  # no prefetcher's
+        if is_heard and not self.in_call and (training := self.current()):
             return training.passes.start(loader, original)
-        if not self.is_listening:
+        if not is_heard:
             return original(loader)
         with self.paused():  # so are the workers, for good
             return original(loader)
@@ -243,12 +248,15 @@ class Watcher:
         return scaled
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training and self.is_listening) or self._in_backward:
+        if not ((training := self.training) and self.is_listening) or self._in_backward:
             return original(tensors, *args, **kwargs)
         (scaled, unscaled), self._scaled = self._scaled, (None, None)
-        self.training.before_backward(tensors, unscaled if tensors is scaled else tensors)
+        training.before_backward(tensors, unscaled if tensors is scaled else tensors)
         before, self.in_call, self._in_backward = self.in_call, True, True
         try:
             return original(tensors, *args, **kwargs)
+        except RuntimeError as error:
+            training.steps.explain(error)
+            raise
         finally:
             self.in_call, self._in_backward = before, False
