@@ -7,6 +7,7 @@
     An evaluation after a fit    not precision or layout      none
 
 The settings that choose the hardware belong to the Trainer, and reach every run. See `uses_added_ranks` for the rest.
+In a script's own loop, `integrations/torch/passes.py` tells an evaluation from the validation within a training.
 """
 
 from dataclasses import dataclass, field

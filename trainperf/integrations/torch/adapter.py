@@ -90,7 +90,7 @@ class LoopAdapter(Adapter):
 
     @property
     def is_last_batch(self) -> bool:
-        this = self.training.passes.train
+        this = self.training.batch.source
         return this is not None and this.trained == this.length
 
     @property
