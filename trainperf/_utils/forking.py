@@ -1,7 +1,6 @@
 """What it takes to fork a process in which a user's script has run."""
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import stat
@@ -12,9 +11,9 @@ from pathlib import Path
 
 import torch
 
+from trainperf._utils import openmp
 from trainperf._utils.optional import psutil
 
-_OMP_PAUSE_SOFT = 1
 # tqdm's thread only redraws bars that have stalled.
 _IGNORED_THREADS = ("TMonitor",)
 # Most native pools, such as OpenBLAS's and Arrow's, start anew after a fork. Those with these names do not.
@@ -39,7 +38,7 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
     tensors = (*module.parameters(), *module.buffers())
     if any(type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_shared(tensor) for tensor in tensors):
         return "its weights are in shared memory"
-    if not _release_openmp_threads():
+    if not openmp.release_threads():
         return "its OpenMP library cannot release its threads"
     return None
 
@@ -81,17 +80,6 @@ def _is_working(child: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return child.status() != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(child.cmdline())
     return False
-
-
-def _release_openmp_threads() -> bool:
-    """After a fork, GNU OpenMP waits for ever for its pool's threads: https://gcc.gnu.org/PR58378"""
-    paths = {region.path for region in psutil.Process().memory_maps() if "libgomp" in os.path.basename(region.path)}
-    libraries = [ctypes.CDLL(path) for path in paths]
-    # Wheels bring copies of their own. An old one, which lacks the call, matters only if torch is the one to use it.
-    able = [library for library in libraries if hasattr(library, "omp_pause_resource_all")]
-    for library in able:
-        library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
-    return bool(able) or not libraries
 
 
 def flush_output() -> None:
