@@ -32,7 +32,7 @@ class TrialPasses:
             self.validation_loaders.append(this.loader)
             if self.is_evaluating is None:
                 self.on.validation_start()
-        return _Pass(self, this, start, position)
+        return _TrialPass(self, this, start, position)
 
     def _start_epoch(self, epoch: int) -> None:
         if epoch > self._epoch:
@@ -47,7 +47,7 @@ class TrialPasses:
             self._start_epoch(self.seen.epoch)
 
 
-class _Pass:
+class _TrialPass:
     """`position` is that among the validation loaders, for a pass that is taken to validate."""
 
     def __init__(
@@ -58,7 +58,7 @@ class _Pass:
         self._length, self._given, self._has_ended = this.length or math.inf, 0, False
         self._limit = math.inf if position is None else passes.limit(position, self._length)
 
-    def __iter__(self) -> "_Pass":
+    def __iter__(self) -> "_TrialPass":
         return self
 
     def __getattr__(self, name: str) -> Any:
