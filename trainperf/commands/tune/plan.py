@@ -28,7 +28,7 @@ _COMPILE_SECONDS = 40
 # The share of the model's time that these two may save.
 _PROMISE = {_SUGGESTED: 0.5, _ABLATION: 0.05}
 # The search gets between these shares of the time. The rest is for checking the winner and measuring it again.
-_LEAST_SHARE, _MOST_SHARE = 0.35, 0.7
+_LEAST_SHARE, _MOST_SHARE, _SHARE_WITHOUT_WINNER = 0.35, 0.7, 0.8
 # Close candidates are timed again, which takes a stage this many times as long.
 _WITH_REPEATS = 1.3
 
@@ -58,6 +58,7 @@ class SearchPlan:
         while True:
             seconds = deadline - began
             share = min(_MOST_SHARE, max(_LEAST_SHARE, 1 - seconds_to_finish(search) / max(1, seconds)))
+            share = _SHARE_WITHOUT_WINNER if search.best is search.baseline else share
             left = began + share * seconds - pauses.clock()
             if not (costs := self._affordable([stage for stage in self.stages_left() if stage not in visited], left)):
                 return
