@@ -56,12 +56,13 @@ class Mask:
         values = self.tensor.detach()
         if self.is_labels:
             return values.cpu() != _IGNORED_LABEL
-        rows = values.reshape(self.samples, -1, self.length)
-        # In a mask of queries and keys, a padded key is the same for every query.
-        lowest, highest = torch.stack([rows.amin(1), rows.amax(1)]).cpu().float()
-        if lowest.min() < _HIDING_SCORE:
+        if values.dim() > 2:  # in a mask of queries and keys, a padded key is the same for every query
+            values = torch.stack(values.reshape(self.samples, -1, self.length).aminmax(dim=1))
+        values = values.cpu().float().reshape(-1, self.samples, self.length)
+        lowest, highest = values[0], values[-1]
+        if values.min() < _HIDING_SCORE:
             return highest > _HIDING_SCORE
-        if (lowest * (1 - lowest)).any() or (highest * (1 - highest)).any():
+        if not torch.equal(values, values.sign().abs()):
             return None
         return lowest == 0 if self._marks_padding(highest == 1) else highest == 1
 
