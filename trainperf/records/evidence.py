@@ -78,6 +78,7 @@ class Evidence(Record):
     loader_cpu: float = 0.0  # the share of that time in which a loading process uses the CPU
     own_data_module: bool = False  # the data comes from one of trainperf's DataModules
     decodes_files: bool = False  # and that DataModule decodes image files
+    left_out: dict[str, str] = field(default_factory=dict)  # settings that its loop cannot take, with the reasons
     has_dali: bool = False
     has_convolutions: bool = True
     pipeline: InputPipeline | None = None  # None where it was not measured

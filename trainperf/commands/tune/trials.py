@@ -102,7 +102,7 @@ class Trials:
         """The settings that cannot apply to this run, each with the reason."""
         loader = self.timings.known("loaders", {})
         has_no_loader = loader and loader.result.reason == NO_LOADER
-        return dict.fromkeys(INPUT_KEYS, NO_LOADER) if has_no_loader else {}
+        return self.evidence.left_out | dict.fromkeys(INPUT_KEYS if has_no_loader else (), NO_LOADER)
 
     def stop(self) -> None:
         """Free the device. Timings that were made stay known."""

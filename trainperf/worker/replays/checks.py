@@ -37,7 +37,7 @@ class Outcome:
 
 
 @dataclass
-class Original:
+class Reference:
     outcome: Outcome
     weights_before: Sketches
     tolerance: Tolerance

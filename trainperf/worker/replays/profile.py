@@ -36,6 +36,7 @@ def describe(run: Run) -> Evidence:
     """What can be told without a step."""
     loader = run.loaders.train.loader
     evidence = Evidence(
+        left_out=run.adapter.left_out(Settings(batch_size=2, micro_batch_size=1, devices=2, strategy="fsdp")),
         best_precision=best_precision(run.device),
         graph_breaks=[reason.strip().splitlines()[0] for reason in dynamo_counters().get("graph_break", ())],
         own_data_module=isinstance(loader, ImageLoader),

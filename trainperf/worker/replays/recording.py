@@ -30,7 +30,7 @@ class RecordedBatch:
         return run.prepare_batch(copy_batch(self.batch))
 
 
-class Recording:
+class FirstBatches:
     """Create it before the run begins."""
 
     def __init__(self, monitor: Monitor) -> None:
