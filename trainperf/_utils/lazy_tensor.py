@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainperf._utils.torch_internals_skips import as_the_caller, return_and_correct_aliasing, shares_memory
+from trainperf._utils.torch_internals import as_the_caller, return_and_correct_aliasing, shares_memory
 from trainperf._utils.tree import tree_map
 
 

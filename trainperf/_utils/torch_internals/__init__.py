@@ -11,4 +11,5 @@ from trainperf._utils.torch_internals.distributed import *
 from trainperf._utils.torch_internals.loaders import *
 from trainperf._utils.torch_internals.modules import *
 from trainperf._utils.torch_internals.optimizers import *
+from trainperf._utils.torch_internals.subclasses import *
 from trainperf._utils.torch_internals.tensors import *

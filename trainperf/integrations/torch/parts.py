@@ -17,7 +17,7 @@ from trainperf.integrations import accelerate
 from trainperf.integrations.torch import models
 from trainperf.integrations.torch.adapter import LoopAdapter
 from trainperf.integrations.torch.calls import Call, parameter_names
-from trainperf.integrations.torch.recording import Recording
+from trainperf.integrations.torch.recording import CallRecording
 from trainperf.techniques.precision import AUTOCAST_DTYPES
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class Parts:
             self._inner_autocast = AUTOCAST_DTYPES.get(accelerate.precision_of(module) or "")
         return self._inner_autocast
 
-    def settle(self, recording: Recording) -> nn.Module:
+    def settle(self, recording: CallRecording) -> nn.Module:
         """Returns the model, or one module that holds them all."""
         self.called = {call.module: self.called[call.module] for call in recording.calls}
         for call in recording.calls:

@@ -18,7 +18,7 @@ _MAX_CALLS = 512
 _MANY_CLASSES = 1000
 
 
-class Recording:
+class CallRecording:
     def __init__(self, used_before: list[Collection[int]]) -> None:
         """`used_before` has, for each call of an earlier batch, the outputs that its loss depended on."""
         self.calls: list[Call] = []

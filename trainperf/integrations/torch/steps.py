@@ -16,7 +16,7 @@ from trainperf._utils.tree import tensors_in, tree_map
 from trainperf.core.run import Run
 from trainperf.integrations.torch.adapter import OUTSIDE_THE_MODEL, LoopAdapter
 from trainperf.integrations.torch.calls import Call, Inputs, RepeatedCalls, make_batch
-from trainperf.integrations.torch.recording import Recording
+from trainperf.integrations.torch.recording import CallRecording
 from trainperf.techniques.channels_last import channels_first_batch
 from trainperf.techniques.order import explain_error
 from trainperf.techniques.precision import AUTOCAST_DTYPES, allow_numpy_of_bf16, choose_precision
@@ -55,7 +55,7 @@ class Steps:
         run.guard.compare("precision", lambda: undoing(override(run, "autocast", self.adapter.autocast)))
         ledger.on_switch_off("precision", fall_back)
 
-    def replayable(self, recording: Recording, loss: float) -> tuple[Step, Any]:
+    def replayable(self, recording: CallRecording, loss: float) -> tuple[Step, Any]:
         """The step and the batch that repeat a recorded batch."""
         samples, calls = self.run.share.samples, recording.calls
         function = self._repeating(calls, samples, recording.finish(loss, self.adapter.loss_scale))

@@ -23,7 +23,7 @@ from trainperf.integrations.torch.adapter import OUTSIDE_THE_MODEL, LoopAdapter
 from trainperf.integrations.torch.calls import Call, Inputs, by_name
 from trainperf.integrations.torch.parts import Called, Parts
 from trainperf.integrations.torch.passes import LoaderPass, Passes
-from trainperf.integrations.torch.recording import Recording
+from trainperf.integrations.torch.recording import CallRecording
 from trainperf.integrations.torch.steps import Steps
 from trainperf.measure.batches import count_samples
 from trainperf.records.applied import Ledger
@@ -43,7 +43,7 @@ _MEASURED_STEPS = 3
 class _Batch:
     is_open: bool = False
     source: LoaderPass | None = None
-    recording: Recording | None = None
+    recording: CallRecording | None = None
     has_grad: bool = False
     has_backward: bool = False
     stepped: set[int] = field(default_factory=set)
@@ -252,7 +252,7 @@ class Training:
         self._evaluated, self._has_stray_backward = None, False
         batch.is_open, batch.source, passes.latest = True, passes.latest, None
         if (self._is_due and run.guard.watched) or self.monitor.on_batch or not self.is_prepared:
-            batch.recording = Recording(self.steps.used)
+            batch.recording = CallRecording(self.steps.used)
         if self._is_quiet and not batch.recording:
             self.monitor.samples += run.share.total
             return
@@ -320,7 +320,7 @@ class Training:
             self.batch.recording.close()
         self.batch.recording = None
 
-    def _examine(self, recording: Recording) -> None:
+    def _examine(self, recording: CallRecording) -> None:
         run, monitor = self.run, self.monitor
         recording.drop_unused_calls()
         if is_first := not self.is_prepared:
@@ -336,7 +336,7 @@ class Training:
             monitor.exclude_step()
             run.guard.check(step, batch)
 
-    def _prepare(self, recording: Recording) -> None:
+    def _prepare(self, recording: CallRecording) -> None:
         run, adapter = self.run, self.adapter
         model, self.is_prepared = self.parts.settle(recording), True
         run.world = adapter.world

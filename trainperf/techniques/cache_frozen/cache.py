@@ -11,7 +11,7 @@ import torch
 from trainperf._utils import torch_internals
 from trainperf._utils.intercept import Depth, intercept
 from trainperf._utils.patch import Undo, override, undo_all, undoing
-from trainperf._utils.torch_internals_skips import has_dispatch_mode, has_global_forward_hooks
+from trainperf._utils.torch_internals import has_dispatch_mode, has_global_forward_hooks
 from trainperf.errors import NoEffect
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.cache_frozen import calls

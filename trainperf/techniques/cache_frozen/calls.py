@@ -15,7 +15,7 @@ from trainperf._utils import torch_internals
 from trainperf._utils.intercept import as_written
 from trainperf._utils.lazy_tensor import LazyTensor
 from trainperf._utils.snapshot_entries import has_plain_memory
-from trainperf._utils.torch_internals_skips import tensor_without_memory
+from trainperf._utils.torch_internals import tensor_without_memory
 from trainperf._utils.tree import children, tree_map, walk
 from trainperf.techniques.cache_frozen.state import LayerState
 

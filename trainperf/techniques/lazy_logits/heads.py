@@ -16,7 +16,7 @@ from trainperf._utils import torch_internals
 from trainperf._utils.intercept import intercept
 from trainperf._utils.lazy_tensor import LazyTensor
 from trainperf._utils.patch import Undo, override, undo_all
-from trainperf._utils.torch_internals_skips import has_dispatch_mode
+from trainperf._utils.torch_internals import has_dispatch_mode
 from trainperf.errors import NoEffect
 from trainperf.techniques.eager import why_not_eager
 from trainperf.techniques.lazy_logits.loss import Projection

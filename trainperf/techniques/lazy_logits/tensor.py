@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from trainperf._utils import torch_internals
 from trainperf._utils.lazy_tensor import LazyTensor
-from trainperf._utils.torch_internals_skips import as_the_caller, tensor_without_memory, without_torch_function
+from trainperf._utils.torch_internals import as_the_caller, tensor_without_memory, without_torch_function
 from trainperf._utils.tree import find, tree_map
 from trainperf.techniques.lazy_logits.loss import Projection, RowOperator, chunks_for, row_losses
 

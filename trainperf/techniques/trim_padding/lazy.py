@@ -18,7 +18,7 @@ import torch
 
 from trainperf._utils import torch_internals
 from trainperf._utils.rng import preserve_rng
-from trainperf._utils.torch_internals_skips import tensor_without_memory, without_torch_function
+from trainperf._utils.torch_internals import tensor_without_memory, without_torch_function
 from trainperf._utils.tree import find, tree_map, walk
 from trainperf.techniques.trim_padding import operators
 from trainperf.techniques.trim_padding.packed import Packed, ReadsPadding, name_of

@@ -37,7 +37,7 @@ class Outcome:
 
 
 @dataclass
-class Reference:
+class OriginalStep:
     outcome: Outcome
     weights_before: Sketches
     tolerance: Tolerance

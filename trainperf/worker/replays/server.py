@@ -27,7 +27,7 @@ from trainperf.settings import LOWER_PRECISIONS, NEEDS_REPEATS, Settings
 from trainperf.techniques.order import explain_error
 from trainperf.worker.replays import checks, profile
 from trainperf.worker.replays.loaders import time_loaders
-from trainperf.worker.replays.recording import RecordedBatch, FirstBatches
+from trainperf.worker.replays.recording import FirstBatches, RecordedBatch
 from trainperf.worker.replays.repeat import repeats_itself
 from trainperf.worker.replays.steps import time_steps
 
@@ -142,8 +142,8 @@ class ReplayServer:
         return None if self._has_repeats else "the loader does not give the same sample twice, as with augmentation"
 
     @functools.cached_property
-    def _original(self) -> checks.Reference | None:
-        return checks.Reference(
+    def _original(self) -> checks.OriginalStep | None:
+        return checks.OriginalStep(
             self._outcome_as_it_is(), checks.trained_weights(self.run), checks.tolerance_for(self.run)
         )
 
