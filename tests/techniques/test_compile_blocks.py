@@ -59,7 +59,7 @@ def pictures(_):
 )
 def test_blocks_share_their_graphs_whatever_the_length(graphs, make, inputs, first, last):
     plain, counts = make(), []
-    ours, limit = copy.deepcopy(plain), torch._dynamo.config.recompile_limit
+    ours, limit = copy.deepcopy(plain), torch._dynamo.config.cache_size_limit
     undo = compile_blocks(find_blocks(ours))
     for length in range(4, 40, 3):
         batch, outputs = inputs(length), []
@@ -70,7 +70,7 @@ def test_blocks_share_their_graphs_whatever_the_length(graphs, make, inputs, fir
         counts.append(len(graphs))
     undo()
     assert (counts[0], counts[1], counts[-1]) == (first, last, last)
-    assert torch._dynamo.config.recompile_limit == limit
+    assert torch._dynamo.config.cache_size_limit == limit
 
 
 def test_with_trimmed_padding(graphs):
