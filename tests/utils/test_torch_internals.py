@@ -91,6 +91,17 @@ def test_dynamo_counters_and_hide_from_compiler():
     assert torch_internals.dynamo_counters()["frames"]["total"] == before + 1
 
 
+def test_code_that_has_run_under_a_dispatch_mode_is_still_compiled():
+    class Passing(torch_internals.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with Passing():
+        compiled(torch.zeros(()))
+    assert compiled(torch.zeros(())) == 1
+
+
 def test_profiler_is_running():
     with torch.autograd.profiler.profile():
         assert torch_internals.profiler_is_running()

@@ -1,12 +1,30 @@
 """Tensors' memory and versions, and the operators that write to them."""
 
+import contextlib
 import functools
+import sys
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils import _python_dispatch
 
 from trainperf._utils.torch_internals.version import TORCH
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """Compiled code runs as it is written under it. An older torch would give up compiling that code for good."""
+
+    def __enter__(self) -> Any:
+        stance = contextlib.ExitStack()
+        if TORCH < (2, 14) and "torch._dynamo" in sys.modules:
+            with contextlib.suppress(RuntimeError):  # within compiled code, the stance cannot be changed
+                stance.enter_context(torch.compiler.set_stance("force_eager"))
+        vars(self).setdefault("_stances", []).append(stance)  # a mode may be entered again within itself
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with vars(self)["_stances"].pop():
+            super().__exit__(*error)
 
 
 def version_of(tensor: torch.Tensor) -> int:
