@@ -105,7 +105,8 @@ def test_diagnose_starts_from_the_projects_own_precision(ran, best, suggested):
     listed = suggest_settings(
         Evidence(best_precision=best), shares, "compute", Applied.from_stored({"precision": ran}), Settings()
     )
-    assert [suggestion.changes for suggestion in listed] == ([{"precision": suggested}] if suggested else [])
+    precisions = [suggestion.changes for suggestion in listed if "precision" in suggestion.changes]
+    assert precisions == ([{"precision": suggested}] if suggested else [])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from helpers import fit, trial
 
 import trainperf
-from trainperf.integrations import torch as plain_loops
+from trainperf.integrations.torch import optimize as plain_loops
 from trainperf.measure.memory import MB, device_peak
 from trainperf.records.applied import Ledger
 from trainperf.techniques import compile as compiling

@@ -26,7 +26,7 @@ from trainperf.measure import clock
 from trainperf.measure.trace import StepTrace
 from trainperf.records import nodes
 from trainperf.supervisor.launcher import Launcher
-from trainperf.techniques.checkpointing import is_checkpointed
+from trainperf.techniques.checkpointing import _states as recomputed_blocks
 
 
 @pytest.mark.parametrize("precision", ["auto", "bf16", "fp16", "tf32"])
@@ -160,7 +160,7 @@ def fits_only_recomputed(most, kills=False):
 
     class Cramped(projects.Supervised):
         def training_step(self, batch, batch_idx):
-            if not is_checkpointed(self) and len(batch[0]) > most:
+            if not recomputed_blocks(self) and len(batch[0]) > most:
                 if kills:
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise torch.OutOfMemoryError("CUDA out of memory.")

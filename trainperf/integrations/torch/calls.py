@@ -22,7 +22,7 @@ IGNORED = -100  # a label
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class RecordedCall:
     """One outermost call of a module, or of a step function around it."""
 
     module: nn.Module
@@ -83,7 +83,7 @@ def make_batch(inputs: list[Inputs], samples: int) -> list[Any]:
 class RepeatedCalls:
     """The function of a `Step`. Its loss has the gradients that the script's own loss had."""
 
-    calls: list[Call]
+    calls: list[RecordedCall]
     samples: int
     device: str
     script_autocasts: bool

@@ -16,7 +16,7 @@ from trainperf.core.run import Run
 from trainperf.integrations import accelerate
 from trainperf.integrations.torch import models
 from trainperf.integrations.torch.adapter import LoopAdapter
-from trainperf.integrations.torch.calls import Call, parameter_names
+from trainperf.integrations.torch.calls import RecordedCall, parameter_names
 from trainperf.integrations.torch.recording import CallRecording
 from trainperf.techniques.precision import AUTOCAST_DTYPES
 
@@ -58,7 +58,7 @@ class Parts:
             self.called[module] = known
         return known
 
-    def add(self, call: Call, known: Called, name: str) -> bool:
+    def add(self, call: RecordedCall, known: Called, name: str) -> bool:
         """False if it is only a part of a `forward` that the script has called directly, which is then watched too."""
         adapter, module = self.adapter, call.module
         known.trains_in_eval_mode, self.called[module] = not module.training, known
@@ -85,7 +85,7 @@ class Parts:
     def note_recomputed(self, module: nn.Module) -> None:
         self.adapter.is_recomputed |= self._layers is None and module in self.called
 
-    def as_written(self, call: Call) -> contextlib.ExitStack:
+    def as_written(self, call: RecordedCall) -> contextlib.ExitStack:
         """The context of a call in the first batch."""
         undo = contextlib.ExitStack()
         if torch_internals.uncompiled(call.module) is not call.module:  # or it would compile again without our patch

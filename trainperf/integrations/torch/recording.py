@@ -11,7 +11,7 @@ import torch
 from trainperf._utils import torch_internals
 from trainperf._utils.step import copy_batch
 from trainperf._utils.tree import tensors_in
-from trainperf.integrations.torch.calls import IGNORED, Call, Inputs
+from trainperf.integrations.torch.calls import IGNORED, Inputs, RecordedCall
 
 _MAX_CALLS = 512
 # From so many classes on, the labels are kept in place of a gradient of the size of the logits.
@@ -21,16 +21,16 @@ _MANY_CLASSES = 1000
 class CallRecording:
     def __init__(self, used_before: list[Collection[int]]) -> None:
         """`used_before` has, for each call of an earlier batch, the outputs that its loss depended on."""
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.inputs: list[Inputs] = []
         self.is_complete, self.has_second_derivative = True, False
         self._used_before = used_before
-        self._nodes: dict[Call, dict[int, Any]] = {}  # those that made its outputs
-        self._arrived: dict[tuple[Call, int], torch.Tensor] = {}
-        self._values: dict[tuple[Call, int], torch.Tensor] = {}
+        self._nodes: dict[RecordedCall, dict[int, Any]] = {}  # those that made its outputs
+        self._arrived: dict[tuple[RecordedCall, int], torch.Tensor] = {}
+        self._values: dict[tuple[RecordedCall, int], torch.Tensor] = {}
         self._hooks = contextlib.ExitStack()
 
-    def add(self, call: Call, inputs: Inputs) -> bool:
+    def add(self, call: RecordedCall, inputs: Inputs) -> bool:
         """Before the call, which may change its inputs. False if it cannot be recorded."""
         try:
             with torch.inference_mode(False):
@@ -45,7 +45,7 @@ class CallRecording:
         self.inputs.append(copied)
         return True
 
-    def watch(self, call: Call, output: Any) -> None:
+    def watch(self, call: RecordedCall, output: Any) -> None:
         number = len(self.calls) - 1
         used_before = self._used_before[number] if number < len(self._used_before) else ()
         call.gradients, self._nodes[call] = {}, {}
@@ -99,7 +99,7 @@ class CallRecording:
         self._hooks.close()
         self._nodes, self._arrived, self._values = {}, {}, {}
 
-    def _add_gradient(self, place: tuple[Call, int], gradient: torch.Tensor | None) -> None:
+    def _add_gradient(self, place: tuple[RecordedCall, int], gradient: torch.Tensor | None) -> None:
         if gradient is None or gradient.layout != torch.strided or torch_internals.in_function_transform():
             return
         self.has_second_derivative |= torch.is_grad_enabled()  # as under `create_graph=True`

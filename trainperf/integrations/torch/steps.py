@@ -15,7 +15,7 @@ from trainperf._utils.step import Step
 from trainperf._utils.tree import tensors_in, tree_map
 from trainperf.core.run import Run
 from trainperf.integrations.torch.adapter import OUTSIDE_THE_MODEL, LoopAdapter
-from trainperf.integrations.torch.calls import Call, Inputs, RepeatedCalls, make_batch
+from trainperf.integrations.torch.calls import Inputs, RecordedCall, RepeatedCalls, make_batch
 from trainperf.integrations.torch.recording import CallRecording
 from trainperf.techniques.channels_last import channels_first_batch
 from trainperf.techniques.order import explain_error
@@ -86,7 +86,7 @@ class Steps:
         is_needed = self.run.world.size > 1 and self.run.device.type == "cuda"
         return torch.cuda.device(self.run.device) if is_needed else contextlib.nullcontext()
 
-    def call(self, stage: str, call: Call, inputs: Inputs) -> Any:
+    def call(self, stage: str, call: RecordedCall, inputs: Inputs) -> Any:
         """If it fails because of a setting, it is run again without that."""
         run, batch = self.run, [inputs, None]
         call.gradients = dict.fromkeys(self.used[0]) if len(self.used) == 1 and self.used[0] else None
@@ -113,11 +113,11 @@ class Steps:
     def as_written(self, output: Any) -> Any:
         return channels_first_batch(output) if self.run.changed_layout else output
 
-    def _repeating(self, calls: list[Call], samples: int, offset: float = 0.0) -> RepeatedCalls:
+    def _repeating(self, calls: list[RecordedCall], samples: int, offset: float = 0.0) -> RepeatedCalls:
         script_autocasts = self.adapter.own_precision in AUTOCAST_DTYPES
         return RepeatedCalls(calls, samples, self.run.device.type, script_autocasts, offset)
 
-    def _forward(self, stage: str, call: Call, batch: list[Any]) -> Any:
+    def _forward(self, stage: str, call: RecordedCall, batch: list[Any]) -> Any:
         if stage != "train" or not (dtype := self._dtype):
             return call.run(batch[0])
         with self.run.autocast():

@@ -20,7 +20,7 @@ from trainperf._utils.schedule import CheckSchedule
 from trainperf.core.run import Run
 from trainperf.integrations.torch import models
 from trainperf.integrations.torch.adapter import OUTSIDE_THE_MODEL, LoopAdapter
-from trainperf.integrations.torch.calls import Call, Inputs, by_name
+from trainperf.integrations.torch.calls import Inputs, RecordedCall, by_name
 from trainperf.integrations.torch.parts import Called, Parts
 from trainperf.integrations.torch.passes import LoaderPass, Passes
 from trainperf.integrations.torch.recording import CallRecording
@@ -107,7 +107,7 @@ class Training:
             if known is None:
                 return function(*args, **kwargs)
             self.passes.unused = 0
-            call = Call(module, function, len(args), has_grad)
+            call = RecordedCall(module, function, len(args), has_grad)
             inputs = by_name(["inputs"] if name == "compute_loss" else known.names, args, kwargs)
             if self.adapter.own_precision or not self.is_prepared:
                 call.autocast = parts.autocast_of(module)
@@ -129,7 +129,7 @@ class Training:
         # As for pseudo-labels, or the features for a linear probe.
         return passes.latest is not None and (module.training or known.runs_without_grad or not self.is_prepared)
 
-    def _train(self, call: Call, known: Called, name: str, inputs: Inputs) -> Any:
+    def _train(self, call: RecordedCall, known: Called, name: str, inputs: Inputs) -> Any:
         if not self.batch.is_open:
             self._start_batch(inputs)
         batch = self.batch
@@ -152,7 +152,7 @@ class Training:
             recording.watch(call, output)
         return output
 
-    def _evaluate(self, call: Call, inputs: Inputs) -> Any:
+    def _evaluate(self, call: RecordedCall, inputs: Inputs) -> Any:
         self._drop_batch()
         if self.batch.is_open:
             self.monitor.exclude_step()
