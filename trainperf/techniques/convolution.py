@@ -46,7 +46,7 @@ def _suits(weight: tuple[int, ...], stride: Any, dilation: Any, groups: int) -> 
     return is_small and min(weight[:2]) >= _MIN_CHANNELS and {*stride, *dilation, groups} == {1}
 
 
-class _Options(NamedTuple):
+class _ConvolutionOptions(NamedTuple):
     """The last arguments of `aten::convolution`."""
 
     stride: list[int]
@@ -64,7 +64,7 @@ class _Convolutions:
         self.savings = Savings(_COST_OF_CALL)
 
     def forward(self, images: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        options = _Options(*rest)
+        options = _ConvolutionOptions(*rest)
         has_plain_bias = bias is None or (bias.dtype is torch.float32 and bias.shape == weight.shape[:1])
         if not (has_plain_bias and (axes := _axes(images, weight, options)) and self._pays(images, weight, axes)):
             return call_composite_kernel(torch.ops.aten.convolution.default, images, weight, bias, *rest)
@@ -75,7 +75,7 @@ class _Convolutions:
 
     def backward(self, gradient: Tensor, images: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> Any:
         """Gives the gradients of the images, the weight and the bias, as far as the last argument wants them."""
-        options, wanted = _Options(*rest[:-1]), rest[-1]
+        options, wanted = _ConvolutionOptions(*rest[:-1]), rest[-1]
         found: list[Tensor | None] = [None, None, None]
         if gradient.dtype is torch.float32 and (axes := _axes(images, weight, options)):
             back = axes[0].backward(), axes[1].backward()
@@ -113,7 +113,7 @@ def _winograd_cost(images: Tensor, weight: Tensor, axes: tuple[winograd.Axis, ..
     return cost + _COST_OF_START * torch.get_num_threads()
 
 
-def _axes(images: Tensor, weight: Tensor, options: _Options) -> tuple[winograd.Axis, winograd.Axis] | None:
+def _axes(images: Tensor, weight: Tensor, options: _ConvolutionOptions) -> tuple[winograd.Axis, winograd.Axis] | None:
     """None if this convolution is torch's to compute, or to refuse."""
     if options.transposed or images.numel() < _MIN_ELEMENTS:
         return None
@@ -141,7 +141,7 @@ def _as_2d(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 4 else tensor.unsqueeze(3)
 
 
-def _empty(shape: tuple[int, ...], images: Tensor, weight: Tensor, options: _Options) -> Tensor:
+def _empty(shape: tuple[int, ...], images: Tensor, weight: Tensor, options: _ConvolutionOptions) -> Tensor:
     """In the layout that torch's own kernel would give."""
     layout = convolution_layout(images, weight, *options) if images.dim() == 4 else torch.contiguous_format
     return torch.empty(shape, dtype=images.dtype, device=images.device, memory_format=layout)

@@ -1,1 +1,1 @@
-"""Any training loop that is not Lightning's. `watcher.py` finds it, and `loop.py` drives a `Run` from it."""
+"""Any training loop that is not Lightning's. `watcher.py` finds it, and `training.py` drives a `Run` from it."""

@@ -73,7 +73,7 @@ def forward_under_way() -> nn.Module | None:
 
 
 def keep_copies_clean(undo: ExitStack, model: nn.Module) -> None:
-    """RecordedCall it before the settings apply. A script saves, copies or exports its model while they are in force."""
+    """Call it before the settings apply. A script saves, copies or exports its model while they are in force."""
     before = {id(layer): (layer, dict(vars(layer))) for layer in model.modules()}
 
     @wrap(undo, nn.Module, "__getstate__")
