@@ -56,7 +56,7 @@ class Monitor:
         self.clock = StepClock(torch.device("cpu"))
         self._probe: MemoryProbe | None = None
         self._communication: StepTrace | None = None
-        self.in_batch = self._scans_host = self._is_excluded = False
+        self.in_batch = self._scans_host = self.is_step_excluded = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank, or a copy of the trainer, starts a run of its own."""
@@ -75,7 +75,7 @@ class Monitor:
 
     def exclude_step(self) -> None:
         """The current step does more than train, so it is counted with the warm-up."""
-        self._is_excluded = True
+        self.is_step_excluded = True
 
     def watch(self, run: Run) -> None:
         self.run = run
@@ -133,8 +133,8 @@ class Monitor:
             self.clock.batch_done(samples, ends_step=False, steady=False)
             return
         compiled, self._compilations = compilations() != self._compilations, compilations()
-        is_steady = self.steps >= self.warmup_steps and not (compiled or self._communication or self._is_excluded)
-        self._is_excluded = False
+        is_steady = self.steps >= self.warmup_steps and not (compiled or self._communication or self.is_step_excluded)
+        self.is_step_excluded = False
         self.clock.batch_done(samples, ends_step=True, steady=is_steady)
         self.steps += 1
         if not adapter.skipped_step:

@@ -24,7 +24,7 @@ from trainperf.techniques.order import record_what_ran
 from trainperf.worker.replays.recording import RecordedBatch
 
 _PHASES = {"forward": LOOP, "backward": "backward", "optimizer": "optimizer"}
-_MOST_COMPILING_STEPS = 8
+_MOST_UNTIMED_STEPS = 8
 # The profiler that measures the memory costs a step of this length nothing to speak of.
 _SLOW_STEP_SECONDS = 0.5
 
@@ -58,26 +58,30 @@ def time_steps(
     host = host_bytes() if request.inspects else 0
 
     def timed(recorded: RecordedBatch) -> tuple[Laps, bool]:
-        """Also whether it compiled."""
-        step, compiled = prepare_step(run, recorded), compilations()
+        """Also whether it did more than train, by compiling or by a technique's own check."""
+        step, compiled, run.monitor.is_step_excluded = prepare_step(run, recorded), compilations(), False
         watch.take()
         step()
-        return watch.take(), any(run.world.gather(compilations() != compiled)) if may_compile else False
+        laps = watch.take()
+        if compilations() != compiled:
+            timing.setup_seconds += _seconds(run, laps)
+        return laps, any(run.world.gather(compilations() != compiled or run.monitor.is_step_excluded))
 
-    may_compile = run.ledger.applied.compile != "none"
     with training(run), _phases_timed(run, watch):
-        untimed = [timed(recorded) for recorded in itertools.islice(itertools.cycle(order[::-1]), warmups)]
+        for recorded in itertools.islice(itertools.cycle(order[::-1]), warmups):
+            timed(recorded)
         steps: list[tuple[int, Laps]] = []
+        spare = _MOST_UNTIMED_STEPS
         if request.inspects and StepTrace.available():
             with _peak_measured(run, order[0], timing):
-                untimed.append(probed := timed(order[0]))
-            is_slow = _seconds(run, probed[0]) > _SLOW_STEP_SECONDS and not probed[1]
-            steps += [(0, probed[0])] if all(run.world.gather(is_slow)) else []
+                laps, did_more = timed(order[0])
+            is_slow = _seconds(run, laps) > _SLOW_STEP_SECONDS and not did_more
+            steps += [(0, laps)] if all(run.world.gather(is_slow)) else []
         faults, held = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, [held_bytes(run.device)]
         while len(steps) < request.steps:
-            laps, has_compiled = timed(order[index := len(steps) % len(order)])
-            if has_compiled and len(untimed) < warmups + _MOST_COMPILING_STEPS:
-                untimed.append((laps, True))
+            laps, did_more = timed(order[index := len(steps) % len(order)])
+            if did_more and spare:
+                spare -= 1
             else:
                 steps.append((index, laps))
             held += [held_bytes(run.device)] if request.inspects and len(held) < 5 else []
@@ -91,7 +95,6 @@ def time_steps(
     for phase, owner in _PHASES.items():
         seconds = statistics.fmean(statistics.median(each[owner] for each in repeats) for repeats in by_batch)
         setattr(timing, phase, seconds if phase == "optimizer" else seconds * batches_in_a_step)
-    timing.setup_seconds = sum(_seconds(run, laps) for laps, has_compiled in untimed if has_compiled)
     return timing
 
 
