@@ -127,7 +127,7 @@ def test_exec_with_only_torch_shows_the_script_nothing_of_the_tool(bare):
     assert distance(torch.load("final.pt"), expected) < 1e-6
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bench_with_only_torch_records_the_commands_versions(bare):
     Path("train.py").write_text(SCRIPT)
     status, text = drive("bench", "workers=1", "--", bare, "train.py", "0", "2")

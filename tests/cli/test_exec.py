@@ -188,3 +188,15 @@ def test_a_plain_loop_gets_the_settings_and_loads_no_framework():
         "trainperf: applied channels_last=true",
         "trainperf: skipped micro_batch_size: the script's own loop cuts the batches and weighs their losses.",
     ]
+
+
+def test_a_patch_waits_for_the_end_of_an_import_that_is_under_way():
+    Path("outer.py").write_text("import inner\nIS_WHOLE = True\n")
+    Path("inner.py").write_text("")
+    script = (
+        "from trainperf.bootstrap.imports import when_imported\n"
+        "when_imported('outer', id)\n"
+        "when_imported('inner', lambda _: when_imported('outer', lambda outer: print(outer.IS_WHOLE)))\n"
+        "import outer\n"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True\n"

@@ -138,7 +138,13 @@ def test_a_replay_finds_the_setting_that_changes_the_gradients(session):
 
 @pytest.mark.parametrize(
     ("gains", "expected", "has_interval"),
-    [([2.0], 2, False), ([1.8, 2.2], 1.99, False), ([2.5, 6, 15], 2.5, False), ([1.1, 1.12, 1.11], 1.11, True)],
+    [
+        ([2.0], 2, False),
+        ([1.8, 2.2], 1.99, False),
+        ([2.5, 6, 15], 2.5, False),
+        ([0.9, 2, 2, 2.1], 2, False),
+        ([1.1, 1.12, 1.11], 1.11, True),
+    ],
 )
 def test_no_figure_is_given_that_the_rounds_do_not_hold(gains, expected, has_interval):
     gain = gain_of(stats.paired_ratio(gains, [1] * len(gains)), gains)

@@ -263,6 +263,7 @@ def test_a_published_encoder_learns_to_classify():
 @pytest.mark.parametrize(
     "rank", [pytest.param(0, marks=pytest.mark.exhaustive), pytest.param(8, marks=pytest.mark.slow)]
 )
+@pytest.mark.exhaustive
 def test_a_published_decoder_learns_to_complete(rank):
     recipe = complete_by_hand(
         "distilbert/distilgpt2", rank, "data.val_fraction=0.02", f"recipe.lr={2e-3 if rank else 2e-4}"
@@ -270,7 +271,7 @@ def test_a_published_decoder_learns_to_complete(rank):
     assert score(recipe, "loss") < 2.5  # it starts at 7.8
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_published_encoder_learns_to_segment():
     recipe = segment_by_hand("timm/resnet18.a1_in1k", "resnet18.a1_in1k", "recipe.lr=5e-3")
     assert score(recipe, "miou") > 0.3  # a model that sees only background has 0.2

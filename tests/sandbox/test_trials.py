@@ -39,7 +39,7 @@ def leftovers(machine):
     ("mechanism", "user"),
     [
         ("overlay", "current"),
-        pytest.param("landlock", "ordinary", marks=slow),
+        pytest.param("landlock", "ordinary", marks=pytest.mark.exhaustive),
         pytest.param("overlay", "ordinary", marks=slow),
         pytest.param("landlock", "current", marks=slow),
     ],

@@ -37,7 +37,7 @@ def test_two_nodes_make_one_run():
         assert distance(dict(torch.load(result["checkpoint"])["state_dict"]), fit(projects.cnn)[0]) < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [pytest.param("raise", "the user's own mistake", marks=pytest.mark.exhaustive), ("SIGKILL", "SIGKILL")],

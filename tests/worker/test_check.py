@@ -118,7 +118,7 @@ def tuned(asked, *searched):
         return tune_trial(session, asked, choices, time.monotonic())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tune_drops_a_setting_that_changes_the_training_and_checks_the_rest():
     # The guard would find this one first.
     tuning = tuned(trial(f"{CHECKED}:tempting", {"guard": "none"}, budget=120), "channels_last", "fused_optimizer")

@@ -27,5 +27,6 @@ def test_nine_faults_in_ten_are_caught_and_laid_at_the_right_setting(work):
     assert "global batch is 4, and 8" in by_case["divided batch"].reason
 
 
+@pytest.mark.exhaustive
 def test_with_the_precautions_there_is_no_alarm(work):
     assert {name: outcome for name, outcome in outcomes(work, mended=True).items() if outcome.verdict != "same"} == {}

@@ -60,7 +60,7 @@ def test_hydra_as_a_module_that_changes_its_folder(example):
     assert not Path("outputs").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lightning_cli(example):
     tune, real = example("LightningCLI")
     text, _ = with_json(tune)

@@ -19,14 +19,21 @@ class Forecast:
 
 
 def rounds_disagree(gains: list[float]) -> bool:
-    return bool(gains) and max(gains) / min(gains) > (1 + _WIDEST) ** 2
+    return bool(typical := _without_strays(gains)) and max(typical) / min(typical) > (1 + _WIDEST) ** 2
 
 
 def gain_of(estimate: Estimate, round_gains: list[float]) -> Estimate:
     """What the rounds can vouch for. Where they disagree, that is the least of them."""
     if len(round_gains) >= _LEAST_ROUNDS and estimate.high and estimate.high <= (1 + _WIDEST) * estimate.value:
         return estimate
-    return Estimate(min(round_gains) if rounds_disagree(round_gains) else estimate.value)
+    typical = _without_strays(round_gains)
+    return Estimate(min(typical) if rounds_disagree(round_gains) else statistics.geometric_mean(typical))
+
+
+def _without_strays(gains: list[float]) -> list[float]:
+    """The middle half, from four rounds on."""
+    strays = len(gains) // 4
+    return sorted(gains)[strays : len(gains) - strays]
 
 
 def forecast(

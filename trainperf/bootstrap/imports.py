@@ -14,11 +14,13 @@ Patch = Callable[[Any], None]
 
 _LARGE = ("torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "timm")
 _waiting: dict[str, list[Patch]] = {}
+_importing: set[str] = set()
 _pauses_gc = False
 
 
 def when_imported(name: str, patch: Patch) -> None:
-    if sys.modules.get(name):
+    # A patch for torch may ask for Lightning, in the middle of the import of Lightning that has brought torch in.
+    if sys.modules.get(name) and name not in _importing:
         patch(sys.modules[name])
         return
     if _FINDER not in sys.meta_path:
@@ -87,8 +89,12 @@ class _PatchingLoader:
     def exec_module(self, module: ModuleType) -> None:
         assert self._loader
         self._spec.loader = module.__loader__ = self._loader
-        with _gc_paused(self._spec.name):
-            self._loader.exec_module(module)
+        _importing.add(self._spec.name)
+        try:
+            with _gc_paused(self._spec.name):
+                self._loader.exec_module(module)
+        finally:
+            _importing.discard(self._spec.name)
         for patch in _waiting.pop(self._spec.name, []):
             patch(module)
 

@@ -88,7 +88,7 @@ def test_sharding_with_mixed_precision(layout, precision, accelerator, work):
     assert not [note for note in result.notes if "Gradients differ" in note or "check" in note]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", ["fsdp", *exhaustive("ddp", "fsdp+tensor")])
 def test_sharding_with_compile(layout, work):
     settings = on("cpu", layout, compile="default", checkpointing="full")

@@ -144,7 +144,7 @@ class _Tuner:
             search.notes.append("No time was left to race the winner on fresh processes, so its figure is less sure.")
         elif rounds_disagree(gains) and found.forecast.training.low is None:
             search.notes.append(
-                f"Its steps gained from {min(gains):.2f}x to {max(gains):.2f}x. The figure is the least."
+                f"Its steps gained from {min(gains):.2f}x to {max(gains):.2f}x. The figure is from the low end."
             )
 
     def result(self, verifier: Verifier) -> Tuning:
@@ -214,7 +214,8 @@ class _Tuner:
         if confirmation.failure:
             return confirmation.failure
         if low is None:
-            is_shown = speedup > 1 and statistics.geometric_mean([speedup, self.search.best.speedup]) > 1 + stats.MARGIN
+            typical = statistics.median(gains) if rounds_disagree(gains) else speedup
+            is_shown = typical > 1 and statistics.geometric_mean([typical, self.search.best.speedup]) > 1 + stats.MARGIN
         else:
             is_shown = low > 1 or min(speedup, statistics.median(gains)) > 1 + stats.MARGIN
         if is_shown and (forecast.seconds or 0) > (forecast.baseline_seconds or 0) + _SETUP_NOISE_SECONDS:
