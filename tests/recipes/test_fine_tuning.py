@@ -260,10 +260,8 @@ def test_a_published_encoder_learns_to_classify():
     assert score(recipe, "accuracy") > 0.9
 
 
-@pytest.mark.parametrize(
-    "rank", [pytest.param(0, marks=pytest.mark.exhaustive), pytest.param(8, marks=pytest.mark.slow)]
-)
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("rank", [0, 8])
 def test_a_published_decoder_learns_to_complete(rank):
     recipe = complete_by_hand(
         "distilbert/distilgpt2", rank, "data.val_fraction=0.02", f"recipe.lr={2e-3 if rank else 2e-4}"
