@@ -157,7 +157,10 @@ class Project:
         for candidate, step in zip(candidates, steps, strict=True):
             candidate.rates.append(64 / step)
             candidate.drifts.append(0.01)
-            candidate.timed_seconds, candidate.warmup_seconds = candidate.timed_seconds + seconds, self.setup
+            candidate.timed_seconds, candidate.warmup_seconds = (
+                candidate.timed_seconds + max(seconds, 3 * step),
+                self.setup,
+            )
         return True
 
     def run_trial(self, asked, label):

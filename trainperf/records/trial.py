@@ -106,6 +106,7 @@ class Trial:
     validation_batches: int | None = None
     # For timing a setting that gains only from the second epoch on: the loader gives the same few batches in turn.
     repeats_samples: bool = False
+    skips_sanity_check: bool = False
     steps_only: bool = False  # a survey then neither validates nor cuts an epoch short
 
     def to_json(self) -> dict[str, Any]:

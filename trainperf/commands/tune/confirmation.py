@@ -1,5 +1,6 @@
 """Measure the winner again. The figure that won the search is the luckiest of many, so it is not the one to report."""
 
+import math
 import statistics
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,7 @@ _INTERVAL_WIDTH = 0.025
 _SURVEY_REPEATS = ((0.4, 3), (0.12, 2), (0.04, 1))
 # The share of the confirmation's time that those surveys may take.
 _SURVEY_SHARE = 0.4
+_FEW_STEPS = 8
 
 
 @dataclass
@@ -50,15 +52,27 @@ def confirm(search: Search, deadline: float, hard_deadline: float) -> Confirmati
     gains: list[float] = []
     if pauses.clock() + 0.8 * one_round < hard_deadline:
         with search.session.until(hard_deadline):
-            bench, gains = _bench(search, deadline)
+            bench, gains, timed_seconds = _bench(search, deadline)
         first, row = bench.rows
         if row.status not in ("ok", "interrupted"):
             failure = f"it is {row.status}: {row.notes[0]}"
         elif row.speedup and first.samples_per_s:
             gain = gain_of(stats.Estimate(row.speedup, row.speedup_low, row.speedup_high), gains)
             step_seconds = samples / statistics.median(first.rates)
+            if (steps := timed_seconds / step_seconds) < _FEW_STEPS:
+                gain, step_seconds = _pooled(search, gain.value, step_seconds, weight=2 * steps)
     predicted = forecast(step_seconds, gain, surveys, search.setup_seconds(winner))
     return Confirmation(predicted, samples / step_seconds, gain.value * samples / step_seconds, gains, failure)
+
+
+def _pooled(search: Search, gain: float, step_seconds: float, weight: float) -> tuple[stats.Estimate, float]:
+    """Batches may differ much in length, so beside a few raced steps those of the surveys and the replays count too."""
+    baseline, winner, trials = search.baseline, search.best, search.trials
+    surveyed = trials.pace(baseline).step
+    found = [(gain, weight), (surveyed / trials.pace(winner).step, 1.0)]
+    found += [(surveyed / winner.survey.pace.step, 2.0)] if winner.survey else []
+    mean = statistics.fmean([math.log(each) for each, _ in found], [share for _, share in found])
+    return stats.Estimate(math.exp(mean)), statistics.fmean([step_seconds, surveyed], [weight, 3])
 
 
 def _unraced_gain(search: Search) -> float:
@@ -68,7 +82,8 @@ def _unraced_gain(search: Search) -> float:
     return trials.pace(baseline).step / slowest
 
 
-def _bench(search: Search, deadline: float) -> tuple[Comparison, list[float]]:
+def _bench(search: Search, deadline: float) -> tuple[Comparison, list[float], float]:
+    """Also returns the gain in each round, and for how long the baseline was timed."""
     session, pair, now = search.session, [search.baseline, search.best], pauses.clock()
 
     def untimed_copy(candidate: TuneCandidate, label: str) -> Candidate:
@@ -78,7 +93,7 @@ def _bench(search: Search, deadline: float) -> tuple[Comparison, list[float]]:
 
     baseline, winner = untimed_copy(search.baseline, "baseline"), untimed_copy(search.best, search.best.label)
     bench = bench_candidates(session, [baseline, winner], now - session.waited, _INTERVAL_WIDTH)
-    return bench, winner.speedups_over(baseline)
+    return bench, winner.speedups_over(baseline), baseline.timed_seconds
 
 
 def _survey_both(search: Search, seconds: float) -> list[tuple[WholeRun, WholeRun]]:

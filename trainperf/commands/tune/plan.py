@@ -29,6 +29,7 @@ _COMPILE_SECONDS = 40
 _PROMISE = {_SUGGESTED: 0.5, _ABLATION: 0.05}
 # The search gets between these shares of the time. The rest is for checking the winner and measuring it again.
 _LEAST_SHARE, _MOST_SHARE, _SHARE_WITHOUT_WINNER = 0.35, 0.7, 0.8
+_LEAST_SAVING = 0.01
 # Close candidates are timed again, which takes a stage this many times as long.
 _WITH_REPEATS = 1.3
 
@@ -120,7 +121,12 @@ class SearchPlan:
         if stage == _COMPILE and stage not in search.choices and self._is_too_short_to_compile():
             search.skipped.setdefault(stage, "the run is too short to repay compiling")
             return False
-        return bool(self._untried_moves(stage))
+        if not self._untried_moves(stage):
+            return False
+        if stage not in search.choices and self.saving(stage) < _LEAST_SAVING * search.cost(search.best).total:
+            search.skipped[stage] = f"it could save under {_LEAST_SAVING:.0%} of the run"
+            return False
+        return True
 
     def _untried_moves(self, key: str) -> list[Changes]:
         """A setting that was among the suggested ones has had its turn."""

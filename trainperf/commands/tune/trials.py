@@ -32,6 +32,7 @@ _VALIDATION_SHARE = 0.02
 # A compiler that finds its cache filled still takes about this share of the time.
 _CACHED_COMPILE_SHARE = 0.3
 _ROUND_STEPS = 3
+_SLOW_SECONDS = 2
 # A survey that other programs have disturbed is made again if that takes under this share of the time left.
 _RESURVEY_SHARE = 0.15
 
@@ -134,7 +135,8 @@ class Trials:
             result.applied = result.applied | {key: part.result.applied[key] for key in keys}
             result.no_effect = result.no_effect | {k: why for k, why in part.result.no_effect.items() if k in changes}
             result.switched_off = result.switched_off | part.result.switched_off
-            result.notes = list(dict.fromkeys([*result.notes, *part.result.notes]))
+            if not part.result.switched_off:  # the search says so itself, and goes on without that setting
+                result.notes = list(dict.fromkeys([*result.notes, *part.result.notes]))
         step, loader = (part.timing for part in parts)
         figures = {metrics.HOST_MB: step.host_mb - self.model.step.host_mb + loader.host_mb - self.model.loader.host_mb}
         if step.peak_mb and self.model.step.peak_mb:
@@ -167,13 +169,24 @@ class Trials:
         run = measure() if self.timings.process.launch_seconds else load.when_quiet(measure)
         if run:  # what a cache costs is counted apart, from an empty one
             run.setup_s = max(0, run.setup_s - copy.result.metrics.get(metrics.CACHE_FILL_S, 0))
+            run.setup_s += self.model.survey.setup_s if trial.skips_sanity_check else 0
         if not candidate.survey or (run and candidate.is_disturbed):
             candidate.set_first_result(replace(copy.result, run_id=candidate.result.run_id))
             candidate.survey, candidate.is_disturbed = run, load.spoiled > spoiled
         return run
 
     def fresh_trial(self, candidate: Candidate, timed_with: list[TuneCandidate]) -> Trial:
-        return replace(candidate.trial, repeats_samples=any(each.changes.keys() & NEEDS_REPEATS for each in timed_with))
+        repeats = any(each.changes.keys() & NEEDS_REPEATS for each in timed_with)
+        return replace(candidate.trial, repeats_samples=repeats, skips_sanity_check=self._skips_sanity_check)
+
+    @property
+    def _skips_sanity_check(self) -> bool:
+        """Where it is slow, and no round reaches the end of an epoch, whose hooks may read what it logs."""
+        if self._apart is None:
+            return False
+        run = self.model.survey
+        is_slow = min(run.setup_s, run.pace.validation) > _SLOW_SECONDS
+        return is_slow and (run.steps_per_epoch or 0) >= 4 * _ROUND_STEPS and run.pace.step > self.round_seconds
 
     def free_device(self) -> None:
         """A GPU may not hold the warm process and another. It starts again when it is next asked."""
@@ -207,4 +220,5 @@ class Trials:
 
     def seconds_to_start(self, candidate: TuneCandidate) -> float:
         compiling = candidate.parts[0].setup_seconds if candidate.parts else 0
-        return self.timings.process.launch_seconds + self.model.survey.setup_s + _CACHED_COMPILE_SHARE * compiling
+        setup = 1 if self._skips_sanity_check else self.model.survey.setup_s
+        return self.timings.process.launch_seconds + setup + _CACHED_COMPILE_SHARE * compiling

@@ -196,6 +196,8 @@ class LightningWorker(Worker):
         trainer = self.attach(workload, [endless := EndlessFit(steps, validates)], keeps_bar=True)
         self.length = RunLength(trainer, self.trial.options, self.notes, endless=True)
         self.length.extends_past_checkpoint = True
+        if self.trial.skips_sanity_check:
+            trainer.num_sanity_val_steps = 0
         endless.prepare(trainer)
         self._events.watch_loops(self._undo, trainer)
         return trainer

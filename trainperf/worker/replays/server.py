@@ -94,7 +94,7 @@ class ReplayServer:
         if request.kind == "profile":
             return profile.profile(self.run, batches[0], request.steps, self.folder if self.writes else None)
         for key in request.changes.keys() & NEEDS_REPEATS:
-            if reason := self._why_not_cached(key):
+            if reason := self._why_not_cached():
                 ledger.leave_out(key, reason)
         try:
             return self._time_steps(request, ledger, batches)
@@ -110,6 +110,7 @@ class ReplayServer:
         is_rounded = request.changes.get("precision") in LOWER_PRECISIONS
         compared = [] if is_rounded else [key for key in request.checks if key != "compile"]
         original = self._original if compared else None
+        is_warm = bool(original) or (request.inspects and not request.changes)  # by a comparison, or by the survey
         with self.run.using(ledger) as variant:
             if request.checks or variant.loaders.uses_micro_batches:
                 checks.run_guard(variant, batches, compares=False)
@@ -122,7 +123,7 @@ class ReplayServer:
             # Where a step has several batches, as many are timed as there are: their lengths may differ.
             request.steps = min(request.steps * self.recording.batches_in_a_step, max(request.steps, len(batches)))
             must_fill = ledger.asked.changed().keys() & NEEDS_REPEATS
-            warmups = min(len(batches), request.steps) if must_fill else int(not original)
+            warmups = min(len(batches), request.steps) if must_fill else int(not is_warm)
             timing = time_steps(variant, batches, request, warmups, self.recording.batches_in_a_step)
             if "compile" in request.checks and checks.compiled_agrees(variant, batches[0]):
                 proved = [*proved, "compile"]
@@ -130,13 +131,12 @@ class ReplayServer:
             timing.guarded = [key for key in request.checks if key in variant.guard.watched]
         return timing
 
-    def _why_not_cached(self, key: str) -> str | None:
+    def _why_not_cached(self) -> str | None:
         """A replay repeats its batch, and would show a gain that the real run never gets."""
+        trained = self._original.outcome.result.gradients if self._original else {}
+        if all(name in trained for name, _ in self.run.model.named_parameters()):
+            return "the model has no frozen layers"
         if self._has_repeats is None:
-            with self.run.using(ledger := Ledger(Settings().with_changes(**{key: True}))) as variant:
-                checks.run_guard(variant, self.recording.batches(), compares=False)
-            if key in ledger.no_effect:
-                return ledger.no_effect[key]
             loaders = self.run.loaders.originals.get("train", ())
             self._has_repeats = bool(loaders) and all(map(repeats_itself, loaders))
         return None if self._has_repeats else "the loader does not give the same sample twice, as with augmentation"

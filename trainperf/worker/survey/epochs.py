@@ -21,6 +21,7 @@ _WARMUP_STEPS = 3
 _SLOW_STEP_SECONDS = 0.5
 # Workers that together deliver a batch within this share of a step cannot be what limits it.
 _LOADER_SHARE = 0.5
+_MOST_BURST = 4
 _LEAST_TIMED = 2  # steps or batches, beyond an epoch's first
 _MOST_EPOCHS, _MOST_COMPILING_EPOCHS = 30, 4
 # Shares of the survey's seconds: for one epoch's steps, for one validation, and after which no epoch is begun.
@@ -51,6 +52,7 @@ class ShortEpochs:
         self._epoch, self._is_warm, self._compilations = Epoch(), False, compilations()
         self._warmup_steps, self._least_timed, self._has_drained = _WARMUP_STEPS, _LEAST_TIMED, False
         self._is_limited_by_workers, self._first_batch_arrived, self._cut_at = True, 0.0, 0
+        self._slow_step_seconds = 0.0  # of the first, if it was slow
         # For each validation loader: the batches to take, now and in the next epoch, and the wait for its first.
         self._limits: dict[int, float] = {}
         self._next_limits: dict[int, float] = {}
@@ -125,11 +127,15 @@ class ShortEpochs:
         guard.is_periodic = False  # its later checks are counted, and must not fall into a timed step
         seconds = self._max_over_ranks(pauses.clock() - self._first_batch_arrived - guard.check_seconds)
         if seconds > _SLOW_STEP_SECONDS and self.monitor.run.device.type == "cpu":
-            self._warmup_steps, self._least_timed = 2, 1
+            self._warmup_steps, self._least_timed, self._slow_step_seconds = 2, 1, seconds
             self.monitor.expect(3)  # which moves the memory probe to the second step
             self.monitor.total_steps = math.inf
 
     def _cut_epoch(self) -> None:
+        if self._slow_step_seconds and not self._is_warm and self.worker.steps_per_epoch not in range(1, 5):
+            self._end_stretch()  # a validation may take as long as several steps, so there is only the last
+            self._epoch.start_seconds = self._cuts * self._is_warm * min(self._first_wait, self._slow_step_seconds)
+            return
         if not (self._cuts and self.worker.end_epoch(needs_another=not self._is_warm)):
             self._end_stretch()
             return
@@ -152,7 +158,10 @@ class ShortEpochs:
     def _batches_to_validate(self, loader: int, real: float) -> float:
         if math.isfinite(real) or loader not in self.real_batches:
             self.real_batches[loader] = real
-        limit = self._limits.setdefault(loader, self._least_timed)
+        least = self._least_timed
+        if self._slow_step_seconds and self._is_warm:  # the only validation: it must go beyond the workers' first burst
+            least += min(_MOST_BURST, max(1, self.worker.validation_workers(loader)))
+        limit = self._limits.setdefault(loader, least)
         return real if real <= 1.5 * limit else limit
 
     def _start_validation(self) -> None:

@@ -19,6 +19,7 @@ class Epoch:
     last_batches: int = 0  # the steps that were said to end it
     was_cut: bool = False
     continues: bool = False  # it is a further stretch of the epoch before, so its first step is like any other
+    start_seconds: float = 0.0  # what the start of that epoch waited for data, if no timed epoch has shown a start
 
 
 class Overhead:
@@ -39,11 +40,12 @@ class Overhead:
 
 def paces(epochs: list[Epoch], real_batches: Mapping[int, float]) -> dict[str, Durations]:
     """For each owner of time. `real_batches` are those of each validation loader, or infinite where that is unknown."""
-    later_steps = [step for epoch in epochs for step in epoch.steps[1:]]
+    later_steps = [step for epoch in epochs for step in epoch.steps[not epoch.continues :]]
     step = _mean(later_steps or [epoch.steps[0] for epoch in epochs])
     started = [epoch.steps[0] for epoch in epochs if not epoch.continues]
     first_step = _mean(started) if started else step
     ending = seconds_by_owner(part for epoch in epochs for part in epoch.ending)
+    ending[LOOP] += sum(epoch.start_seconds for epoch in epochs)
     validation = seconds_by_owner(part for epoch in epochs for part in _validation_of(epoch))
     for index, real in real_batches.items():
         measured = [epoch.batches[index] for epoch in epochs if index in epoch.batches]
