@@ -29,7 +29,8 @@ _COMPILE_SECONDS = 40
 _PROMISE = {_SUGGESTED: 0.5, _ABLATION: 0.05}
 # The search gets between these shares of the time. The rest is for checking the winner and measuring it again.
 _LEAST_SHARE, _MOST_SHARE, _SHARE_WITHOUT_WINNER = 0.35, 0.7, 0.8
-_LEAST_SAVING = 0.01
+# A stage is left out if it could save under this share of the run, or less than it costs unless that is little.
+_LEAST_SAVING, _CHEAP_SECONDS = 0.01, 15
 # Close candidates are timed again, which takes a stage this many times as long.
 _WITH_REPEATS = 1.3
 
@@ -108,7 +109,11 @@ class SearchPlan:
 
         chosen: dict[str, float] = {}
         for stage in sorted(wanted, key=urgency, reverse=True):
-            if stage == _SUGGESTED or sum(chosen.values()) + costs[stage] <= seconds:
+            # A long shot would take the time in which close candidates, and the winner, are measured again.
+            is_worth_it = stage in (_ABLATION, *self.search.choices) or costs[stage] <= max(
+                self.saving(stage), _CHEAP_SECONDS
+            )
+            if stage == _SUGGESTED or (is_worth_it and sum(chosen.values()) + costs[stage] <= seconds):
                 chosen[stage] = costs[stage]
         return chosen
 

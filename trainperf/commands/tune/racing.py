@@ -86,7 +86,8 @@ class _Race:
     def score(self, challenger: TuneCandidate) -> float:
         """The logarithm of its gain beyond what it needs. What is still in doubt counts against it."""
         doubt = min(self._margin(challenger), math.log(SURVEY_DECISIVE)) / 2
-        if self.ablation and len(self.gains[challenger]) < 2:  # no single pass overturns a winner
+        # No single pass overturns a winner.
+        if self.ablation and len(self.gains[challenger]) < 2 and not self._hardly_matters(challenger):
             doubt = max(doubt, math.log(MIN_RISKY_GAIN**2))
         return self._lead(challenger) - doubt
 
@@ -100,8 +101,16 @@ class _Race:
         """How far its gain may be off. It narrows as the passes add up."""
         if challenger in self._doubtful:
             return math.log(_MOST_DISTURBANCE if self._is_disturbed(challenger) else SURVEY_DECISIVE)
+        if self._hardly_matters(challenger):
+            return _LEAST_MARGIN
         noise = ROUND_NOISE if self._needs_processes([challenger]) else self.search.trials.timings.noise
         return max(_LEAST_MARGIN, 2 * noise / math.sqrt(len(self.gains[challenger])))
+
+    def _hardly_matters(self, challenger: TuneCandidate) -> bool:
+        """Whether only its loaders differ, and by so little of the run that their own noise cannot show in it."""
+        ours, theirs = challenger.parts, self.reference.parts
+        is_same_model = bool(ours and theirs and ours[0] is theirs[0]) and challenger not in self._doubtful
+        return is_same_model and abs(math.log(self.gains[challenger][-1])) < NOISE
 
     def _close(self) -> list[TuneCandidate]:
         """Those that another pass could make the winner, or that could lose to one of those."""
