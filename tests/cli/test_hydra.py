@@ -14,6 +14,8 @@ from trainperf.cli.main import main
 from trainperf.config.compose import Composer
 from trainperf.config.no_effect import keys_without_effect
 
+pytestmark = pytest.mark.slow
+
 CUSTOM = "recipe: custom\n", "recipe=custom recipe.target=a.b:c"
 
 

@@ -39,6 +39,7 @@ def test_the_table_and_the_json(sweep):
     assert max(map(len, text.splitlines())) <= 100 and "Warning" not in text and "INFO" not in text
 
 
+@pytest.mark.slow
 def test_mlflow_holds_one_flat_run_for_each_trial(sweep):
     folder, _, _, content = sweep
     client, runs = stored_runs(folder)

@@ -16,6 +16,8 @@ from trainperf.supervisor.candidate import Candidate
 from trainperf.supervisor.race import TimedProcess
 from trainperf.supervisor.rounds import run_round, why_not_together
 
+pytestmark = pytest.mark.slow
+
 PLANTED_PROJECTS = Path(__file__).parents[1] / "planted_projects.py"
 
 
@@ -51,7 +53,6 @@ def test_steps_that_may_have_gained_from_a_freeze_are_not_timed():
     assert runner(ticks, [(10, 11), (20, 21)], settle=2).rate() == pytest.approx(8 / 0.3)
 
 
-@pytest.mark.slow
 def test_a_candidate_that_needs_long_turns_is_not_run_over_and_over_for_the_others_short_ones(session):
     waits = trial("slow_data", args={"seconds": 0.05, "workers": 0})  # 0.4 s a step, and three steps a turn
     candidates = [Candidate(waits, "waits"), Candidate(trial("mlp"), "computes")]
@@ -119,7 +120,6 @@ def test_inference_from_a_checkpoint_with_int8(session):
     assert candidates[1].result.metrics["memory/weights_mb"] < 0.5 * candidates[0].result.metrics["memory/weights_mb"]
 
 
-@pytest.mark.slow
 def test_the_command():
     project = "recipe=custom", f"recipe.target={PLANTED_PROJECTS}:slow_without_workers"
     status, text, content = command("bench", *project, "workers=0,2", "precision=fp32,int8", "budget=30")
@@ -139,7 +139,6 @@ def test_the_command():
     assert "report.html" in {artifact.path for artifact in client.list_artifacts(runs[0].info.run_id)}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [

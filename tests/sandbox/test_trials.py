@@ -44,6 +44,7 @@ def leftovers(machine):
         pytest.param("landlock", "current", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_ranks_workers_and_the_check_change_nothing_and_download_once(mechanism, machine, server, before):
     logs = sweep(machine, f"sandbox={mechanism}", "devices=1,2", "--", sys.executable, "train.py", "2")
     assert all("found: a week's work" in log and "read back" in log for log in logs)  # nor the trial before's results

@@ -17,6 +17,7 @@ from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.step_log import count_steps
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_as_the_script_does_starts_it_once_for_each_seed_and_harms_nothing(project):
     line = "everything.py --seed 42 --noise 0.5"
     project.run_for_real(f"{line} --epochs 2")

@@ -65,6 +65,7 @@ def test_passing_the_memory_budget_is_oom(work):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_equivalence_check_warns_of_real_changes_only(name, settings, args, warns, work):
     result = work(
         trial(name, settings, args, recipe={"trainer": {"limit_val_batches": 0}}, max_steps=2, save="none", check=True)

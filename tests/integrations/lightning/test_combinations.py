@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 
 import trainperf
 
+pytestmark = pytest.mark.slow
+
 COMBINATIONS = 200
 
 

@@ -7,6 +7,8 @@ import pytest
 import rank_projects
 from helpers import distance, fit, weights
 
+pytestmark = pytest.mark.slow
+
 TARGET = f"{rank_projects.__file__}:build"
 DDP, FSDP = {"devices": 2}, {"devices": 2, "strategy": "fsdp"}
 MICRO = {"micro_batch_size": 2}

@@ -9,6 +9,8 @@ from helpers import distance, fit, trial, weights
 
 from trainperf import Unsupported
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["cnn", "convnext", "hugging_face", "recurrent", "gan", "stream", "late", "summed", "class_weights", "buckets"]
 SETTINGS = {
     "default": ({}, 0),
