@@ -101,7 +101,6 @@ def facts_for_tuning(evidence: Evidence, model: RunModel, result: Result) -> Wor
     return WorkloadProfile(
         bottleneck=bottleneck_of(evidence, result.ran.ranks),
         has_dali=evidence.has_dali,
-        epoch_share=pace.epoch * counts.epochs / pace.seconds(counts),
         validation_share=pace.validation * counts.validations / pace.seconds(counts),
         epochs=counts.epochs if counts.is_known else None,
         # Workers that hide their work behind the step still take a CPU's cores, and a faster step may wait for them.

@@ -47,8 +47,7 @@ class WorkloadProfile:
     fill_seconds: float = 0.0
     loader_waits: bool = False  # on a disk or a network, and not on a core
     own_data_module: bool = True  # the data comes from one of trainperf's DataModules
-    # From the survey: shares of the run, and its length.
-    epoch_share: float = 0.0
+    # From the survey: a share of the run, and its length.
     validation_share: float = 0.0
     epochs: int | None = None
     affordable_seconds: float = math.inf  # for filling a cache

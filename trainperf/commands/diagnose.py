@@ -12,7 +12,7 @@ from trainperf.analysis.differences import measured_on
 from trainperf.analysis.findings import Finding, Suggestion, faults_in_code, not_tried, suggest_settings, untried_advice
 from trainperf.analysis.overhead import overhead_findings
 from trainperf.commands.tune.candidate import TuneCandidate
-from trainperf.commands.tune.racing import race
+from trainperf.commands.tune.racing import RaceGoal, race
 from trainperf.commands.tune.search import Search
 from trainperf.errors import OutOfTime, TrainperfError
 from trainperf.records import metrics
@@ -148,7 +148,7 @@ class _Diagnoser:
                     with contextlib.suppress(OutOfTime):
                         tried[number] = search.candidate(each.changes)
             if racing := [each for each in dict.fromkeys(tried.values()) if _has_effect(each)]:
-                race(search, racing, each_alone=True)
+                race(search, racing, goal=RaceGoal.EVERY_GAIN)
         findings = []
         for number, suggestion in enumerate(suggested):
             candidate, label = tried.get(number), overrides(suggestion.changes)

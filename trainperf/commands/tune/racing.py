@@ -4,6 +4,7 @@ import contextlib
 import math
 import statistics
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from trainperf._utils import machine, pauses
 from trainperf.analysis.search import MIN_GAIN, MIN_RISKY_GAIN, NOISE, ROUND_NOISE, SURVEY_DECISIVE, gain_over
@@ -20,22 +21,23 @@ _LEAST_MARGIN = 0.015
 _MOST_DISTURBANCE = 4
 
 
+class RaceGoal(Enum):
+    FASTEST = auto()  # a challenger must clearly beat the incumbent
+    EVERY_GAIN = auto()  # the same, but every challenger's gain is wanted, and not only the leader's
+    ABLATION = auto()  # each challenger is the incumbent without some settings, and wins if it is no slower
+
+
 def race(
     search: Search,
     challengers: list[TuneCandidate],
     incumbent: TuneCandidate | None = None,
-    ablation: bool = False,
-    each_alone: bool = False,
+    goal: RaceGoal = RaceGoal.FASTEST,
 ) -> TuneCandidate:
-    """Returns the winner. The incumbent is by default the best candidate so far, and a challenger must clearly beat it.
-
-    In an `ablation` each challenger is the incumbent without some settings, and wins if it is shown to be no slower.
-    With `each_alone`, the gain of every challenger is wanted, and not only the leader's.
-    """
+    """Returns the winner. The incumbent is by default the best candidate so far."""
     incumbent = incumbent or search.best
     is_eligible = search.fits(incumbent)
     reference = incumbent if incumbent.ok else challengers[0]
-    contest = _Race(search, reference, [each for each in challengers if each is not reference], ablation, each_alone)
+    contest = _Race(search, reference, [each for each in challengers if each is not reference], goal)
     with contextlib.suppress(OutOfTime):  # what was measured stands
         contest.run()
     scores = {each: contest.score(each) for each in contest.gains if search.fits(each)}
@@ -50,7 +52,7 @@ def race(
 
 def is_no_slower(reduced: TuneCandidate, full: TuneCandidate) -> bool:
     """Removing a risky setting counts as a gain by itself."""
-    return (reduced.gain or 0) * (MIN_RISKY_GAIN if _is_risky(full, reduced) else MIN_GAIN) >= 1
+    return (reduced.gain or 0) * _gain_needed(full, reduced) >= 1
 
 
 @dataclass
@@ -58,8 +60,7 @@ class _Race:
     search: Search
     reference: TuneCandidate  # it is timed in every pass
     challengers: list[TuneCandidate]
-    ablation: bool
-    each_alone: bool
+    goal: RaceGoal
     gains: dict[TuneCandidate, list[float]] = field(default_factory=dict)  # over the reference, in each pass
     # So far their gain is a prediction, or was timed beside another program. The first sound one replaces it.
     _doubtful: set[TuneCandidate] = field(default_factory=set)
@@ -87,15 +88,15 @@ class _Race:
         """The logarithm of its gain beyond what it needs. What is still in doubt counts against it."""
         doubt = min(self._margin(challenger), math.log(SURVEY_DECISIVE)) / 2
         # No single pass overturns a winner.
-        if self.ablation and len(self.gains[challenger]) < 2 and not self._hardly_matters(challenger):
+        if self.goal is RaceGoal.ABLATION and len(self.gains[challenger]) < 2 and not self._hardly_matters(challenger):
             doubt = max(doubt, math.log(MIN_RISKY_GAIN**2))
         return self._lead(challenger) - doubt
 
     def _lead(self, challenger: TuneCandidate) -> float:
         gain = statistics.median(self.gains[challenger])
-        if self.ablation:
-            return math.log(gain * (MIN_RISKY_GAIN if _is_risky(self.reference, challenger) else MIN_GAIN))
-        return math.log(gain / (MIN_RISKY_GAIN if _is_risky(challenger, self.reference) else MIN_GAIN))
+        if self.goal is RaceGoal.ABLATION:
+            return math.log(gain * _gain_needed(self.reference, challenger))
+        return math.log(gain / _gain_needed(challenger, self.reference))
 
     def _margin(self, challenger: TuneCandidate) -> float:
         """How far its gain may be off. It narrows as the passes add up."""
@@ -117,7 +118,7 @@ class _Race:
         leads = {
             each: self._lead(each) for each in self.challengers if each.ok and len(self.gains[each]) < _MOST_TIMINGS
         }
-        if self.ablation or self.each_alone:
+        if self.goal is not RaceGoal.FASTEST:
             is_open = {
                 each: abs(lead) < self._margin(each) or len(self.gains[each]) < 2 for each, lead in leads.items()
             }
@@ -192,11 +193,11 @@ class _Race:
                 self._add(entrant, gain, is_sound=load.spoiled == spoiled or not load.is_patient)
 
 
-def _is_risky(candidate: TuneCandidate, reference: TuneCandidate) -> bool:
+def _gain_needed(candidate: TuneCandidate, reference: TuneCandidate) -> float:
     """Another precision may cost quality, and more workers than cores help only while the disk stays slow."""
     ran, before = candidate.result.ran, reference.result.ran
     oversubscribes = (ran.workers or 0) > max(before.workers or 0, machine.cores() // ran.devices)
-    return ran.precision != before.precision or oversubscribes
+    return MIN_RISKY_GAIN if ran.precision != before.precision or oversubscribes else MIN_GAIN
 
 
 def _why_it_lost(search: Search, loser: TuneCandidate, winner: TuneCandidate, incumbent: TuneCandidate) -> str:

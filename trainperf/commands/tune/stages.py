@@ -8,7 +8,7 @@ from trainperf.analysis.quality import ARITHMETIC
 from trainperf.analysis.search import Contribution, split_gain
 from trainperf.analysis.space import Changes
 from trainperf.commands.tune.candidate import TuneCandidate
-from trainperf.commands.tune.racing import is_no_slower, race
+from trainperf.commands.tune.racing import RaceGoal, is_no_slower, race
 from trainperf.commands.tune.search import Search
 from trainperf.errors import OutOfTime
 from trainperf.records.trial import overrides
@@ -64,7 +64,7 @@ def ablate(search: Search, suggested: Changes) -> None:
     without = {key: reduced for key, reduced in without.items() if search.fits(reduced)}
     if not without:
         return
-    winner = race(search, list(without.values()), full, ablation=True)
+    winner = race(search, list(without.values()), full, RaceGoal.ABLATION)
     worths = [_worth({key: full.changes[key]}, full, reduced) for key, reduced in without.items() if reduced.gain]
     useless = [key for key, reduced in without.items() if reduced.ok and is_no_slower(reduced, full)]
     with contextlib.suppress(OutOfTime):  # what has been measured so far stands
@@ -89,7 +89,7 @@ def _ablate_further(
     changes = winner.changes_without(key)
     if not _has_time_for(search, changes) or not search.fits(reduced := search.candidate(changes)):
         return winner, worths
-    if race(search, [reduced], winner, ablation=True) is reduced:
+    if race(search, [reduced], winner, RaceGoal.ABLATION) is reduced:
         return reduced, worths
     others = [worth for worth in worths if key not in worth.settings]
     return winner, [*others, _worth({key: winner.changes[key]}, winner, reduced)]
