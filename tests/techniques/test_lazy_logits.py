@@ -158,6 +158,29 @@ def test_second_derivatives(chunks):
     assert not compare(TinyLM(), loss, texts(), LAZY, 1e-5, epochs=1).ledger.no_effect
 
 
+def retained(loss, logits):
+    logits.retain_grad()
+    loss.backward()
+    return logits.grad
+
+
+def by_a_hook(loss, logits):
+    logits.register_hook((seen := []).append)
+    loss.backward()
+    return torch.cat(seen)
+
+
+@pytest.mark.parametrize("gradient_of", [retained, by_a_hook, lambda *args: torch.autograd.grad(*args)[0]])
+@pytest.mark.parametrize("name", ["flat", "shifted", "bias and scale", "log_softmax", "unreduced"])
+def test_their_gradient_may_be_asked_for_after_the_loss(gradient_of, name, chunks):
+    (tokens, labels), found = torch.utils.data.default_collate(texts()), []
+    for context in (contextlib.nullcontext, lazy):
+        with context(model := TinyLM()):
+            logits = model(tokens)
+            found.append((gradient_of(FOLLOWED[name](model, logits, labels), logits), model.head.weight.grad))
+    torch.testing.assert_close(*found)
+
+
 def saved_and_loaded(logits):
     torch.save(logits, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))
@@ -233,12 +256,12 @@ def test_a_batch_without_labels_gives_what_torch_gives():
             entropy(model(tokens), tokens * CLASSES)
 
 
-def test_the_guard_takes_over_when_the_logits_gradient_is_asked_for():
+def test_a_penalty_on_the_gradient_of_the_logits():
     def loss(model, batch):
         value = entropy(logits := model(batch[0]), batch[1])
         return value + torch.autograd.grad(value, logits, retain_graph=True)[0].norm() if value.requires_grad else value
 
-    assert KEY in compare(TinyLM(), loss, texts(), LAZY, epochs=1).ledger.switched_off
+    assert not compare(TinyLM(), loss, texts(), LAZY, epochs=1).ledger.switched_off
 
 
 def test_a_model_without_a_large_output_layer():

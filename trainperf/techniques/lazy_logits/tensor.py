@@ -21,7 +21,7 @@ from trainperf._utils import torch_internals
 from trainperf._utils.lazy_tensor import LazyTensor
 from trainperf._utils.torch_internals import as_the_caller, tensor_without_memory, without_torch_function
 from trainperf._utils.tree import find, tree_map
-from trainperf.techniques.lazy_logits.loss import Projection, RowOperator, chunks_for, row_losses
+from trainperf.techniques.lazy_logits.loss import Projection, RowLoss, RowOperator, chunks_for, row_losses
 
 _RESHAPES = {"view", "_unsafe_view"}
 _VIEWS = {"alias", "detach", "slice", "select", "transpose", "t", "permute", "squeeze", "unsqueeze", *_RESHAPES}
@@ -60,6 +60,7 @@ class LogitsFamily:
         self.usage, self.members = usage, list[weakref.ref["LazyLogits"]]()
         self.node: Any = None  # the layer's, in the autograd graph
         self.is_ordinary = False  # from then on no shortcut is taken
+        self.needs_gradient = False  # from then on the losses that took one pass their gradient through the logits
 
     def make_ordinary(self) -> None:
         """Compute them all, and free their inputs. After that, a write to one cannot reach those copied from it."""
@@ -106,6 +107,26 @@ class _LazyLinear(torch.autograd.Function):
         return None, None, *(product() if needed else None for product, needed in zip(products, wanted, strict=True))
 
 
+class _EitherWay(torch.autograd.Function):
+    """Passes the rows' gradient round the logits, unless theirs has been asked for since the loss was computed."""
+
+    @staticmethod
+    def forward(ctx: Any, losses: torch.Tensor, logits: LazyLogits, places: Any, labels: Any, loss: RowLoss) -> Any:
+        ctx.family, ctx.loss = logits._family, loss
+        ctx.save_for_backward(logits, places, labels)
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        if not ctx.family.needs_gradient:
+            return gradient, None, None, None, None
+        (logits, places, labels), needs_graph = ctx.saved_tensors, torch.is_grad_enabled()
+        with torch.enable_grad():
+            copy = logits.clone()  # the hooks of the logits are to run once
+            losses = ctx.loss(copy.movedim(1, -1).flatten(0, -2)[places].to(gradient.dtype), labels)
+        return None, *torch.autograd.grad(losses, copy, gradient, create_graph=needs_graph), None, None, None
+
+
 class LazyLogits(LazyTensor):
     """`_rows` has this tensor's shape, but for a 1 at `_class_dim`. It says which row of the projection is where."""
 
@@ -148,10 +169,9 @@ class LazyLogits(LazyTensor):
                 and (loss := args[0]._loss(func, args[1], **kwargs)) is not None
             ):
                 return loss
-            if func in _NEED_THE_GRADIENT:
-                args[0]._family.is_ordinary = True
-            if func is torch.autograd.grad and any(lazy._family.usage.chunks for lazy in find(args[1], cls)):
-                raise RuntimeError("lazy_logits=true has computed a loss without the logits whose gradient is wanted.")
+            wanted = args[0] if func in _NEED_THE_GRADIENT else args[1] if func is torch.autograd.grad else ()
+            for lazy in find((wanted, kwargs.get("inputs")), cls):
+                lazy._family.is_ordinary = lazy._family.needs_gradient = True
             return func(*args, **kwargs)
 
     @classmethod
@@ -265,6 +285,8 @@ class LazyLogits(LazyTensor):
             chunks = chunks_for(projection, len(places), is_summed)
             loss = functools.partial(function, weight=weight, ignore_index=ignore_index, reduction="none", **options)
             losses = row_losses(projection, labels, loss, chunks, is_summed)
+            if torch.is_grad_enabled():
+                losses = _EitherWay.apply(losses, self, places, labels, loss)
             usage.chunks = len(chunks)
             usage.report(usage)
             if not is_summed:
