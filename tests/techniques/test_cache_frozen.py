@@ -201,6 +201,32 @@ def test_a_change_is_noticed_in_the_very_next_step(change):
     assert not tried.ledger.switched_off
 
 
+def swap_rows(model):
+    weight = model.backbone[-1].weight.data
+    weight[[3, 4]] = weight[[4, 3]]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.backbone[-1].weight.data[5, 7].add_(1),
+        lambda model: model.backbone[-1].weight.detach().numpy()[5].fill(1),
+        lambda model: model.alias[5, 7].add_(1),
+        lambda model: model.backbone[1].running_mean.data[7].add_(1),
+        swap_rows,
+    ],
+)
+def test_a_small_write_to_a_large_model_is_noticed_in_the_very_next_step(change, monkeypatch):
+    def before_step(model, step):
+        if not step:
+            model.alias = model.backbone[-1].weight.data if "alias" in change.__code__.co_names else None
+        at(8, change)(model, step)
+
+    monkeypatch.setattr(chains, "_LEAST_CHECKED_BYTES", 1)
+    model = probe(nn.BatchNorm1d(32).eval(), *(nn.Linear(32, 32) for _ in range(3)))
+    assert not compare(model, entropy, points(), CACHED, before_step=before_step).ledger.switched_off
+
+
 def test_a_change_in_a_closure_or_an_array_is_noticed():
     shift, array = 0, np.zeros(1, np.float32)
 
@@ -298,6 +324,15 @@ def test_a_text_is_found_however_far_it_is_padded(monkeypatch):
     monkeypatch.setattr("trainperf.techniques.cache_frozen.samples._TOKENS_FOR_A_CALL", 20)
     model, texts = text_probe()
     assert is_cached(model, pooled, texts, collate=padded)
+
+
+def test_a_text_that_is_padded_on_the_left():
+    def left_padded(samples):
+        tokens, labels = padded([(text.flip(0), label) for text, label in samples])
+        return tokens.flip(1), labels
+
+    model, texts = text_probe()
+    assert not compare(model, pooled, texts, CACHED, collate=left_padded).ledger.switched_off
 
 
 def test_a_step_that_reads_the_padding_gets_it():

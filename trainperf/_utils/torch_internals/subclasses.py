@@ -27,10 +27,6 @@ def shares_memory(operator: Any) -> bool:
     return any(argument.alias_info for argument in operator._schema.arguments)
 
 
-def has_global_forward_hooks() -> bool:
-    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
-
-
 @contextlib.contextmanager
 def as_the_caller() -> Iterator[None]:
     """Within `__torch_dispatch__`: operators meet autograd and autocast again, as the caller's did."""

@@ -47,6 +47,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def memory_users(tensor: torch.Tensor) -> int:
+    """How many tensors and storage objects hold its memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The indices and values of a COO tensor. The public accessors refuse one that is not coalesced."""
     return [tensor._indices(), tensor._values()]

@@ -11,7 +11,7 @@ import torch
 from trainperf._utils import torch_internals
 from trainperf._utils.intercept import Depth, intercept
 from trainperf._utils.patch import Undo, override, undo_all, undoing
-from trainperf._utils.torch_internals import has_dispatch_mode, has_global_forward_hooks
+from trainperf._utils.torch_internals import has_dispatch_mode
 from trainperf.errors import NoEffect
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.cache_frozen import calls
@@ -25,6 +25,7 @@ from trainperf.techniques.cache_frozen.calls import (
     Signature,
 )
 from trainperf.techniques.cache_frozen.chains import Chains
+from trainperf.techniques.cache_frozen.contents import watch_data
 from trainperf.techniques.cache_frozen.layers import Layer, TrainedWeights
 from trainperf.techniques.cache_frozen.observation import observe, refusal_on_sight
 from trainperf.techniques.cache_frozen.padding import PaddingCheck
@@ -45,6 +46,7 @@ def cache_frozen(run: Run) -> Undo:
     if not run.adapter.is_training:
         raise NoEffect("outside training, each sample comes only once")
     cache = FrozenCache(run)
+    run.undo.callback(watch_data())
     run.guard.suspect(_KEY, cache.suspended)
     run.guard.watch(_KEY, PaddingCheck(run, cache.chains))
     modules = [(name, each) for name, each in run.model.named_modules() if not isinstance(each, torch.jit.ScriptModule)]
@@ -95,7 +97,7 @@ class FrozenCache:
         """A dispatch mode counts operators or changes them, as a replay's does with dropout. It gets the real ones."""
         if has_dispatch_mode() and self.chains.filler is None:
             return True
-        return has_global_forward_hooks() or torch_internals.in_function_transform()
+        return bool(torch_internals.global_forward_hooks()) or torch_internals.in_function_transform()
 
     def _is_frozen(self, layer: Layer) -> bool:
         if not self._has_started:

@@ -40,6 +40,7 @@ class Chain:
     signatures: list[Signature]
     shelf: Shelf
     is_refused: bool = False
+    padding_mark: torch.Tensor | None = None  # its value in the mask. Once an output is verified, it stays
     schedule: CheckSchedule = field(default_factory=CheckSchedule)
 
 
@@ -75,7 +76,9 @@ class Chains:
             self._refuse(chain, Refusal("does too little work for the size of its outputs", is_minor=True))
         if chain.is_refused:
             return self._fetch(call, outputs, is_training, False) if samples.mask else None
-        if not self._read(call, samples):
+        if not chain.shelf.token_dims:
+            chain.padding_mark = samples.guess_padding_mark()
+        if not self._read(call, samples, chain):
             return None
         shelf, lengths = chain.shelf, samples.lengths
         if is_new and samples.mask and set(lengths) == {samples.width}:  # nothing would show which sizes are lengths
@@ -128,13 +131,13 @@ class Chains:
         if is_final and not any(each.shelf.rows for each in others):
             self.listener.refuse(last, refusal)
 
-    def _read(self, call: FrozenCall, samples: Samples) -> bool:
+    def _read(self, call: FrozenCall, samples: Samples, chain: Chain) -> bool:
         """Make the keys. False if the weights have changed."""
         budgets = {each.signature: each.outcome.flops / _FLOPS_FOR_A_CHECKED_BYTE for each in call.chain()}
         looks = [
             each.state.contents.look(max(size, _LEAST_CHECKED_BYTES / len(budgets))) for each, size in budgets.items()
         ]
-        looks = samples.read(looks)
+        looks = samples.read(looks, chain.padding_mark)
         self.store.receive()
         changed = [each for each, look in zip(budgets, looks, strict=True) if each.state.contents.have_changed(look)]
         for signature in changed:

@@ -22,7 +22,8 @@ from trainperf.techniques.cache_frozen.calls import (
     TensorForm,
     take_apart,
 )
-from trainperf.techniques.cache_frozen.state import LayerState, TensorContents
+from trainperf.techniques.cache_frozen.contents import TensorContents
+from trainperf.techniques.cache_frozen.state import LayerState
 
 # Whole layers in one operator, as nn.TransformerEncoderLayer runs without gradients.
 _FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")

@@ -51,13 +51,17 @@ class Samples:
         """In a batch of one, nothing shows which inputs are shared, or whether samples are mixed."""
         return self.is_batched, self.token_dims, self.count == 1
 
-    def read(self, others: Any) -> Any:
+    def guess_padding_mark(self) -> torch.Tensor | None:
+        return _padding_mark(self.mask.tensor) if self.mask else None
+
+    def read(self, others: Any, padding_mark: Any) -> Any:
         """Find the lengths and the keys. Returns `others` on the host, so that a GPU is waited for only once."""
         inputs = [
             _reduced(root.tensor.detach(), self.count if batched else 1) if not dims else root.tensor.detach()
             for root, batched, dims in zip(self.roots, self.is_batched, self.token_dims, strict=True)
         ]
-        inputs, lengths, others = _to_host((inputs, _lengths(self.mask.tensor) if self.mask else None, others))
+        lengths = _lengths(self.mask.tensor, padding_mark) if self.mask else None
+        inputs, lengths, others = _to_host((inputs, lengths, others))
         self.lengths = self.lengths if lengths is None else lengths.tolist()
         parts = list(zip(self.roots, inputs, self.is_batched, self.token_dims, strict=True))
 
@@ -105,11 +109,18 @@ class Samples:
         return tuple(dims[-2:] if root.is_mask else dims[:1])
 
 
-def _lengths(mask: torch.Tensor) -> torch.Tensor:
-    """Up to the last position that is marked as the first one is. A mask may be boolean or additive, either way up."""
+def _padding_mark(mask: torch.Tensor) -> torch.Tensor:
+    """A guess: what the shortest row ends with. A mask may be boolean or additive, either way up."""
     marks = mask.reshape(len(mask), -1, mask.shape[-1])
+    shortest = (marks == marks[:, :1, :1]).any(1).sum(1).argmin()
+    return marks[:, 0, -1].index_select(0, shortest[None])
+
+
+def _lengths(mask: torch.Tensor, padding_mark: torch.Tensor) -> torch.Tensor:
+    """Up to the last position that is not marked as padding. Attention over no token spreads over the whole row."""
     positions = torch.arange(1, mask.shape[-1] + 1, device=mask.device)
-    return ((marks == marks[:, :1, :1]).any(1) * positions).amax(1).clamp(min=1)
+    lengths = ((mask.reshape(len(mask), -1, mask.shape[-1]) != padding_mark).any(1) * positions).amax(1)
+    return lengths.masked_fill(lengths == 0, mask.shape[-1])
 
 
 def _add(digest: Any, tensor: torch.Tensor) -> None:

@@ -18,11 +18,11 @@ from trainperf._utils.crawl import Slot
 from trainperf._utils.optional import np
 from trainperf._utils.rng import is_generator
 from trainperf._utils.snapshot import is_helper
-from trainperf._utils.snapshot_entries import LARGE_ELEMENTS, SCALARS, has_plain_memory
+from trainperf._utils.snapshot_entries import LARGE_ELEMENTS, SCALARS
 from trainperf._utils.source import is_installed, names_used
+from trainperf.techniques.cache_frozen.contents import TensorContents
 
 _MAX_DEPTH, _MAX_MEMBERS = 5, 256
-_SAMPLED_WORDS = 64  # of each tensor
 
 
 class LayerState:
@@ -151,61 +151,3 @@ def _refill(tables: list[Any], contents: list[Any]) -> None:
     for table, content in zip(tables, contents, strict=False):
         table.clear()
         (table.extend if isinstance(table, list | deque) else table.update)(content)
-
-
-class TensorContents:
-    """Notices that tensors have new values, although a write through `.data` leaves no mark on them.
-
-    Each look reads a few words of every tensor, all of those that have been marked, and all of some others in turn.
-    """
-
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._tensors = [tensor for tensor in tensors if not _is_opaque(tensor) and tensor.numel()]
-        self.is_complete = not any(map(_is_opaque, tensors))
-        self._marks: list[Any] = []
-        self._words: list[torch.Tensor] = []
-        self._samples: dict[torch.device, list[torch.Tensor]] = {}
-        self._known: dict[Any, Any] = {}
-        self._turn = 0
-
-    def look(self, budget: float) -> dict[Any, torch.Tensor]:
-        """For `have_changed`, once they are on the host. `budget` is the bytes to read of unmarked tensors."""
-        marks = [(torch_internals.version_of(each), each.data_ptr(), each.stride()) for each in self._tensors]
-        chosen = []
-        if marks != self._marks:
-            self._marks, chosen = marks, list(range(len(marks)))
-            self._words, self._samples = list(map(_as_words, self._tensors)), {}
-            for words in self._words:
-                self._samples.setdefault(words.device, []).append(words[:: len(words) // _SAMPLED_WORDS | 1])
-        while budget > 0 and len(chosen) < len(marks):
-            self._turn = (self._turn + 1) % len(marks)
-            chosen.append(self._turn)
-            budget -= self._words[self._turn].nbytes
-        found: dict[Any, torch.Tensor] = {}
-        for device, samples in self._samples.items():
-            found[device] = torch.cat(samples)
-            if here := tuple(index for index in chosen if self._words[index].device == device):
-                found[here] = torch.stack([self._words[index].sum(dtype=torch.int32) for index in here])
-        return found
-
-    def have_changed(self, found: dict[Any, torch.Tensor]) -> bool:
-        now: dict[Any, Any] = {}
-        for key, values in found.items():
-            now |= zip(key, values.tolist(), strict=True) if isinstance(key, tuple) else [(key, values.tolist())]
-        has_changed = any(self._known.get(key, value) != value for key, value in now.items())
-        self._known |= now
-        if has_changed:  # the sums that were not read this time are out of date
-            self._known, self._marks = now, []
-        return has_changed
-
-
-def _is_opaque(tensor: torch.Tensor) -> bool:
-    return type(tensor) not in (torch.Tensor, nn.Parameter) or not has_plain_memory(tensor)
-
-
-def _as_words(tensor: torch.Tensor) -> torch.Tensor:
-    """Its memory as a vector of integers, which follows later writes."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    with torch.inference_mode(tensor.is_inference()):
-        flat = tensor.detach().as_strided((span,), (1,)).view(torch.uint8)
-        return flat if len(flat) % 4 or flat.storage_offset() % 4 else flat.view(torch.int32)
