@@ -11,6 +11,8 @@ from padding_helpers import WIDTH, cheap_calls, compare, hugging_face, start, te
 from torch import nn
 from torch.nn import functional as F
 
+from trainperf.errors import TrainperfError
+from trainperf.techniques.trim_padding import deferred
 from trainperf.techniques.trim_padding.lazy import LazyPadding
 
 
@@ -41,6 +43,23 @@ def written_through_a_view(h, m):
     before, view = h * 2, h[..., :3]
     view += 1
     return (h + before)[:, 0]
+
+
+def first_tokens_written(h, m):
+    h[:, 0].mul_(3)
+    return h[:, :2]
+
+
+def written_after_the_first_tokens_were_taken(h, m):
+    first = h[:, 0]
+    h *= 3
+    return first
+
+
+def factor_written_later(h, m):
+    scaled = h + (shift := torch.ones(WIDTH))
+    shift.mul_(5)
+    return scaled.square()
 
 
 WEIGHT = torch.arange(3 * WIDTH).sin().view(3, WIDTH)
@@ -92,6 +111,9 @@ READ_THE_PADDING = {
     "a factor that is zero for now": lambda h, m: (h * (h[:, :1] - h[:, :1].detach())).sum(1),
     "function": lambda h, m: Reverse.apply(h),
     "in place": written_through_a_view,
+    "first tokens written": first_tokens_written,
+    "written after the first tokens were taken": written_after_the_first_tokens_were_taken,
+    "an operand written later": factor_written_later,
     "assigned": lambda h, m: h.__setitem__(m == 0, 0.5) or h,
     "saved": lambda h, m: (
         h[:, 0] * copy.deepcopy(h.detach()).sum() * (torch.save(h.detach(), io.BytesIO()) or len(repr(h)) > 0)
@@ -147,17 +169,58 @@ def test_an_output_that_the_next_step_reads_has_the_weights_of_its_own_step(enco
     assert outcome.error < 1e-4 and "read by" in outcome.reason
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_first_read_after_an_update_keeps_the_tokens_and_is_told(encoder, fused):
+def each_weight(write):
+    @torch.no_grad()
+    def change(model, batch):
+        for weight in model.parameters():
+            write(weight)
+
+    return change
+
+
+CHANGES = {
+    "optimizer": lambda model, batch: torch.optim.SGD(model.parameters(), 0.1).step(),
+    "fused optimizer": lambda model, batch: torch.optim.SGD(model.parameters(), 0.1, fused=True).step(),
+    "in place": each_weight(lambda weight: weight.mul_(2)),
+    "through data": each_weight(lambda weight: weight.data.mul_(2)),
+    "new data": each_weight(lambda weight: setattr(weight, "data", weight * 2)),
+    "loaded": lambda model, batch: model.load_state_dict({k: 2 * v for k, v in model.state_dict().items()}),
+    "an attribute": lambda model, batch: setattr(model.embeddings.LayerNorm, "eps", 1.0),
+    "the batch": lambda model, batch: batch["input_ids"].fill_(7),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_first_read_after_a_change_gives_the_old_values(encoder, name):
     model, batch = copy.deepcopy(encoder), texts()
-    optimizer, real = torch.optim.SGD(model.parameters(), 0.1, fused=fused), batch["attention_mask"].bool()
-    with (run := start(model)).undo:
+    right = F.linear(encoder(**batch)[0], encoder.pooler.dense.weight)
+    with start(model).undo:
+        model(**batch)
+        hidden = F.linear(model(**batch)[0], model.pooler.dense.weight)
+        hidden[:, 0, 0].sum().backward()
+        CHANGES[name](model, batch)
+        changed = copy.deepcopy(model.state_dict())
+        assert hidden.value.packed
+        torch.testing.assert_close(torch.tensor(hidden.tolist()), right)
+    torch.testing.assert_close(model.state_dict(), changed)
+
+
+def test_a_first_read_after_a_write_that_nothing_announces_is_refused(encoder):
+    model, batch = copy.deepcopy(encoder), texts()
+    with start(model).undo, torch.no_grad():
         model(**batch)
         hidden = model(**batch)[0]
-        hidden[:, 0, 0].sum().backward()
-        optimizer.step()
-        torch.testing.assert_close(torch.tensor(hidden.tolist())[real], encoder(**batch)[0][real])
-    assert "after an update" in run.ledger.notes[0]
+        torch._foreach_mul_(list(model.parameters()), 2)
+        with pytest.raises(TrainperfError, match="overwritten"):
+            hidden.tolist()
+
+
+def test_no_weight_is_copied_for_an_output_that_is_gone(encoder):
+    model, batch = copy.deepcopy(encoder), texts()
+    with start(model).undo:
+        for _ in range(2):
+            model(**batch)[0][:, 0].sum().backward()
+        assert not deferred._waiting
 
 
 def test_evaluation_gives_the_same_values_everywhere_also_when_they_are_collected(encoder):

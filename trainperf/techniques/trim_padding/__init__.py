@@ -8,6 +8,7 @@
     calls.py        runs a call group by group, and joins the outputs
     experiment.py   checks that the module ignores its padding, and treats each sample apart
     lazy.py         the joined outputs, whose padded positions are computed only if something reads them
+    deferred.py     keeps the weights, operands and modes for that
     packed.py       their real tokens
     operators.py    the operations that need no more than those
 

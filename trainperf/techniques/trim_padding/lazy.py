@@ -21,6 +21,7 @@ from trainperf._utils.rng import preserve_rng
 from trainperf._utils.torch_internals import tensor_without_memory, without_torch_function
 from trainperf._utils.tree import find, tree_map, walk
 from trainperf.techniques.trim_padding import operators
+from trainperf.techniques.trim_padding.deferred import Deferred
 from trainperf.techniques.trim_padding.packed import Packed, ReadsPadding, name_of
 
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout"}
@@ -39,6 +40,11 @@ class Origin:
         """In a rehearsal everything is computed whole, and the rules are tried only to learn whether they suffice."""
         self.on_read, self.version, self.is_rehearsal = on_read, version, is_rehearsal
         self.values: weakref.WeakSet[LazyValue] = weakref.WeakSet()
+        self.deferred: weakref.WeakSet[Deferred] = weakref.WeakSet()
+        self.viewed: weakref.WeakSet[LazyValue] = weakref.WeakSet()
+
+    def has_written_views(self) -> bool:
+        return any(view.is_written() for value in self.viewed for view in value.views)
 
     def keep(self) -> None:
         """For outputs that may be read at any later time."""
@@ -53,13 +59,42 @@ class Origin:
             value.packed = None
         self.values.clear()
 
+    def update_views(self) -> None:
+        for value in self.viewed:
+            for view in value.views if not (value.packed or value.is_rehearsed) else ():
+                view.update(value.whole())
+
+
+class PlainView:
+    """A part without padding, such as the first tokens. It is a copy, where the script expects a view."""
+
+    def __init__(self, tensor: torch.Tensor, select: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """`select` takes it from the whole tensor."""
+        self._tensor, self._select = tensor, select
+        self._version = torch_internals.version_of(tensor)
+        self._base_version: int | None = None
+
+    def is_written(self) -> bool:
+        return torch_internals.version_of(self._tensor) != self._version
+
+    def update(self, base: torch.Tensor) -> None:
+        """Pass a write to either one on to the other."""
+        is_stale = self._base_version not in (None, torch_internals.version_of(base))
+        with torch.set_grad_enabled(self._tensor.requires_grad):
+            if (self.is_written() or is_stale) and torch_internals.is_view(part := self._select(base)):
+                target, source = (part, self._tensor) if self.is_written() else (self._tensor, part)
+                target.copy_(source)
+        self._version, self._base_version = map(torch_internals.version_of, (self._tensor, base))
+
 
 class LazyValue:
     """The contents of a lazy tensor. Once it has been read, it is no longer packed."""
 
     def __init__(self, known: Packed | None, compute: Callable[[], Any], origins: Iterable[Origin]) -> None:
         self.packed, self.origins, self.number = known, frozenset(origins), next(_numbers)
-        self.whole = once(compute)
+        self.whole = Deferred(compute)
+        self.views: list[PlainView] = []
+        self.base: tuple[LazyValue, Callable[[Any], Any]] | None = None  # of a view, and how to get from there to it
         for origin in self.origins:
             origin.values.add(self)
 
@@ -67,33 +102,18 @@ class LazyValue:
     def is_rehearsed(self) -> bool:
         return any(origin.is_rehearsal for origin in self.origins)
 
+    def add_view(self, view: PlainView) -> None:
+        self.views.append(view)
+        for origin in self.origins:
+            origin.viewed.add(self)
+
     def read(self, reader: str) -> Any:
         for origin in self.origins:
             if self in origin.values:
                 origin.on_read(origin, f"read by {reader}")
                 origin.complete()
+            origin.update_views()
         return self.whole()
-
-
-def once(compute: Callable[[], Any]) -> Callable[[], Any]:
-    """Call it at most once, later, in the modes of now. Then let go of all that it holds."""
-    waiting, results = [compute], []
-    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    casts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")]
-
-    def result() -> Any:
-        if waiting:
-            with contextlib.ExitStack() as modes:
-                modes.enter_context(torch.inference_mode(inference))
-                modes.enter_context(torch.set_grad_enabled(grad))
-                for kind, dtype, enabled in casts:
-                    if enabled or torch.is_autocast_enabled(kind):
-                        modes.enter_context(torch.autocast(kind, dtype, enabled))
-                results.append(waiting[0]())
-            waiting.clear()
-        return results[0]
-
-    return result
 
 
 class LazyPadding(torch.Tensor):
@@ -116,12 +136,18 @@ class LazyPadding(torch.Tensor):
                 return func(*args[:position], stand_in, *args[position + 1 :], **kwargs)
             if name == "register_hook":
                 return _register_hook(args[0].value, args[1])
+        for value in (each.value for each in lazies if each.value.packed):
+            if any(origin.has_written_views() for origin in value.origins):
+                value.read("a write to a view")
         # Autograd would attach a Function's node to a lazy result, where the rows could not find it.
         if any(each.value.packed for each in lazies) and not torch_internals.in_custom_function():
             with contextlib.suppress(ReadsPadding):
                 return _without_padding(func, args, kwargs, [each.value for each in lazies])
         args, kwargs = read((args, kwargs), f"`{name}`")
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        for origin in {origin for each in lazies for origin in each.value.origins}:
+            origin.update_views()
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -157,26 +183,48 @@ def _without_padding(func: Any, args: Any, kwargs: Any, values: list[LazyValue])
         raise
     except Exception as error:  # if the call is at fault, it raises again on the whole tensors
         raise ReadsPadding from error
-    repeated = once(lambda: func(*whole(args), **whole(kwargs)))
+    results = result if isinstance(result, tuple) else (result,)
     origins = [origin for value in values for origin in value.origins]
+    is_needed = is_rehearsed or any(isinstance(each, Packed) for each in results)
+    repeated = Deferred(lambda *given: func(*whole(given[0]), **whole(given[1])), (args, kwargs) if is_needed else ())
+    for origin in origins:
+        origin.deferred.add(repeated)
 
-    def lazily(known: Any, compute: Callable[[], Any]) -> Any:
+    def lazily(known: Any, at: int | None) -> Any:
+        compute = repeated if at is None else lambda: repeated()[at]
+        is_rearranged = operators.rearranges(func) and isinstance(args[0], LazyPadding)
         if not isinstance(known, Packed):
-            return compute() if is_rehearsed else known
-        is_view = operators.rearranges(func) or any(
-            value.packed and known.rows is value.packed.rows for value in values
-        )
-        return lazy_tensor(known, compute, origins, keeps_rows=not is_view)
+            tensor = compute() if is_rehearsed else known
+            if is_rearranged and operators.may_be_view(func, args):
+                base, select = _base_of_view(func, args, kwargs, at)
+                base.add_view(PlainView(tensor, select))
+            return tensor
+        is_view = is_rearranged or any(value.packed and known.rows is value.packed.rows for value in values)
+        lazy = lazy_tensor(known, compute, origins, keeps_rows=not is_view)
+        if is_view and isinstance(args[0], LazyPadding):
+            lazy.value.base = _base_of_view(func, args, kwargs, at)
+        return lazy
 
     if not isinstance(result, tuple):
-        return lazily(result, repeated)
-    return type(result)([lazily(each, lambda at=at: repeated()[at]) for at, each in enumerate(result)])  # type: ignore[misc]
+        return lazily(result, None)
+    return type(result)([lazily(each, at) for at, each in enumerate(result)])
+
+
+def _base_of_view(func: Any, args: Any, kwargs: Any, at: int | None) -> tuple[LazyValue, Callable[[Any], Any]]:
+    """The function does not hold the base, which would otherwise wait for the garbage collector."""
+    (base, earlier), rest = args[0].value.base or (args[0].value, lambda tensor: tensor), args[1:]
+
+    def select(tensor: torch.Tensor) -> Any:
+        found = func(earlier(tensor), *rest, **kwargs)
+        return found if at is None else found[at]
+
+    return base, select
 
 
 def lazy_tensor(
     known: Packed, compute: Callable[[], torch.Tensor], origins: list[Origin], keeps_rows: bool = True
-) -> torch.Tensor:
-    """`keeps_rows` puts the known rows into the whole tensor, where dropout or newer weights would give others."""
+) -> LazyPadding:
+    """`keeps_rows` puts the known rows into the whole tensor, where dropout would give others."""
     is_rehearsed = any(origin.is_rehearsal for origin in origins)
     value = LazyValue(known, (lambda: known.filled(compute())) if keeps_rows and not is_rehearsed else compute, origins)
     source = value.whole() if is_rehearsed else known.rows

@@ -20,7 +20,6 @@ from trainperf._utils.schedule import CheckSchedule
 from trainperf._utils.source import is_library
 from trainperf._utils.tree import tensors_in
 from trainperf.errors import RunAgain, TrainperfError, describe_error
-from trainperf.records.notes import NoteKind
 from trainperf.techniques.loss_watch import CheckedForms, LossForm, loss_form
 from trainperf.techniques.trim_padding import lazy
 from trainperf.techniques.trim_padding.calls import (
@@ -31,6 +30,7 @@ from trainperf.techniques.trim_padding.calls import (
     shared_table_gradients,
     split_whole,
 )
+from trainperf.techniques.trim_padding.deferred import Deferred
 from trainperf.techniques.trim_padding.experiment import (
     CheckedPlan,
     DependsOnPadding,
@@ -233,11 +233,13 @@ class TrimmedModule:
             raise DependsOnPadding(f"on part of the batch it fails with {describe_error(error)}") from None
 
     def _lazy_output(self, call: PaddedCall, output: Any, joined: dict[Path, Any], origin: lazy.Origin) -> Any:
-        def again() -> dict[Path, Any]:
+        def again(arguments: Any) -> dict[Path, Any]:
             with as_written():
-                return leaves(call.forward(lazy.whole(call.arguments.node)))
+                return leaves(forward(lazy.whole(arguments)))
 
-        whole = lazy.once(functools.partial(leaves, output) if origin.is_rehearsal else again)
+        forward, whole = call.forward, Deferred(functools.partial(leaves, output))
+        if not origin.is_rehearsal:
+            origin.deferred.add(whole := Deferred(again, [call.arguments.node], self.module.modules()))
         new, made = dict(joined), dict[Packed, Any]()
         for path, leaf in leaves(output).items():
             compute = functools.partial(_member, whole, path)
@@ -251,14 +253,16 @@ class TrimmedModule:
 
     def _on_read(self, use: _Use, origin: lazy.Origin, reader: str) -> None:
         reason = f"the padding in the output of {self.name} is {reader}"
-        if not origin.is_rehearsal and origin.version != self._version():
-            text = f"An output of {self.name} was read after an update, so its padded positions had the newer weights."
-            self.trimmer.ledger.note(NoteKind.OTHER, text)
+        if any(each.has_lost_weights() for each in origin.deferred):
+            raise TrainperfError(
+                f"trim_padding=true cannot give the padded positions in an output of {self.name}, because its weights "
+                "have been overwritten since. Read the output before that, or set trim_padding=false."
+            )
         use.rehearses, use.reads = True, use.reads + 1
         was_stopped, use.reader = use.reader, use.reader or (reason if use.reads >= _MAX_READS else None)
         self.trimmer.stops(use, reason, for_good=bool(use.reader and not was_stopped))
         for other in [other for other in use.origins if other.version == self._version() and other is not origin]:
-            other.complete()  # it is likely to be read too, and now its weights are still the same
+            other.complete()  # it is likely to be read too, and now needs no copy of its weights
 
     def _complete_kept_outputs(self, use: _Use) -> None:
         """A loop's variables hold the last step's outputs. Any more are being collected, and would hold memory."""

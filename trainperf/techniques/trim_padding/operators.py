@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainperf._utils.tree import tensors_in
 from trainperf.techniques.trim_padding.packed import (
     Args,
     Function,
@@ -46,8 +47,13 @@ _ABSORBING = -1e9
 
 
 def rearranges(function: Function) -> bool:
-    """Whether its result may be a view."""
+    """Whether it only moves or picks elements."""
     return name_of(function) in _REARRANGING
+
+
+def may_be_view(function: Function, args: Args) -> bool:
+    """Of a function that rearranges. What is picked by a tensor of indices is a copy."""
+    return name_of(function) in _REARRANGING and not any(each.dim() for each in tensors_in(args[1:]))
 
 
 def apply(function: Function, args: Args, kwargs: Kwargs) -> Any:

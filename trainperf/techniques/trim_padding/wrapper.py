@@ -20,6 +20,7 @@ from trainperf._utils.step import Step
 from trainperf.errors import NoEffect
 from trainperf.records.notes import NoteKind
 from trainperf.techniques.blocks import find_blocks
+from trainperf.techniques.trim_padding.deferred import keep_old_weights
 from trainperf.techniques.trim_padding.lazy import Origin, holds_lazy, read
 from trainperf.techniques.trim_padding.masks import Arguments
 from trainperf.techniques.trim_padding.module import TrimmedModule
@@ -49,6 +50,7 @@ def trim_padding(run: Run) -> Undo:
     blocks = set(find_blocks(model, run.blocks) if compiled == "blocks" else ())
     places = _places("", model, set(), any(map(_is_stack, model.modules())))
     run.undo.enter_context(register_optimizer_step_post_hook(trimmer.count_update))
+    run.undo.callback(keep_old_weights())
     run.undo.callback(trimmer.close)
     run.step_wrappers.insert(0, trimmer)
     run.guard.suspect(KEY, trimmer.paused)
@@ -125,7 +127,7 @@ class Trimmer:
             output = step.forward(batch)
         if self.origins and holds_lazy(output):
             return read(output, "the step's caller") if self.run.adapter.uses_output(step.stage) else output
-        # What the step has kept may be read after the weights have changed.
+        # What the step has kept is likely to be read, and would hold a copy of the weights until then.
         if any(origin.values for origin in set(self.origins) - earlier):
             gc.collect()
             for origin in set(self.origins) - earlier:
