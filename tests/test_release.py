@@ -174,7 +174,7 @@ def test_the_progress_of_a_search(untracked):
         plan = SearchPlan(search, file)
         assert plan.resume() and (plan.done, search.best.changes) == (stored["done"], {"micro_batch_size": 8})
     assert search.best.added[0].gain == stored["best"]["added"][0]["gain"]
-    del stored["facts"]["padding_share"]  # trim_padding now finds its own padding
+    del stored["facts"]["padding_share"], stored["facts"]["epoch_share"]  # replays measure what these stood for
     assert vars(search.facts).items() >= stored["facts"].items()
 
 

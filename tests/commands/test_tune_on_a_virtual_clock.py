@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 
@@ -177,7 +178,7 @@ def tune(monkeypatch, tmp_path):
         monkeypatch.setattr(pauses, "clock", lambda: project.now)
         monkeypatch.setattr(machine, "cores", lambda: project.cores)
         monkeypatch.setattr(machine, "cpu_supports", lambda precision: precision == "bf16")
-        monkeypatch.setattr(load.time, "sleep", project.wait)
+        monkeypatch.setattr(load, "time", SimpleNamespace(sleep=project.wait))  # subprocess sleeps too, as it waits
         monkeypatch.setattr(load.os, "sched_getaffinity", lambda _: range(project.cores))
         monkeypatch.setattr(load.LoadWatch, "_others_seconds", lambda _: project.others)
         monkeypatch.setattr(WarmProcess, "start", lambda *args: project.start_warm(*args))
