@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -97,6 +98,17 @@ def test_only_the_setting_at_fault_ends(monkeypatch):
         monkeypatch.setattr(BatchReader, "read_fused", lambda self, keys, fused: read(self, keys[::-1], fused))
         assert [int(label) for _, labels in loader for label in labels] == list(range(8))
     assert list(ledger.switched_off) == ["transforms"] and ledger.applied.cache == "ram"
+
+
+class Unseeded(Photos):
+    def __getitem__(self, i):
+        return self.pipeline(self.load(i)) + random.Random().random(), i
+
+
+def test_a_dataset_that_differs_from_itself_is_not_blamed_on_the_setting():
+    with prepared(DataLoader(Unseeded(), 4), cache="ram") as (loader, ledger):
+        assert len(list(loader)) == 2
+    assert "from the same random state" in ledger.switched_off["cache"]
 
 
 def test_a_dataset_with_an_iterator_is_not_probed():

@@ -11,6 +11,7 @@ import torch
 from trainperf._utils.rng import RNGState
 from trainperf._utils.schedule import CheckSchedule
 from trainperf._utils.tree import tree_map
+from trainperf.data.compare import difference
 from trainperf.data.fallback import watch_fallback
 from trainperf.data.loader.reader import BatchReader
 from trainperf.data.loader.strategy import compare_fused
@@ -60,6 +61,10 @@ def find_difference(
         if batch is None or fallback.is_needed:  # the real read then goes the original way too
             return None
         if mismatch := compare_fused(reader, expected, batch):
+            state.restore()
+            rng.restore()
+            if difference(expected, read_samples(reader.dataset, keys)):
+                return "it cannot be checked, since the dataset gives other samples from the same random state"
             return f"{CHECK_FAILED} found {mismatch}"
         return None if rng.current() == rng_afterwards else f"{CHECK_FAILED} found other random numbers"
     except Exception as error:
