@@ -77,12 +77,15 @@ def _predict(worker: Worker, short: ShortEpochs, overhead: prediction.Overhead, 
     counts.is_known = planned is not None
     (containers_before, bytes_before), (containers, held) = short.held
     timed_steps, real_batches = sum(len(epoch.steps) for epoch in short.timed), short.real_batches.values()
+    # The first check also builds kernels and maps memory. The later ones take about two steps.
+    first_check = monitor.run.guard.check_seconds
+    later_check = min(first_check, max(first_check / 2, 2 * paces[LOOP].step))
     whole_run = WholeRun(
         counts=counts,
         start_s=worker.start_s,
         setup_s=max(0, short.seconds_before_training + prediction.one_off_seconds(short.warmup, short.timed)),
         exit_s=worker.exit_s,
-        guard_s=monitor.run.guard.check_seconds * (checks_in(round(steps * accumulation)) - 1),
+        guard_s=later_check * (checks_in(round(steps * accumulation)) - 1),
         loop=paces[LOOP],
         data_wait=monitor.clock.steady.speed().get(metrics.DATA_WAIT),
         steps_per_epoch=steps_per_epoch,
