@@ -84,16 +84,17 @@ def test_tune_starts_from_the_projects_own_choices(monkeypatch):
     monkeypatch.setattr(machine, "cpu_supports", lambda _: False)
     monkeypatch.setattr(machine, "cores", lambda: 8)
 
-    def moves(key, **ran):
-        return space.moves(
-            key, space.SearchState(Applied.from_stored(ran), space.WorkloadProfile(loader_waits=True)), {}
-        )
+    def moves(key, batch_norm=False, **ran):
+        facts = space.WorkloadProfile(loader_waits=True, batch_norm=batch_norm)
+        return space.moves(key, space.SearchState(Applied.from_stored(ran), facts), {})
 
     assert moves("precision", precision="bf16") == moves("precision", precision="64-true") == [{"precision": "fp32"}]
     assert {"precision": "bf16"} not in moves("precision", precision="bf16", accelerator="cuda")
     assert [move["workers"] for move in moves("workers", workers=4, devices=2)] == [0, 2, 16]
     assert moves("strategy", devices=2) == [{"strategy": "fsdp"}]
     assert moves("micro_batch_size", devices=2, batch_size=32, micro_batch_size=8)[0] == {"micro_batch_size": 16}
+    assert moves("micro_batch_size", batch_size=32, micro_batch_size=32) == [{"micro_batch_size": 16}]
+    assert "BatchNorm" in moves("micro_batch_size", batch_norm=True, batch_size=32, micro_batch_size=32)
 
 
 @pytest.mark.parametrize(

@@ -253,6 +253,22 @@ def test_a_setting_that_slows_the_run_is_taken_out_of_the_suggested_ones(tune):
     assert [row.gain for row in found.trials if row.outcome == "chosen"] == [pytest.approx(found.run_speedup, rel=0.05)]
 
 
+def test_a_kernel_that_the_winning_precision_does_not_use_is_not_timed_again(tune):
+    gains = {"convolution=winograd": 1.2, "allocator=pooled": 1.2, "precision=bf16": 2, "threads=1": 0.55}
+    project = Project(**ON_A_CPU, step=0.5, steps=600, gains=gains)
+
+    def result(settings):
+        found = Project.result(project, settings)
+        if settings.get("precision") == "bf16" and "convolution" in settings:
+            found.no_effect["convolution"] = "it is for fp32"
+        return found
+
+    project.result = result
+    found, _ = tune(project, 180)
+    assert found.settings.precision == "bf16"
+    assert not [row.label for row in found.trials if "winograd" in row.label and "bf16" in row.label]
+
+
 def test_settings_that_do_the_same_work_share_one_gain(tune):
     project = Project(**ON_A_CPU | {"noise": 0.005}, step=0.05, steps=3000)
     project.gain = lambda settings: 3 if settings.keys() & {"channels_last", "fused_optimizer"} else 1

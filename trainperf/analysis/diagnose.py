@@ -107,6 +107,7 @@ def facts_for_tuning(evidence: Evidence, model: RunModel, result: Result) -> Wor
         input_share=max(phases["input"] / step_ms, min(1, evidence.loader_ms / step_ms)),
         optimizer_share=phases["optimizer"] / step_ms,
         convolutions=evidence.has_convolutions,
+        batch_norm=evidence.has_batch_norm,
         best_precision=evidence.best_precision,
         own_data_module=evidence.own_data_module,
         decodes_files=evidence.suits_dali,

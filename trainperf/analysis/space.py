@@ -38,6 +38,7 @@ class WorkloadProfile:
     input_share: float = 1.0
     optimizer_share: float = 1.0
     convolutions: bool = True
+    batch_norm: bool = False  # whose statistics a smaller micro-batch would change
     best_precision: str = "bf16"  # that the device has instructions for
     decodes_files: bool = True  # in a way that DALI can take over
     has_dali: bool = True
@@ -146,8 +147,9 @@ def _values_to_try(key: str, state: SearchState) -> list[Any] | str:
     if key == "micro_batch_size":
         # Larger, now that other settings may have made room. Smaller, so that the activations fit a CPU's caches.
         larger = [size for size in _micro_batch_sizes(ran) if size > (ran.micro_batch_size or 0)]
-        smaller = [] if ran.on_gpu else smaller_micro_batches(ran)[:1]
-        return [*larger[-1:], *larger[:1], *smaller] or "the whole batch fits"
+        smaller = [] if ran.on_gpu or state.facts.batch_norm else smaller_micro_batches(ran)[:1]
+        why_not = "BatchNorm needs the whole batch" if state.facts.batch_norm else "the whole batch fits"
+        return [*larger[-1:], *larger[:1], *smaller] or why_not
     return _workers(state) if key == "workers" else list(SEARCHED[key].values)
 
 

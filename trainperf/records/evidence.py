@@ -81,6 +81,7 @@ class Evidence(Record):
     left_out: dict[str, str] = field(default_factory=dict)  # settings that its loop cannot take, with the reasons
     has_dali: bool = False
     has_convolutions: bool = True
+    has_batch_norm: bool = False  # in training mode
     pipeline: InputPipeline | None = None  # None where it was not measured
     page_faults: float = 0.0
     graph_breaks: list[str] = field(default_factory=list)

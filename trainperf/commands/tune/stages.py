@@ -50,7 +50,10 @@ def _working_subset(search: Search, base: Changes, changes: Changes) -> TuneCand
 
 def ablate(search: Search, suggested: Changes) -> None:
     """Time the settings without each suggested one, and drop those that the run is no slower without."""
-    full = search.candidate(suggested | search.best.changes)
+    best = search.best
+    # If they have won, those that are missing had no effect beside the rest, as fp32's kernels have none under bf16.
+    has_won = bool(suggested.items() & best.changes.items())
+    full = best if has_won else search.candidate(space.moved(suggested, best.changes, search.choices))
     # The precision too: it won against the baseline, in a race too short to tell what it adds to the rest.
     keys = [key for key in full.changes if key in suggested or (key == "precision" and key not in search.choices)]
     if not search.fits(full) or not keys or len(full.changes) == 1:  # a single setting has had its race
@@ -72,8 +75,8 @@ def ablate(search: Search, suggested: Changes) -> None:
             winner, worths = _ablate_further(search, winner, key, worths)
     for key in without.keys() & winner.changes.keys():
         without[key].outcome = f"{overrides({key: full.changes[key]})} stays"
-    earlier_worths = search.best.added
-    if full is search.best:
+    earlier_worths = best.added
+    if full is best:
         search.adopt(winner)
     else:
         search.losers.discard(winner)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from trainperf._utils.patch import wrap
-from trainperf._utils.torch_internals import Convolution, dynamo_counters
+from trainperf._utils.torch_internals import BatchNorm, Convolution, dynamo_counters
 from trainperf.core.run import Run
 from trainperf.data.batching import Share
 from trainperf.data.image_folder.image_loader import ImageLoader
@@ -44,6 +44,7 @@ def describe(run: Run) -> Evidence:
         allocated_mb=device_peak(run.device) / MB or None,
         has_convolutions=any(isinstance(layer, Convolution) for layer in run.model.modules())
         or any(weight.dim() in (4, 5) for weight in run.model.parameters()),
+        has_batch_norm=any(isinstance(layer, BatchNorm) and layer.training for layer in run.model.modules()),
     )
     if isinstance(loader, DataLoader):
         with contextlib.suppress(Exception):  # such as a dataset whose keys are no positions
