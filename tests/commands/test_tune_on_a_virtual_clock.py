@@ -249,7 +249,8 @@ def test_few_slow_steps_finish_the_plan(step, tune):
 def test_a_setting_that_slows_the_run_is_taken_out_of_the_suggested_ones(tune):
     gains = {"channels_last=True": 0.8, "allocator=pooled": 1.5, "threads=1": 0.55}
     found, _ = tune(Project(**ON_A_CPU | {"noise": 0.01}, step=0.05, steps=3000, gains=gains), 180)
-    assert found.overrides == ["allocator=pooled"] and found.added[0].gain == pytest.approx(1.5, rel=0.05)
+    assert found.overrides == ["allocator=pooled", "persistent_workers=true"]  # whose gain no replay shows
+    assert found.added[0].gain == pytest.approx(1.5, rel=0.05)
     assert [row.gain for row in found.trials if row.outcome == "chosen"] == [pytest.approx(found.run_speedup, rel=0.05)]
 
 
@@ -271,6 +272,7 @@ def test_a_kernel_that_the_winning_precision_does_not_use_is_not_timed_again(tun
 
 def test_settings_that_do_the_same_work_share_one_gain(tune):
     project = Project(**ON_A_CPU | {"noise": 0.005}, step=0.05, steps=3000)
+    project.own = project.own | {"persistent_workers": True}
     project.gain = lambda settings: 3 if settings.keys() & {"channels_last", "fused_optimizer"} else 1
     found, _ = tune(project, 180)
     (added,) = found.added

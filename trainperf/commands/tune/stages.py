@@ -13,6 +13,9 @@ from trainperf.commands.tune.search import Search
 from trainperf.errors import OutOfTime
 from trainperf.records.trial import overrides
 
+# After each fork of workers, the training process copies every page that it writes to. No replay shows that cost.
+_NEVER_TAKEN_AWAY = "persistent_workers"
+
 
 def try_suggested(search: Search) -> Changes:
     """Returns the suggested settings that work together, whether or not they won."""
@@ -56,6 +59,7 @@ def ablate(search: Search, suggested: Changes) -> None:
     full = best if has_won else search.candidate(space.moved(suggested, best.changes, search.choices))
     # The precision too: it won against the baseline, in a race too short to tell what it adds to the rest.
     keys = [key for key in full.changes if key in suggested or (key == "precision" and key not in search.choices)]
+    keys = [key for key in keys if key != _NEVER_TAKEN_AWAY]
     if not search.fits(full) or not keys or len(full.changes) == 1:  # a single setting has had its race
         return
     without = {}
