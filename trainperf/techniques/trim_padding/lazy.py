@@ -61,8 +61,9 @@ class Origin:
 
     def update_views(self) -> None:
         for value in self.viewed:
-            for view in value.views if not (value.packed or value.is_rehearsed) else ():
-                view.update(value.whole())
+            if not (value.packed or value.is_rehearsed):
+                for view in value.views:
+                    view.update(value.whole())
 
 
 class PlainView:

@@ -237,9 +237,12 @@ class TrimmedModule:
             with as_written():
                 return leaves(forward(lazy.whole(arguments)))
 
-        forward, whole = call.forward, Deferred(functools.partial(leaves, output))
-        if not origin.is_rehearsal:
-            origin.deferred.add(whole := Deferred(again, [call.arguments.node], self.module.modules()))
+        forward = call.forward
+        if origin.is_rehearsal:
+            whole = Deferred(functools.partial(leaves, output))
+        else:
+            whole = Deferred(again, [call.arguments.node], self.module.modules())
+            origin.deferred.add(whole)
         new, made = dict(joined), dict[Packed, Any]()
         for path, leaf in leaves(output).items():
             compute = functools.partial(_member, whole, path)
