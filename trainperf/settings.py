@@ -403,7 +403,8 @@ def _overridden(given: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any
 def conf_folder() -> Path:
     """Found without importing `trainperf.conf`, which would load Hydra."""
     spec = find_spec("trainperf.conf")
-    assert spec and spec.origin
+    if not (spec and spec.origin):
+        raise ConfigError("This clone of trainperf is not installed. Run `pip install --no-deps -e .` in it.")
     return Path(spec.origin).parent
 
 

@@ -377,7 +377,8 @@ def test_ctrl_c_writes_what_has_been_checked():
     text = process.communicate(timeout=60)[0]
     found = json.loads(Path("out.json").read_text())
     assert process.returncode == 1 and "best settings so far" in text and "Traceback" not in text
-    assert found["stopped"] and found["speedup"] is None and found["quality"] == "kept"
+    assert found["stopped"] and found["speedup"] is None
+    assert found["quality"] in ("kept", "guarded")  # by which other settings had won before
     assert trainperf.Settings.load("tuned.yaml").fused_optimizer
     assert all(run.info.status != "RUNNING" for run in stored_runs()[1])
 

@@ -171,6 +171,7 @@ def test_boxes_are_torchvisions_for_any_size(height, width, seed):
     assert [operation.make_params((height, width), draws)[0][0] for _ in range(5)] == expected
 
 
+@needs_dali
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", STEPS)
 def test_on_the_gpu(name):

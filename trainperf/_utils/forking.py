@@ -1,6 +1,7 @@
 """What it takes to fork a process in which a user's script has run."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import stat
@@ -44,8 +45,15 @@ def why_not_forkable(module: torch.nn.Module) -> str | None:
 
 
 def has_started_cuda() -> bool:
-    """Through torch, or through another library that has opened the driver. A forked process could not use it."""
-    return torch.cuda.is_initialized() or any(target == "/dev/nvidia-uvm" for _, target in _open_descriptors())
+    """Through torch or any other library. A forked process could not use it."""
+    if torch.cuda.is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    # Only the driver can tell. NVML, which is safe to fork, opens the same device files.
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def _close_hub_connections() -> None:
