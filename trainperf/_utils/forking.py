@@ -18,7 +18,7 @@ from trainperf._utils.optional import psutil
 # tqdm's thread only redraws bars that have stalled.
 _IGNORED_THREADS = ("TMonitor",)
 # Most native pools, such as OpenBLAS's and Arrow's, start anew after a fork. Those with these names do not.
-_FORK_UNSAFE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc", "cuda")
+_FORK_UNSAFE_POOLS = ("polars", "rayon", "tokio", "tf_", "grpc")
 _IDLE_AT_IMPORT = "polars-ooc-"  # it cleans up files. Polars starts its pools only when it is first used
 
 

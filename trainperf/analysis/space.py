@@ -107,6 +107,7 @@ def _why_not_to_try(key: str, state: SearchState) -> str | None:
         ("fused_optimizer", cheap_optimizer, f"the optimizer takes under {_MIN_SHARE / 2:.0%}"),
         ("attention", ran.attention == "auto", "the model does not use scaled_dot_product_attention"),
         ("attention", no_gpu, "on a CPU, torch takes its one fused kernel wherever it can"),
+        ("attention", ran.precision in ("fp32", "tf32"), "the other kernels need 16 bits"),
         ("threads", ran.on_gpu, "the GPU does the computing"),
         ("micro_batch_size", own_batches, "the loader makes its own batches"),
         ("checkpointing", ran.checkpointing == "none", "it only saves memory"),
@@ -237,6 +238,7 @@ def suggested(state: SearchState, choices: dict[str, list[Any]]) -> Changes:
         changes.pop("cache", None)
     # Workers help if loading waits on I/O, or if a GPU leaves the cores free.
     is_starved = state.facts.bottleneck == "input" and (state.ran.on_gpu or state.facts.loader_waits)
-    if is_starved and "workers" not in choices and isinstance(counts := _workers(state), list):
-        changes |= {"workers": counts[-1]} if counts[-1] > (state.ran.workers or 0) else {}
+    if is_starved and "workers" not in choices and isinstance(counts := moves("workers", state, choices), list):
+        more = [move for move in counts if move["workers"] > (state.ran.workers or 0)]
+        changes |= max(more, key=lambda move: move["workers"], default={})
     return changes

@@ -65,7 +65,7 @@ def ablate(search: Search, suggested: Changes) -> None:
     without = {}
     # What changes the arithmetic most is also likeliest to be slower. One that there is no time for stays.
     for key in sorted(keys, key=lambda key: (*ARITHMETIC, key).index(key)):
-        if _has_time_for(search, changes := full.changes_without(key)):
+        if _has_time_for(search, changes := _without(search, full, key)):
             with contextlib.suppress(OutOfTime):
                 without[key] = search.candidate(changes)
     without = {key: reduced for key, reduced in without.items() if search.fits(reduced)}
@@ -77,8 +77,6 @@ def ablate(search: Search, suggested: Changes) -> None:
     with contextlib.suppress(OutOfTime):  # what has been measured so far stands
         for key in (key for key in useless if key in winner.changes and winner is not full):
             winner, worths = _ablate_further(search, winner, key, worths)
-    for key in without.keys() & winner.changes.keys():
-        without[key].outcome = f"{overrides({key: full.changes[key]})} stays"
     earlier_worths = best.added
     if full is best:
         search.adopt(winner)
@@ -87,19 +85,27 @@ def ablate(search: Search, suggested: Changes) -> None:
         adopt_fastest(search, [winner])
     if search.best is winner:
         winner.added = split_gain(earlier_worths, worths, winner.changes)
+        for key in without.keys() & winner.changes.keys():
+            without[key].outcome = f"{overrides({key: full.changes[key]})} stays"
 
 
 def _ablate_further(
     search: Search, winner: TuneCandidate, key: str, worths: list[Contribution]
 ) -> tuple[TuneCandidate, list[Contribution]]:
     """Two settings may each look useless only because the other does the same work. Then the last gets the gain."""
-    changes = winner.changes_without(key)
+    changes = _without(search, winner, key)
     if not _has_time_for(search, changes) or not search.fits(reduced := search.candidate(changes)):
         return winner, worths
     if race(search, [reduced], winner, RaceGoal.ABLATION) is reduced:
         return reduced, worths
     others = [worth for worth in worths if key not in worth.settings]
     return winner, [*others, _worth({key: winner.changes[key]}, winner, reduced)]
+
+
+def _without(search: Search, candidate: TuneCandidate, key: str) -> Changes:
+    if key == "workers" and not search.baseline.result.ran.workers:
+        return candidate.changes_without(key, *{"persistent_workers"} - search.choices.keys())
+    return candidate.changes_without(key)
 
 
 def _has_time_for(search: Search, changes: Changes) -> bool:

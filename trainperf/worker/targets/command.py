@@ -35,10 +35,18 @@ def install(folder: str, seed: int, is_rank: bool, local_rank: str | None) -> No
     hook = _Hook(Path(folder), is_rank, local_rank)
     when_lightning_is_imported(hook.patch_lightning)
     when_imported("torch", hook.watch_loops)
+    for name in ("lightning.fabric", "lightning_fabric"):
+        when_imported(f"{name}.plugins.environments.mpi", _skip_needless_mpi)
     if not is_rank:
         when_imported("torch.distributed.launcher.api", hook.patch_torchrun)
         for name in ("lightning.fabric", "lightning_fabric"):
             when_imported(name, hook.patch_fabric)
+
+
+def _skip_needless_mpi(module: Any) -> None:
+    """Wherever mpi4py is installed, Lightning starts MPI only to count its ranks. After that, nothing can be forked."""
+    if not any(name.startswith(("OMPI_COMM_WORLD", "PMI_", "PMIX_")) for name in os.environ):
+        module.MPIEnvironment.detect = staticmethod(lambda: False)
 
 
 class _Hook:
