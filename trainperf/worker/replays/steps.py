@@ -55,7 +55,6 @@ def time_steps(
     timing, watch = StepTiming(batches=batches_in_a_step), Stopwatch(run.device)
     # The first batch comes last, since a warm-up or a comparison has just had it.
     order = [*batches[1:], batches[0]][: request.steps]
-    host = host_bytes() if request.inspects else 0
 
     def timed(recorded: RecordedBatch) -> tuple[Laps, bool]:
         """Also whether it did more than train, by compiling or by a technique's own check."""
@@ -68,6 +67,7 @@ def time_steps(
         return laps, any(run.world.gather(compilations() != compiled or run.monitor.is_step_excluded))
 
     with training(run), _phases_timed(run, watch):
+        host = host_bytes() if request.inspects else 0  # with the copy of the weights, which no real run has
         for recorded in itertools.islice(itertools.cycle(order[::-1]), warmups):
             timed(recorded)
         steps: list[tuple[int, Laps]] = []
