@@ -11,8 +11,8 @@ from torch import nn
 from trainperf.techniques.trim_padding.masks import Padding, Span
 
 # Costs are counted in the multiply-adds that the device does in the same time.
-# Calling a layer, forward and backward: on one thread of a CPU, and on a GPU.
-_LAYER_CALL = {"cpu": 1.6e6, "gpu": 5e8}
+# Calling a layer, forward and backward: on one thread of a CPU, and on a GPU, which waits for each launch.
+_LAYER_CALL = {"cpu": 1.6e6, "gpu": 6e9}
 # Reading the weights and adding up their gradients costs as much as so many tokens.
 _TOKENS_FOR_A_CALL = {"cpu": 40, "gpu": 400}
 # Norms, activations and dropout cost as much as the products of a model of this width.

@@ -45,7 +45,7 @@ def install(folder: str, seed: int, is_rank: bool, local_rank: str | None) -> No
 
 def _skip_needless_mpi(module: Any) -> None:
     """Wherever mpi4py is installed, Lightning starts MPI only to count its ranks. After that, nothing can be forked."""
-    if not any(name.startswith(("OMPI_COMM_WORLD", "PMI_", "PMIX_")) for name in os.environ):
+    if os.environ.keys().isdisjoint(("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")):
         module.MPIEnvironment.detect = staticmethod(lambda: False)
 
 
