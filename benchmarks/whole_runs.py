@@ -85,7 +85,7 @@ def headline():
 def wasted_work():
     print("\nExact settings alone, on models that work on padding, unlabelled tokens or frozen layers")
     with results() as kept:
-        for name in chosen(("mixed_lengths", "masked_lm", "probe")):
+        for name in chosen(("mixed_lengths", "masked_lm", "probe", "gpt")):
             pairs.tune_and_time(name, script(name), kept / name, keys=["precision=null"])
 
 

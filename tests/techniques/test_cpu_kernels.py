@@ -10,12 +10,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from trainperf import Settings
-from trainperf._utils.patch import wrap
+from trainperf._utils import machine
+from trainperf._utils.patch import undoing, wrap
 from trainperf._utils.torch_internals import TORCH
 from trainperf.core.adapter import Adapter
 from trainperf.core.run import Run
 from trainperf.records.applied import Ledger
-from trainperf.techniques import convolution, matmul, winograd
+from trainperf.techniques import attention, convolution, matmul, winograd
 
 NHWC = torch.channels_last
 WINOGRAD, ONEDNN = {"convolution": "winograd"}, {"matmul": "onednn"}
@@ -255,3 +256,28 @@ def test_they_say_at_once_where_they_cannot_gain(monkeypatch):
     monkeypatch.setattr(matmul, "INSTRUCTION_SETS", set())
     with applied(nn.Linear(256, 256), ONEDNN) as run:
         assert "AVX-512" in run.ledger.no_effect["matmul"]
+
+
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="needs torch 2.9")
+@pytest.mark.parametrize("mask", ["none", "causal", "padding"])
+@pytest.mark.parametrize(
+    ("dtype", "length", "is_widened"),
+    [(torch.bfloat16, 40, True), (torch.bfloat16, 256, False), (torch.float32, 40, False)],
+)
+def test_the_fp32_backward_pass_of_attention_is_closer_to_the_truth(dtype, length, is_widened, mask, monkeypatch):
+    monkeypatch.setattr(machine, "cpu_flags", lambda: {"avx2"})
+    *inputs, gradient = torch.randn(4, 2, length, 3, 16).to(dtype).transpose(2, 3)
+    options = {"causal": {"is_causal": True}, "padding": {"attn_mask": torch.rand(2, 1, 1, length) < 0.8}}.get(mask, {})
+
+    def gradients(dtype):
+        leaves = [each.to(dtype).detach().requires_grad_() for each in inputs]
+        output = F.scaled_dot_product_attention(*leaves, scale=0.3, **options)
+        return torch.autograd.grad(output, leaves, gradient.to(dtype))
+
+    truth, own = torch.stack(gradients(torch.float64)), gradients(dtype)
+    with undoing(attention.fp32_backward_on_cpu()), undoing(attention.fp32_backward_on_cpu()):
+        ours = gradients(dtype)
+    assert [(each.dtype, each.stride()) for each in ours] == [(each.dtype, each.stride()) for each in own]
+    own, ours = torch.stack(own), torch.stack(ours)
+    assert (ours - truth).norm() < (own - truth).norm() if is_widened else torch.equal(ours, own)
+    assert torch.equal(torch.stack(gradients(dtype)), own)

@@ -49,9 +49,12 @@ def _cpu_info() -> dict[str, str]:
 
 def cpu_supports(precision: str) -> bool:
     """Whether the CPU has matrix instructions for `bf16` or `fp16`."""
-    flags = set(_cpu_info().get("flags", _cpu_info().get("Features", "")).split())
     needed = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16"}}
-    return bool(flags & needed[precision])
+    return bool(cpu_flags() & needed[precision])
+
+
+def cpu_flags() -> set[str]:
+    return set(_cpu_info().get("flags", _cpu_info().get("Features", "")).split())
 
 
 def hardware() -> str:

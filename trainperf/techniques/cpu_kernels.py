@@ -50,7 +50,7 @@ def require_eager_cpu(run: Run) -> None:
 
 def apply_kernels(run: Run, key: str, kernels: Mapping[str, Kernel], savings: Savings, what: str, waste: str) -> Undo:
     """Use the kernels under the guard. They are removed after the first update if they cost more than they save."""
-    remove = _replace({name: _counted(kernel, savings) for name, kernel in kernels.items()})
+    remove = replace_kernels({name: _counted(kernel, savings) for name, kernel in kernels.items()})
     is_decided = False
 
     def decide(*_: Any) -> None:
@@ -64,7 +64,7 @@ def apply_kernels(run: Run, key: str, kernels: Mapping[str, Kernel], savings: Sa
             remove()
             run.ledger.skip(key, f"too few of the {what} are large and in fp32")
 
-    run.guard.compare(key, lambda: undoing(_replace(dict.fromkeys(kernels))))
+    run.guard.compare(key, lambda: undoing(replace_kernels(dict.fromkeys(kernels))))
     return undo_all([remove, register_optimizer_step_post_hook(torch.compiler.disable(decide)).remove])
 
 
@@ -78,7 +78,7 @@ def _counted(kernel: Kernel, savings: Savings) -> Kernel:
     return counted
 
 
-def _replace(kernels: Mapping[str, Kernel | None]) -> Undo:
+def replace_kernels(kernels: Mapping[str, Kernel | None]) -> Undo:
     def register(name: str) -> None:
         _libraries.pop(name, None)  # which removes its kernel
         if _kernels[name] and (kernel := _kernels[name][-1]):

@@ -16,6 +16,7 @@ from trainperf.errors import NoEffect, Unsupported
 from trainperf.records.applied import Ledger
 from trainperf.records.notes import NoteKind
 from trainperf.settings import Settings
+from trainperf.techniques.attention import fp32_backward_on_cpu
 
 if TYPE_CHECKING:
     from trainperf.core.run import Run
@@ -44,10 +45,12 @@ def autocast(precision: str, device: torch.device) -> contextlib.AbstractContext
 
 
 def apply_precision(run: Run) -> None:
-    """The formats that need no autocast."""
+    """All but autocast, which is the framework's to enter."""
     ledger, given = run.ledger, run.settings.given().get("precision")
     if given == "int8":
         run.apply("precision", int8, run.model)
+    elif given in ("bf16", "auto") and run.device.type == "cpu":
+        run.undo.callback(fp32_backward_on_cpu())
     elif given == "tf32":
         own = allows_tf32()
         run.apply("precision", tf32, run.device)

@@ -1,7 +1,8 @@
 """Operators and their CPU kernels."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +27,15 @@ def full_precision_products() -> Iterator[None]:
 def call_composite_kernel(operator: Any, *args: Any) -> Any:
     """Torch's own kernel of an operator that has one for all devices, past a CPU kernel that has been added."""
     return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+
+
+@functools.cache
+def own_cpu_kernel(name: str) -> Callable[..., Any] | None:
+    """Ask before it is replaced. Before 2.9, torch does not hand its kernels out."""
+    if not hasattr(torch.library, "get_kernel"):
+        return None
+    kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+    return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
 
 
 def convolution_layout(images: Tensor, weight: Tensor, *options: Any) -> torch.memory_format:

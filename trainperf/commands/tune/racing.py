@@ -182,8 +182,10 @@ class _Race:
             each: Candidate(trials.fresh_trial(each, entrants), each.label, each.result, True) for each in entrants
         }
         trials.free_device()
-        load, spoiled = search.session.load, search.session.load.spoiled
+        load, spoiled, began = search.session.load, search.session.load.spoiled, pauses.clock()
         run_round(search.session, list(timings.values()), trials.round_seconds, not why_not_together(list(entrants)))
+        if search.baseline.ok and load.spoiled == spoiled:
+            trials.learn_from_round(entrants, pauses.clock() - began)
         reference = timings.pop(self.reference)
         for entrant, timing in timings.items():
             entrant.result = timing.result  # one failed round does not disqualify the reference, which has won before

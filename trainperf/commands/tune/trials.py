@@ -50,6 +50,7 @@ class Trials:
     model: RunModel = field(init=False)
     _baseline: Result = field(init=False)
     _apart: set[str] | None = None  # the kinds of part that can be timed, once that is known
+    _round_overrun: float = 1.0  # the factor by which the last round took longer than predicted
 
     def __post_init__(self) -> None:
         self.timings = Timings(WarmProcess(self.session, self.trial), self.round_seconds)
@@ -216,7 +217,11 @@ class Trials:
         """In which each gets as long as the slowest needs."""
         steps = [self.pace(candidate).step for candidate in candidates]
         racing = len(candidates) * max(self.round_seconds, _ROUND_STEPS * max(steps))
-        return racing + sum(map(self.seconds_to_start, candidates)) + sum(max(0.3, 1.5 * step) for step in steps)
+        starting = sum(map(self.seconds_to_start, candidates)) + sum(max(0.3, 1.5 * step) for step in steps)
+        return self._round_overrun * (racing + starting)
+
+    def learn_from_round(self, candidates: list[TuneCandidate], seconds: float) -> None:
+        self._round_overrun = max(1, self._round_overrun * seconds / self.seconds_for_round(candidates))
 
     def seconds_to_start(self, candidate: TuneCandidate) -> float:
         compiling = candidate.parts[0].setup_seconds if candidate.parts else 0

@@ -17,8 +17,8 @@ from trainperf.techniques.cache_frozen.store import ROW_OVERHEAD, Shelf, Store
 
 # Hashing or copying a byte takes about a third as long as so many floating-point operations.
 FLOPS_FOR_A_BYTE = 100
-# In each call, weights are read in full for about a fiftieth of the time that is saved.
-_FLOPS_FOR_A_CHECKED_BYTE, _LEAST_CHECKED_BYTES = 2000, 2**22
+# In each call, weights are read in full for about 0.2% of the time that is saved, which may be most of the step.
+_FLOPS_FOR_A_CHECKED_BYTE, _LEAST_CHECKED_BYTES = 20_000, 2**20
 _MOSTLY, _NEXT_TO_NOTHING = 0.75, 0.05
 
 

@@ -85,16 +85,18 @@ class TensorContents:
         self.is_complete = not any(map(_is_opaque, tensors))
         self._marks: dict[int, Any] = {}
         self._known: dict[Any, int] = {}
-        self._turn = 0
+        self._turn, self._overspent = 0, 0.0
 
     def look(self, budget: float) -> list[tuple[dict[Any, int], torch.Tensor]]:
         """For `have_changed`, once it is on the host. `budget` is the bytes to read of unmarked tensors."""
         marks = {at: memory.mark() for at, memory in enumerate(self._memories)}
         chosen, self._marks = {at for at, mark in marks.items() if self._marks.get(at) != mark}, marks
+        budget -= self._overspent  # a tensor is read whole, however large
         while budget > 0 and len(chosen) < len(marks):
             self._turn = (self._turn + 1) % len(marks)
             chosen.add(self._turn)
             budget -= self._memories[self._turn].tensor.nbytes
+        self._overspent = max(0, -budget)
         by_device: dict[torch.device, dict[Any, list[torch.Tensor]]] = {}
         for at, memory in enumerate(self._memories):
             parts = by_device.setdefault(device := memory.sample.device, {})
