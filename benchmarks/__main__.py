@@ -47,6 +47,7 @@ BENCHMARKS = {
     "exhaustive": "trust:exhaustive",
     "gpu": "gpu:rivals",
     "soak": "soak:kills",
+    "flat-memory": "flat_memory:varying_lengths",
     "growth": "soak:growth",
 }
 

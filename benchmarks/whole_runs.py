@@ -65,8 +65,8 @@ def against_rivals(name, folder):
         for rival in RIVALS
     }
     ways = {each: [sys.executable, HERE / "flags.py", each, *words[1:]] for sets in flags.values() for each in sets}
-    measured, alone = pairs.gains(words, {"trainperf": pairs.under([folder / "tuned.yaml"], words)} | ways, folder)
-    gains = {"trainperf": measured["trainperf"]}
+    measured, alone = pairs.gains(words, {"tuned": pairs.under([folder / "tuned.yaml"], words)} | ways, folder)
+    gains = {"trainperf": measured["tuned"]}
     gains |= {rival: max(map(measured.get, flags[rival]), default=1) for rival in RIVALS}
     print(f"  {name}: {alone:.0f} s alone; " + ", ".join(f"{who} {gain:.2f}x" for who, gain in gains.items()))
     print(f"    {pairs.describe(found)}", flush=True)

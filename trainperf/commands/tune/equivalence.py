@@ -91,7 +91,8 @@ class EquivalenceGate:
         trial = replace(candidate.trial, settings=_to_check(candidate).without(*self._tolerated), task=task)
         result = self.search.session.run(trial.with_options(resume=False), f"check: {candidate.label}")
         outcome = result.equivalence or Equivalence(verdict=NOT_CHECKED, reason=f"its trial is {result.status}")
-        self.search.say(f"Equivalence: {outcome.verdict}")
+        why = f" ({outcome.reason.rstrip('.')})" if outcome.verdict == NOT_CHECKED and outcome.reason else ""
+        self.search.say(f"Equivalence: {outcome.verdict}{why}")
         self._outcomes[candidate] = outcome
         return outcome
 
