@@ -238,7 +238,7 @@ def suggested(state: SearchState, choices: dict[str, list[Any]]) -> Changes:
         changes.pop("cache", None)
     # Workers help if loading waits on I/O, or if a GPU leaves the cores free.
     is_starved = state.facts.bottleneck == "input" and (state.ran.on_gpu or state.facts.loader_waits)
-    if is_starved and "workers" not in choices and isinstance(counts := moves("workers", state, choices), list):
-        more = [move for move in counts if move["workers"] > (state.ran.workers or 0)]
+    if is_starved and "workers" not in choices and isinstance(options := moves("workers", state, choices), list):
+        more = [move for move in options if move["workers"] > (state.ran.workers or 0)]
         changes |= max(more, key=lambda move: move["workers"], default={})
     return changes

@@ -115,8 +115,9 @@ class Verifier:
         timings, watched = self.search.trials.timings, self._watched(candidate)
         passed = [*self._guarded, *timings.guarded, *timings.proved]
         # The sample guard checks a loader's first batches wherever it is read, so also where it was timed.
-        if loaders := timings.known("loaders", candidate.changes):
-            passed += [each for each in loaders.changes.items() if loaders.timing and not loaders.result.switched_off]
+        loaders = timings.known("loaders", candidate.changes)
+        if loaders and loaders.timing and not loaders.result.switched_off:
+            passed += loaders.changes.items()
         return [
             key
             for key in self._unproved(candidate)

@@ -25,6 +25,7 @@ from trainperf.worker.seeds import shift_seeds
 
 # Set for a script that has turned out to train its LightningModule in a loop of its own.
 _OWN_LOOP_VARIABLE = "TRAINPERF_OWN_LOOP"
+_FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
 
 
 def install(folder: str, seed: int, is_rank: bool, local_rank: str | None) -> None:
@@ -35,11 +36,11 @@ def install(folder: str, seed: int, is_rank: bool, local_rank: str | None) -> No
     hook = _Hook(Path(folder), is_rank, local_rank)
     when_lightning_is_imported(hook.patch_lightning)
     when_imported("torch", hook.watch_loops)
-    for name in ("lightning.fabric", "lightning_fabric"):
+    for name in _FABRIC_PACKAGES:
         when_imported(f"{name}.plugins.environments.mpi", _skip_needless_mpi)
     if not is_rank:
         when_imported("torch.distributed.launcher.api", hook.patch_torchrun)
-        for name in ("lightning.fabric", "lightning_fabric"):
+        for name in _FABRIC_PACKAGES:
             when_imported(name, hook.patch_fabric)
 
 
