@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -298,8 +299,11 @@ class Faulty(Supervised):
                 time.sleep(0.05)
             if self.fault == "raise":
                 raise KeyError("the user's own mistake")
-            if self.fault in ("SIGKILL", "SIGSEGV", "SIGTERM"):
-                os.kill(os.getpid(), getattr(signal, self.fault))
+            if self.fault == "unnoticed SIGKILL":  # the launcher looks only when the other rank has failed too
+                subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getppid()}"])
+                os.kill(os.getppid(), signal.SIGSTOP)
+            if self.fault and "SIG" in self.fault:
+                os.kill(os.getpid(), getattr(signal, self.fault.split()[-1]))
             if self.fault == "memory":
                 torch.empty(2**46)
         loss = super().training_step(batch, batch_idx)

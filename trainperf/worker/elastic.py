@@ -48,6 +48,7 @@ _PEER_ERRORS = (
     "NCCL error",
     "remote process exited",
 )
+_LINGER_SECONDS = 3
 _told_to_end = threading.Event()
 
 
@@ -144,7 +145,15 @@ def _rank(request: Request, server: int, parked: Parked | None) -> None:
     else:
         succeeded = run_to_end(run_rank(request, server, parked, launched=True))
     if not succeeded:
+        _wait_for_the_cause(failure_file(request.folder, int(os.environ["RANK"])))
         os._exit(1)
+
+
+def _wait_for_the_cause(failure: Path) -> None:
+    """The launcher tells of one dead rank only. One that has merely lost its peer waits to be ended by it."""
+    if failure.exists() and _is_caused_by_another_rank(read_json(failure)):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(_LINGER_SECONDS)
 
 
 def _host(host: str, port: int, number: int, config: dict[str, str]) -> TCPStore:

@@ -170,7 +170,9 @@ def test_auto_micro_batch_on_two_ranks(layout, work):
     assert result.applied["micro_batch_size"] == 16 and result.metrics["memory/peak_mb"] * 2**20 < budget
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("raise", "the user's own mistake"), ("SIGKILL", "SIGKILL")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("raise", "the user's own mistake"), ("SIGKILL", "SIGKILL"), ("unnoticed SIGKILL", "SIGKILL")]
+)
 def test_the_rank_that_failed_is_the_one_reported(fault, reason, work):
     result = work(trial("faulty", LAYOUTS["ddp"], {"fault": fault, "rank": 1}, max_epochs=1000))
     assert result.status == "crashed" and result.reason.startswith("Rank 1") and reason in result.reason
