@@ -114,8 +114,9 @@ class Dependencies:
 _active: list[Dependencies] = []
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    for dependencies in _active:
+def _audit(event: str, args: tuple[Any, ...], active: list[Dependencies] = _active) -> None:
+    """`active` is bound here, since Python still calls this at its exit, when the module's names are gone."""
+    for dependencies in active:
         if event == "open" and not args[2] & os.O_WRONLY:
             dependencies.add_file(args[0])
         elif event in ("os.listdir", "os.scandir"):
