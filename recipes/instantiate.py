@@ -8,7 +8,7 @@ import yaml
 from trainperf.errors import ConfigError, did_you_mean
 from trainperf.recipes.hparams import plain
 from trainperf.records.trial import Recipe
-from trainperf.settings import conf_folder
+from trainperf.settings_file import conf_folder
 from trainperf.worker.targets.arguments import construct
 from trainperf.worker.targets.function import call_recipe
 

@@ -11,7 +11,8 @@ from trainperf import __version__
 from trainperf._utils.values import format_value
 from trainperf.errors import ConfigError
 from trainperf.records.trial import Options
-from trainperf.settings import Settings, conf_folder
+from trainperf.settings import Settings
+from trainperf.settings_file import conf_folder
 
 # These compose a config with Hydra.
 HYDRA_COMMANDS = ("run", "bench", "diagnose", "tune")

@@ -23,7 +23,7 @@ from trainperf._utils.yaml_file import YamlFile, read_yaml
 from trainperf.config import schema
 from trainperf.config.defaults_list import BASE, GLOBAL, OURS, SELF, over_our_defaults
 from trainperf.errors import ConfigError, did_you_mean, error_at
-from trainperf.settings import strip_header
+from trainperf.settings_file import strip_header
 
 _SUFFIXES = (".yaml", ".yml")
 # Hydra would overlook this line below another comment, and would refuse a comment such as `# @author A B`.

@@ -16,7 +16,8 @@ from trainperf.records.project_output import without_project_output
 from trainperf.records.trial import overrides
 from trainperf.report.html import write_page
 from trainperf.report.terminal import duration, figure, table
-from trainperf.settings import FILE_VERSION, NEEDS_REPEATS
+from trainperf.settings import NEEDS_REPEATS
+from trainperf.settings_file import FILE_VERSION
 
 
 def headline(tuning: Tuning) -> str:

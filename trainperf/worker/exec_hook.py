@@ -113,7 +113,8 @@ def _shared_by_trainers() -> tuple[Any, Any]:
 def _parse(given: dict[str, Any], tuned: dict[str, Any] | None, options: dict[str, Any]) -> tuple[Any, Any]:
     """The settings, and the memory budget."""
     from trainperf._utils.values import Bytes
-    from trainperf.settings import Settings, TunedFile
+    from trainperf.settings import Settings
+    from trainperf.settings_file import TunedFile
 
     budget = options["memory_budget"] and Bytes(options["memory_budget"])
     return Settings(**given, _tuned=tuned and TunedFile(**tuned)), budget

@@ -15,7 +15,7 @@ from watched import Net, distance, images, plain, watched, watching
 
 from trainperf import Settings
 from trainperf.core.replay import replay_step
-from trainperf.settings import TunedFile
+from trainperf.settings_file import TunedFile
 
 OF_THE_MODEL = {"precision": "bf16", "channels_last": True, "checkpointing": "full", "fused_optimizer": True}
 

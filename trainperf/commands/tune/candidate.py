@@ -9,7 +9,7 @@ from trainperf.commands.tune.timings import Part
 from trainperf.records import metrics
 from trainperf.records.notes import NoteKind, has_note
 from trainperf.records.whole_run import WholeRun
-from trainperf.settings import LOWER_PRECISIONS
+from trainperf.settings_file import LOWER_PRECISIONS
 from trainperf.supervisor.candidate import Candidate
 from trainperf.tracking.trial_folder import TrialFolder
 

@@ -23,7 +23,8 @@ from trainperf.records.applied import Ledger
 from trainperf.records.replays import ANSWER_FILE, REQUEST_FILE, ReplayRequest, StepTiming
 from trainperf.records.serialization import Record
 from trainperf.records.trial import Result
-from trainperf.settings import LOWER_PRECISIONS, NEEDS_REPEATS, Settings
+from trainperf.settings import NEEDS_REPEATS, Settings
+from trainperf.settings_file import LOWER_PRECISIONS
 from trainperf.techniques.order import explain_error
 from trainperf.worker.replays import checks, profile
 from trainperf.worker.replays.loaders import time_loaders
