@@ -122,6 +122,13 @@ def test_settings_are_tried_in_one_process_and_leave_no_trace(session):
         assert search.candidate({"micro_batch_size": 2}).survey and session.launcher._count == started + 1
 
 
+def test_a_candidates_host_memory_does_not_count_what_earlier_ones_left(session):
+    with searching(session, trial("cnn")) as search:
+        tried = [search.candidate(each) for each in ({"precision": "bf16"}, {"channels_last": True}, {"threads": 1})]
+    baseline = search.baseline.result.metrics["memory/host_mb"]
+    assert [each.result.metrics["memory/host_mb"] for each in tried] == pytest.approx([baseline] * 3, abs=60)
+
+
 @pytest.mark.parametrize(("how", "status"), [("memory", "oom"), ("dies", "crashed")])
 def test_the_search_survives_a_candidate(how, status, session):
     with searching(session, trial(f"{PLANTED_PROJECTS}:failing_when_fused", args={"how": how})) as search:

@@ -9,7 +9,10 @@ import pytest
 
 import trainperf
 from trainperf._utils import machine, pauses
+from trainperf.analysis import space
+from trainperf.commands.tune.trials import Trials
 from trainperf.commands.tune.tuner import tune_trial
+from trainperf.commands.tune.verify import Verifier
 from trainperf.errors import OutOfTime
 from trainperf.records.equivalence import SAME, Equivalence
 from trainperf.records.evidence import Evidence, InputPipeline
@@ -247,9 +250,10 @@ def test_few_slow_steps_finish_the_plan(step, tune):
 
 
 def test_a_setting_that_slows_the_run_is_taken_out_of_the_suggested_ones(tune):
-    gains = {"channels_last=True": 0.8, "allocator=pooled": 1.5, "threads=1": 0.55}
+    gains = {"channels_last=True": 0.8, "fused_optimizer=True": 1.5, "threads=1": 0.55}
     found, _ = tune(Project(**ON_A_CPU | {"noise": 0.01}, step=0.05, steps=3000, gains=gains), 180)
-    assert found.overrides == ["allocator=pooled", "persistent_workers=true"]  # whose gain no replay shows
+    hidden_from_replays = {"allocator=pooled", "persistent_workers=true"}
+    assert set(found.overrides) == {"fused_optimizer=true"} | hidden_from_replays
     assert found.added[0].gain == pytest.approx(1.5, rel=0.05)
     assert [row.gain for row in found.trials if row.outcome == "chosen"] == [pytest.approx(found.run_speedup, rel=0.05)]
 
@@ -275,8 +279,71 @@ def test_settings_that_do_the_same_work_share_one_gain(tune):
     project.own = project.own | {"persistent_workers": True}
     project.gain = lambda settings: 3 if settings.keys() & {"channels_last", "fused_optimizer"} else 1
     found, _ = tune(project, 180)
-    (added,) = found.added
-    assert len(found.overrides) == 1 and added.gain == pytest.approx(3, rel=0.05)
+    (added,) = (each for each in found.added if each.gain)
+    assert len({"channels_last", "fused_optimizer"} & found.settings.given().keys()) == 1
+    assert added.gain == pytest.approx(3, rel=0.05)
+
+
+def test_a_machine_that_slows_down_changes_neither_a_settings_worth_nor_a_rows_step(tune):
+    gains = {"channels_last=True": 1.3, "fused_optimizer=True": 1.1, "threads=1": 0.55}
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=1, steps=300, gains=gains)
+
+    def ask(process, request, kind):
+        if "fused_optimizer" in request.changes and "channels_last" not in request.changes:  # the ablation has begun
+            project.step = 1.25
+        return Project.ask(project, process, request, kind)
+
+    project.ask = ask
+    found, _ = tune(project, 180)
+    worths = {key: each.gain for each in found.added for key in each.settings if each.gain}
+    assert worths == pytest.approx({"channels_last": 1.3, "fused_optimizer": 1.1}, rel=0.02)
+    steps = {row.outcome: row.step_ms for row in found.trials}
+    assert (steps["baseline"], steps["chosen"]) == pytest.approx((1000, 1000 / 1.43), rel=0.02)
+
+
+def test_a_round_that_overruns_makes_the_next_ones_dearer(tune, monkeypatch):
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1500, gains={"fused_optimizer=True": 1.3})
+    rounds, learn = [], Trials.learn_from_round
+
+    def run_round(*args, **options):
+        project.spend(10)
+        return Project.run_round(project, *args, **options)
+
+    def learn_and_compare(trials, candidates, seconds):
+        before = trials.seconds_for_round(candidates)
+        learn(trials, candidates, seconds)
+        rounds.append((before, seconds, trials.seconds_for_round(candidates)))
+
+    project.run_round = run_round
+    monkeypatch.setattr(Trials, "learn_from_round", learn_and_compare)
+    tune(project, 180)
+    before, real, after = rounds[0]
+    assert before < real / 2 and after == pytest.approx(real)
+
+
+def test_workers_that_are_suggested_persist():
+    project = Project(own=Project().own | {"workers": 0})
+    state = space.SearchState(project.result({}).ran, space.WorkloadProfile(bottleneck="input"))
+    suggested = space.suggested(state, {})
+    assert suggested["workers"] > 0 and suggested["persistent_workers"]
+
+
+def test_a_cache_whose_loader_was_timed_counts_as_guarded_without_time_for_a_survey(tune, monkeypatch):
+    project = Project(own=Project().own | {"workers": 0}, gains={"cache=disk": 2})
+
+    def ask(process, request, kind):
+        result, answer = Project.ask(project, process, request, kind)
+        if request.kind == "loaders":
+            seconds = 0.001 if "cache" in request.changes else 0.06
+            answer = LoaderTiming(train=Loading(wall=seconds, cpu=seconds, receive=seconds))
+        elif request.kind == "describe":
+            answer.pipeline.why_not_cached = None
+        return result, answer
+
+    project.ask = ask
+    monkeypatch.setattr(Verifier, "_drop_what_the_guard_ends", lambda verifier: project.spend(math.inf))
+    found, _ = tune(project, 180)
+    assert found.settings.cache == "disk" and found.quality == "guarded"
 
 
 @pytest.mark.parametrize(("steps", "compiles"), [(500, False), (100_000, True)])

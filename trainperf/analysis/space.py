@@ -221,8 +221,20 @@ def moves(key: str, state: SearchState, choices: dict[str, list[Any]]) -> list[C
 
 def moved(changes: Changes, move: Changes, choices: dict[str, list[Any]]) -> Changes:
     """The changes after a move. `workers=0` also drops the settings that only apply to workers."""
-    idle = {"persistent_workers", "prefetch"} - choices.keys() if move.get("workers") == 0 else set()
+    idle = for_workers_only(choices) if move.get("workers") == 0 else set()
     return {key: value for key, value in (changes | move).items() if key not in idle}
+
+
+def for_workers_only(choices: dict[str, list[Any]]) -> set[str]:
+    return {"persistent_workers", "prefetch"} - choices.keys()
+
+
+def is_hidden_from_replays(key: str, ran: Applied) -> bool:
+    """Whether it saves page faults that the warm process does not have.
+
+    That process forks no workers between its steps. And once it has pooled its memory, glibc goes on keeping much.
+    """
+    return key == "persistent_workers" or (key == "allocator" and not ran.on_gpu)
 
 
 def suggested(state: SearchState, choices: dict[str, list[Any]]) -> Changes:

@@ -206,9 +206,20 @@ class Search:
         is_resized = "batch_size" in candidate.changes
         return (candidate if is_resized else self.baseline).result.metrics[metrics.SAMPLES_PER_STEP]
 
+    def step_seconds(self, candidate: TuneCandidate) -> float:
+        """The baseline's as surveyed, and any other's by its gain over that. A replay alone drifts with the machine."""
+        pace, run = self.trials.pace(candidate), self.baseline.survey
+        if not (run and candidate.parts):
+            return pace.step
+        if candidate is self.baseline:
+            return run.pace.step
+        own, total = self.cost(candidate), self.cost(self.baseline, run.pace).total / candidate.speedup
+        return pace.step * (total - own.setup) / (own.total - own.setup) if total > own.setup else pace.step
+
     def run_speedup(self, candidate: TuneCandidate) -> float:
         """Over the baseline, with the start of the run and its end."""
-        run, variable = self.trials.model.survey, self.cost(self.baseline).total
+        run = self.trials.model.survey
+        variable = self.cost(self.baseline, run.pace).total
         fixed = run.parts()["start"] + run.parts()["checkpoints"]
         return (fixed + variable) / (fixed + variable / candidate.speedup)
 
@@ -248,7 +259,7 @@ class Search:
             is_in_use = candidate is self.baseline and self.trials.timings.process.is_running
             if (trial_folder := candidate.trial_folder) and not is_in_use:
                 if candidate.ok and self.baseline.ok:
-                    rate = self.samples_per_step(candidate) / self.trials.pace(candidate).step
+                    rate = self.samples_per_step(candidate) / self.step_seconds(candidate)
                     timed = {metrics.SAMPLES_PER_S: rate, metrics.TUNE_GAIN: self.run_speedup(candidate)}
                     candidate.result.metrics |= metrics.rounded(timed)
                 candidate.trial_folder = None

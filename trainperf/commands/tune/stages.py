@@ -13,9 +13,6 @@ from trainperf.commands.tune.search import Search
 from trainperf.errors import OutOfTime
 from trainperf.records.trial import overrides
 
-# After each fork of workers, the training process copies every page that it writes to. No replay shows that cost.
-_NEVER_TAKEN_AWAY = "persistent_workers"
-
 
 def try_suggested(search: Search) -> Changes:
     """Returns the suggested settings that work together, whether or not they won."""
@@ -59,7 +56,7 @@ def ablate(search: Search, suggested: Changes) -> None:
     full = best if has_won else search.candidate(space.moved(suggested, best.changes, search.choices))
     # The precision too: it won against the baseline, in a race too short to tell what it adds to the rest.
     keys = [key for key in full.changes if key in suggested or (key == "precision" and key not in search.choices)]
-    keys = [key for key in keys if key != _NEVER_TAKEN_AWAY]
+    keys = [key for key in keys if not space.is_hidden_from_replays(key, best.result.ran)]
     if not search.fits(full) or not keys or len(full.changes) == 1:  # a single setting has had its race
         return
     without = {}
@@ -71,6 +68,8 @@ def ablate(search: Search, suggested: Changes) -> None:
     without = {key: reduced for key, reduced in without.items() if search.fits(reduced)}
     if not without:
         return
+    with contextlib.suppress(OutOfTime):  # it has won by a lucky timing, or one from before the machine's pace drifted
+        search.trials.time_again(full)
     winner = race(search, list(without.values()), full, RaceGoal.ABLATION)
     worths = [_worth({key: full.changes[key]}, full, reduced) for key, reduced in without.items() if reduced.gain]
     useless = [key for key, reduced in without.items() if reduced.ok and is_no_slower(reduced, full)]
@@ -103,9 +102,8 @@ def _ablate_further(
 
 
 def _without(search: Search, candidate: TuneCandidate, key: str) -> Changes:
-    if key == "workers" and not search.baseline.result.ran.workers:
-        return candidate.changes_without(key, *{"persistent_workers"} - search.choices.keys())
-    return candidate.changes_without(key)
+    is_last_worker = key == "workers" and not search.baseline.result.ran.workers
+    return candidate.changes_without(key, *space.for_workers_only(search.choices) if is_last_worker else ())
 
 
 def _has_time_for(search: Search, changes: Changes) -> bool:

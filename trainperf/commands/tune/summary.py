@@ -47,8 +47,8 @@ def summarize(search: Search, requested: Trial, verifier: Verifier, confirmation
     )
     if best is baseline:
         tuning.speedup = tuning.speedup_low = tuning.speedup_high = 1.0
-        tuning.samples_per_s = tuning.baseline_samples_per_s = (
-            search.samples_per_step(baseline) / search.trials.pace(baseline).step
+        tuning.samples_per_s = tuning.baseline_samples_per_s = search.samples_per_step(baseline) / search.step_seconds(
+            baseline
         )
         if baseline.survey and search.run_steps:
             _add_whole_run(tuning, baseline.survey.seconds, baseline.survey.seconds)
@@ -76,7 +76,7 @@ def _add_whole_run(tuning: Tuning, baseline_seconds: float, seconds: float) -> N
 def _tried(search: Search, candidate: TuneCandidate) -> TrialSummary:
     result = candidate.result
     outcome = candidate.outcome if candidate.ok else result.reason or result.status
-    step = search.trials.pace(candidate).step if candidate.ok else None
+    step = search.step_seconds(candidate) if candidate.ok else None
     return TrialSummary(
         label=candidate.label,
         status=result.status,

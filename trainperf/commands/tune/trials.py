@@ -149,6 +149,13 @@ class Trials:
         candidate.result = result
         candidate.parts = self.parts({key: value for key, value in changes.items() if key not in result.no_effect})
 
+    def time_again(self, candidate: TuneCandidate) -> None:
+        """Its steps, if they can still be replayed."""
+        if self.is_warm and candidate.parts and "steps" in (self._apart or ()):
+            step, before = candidate.parts[0], candidate.parts[0].timing
+            self.timings.time_again([step])
+            step.timing = step.timing or before
+
     def parts(self, changes: Changes) -> tuple[Part, Part]:
         changes = with_guard(changes)
         return self.timings.part("steps", changes, ARITHMETIC), self.timings.part("loaders", changes)
