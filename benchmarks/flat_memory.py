@@ -6,6 +6,7 @@ import lightning
 import psutil
 import torch
 from projects.masked_lm import FIRST_WORD
+from stock import QUIET
 from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForMaskedLM
 
@@ -44,8 +45,7 @@ class Watched(lightning.LightningModule):
 def _train(name):
     lightning.seed_everything(0, verbose=False)
     lengths = torch.empty(8 * STEPS).log_normal_(3.5, 0.8).clamp(2, 256).long()
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer, module = attach(lightning.Trainer(max_epochs=1, **quiet), Settings(**CASES[name])), Watched()
+    trainer, module = attach(lightning.Trainer(max_epochs=1, **QUIET), Settings(**CASES[name])), Watched()
     trainer.fit(module, DataLoader(lengths, 8, collate_fn=batch_of))
     peaks = ", ".join(f"{max(module.held[:mark]):,.0f}" for mark in MARKS)
     print(f"  {name}: {peaks}; without effect: {', '.join(trainer.trainperf.no_effect) or 'none'}", flush=True)

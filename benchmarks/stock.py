@@ -9,6 +9,7 @@ from torchvision import datasets, models, transforms
 
 NORMALISE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CLASSES = 12
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 def image_folder(root, size, workers=2, batch_size=32, **options):
@@ -61,10 +62,4 @@ class Stopwatch(lightning.Callback):
 
 
 def trainer_arguments(step):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return quiet | {
-        "enable_model_summary": False,
-        "limit_val_batches": 0,
-        "max_epochs": 10_000,
-        "callbacks": [Stopwatch(step)],
-    }
+    return QUIET | {"limit_val_batches": 0, "max_epochs": 10_000, "callbacks": [Stopwatch(step)]}

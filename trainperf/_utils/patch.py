@@ -78,3 +78,9 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
     if hasattr(original, "__self__"):  # `random.seed.__self__` is a common way to reach the global generator
         vars(replacement)["__self__"] = original.__self__
     return type(declared)(replacement) if isinstance(declared, classmethod | staticmethod) else replacement
+
+
+def refill(container: Any, content: Any) -> None:
+    """Give a dict, a set, a list or a deque other contents, in place."""
+    container.clear()
+    (container.extend if hasattr(container, "extend") else container.update)(content)

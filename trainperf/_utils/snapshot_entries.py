@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainperf._utils import rng
 from trainperf._utils.optional import np
+from trainperf._utils.patch import refill
 from trainperf._utils.torch_internals import hook_tables_of, local, set_version, version_of
 
 Changes = Iterator[tuple[str, Any]]
@@ -135,8 +136,7 @@ class Hooks:
 
     def restore(self) -> None:
         for position, table in enumerate(hook_tables_of(self.owner)) if self._copies() != self.saved else ():
-            table.clear()
-            table.update(self.saved.get(position, ()))
+            refill(table, self.saved.get(position, ()))
 
     def changes(self) -> Changes:
         if (tables := self._copies()) != self.saved:

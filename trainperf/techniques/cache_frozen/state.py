@@ -16,6 +16,7 @@ from torch import nn
 from trainperf._utils import torch_internals
 from trainperf._utils.crawl import Slot
 from trainperf._utils.optional import np
+from trainperf._utils.patch import refill
 from trainperf._utils.rng import is_generator
 from trainperf._utils.snapshot import is_helper
 from trainperf._utils.snapshot_entries import LARGE_ELEMENTS, SCALARS
@@ -55,11 +56,11 @@ class LayerState:
     def restored(self) -> Iterator[None]:
         """For a call that was put off, and runs after the model has gone from `eval` to `train`, for example."""
         present = [] if self.holds() else [table.copy() for table in self._tables]
-        _refill(self._tables, self._saved if present else [])
+        _refill_each(self._tables, self._saved if present else [])
         try:
             yield
         finally:
-            _refill(self._tables, present)
+            _refill_each(self._tables, present)
 
     def _read(self) -> list[Any]:
         return [*itertools.chain.from_iterable(self._views), *(read() for read in self._readers)]
@@ -147,7 +148,6 @@ def _is_same(now: Any, then: Any) -> bool:
     return isinstance(now, SCALARS) and bool(now == then)
 
 
-def _refill(tables: list[Any], contents: list[Any]) -> None:
+def _refill_each(tables: list[Any], contents: list[Any]) -> None:
     for table, content in zip(tables, contents, strict=False):
-        table.clear()
-        (table.extend if isinstance(table, list | deque) else table.update)(content)
+        refill(table, content)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainperf._utils import torch_internals
-from trainperf._utils.patch import Undo, undo_all
+from trainperf._utils.patch import Undo, refill, undo_all
 from trainperf._utils.tree import tensors_in, tree_map
 from trainperf._utils.weight_writes import before_weight_writes, data_of, set_data
 
@@ -60,8 +60,8 @@ class Deferred:
         with contextlib.ExitStack() as undo:
             for table, content in self._tables:
                 if table.keys() != content.keys() or any(table[key] is not content[key] for key in table):
-                    undo.callback(_refill, table, table.copy())
-                    _refill(table, content)
+                    undo.callback(refill, table, table.copy())
+                    refill(table, content)
             for key, copy in self.copies.items():
                 undo.callback(set_data, self.weights[key], data_of(self.weights[key]))
                 set_data(self.weights[key], copy)
@@ -109,11 +109,6 @@ def _copy(weights: Iterable[torch.Tensor]) -> None:
 
 def _tables_of(layer: nn.Module) -> list[Any]:
     return [vars(layer), *torch_internals.tables_of(layer), *torch_internals.forward_hooks_of(layer)]
-
-
-def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
-    table.clear()
-    table.update(content)
 
 
 def _weight_of(tensor: torch.Tensor) -> torch.Tensor | None:
