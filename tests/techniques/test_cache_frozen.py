@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import queue
 import random
 
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from trainperf._utils.snapshot import Snapshot
 from trainperf.techniques.cache_frozen import chains, store
 from trainperf.techniques.cache_frozen.samples import device_hash
 
@@ -371,3 +373,14 @@ def test_on_a_gpu(monkeypatch):
     model, texts = text_probe()
     assert is_cached(probe(), lambda m, b: entropy(m, [each.cuda() for each in b]), device="cuda")
     assert is_cached(model, lambda m, b: pooled(m, [each.cuda() for each in b]), texts, collate=padded, device="cuda")
+
+
+def test_the_guards_snapshots_do_not_wait_for_the_garbage_collector():
+    """While one holds a weight's memory, that weight is read in full in every step."""
+    gc.collect()
+    gc.disable()
+    try:
+        train(probe(), entropy, points(), CACHED | {"fused_optimizer": True})
+        assert not [each for each in gc.get_objects() if issubclass(type(each), Snapshot)]
+    finally:
+        gc.enable()

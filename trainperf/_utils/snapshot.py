@@ -45,8 +45,10 @@ class Snapshot:
 
     def __init__(self, module: nn.Module, *, frozen_weights: bool = False, only: Iterable[str] | None = None) -> None:
         self._frozen_weights = frozen_weights
-        self._only = None if only is None else frozenset(only)
-        self._ancestors = {parent for name in self._only or () for parent in _parents(name)}
+        only = None if only is None else frozenset(only)
+        # No entry may refer to the snapshot: in a cycle, its copies would stay until the next full garbage collection.
+        self._wants = functools.partial(_is_among, only)
+        self._ancestors = {parent for name in only or () for parent in _parents(name)}
         self.entries: list[entries.Entry] = []
         self._seen: set[int] = set()
         self._add_tree("", module, self._max_depth)
@@ -66,9 +68,6 @@ class Snapshot:
                     changed[name] = entries.copy_of(value)
         return changed
 
-    def _wants(self, name: str) -> bool:
-        return self._only is None or name in self._only or not self._only.isdisjoint(_parents(name))
-
     def _add_tree(self, prefix: str, root: nn.Module, depth: int) -> None:
         modules = [(name, module) for name, module in root.named_modules(prefix=prefix) if id(module) not in self._seen]
         self._seen.update(id(module) for _, module in modules)
@@ -80,11 +79,11 @@ class Snapshot:
     def _add_module(self, prefix: str, module: nn.Module, depth: int) -> None:
         parameters, buffers, children = torch_internals.tables_of(module)
         # FSDP swaps parameters as it gathers them, and its own bookkeeping must stay in step with that.
-        is_sharded = torch_internals.is_managed_by_fsdp(module)
+        is_sharded, wants = torch_internals.is_managed_by_fsdp(module), self._wants
 
         def wanted(key: str) -> bool:
             is_torchs = torch_internals.is_bookkeeping(key) or (is_sharded and key in parameters)
-            return not is_torchs and self._wants(prefix + key)
+            return not is_torchs and wants(prefix + key)
 
         tables = [children, vars(module)] if is_sharded else [children, parameters, vars(module)]
         self.entries += [entries.Attributes(prefix, table, wanted) for table in tables]
@@ -109,7 +108,8 @@ class Snapshot:
                 self._add(prefix + key, value, depth)
 
     def _add_table(self, prefix: str, table: MutableMapping[str, Any], depth: int) -> None:
-        self.entries.append(entries.Attributes(prefix, table, lambda key: self._wants(prefix + key)))
+        wants = self._wants
+        self.entries.append(entries.Attributes(prefix, table, lambda key: wants(prefix + key)))
         for key, value in list(table.items()):
             self._add(prefix + key, value, depth)
 
@@ -175,6 +175,10 @@ class OptimizerSnapshot(Snapshot):
 
 def _is_lazy(module: Any) -> bool:
     return issubclass(type(module), nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _is_among(only: frozenset[str] | None, name: str) -> bool:
+    return only is None or name in only or not only.isdisjoint(_parents(name))
 
 
 def _parents(name: str) -> Iterator[str]:
