@@ -301,6 +301,14 @@ def test_a_machine_that_slows_down_changes_neither_a_settings_worth_nor_a_rows_s
     assert (steps["baseline"], steps["chosen"]) == pytest.approx((1000, 1000 / 1.43), rel=0.02)
 
 
+def test_beside_a_cache_of_frozen_layers_a_setting_is_judged_by_the_epoch_that_fills_it(tune):
+    gains = {"cache_frozen=True": 40, "channels_last=True": 1.4, "convolution=winograd": 0.7}
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1000, gains=gains)
+    project.gain = lambda settings: 40 if "cache_frozen" in settings else Project.gain(project, settings)
+    found, _ = tune(project, 180)
+    assert found.settings.cache_frozen and found.settings.channels_last and found.settings.convolution == "default"
+
+
 def test_a_round_that_overruns_makes_the_next_ones_dearer(tune, monkeypatch):
     project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1500, gains={"fused_optimizer=True": 1.3})
     rounds, learn = [], Trials.learn_from_round

@@ -23,6 +23,7 @@ class TuneCandidate(Candidate):
     parts: tuple[Part, Part] | None = None  # the model's and the loaders'
     survey: WholeRun | None = None
     is_disturbed: bool = False  # whether other processes were busy during its survey
+    setup_costs: dict[str, float] = field(default_factory=dict)  # in place of the search's, by override
     speedup: float = 1.0  # over the baseline, in the part of the run that settings can change
     gain: float | None = None  # the same, over the candidate that it was raced against
     outcome: str = "not timed"  # what became of it, in the report's words

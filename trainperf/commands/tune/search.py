@@ -134,6 +134,8 @@ class Search:
             override = overrides({key: applied[key]})
             first_epoch = 0 if key == "compile" or override in self.setup_costs else self._first_epoch(candidate, key)
             self.setup_costs[override] = max(costs[key], first_epoch, self.setup_costs.get(override, 0))
+            if key in NEEDS_REPEATS and candidate.parts:  # its other settings may matter in that epoch alone
+                candidate.setup_costs[override] = max(0, self._first_epoch(candidate, key))
 
     def _first_epoch(self, candidate: TuneCandidate, key: str) -> float:
         """What a cache does not yet save: the first epoch and the first validation run as they would without it."""
@@ -191,7 +193,8 @@ class Search:
 
     def setup_seconds(self, candidate: TuneCandidate) -> float:
         """What it costs once, for compiling and for filling a cache."""
-        return sum(self.setup_costs.get(overrides({key: value}), 0) for key, value in candidate.changes.items())
+        costs = self.setup_costs | candidate.setup_costs
+        return sum(costs.get(overrides({key: value}), 0) for key, value in candidate.changes.items())
 
     def cost(self, candidate: TuneCandidate, pace: Durations | None = None) -> RunCost:
         """What the user's whole run would take with it, beyond its start and its end."""
