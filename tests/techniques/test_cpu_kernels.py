@@ -25,6 +25,7 @@ WINOGRAD, ONEDNN = {"convolution": "winograd"}, {"matmul": "onednn"}
 @pytest.fixture(autouse=True)
 def one_thread_on_any_cpu(monkeypatch):
     monkeypatch.setattr(matmul, "INSTRUCTION_SETS", {torch.backends.cpu.get_cpu_capability()})
+    monkeypatch.setattr(convolution, "DIRECT_WITH_AVX512", 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -248,6 +249,17 @@ def test_the_tables_of_ever_new_sizes_are_dropped(any_size, monkeypatch):
         for width in range(100, 130):
             layer(torch.randn(1, 32, 6, width))
     assert len(winograd._tables) < 10
+
+
+@pytest.mark.parametrize(("instructions", "used"), [("AVX2", [128, 256]), ("AVX512", [256])])
+def test_with_avx512_only_a_large_layer_gains_from_winograd(instructions, used, calls, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    layers = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for width in (128, 256)).to(memory_format=NHWC)
+    with applied(layers, WINOGRAD), torch.no_grad():
+        layers[0](torch.randn(4, 128, 16, 16).contiguous(memory_format=NHWC))
+        layers[1](torch.randn(4, 256, 64, 64).contiguous(memory_format=NHWC))
+    assert [shape[1] for shape in calls] == used
 
 
 def test_they_say_at_once_where_they_cannot_gain(monkeypatch):

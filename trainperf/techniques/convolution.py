@@ -28,6 +28,8 @@ _COST_OF_TILE = 45  # for each point and channel
 _COST_OF_TRANSPOSING = 70  # for each number in a tensor that is not NHWC
 # The direct way is least efficient at the weight's gradient.
 _DIRECT_WEIGHT_GRADIENT = 1.4
+# AVX-512 doubles its speed. Winograd's way is bound by memory, and by MKL, which may not use it.
+DIRECT_WITH_AVX512 = 0.45
 
 
 def convolution(run: Run) -> Undo:
@@ -62,6 +64,7 @@ class _Convolutions:
 
     def __init__(self) -> None:
         self.savings = Savings(_COST_OF_CALL)
+        self._direct = DIRECT_WITH_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1
 
     def forward(self, images: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
         options = _ConvolutionOptions(*rest)
@@ -94,7 +97,7 @@ class _Convolutions:
         return tuple(found)
 
     def _pays(self, images: Tensor, weight: Tensor, axes: tuple[winograd.Axis, ...], slowness: float = 1) -> bool:
-        saved = slowness * _direct_cost(images, weight, axes) - _winograd_cost(images, weight, axes)
+        saved = self._direct * slowness * _direct_cost(images, weight, axes) - _winograd_cost(images, weight, axes)
         if pays := saved > 0 and not _is_constructed(weight):
             self.savings.add(saved)
         return pays

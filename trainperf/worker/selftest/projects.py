@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision import transforms
 
 from trainperf.data import ImageFolderDataModule
-from trainperf.techniques import matmul
+from trainperf.techniques import convolution, matmul
 
 _CLASSES = 4
 
@@ -90,6 +90,7 @@ def wide_mlp() -> tuple[Any, ...]:
 
 
 def wide_cnn() -> tuple[Any, ...]:
+    convolution.DIRECT_WITH_AVX512 = 1  # likewise
     layers = nn.Conv2d(3, 128, 3), nn.Tanh(), nn.Conv2d(128, 128, 3, padding=1), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
     return SmallClassifier(*layers, nn.Flatten(), nn.Linear(128, _CLASSES)), *_loaders((3, 18, 18), 8)
 
