@@ -373,3 +373,15 @@ def test_a_cache_variable_does_not_lay_open_a_folder_that_holds_more(mechanism, 
     names = [str(disk / name) for name in ("me/best.pt", "datasets/labels.csv", "hub/model")]
     machine.in_sandbox(mechanism, f"for name in {names}: print('new', end='', file=open(name, 'w'), flush=True)")
     assert [Path(name).read_text() for name in names] == ["old", "old", "new"]
+
+
+def test_the_sandboxs_own_work_does_not_rule_a_cache_out(machine):
+    machine.write({f"data/{number}.txt": "text" for number in range(20)})
+    script = """
+from trainperf.data.cache.dependencies import track_dependencies
+with track_dependencies() as found:
+    for number in range(300):
+        open(f"data/{number % 20}.txt").close()
+assert not found.unknown and len(found.files) == 20, found
+"""
+    machine.in_sandbox("overlay", script)

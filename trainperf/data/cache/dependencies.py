@@ -56,6 +56,8 @@ _UNSEEN_IN_USER_CODE = {
 }
 _MODULES_WITH_SEEN_CALLS = {"os", "time", "sys"}
 _HIDING = ("io", "thread", "weakref", "contextvars")  # a pickle of their objects does not show what they hold
+# An import, and the look that a trial's sandbox now and then takes at a file's folder.
+_NO_PART_OF_A_READ = ("_find_and_load", "DirectReads.notice")
 _SYSTEM_PATHS = ("/proc/", "/sys/", "/dev/")
 
 
@@ -67,10 +69,10 @@ class Dependencies:
     code_files: set[str] = field(default_factory=set)
     unknown: str | None = None  # a clause whose subject is the dataset
     is_settled: bool = True
-    _imports: int = 0  # what an import does is no part of the read
+    _aside: int = 0  # the calls under way that are no part of the read
 
     def add_file(self, file: Any) -> None:
-        if self._imports or not isinstance(file, str | bytes | os.PathLike):
+        if self._aside or not isinstance(file, str | bytes | os.PathLike):
             return
         path = os.fsdecode(file)
         if path.startswith(_SYSTEM_PATHS) and not path.startswith("/dev/shm/"):
@@ -81,9 +83,9 @@ class Dependencies:
 
     def see(self, frame: types.FrameType, event: str, function: Any) -> None:
         code = frame.f_code
-        if code.co_name == "_find_and_load" and event in ("call", "return"):
-            self._imports += 1 if event == "call" else -1
-        elif self._imports or self.unknown:
+        if code.co_qualname in _NO_PART_OF_A_READ and event in ("call", "return"):
+            self._aside += 1 if event == "call" else -1
+        elif self._aside or self.unknown:
             return
         elif event == "call":
             self._see_code(frame)
@@ -121,7 +123,7 @@ def _audit(event: str, args: tuple[Any, ...], active: list[Dependencies] = _acti
             dependencies.add_file(args[0])
         elif event in ("os.listdir", "os.scandir"):
             dependencies.add_file(args[0] or ".")
-        elif event.startswith(("socket.", "subprocess.", "sqlite3.", "ctypes.dl")) and not dependencies._imports:
+        elif event.startswith(("socket.", "subprocess.", "sqlite3.", "ctypes.dl")) and not dependencies._aside:
             dependencies.unknown = dependencies.unknown or f"calls {event}"
 
 

@@ -130,7 +130,8 @@ def _try_samples(dataset: Any, batch_size: int, keys: Sequence[int]) -> _Choice 
     batch_seconds = (read_seconds - 3 * state_seconds) * batch_size / len(keys)
     if state_seconds > max(_CHEAP_FINGERPRINT_SECONDS, batch_seconds / 2):
         return "holds more data than can be checked for changes at each batch"
-    content = [sys.version, _versions(*LIBRARIES), version, cache.code_files]
+    # Where a sandbox has replaced `os.stat`, a look for a file is not seen, so a real run must not get those samples.
+    content = [sys.version, _versions(*LIBRARIES), version, cache.code_files, inspect.isbuiltin(os.stat)]
     return _Choice(True, cache.records.bytes_added / len(keys), content)
 
 
