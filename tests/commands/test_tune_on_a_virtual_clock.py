@@ -309,6 +309,25 @@ def test_beside_a_cache_of_frozen_layers_a_setting_is_judged_by_the_epoch_that_f
     assert found.settings.cache_frozen and found.settings.channels_last and found.settings.convolution == "default"
 
 
+def test_a_loader_is_not_credited_with_a_cache_that_was_switched_off_while_it_was_timed(tune):
+    project = Project(own=Project().own | {"workers": 2}, gains={})
+
+    def ask(process, request, kind):
+        result, answer = Project.ask(project, process, request, kind)
+        if request.kind == "loaders":
+            seconds = 0.001 if "cache" in request.changes else 0.1
+            answer = LoaderTiming(train=Loading(wall=seconds / 2, cpu=seconds, receive=seconds / 2, workers=2))
+            result.no_effect = result.switched_off = {"cache": "in validation"} if "cache" in request.changes else {}
+        elif request.kind == "describe":
+            answer.pipeline.why_not_cached = None
+        return result, answer
+
+    project.ask = ask
+    found, _ = tune(project, 180)
+    assert any("failed the guard" in note for note in found.notes)
+    assert max(row.gain for row in found.trials if "cache" not in row.label and "compile" not in row.label) < 1.1
+
+
 def test_a_round_that_overruns_makes_the_next_ones_dearer(tune, monkeypatch):
     project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1500, gains={"fused_optimizer=True": 1.3})
     rounds, learn = [], Trials.learn_from_round

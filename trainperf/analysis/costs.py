@@ -104,6 +104,9 @@ def _combined(ran: Applied, model: float, serial: float, loading: Loading, batch
         return own
     threads, cores = 0 if ran.on_gpu else ran.threads, max(1, machine.cores() // ran.devices)
     on_all_cores = (model * min(threads, cores) + serial + batches * loading.cpu) / cores
+    if threads >= cores:  # they wait for each other in every operator, so a worker that takes one's core holds up all
+        in_workers = max(0, batches * (loading.cpu - loading.receive))
+        own += in_workers / min(loading.workers, cores, max(1, in_workers / (own or math.inf)))
     return max(own, batches * loading.wall, on_all_cores)
 
 

@@ -73,7 +73,8 @@ class Timings:
         if part.timing and kind == "steps":
             self.proved += [(key, effective[key]) for key in part.timing.proved if key in effective]
             self.guarded += [(key, effective[key]) for key in part.timing.guarded if key in effective]
-        if part.timing and not self.known(kind, effective):
+        # A setting that was switched off on the way has had its share in the timing.
+        if part.timing and not part.result.switched_off and not self.known(kind, effective):
             self._parts.append(replace(part, changes=effective, result=replace(part.result, no_effect={})))
         return part
 
