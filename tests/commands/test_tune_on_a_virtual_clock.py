@@ -328,6 +328,24 @@ def test_a_loader_is_not_credited_with_a_cache_that_was_switched_off_while_it_wa
     assert max(row.gain for row in found.trials if "cache" not in row.label and "compile" not in row.label) < 1.1
 
 
+def test_a_cache_that_the_run_does_not_repay_does_not_sink_the_other_suggestions(tune, capsys):
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=200, gains={"channels_last=True": 1.3})
+
+    def ask(process, request, kind):
+        result, answer = Project.ask(project, process, request, kind)
+        if request.kind == "loaders":
+            answer.train.cpu, answer.setup_seconds = 0.02, 20 * ("cache" in request.changes)
+        elif request.kind == "describe":
+            answer.pipeline.why_not_cached = None
+        return result, answer
+
+    project.ask = ask
+    found, _ = tune(project, 180)
+    assert any("cache=disk" in row.label for row in found.trials)
+    first = next(line for line in capsys.readouterr().out.splitlines() if "A first answer" in line)
+    assert "channels_last" in first and "cache" not in first and found.first_answer_s < 35
+
+
 def test_a_round_that_overruns_makes_the_next_ones_dearer(tune, monkeypatch):
     project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1500, gains={"fused_optimizer=True": 1.3})
     rounds, learn = [], Trials.learn_from_round

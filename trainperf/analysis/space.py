@@ -194,7 +194,7 @@ def order(facts: WorkloadProfile) -> list[str]:
 
 def promise(key: str, ran: Applied) -> float:
     share = _PROMISE.get(key) or _PROMISE_IN_STAGE[SEARCHED[key].stage]
-    return share / 2 if key == "compile" and not ran.on_gpu else share
+    return share / 2 if key in ("compile", "loader") and not ran.on_gpu else share
 
 
 def moves(key: str, state: SearchState, choices: dict[str, list[Any]]) -> list[Changes] | str:

@@ -13,18 +13,28 @@ from trainperf.commands.tune.search import Search
 from trainperf.errors import OutOfTime
 from trainperf.records.trial import overrides
 
+_LARGE_SETUP_SHARE = 0.1
+
 
 def try_suggested(search: Search) -> Changes:
     """Returns the suggested settings that work together, whether or not they won."""
     start = search.best
     combined = _working_subset(search, start.changes, space.suggested(search.state(), search.choices))
     entrants = [combined]
-    # A lower precision may not last the run, so it is a separate candidate that must beat the rest.
-    for move in search.moves("precision")[:1]:
-        with contextlib.suppress(OutOfTime):  # what has been measured counts
+    with contextlib.suppress(OutOfTime):  # what has been measured counts
+        # A lower precision may not last the run, so it is a separate candidate that must beat the rest.
+        for move in search.moves("precision")[:1]:
             entrants.append(search.drop_ineffective(search.candidate(combined.changes | move)))
+        # A cache that the run does not repay would take all the others down with it.
+        for entrant in [each for each in entrants if "cache" not in start.changes and _is_slow_to_fill(search, each)]:
+            entrants.append(search.candidate(entrant.changes_without("cache")))
     adopt_fastest(search, entrants)
     return {key: value for key, value in combined.changes.items() if start.changes.get(key) != value}
+
+
+def _is_slow_to_fill(search: Search, candidate: TuneCandidate) -> bool:
+    has_cache = "cache" in candidate.changes and candidate.ok
+    return has_cache and search.setup_seconds(candidate) > _LARGE_SETUP_SHARE * search.cost(candidate).total
 
 
 def _working_subset(search: Search, base: Changes, changes: Changes) -> TuneCandidate:
