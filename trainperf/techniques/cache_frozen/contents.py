@@ -1,5 +1,6 @@
 """Notice that tensors have new values, without reading all of a large model in every step."""
 
+import functools
 import weakref
 import zlib
 from typing import Any
@@ -46,7 +47,7 @@ class _Memory:
         self.aliases = self.aliases and [alias for alias in self.aliases if alias() is not None]
         if self.aliases or type(self.tensor) is not nn.Parameter:
             return True
-        return self._is_whole_storage and torch_internals.memory_users(self.tensor) > _OWN_USERS
+        return self._is_whole_storage and torch_internals.memory_users(self.tensor) > _own_users()
 
     def _make_views(self) -> None:
         words = _as_words(self.tensor)
@@ -57,8 +58,15 @@ class _Memory:
         self._has_rows, self._is_whole_storage = end > 0, words.nbytes == words.untyped_storage().nbytes()
 
 
-_OWN_USERS = 5  # the tensor, its storage object and the three views
 _memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _own_users() -> int:
+    """The weight and our views. Whether its storage object counts too depends on the version of torch."""
+    memory = _Memory(nn.Parameter(torch.empty(1, device="cpu")))
+    memory._make_views()
+    return torch_internals.memory_users(memory.tensor)
 
 
 def watch_data() -> Undo:
