@@ -346,6 +346,23 @@ def test_a_cache_that_the_run_does_not_repay_does_not_sink_the_other_suggestions
     assert "channels_last" in first and "cache" not in first and found.first_answer_s < 35
 
 
+def test_a_cache_that_costs_more_than_it_saves_is_dropped_on_one_timing(tune, monkeypatch):
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1000, gains={"channels_last=True": 1.5})
+
+    def ask(process, request, kind):
+        result, answer = Project.ask(project, process, request, kind)
+        if request.kind == "loaders":
+            answer.train.cpu, answer.setup_seconds = 0.01, 11 * ("cache" in request.changes)
+        elif request.kind == "describe":
+            answer.pipeline.why_not_cached = None
+        return result, answer
+
+    project.ask = ask
+    monkeypatch.setattr("trainperf.commands.tune.racing._MOST_PASSES", 0)
+    found, _ = tune(project, 180)
+    assert any("cache=disk" in row.label for row in found.trials) and found.settings.cache == "none"
+
+
 def test_a_round_that_overruns_makes_the_next_ones_dearer(tune, monkeypatch):
     project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1500, gains={"fused_optimizer=True": 1.3})
     rounds, learn = [], Trials.learn_from_round

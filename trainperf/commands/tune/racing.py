@@ -87,8 +87,8 @@ class _Race:
     def score(self, challenger: TuneCandidate) -> float:
         """The logarithm of its gain beyond what it needs. What is still in doubt counts against it."""
         doubt = min(self._margin(challenger), math.log(SURVEY_DECISIVE)) / 2
-        # No single pass overturns a winner.
-        if self.goal is RaceGoal.ABLATION and len(self.gains[challenger]) < 2 and not self._hardly_matters(challenger):
+        # No single timing of the model overturns a winner.
+        if self.goal is RaceGoal.ABLATION and len(self.gains[challenger]) < 2 and not self._is_same_model(challenger):
             doubt = max(doubt, math.log(MIN_RISKY_GAIN**2))
         return self._lead(challenger) - doubt
 
@@ -109,9 +109,11 @@ class _Race:
 
     def _hardly_matters(self, challenger: TuneCandidate) -> bool:
         """Whether only its loaders differ, and by so little of the run that their own noise cannot show in it."""
+        return self._is_same_model(challenger) and abs(math.log(self.gains[challenger][-1])) < NOISE
+
+    def _is_same_model(self, challenger: TuneCandidate) -> bool:
         ours, theirs = challenger.parts, self.reference.parts
-        is_same_model = bool(ours and theirs and ours[0] is theirs[0]) and challenger not in self._doubtful
-        return is_same_model and abs(math.log(self.gains[challenger][-1])) < NOISE
+        return bool(ours and theirs and ours[0] is theirs[0]) and challenger not in self._doubtful
 
     def _close(self) -> list[TuneCandidate]:
         """Those that another pass could make the winner, or that could lose to one of those."""
