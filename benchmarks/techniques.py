@@ -31,20 +31,21 @@ def _train(build, step, memory_budget=None, **settings):
     attach(trainer, Settings(**settings), memory_budget=memory_budget).fit(*build())
 
 
-def _sentences(dropout=0.1):
+def _sentences(dropout=0.1, lr=1e-3):
     lightning.seed_everything(0, verbose=False)
-    return text.TopicClassifier(dropout), DataLoader(text.Sentences(3200, seed=1), batch_size=32, shuffle=True)
+    return text.TopicClassifier(dropout, lr), DataLoader(text.Sentences(3200, seed=1), batch_size=32, shuffle=True)
 
 
-def _first_gradients(settings):
+def _gradients(settings):
+    """Of the third step, from the first weights, since a technique may only look on during the first."""
     gradients = []
 
     def keep(trainer, module, optimizer):
-        gradients.extend(weight.grad.flatten().clone() for weight in module.parameters())
+        gradients[:] = (weight.grad.flatten().clone() for weight in module.parameters())
 
     watch = lightning.pytorch.callbacks.LambdaCallback(on_before_optimizer_step=keep)
-    trainer = lightning.Trainer(**stock.trainer_arguments(None) | {"callbacks": [watch], "max_steps": 1})
-    (attach(trainer, Settings(**settings)) if settings else trainer).fit(*_sentences(dropout=0.0))
+    trainer = lightning.Trainer(**stock.trainer_arguments(None) | {"callbacks": [watch], "max_steps": 3})
+    (attach(trainer, Settings(**settings)) if settings else trainer).fit(*_sentences(dropout=0.0, lr=0))
     return torch.cat(gradients)
 
 
@@ -58,7 +59,7 @@ def padding():
         "and fused_optimizer=true": functools.partial(_train, _sentences, trim_padding=True, fused_optimizer=True),
     }
     report("BERT on sentences of 8 to 24 tokens, padded to 128", side_by_side(contenders, seconds=2))
-    whole, cut = _first_gradients({}), _first_gradients({"trim_padding": True})
+    whole, cut = _gradients({}), _gradients({"trim_padding": True})
     difference = whole - cut
     print(f"  Gradients without dropout differ by {difference.norm() / whole.norm():.1e} of their size", end="")
     print(f", and by at most {difference.abs().max():.1e}")
