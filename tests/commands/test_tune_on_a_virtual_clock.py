@@ -309,20 +309,27 @@ def test_beside_a_cache_of_frozen_layers_a_setting_is_judged_by_the_epoch_that_f
     assert found.settings.cache_frozen and found.settings.channels_last and found.settings.convolution == "default"
 
 
-def test_a_loader_is_not_credited_with_a_cache_that_was_switched_off_while_it_was_timed(tune):
-    project = Project(own=Project().own | {"workers": 2}, gains={})
+def allow_caching(project, uncached, cached, fill_seconds=0, switched_off=()):
+    """`uncached` and `cached` are what its loader then takes."""
 
     def ask(process, request, kind):
         result, answer = Project.ask(project, process, request, kind)
-        if request.kind == "loaders":
-            seconds = 0.001 if "cache" in request.changes else 0.1
-            answer = LoaderTiming(train=Loading(wall=seconds / 2, cpu=seconds, receive=seconds / 2, workers=2))
-            result.no_effect = result.switched_off = {"cache": "in validation"} if "cache" in request.changes else {}
-        elif request.kind == "describe":
+        if request.kind == "describe":
             answer.pipeline.why_not_cached = None
+        elif request.kind == "loaders" and "cache" in request.changes:
+            answer = LoaderTiming(train=cached, setup_seconds=fill_seconds)
+            result.no_effect = result.switched_off = dict(switched_off)
+        elif request.kind == "loaders":
+            answer = LoaderTiming(train=uncached)
         return result, answer
 
     project.ask = ask
+
+
+def test_a_loader_is_not_credited_with_a_cache_that_was_switched_off_while_it_was_timed(tune):
+    project = Project(own=Project().own | {"workers": 2}, gains={})
+    slow, fast = (Loading(wall=cpu / 2, cpu=cpu, receive=cpu / 2, workers=2) for cpu in (0.1, 0.001))
+    allow_caching(project, slow, fast, switched_off={"cache": "in validation"})
     found, _ = tune(project, 180)
     assert any("failed the guard" in note for note in found.notes)
     assert max(row.gain for row in found.trials if "cache" not in row.label and "compile" not in row.label) < 1.1
@@ -330,16 +337,8 @@ def test_a_loader_is_not_credited_with_a_cache_that_was_switched_off_while_it_wa
 
 def test_a_cache_that_the_run_does_not_repay_does_not_sink_the_other_suggestions(tune, capsys):
     project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=200, gains={"channels_last=True": 1.3})
-
-    def ask(process, request, kind):
-        result, answer = Project.ask(project, process, request, kind)
-        if request.kind == "loaders":
-            answer.train.cpu, answer.setup_seconds = 0.02, 20 * ("cache" in request.changes)
-        elif request.kind == "describe":
-            answer.pipeline.why_not_cached = None
-        return result, answer
-
-    project.ask = ask
+    loading = Loading(wall=0.002, cpu=0.02, workers=2)
+    allow_caching(project, loading, loading, fill_seconds=20)
     found, _ = tune(project, 180)
     assert any("cache=disk" in row.label for row in found.trials)
     first = next(line for line in capsys.readouterr().out.splitlines() if "A first answer" in line)
@@ -348,16 +347,8 @@ def test_a_cache_that_the_run_does_not_repay_does_not_sink_the_other_suggestions
 
 def test_a_cache_that_costs_more_than_it_saves_is_dropped_on_one_timing(tune, monkeypatch):
     project = Project(**ON_A_CPU | {"noise": 0.001}, step=0.2, steps=1000, gains={"channels_last=True": 1.5})
-
-    def ask(process, request, kind):
-        result, answer = Project.ask(project, process, request, kind)
-        if request.kind == "loaders":
-            answer.train.cpu, answer.setup_seconds = 0.01, 11 * ("cache" in request.changes)
-        elif request.kind == "describe":
-            answer.pipeline.why_not_cached = None
-        return result, answer
-
-    project.ask = ask
+    loading = Loading(wall=0.002, cpu=0.01, workers=2)
+    allow_caching(project, loading, loading, fill_seconds=11)
     monkeypatch.setattr("trainperf.commands.tune.racing._MOST_PASSES", 0)
     found, _ = tune(project, 180)
     assert any("cache=disk" in row.label for row in found.trials) and found.settings.cache == "none"
@@ -392,17 +383,7 @@ def test_workers_that_are_suggested_persist():
 
 def test_a_cache_whose_loader_was_timed_counts_as_guarded_without_time_for_a_survey(tune, monkeypatch):
     project = Project(own=Project().own | {"workers": 0}, gains={"cache=disk": 2})
-
-    def ask(process, request, kind):
-        result, answer = Project.ask(project, process, request, kind)
-        if request.kind == "loaders":
-            seconds = 0.001 if "cache" in request.changes else 0.06
-            answer = LoaderTiming(train=Loading(wall=seconds, cpu=seconds, receive=seconds))
-        elif request.kind == "describe":
-            answer.pipeline.why_not_cached = None
-        return result, answer
-
-    project.ask = ask
+    allow_caching(project, *(Loading(wall=cpu, cpu=cpu, receive=cpu) for cpu in (0.06, 0.001)))
     monkeypatch.setattr(Verifier, "_drop_what_the_guard_ends", lambda verifier: project.spend(math.inf))
     found, _ = tune(project, 180)
     assert found.settings.cache == "disk" and found.quality == "guarded"

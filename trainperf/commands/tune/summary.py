@@ -47,9 +47,8 @@ def summarize(search: Search, requested: Trial, verifier: Verifier, confirmation
     )
     if best is baseline:
         tuning.speedup = tuning.speedup_low = tuning.speedup_high = 1.0
-        tuning.samples_per_s = tuning.baseline_samples_per_s = search.samples_per_step(baseline) / search.step_seconds(
-            baseline
-        )
+        rate = search.samples_per_step(baseline) / search.step_seconds(baseline)
+        tuning.samples_per_s = tuning.baseline_samples_per_s = rate
         if baseline.survey and search.run_steps:
             _add_whole_run(tuning, baseline.survey.seconds, baseline.survey.seconds)
     elif confirmation:
