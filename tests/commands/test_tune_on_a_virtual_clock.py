@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +10,7 @@ import pytest
 import trainperf
 from trainperf._utils import machine, pauses
 from trainperf.analysis import space
+from trainperf.commands.tune import tuner
 from trainperf.commands.tune.trials import Trials
 from trainperf.commands.tune.tuner import tune_trial
 from trainperf.commands.tune.verify import Verifier
@@ -247,6 +248,23 @@ def test_few_slow_steps_finish_the_plan(step, tune):
     assert found.finished and gain == pytest.approx(1.2 * 1.2 * 1.6), (found.overrides, found.out_of_time)
     assert found.run_speedup == pytest.approx(315 / (15 + 300 / gain), rel=0.15)
     assert "too short to repay" in found.skipped["compile"]
+
+
+@pytest.mark.parametrize("has_time_to_race", [True, False])
+def test_the_promise_never_holds_a_replay_against_a_real_step(has_time_to_race, tune, monkeypatch):
+    gains = {"channels_last=True": 1.2, "precision=bf16": 1.25, "threads=1": 0.55}
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=3, steps=100, gains=gains)
+    confirm = tuner.confirm
+
+    def after_faster_replays(search, deadline, hard_deadline):
+        for part in (search.baseline.parts[0], search.best.parts[0]):
+            part.timing = replace(part.timing, forward=part.timing.forward / 2, backward=part.timing.backward / 2)
+        return confirm(search, project.now, hard_deadline if has_time_to_race else project.now)
+
+    monkeypatch.setattr(tuner, "confirm", after_faster_replays)
+    found, gain = tune(project, 180)
+    assert (gain, found.speedup) == pytest.approx((1.5, 1.5), rel=0.02)
+    assert found.baseline_run_seconds == pytest.approx(315, rel=0.02)
 
 
 def test_a_setting_that_slows_the_run_is_taken_out_of_the_suggested_ones(tune):

@@ -68,8 +68,9 @@ def confirm(search: Search, deadline: float, hard_deadline: float) -> Confirmati
 def _pooled(search: Search, gain: float, step_seconds: float, weight: float) -> tuple[stats.Estimate, float]:
     """Batches may differ much in length, so beside a few raced steps those of the surveys and the replays count too."""
     baseline, winner, trials = search.baseline, search.best, search.trials
-    surveyed = trials.pace(baseline).step
-    found = [(gain, weight), (surveyed / trials.pace(winner).step, 1.0)]
+    assert baseline.survey
+    surveyed = baseline.survey.pace.step
+    found = [(gain, weight), (trials.pace(baseline).step / trials.pace(winner).step, 1.0)]
     found += [(surveyed / winner.survey.pace.step, 2.0)] if winner.survey else []
     mean = statistics.fmean([math.log(each) for each, _ in found], [share for _, share in found])
     return stats.Estimate(math.exp(mean)), statistics.fmean([step_seconds, surveyed], [weight, 3])
@@ -78,8 +79,9 @@ def _pooled(search: Search, gain: float, step_seconds: float, weight: float) -> 
 def _unraced_gain(search: Search) -> float:
     """Of the steps: the smaller of what the replays and the surveys show."""
     baseline, winner, trials = search.baseline, search.best, search.trials
-    slowest = max(trials.pace(winner).step, winner.survey.pace.step if winner.survey else 0)
-    return trials.pace(baseline).step / slowest
+    gains = [trials.pace(baseline).step / trials.pace(winner).step]
+    gains += [baseline.survey.pace.step / winner.survey.pace.step] if baseline.survey and winner.survey else []
+    return min(gains)
 
 
 def _bench(search: Search, deadline: float) -> tuple[Comparison, list[float], float]:
