@@ -21,7 +21,7 @@ class SlowSteps(Supervised):
 
     def training_step(self, batch, batch_idx):
         self.count("steps")
-        time.sleep(self.step_seconds)
+        time.sleep(self.step_seconds + self.epoch_seconds * (batch_idx == 0))
         return super().training_step(batch, batch_idx)
 
     def validation_step(self, batch, batch_idx):
@@ -33,9 +33,10 @@ class SlowSteps(Supervised):
             file.write(".")
 
 
-def slow(marks, step, setup=0, workers=0, validation_workers=0):
+def slow(marks, step, setup=0, workers=0, validation_workers=0, epoch=0):
     module = SlowSteps(projects.mlp()[0].model)
     module.marks, module.step_seconds, module.setup_seconds = marks, step, setup
+    module.epoch_seconds = epoch
     tensors = torch.randn(160, 6), torch.randint(4, (160,))
     train = DataLoader(TensorDataset(*tensors), 4, num_workers=workers)
     return module, train, DataLoader(SlowSamples(*tensors), 4, num_workers=validation_workers)

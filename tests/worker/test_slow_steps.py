@@ -1,16 +1,21 @@
 """Where a step takes seconds, a trial may spend only a few."""
 
+import contextlib
 import dataclasses
 import json
 import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import outbox, trial, until
+from torch.utils.data import DataLoader, TensorDataset
 
+from trainperf._utils import pauses
 from trainperf.records.step_log import count_steps
 from trainperf.records.trial import WHOLE_RUN_FILE
 from trainperf.tracking.trial_folder import read_events
+from trainperf.worker.replays.loaders import _time_loader
 
 SLOW = f"{Path(__file__).with_name('slow_projects.py')}:slow"
 
@@ -25,6 +30,25 @@ def test_a_survey_spends_four_steps_and_a_few_validation_batches(workers, most_b
     pace = json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())["loop"]
     print(pace)
     assert pace["step"] >= 0.6 and (workers or pace["validation"] >= 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("max_steps", "steps", "least"), [(80, 5, 1.5), (40, 4, 0)])
+def test_a_survey_times_the_start_of_a_second_epoch_if_the_run_has_one(max_steps, steps, least, work):
+    marks = outbox()
+    args = {"marks": str(marks), "step": 0.6, "workers": 1, "epoch": 2}
+    result = work(dataclasses.replace(trial(SLOW, args=args, task="survey", max_steps=max_steps), seconds=0.5))
+    assert len((marks / "steps").read_text()) == steps
+    assert json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())["loop"]["epoch"] >= least
+
+
+def test_the_start_of_workers_that_persist_is_not_charged_with_an_abandoned_epochs_prefetching(monkeypatch):
+    loader = DataLoader(TensorDataset(torch.zeros(8)), num_workers=1, persistent_workers=True)
+    passes, waited, clock = DataLoader.__iter__, [], pauses.clock
+    monkeypatch.setattr(DataLoader, "__iter__", lambda self: waited.append(1000) or passes(self))
+    monkeypatch.setattr(pauses, "clock", lambda: clock() + sum(waited))
+    with contextlib.ExitStack() as undo:
+        assert 0 < _time_loader(loader, torch.device("cpu"), 0, undo).start < 1000
 
 
 @pytest.mark.slow

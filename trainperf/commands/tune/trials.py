@@ -163,7 +163,9 @@ class Trials:
     def survey(self, candidate: TuneCandidate, folder: Path | None = None) -> WholeRun | None:
         """In a fresh process, and guarded as the real run is."""
         self.free_device()
-        trial = replace(self.fresh_trial(candidate, [candidate]), steps_only=self.trial.steps_only)
+        # Without the sanity check, the only validation might be the first, which starts workers and builds kernels.
+        trial = self.fresh_trial(candidate, [candidate])
+        trial = replace(trial, steps_only=self.trial.steps_only, skips_sanity_check=False)
         copy, load = Candidate(trial, candidate.label), self.session.load
         spoiled, task = load.spoiled, "guarded_survey" if candidate.changes else "survey_without_saving"
 
@@ -177,7 +179,6 @@ class Trials:
         run = measure() if self.timings.process.launch_seconds else load.when_quiet(measure)
         if run:  # what a cache costs is counted apart, from an empty one
             run.setup_s = max(0, run.setup_s - copy.result.metrics.get(metrics.CACHE_FILL_S, 0))
-            run.setup_s += self.model.survey.setup_s if trial.skips_sanity_check else 0
         if not candidate.survey or (run and candidate.is_disturbed):
             candidate.set_first_result(replace(copy.result, run_id=candidate.result.run_id))
             candidate.survey, candidate.is_disturbed = run, load.spoiled > spoiled
@@ -217,7 +218,7 @@ class Trials:
     def seconds_to_survey(self, candidate: TuneCandidate) -> float:
         """With the guard's first check, which takes about a step of the baseline's."""
         process, step = self.timings.process, self.model.survey.pace.step
-        surveying = process.restart_seconds - process.launch_seconds - self.model.survey.setup_s
+        surveying = process.restart_seconds - process.launch_seconds - self._setup_seconds
         return self.seconds_to_start(candidate) + step + surveying * min(1, self.pace(candidate).step / step)
 
     def seconds_for_round(self, candidates: list[TuneCandidate]) -> float:
@@ -232,5 +233,9 @@ class Trials:
 
     def seconds_to_start(self, candidate: TuneCandidate) -> float:
         compiling = candidate.parts[0].setup_seconds if candidate.parts else 0
-        setup = 1 if self._skips_sanity_check else self.model.survey.setup_s
-        return self.timings.process.launch_seconds + setup + _CACHED_COMPILE_SHARE * compiling
+        return self.timings.process.launch_seconds + self._setup_seconds + _CACHED_COMPILE_SHARE * compiling
+
+    @property
+    def _setup_seconds(self) -> float:
+        """Of a process in a round."""
+        return 1 if self._skips_sanity_check else self.model.survey.setup_s

@@ -82,8 +82,11 @@ def _time_loader(loader: Any, device: torch.device, seconds: float, undo: contex
 
     if not take(iter(loader)):  # the first pass also probes the dataset, and starts workers that persist
         raise Unsupported("the training loader gives no batch, or cannot be read a second time")
-    began = pauses.clock()
+    began, busy = pauses.clock(), time.thread_time()
     undo.callback((current := [iter(loader)]).clear)
+    if getattr(loader, "persistent_workers", False):
+        # That has waited for what they were still prefetching, of which a real epoch leaves nothing.
+        began = pauses.clock() - (time.thread_time() - busy)
     take(current[0])
     first = pauses.clock() - began
     count = sum(take(current[0]) for _ in range(burst - 1))

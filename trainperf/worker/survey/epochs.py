@@ -1,6 +1,7 @@
 """Cut each epoch and each validation short, and keep the time of every step and batch."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ _SLOW_STEP_SECONDS = 0.5
 # Workers that together deliver a batch within this share of a step cannot be what limits it.
 _LOADER_SHARE = 0.5
 _MOST_BURST = 4
+# In an epoch of more steps than this, what its start costs is not worth a slow step to find out.
+_SHORT_EPOCH = 50
 _LEAST_TIMED = 2  # steps or batches, beyond an epoch's first
 _MOST_EPOCHS, _MOST_COMPILING_EPOCHS = 30, 4
 # Shares of the survey's seconds: for one epoch's steps, for one validation, and after which no epoch is begun.
@@ -53,6 +56,7 @@ class ShortEpochs:
         self._warmup_steps, self._least_timed, self._has_drained = _WARMUP_STEPS, _LEAST_TIMED, False
         self._is_limited_by_workers, self._first_batch_arrived, self._cut_at = True, 0.0, 0
         self._slow_step_seconds = 0.0  # of the first, if it was slow
+        self._awaits_first_step = False  # of one more epoch, with which the survey ends
         # For each validation loader: the batches to take, now and in the next epoch, and the wait for its first.
         self._limits: dict[int, float] = {}
         self._next_limits: dict[int, float] = {}
@@ -89,6 +93,9 @@ class ShortEpochs:
             self._after_late_step()
             return
         laps = self.watch.take()
+        if self._awaits_first_step:
+            self._after_next_epochs_first_step(laps)
+            return
         if self._is_warm and self._epoch.steps and self.worker.was_interrupted and self.worker.ranks == 1:
             return
         self._epoch.steps.append(laps)
@@ -122,6 +129,12 @@ class ShortEpochs:
             self._cuts, self._has_drained = False, True
             self._end_stretch()
 
+    def _after_next_epochs_first_step(self, laps: Laps) -> None:
+        """New workers cost more than the wait for their first batch: after a fork, each page written is copied."""
+        epoch = self.timed[-1]
+        epoch.start_seconds = max(0, self._seconds_in(laps) - statistics.fmean(map(self._seconds_in, epoch.steps)))
+        self._stop()
+
     def _after_first_step(self) -> None:
         guard = self.monitor.run.guard
         guard.is_periodic = False  # its later checks are counted, and must not fall into a timed step
@@ -152,7 +165,7 @@ class ShortEpochs:
                 self._warmup_steps += ahead  # they were loaded during the first steps, and would look too fast
                 return
         self._epoch.was_cut = True
-        self._after_epoch()
+        self._after_epoch(is_stretch=True)
         self._epoch.continues = True
 
     def _batches_to_validate(self, loader: int, real: float) -> float:
@@ -193,7 +206,7 @@ class ShortEpochs:
             self._next_limits[loader] = 1 + _round_up_to_workers(max(self._least_timed, affordable), burst)
         self._rest(ahead * batch_seconds)
 
-    def _after_epoch(self) -> None:
+    def _after_epoch(self, is_stretch: bool = False) -> None:
         epoch, self._epoch = self._epoch, Epoch()
         epoch.ending.append(self.watch.take())
         has_compiled, self._compilations = compilations() != self._compilations, compilations()
@@ -210,8 +223,17 @@ class ShortEpochs:
             self.timed.append(epoch)
             spent = self._max_over_ranks(pauses.clock() - self._warm_since)
             if spent > _LAST_START * self.seconds or len(self.timed) == _MOST_EPOCHS:
-                self._stop()
+                self._awaits_first_step = not is_stretch and self._has_missed_a_start()
+                if not self._awaits_first_step:
+                    self._stop()
         self.watch.take()
+
+    def _has_missed_a_start(self) -> bool:
+        """Whether the run starts workers for many short epochs, and no timed step has begun one."""
+        steps = self.worker.steps_per_epoch or math.inf
+        is_unseen = self._cuts and self._slow_step_seconds and all(epoch.continues for epoch in self.timed)
+        matters = self._workers() and steps <= _SHORT_EPOCH and (self.worker.planned_steps(int(steps)) or 0) > steps
+        return all(self.worker.gather(bool(is_unseen and matters)))
 
     def _after_script(self) -> None:
         if self._is_warm and len(self._epoch.steps) > (1 if self.timed else 0):

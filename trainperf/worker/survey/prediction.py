@@ -19,7 +19,7 @@ class Epoch:
     last_batches: int = 0  # the steps that were said to end it
     was_cut: bool = False
     continues: bool = False  # it is a further stretch of the epoch before, so its first step is like any other
-    start_seconds: float = 0.0  # what the start of that epoch waited for data, if no timed epoch has shown a start
+    start_seconds: float = 0.0  # what an epoch's start adds to a step, if no timed epoch has shown one
 
 
 class Overhead:
