@@ -250,6 +250,21 @@ def test_few_slow_steps_finish_the_plan(step, tune):
     assert "too short to repay" in found.skipped["compile"]
 
 
+@pytest.mark.parametrize(("step", "is_raced"), [(0.05, True), (2, False)])
+def test_a_dear_round_is_not_spent_on_threads_that_are_predicted_to_lose(step, is_raced, tune):
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=step, steps=int(600 / step), gains={"threads=1": 0.8})
+    raced = []
+
+    def run_round(session, candidates, *args):
+        raced.extend(each.label for each in candidates)
+        return Project.run_round(project, session, candidates, *args)
+
+    project.run_round = run_round
+    found, _ = tune(project, 180)
+    assert "threads=1" in [row.label for row in found.trials]
+    assert found.finished and ("threads=1" in raced) == is_raced
+
+
 @pytest.mark.parametrize("has_time_to_race", [True, False])
 def test_the_promise_never_holds_a_replay_against_a_real_step(has_time_to_race, tune, monkeypatch):
     gains = {"channels_last=True": 1.2, "precision=bf16": 1.25, "threads=1": 0.55}

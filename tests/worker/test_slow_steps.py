@@ -39,7 +39,8 @@ def test_a_survey_times_the_start_of_a_second_epoch_if_the_run_has_one(max_steps
     args = {"marks": str(marks), "step": 0.6, "workers": 1, "epoch": 2}
     result = work(dataclasses.replace(trial(SLOW, args=args, task="survey", max_steps=max_steps), seconds=0.5))
     assert len((marks / "steps").read_text()) == steps
-    assert json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())["loop"]["epoch"] >= least
+    run = json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())
+    assert min(run["loop"]["epoch"], run["fork_s"]) >= least
 
 
 def test_the_start_of_workers_that_persist_is_not_charged_with_an_abandoned_epochs_prefetching(monkeypatch):

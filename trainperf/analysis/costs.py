@@ -56,7 +56,7 @@ class RunModel:
         known, before = self.survey.pace, self._step_seconds(self.ran, self.step, self.loader)
         return Durations(
             step=known.step * self._step_seconds(ran, step, loader) / before,
-            epoch=max(0, known.epoch - self.loader.train.start) + min(loader.train.start, self._most_start(loader)),
+            epoch=self._epoch(ran, loader),
             validation=self._validation(ran, (forward or step.forward) / (self.step.forward or math.inf), loader),
         )
 
@@ -68,11 +68,25 @@ class RunModel:
             step, forward=model * step.forward, backward=model * step.backward, optimizer=model * step.optimizer
         )
         validation = loader.validation and _scaled(loader.validation, loading)
-        return self.pace(ran, step, replace(loader, train=_scaled(loader.train, loading), validation=validation))
+        pace = self.pace(ran, step, replace(loader, train=_scaled(loader.train, loading), validation=validation))
+        return replace(pace, epoch=pace.epoch - (1 - loading) * self._forking(ran, loader))
 
-    def _most_start(self, loader: LoaderTiming) -> float:
-        """The survey bounds what the baseline's own workers take to start."""
-        return self.survey.pace.epoch if loader is self.loader else math.inf
+    def _epoch(self, ran: Applied, loader: LoaderTiming) -> float:
+        known = self.survey.pace.epoch
+        rest = max(0, known - self.loader.train.start) - self._forking(self.ran, self.loader)
+        # The survey bounds what the baseline's own workers take to start.
+        start = min(loader.train.start, known) if loader is self.loader else loader.train.start
+        return rest + start + self._forking(ran, loader)
+
+    def _forking(self, ran: Applied, loader: LoaderTiming) -> float:
+        """After a fork, the model's next step copies each page that it writes. Timing the loaders cannot show that."""
+
+        def forks_each_epoch(ran: Applied, loader: LoaderTiming) -> bool:
+            return bool(loader.train.workers) and (self.survey.reloads_loaders or not ran.persistent_workers)
+
+        if not (forks_each_epoch(self.ran, self.loader) and forks_each_epoch(ran, loader)):
+            return 0
+        return min(self.survey.fork_s, max(0, self.survey.pace.epoch - self.loader.train.start))
 
     def _step_seconds(self, ran: Applied, step: StepTiming, loader: LoaderTiming) -> float:
         return _combined(ran, step.seconds, self.overhead, loader.train, step.batches)

@@ -207,11 +207,12 @@ def moves(key: str, state: SearchState, choices: dict[str, list[Any]]) -> list[C
     changes = [{key: value} for value in dict.fromkeys(values)]
     if key == "workers" and not state.ran.on_gpu and "threads" not in choices and not state.facts.loader_waits:
         # Workers and compute threads compete, so either change alone can lose where the two together gain.
-        changes += [{key: count, "threads": max(1, state.cores // 2)} for count in values if count]
+        fewer = {"threads": max(1, state.cores // 2)}
+        changes += [fewer if count == state.ran.workers else {key: count} | fewer for count in values if count]
     if key == "workers" and state.facts.epochs != 1 and "persistent_workers" not in choices:
         # Or else starting them for each epoch could cost more than they gain.
         changes = [
-            move | {"persistent_workers": True} if move[key] and not state.ran.workers else move for move in changes
+            move | {"persistent_workers": True} if move.get(key) and not state.ran.workers else move for move in changes
         ]
     if key == "transforms" and state.ran.workers and not state.ran.on_gpu and "workers" not in choices:
         # Once loading is cheap, workers may cost more than they save.

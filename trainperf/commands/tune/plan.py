@@ -156,7 +156,7 @@ class SearchPlan:
         if stage == _ABLATION:  # it takes as many away as it has time for
             return max(costs, default=0)
         fills = any("cache" in changes for changes in tried) and not search.has_tried("cache")
-        return sum(costs) + fills * search.facts.fill_seconds
+        return search.seconds_to_try(*tried) + fills * search.facts.fill_seconds
 
     def _compile_seconds(self) -> float:
         measured = [seconds for override, seconds in self.search.setup_costs.items() if override.startswith("compile=")]

@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from trainperf._utils import machine, pauses
-from trainperf.analysis.search import MIN_GAIN, MIN_RISKY_GAIN, NOISE, ROUND_NOISE, SURVEY_DECISIVE, gain_over
+from trainperf.analysis.search import (
+    MIN_GAIN,
+    MIN_RISKY_GAIN,
+    NOISE,
+    ROUND_NOISE,
+    SURVEY_DECISIVE,
+    SURVEY_NOISE,
+    gain_over,
+)
 from trainperf.commands.tune.candidate import TuneCandidate
 from trainperf.commands.tune.search import Search
 from trainperf.commands.tune.timings import Part
@@ -19,6 +27,8 @@ _MOST_PASSES, _MOST_TIMINGS = 6, 4
 _LEAST_MARGIN = 0.015
 # The factor by which another program can distort a timing.
 _MOST_DISTURBANCE = 4
+# A round of processes that takes longer is not spent on a challenger that is predicted to lose.
+_DEAR_ROUND_SECONDS = 15
 
 
 class RaceGoal(Enum):
@@ -73,7 +83,7 @@ class _Race:
         for number in range(_MOST_PASSES):
             close = self._close()
             # Replays come first, since they cost little and may settle it.
-            close = [each for each in close if not self._needs_processes([each])] or close
+            close = [each for each in close if not self._needs_processes([each])] or self._worth_a_round(close)
             entrants = [self.reference, *close][:: -1 if number % 2 else 1]
             if not close or pauses.clock() + self._seconds_for(entrants) > min(
                 search.racing_until, search.session.deadline
@@ -129,6 +139,14 @@ class _Race:
         close = [each for each, lead in leads.items() if lead > top - self._margin(each)]
         is_clear = len(close) == 1 and top > self._margin(close[0]) and close[0] not in self._doubtful
         return [] if is_clear else close
+
+    def _worth_a_round(self, close: list[TuneCandidate]) -> list[TuneCandidate]:
+        if not close or self.goal is not RaceGoal.FASTEST:
+            return close
+        if self._seconds_for([self.reference, *close]) <= _DEAR_ROUND_SECONDS:
+            return close
+        least = max(0, *map(self._lead, close)) - math.log(SURVEY_NOISE)
+        return [each for each in close if self._lead(each) > least or self._is_disturbed(each)]
 
     def _add(self, challenger: TuneCandidate, gain: float, is_sound: bool) -> None:
         earlier = [] if challenger in self._doubtful else self.gains.get(challenger, [])

@@ -10,6 +10,7 @@ from trainperf.analysis import space
 from trainperf.analysis.search import RunCost, add_contribution
 from trainperf.analysis.space import Changes, WorkloadProfile
 from trainperf.commands.tune.candidate import TuneCandidate, lowers_precision, with_guard
+from trainperf.commands.tune.timings import changes_to
 from trainperf.commands.tune.trials import Trials
 from trainperf.records import metrics
 from trainperf.records.trial import Result, Trial, overrides
@@ -83,14 +84,18 @@ class Search:
         finally:
             self.session.close_trial(trial_folder, candidate.trial, result)
 
-    def seconds_to_try(self, changes: Changes) -> float:
+    def seconds_to_try(self, *candidates: Changes) -> float:
         """Going by what others have taken. Compiling and filling a cache come on top."""
-        changes, trials = self.real_changes(changes), self.trials
-        if self._find(changes):
-            return 0
-        if (beyond := self.beyond_baseline(changes)) is not None and trials.can_replay(beyond):
-            return sum(trials.timings.seconds_for(kind, with_guard(beyond)) for kind in ("steps", "loaders"))
-        return trials.seconds_to_survey(self.best) + trials.seconds_for_round([self.best, self.best])
+        trials, in_processes = self.trials, 0.0
+        parts: dict[tuple[str, frozenset], float] = {}  # candidates may share them
+        for changes in (each for each in map(self.real_changes, candidates) if not self._find(each)):
+            if (beyond := self.beyond_baseline(changes)) is not None and trials.can_replay(beyond):
+                for kind in ("steps", "loaders"):
+                    own = changes_to(kind, with_guard(beyond))
+                    parts[kind, frozenset(own.items())] = trials.timings.seconds_for(kind, own)
+            else:
+                in_processes += trials.seconds_to_survey(self.best) + trials.seconds_for_round([self.best, self.best])
+        return sum(parts.values()) + in_processes
 
     def beyond_baseline(self, changes: Changes) -> Changes | None:
         """The baseline has changes of its own if the user's settings run out of memory. None if some are missing."""

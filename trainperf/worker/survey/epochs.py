@@ -56,6 +56,8 @@ class ShortEpochs:
         self._warmup_steps, self._least_timed, self._has_drained = _WARMUP_STEPS, _LEAST_TIMED, False
         self._is_limited_by_workers, self._first_batch_arrived, self._cut_at = True, 0.0, 0
         self._slow_step_seconds = 0.0  # of the first, if it was slow
+        self.first_steps: list[float] = []  # of each epoch after the warm-up: seconds from its first batch's arrival
+        self._batch_arrived = 0.0  # the first of the step that is under way
         self._awaits_first_step = False  # of one more epoch, with which the survey ends
         # For each validation loader: the batches to take, now and in the next epoch, and the wait for its first.
         self._limits: dict[int, float] = {}
@@ -84,11 +86,15 @@ class ShortEpochs:
         self._loader_started = pauses.clock()
 
     def _start_batch(self, _: object) -> None:
+        self._batch_arrived = self._batch_arrived or pauses.clock()
         if not self._first_batch_arrived:
             self._first_batch_arrived = pauses.clock()
             self._first_wait = self._first_batch_arrived - self._loader_started
 
     def _after_step(self) -> None:
+        arrived, self._batch_arrived = self._batch_arrived, 0.0
+        if arrived and self._is_warm and not (self._epoch.steps or self._epoch.continues):
+            self.first_steps.append(pauses.clock() - arrived)
         if self._epoch.was_cut:
             self._after_late_step()
             return
@@ -216,7 +222,7 @@ class ShortEpochs:
             return
         if not self._is_warm or (self._max_over_ranks(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
             self.warmup += [*self.timed, epoch]
-            self.timed, self._is_warm = [], self.monitor.steps >= self._warmup_steps
+            self.timed, self.first_steps, self._is_warm = [], [], self.monitor.steps >= self._warmup_steps
             self.monitor.probes = not self._is_warm
             self.held, self._warm_since = [self._held_now()], pauses.clock()
         else:

@@ -1,6 +1,7 @@
 """The task that predicts the time of the user's whole run. It also finds all that a pilot does."""
 
 import math
+import statistics
 
 from trainperf._utils.files import write_json
 from trainperf._utils.schedule import checks_in
@@ -88,6 +89,7 @@ def _predict(worker: Worker, short: ShortEpochs, overhead: prediction.Overhead, 
         guard_s=later_check * (checks_in(round(steps * accumulation)) - 1),
         loop=paces[LOOP],
         data_wait=monitor.clock.steady.speed().get(metrics.DATA_WAIT),
+        fork_s=max(0, statistics.median(short.first_steps or [0]) - step_seconds),
         steps_per_epoch=steps_per_epoch,
         validation_batches=int(sum(filter(math.isfinite, real_batches))),
         is_validation_whole=all(map(math.isfinite, real_batches)),
