@@ -48,7 +48,7 @@ def confirm(search: Search, deadline: float, hard_deadline: float) -> Confirmati
     spare = hard_deadline - pauses.clock() - 1.2 * one_round
     surveys = _survey_both(search, min(spare, _SURVEY_SHARE * (deadline - pauses.clock())))
     samples, step_seconds = search.samples_per_step(baseline), surveys[0][0].pace.step
-    gain, failure = stats.Estimate(_unraced_gain(search)), None
+    gain, failure = stats.Estimate(min(each for each, _ in _unraced_gains(search))), None
     gains: list[float] = []
     if pauses.clock() + 0.8 * one_round < hard_deadline:
         with search.session.until(hard_deadline):
@@ -67,21 +67,19 @@ def confirm(search: Search, deadline: float, hard_deadline: float) -> Confirmati
 
 def _pooled(search: Search, gain: float, step_seconds: float, weight: float) -> tuple[stats.Estimate, float]:
     """Batches may differ much in length, so beside a few raced steps those of the surveys and the replays count too."""
-    baseline, winner, trials = search.baseline, search.best, search.trials
-    assert baseline.survey
-    surveyed = baseline.survey.pace.step
-    found = [(gain, weight), (trials.pace(baseline).step / trials.pace(winner).step, 1.0)]
-    found += [(surveyed / winner.survey.pace.step, 2.0)] if winner.survey else []
+    assert search.baseline.survey
+    surveyed, found = search.baseline.survey.pace.step, [(gain, weight), *_unraced_gains(search)]
     mean = statistics.fmean([math.log(each) for each, _ in found], [share for _, share in found])
     return stats.Estimate(math.exp(mean)), statistics.fmean([step_seconds, surveyed], [weight, 3])
 
 
-def _unraced_gain(search: Search) -> float:
-    """Of the steps: the smaller of what the replays and the surveys show."""
+def _unraced_gains(search: Search) -> list[tuple[float, float]]:
+    """Of the steps, as the replays and the surveys show it. Each comes with its weight."""
     baseline, winner, trials = search.baseline, search.best, search.trials
-    gains = [trials.pace(baseline).step / trials.pace(winner).step]
-    gains += [baseline.survey.pace.step / winner.survey.pace.step] if baseline.survey and winner.survey else []
-    return min(gains)
+    gains = [(trials.pace(baseline).step / trials.pace(winner).step, 1.0)]
+    if baseline.survey and winner.survey:
+        gains.append((baseline.survey.pace.step / winner.survey.pace.step, 2.0))
+    return gains
 
 
 def _bench(search: Search, deadline: float) -> tuple[Comparison, list[float], float]:

@@ -150,11 +150,10 @@ class SearchPlan:
             tried = [best.changes_without(key) for key in self.suggested]
         else:
             tried = [space.moved(best.changes, move, search.choices) for move in self._untried_moves(stage)]
-        costs = [search.seconds_to_try(changes) for changes in tried]
         if stage == _COMPILE:  # each mode shows what the next will cost
-            return max(costs, default=0) + self._compile_seconds()
+            return max(map(search.seconds_to_try, tried), default=0) + self._compile_seconds()
         if stage == _ABLATION:  # it takes as many away as it has time for
-            return max(costs, default=0)
+            return max(map(search.seconds_to_try, tried), default=0)
         fills = any("cache" in changes for changes in tried) and not search.has_tried("cache")
         return search.seconds_to_try(*tried) + fills * search.facts.fill_seconds
 
