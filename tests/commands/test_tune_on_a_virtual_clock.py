@@ -282,6 +282,27 @@ def test_the_promise_never_holds_a_replay_against_a_real_step(has_time_to_race, 
     assert found.baseline_run_seconds == pytest.approx(315, rel=0.02)
 
 
+def test_rounds_skip_a_slow_sanity_check_and_surveys_keep_it_as_their_validations_warm_up(tune):
+    project = Project(**ON_A_CPU | {"setup": 6}, step=2, steps=1000, gains={"channels_last=True": 1.5})
+    skips = {"survey": set(), "round": set()}
+
+    def survey(settings, seconds):
+        run = Project.survey(project, settings, seconds)
+        return replace(run, loop=replace(run.loop, validation=20))
+
+    def run_survey(session, candidate, *args):
+        skips["survey"].add(candidate.trial.skips_sanity_check)
+        return Project.run_survey(project, session, candidate, *args)
+
+    def run_round(session, candidates, *args, **options):
+        skips["round"].update(each.trial.skips_sanity_check for each in candidates)
+        return Project.run_round(project, session, candidates, *args, **options)
+
+    project.survey, project.run_survey, project.run_round = survey, run_survey, run_round
+    tune(project, 180)
+    assert skips == {"survey": {False}, "round": {True}}
+
+
 def test_a_setting_that_slows_the_run_is_taken_out_of_the_suggested_ones(tune):
     gains = {"channels_last=True": 0.8, "fused_optimizer=True": 1.5, "threads=1": 0.55}
     found, _ = tune(Project(**ON_A_CPU | {"noise": 0.01}, step=0.05, steps=3000, gains=gains), 180)

@@ -28,19 +28,18 @@ def test_a_survey_spends_four_steps_and_a_few_validation_batches(workers, most_b
     result = work(dataclasses.replace(asked, seconds=0.5))
     assert len((marks / "steps").read_text()) == 4 and len((marks / "batches").read_text()) <= most_batches
     pace = json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())["loop"]
-    print(pace)
     assert pace["step"] >= 0.6 and (workers or pace["validation"] >= 16)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("max_steps", "steps", "least"), [(80, 5, 1.5), (40, 4, 0)])
+@pytest.mark.parametrize(("max_steps", "steps", "least"), [(80, 5, 0.3), (40, 4, 0)])
 def test_a_survey_times_the_start_of_a_second_epoch_if_the_run_has_one(max_steps, steps, least, work):
     marks = outbox()
-    args = {"marks": str(marks), "step": 0.6, "workers": 1, "epoch": 2}
+    args = {"marks": str(marks), "step": 0.6, "workers": 1}
     result = work(dataclasses.replace(trial(SLOW, args=args, task="survey", max_steps=max_steps), seconds=0.5))
     assert len((marks / "steps").read_text()) == steps
     run = json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())
-    assert min(run["loop"]["epoch"], run["fork_s"]) >= least
+    assert min(run["loop"]["epoch"], run["fork_s"]) >= least and run["fork_s"] < 1.5
 
 
 def test_the_start_of_workers_that_persist_is_not_charged_with_an_abandoned_epochs_prefetching(monkeypatch):

@@ -58,7 +58,7 @@ class WholeRun(Record):
     checkpoint_s: float = 0.0
     checkpoint_mb: float = 0.0
     data_wait: float | None = None  # the share of a step
-    # What an epoch's first step takes beyond another, once its batch is there. It is part of `loop.epoch`.
+    # What an epoch's first step spends on copying pages, after workers were forked. It is part of `loop.epoch`.
     fork_s: float = 0.0
     # Details that the advice mentions.
     steps_per_epoch: int | None = None

@@ -1,7 +1,6 @@
 """Cut each epoch and each validation short, and keep the time of every step and batch."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -11,7 +10,10 @@ from trainperf.measure.clock import compilations
 from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import container_sizes, held_bytes
 from trainperf.measure.stopwatch import Laps, Stopwatch, seconds_by_owner
+from trainperf.worker.survey.bursts import whole_bursts, workers_set_the_pace
+from trainperf.worker.survey.epoch_starts import EpochStarts, StepClock, StepTime
 from trainperf.worker.survey.prediction import Epoch
+from trainperf.worker.survey.validation_limits import ValidationLimits
 
 if TYPE_CHECKING:
     from trainperf.worker.context import Worker
@@ -20,9 +22,6 @@ if TYPE_CHECKING:
 _WARMUP_STEPS = 3
 # From this length on, each step is evidence enough, and a survey makes do with four.
 _SLOW_STEP_SECONDS = 0.5
-# Workers that together deliver a batch within this share of a step cannot be what limits it.
-_LOADER_SHARE = 0.5
-_MOST_BURST = 4
 # In an epoch of more steps than this, what its start costs is not worth a slow step to find out.
 _SHORT_EPOCH = 50
 _LEAST_TIMED = 2  # steps or batches, beyond an epoch's first
@@ -41,33 +40,28 @@ class ShortEpochs:
     """
 
     watch: Stopwatch
+    _first_step: StepTime  # of the run
 
     def __init__(self, worker: "Worker", seconds: float, cuts: bool, finish: Callable[[], None]) -> None:
         self.worker, self.monitor, self.seconds = worker, worker.monitor, seconds
         self._cuts, self._finish = cuts, finish
         self.seconds_before_training = 0.0
-        self._began = self._loader_started = pauses.clock()
+        self._began, self._step_clock = pauses.clock(), StepClock()
         self.warmup: list[Epoch] = []
         self.timed: list[Epoch] = []
-        self.real_batches: dict[int, float] = {}  # in each validation loader; infinite for a stream that was cut
+        self.starts, self.validations = EpochStarts(), ValidationLimits(worker)
         # The model's containers and the bytes held, after the warm-up and after the last epoch.
         self.held: list[tuple[dict[str, int], int]] = []
         self._epoch, self._is_warm, self._compilations = Epoch(), False, compilations()
         self._warmup_steps, self._least_timed, self._has_drained = _WARMUP_STEPS, _LEAST_TIMED, False
-        self._is_limited_by_workers, self._first_batch_arrived, self._cut_at = True, 0.0, 0
-        self._slow_step_seconds = 0.0  # of the first, if it was slow
-        self.first_steps: list[float] = []  # of each epoch after the warm-up: seconds from its first batch's arrival
-        self._batch_arrived = 0.0  # the first of the step that is under way
+        self._is_limited_by_workers, self._has_slow_steps, self._cut_at = True, False, 0
         self._awaits_first_step = False  # of one more epoch, with which the survey ends
-        # For each validation loader: the batches to take, now and in the next epoch, and the wait for its first.
-        self._limits: dict[int, float] = {}
-        self._next_limits: dict[int, float] = {}
-        self._first_waits: dict[int, Laps] = {}
+        self._first_waits: dict[int, Laps] = {}  # for each validation loader
 
         on = worker.on
         on.train_start.append(self._start)
         on.loader_start.append(self._start_loader)
-        on.batch_start.append(self._start_batch)
+        on.batch_start.append(lambda _: self._step_clock.batch_arrived())
         self.monitor.on_step.append(self._after_step)
         on.validation_start.append(self._start_validation)
         on.validation_batch_start.append(self._start_validation_batch)
@@ -83,38 +77,32 @@ class ShortEpochs:
         self.seconds_before_training, self.watch = pauses.clock() - self._began, Stopwatch(device)
 
     def _start_loader(self) -> None:
-        self._loader_started = pauses.clock()
-
-    def _start_batch(self, _: object) -> None:
-        self._batch_arrived = self._batch_arrived or pauses.clock()
-        if not self._first_batch_arrived:
-            self._first_batch_arrived = pauses.clock()
-            self._first_wait = self._first_batch_arrived - self._loader_started
+        if not self.monitor.steps:  # later on, making a loader is part of an epoch's start
+            self._step_clock.restart()
 
     def _after_step(self) -> None:
-        arrived, self._batch_arrived = self._batch_arrived, 0.0
-        if arrived and self._is_warm and not (self._epoch.steps or self._epoch.continues):
-            self.first_steps.append(pauses.clock() - arrived)
+        step, laps = self._step_clock.end_step(), self.watch.take()
         if self._epoch.was_cut:
             self._after_late_step()
             return
-        laps = self.watch.take()
-        if self._awaits_first_step:
-            self._after_next_epochs_first_step(laps)
-            return
         if self._is_warm and self._epoch.steps and self.worker.was_interrupted and self.worker.ranks == 1:
+            return
+        if self._is_warm:
+            (self.starts.later if self._epoch.steps or self._epoch.continues else self.starts.first).append(step)
+        if self._awaits_first_step:
+            self._stop()
             return
         self._epoch.steps.append(laps)
         later_steps = len(self._epoch.steps) - 1
         if self.monitor.steps == 1:
-            self._after_first_step()
+            self._after_first_step(step)
         if not later_steps:
             self._first_step_done, self._next_look = pauses.clock(), self._least_timed
         elif later_steps == 1 and self._is_warm:
             if not self._epoch.continues:
                 first, later = map(self._seconds_in, self._epoch.steps)
                 self._judge_workers(first - later, later)
-            self._next_look = _round_up_to_workers(self._least_timed, self._workers_in_a_burst())
+            self._next_look = whole_bursts(self._least_timed, self._workers_in_a_burst())
         # An epoch's end may never show, as when the script keeps its batches in `itertools.cycle`.
         self._epoch.last_batches += self.monitor.run.adapter.is_last_batch
         if self.monitor.run.adapter.is_last_batch and self._epoch.last_batches == 1:
@@ -122,7 +110,7 @@ class ShortEpochs:
         if not self._is_warm and self.monitor.steps >= self._warmup_steps:
             self._cut_epoch()
         elif self._is_warm and later_steps >= self._next_look:
-            self._next_look = _round_up_to_workers(1.25 * later_steps, self._workers_in_a_burst())
+            self._next_look = whole_bursts(1.25 * later_steps, self._workers_in_a_burst())
             is_nearly_over = later_steps < (self.worker.steps_per_epoch or 0) <= 1.5 * len(self._epoch.steps)
             spent = self._max_over_ranks(pauses.clock() - self._first_step_done)
             if spent > _STEPS_SHARE * self.seconds and not (is_nearly_over and self._least_timed > 1):
@@ -130,30 +118,22 @@ class ShortEpochs:
 
     def _after_late_step(self) -> None:
         """On batches that were fetched before the cut. It is like no other, and is left out."""
-        self.watch.take()
         if self.monitor.steps >= self._cut_at + _MOST_STEPS_AFTER_A_CUT:  # as with `itertools.cycle`
             self._cuts, self._has_drained = False, True
             self._end_stretch()
 
-    def _after_next_epochs_first_step(self, laps: Laps) -> None:
-        """New workers cost more than the wait for their first batch: after a fork, each page written is copied."""
-        epoch = self.timed[-1]
-        epoch.start_seconds = max(0, self._seconds_in(laps) - statistics.fmean(map(self._seconds_in, epoch.steps)))
-        self._stop()
-
-    def _after_first_step(self) -> None:
-        guard = self.monitor.run.guard
+    def _after_first_step(self, step: StepTime) -> None:
+        self._first_step, guard = step, self.monitor.run.guard
         guard.is_periodic = False  # its later checks are counted, and must not fall into a timed step
-        seconds = self._max_over_ranks(pauses.clock() - self._first_batch_arrived - guard.check_seconds)
+        seconds = self._max_over_ranks(step.seconds - guard.check_seconds)
         if seconds > _SLOW_STEP_SECONDS and self.monitor.run.device.type == "cpu":
-            self._warmup_steps, self._least_timed, self._slow_step_seconds = 2, 1, seconds
+            self._warmup_steps, self._least_timed, self._has_slow_steps = 2, 1, True
             self.monitor.expect(3)  # which moves the memory probe to the second step
             self.monitor.total_steps = math.inf
 
     def _cut_epoch(self) -> None:
-        if self._slow_step_seconds and not self._is_warm and self.worker.steps_per_epoch not in range(1, 5):
+        if self._has_slow_steps and not self._is_warm and self.worker.steps_per_epoch not in range(1, 5):
             self._end_stretch()  # a validation may take as long as several steps, so there is only the last
-            self._epoch.start_seconds = self._cuts * self._is_warm * min(self._first_wait, self._slow_step_seconds)
             return
         if not (self._cuts and self.worker.end_epoch(needs_another=not self._is_warm)):
             self._end_stretch()
@@ -166,7 +146,7 @@ class ShortEpochs:
     def _end_stretch(self) -> None:
         if not self._is_warm and not self._has_drained:
             self._has_drained, step = True, min(map(self._seconds_in, self._epoch.steps))
-            self._judge_workers(self._first_wait, step)
+            self._judge_workers(self._first_step.wait, step)
             if self._is_limited_by_workers and (ahead := self.monitor.run.loaders.train.prefetched_batches):
                 self._warmup_steps += ahead  # they were loaded during the first steps, and would look too fast
                 return
@@ -175,13 +155,7 @@ class ShortEpochs:
         self._epoch.continues = True
 
     def _batches_to_validate(self, loader: int, real: float) -> float:
-        if math.isfinite(real) or loader not in self.real_batches:
-            self.real_batches[loader] = real
-        least = self._least_timed
-        if self._slow_step_seconds and self._is_warm:  # the only validation: it must go beyond the workers' first burst
-            least += min(_MOST_BURST, max(1, self.worker.validation_workers(loader)))
-        limit = self._limits.setdefault(loader, least)
-        return real if real <= 1.5 * limit else limit
+        return self.validations.batches_to_take(loader, real, self._least_timed, self._has_slow_steps and self._is_warm)
 
     def _start_validation(self) -> None:
         self._epoch.ending.append(self.watch.take())
@@ -196,50 +170,45 @@ class ShortEpochs:
         batches.append([*([] if batches else self._first_waits.get(loader, [])), *self.watch.take()])
 
     def _after_validation(self) -> None:
-        """One rank may validate alone, so the ranks agree on the next limits only after the epoch."""
         self._epoch.validation_end.append(self.watch.take())
         done = {loader: batches for loader in self._first_waits if (batches := self._epoch.batches.get(loader))}
         batch_seconds = (pauses.clock() - self._validation_began) / max(1, sum(map(len, done.values())))
         affordable = _VALIDATION_SHARE * self.seconds / batch_seconds / max(1, len(done))
-        ahead = 0  # the batches that workers may still be loading
+        ahead, wanted = 0, max(self._least_timed, affordable)
         for loader, batches in done.items():
-            real = self.real_batches.setdefault(loader, len(batches))
-            if len(batches) < self._limits.get(loader, 0) and math.isinf(real):
-                self.real_batches[loader] = real = len(batches)  # the stream has ended
-            workers, wait = self.worker.validation_workers(loader), self._seconds_in(self._first_waits[loader])
-            ahead += 2 * workers * (len(batches) < real)
-            burst = workers if _are_too_slow(workers, wait, self._seconds_in(batches[0]) - wait) else 1
-            self._next_limits[loader] = 1 + _round_up_to_workers(max(self._least_timed, affordable), burst)
+            wait = self._seconds_in(self._first_waits[loader])
+            ahead += self.validations.plan_next(loader, len(batches), wait, self._seconds_in(batches[0]) - wait, wanted)
         self._rest(ahead * batch_seconds)
 
     def _after_epoch(self, is_stretch: bool = False) -> None:
         epoch, self._epoch = self._epoch, Epoch()
         epoch.ending.append(self.watch.take())
         has_compiled, self._compilations = compilations() != self._compilations, compilations()
-        for limits in self.worker.gather(self._next_limits):
-            self._limits |= limits
+        self.validations.agree()
         if not epoch.steps:  # as after a checkpoint from an epoch's end
             return
         if not self._is_warm or (self._max_over_ranks(has_compiled) and len(self.warmup) < _MOST_COMPILING_EPOCHS):
             self.warmup += [*self.timed, epoch]
-            self.timed, self.first_steps, self._is_warm = [], [], self.monitor.steps >= self._warmup_steps
+            self.timed, self.starts, self._is_warm = [], EpochStarts(), self.monitor.steps >= self._warmup_steps
             self.monitor.probes = not self._is_warm
             self.held, self._warm_since = [self._held_now()], pauses.clock()
         else:
             self.timed.append(epoch)
             spent = self._max_over_ranks(pauses.clock() - self._warm_since)
             if spent > _LAST_START * self.seconds or len(self.timed) == _MOST_EPOCHS:
-                self._awaits_first_step = not is_stretch and self._has_missed_a_start()
+                self._awaits_first_step = not is_stretch and self._wants_a_start()
                 if not self._awaits_first_step:
                     self._stop()
-        self.watch.take()
+        self._restart_clocks()
 
     def _has_missed_a_start(self) -> bool:
+        return self._cuts and self._has_slow_steps and all(epoch.continues for epoch in self.timed)
+
+    def _wants_a_start(self) -> bool:
         """Whether the run starts workers for many short epochs, and no timed step has begun one."""
         steps = self.worker.steps_per_epoch or math.inf
-        is_unseen = self._cuts and self._slow_step_seconds and all(epoch.continues for epoch in self.timed)
         matters = self._workers() and steps <= _SHORT_EPOCH and (self.worker.planned_steps(int(steps)) or 0) > steps
-        return all(self.worker.gather(bool(is_unseen and matters)))
+        return all(self.worker.gather(bool(self._has_missed_a_start() and matters)))
 
     def _after_script(self) -> None:
         if self._is_warm and len(self._epoch.steps) > (1 if self.timed else 0):
@@ -250,12 +219,17 @@ class ShortEpochs:
             self._stop()
 
     def _stop(self) -> None:
+        if self._has_missed_a_start():
+            # The run's first wait may hold much that happens only once, such as setting up the model.
+            first_wait = min(self._first_step.wait, self._first_step.seconds)
+            for epoch in self.timed:
+                epoch.start_seconds = self.starts.seconds if self.starts.first else first_wait
         self.held.append(self._held_now())
         self._finish()
         self.worker.stop()
 
     def _judge_workers(self, first_wait: float, step: float) -> None:
-        self._is_limited_by_workers = bool(self._max_over_ranks(_are_too_slow(self._workers(), first_wait, step)))
+        self._is_limited_by_workers = any(self.worker.gather(workers_set_the_pace(self._workers(), first_wait, step)))
 
     def _seconds_in(self, laps: Laps) -> float:
         synchronize(self.monitor.run.device)
@@ -264,7 +238,11 @@ class ShortEpochs:
     def _rest(self, seconds: float) -> None:
         """Untimed. The caller has just taken the stopwatch's laps."""
         time.sleep(min(seconds, _LONGEST_REST_SECONDS))
+        self._restart_clocks()
+
+    def _restart_clocks(self) -> None:
         self.watch.take()
+        self._step_clock.restart()
 
     def _held_now(self) -> tuple[dict[str, int], int]:
         run = self.monitor.run
@@ -279,14 +257,3 @@ class ShortEpochs:
     def _workers(self) -> int:
         applied = self.monitor.run.ledger.applied
         return (applied.workers or 0) if applied.loader == "torch" else 0
-
-
-def _are_too_slow(workers: int, first_wait: float, step: float) -> bool:
-    """The wait for the first batch is the time that one worker takes for a batch."""
-    return first_wait / max(1, workers) > _LOADER_SHARE * step
-
-
-def _round_up_to_workers(count: float, workers: int) -> int:
-    """Workers deliver their batches together, so only a multiple of their number has a true mean."""
-    burst = max(1, workers)
-    return burst * math.ceil(count / burst)

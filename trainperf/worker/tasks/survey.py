@@ -1,7 +1,6 @@
 """The task that predicts the time of the user's whole run. It also finds all that a pilot does."""
 
 import math
-import statistics
 
 from trainperf._utils.files import write_json
 from trainperf._utils.schedule import checks_in
@@ -69,7 +68,7 @@ def _report(worker: Worker, whole_run: WholeRun) -> None:
 
 
 def _predict(worker: Worker, short: ShortEpochs, overhead: prediction.Overhead, accumulation: float) -> WholeRun:
-    monitor, paces = worker.monitor, prediction.paces(short.timed, short.real_batches)
+    monitor, paces = worker.monitor, prediction.paces(short.timed, short.validations.real_batches)
     whole_epochs = [epoch for epoch in (*short.warmup, *short.timed) if not (epoch.was_cut or epoch.continues)]
     steps_per_epoch = worker.steps_per_epoch or (len(whole_epochs[-1].steps) if whole_epochs else None)
     step_seconds, planned = sum(pace.step for pace in paces.values()), worker.planned_steps(steps_per_epoch)
@@ -77,7 +76,8 @@ def _predict(worker: Worker, short: ShortEpochs, overhead: prediction.Overhead, 
     counts = overhead.counts(steps, steps_per_epoch, steps * step_seconds, any(each.batches for each in short.timed))
     counts.is_known = planned is not None
     (containers_before, bytes_before), (containers, held) = short.held
-    timed_steps, real_batches = sum(len(epoch.steps) for epoch in short.timed), short.real_batches.values()
+    timed_steps = sum(len(epoch.steps) for epoch in short.timed)
+    real_batches = short.validations.real_batches.values()
     # The first check also builds kernels and maps memory. The later ones take about two steps.
     first_check = monitor.run.guard.check_seconds
     later_check = min(first_check, max(first_check / 2, 2 * paces[LOOP].step))
@@ -89,7 +89,7 @@ def _predict(worker: Worker, short: ShortEpochs, overhead: prediction.Overhead, 
         guard_s=later_check * (checks_in(round(steps * accumulation)) - 1),
         loop=paces[LOOP],
         data_wait=monitor.clock.steady.speed().get(metrics.DATA_WAIT),
-        fork_s=max(0, statistics.median(short.first_steps or [0]) - step_seconds),
+        fork_s=short.starts.fork_seconds,
         steps_per_epoch=steps_per_epoch,
         validation_batches=int(sum(filter(math.isfinite, real_batches))),
         is_validation_whole=all(map(math.isfinite, real_batches)),
