@@ -428,6 +428,22 @@ def test_a_round_that_overruns_makes_the_next_ones_dearer(tune, monkeypatch):
     assert before < real / 2 and after == pytest.approx(real)
 
 
+def test_a_cheap_rounds_overrun_is_not_multiplied_into_that_of_the_slow_baseline(tune, monkeypatch):
+    project = Project(**ON_A_CPU | {"noise": 0.001}, step=4, steps=100, gains={"fused_optimizer=True": 5})
+    confirm = tuner.confirm
+
+    def after_an_overrun(search, *deadlines):
+        trials, cheap, dear = search.trials, [search.best] * 2, [search.baseline, search.best]
+        before = trials.seconds_for_round(dear)
+        trials.learn_from_round(cheap, trials.seconds_for_round(cheap) + 10)
+        assert trials.seconds_for_round(dear) == pytest.approx(before + 10)
+        return confirm(search, *deadlines)
+
+    monkeypatch.setattr(tuner, "confirm", after_an_overrun)
+    found, _ = tune(project, 180)
+    assert found.speedup == pytest.approx(5, rel=0.05) and not any("No time was left" in each for each in found.notes)
+
+
 def test_workers_that_are_suggested_persist():
     project = Project(own=Project().own | {"workers": 0})
     state = space.SearchState(project.result({}).ran, space.WorkloadProfile(bottleneck="input"))

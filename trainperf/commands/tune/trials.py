@@ -50,7 +50,7 @@ class Trials:
     model: RunModel = field(init=False)
     _baseline: Result = field(init=False)
     _apart: set[str] | None = None  # the kinds of part that can be timed, once that is known
-    _round_overrun: float = 1.0  # the factor by which the last round took longer than predicted
+    _overrun_seconds: float = 0.0  # by which each process of the last round took longer than predicted
 
     def __post_init__(self) -> None:
         self.timings = Timings(WarmProcess(self.session, self.trial), self.round_seconds)
@@ -226,10 +226,12 @@ class Trials:
         steps = [self.pace(candidate).step for candidate in candidates]
         racing = len(candidates) * max(self.round_seconds, _ROUND_STEPS * max(steps))
         starting = sum(map(self.seconds_to_start, candidates)) + sum(max(0.3, 1.5 * step) for step in steps)
-        return self._round_overrun * (racing + starting)
+        return racing + starting + len(candidates) * self._overrun_seconds
 
     def learn_from_round(self, candidates: list[TuneCandidate], seconds: float) -> None:
-        self._round_overrun = max(1, self._round_overrun * seconds / self.seconds_for_round(candidates))
+        """The steps are known, so an overrun lies in starting and ending, and does not grow with slower steps."""
+        overrun = (seconds - self.seconds_for_round(candidates)) / len(candidates)
+        self._overrun_seconds = max(0, self._overrun_seconds + overrun)
 
     def seconds_to_start(self, candidate: TuneCandidate) -> float:
         compiling = candidate.parts[0].setup_seconds if candidate.parts else 0
