@@ -12,16 +12,18 @@ from helpers import outbox, trial, until
 from torch.utils.data import DataLoader, TensorDataset
 
 from trainperf._utils import pauses
+from trainperf.measure.stopwatch import LOOP
 from trainperf.records.step_log import count_steps
 from trainperf.records.trial import WHOLE_RUN_FILE
 from trainperf.tracking.trial_folder import read_events
 from trainperf.worker.replays.loaders import _time_loader
+from trainperf.worker.survey.prediction import Epoch, paces
 
 SLOW = f"{Path(__file__).with_name('slow_projects.py')}:slow"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("workers", "most_batches"), [(0, 3), (4, 6)])
+@pytest.mark.parametrize(("workers", "most_batches"), [(0, 4), (4, 6)])
 def test_a_survey_spends_four_steps_and_a_few_validation_batches(workers, most_batches, work):
     marks = outbox()
     asked = trial(SLOW, args={"marks": str(marks), "step": 0.6, "validation_workers": workers}, task="survey")
@@ -29,6 +31,12 @@ def test_a_survey_spends_four_steps_and_a_few_validation_batches(workers, most_b
     assert len((marks / "steps").read_text()) == 4 and len((marks / "batches").read_text()) <= most_batches
     pace = json.loads(Path(result.folder, WHOLE_RUN_FILE).read_text())["loop"]
     assert pace["step"] >= 0.6 and (workers or pace["validation"] >= 16)
+
+
+@pytest.mark.parametrize(("measured", "predicted"), [([5, 3, 1, 1], 16), ([5, 3], 32), ([5], 50)])
+def test_the_rest_of_a_validation_is_predicted_from_its_warmest_batches(measured, predicted):
+    epoch = Epoch(steps=[[(0.0, 1.0, LOOP)]], batches={0: [[(0.0, float(seconds), LOOP)] for seconds in measured]})
+    assert paces([epoch], {0: 10})[LOOP].validation == predicted
 
 
 @pytest.mark.slow

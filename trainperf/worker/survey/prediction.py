@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from trainperf.measure.stopwatch import LOOP, Laps, seconds_by_owner
 from trainperf.records.whole_run import Durations, RunCounts, WholeRun
 
+# Of a validation: these start its workers and touch fresh pages, so the rest is not predicted from them.
+COLD_BATCHES = 2
+
 
 @dataclass
 class Epoch:
@@ -50,8 +53,8 @@ def paces(epochs: list[Epoch], real_batches: Mapping[int, float]) -> dict[str, D
     for index, real in real_batches.items():
         measured = [epoch.batches[index] for epoch in epochs if index in epoch.batches]
         left_out = sum(real - len(batches) for batches in measured) if math.isfinite(real) else 0
-        later = [batch for batches in measured for batch in batches[1:]]
-        for owner, seconds in _mean(later or [batches[0] for batches in measured]).items():
+        steady = [batch for batches in measured for batch in batches[COLD_BATCHES:]]
+        for owner, seconds in _mean(steady or [batches[-1] for batches in measured]).items():
             validation[owner] += left_out * seconds
     found: dict[str, Durations] = defaultdict(Durations)
     for owner in {LOOP, *step, *first_step, *ending, *validation}:

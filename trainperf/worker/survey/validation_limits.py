@@ -4,11 +4,12 @@ import math
 from typing import TYPE_CHECKING
 
 from trainperf.worker.survey.bursts import whole_bursts, workers_set_the_pace
+from trainperf.worker.survey.prediction import COLD_BATCHES
 
 if TYPE_CHECKING:
     from trainperf.worker.context import Worker
 
-_MOST_BURST = 4
+_MOST_BURST, _LEAST_STEADY_BATCHES = 4, 2
 
 
 class ValidationLimits:
@@ -25,18 +26,19 @@ class ValidationLimits:
         if math.isfinite(real) or loader not in self.real_batches:
             self.real_batches[loader] = real
         if is_only_one:
-            least += min(_MOST_BURST, max(1, self._worker.validation_workers(loader)))
+            burst = min(_MOST_BURST, self._worker.validation_workers(loader))
+            least = COLD_BATCHES + whole_bursts(_LEAST_STEADY_BATCHES, burst)
         limit = self._limits.setdefault(loader, least)
         return real if real <= 1.5 * limit else limit
 
     def plan_next(self, loader: int, taken: int, first_wait: float, first_batch: float, wanted: float) -> int:
-        """For about `wanted` batches beyond the first. Returns how many the workers may still be loading."""
+        """For about `wanted` batches beyond the cold ones. Returns how many the workers may still be loading."""
         real = self.real_batches.setdefault(loader, taken)
         if taken < self._limits.get(loader, 0) and math.isinf(real):
             self.real_batches[loader] = real = taken  # the stream has ended
         workers = self._worker.validation_workers(loader)
         burst = workers if workers_set_the_pace(workers, first_wait, first_batch) else 1
-        self._next_limits[loader] = 1 + whole_bursts(wanted, burst)
+        self._next_limits[loader] = COLD_BATCHES + whole_bursts(wanted, burst)
         return 2 * workers * (taken < real)
 
     def agree(self) -> None:
