@@ -252,3 +252,19 @@ def ruined_by_rounding():
             return nn.functional.linear(inputs, self.weight, self.bias + offset).float() - offset
 
     return Supervised(Offset(6, 4)), *loaders(6)
+
+
+class ComputingSteps(Supervised):
+    """Its steps take `seconds` of the processor, so they stand still while it is frozen."""
+
+    def training_step(self, batch, batch_idx):
+        end = time.thread_time() + self.seconds
+        while time.thread_time() < end:
+            pass
+        return super().training_step(batch, batch_idx)
+
+
+def computing(seconds):
+    module = ComputingSteps(mlp()[0].model)
+    module.seconds = seconds
+    return module, DataLoader(Pausing(800), 8)

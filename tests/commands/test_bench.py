@@ -9,11 +9,12 @@ import psutil
 import pytest
 from helpers import alive, command, custom, start, stored_runs, trial, until
 
+from trainperf._utils import pauses
 from trainperf.commands.bench import _extra_faults, bench_candidates
 from trainperf.records.step_log import _TICK, STEP_LOG_FILE
 from trainperf.records.trial import Result
 from trainperf.supervisor.candidate import Candidate
-from trainperf.supervisor.race import TimedProcess
+from trainperf.supervisor.race import STEPS_SIDE_BY_SIDE, TimedProcess
 from trainperf.supervisor.rounds import run_round, why_not_together
 
 pytestmark = pytest.mark.slow
@@ -58,6 +59,14 @@ def test_a_candidate_that_needs_long_turns_is_not_run_over_and_over_for_the_othe
     candidates = [Candidate(waits, "waits"), Candidate(trial("mlp"), "computes")]
     assert run_round(session, candidates, 2, together=True)
     assert round(candidates[0].timed_seconds * candidates[0].rates[0] / 8) <= 8
+
+
+@pytest.mark.parametrize(("seconds_left", "steps"), [(600, STEPS_SIDE_BY_SIDE), (0, 3)])
+def test_slow_steps_are_timed_on_the_same_batches_for_as_long_as_the_deadline_allows(seconds_left, steps, session):
+    trials = [trial(f"{PLANTED_PROJECTS}:computing", args={"seconds": seconds}) for seconds in (0.5, 0.15)]
+    candidates = [Candidate(each, "") for each in trials]
+    assert run_round(session, candidates, 0.1, together=True, until=pauses.clock() + seconds_left)
+    assert [round(each.timed_seconds * each.rates[0] / 8) for each in candidates] == [steps - 1] * 2
 
 
 def test_a_prefetching_loader_gains_nothing_from_the_other_candidates_turn(session):

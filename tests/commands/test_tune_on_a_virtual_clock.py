@@ -21,6 +21,7 @@ from trainperf.records.replays import LoaderTiming, Loading, StepTiming
 from trainperf.records.trial import Options, Recipe, Result, Trial
 from trainperf.records.whole_run import Durations, RunCounts, WholeRun
 from trainperf.supervisor import load
+from trainperf.supervisor.race import STEPS_SIDE_BY_SIDE
 from trainperf.supervisor.replays import WarmProcess
 from trainperf.supervisor.session import Session
 
@@ -151,19 +152,20 @@ class Project:
         candidate.result = self.result(settings := candidate.trial.settings.given())
         return self.survey(settings, seconds)
 
-    def run_round(self, session, candidates, seconds, together):
+    def run_round(self, session, candidates, seconds, together, until=None):
         settings = [candidate.trial.settings.given() for candidate in candidates]
         for each in settings:
             self.launch(each)
             self.time_steps(each, 1)
-        steps = session.load.when_quiet(
-            lambda: [self.time_steps(each, max(3, seconds / self.step)) for each in settings]
-        )
+        count = seconds / self.step
+        if until:
+            count = min(STEPS_SIDE_BY_SIDE, (until - self.now) / (len(settings) * self.step))
+        steps = session.load.when_quiet(lambda: [self.time_steps(each, max(3, count)) for each in settings])
         for candidate, step in zip(candidates, steps, strict=True):
             candidate.rates.append(64 / step)
             candidate.drifts.append(0.01)
             candidate.timed_seconds, candidate.warmup_seconds = (
-                candidate.timed_seconds + max(seconds, 3 * step),
+                candidate.timed_seconds + max(3, count) * step,
                 self.setup,
             )
         return True
@@ -255,9 +257,9 @@ def test_a_dear_round_is_not_spent_on_threads_that_are_predicted_to_lose(step, i
     project = Project(**ON_A_CPU | {"noise": 0.001}, step=step, steps=int(600 / step), gains={"threads=1": 0.8})
     raced = []
 
-    def run_round(session, candidates, *args):
+    def run_round(session, candidates, *args, **options):
         raced.extend(each.label for each in candidates)
-        return Project.run_round(project, session, candidates, *args)
+        return Project.run_round(project, session, candidates, *args, **options)
 
     project.run_round = run_round
     found, _ = tune(project, 180)

@@ -19,13 +19,18 @@ _SECONDS_PER_COMPARISON = 60
 # How long each candidate is timed in a round: at first, and the limits once the noise is known.
 _FIRST_ROUND_SECONDS, _MIN_ROUND_SECONDS, _MAX_ROUND_SECONDS = 0.4, 0.2, 3.0
 _ROUNDS_TO_ESTIMATE_NOISE = 4
+_ENDING_SECONDS = 3  # to end a round's processes and to report
 # Rounds stay short enough for the budget to hold this many.
 _ROUNDS_IN_BUDGET = 12
 _TENSOR_MEMORY = (metrics.PEAK_MB, metrics.WEIGHTS_MB, metrics.OPTIMIZER_MB, metrics.ACTIVATIONS_MB)
 
 
 def bench_candidates(
-    session: Session, candidates: list[Candidate], started: float, width: float = stats.TIGHT
+    session: Session,
+    candidates: list[Candidate],
+    started: float,
+    width: float = stats.TIGHT,
+    step_by_step: bool = False,
 ) -> Comparison:
     """The first candidate is the baseline. `started` is when the budget began, by `pauses.clock`."""
     baseline = candidates[0]
@@ -39,7 +44,7 @@ def bench_candidates(
             for candidate, trial_folder in zip(candidates, trial_folders, strict=True):
                 if not candidate.result.applied:  # those from `tune` have had their dry run
                     dry_run(session, candidate, trial_folder.path)
-            run_rounds(session, candidates, started + session.waited + budget, notes, width=width)
+            _run_rounds(session, candidates, started + session.waited + budget, notes, width, step_by_step)
         except (KeyboardInterrupt, OutOfTime) as stop:
             notes.append("Stopped early. The round that was under way is not counted.")
             session.stopped = isinstance(stop, KeyboardInterrupt)
@@ -59,35 +64,32 @@ def bench_candidates(
     return Comparison.against(baseline.result, kind="bench", rows=rows, notes=notes)
 
 
-def run_rounds(
+def _run_rounds(
     session: Session,
     candidates: list[Candidate],
     deadline: float,
     notes: list[str],
-    max_rounds: int | None = None,
-    width: float = stats.TIGHT,
+    width: float,
+    step_by_step: bool,
 ) -> None:
-    """Until every interval is within `width` either way, the next round would pass the deadline, or `max_rounds`."""
+    """Until every interval is within `width` either way, or the next round would pass the deadline."""
     baseline = candidates[0]
     if obstacle := why_not_together([candidate for candidate in candidates if candidate.ok]):
         notes.append(f"The candidates ran one after another, which is noisier, since {obstacle}.")
     began, last_round_took = pauses.clock(), 0.0
     affordable = (deadline - began) / len(candidates) / _ROUNDS_IN_BUDGET - _FIRST_ROUND_SECONDS
     longest = min(_MAX_ROUND_SECONDS, max(_FIRST_ROUND_SECONDS, affordable))
-    while baseline.ok and len(baseline.rates) != max_rounds:
+    until = deadline - _ENDING_SECONDS if step_by_step and not obstacle else None
+    while baseline.ok:
         number, start = len(baseline.rates) + 1, pauses.clock()
         if baseline.rates and start + last_round_took > deadline:
             notes.append("The budget ran out before every interval was tight. A larger one would narrow them.")
             return
         session.watcher.progress(f"round {number}", start - began, max(1, deadline - began))
         running = [candidate for candidate in candidates if candidate.ok]
-        if obstacle:  # without turns, only a long round averages out the machine's drift
-            seconds = _MAX_ROUND_SECONDS
-        elif max_rounds:
-            seconds = longest
-        else:
-            seconds = min(longest, _round_seconds(running))
-        if not run_round(session, running, seconds, together=not obstacle):
+        # Without turns, only a long round averages out the machine's drift.
+        seconds = _MAX_ROUND_SECONDS if obstacle else min(longest, _round_seconds(running))
+        if not run_round(session, running, seconds, together=not obstacle, until=until):
             failed = ", ".join(candidate.label for candidate in running if not candidate.ok)
             notes.append(f"Round {number} was run again, since {failed} failed in it.")
         last_round_took = pauses.clock() - start

@@ -21,6 +21,7 @@ _TURN_SECONDS = 0.1
 _MIN_STEPS = 3
 # Steps that have taken this long have averaged the noise out, however few they are.
 _LONG_SECONDS = 4
+STEPS_SIDE_BY_SIDE = 10
 
 
 class TimedStep(NamedTuple):
@@ -146,3 +147,23 @@ def race(processes: list[TimedProcess], seconds: float) -> None:
         is_balanced = passes % 2 == 0 or last_turn >= seconds
         if is_balanced and all(map(has_run_enough, processes)):
             return
+
+
+def race_step_by_step(processes: list[TimedProcess], seconds: float, deadline: float) -> None:
+    """For slow steps, whose batches may differ much in cost. The turn goes to whichever is behind.
+
+    So all are timed on the same batches, and a fast one leaves its time to a slow one.
+    Each gets `seconds` and a few steps, even after `deadline`.
+    """
+    for process in processes:
+        process.turns, process.steps_done = [], 0
+
+    def has_run_enough(process: TimedProcess) -> bool:
+        least = STEPS_SIDE_BY_SIDE if pauses.clock() < deadline else _MIN_STEPS
+        return process.seconds >= seconds and process.steps_done >= least and bool(process.steps())
+
+    while all(process.is_alive() for process in processes):
+        if not (unfinished := [each for each in processes if not has_run_enough(each)]):
+            return
+        behind = min(unfinished, key=lambda each: each.steps_done)
+        behind.take_turn(max(_TURN_SECONDS, behind.turn))

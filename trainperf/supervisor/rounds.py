@@ -12,7 +12,7 @@ from trainperf.records.trial import Result, Trial
 from trainperf.supervisor.candidate import Candidate, launched
 from trainperf.supervisor.devices import gpus_of
 from trainperf.supervisor.launcher import Job
-from trainperf.supervisor.race import TimedProcess, TimedStep, race, rate_of
+from trainperf.supervisor.race import TimedProcess, TimedStep, race, race_step_by_step, rate_of
 from trainperf.supervisor.session import Session, seconds_running
 from trainperf.tracking.trial_folder import read_events
 
@@ -42,13 +42,17 @@ def why_not_together(candidates: list[Candidate]) -> str | None:
     return None
 
 
-def run_round(session: Session, candidates: list[Candidate], seconds: float, together: bool) -> bool:
+def run_round(
+    session: Session, candidates: list[Candidate], seconds: float, together: bool, until: float | None = None
+) -> bool:
     """Add one rate to each candidate that still works. The first is the baseline.
 
+    With `until`, they are timed step by step, for longer than `seconds` if that deadline allows.
     Returns False, and adds none, if one failed while they were timed together.
     """
     # The process that starts first stays frozen longest, so every other round reverses the order.
     ordered = candidates[::-1] if len(candidates[0].rates) % 2 else candidates
+    take_turns = race if until is None else functools.partial(race_step_by_step, deadline=until)
     timings = []
     for group in [ordered] if together else [[candidate] for candidate in ordered]:
         with contextlib.ExitStack() as stack:
@@ -59,7 +63,7 @@ def run_round(session: Session, candidates: list[Candidate], seconds: float, tog
             if _have_cores_of_their_own(group):
                 launches = list(launches)
             processes = {launch: process for launch in launches if (process := launch.warm_up())}
-            session.load.when_quiet(functools.partial(race, list(processes.values()), seconds))
+            session.load.when_quiet(functools.partial(take_turns, list(processes.values()), seconds))
             failed = [launch for launch in processes if not launch.is_alive()]
             for launch in failed:
                 launch.record_failure()

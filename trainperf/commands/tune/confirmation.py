@@ -92,7 +92,8 @@ def _bench(search: Search, deadline: float) -> tuple[Comparison, list[float], fl
         return Candidate(trial, label, replace(candidate.result, metrics=figures), not search.trials.trial.steps_only)
 
     baseline, winner = untimed_copy(search.baseline, "baseline"), untimed_copy(search.best, search.best.label)
-    bench = bench_candidates(session, [baseline, winner], now - session.waited, _INTERVAL_WIDTH)
+    is_slow = search.trials.pace(search.baseline).step > search.trials.round_seconds
+    bench = bench_candidates(session, [baseline, winner], now - session.waited, _INTERVAL_WIDTH, step_by_step=is_slow)
     return bench, winner.speedups_over(baseline), baseline.timed_seconds
 
 
