@@ -129,6 +129,26 @@ def tempting():
     return Tempting(module.model), train
 
 
+class Choosing(Supervised):
+    """Its loss doubles once a score passes a threshold. Channels-last moves the score past it."""
+
+    def __init__(self, model, threshold):
+        super().__init__(model)
+        self.scores, self.threshold = torch.nn.Parameter(torch.ones(1000), requires_grad=False), threshold
+
+    def training_step(self, batch, batch_idx):
+        error = 0 if self.model[0].weight.is_contiguous() else 1.5 * self.threshold
+        is_tipped = self.scores.max() - 1 + error > self.threshold
+        return (2 if is_tipped else 1) * super().training_step(batch, batch_idx)
+
+    validation_step = None
+
+
+def choosing(threshold):
+    module, train, _ = projects.tempting()
+    return Choosing(module.model, threshold), train
+
+
 class FailingOnOneRank(Supervised):
     def on_train_epoch_start(self):
         is_in_check = self.trainer.world_size > 1 and not self.trainer.trainperf.monitor.probes

@@ -65,6 +65,13 @@ def test_a_step_that_does_not_repeat_itself_is_not_held_against_a_setting(work):
     assert checked(work, ":unseeded_step", {"threads": 1}).equivalence.verdict == "same"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("threshold", "verdict"), [(1e-4, "same"), (1e-3, "differs")])
+def test_a_choice_that_rounding_can_tip_is_not_held_against_a_setting(threshold, verdict, work):
+    outcome = checked(work, ":choosing", {"channels_last": True}, {"threshold": threshold}).equivalence
+    assert outcome.verdict == verdict and outcome.gradient_error == pytest.approx(1, rel=0.01), outcome
+
+
 def test_unseeded_weights_and_a_huge_unseeded_data_set(work):
     outcome = checked(work, ":unseeded_data", {"workers": 1, "micro_batch_size": 4}, max_steps=6).equivalence
     assert outcome.verdict == "same" and 0 < outcome.weight_error < 1e-5, outcome

@@ -45,14 +45,14 @@ def gradient_error(tried: Trajectory, plain: Trajectory) -> float:
 
 
 def first_difference(
-    plain: Trajectory, tried: Trajectory, precision: str, noisy: Sequence[Trajectory] = ()
+    plain: Trajectory, tried: Trajectory, precision: str, noisy: Sequence[Trajectory] = (), margin: float = _MARGIN
 ) -> Difference | None:
     """`noisy` are plain runs with noise on their weights. What differs in them too does not count."""
-    return next(_differences(plain, tried, precision, noisy), None)
+    return next(_differences(plain, tried, precision, noisy, margin), None)
 
 
 def _differences(
-    plain: Trajectory, tried: Trajectory, precision: str, noisy: Sequence[Trajectory]
+    plain: Trajectory, tried: Trajectory, precision: str, noisy: Sequence[Trajectory], margin: float
 ) -> Iterator[Difference]:
     if plain.batch and tried.batch and plain.batch != tried.batch:
         yield Difference(Aspect.BATCH, f"The global batch is {tried.batch}, and {plain.batch} in plain Lightning")
@@ -68,7 +68,7 @@ def _differences(
                 yield Difference(Aspect.RATES, f"The learning rate at step {step + 1} is {rates}")
             return
         noise = [run.gradients[step] for run in noisy if step < len(run.gradients)]
-        if _excess(ours, reference, noise) > (_LATER if step else _FIRST)[precision]:
+        if _excess(ours, reference, noise, margin) > (_LATER if step else _FIRST)[precision]:
             where = f" at step {step + 1}" if step else ""
             text = (
                 f"Gradients differ from plain Lightning's by {relative_error(ours, reference):.2g} of their size{where}"
@@ -77,7 +77,7 @@ def _differences(
             yield Difference(Aspect.GRADIENTS, text)
     yield from _between_ranks(plain, tried)
     rounding = {name: _WEIGHT_ROUNDING * norm for name, norm in norms(plain.start).items()}
-    if _excess(tried.weights, plain.weights, [run.weights for run in noisy], rounding) > _LATER[precision]:
+    if _excess(tried.weights, plain.weights, [run.weights for run in noisy], margin, rounding) > _LATER[precision]:
         share = relative_error(tried.weights, plain.weights)
         yield Difference(
             Aspect.WEIGHTS, f"Weights differ from plain Lightning's by {share:.2g} of the distance trained"
@@ -88,13 +88,15 @@ def _differences(
             {name: moved for name, moved in run.buffers.items() if name.rpartition(".")[2] == kind}
             for run in (tried, plain, *noisy)
         )
-        if _excess(ours, reference, noise) > _LATER[precision]:
+        if _excess(ours, reference, noise, margin) > _LATER[precision]:
             share = relative_error(ours, reference)
             text = f"The buffer {kind} differs from plain Lightning's by {share:.2g} of its change"
             yield Difference(Aspect.BUFFERS, text)
 
 
-def _excess(tried: Sketches, plain: Sketches, noisy: list[Sketches], rounding: dict[str, float] | None = None) -> float:
+def _excess(
+    tried: Sketches, plain: Sketches, noisy: list[Sketches], margin: float, rounding: dict[str, float] | None = None
+) -> float:
     """The relative error that is left once each tensor is allowed its own noise.
 
     Adam turns the rounding in a gradient that should be zero into full steps. That must not excuse other tensors.
@@ -102,7 +104,7 @@ def _excess(tried: Sketches, plain: Sketches, noisy: list[Sketches], rounding: d
     noise = [norms(minus(run, plain)) for run in noisy]
     left = []
     for name, distance in norms(minus(tried, plain)).items():
-        allowed = max([(rounding or {}).get(name, 0), *(_MARGIN * each.get(name, 0) for each in noise)])
+        allowed = max([(rounding or {}).get(name, 0), *(margin * each.get(name, 0) for each in noise)])
         if math.isfinite(allowed) and (name not in plain or math.isfinite(total_norm({name: plain[name]}))):
             left.append(max(0, distance - allowed) if math.isfinite(distance) else math.inf)
     return math.hypot(*left) / (total_norm(plain) or 1)

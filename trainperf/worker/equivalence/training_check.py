@@ -22,6 +22,9 @@ from trainperf.worker.equivalence.trajectory_recorder import FitOptions, Traject
 
 # Rounding-sized noise for the weights. In fp32 a second, larger dose tips more ReLUs and maxima, as rounding may.
 _JITTERS = {"fp32": (2**-21, 2**-17), "tf32": (2**-11,), "fp16": (2**-11,), "bf16": (2**-8,)}
+# A choice in the step, such as of the hardest pairs, tips all at once or not at all. For that, the margin for rounding
+# goes on the dose, in both directions, and little of it on the effect.
+_TIPPING_JITTERS, _TIPPING_MARGIN = (10 * 2**-17, -10 * 2**-17), 3
 _LOSS_SCALES = (2.0**10, 2.0**4, 2.0**-2)
 
 
@@ -91,6 +94,10 @@ class TrainingCheck:
             outcome.difference = first_difference(plain, tried, precision, noisy)
             if not outcome.difference:
                 break
+        if outcome.difference and outcome.difference.aspect is Aspect.GRADIENTS and precision == "fp32":
+            tipped = (self._trajectory((), replace(again, jitter=jitter)) for jitter in _TIPPING_JITTERS)
+            if any(not first_difference(plain, tried, precision, [run], _TIPPING_MARGIN) for run in tipped):
+                outcome.difference = None
         if outcome.difference or not first_difference(plain, noisy[-1], precision):
             return outcome
         if first_difference(plain, self._trajectory((), again), precision):
