@@ -15,7 +15,7 @@ class StepTime:
     kernel_seconds: float  # the process's system time within those
 
 
-class StepClock:
+class StepTimer:
     """On the host's clock, where waits and page faults happen."""
 
     def __init__(self) -> None:

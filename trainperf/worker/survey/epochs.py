@@ -11,7 +11,7 @@ from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import container_sizes, held_bytes
 from trainperf.measure.stopwatch import Laps, Stopwatch, seconds_by_owner
 from trainperf.worker.survey.bursts import whole_bursts, workers_set_the_pace
-from trainperf.worker.survey.epoch_starts import EpochStarts, StepClock, StepTime
+from trainperf.worker.survey.epoch_starts import EpochStarts, StepTimer, StepTime
 from trainperf.worker.survey.prediction import Epoch
 from trainperf.worker.survey.validation_limits import ValidationLimits
 
@@ -46,7 +46,7 @@ class ShortEpochs:
         self.worker, self.monitor, self.seconds = worker, worker.monitor, seconds
         self._cuts, self._finish = cuts, finish
         self.seconds_before_training = 0.0
-        self._began, self._step_clock = pauses.clock(), StepClock()
+        self._began, self._step_timer = pauses.clock(), StepTimer()
         self.warmup: list[Epoch] = []
         self.timed: list[Epoch] = []
         self.starts, self.validations = EpochStarts(), ValidationLimits(worker)
@@ -61,7 +61,7 @@ class ShortEpochs:
         on = worker.on
         on.train_start.append(self._start)
         on.loader_start.append(self._start_loader)
-        on.batch_start.append(lambda _: self._step_clock.batch_arrived())
+        on.batch_start.append(lambda _: self._step_timer.batch_arrived())
         self.monitor.on_step.append(self._after_step)
         on.validation_start.append(self._start_validation)
         on.validation_batch_start.append(self._start_validation_batch)
@@ -78,10 +78,10 @@ class ShortEpochs:
 
     def _start_loader(self) -> None:
         if not self.monitor.steps:  # later on, making a loader is part of an epoch's start
-            self._step_clock.restart()
+            self._step_timer.restart()
 
     def _after_step(self) -> None:
-        step, laps = self._step_clock.end_step(), self.watch.take()
+        step, laps = self._step_timer.end_step(), self.watch.take()
         if self._epoch.was_cut:
             self._after_late_step()
             return
@@ -242,7 +242,7 @@ class ShortEpochs:
 
     def _restart_clocks(self) -> None:
         self.watch.take()
-        self._step_clock.restart()
+        self._step_timer.restart()
 
     def _held_now(self) -> tuple[dict[str, int], int]:
         run = self.monitor.run
