@@ -125,9 +125,10 @@ class ImageCache:
         is_simple = (
             type(image) in (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
             and len(image.tile) == 1
+            and image.tile[0].extents in (None, (0, 0, *image.size))  # Pillow 13 says None for the whole image
             and image.mode in _RAW_MODES
         )
-        if not is_simple or getattr(image, "is_animated", False) or tuple(image.tile[0][1]) != (0, 0, *image.size):
+        if not is_simple or getattr(image, "is_animated", False):
             return original(image)
         file = _identify(image.fp, at_start=False)
         name, version = file or (self._hash(_bytes_in_memory(image.fp)), None)

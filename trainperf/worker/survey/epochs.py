@@ -11,7 +11,7 @@ from trainperf.measure.flops import synchronize
 from trainperf.measure.memory import container_sizes, held_bytes
 from trainperf.measure.stopwatch import Laps, Stopwatch, seconds_by_owner
 from trainperf.worker.survey.bursts import whole_bursts, workers_set_the_pace
-from trainperf.worker.survey.epoch_starts import EpochStarts, StepTimer, StepTime
+from trainperf.worker.survey.epoch_starts import EpochStarts, StepTime, StepTimer
 from trainperf.worker.survey.prediction import Epoch
 from trainperf.worker.survey.validation_limits import ValidationLimits
 
