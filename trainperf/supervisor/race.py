@@ -21,7 +21,7 @@ _TURN_SECONDS = 0.1
 _MIN_STEPS = 3
 # Steps that have taken this long have averaged the noise out, however few they are.
 _LONG_SECONDS = 4
-STEPS_SIDE_BY_SIDE = 10
+STEPS_SIDE_BY_SIDE = 10  # for each process of `race_step_by_step`, if there is time
 
 
 class TimedStep(NamedTuple):
@@ -57,6 +57,9 @@ class TimedProcess:
         """How long it has run in its turns, the current one included."""
         current = pauses.clock() - self._turn_start if self._turn_start else 0
         return current + sum(end - start for start, end in self.turns)
+
+    def forget_turns(self) -> None:
+        self.turns, self.steps_done = [], 0
 
     def take_turn(self, min_seconds: float) -> float:
         """Returns how long the turn took."""
@@ -124,7 +127,7 @@ def race(processes: list[TimedProcess], seconds: float) -> None:
     What an earlier race of theirs has measured is forgotten.
     """
     for process in processes:
-        process.turns, process.steps_done = [], 0
+        process.forget_turns()
     min_turn = max([_TURN_SECONDS, *(LONG_TURN_SECONDS if process.settle else process.turn for process in processes)])
     if len(processes) == 1:  # one turn will do, and ranks on other nodes could not be frozen anyway
         min_turn = max(min_turn, seconds)
@@ -156,7 +159,7 @@ def race_step_by_step(processes: list[TimedProcess], seconds: float, deadline: f
     Each gets `seconds` and a few steps, even after `deadline`.
     """
     for process in processes:
-        process.turns, process.steps_done = [], 0
+        process.forget_turns()
 
     def has_run_enough(process: TimedProcess) -> bool:
         least = STEPS_SIDE_BY_SIDE if pauses.clock() < deadline else _MIN_STEPS

@@ -22,8 +22,8 @@ from trainperf.worker.equivalence.trajectory_recorder import FitOptions, Traject
 
 # Rounding-sized noise for the weights. In fp32 a second, larger dose tips more ReLUs and maxima, as rounding may.
 _JITTERS = {"fp32": (2**-21, 2**-17), "tf32": (2**-11,), "fp16": (2**-11,), "bf16": (2**-8,)}
-# A choice in the step, such as of the hardest pairs, tips all at once or not at all. For that, the margin for rounding
-# goes on the dose, in both directions, and little of it on the effect.
+# A discrete choice in the step, as in hard-pair mining, does not move until the noise is large enough to flip it.
+# So fp32 also gets ten times the noise, with either sign, and then a smaller multiple of its effect is allowed.
 _TIPPING_JITTERS, _TIPPING_MARGIN = (10 * 2**-17, -10 * 2**-17), 3
 _LOSS_SCALES = (2.0**10, 2.0**4, 2.0**-2)
 
